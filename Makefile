@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint format stress bench test-deepspeed-0.19.6 test-numpy-1.26
+
+# torch goes first, so that no other package picks another build of it.
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+stress: $(READY)
+	STRESS=1 $(BIN)/python -m pytest tests/integration/test_crashes.py tests/unit/test_mutations.py
+
+# For 10^8 and 10^9 samples: make bench ARGS=--large
+bench: $(READY)
+	$(BIN)/python benchmarks/sampler.py $(ARGS)
+	$(BIN)/python benchmarks/analyzer.py $(ARGS)
+
+# These two put an older release in front of the installed one.
+test-deepspeed-0.19.6: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/deepspeed-0.19.6 deepspeed==0.19.6
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed-0.19.6 $(BIN)/python -m pytest tests/integration/test_deepspeed_engine.py
+
+test-numpy-1.26: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/numpy-1.26 "numpy==1.26.*"
+	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/test_format_1.py

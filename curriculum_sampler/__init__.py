@@ -1,0 +1,38 @@
+"""Curriculum sampling that resumes exactly: stop anywhere, resume anywhere, get the same batches."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from curriculum_sampler.errors import AnalysisError, CheckpointError, ConfigError, CurriculumError, IndexFileError
+from curriculum_sampler.index.writer import write_index
+from curriculum_sampler.lengths import reshape, truncate
+from curriculum_sampler.sampler import CurriculumSampler
+
+if TYPE_CHECKING:
+    from curriculum_sampler.loader import CurriculumLoader
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AnalysisError",
+    "CheckpointError",
+    "ConfigError",
+    "CurriculumError",
+    "CurriculumLoader",
+    "CurriculumSampler",
+    "IndexFileError",
+    "reshape",
+    "truncate",
+    "write_index",
+]
+
+# Imported on first use: the loader needs torch, and training needs none of the others.
+_LAZY = {
+    "CurriculumLoader": "loader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

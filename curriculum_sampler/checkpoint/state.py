@@ -1,0 +1,107 @@
+"""Format 1: a position as a dict of plain values with a fixed set of keys."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from curriculum_sampler.errors import CheckpointError, show
+from curriculum_sampler.orders.keyed import KeyedState
+from curriculum_sampler.stream import Position, Stream
+
+FORMAT_VERSION = 1
+
+_COUNTERS = ("consumed_samples", "curriculum_step", "epoch", "epoch_samples", "step_samples", "global_batch_size")
+_LISTS = ("cluster_cuts", "cluster_sizes", "cluster_keys", "cluster_draws")
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(_COUNTERS, int),
+    **dict.fromkeys(_LISTS, list),
+    **dict.fromkeys(("np_rng_state", "current_difficulties", "fingerprint"), Mapping),
+    **dict.fromkeys(("order", "journal", "checksum"), str),
+    "undershoot": bool,
+}
+
+USE_ANOTHER = "Use another checkpoint."
+
+
+def encode(stream: Stream, position: Position) -> dict[str, Any]:
+    step, progress = position
+    order = step.order
+    state = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": dict(stream.curriculum.fingerprint),
+        "np_rng_state": {**order.rng_state, "state": dict(order.rng_state["state"])},
+        "consumed_samples": progress.consumed,
+        "curriculum_step": step.number,
+        "current_difficulties": stream.curriculum.by_name(step.difficulties),
+        "epoch": progress.epoch,
+        "epoch_samples": progress.in_epoch,
+        "step_samples": progress.in_step,
+        "global_batch_size": stream.shape.total,
+        "order": "keyed" if isinstance(order, KeyedState) else "deepspeed",
+        "cluster_cuts": step.clusters.flat_history.tolist(),
+        "cluster_sizes": step.clusters.sizes.tolist(),
+        "cluster_keys": order.keys.tolist() if isinstance(order, KeyedState) else [],
+        "cluster_draws": order.draws.tolist(),
+        "journal": "" if isinstance(order, KeyedState) else order.journal.text,
+        "undershoot": step.undershoot,
+    }
+    state["checksum"] = _checksum(state)
+    return state
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    rng = state["np_rng_state"]
+    values = [state[key] for key in (*_COUNTERS, "order", "journal", "undershoot")]
+    values += [rng["bit_generator"], rng["state"]["state"], rng["state"]["inc"], rng["has_uint32"], rng["uinteger"]]
+    for key in ("fingerprint", "current_difficulties"):
+        values += [part for pair in sorted(state[key].items()) for part in pair]
+    hasher = xxhash.xxh3_64("\0".join(map(str, values)).encode(errors="replace"))
+    for key in _LISTS:
+        hasher.update(struct.pack(f"<{len(state[key]) + 1}Q", len(state[key]), *state[key]))
+    return hasher.hexdigest()
+
+
+def is_ours(state: Mapping[str, Any]) -> bool:
+    return "format_version" in state or "checksum" in state
+
+
+def check_intact(state: Mapping[str, Any]) -> None:
+    version = state.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"The sampler state has format_version {show(version)}, newer than {FORMAT_VERSION}, the last that this "
+            "release knows. Upgrade curriculum-sampler."
+        )
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"The sampler state is damaged: format_version is {show(version)}. {USE_ANOTHER}")
+    for key, kind in _KINDS.items():
+        if not isinstance(state.get(key), kind):
+            found = f"is {show(state[key])}" if key in state else "is missing"
+            raise CheckpointError(f"The sampler state is damaged: {key} {found}. {USE_ANOTHER}")
+    check_rng_state(state["np_rng_state"], "np_rng_state")
+    try:
+        texts = [*state["current_difficulties"].values(), *map(state["fingerprint"].get, ("seed", "num_samples"))]
+        intact = _checksum(state) == state["checksum"] and all(isinstance(value, int | float) for value in texts)
+    except (TypeError, ValueError, struct.error):
+        intact = False
+    if not intact:
+        raise CheckpointError(
+            "The sampler state is damaged: it does not match its checksum. It was edited, or saved by a tool that "
+            f"rounds large integers. {USE_ANOTHER}"
+        )
+
+
+def check_rng_state(rng: Any, key: str) -> dict[str, Any]:
+    """A copy of a PCG64 state, with nothing else in it."""
+    try:
+        numbers = rng["state"]["state"], rng["state"]["inc"], rng["has_uint32"], rng["uinteger"]
+        in_range = (type(n) is int and 0 <= n < 2**bits for n, bits in zip(numbers, (128, 128, 1, 32), strict=True))
+        valid = all(in_range) and str(rng["bit_generator"]) == "PCG64"
+    except (KeyError, TypeError, IndexError):
+        valid = False
+    if not valid:
+        raise CheckpointError(f"The sampler state is damaged: {key} is {show(rng)}, not a PCG64 state. {USE_ANOTHER}")
+    counter = {"state": numbers[0], "inc": numbers[1]}
+    return {"bit_generator": "PCG64", "state": counter, "has_uint32": numbers[2], "uinteger": numbers[3]}

@@ -1,0 +1,100 @@
+"""Clusters: groups of samples that every set of thresholds so far has admitted or refused together.
+
+All ids stand in one array, the layout, and each cluster is a stretch of it; what was never admitted comes last.
+A split happens in place, the admitted part first. A cluster that a falling schedule shuts out keeps its stretch, and
+so its place in its pass. The clusters follow from `history`, the cuts that made a difference, which a state stores.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from curriculum_sampler.index.reader import Index
+from curriculum_sampler.storage import Array
+
+# One cut per filtering metric, by name; with no such metric, just the dataset's size.
+Cuts: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    history: tuple[Cuts, ...]
+    cuts: Cuts | None  # those in force
+    edges: Array  # cluster c is layout[edges[c]:edges[c + 1]]
+    admitted: Array  # a flag per cluster
+    layout: Array | None  # None when ids stand in ascending order
+
+    def __len__(self) -> int:
+        return len(self.admitted)
+
+    @cached_property
+    def sizes(self) -> Array:
+        return np.diff(self.edges)
+
+    @cached_property
+    def pool_size(self) -> int:
+        return int(self.sizes[self.admitted].sum())
+
+    @cached_property
+    def flat_history(self) -> Array:
+        return np.array(self.history, np.int64).ravel()
+
+    def members(self, cluster: int) -> Array:
+        start, end = self.edges[cluster : cluster + 2]
+        return np.arange(start, end) if self.layout is None else self.layout[start:end]
+
+    def descent(self, before: "Clusters") -> tuple[Array, Array]:
+        """Per cluster, the earlier one that held its samples (`len(before)` for none), and whether it is unchanged."""
+        parents = np.searchsorted(before.edges, self.edges[:-1], side="right") - 1
+        return parents, np.append(before.sizes, 0)[parents] == self.sizes
+
+
+NO_CLUSTERS = Clusters((), None, np.zeros(1, np.int64), np.zeros(0, bool), None)
+
+
+class Grouping(Protocol):
+    def refine(self, clusters: Clusters, cuts: Cuts) -> Clusters:
+        """The clusters once `cuts` are in force."""
+
+    def rebuild(self, history: Sequence[Cuts]) -> Clusters:
+        """What refining by each of `history` in turn gives."""
+
+    def restart(self, cuts: Cuts) -> Clusters:
+        """Clusters for a run that joins the schedule at `cuts`."""
+
+    def check(self, ids: Array) -> None:
+        """Refuse ids that no sound layout holds."""
+
+
+@dataclass(frozen=True)
+class OneMetric:
+    """With one filtering metric or none, the index is the layout, and a cut is an edge."""
+
+    index: Index | None
+
+    def refine(self, clusters: Clusters, cuts: Cuts) -> Clusters:
+        history, edges = clusters.history, clusters.edges
+        place = int(np.searchsorted(edges, cuts[0]))
+        if place == len(edges) or edges[place] != cuts[0]:
+            history, edges = (*history, cuts), np.concatenate([edges[:place], cuts, edges[place:]])
+        return self._clusters(history, cuts, edges)
+
+    def rebuild(self, history: Sequence[Cuts]) -> Clusters:
+        if not history:
+            return NO_CLUSTERS
+        return self._clusters(
+            tuple(history), history[-1], np.array(sorted({0, *(cut for (cut,) in history)}), np.int64)
+        )
+
+    def restart(self, cuts: Cuts) -> Clusters:
+        return self.refine(NO_CLUSTERS, cuts)
+
+    def check(self, ids: Array) -> None:
+        if self.index is not None:  # a large index was checked only in spots
+            self.index.check_range(ids)
+
+    def _clusters(self, history: tuple[Cuts, ...], cuts: Cuts, edges: Array) -> Clusters:
+        return Clusters(history, cuts, edges, edges[1:] <= cuts[0], None if self.index is None else self.index.ids)

@@ -1,0 +1,1 @@
+"""From a DeepSpeed config to validated settings."""

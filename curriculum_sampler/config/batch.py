@@ -1,0 +1,76 @@
+"""The size of a global batch, and how ranks and micro-batches split it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.storage import Array
+
+MAX_GLOBAL_BATCH = 2**22
+
+_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    micro: int
+    accumulation: int = 1
+    rank: int = 0
+    world_size: int = 1
+
+    def __post_init__(self) -> None:
+        whole_number("The global batch (micro-batch x accumulation x ranks)", self.total, 1, MAX_GLOBAL_BATCH)
+
+    @property
+    def stride(self) -> int:
+        """Samples that all ranks together take per micro-batch."""
+        return self.micro * self.world_size
+
+    @property
+    def total(self) -> int:
+        return self.stride * self.accumulation
+
+    def own_slots(self) -> Array:
+        """This rank's places in a global batch, micro-batch after micro-batch."""
+        starts = np.arange(self.accumulation) * self.stride + self.rank * self.micro
+        return (starts[:, None] + np.arange(self.micro)).ravel()
+
+
+def resolve_batch(
+    settings: Settings, micro: int | None, accumulation: int | None, rank: int, world_size: int
+) -> BatchShape:
+    """Arguments replace the config's keys, and a missing key is derived as DeepSpeed does."""
+    keys = {key: getattr(settings.whole, key) for key in (_TOTAL, _MICRO, _ACCUMULATION)}
+    if micro is not None:
+        keys[_MICRO] = whole_number("micro_batch_size", micro, 1, MAX_GLOBAL_BATCH)
+    if accumulation is not None:
+        keys[_ACCUMULATION] = whole_number(_ACCUMULATION, accumulation, 1, MAX_GLOBAL_BATCH)
+    if micro is not None and accumulation is not None:
+        keys[_TOTAL] = None
+    known = {key: value for key, value in keys.items() if isinstance(value, int)}
+    if len(known) < 2:
+        needed = [key for key, value in keys.items() if value == "auto" and not (key == _TOTAL and _MICRO in known)]
+        if needed:
+            raise ConfigError(
+                f'{settings.source}: "auto" stands for {" and ".join(needed)}. Write a number there, or pass '
+                "micro_batch_size and gradient_accumulation_steps."
+            )
+        if not known.keys() & {_TOTAL, _MICRO}:
+            raise ConfigError(
+                f"{settings.source} has no batch size. Set {_TOTAL} or {_MICRO}, or pass micro_batch_size."
+            )
+    total = known.get(_TOTAL)
+    if total is not None and _MICRO in known:
+        accumulation = known.get(_ACCUMULATION, total // (known[_MICRO] * world_size))
+    else:
+        accumulation = known.get(_ACCUMULATION, 1)
+    micro = known.get(_MICRO) or known[_TOTAL] // (accumulation * world_size)
+    if total is not None and micro * accumulation * world_size != total:
+        given = ", ".join(f"{key} {value}" for key, value in known.items())
+        raise ConfigError(
+            f"{settings.source}: the batch sizes disagree ({given}, world_size {world_size}). Make {_TOTAL} equal "
+            f"{_MICRO} x {_ACCUMULATION} x world_size, or leave one of the three out."
+        )
+    return BatchShape(micro, accumulation, rank, world_size)

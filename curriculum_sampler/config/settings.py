@@ -1,0 +1,133 @@
+"""Finding the `data_efficiency` section in what the user gave, and validating it."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+
+from curriculum_sampler.config.file import read_config_file
+from curriculum_sampler.config.schema import (
+    MAX_MAGNITUDE,
+    MAX_SEED,
+    CurriculumLearning,
+    DataEfficiency,
+    DataSampling,
+    MetricConfig,
+    WholeConfig,
+    explain,
+)
+from curriculum_sampler.errors import ConfigError, show, whole_number
+from curriculum_sampler.storage import PathLike
+
+_MAX_FAULTS_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: str  # how messages name the config
+    whole: WholeConfig
+
+    @property
+    def seed(self) -> int:
+        return self.whole.data_efficiency.seed
+
+    @property
+    def sampling(self) -> DataSampling:
+        return self.whole.data_efficiency.data_sampling
+
+    @property
+    def learning(self) -> CurriculumLearning:
+        return self.sampling.curriculum_learning
+
+    @property
+    def metrics(self) -> dict[str, MetricConfig]:
+        """Empty when the curriculum is off."""
+        return self.learning.curriculum_metrics
+
+    def overridden(
+        self, seed: int | None = None, num_epochs: int | None = None, drop_last: bool | None = None
+    ) -> "Settings":
+        """A copy with the given values in place of the config's."""
+        whole, section, sampling = self.whole, self.whole.data_efficiency, self.sampling
+        if num_epochs is not None:
+            count = whole_number("num_epochs", num_epochs, 1, MAX_MAGNITUDE)
+            section = section.model_copy(update={"data_sampling": sampling.model_copy(update={"num_epochs": count})})
+        if seed is not None:
+            section = section.model_copy(update={"seed": whole_number("seed", seed, 0, MAX_SEED - 1)})
+        drop_last = whole.dataloader_drop_last if drop_last is None else bool(drop_last)
+        return Settings(
+            self.source, whole.model_copy(update={"data_efficiency": section, "dataloader_drop_last": drop_last})
+        )
+
+    def warnings(self) -> list[str]:
+        found = []
+        outer = {"data_efficiency": self.whole.data_efficiency.enabled, "data_sampling": self.sampling.enabled}
+        if self.learning.enabled and (off := [name for name, enabled in outer.items() if not enabled]):
+            found.append(
+                f"enabled is not true in {' and '.join(off)}, but curriculum_learning.enabled is. As in DeepSpeed, the "
+                "inner flag decides, so the curriculum is on. Make the flags agree."
+            )
+        if {"enabled", "curriculum_metrics"} & self.learning.model_fields_set == {"curriculum_metrics"}:
+            found.append('curriculum_learning has metrics but no "enabled": true, so this is a plain shuffle.')
+        for name, metric in self.metrics.items():
+            if metric.difficulty_type != "percentile":
+                continue
+            if not metric.filters:
+                found.append(
+                    f"metric {name!r} is a percentile with single_cluster, which filters nothing. Use "
+                    "schedule_based to admit samples by difficulty."
+                )
+            elif metric.max_difficulty != 100:
+                found.append(
+                    f"metric {name!r} is a percentile with max_difficulty {metric.max_difficulty}, not 100. As in "
+                    f"DeepSpeed, {metric.max_difficulty} then stands for all of the data."
+                )
+        return [f"{self.source}: {warning}" for warning in found]
+
+
+ConfigLike: TypeAlias = Settings | Mapping[str, Any] | PathLike | None
+
+
+def load_settings(config: ConfigLike, source: str = "config") -> Settings:
+    if isinstance(config, Settings):
+        return config
+    if isinstance(config, str | os.PathLike):
+        source, config = os.fspath(config), read_config_file(Path(config))
+    elif config is not None and not isinstance(config, Mapping):
+        raise ConfigError(f"config is {show(config)}. Give a path, a dict, or None for a plain shuffle.")
+    try:
+        return Settings(source, WholeConfig.model_validate(_as_whole_config(config or {}, source)))
+    except ValidationError as failure:
+        faults = explain(failure)
+        more = f" ({len(faults) - _MAX_FAULTS_LISTED} more faults follow.)" if len(faults) > _MAX_FAULTS_LISTED else ""
+        raise ConfigError(f"{source}: {' '.join(faults[:_MAX_FAULTS_LISTED])}{more}") from None
+
+
+def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Tell a whole config from a bare section, and refuse what would silently become a plain shuffle."""
+    others = {key: value for key, value in config.items() if key not in WholeConfig.model_fields}
+    if "data_efficiency" in config:
+        if "data_sampling" in others:
+            raise ConfigError(f"{source}: data_sampling stands beside data_efficiency. Move it inside.")
+        return dict(config)
+    for key, value in others.items():
+        if _resembles(key, "data_efficiency"):
+            raise ConfigError(f"{source}: {show(key)} is not a known key. Did you mean 'data_efficiency'?")
+        switched_off = isinstance(value, Mapping) and value.get("enabled") is False
+        if key in ("curriculum_learning", "curriculum_metrics") and not switched_off:
+            raise ConfigError(
+                f"{source}: {key} stands at the top level. Metrics belong under "
+                "data_efficiency.data_sampling.curriculum_learning.curriculum_metrics."
+            )
+    is_section = others.keys() <= DataEfficiency.model_fields.keys() or any(
+        key == "enabled" or _resembles(key, "data_sampling") for key in others
+    )
+    return {**config, "data_efficiency": others} if is_section else dict(config)
+
+
+def _resembles(key: object, right: str) -> bool:
+    return bool(difflib.get_close_matches(str(key)[:200].lower(), [right], cutoff=0.8))

@@ -1,0 +1,71 @@
+"""The package's exceptions, and the wording that their messages share."""
+
+import difflib
+import operator
+import reprlib
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+
+class CurriculumError(Exception):
+    """Base of every error that bad input can cause."""
+
+
+class ConfigError(CurriculumError):
+    """A setting or an argument is wrong."""
+
+
+class IndexFileError(CurriculumError):
+    """An index, or the scores given in its place, cannot be used or written."""
+
+
+class CheckpointError(CurriculumError):
+    """A saved state is damaged or belongs to another run."""
+
+
+class AnalysisError(CurriculumError):
+    """A dataset cannot be read or scored."""
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+
+
+def show(value: object) -> str:
+    """A value for a message: quoted, on one line, and short whatever its size."""
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a huge number"
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The remedy for an unknown name: the nearest right spelling, else all of them."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(str(word)[:200].lower(), known, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Use one of: {', '.join(known)}."
+
+
+def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
+    """An argument as a Python int, or an error that names it."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not lowest <= number <= highest:
+        raise ConfigError(f"{name} is {show(value)}. Give a whole number from {lowest} to {highest:,}.")
+    return number
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise CurriculumError(
+            f"{purpose} needs {package} ({error}). Run `pip install {package}`, or install the {extra!r} extra."
+        ) from error

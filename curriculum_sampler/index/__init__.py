@@ -1,0 +1,1 @@
+"""Difficulty indexes: sample ids sorted by score, in DeepSpeed's file format."""

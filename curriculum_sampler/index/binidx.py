@@ -1,0 +1,152 @@
+"""The `.bin`/`.idx` pair of DeepSpeed and Megatron: rows of numbers, and a table of where each row lies.
+
+`.idx`, little-endian: magic, version (u64), dtype code (u8), rows (u64), documents (u64), then the row sizes (i32),
+their byte offsets into `.bin` (i64), and document boundaries (i64), which nothing here needs.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.errors import IndexFileError
+from curriculum_sampler.storage import Array, PathLike, durable_file, map_bytes, pieces
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")
+MAX_ROW_SIZE = 2**31 - 1
+
+# DeepSpeed 0.13.3 gave codes 6 to 8 new meanings. Today's meaning comes first; the widths tell them apart.
+_DTYPES = {
+    1: ["u1"],
+    2: ["i1"],
+    3: ["<i2"],
+    4: ["<i4"],
+    5: ["<i8"],
+    6: ["<u2", "<f8"],
+    7: ["<u4", "<f8"],
+    8: ["<u8", "<u2"],
+    9: ["<u4"],
+    10: ["<u8"],
+}
+
+# Up to this many entries, checks and fingerprints cover everything. Above it they cover `spot_check`.
+SMALL = 2**21
+_SPOTS, _SPOT_LENGTH = 256, 256
+
+REBUILD = "Copy the index again, or rebuild it with `curriculum-sampler analyze` or write_index."
+
+
+def spot_check(length: int) -> Array | slice:
+    """Which entries to look at: all of a few, else evenly spread runs that include both ends. Part of format 1."""
+    if length <= SMALL:
+        return slice(0, length)
+    starts: Array = np.array([spot * (length - _SPOT_LENGTH) // (_SPOTS - 1) for spot in range(_SPOTS)])
+    return np.ravel(starts[:, None] + np.arange(_SPOT_LENGTH))
+
+
+def prefix_of(path: PathLike) -> str:
+    """The path without the suffix that people tend to leave on it."""
+    text = os.fspath(path)
+    has_suffix = text.endswith((".bin", ".idx", ".npy")) and not Path(f"{text}.idx").exists()
+    return text[:-4] if has_suffix else text
+
+
+@dataclass(frozen=True)
+class Rows:
+    prefix: str
+    data: Array  # all rows, end to end
+    sizes: Array
+    byte_offsets: Array
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def row(self, number: int) -> Array:
+        start = int(self.byte_offsets[number]) // self.data.itemsize
+        return self.data[start : start + int(self.sizes[number])]
+
+    def check_table(self, whole: bool) -> None:
+        """Each row must start where the one before it ends."""
+        sizes, starts, ends = self.sizes[:-1], self.byte_offsets[:-1], self.byte_offsets[1:]
+        parts = [slice(at, at + len(piece)) for at, piece in pieces(sizes)] if whole else [spot_check(len(sizes))]
+        for part in parts:
+            widths = sizes[part].astype(np.int64) * self.data.itemsize
+            if (widths < 0).any() or (starts[part] + widths != ends[part]).any():
+                raise IndexFileError(
+                    f"{self.prefix}.idx is damaged or does not belong to {self.prefix}.bin: its row sizes and offsets "
+                    f"disagree. {REBUILD}"
+                )
+
+
+def open_rows(path: PathLike) -> Rows:
+    prefix = prefix_of(path)
+    table, data = _map(f"{prefix}.idx"), _map(f"{prefix}.bin")
+    if not _MAGIC.startswith(table[: len(_MAGIC)].tobytes()):
+        raise IndexFileError(f"{prefix}.idx is not an index file: it lacks the MMIDIDX header. Check the path.")
+    if len(table) < _HEADER.size:
+        raise IndexFileError(f"{prefix}.idx is truncated: it has only {len(table)} bytes. {REBUILD}")
+    _, version, code, rows, documents = _HEADER.unpack_from(table.data)
+    if version != 1 or code not in _DTYPES:
+        raise IndexFileError(f"{prefix}.idx has an unknown version ({version}) or dtype code ({code}). {REBUILD}")
+    offsets_start = _HEADER.size + 4 * rows
+    if len(table) < (needed := offsets_start + 8 * rows + 8 * documents):
+        raise IndexFileError(f"{prefix}.idx is truncated: {len(table):,} bytes of {needed:,}. {REBUILD}")
+    sizes = table[_HEADER.size : offsets_start].view("<i4")
+    offsets = table[offsets_start : offsets_start + 8 * rows].view("<i8")
+    if rows == 0 or offsets[0] != 0 or sizes[-1] < 0:
+        raise IndexFileError(f"{prefix}.idx is empty or damaged: it lists {rows:,} rows. {REBUILD}")
+    lengths = {dtype: int(offsets[-1]) + int(sizes[-1]) * np.dtype(dtype).itemsize for dtype in _DTYPES[code]}
+    for dtype, length in lengths.items():
+        if length == len(data) and length % np.dtype(dtype).itemsize == 0:
+            opened = Rows(prefix, data.view(dtype), sizes, offsets)
+            opened.check_table(whole=False)
+            return opened
+    raise IndexFileError(
+        f"{prefix}.bin is truncated or belongs to another index: it has {len(data):,} bytes, and {prefix}.idx "
+        f"describes {lengths[_DTYPES[code][0]]:,}. {REBUILD}"
+    )
+
+
+def _map(path: str) -> Array:
+    try:
+        return map_bytes(Path(path))
+    except (OSError, ValueError) as error:
+        raise IndexFileError(
+            f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path; a relative one starts from the "
+            "working directory."
+        ) from None
+
+
+def smallest_dtype(lowest: int, highest: int) -> np.dtype[Any]:
+    """The narrowest integer type that holds the range."""
+    kind = "u" if lowest >= 0 else "i"
+    for width in (1, 2, 4):
+        limits = np.iinfo(f"{kind}{width}")
+        if limits.min <= lowest and highest <= limits.max:
+            return np.dtype(f"<{kind}{width}")
+    return np.dtype(f"<{kind}8")
+
+
+def write_table(path: Path, dtype: np.dtype[Any], rows: int, sizes: Callable[[], Iterable[Array]]) -> None:
+    """Write an `.idx`. `sizes` gives the row sizes in pieces, and is called twice."""
+    code = next(code for code, meanings in _DTYPES.items() if np.dtype(meanings[0]) == dtype)
+    with durable_file(path) as file:
+        file.write(_HEADER.pack(_MAGIC, 1, code, rows, 2))
+        for piece in sizes():
+            if piece.max() > MAX_ROW_SIZE:
+                raise IndexFileError(
+                    f"{piece.max():,} samples share a row of {path.name}, over the format's limit of "
+                    f"{MAX_ROW_SIZE:,}. Use a finer score."
+                )
+            file.write(piece.astype("<i4").data)
+        position = 0
+        for piece in sizes():
+            ends = position + np.cumsum(piece, dtype=np.int64)
+            file.write(((ends - piece) * dtype.itemsize).astype("<i8").data)
+            position = int(ends[-1])
+        file.write(struct.pack("<qq", 0, rows))

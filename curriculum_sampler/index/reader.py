@@ -1,0 +1,170 @@
+"""An index in use: sample ids from easy to hard, and where each score begins."""
+
+import bisect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.config.schema import Number
+from curriculum_sampler.errors import IndexFileError
+from curriculum_sampler.index.binidx import REBUILD, SMALL, Rows, open_rows, prefix_of, smallest_dtype, spot_check
+from curriculum_sampler.index.scores import checked_scores, run_starts
+from curriculum_sampler.storage import PIECE, Array, PathLike, digest, pieces
+
+
+@dataclass(frozen=True)
+class Index:
+    source: str  # how messages name it
+    ids: Array
+    values: Array | None  # the distinct scores, ascending; None when only the order is known
+    offsets: Array  # where each value's ids begin, in units of 1 / `offset_scale` of an id
+    offset_scale: int = 1
+    paths: tuple[str, str | None] | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.paths is not None:  # map the files again, rather than copy them
+            return open_index, self.paths
+        return Index, (self.source, self.ids, self.values, self.offsets)
+
+    def _known_values(self) -> Array:
+        if self.values is None:
+            raise IndexFileError(f"{self.source} was opened without its scores. Give index_to_metric_path.")
+        return self.values
+
+    def count_up_to(self, threshold: Number) -> int:
+        """How many samples score `threshold` or less."""
+        values = self._known_values()
+        # Python compares ints and floats exactly; NumPy would cast, differently in 1.x and 2.x.
+        row = bisect.bisect_right(range(len(values)), threshold, key=values.item)
+        if row == len(values):
+            return len(self)
+        count = int(self.offsets[row]) // self.offset_scale
+        if not 0 <= count <= len(self):
+            raise IndexFileError(f"{self.source}.idx is damaged: row {row} starts outside the data. {REBUILD}")
+        return count
+
+    def score_at(self, place: int) -> Number:
+        """The score of the sample at a place in the order."""
+        row = bisect.bisect_right(range(len(self.offsets)), place * self.offset_scale, key=self.offsets.item) - 1
+        score: Number = self._known_values().item(row)
+        return score
+
+    def fingerprint(self, with_values: bool) -> str:
+        parts = [self.ids[spot_check(len(self))].astype("<i8")]
+        if with_values:
+            rows = spot_check(len(self.offsets))
+            # Adding 0.0 turns -0.0 into 0.0.
+            parts += [
+                self._known_values()[rows].astype("<f8") + 0.0,
+                (self.offsets[rows] // self.offset_scale).astype("<i8"),
+            ]
+        return digest(len(self), *parts)
+
+    def check_range(self, ids: Array) -> None:
+        if len(ids) and (ids.max() >= len(self) or (ids.dtype.kind == "i" and ids.min() < 0)):
+            wrong = ids.max() if ids.max() >= len(self) else ids.min()
+            raise IndexFileError(
+                f"{self.source} holds sample id {wrong}, but has only {len(self):,} entries. It is damaged, or it is "
+                f"not an index_to_sample file. {REBUILD}"
+            )
+
+    def check_all_ids(self) -> None:
+        seen = np.zeros(len(self), bool)
+        for _, piece in pieces(self.ids):
+            self.check_range(piece)
+            seen[piece] = True
+        if (distinct := int(np.count_nonzero(seen))) != len(self):
+            raise IndexFileError(
+                f"{self.source} is corrupt: its {len(self):,} entries hold only {distinct:,} distinct sample ids, so "
+                f"ids are doubled and lost (the first lost is {int(seen.argmin())}). DeepSpeed's DataAnalyzer writes "
+                f"such files for dict and tuple samples. {REBUILD}"
+            )
+
+    def check_some_ids(self) -> None:
+        ids = np.sort(self.ids[spot_check(len(self))])
+        self.check_range(ids)
+        if (doubled := ids[1:] == ids[:-1]).any():
+            raise IndexFileError(f"{self.source} is corrupt: sample id {ids[doubled.argmax()]} is doubled. {REBUILD}")
+
+
+def index_from_scores(scores: Any, metric: str) -> Index:
+    array = checked_scores(scores, metric)
+    ids = np.argsort(array, kind="stable")
+    ascending = array[ids]
+    starts = run_starts(ascending)
+    return Index(f"scores[{metric!r}]", ids.astype(smallest_dtype(0, len(ids) - 1)), ascending[starts], starts)
+
+
+def open_index(sample_path: PathLike, metric_path: PathLike | None = None, whole: bool = False) -> Index:
+    """Map an index and check it: all of a small one, or with `whole`; else its structure and samples."""
+    rows = open_rows(sample_path)
+    if rows.data.dtype.kind == "f" or len(rows.data) == 0:
+        raise IndexFileError(f"{rows.prefix} holds no sample ids. Give the path of an index_to_sample file.")
+    if whole:
+        rows.check_table(whole=True)
+    values = None if metric_path is None else _open_values(prefix_of(metric_path), rows, whole)
+    paths = (_absolute(rows.prefix), None if metric_path is None else _absolute(metric_path))
+    index = Index(rows.prefix, rows.data, values, rows.byte_offsets, rows.data.itemsize, paths)
+    if whole or len(index) <= SMALL:
+        index.check_all_ids()
+    else:
+        index.check_some_ids()
+    return index
+
+
+def open_with_siblings(sample_path: PathLike, whole: bool = False) -> Index:
+    """The index with its scores where they lie beside it under their usual name, else without."""
+    prefix = prefix_of(sample_path)
+    plain = prefix.removesuffix("_percentile_merged")
+    metric_path = plain.removesuffix("_index_to_sample") + "_index_to_metric"
+    has_values = any(Path(metric_path + suffix).exists() for suffix in (".idx", ".npy"))
+    if not (has_values and Path(f"{plain}.idx").exists()):
+        return open_index(prefix, whole=whole)
+    if plain != prefix:
+        open_index(prefix, whole=whole)
+    return open_index(plain, metric_path, whole)
+
+
+def _absolute(path: PathLike) -> str:
+    return str(Path(path).absolute())
+
+
+def _open_values(prefix: str, samples: Rows, whole: bool) -> Array:
+    if samples.prefix.endswith("_percentile_merged"):
+        raise IndexFileError(
+            f'{samples.prefix} is a percentile_merged file, whose rows mix scores, so it cannot serve "value". Use '
+            f'{samples.prefix.removesuffix("_percentile_merged")}, or difficulty_type "percentile".'
+        )
+    if Path(f"{prefix}.npy").exists() and not Path(f"{prefix}.idx").exists():
+        values = _open_floats(f"{prefix}.npy")
+    else:
+        rows = open_rows(prefix)
+        if len(rows.data) != len(rows):
+            raise IndexFileError(f"{prefix} does not hold one score per row. Give the path of an index_to_metric file.")
+        values = rows.data
+    if len(values) != len(samples):
+        raise IndexFileError(
+            f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows. Give two files of "
+            "one index, and not the percentile_merged one."
+        )
+    parts = [values[at : at + PIECE + 1] for at, _ in pieces(values)] if whole else [values[spot_check(len(values))]]
+    if np.isnan(values[0]) or not all((part[1:] > part[:-1]).all() for part in parts):
+        raise IndexFileError(
+            f"The scores in {prefix} do not ascend: it is damaged or no index_to_metric file. {REBUILD}"
+        )
+    return values
+
+
+def _open_floats(path: str) -> Array:
+    try:
+        values = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except Exception as error:  # NumPy's header parser raises many kinds
+        raise IndexFileError(f"{path} is truncated or damaged ({error}). {REBUILD}") from None
+    if values.ndim != 1 or values.dtype != np.dtype("<f8"):
+        raise IndexFileError(f"{path} is not a list of float64 scores. {REBUILD}")
+    return values

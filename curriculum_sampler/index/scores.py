@@ -1,0 +1,58 @@
+"""Scores as people hold them (lists, arrays, tensors), as one checked NumPy array."""
+
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.errors import IndexFileError, show
+from curriculum_sampler.storage import Array, pieces
+
+
+def to_numbers(scores: Any) -> Array:
+    """One number per sample. Raises ValueError with a description of what is there instead."""
+    if isinstance(scores, list | tuple) and scores and hasattr(scores[0], "detach"):
+        scores = [score.tolist() if hasattr(score, "tolist") else score for score in scores]
+    elif hasattr(scores, "detach"):
+        scores = scores.detach().cpu()
+        # NumPy has no bfloat16.
+        scores = scores.float() if scores.is_floating_point() and scores.element_size() < 4 else scores
+    elif np.ma.is_masked(scores):
+        scores = scores.astype(np.float64).filled(np.nan)
+    try:
+        array = np.asarray(scores)
+    except (ValueError, TypeError):
+        raise ValueError(f"rows of unequal length ({show(scores)})") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"values that are not all numbers ({show(scores)})")
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise ValueError(f"shape {array.shape}")
+    if array.itemsize > 8:
+        return array.astype(np.float64)
+    return array.view(np.uint8) if array.dtype.kind == "b" else array
+
+
+def first_nan(scores: Array) -> int | None:
+    if scores.dtype.kind == "f":
+        for start, piece in pieces(scores):
+            if (missing := np.isnan(piece)).any():
+                return start + int(missing.argmax())
+    return None
+
+
+def checked_scores(scores: Any, metric: str) -> Array:
+    try:
+        array = to_numbers(scores)
+    except ValueError as error:
+        raise IndexFileError(f"The scores of metric {metric!r} have {error}. Give one number per sample.") from None
+    if len(array) == 0:
+        raise IndexFileError(f"Metric {metric!r} has 0 scores. Give one number per sample.")
+    if (sample := first_nan(array)) is not None:
+        raise IndexFileError(f"The score of sample {sample} for metric {metric!r} is NaN. Give every sample a number.")
+    return array
+
+
+def run_starts(ascending: Array) -> Array:
+    """Where each distinct value of a sorted array begins."""
+    return np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))

@@ -1,0 +1,142 @@
+"""Writing an index: the files of DeepSpeed's `DataAnalyzer`, published whole or not at all."""
+
+import filecmp
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.errors import ConfigError, IndexFileError, show
+from curriculum_sampler.index.binidx import smallest_dtype, write_table
+from curriculum_sampler.index.scores import checked_scores, run_starts
+from curriculum_sampler.index.sorting import sorted_pieces
+from curriculum_sampler.storage import PIECE, Array, PathLike, durable_file, map_bytes, pieces
+
+_NAME = re.compile(r"\w[\w .,;+=@()-]*")
+_MAX_NAME_BYTES = 100
+_MERGED_ROWS = 100
+
+
+def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool = False) -> Path:
+    """Write `output_dir/name/name_index_to_sample.{bin,idx}` and its siblings, and return their folder.
+
+    `scores` holds one number per sample; low is easy. A different index that is already there is replaced only with
+    `overwrite`.
+    """
+    from filelock import FileLock  # slow to import
+
+    folder = index_folder(output_dir, name)
+    array = checked_scores(scores, name)
+    staging, retired = folder.with_name(f".{name}.partial"), folder.with_name(f".{name}.old")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{name}.lock")):
+            if retired.exists() and not folder.exists():  # a replacement was killed between its two renames
+                retired.rename(folder)
+            for leftover in (staging, retired):
+                shutil.rmtree(leftover, ignore_errors=True)
+            staging.mkdir()
+            try:
+                _write_files(array, staging, name)
+                if not _same_files(staging, folder):
+                    check_replaceable(folder, overwrite)
+                    if folder.exists():
+                        folder.rename(retired)
+                    staging.rename(folder)
+                    shutil.rmtree(retired, ignore_errors=True)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise IndexFileError(
+            f"Cannot write the index {folder}: {error.strerror or error}. Free some space or choose another folder."
+        ) from error
+    return folder
+
+
+def index_folder(output_dir: PathLike, name: str) -> Path:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES:
+        raise ConfigError(
+            f"The metric name {show(name)} cannot name a folder. Use up to {_MAX_NAME_BYTES} letters, digits, "
+            "underscores and hyphens."
+        )
+    return Path(output_dir) / name
+
+
+def check_replaceable(folder: Path, overwrite: bool) -> None:
+    entries = sorted(entry.name for entry in folder.iterdir()) if folder.exists() else []
+    if entries and not overwrite:
+        raise IndexFileError(f"{folder} already exists. To replace it, pass overwrite=True or --overwrite.")
+    ours = (f"{folder.name}_index_to_", f"{folder.name}_sample_to_")
+    if foreign := [entry for entry in entries if not entry.startswith(ours)]:
+        raise IndexFileError(f"{folder} holds {foreign[0]!r}, which is no part of an index. Move it away first.")
+
+
+def _same_files(new: Path, old: Path) -> bool:
+    return all((old / file.name).is_file() and filecmp.cmp(file, old / file.name, False) for file in new.iterdir())
+
+
+def _storage_dtype(scores: Array) -> np.dtype[Any]:
+    """Whole scores are stored as integers, whatever their type, so that DeepSpeed can read them."""
+    if scores.dtype.kind == "f" and not all(
+        float(np.abs(piece).max()) <= 2**53 and (piece == np.floor(piece)).all() for _, piece in pieces(scores)
+    ):
+        return np.dtype("<f8")
+    return smallest_dtype(int(scores.min()), int(scores.max()))
+
+
+def _write_files(scores: Array, folder: Path, name: str) -> None:
+    id_dtype, value_dtype = smallest_dtype(0, len(scores) - 1), _storage_dtype(scores)
+    scratch = folder / "scratch"
+    scratch.mkdir()
+    ids_path = folder / f"{name}_index_to_sample.bin"
+    with (
+        durable_file(ids_path) as ids_file,
+        (scratch / "starts").open("wb") as starts_file,
+        (scratch / "values").open("wb") as values_file,
+    ):
+        written, last_value = 0, None
+        for ids, values in sorted_pieces(scores, scratch):
+            starts = run_starts(values)[int(values[0] == last_value) :]
+            ids_file.write(ids.astype(id_dtype).data)
+            starts_file.write((starts + written).astype(np.int64).data)
+            values_file.write(values[starts].astype(value_dtype).data)
+            written, last_value = written + len(ids), values[-1]
+        starts_file.write(np.int64(written).tobytes())
+    edges = map_bytes(scratch / "starts").view(np.int64)
+    merged_edges = np.append(edges[: -1 : max(1, (len(edges) - 1) // _MERGED_ROWS)], written)
+
+    merged_path = folder / f"{name}_index_to_sample_percentile_merged.bin"
+    with ids_path.open("rb") as original, durable_file(merged_path) as merged:
+        shutil.copyfileobj(original, merged)
+    _write_id_table(ids_path, id_dtype, edges)
+    _write_id_table(merged_path, id_dtype, merged_edges)
+    _write_scores(folder / f"{name}_index_to_metric", map_bytes(scratch / "values").view(value_dtype), value_dtype)
+    _write_scores(folder / f"{name}_sample_to_metric", scores, value_dtype)
+    shutil.rmtree(scratch)
+
+
+def _write_id_table(ids_path: Path, dtype: np.dtype[Any], edges: Array) -> None:
+    def sizes() -> Iterator[Array]:
+        return (np.diff(edges[start : start + PIECE + 1]) for start in range(0, len(edges) - 1, PIECE))
+
+    write_table(ids_path.with_suffix(".idx"), dtype, len(edges) - 1, sizes)
+
+
+def _write_scores(prefix: Path, scores: Array, dtype: np.dtype[Any]) -> None:
+    """One score per row. Floats go in an `.npy` alone, so DeepSpeed fails to find them rather than misreads them."""
+
+    def ones() -> Iterable[Array]:
+        return (np.ones(len(piece), np.int32) for _, piece in pieces(scores))
+
+    is_float = dtype.kind == "f"
+    with durable_file(Path(f"{prefix}.npy" if is_float else f"{prefix}.bin")) as file:
+        if is_float:
+            header = {"descr": dtype.str, "fortran_order": False, "shape": (len(scores),)}
+            np.lib.format.write_array_header_1_0(file, header)
+        for _, piece in pieces(scores):
+            file.write(piece.astype(dtype).data)
+    if not is_float:
+        write_table(Path(f"{prefix}.idx"), dtype, len(scores), ones)

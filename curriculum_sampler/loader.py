@@ -1,0 +1,200 @@
+"""A loader whose state is that of the last batch delivered, however far its workers have read ahead."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias, cast
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from curriculum_sampler.errors import ConfigError, CurriculumError, show
+from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
+from curriculum_sampler.seeding import SeededBatches, as_is, seed_for
+from curriculum_sampler.stream import Position
+
+PostProcess: TypeAlias = Callable[[Any, dict[str, Any]], Any]
+
+# DataLoader keywords that would change the batches, with the value that does no harm.
+_DECIDED_BY_SAMPLER = {
+    "batch_size": None,
+    "shuffle": False,
+    "batch_sampler": None,
+    "drop_last": False,
+    "in_order": True,
+}
+
+
+class CurriculumLoader:
+    """Batches of `dataset` in the order of `sampler`. Takes DataLoader's keywords.
+
+    It wraps a DataLoader instead of being one, since frameworks rebuild DataLoaders and shard them again.
+
+    Args:
+        post_process: `(batch, state) -> batch`, run in this process with the sampler state of that very batch.
+        seed_batches: Seed `random`, NumPy and torch for each batch while it is read and collated.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        sampler: CurriculumSampler,
+        *,
+        post_process: PostProcess | None = None,
+        seed_batches: bool = False,
+        **options: Any,
+    ) -> None:
+        if not isinstance(sampler, CurriculumSampler):
+            raise ConfigError(f"sampler is {show(sampler)}. Give a CurriculumSampler.")
+        if (size := dataset_size(dataset)) != sampler.num_samples:
+            raise ConfigError(
+                f"The dataset has {size} samples, but the sampler is for {sampler.num_samples}. Pass len(dataset)."
+            )
+        for key, harmless in _DECIDED_BY_SAMPLER.items():
+            if (value := options.pop(key, None)) not in (None, harmless):
+                raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches. Leave it out here.")
+        sampling = sampler._stream.curriculum.settings.sampling
+        self.dataset = dataset
+        self.sampler = sampler
+        self.post_process = post_process
+        self._seed_batches = seed_batches
+        self._options = {"num_workers": sampling.num_workers, "pin_memory": sampling.pin_memory, **options}
+        self._prefetcher: _Prefetcher | None = _Prefetcher(self)  # made now, so that a bad keyword fails now
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _LoaderIterator(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.sampler.state_dict()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
+    ) -> None:
+        if isinstance(state_dict, Mapping) and "_iterator_finished" in state_dict:
+            self.sampler._messenger.warn_no_saved_position("of a StatefulDataLoader")
+        else:
+            self.sampler.load_state_dict(state_dict, strict, recover=recover)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prefetcher": None}
+
+
+def dataset_size(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ConfigError(
+            f"The dataset is a {type(dataset).__name__}. Give a map-style one, with a length and indexing."
+        )
+    return len(dataset)
+
+
+class _Requests:
+    """The DataLoader's sampler, which cannot be replaced once it is set. Its source can."""
+
+    def __init__(self) -> None:
+        self.source: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.source
+
+
+class _Prefetcher:
+    """The inner DataLoader. It serves one iterator at a time, as persistent workers require."""
+
+    def __init__(self, loader: CurriculumLoader) -> None:
+        options = dict(loader._options)
+        self.requests = _Requests()
+        self.serving: object = None
+        # Without a generator of its own, a DataLoader draws from torch's global one, and changes dropout.
+        self.own_generator = None
+        if options.get("generator") is None:
+            self.own_generator = options["generator"] = torch.Generator()
+        self.loader: DataLoader[Any]
+        if loader._seed_batches:
+            batches: Any = SeededBatches(loader.dataset, options.pop("collate_fn", None) or default_collate)
+            self.loader = DataLoader(batches, batch_size=None, sampler=self.requests, collate_fn=as_is, **options)
+        else:
+            self.loader = DataLoader(loader.dataset, batch_sampler=self.requests, **options)
+
+
+class _LoaderIterator:
+    def __init__(self, loader: CurriculumLoader) -> None:
+        self._loader = loader
+        self._span = SamplerIterator(loader.sampler)
+        self._batches: Iterator[Any] | None = None
+        self._ahead: deque[Position | Exception] = deque()
+        self._expected: Position | None = None
+        self._schedule_changes = 0
+
+    def __iter__(self) -> "_LoaderIterator":
+        return self
+
+    def __next__(self) -> Any:
+        loader, sampler = self._loader, self._loader.sampler
+        self._span.stop_if_done()
+        before = sampler._position
+        try:
+            batch, after = self._fetch(before)
+            sampler._position = after
+            if loader.post_process is not None:
+                batch = loader.post_process(batch, sampler.state_dict())
+        except BaseException:
+            # The batch was not delivered. Another try starts from it again, with new workers.
+            broken, sampler._position, self._batches, loader._prefetcher = self._batches, before, None, None
+            # The traceback keeps the workers alive, and the garbage collector would wait seconds for each.
+            with suppress(AttributeError, RuntimeError):
+                cast(Any, broken)._shutdown_workers()
+            raise
+        self._expected = after
+        if not self._span.reaches(after):
+            self._batches = None  # let the workers go now: not every caller asks once more
+        return batch
+
+    def _fetch(self, position: Position) -> tuple[Any, Position]:
+        loader, sampler = self._loader, self._loader.sampler
+        prefetcher = loader._prefetcher = loader._prefetcher or _Prefetcher(loader)
+        still_valid = (
+            position is self._expected
+            and prefetcher.serving is self._ahead
+            and self._schedule_changes == sampler._schedule_changes
+        )
+        if self._batches is None or not still_valid:
+            self._batches, self._schedule_changes = None, sampler._schedule_changes
+            prefetcher.serving = self._ahead = deque()
+            prefetcher.requests.source = _walk(self._span, position, self._ahead, loader._seed_batches)
+            if prefetcher.own_generator is not None:
+                prefetcher.own_generator.manual_seed(_batch_seed(sampler, position))
+            self._batches = iter(prefetcher.loader)
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            if self._ahead and isinstance(self._ahead[0], Exception):
+                raise self._ahead[0] from None
+            raise CurriculumError("The dataset or collate_fn raised StopIteration. Raise another error.") from None
+        return batch, cast(Position, self._ahead.popleft())
+
+
+def _walk(span: SamplerIterator, position: Position, ahead: deque[Position | Exception], seeded: bool) -> Iterator[Any]:
+    """Requests for the workers. Walks ahead of the sampler, and notes where each batch will leave it."""
+    sampler = span._sampler
+    while span.reaches(position):
+        try:
+            ids, after = sampler._stream.next_micro_batch(position)
+        except Exception as error:  # it belongs to a later batch, so it waits its turn
+            ahead.append(error)
+            return
+        ahead.append(after)
+        yield (ids, _batch_seed(sampler, position)) if seeded else ids
+        position = after
+
+
+def _batch_seed(sampler: CurriculumSampler, position: Position) -> int:
+    """From the batch's place in the stream, so it is the same on any number of ranks."""
+    stream = sampler._stream
+    place = position.progress.consumed + stream.shape.rank * stream.shape.micro
+    return seed_for(stream.curriculum.settings.seed, place)

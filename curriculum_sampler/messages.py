@@ -1,0 +1,39 @@
+"""Logging that speaks on global rank 0 only."""
+
+import logging
+from dataclasses import dataclass
+
+from curriculum_sampler.process import global_rank
+
+logger = logging.getLogger("curriculum_sampler")
+
+_already_said: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Messenger:
+    fallback_rank: int = 0
+
+    @property
+    def speaks(self) -> bool:
+        return global_rank(self.fallback_rank) == 0
+
+    def info(self, message: str) -> None:
+        if self.speaks:
+            logger.info(message)
+
+    def warn(self, message: str) -> None:
+        if self.speaks:
+            logger.warning(message)
+
+    def warn_once(self, message: str) -> None:
+        """Once per process. A rank that stays silent has not used the warning up."""
+        if self.speaks and message not in _already_said:
+            _already_said.add(message)
+            logger.warning(message)
+
+    def warn_no_saved_position(self, checkpoint: object) -> None:
+        self.warn(
+            f"The checkpoint {checkpoint} has no sampler state, so the data position was not restored: a new sampler "
+            "starts over at step 1 of its curriculum. To go on from a later step, call sampler.skip(steps)."
+        )

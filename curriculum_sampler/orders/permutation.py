@@ -1,0 +1,88 @@
+"""Keyed permutations of `range(size)`, computed element by element. Frozen as part of format 1.
+
+A place is written as `high * 2**k + low`, with both parts near the square root of the size. Feistel rounds change
+each part by a hash of the other, which is a bijection whatever the hash. The parts span less than a square root more
+than the size, so few results fall outside it; those go through the rounds again until they are inside.
+
+Feistel rounds are visibly biased when a part has only a few values, so tiny sizes sort hashed places instead.
+"""
+
+import numpy as np
+
+from curriculum_sampler.storage import Array
+
+SORTED_UP_TO = 128
+_DOUBLE_ROUNDS = 5
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIX_64 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_MIX_32 = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+_PLACE_MASK = np.uint64(SORTED_UP_TO - 1)
+
+
+def derive(keys: Array, counters: Array) -> Array:
+    """An unrelated 64-bit value per key and counter: the counter-th output of SplitMix64 seeded with the key."""
+    mixed: Array = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + keys
+    for shift, multiplier in zip((30, 27), _MIX_64, strict=True):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= multiplier
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def permute(places: Array, sizes: Array, keys: Array) -> Array:
+    """Where each place goes under the permutation of its size and key. Places and sizes are int64, keys uint64."""
+    tiny = sizes <= SORTED_UP_TO
+    if not tiny.any():
+        return _by_feistel(places, sizes, keys)
+    result = np.empty_like(places)
+    result[tiny] = _by_sorting(places[tiny], sizes[tiny], keys[tiny])
+    if not tiny.all():
+        large = ~tiny
+        result[large] = _by_feistel(places[large], sizes[large], keys[large])
+    return result
+
+
+def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
+    # Neighbours with one key and size share a table.
+    begins = np.append(True, (keys[1:] != keys[:-1]) | (sizes[1:] != sizes[:-1]))
+    table_sizes = sizes[begins]
+    columns = np.arange(table_sizes.max(), dtype=np.uint64)
+    # The place in the low bits makes ties impossible, and is what we read back.
+    tables = (derive(keys[begins][:, None], columns) & ~_PLACE_MASK) | columns
+    tables[columns >= table_sizes[:, None].astype(np.uint64)] = np.iinfo(np.uint64).max
+    tables.sort(axis=1)
+    result: Array = (tables[np.cumsum(begins) - 1, places] & _PLACE_MASK).astype(np.int64)
+    return result
+
+
+def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:
+    # frexp gives the bit length, exactly, for sizes below 2**53.
+    low_bits = (np.frexp(sizes - 1)[1] >> 1).astype(np.int64)
+    high_count = (((sizes - 1) >> low_bits) + 1).astype(np.uint32)
+    high = places >> low_bits
+    low = (places - (high << low_bits)).astype(np.uint32)
+    high = high.astype(np.uint32)
+    drop = (32 - low_bits).astype(np.uint32)
+    round_key, key_step = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
+    hashed: Array = np.empty_like(low)
+    spare = np.empty_like(low)
+
+    def hash_of(part: Array) -> Array:
+        np.add(round_key, key_step, out=round_key)
+        np.bitwise_xor(part, round_key, out=hashed)
+        np.multiply(hashed, _MIX_32[0], out=hashed)
+        np.bitwise_xor(hashed, np.right_shift(hashed, np.uint32(15), out=spare), out=hashed)
+        np.multiply(hashed, _MIX_32[1], out=hashed)
+        return hashed
+
+    for _ in range(_DOUBLE_ROUNDS):
+        # The lowest bits of a product depend on little of its input, so neither half uses them.
+        low ^= np.right_shift(hash_of(high), drop, out=spare)
+        high += np.right_shift(hash_of(low), np.uint32(4), out=spare)
+        high %= high_count
+    result: Array = (high.astype(np.int64) << low_bits) | low
+    outside = np.flatnonzero(result >= sizes)
+    if len(outside):
+        result[outside] = _by_feistel(result[outside], sizes[outside], keys[outside])
+    return result

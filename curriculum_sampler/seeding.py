@@ -1,0 +1,48 @@
+"""Seeding the global generators per batch, so that random augmentations resume exactly."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from curriculum_sampler.storage import digest
+
+
+def seed_for(*parts: object) -> int:
+    return int(digest(*parts)[:15], 16)
+
+
+def fetch_samples(dataset: Any, ids: list[int]) -> Any:
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return fetch_many(ids) if fetch_many else [dataset[sample] for sample in ids]
+
+
+@dataclass(frozen=True)
+class SeededBatches:
+    """A dataset whose keys are (ids, seed) and whose items are whole batches, so that collators are seeded too."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+
+    def __getitem__(self, key: tuple[list[int], int]) -> Any:
+        ids, seed = key
+        # Outside a worker these are the training loop's generators, which must come out as they went in.
+        saved = None if get_worker_info() else (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        random.seed(seed)
+        np.random.seed([seed % 2**32, seed >> 32])
+        torch.default_generator.manual_seed(seed)
+        try:
+            return self.collate_fn(fetch_samples(self.dataset, ids))
+        finally:
+            if saved is not None:
+                random.setstate(saved[0])
+                np.random.set_state(saved[1])
+                torch.set_rng_state(saved[2])
+
+
+def as_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,41 @@
+import logging
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from curriculum_sampler import messages
+
+from support import DEEPSPEED_MADE
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process(monkeypatch):
+    monkeypatch.setattr(messages, "_already_said", set())
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def warned(caplog):
+    """A function that gives the warnings logged so far."""
+    caplog.set_level(logging.INFO, "curriculum_sampler")
+    return lambda: [
+        r.message for r in caplog.records if r.name == "curriculum_sampler" and r.levelno >= logging.WARNING
+    ]
+
+
+@pytest.fixture
+def made(tmp_path, monkeypatch):
+    """A copy of DeepSpeed's files, as the working directory."""
+    folder = shutil.copytree(DEEPSPEED_MADE, tmp_path / "made")
+    monkeypatch.chdir(folder)
+    return folder

@@ -1,0 +1,122 @@
+"""Configs and helpers that the tests share."""
+
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from curriculum_sampler import CurriculumSampler
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+DEEPSPEED_MADE = TESTS / "fixtures" / "deepspeed-made"
+STRESS = bool(os.environ.get("STRESS"))
+ORDERS = ["keyed", "deepspeed"]
+
+
+def metric(kind="value", low=20, high=100, schedule="fixed_linear", **extra):
+    settings = {
+        "fixed_linear": {"total_curriculum_step": 12, "difficulty_step": 10},
+        "fixed_root": {"total_curriculum_step": 12, "difficulty_step": 10, "root_degree": 2},
+    }.get(schedule, {})
+    outer = {key: extra.pop(key) for key in list(extra) if key.endswith(("_path", "_type"))}
+    return {
+        "difficulty_type": kind,
+        "clustering_type": "schedule_based",
+        "min_difficulty": low,
+        "max_difficulty": high,
+        "schedule_type": schedule,
+        "schedule_config": settings | extra,
+        **outer,
+    }
+
+
+def stages(difficulty, max_step, kind="value", **extra):
+    return metric(kind, min(difficulty), 100, "fixed_discrete", difficulty=difficulty, max_step=max_step, **extra)
+
+
+def paths(folder, name):
+    return {f"index_to_{part}_path": f"{folder}/{name}/{name}_index_to_{part}" for part in ("sample", "metric")}
+
+
+def config(metrics=None, *, epochs=3, seed=1234, order=None, cache=None, workers=0, **top):
+    learning = {"enabled": True, "curriculum_metrics": metrics or {"a": metric()}}
+    learning |= {"order": order} if order else {}
+    learning |= {"data_cluster_path": str(cache)} if cache else {}
+    sampling = {"enabled": True, "num_epochs": epochs, "num_workers": workers, "curriculum_learning": learning}
+    return {**top, "data_efficiency": {"enabled": True, "seed": seed, "data_sampling": sampling}}
+
+
+def scores(name, size=60):
+    """Whole scores from 1 to 100, the same on every NumPy."""
+    generator = random.Random(name)
+    return np.array([int(generator.random() * 100) + 1 for _ in range(size)])
+
+
+TWO = {"a": metric(low=40), "b": metric("percentile", 50, schedule="fixed_root")}
+FALLING = {"a": stages([60, 30, 100, 45, 80], [3, 7, 11, 16])}
+KINDS = {
+    "value": {"a": metric()},
+    "percentile": {"a": metric("percentile", schedule="fixed_root")},
+    "two metrics": TWO,
+    "falling": FALLING,
+    "two falling": FALLING | {"b": stages([70, 100, 55], [5, 13], "percentile")},
+    "single cluster": {"a": metric(clustering_type="single_cluster")},
+    "plain": None,
+}
+
+
+def make(kind="value", size=60, micro=4, accumulation=2, rank=0, world_size=1, cls=CurriculumSampler, **settings):
+    metrics = KINDS[kind] if isinstance(kind, str) else kind
+    shape = (size, micro, accumulation, rank, world_size)
+    if metrics is None:
+        return cls(None, *shape, num_epochs=settings.get("epochs", 3), seed=settings.get("seed"))
+    return cls(config(metrics, **settings), *shape, scores={name: scores(name, size) for name in metrics})
+
+
+def batches(source):
+    """Every batch to the end of the run, epoch after epoch."""
+    sampler = getattr(source, "sampler", source)
+    while sampler.epoch < sampler.num_epochs:
+        for batch in source:
+            yield batch.tolist() if hasattr(batch, "tolist") else batch
+
+
+def take(source, count=None):
+    return list(islice(batches(source), count))
+
+
+def flat(rows):
+    return [item for row in rows for item in row]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def global_generators():
+    import torch
+
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def environment(**extra):
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+    return {**os.environ, "PYTHONPATH": search, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **extra}
+
+
+def python(*arguments, cwd=None, code=0, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=400)
+    assert done.returncode == code, done.stdout[-3000:] + done.stderr[-6000:]
+    return done

@@ -1,0 +1,177 @@
+import copy
+import json
+
+import pytest
+
+from curriculum_sampler import ConfigError, CurriculumSampler
+
+from support import ROOT, config, flat, make, metric, scores, take
+
+SCORES = {"a": scores("a")}
+
+
+def build(settings, *arguments, **keywords):
+    return CurriculumSampler(settings, 60, *arguments, scores=SCORES, **keywords)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.json")), ids=lambda path: path.stem)
+def test_shipped_configs_run_from_easy_to_hard(path, made, warned):
+    sampler = CurriculumSampler(path, 1000)
+    first = sampler.current_difficulties
+    assert len(take(sampler)) == 10 * 16 * 8
+    assert all(sampler.current_difficulties[name] > first[name] for name in first)
+    assert warned() == []
+
+
+def test_whole_config_section_and_file_agree(tmp_path):
+    whole = config(optimizer={"type": "Adam"}, zero_optimization={"stage": "auto"})
+    whole["data_efficiency"]["data_routing"] = {"anything": ["goes"]}
+    untouched = copy.deepcopy(whole)
+    (tmp_path / "c.json").write_text(json.dumps(whole))
+    for form in (whole, whole["data_efficiency"], tmp_path / "c.json", str(tmp_path / "c.json")):
+        assert take(build(form, 4, 2)) == take(make())
+    assert whole == untouched
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_editors_save_them(tmp_path, encoding, newline):
+    text = "// a comment\n" + json.dumps(config(), indent=1).replace('"seed": 1234', "seed: 1234 # why not\n")
+    (tmp_path / "c.json").write_bytes(
+        text.replace(",\n", "\n").replace("\n,", "").replace("\n", newline).encode(encoding)
+    )
+    assert take(build(tmp_path / "c.json", 4, 2)) == take(make())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b'{"seed": 1, "seed": 2}', "duplicate key 'seed'"),
+        (b"", "no settings"),
+        (b"[1]", "no settings"),
+        (b'{"a": [', "not valid"),
+        (b'{"a": 1 /* open', "not valid"),
+        (b"[" * 9000, "not valid"),
+        (b'{"a": "\xe9"}', "not UTF-8"),
+        ('{"a": 1}'.encode("utf-16-le"), "UTF-16"),
+        (b" " * (2**20 + 1), "limit"),
+        (b'{\n"train_batch_size": GBSIZE,\n}', "train_batch_size is 'GBSIZE,'.*placeholder"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named(tmp_path, text, message):
+    (tmp_path / "c.json").write_bytes(text)
+    with pytest.raises(ConfigError, match=f"c.json.*{message}"):
+        build(tmp_path / "c.json", 4)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("data_efficiency", "data_eficiency"),
+        ("data_sampling", "data_samplng"),
+        ("num_epochs", "num_epoch"),
+        ("curriculum_metrics", "curriculum_metric"),
+        ("min_difficulty", "min_dificulty"),
+        ("difficulty_step", "difficulty_steps"),
+        ("fixed_linear", "fixed_liner"),
+        ("schedule_based", "Schedule-Based"),
+        ("deepspeed", "DeepSpeed"),
+    ],
+)
+def test_misspellings_get_the_right_spelling(right, wrong):
+    text = json.dumps(config(order="deepspeed")).replace(f'"{right}"', f'"{wrong}"')
+    with pytest.raises(ConfigError, match=f"{wrong}.*Did you mean '{right}'"):
+        build(json.loads(text), 4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (config({"a": metric(low=101)}), "min_difficulty 101 is above"),
+        (config({"a": metric(difficulty_step=0)}), "difficulty_step is 0"),
+        (config({"a": metric(total_curriculum_step=0)}), "total_curriculum_step is 0"),
+        (config({"a": metric(schedule="fixed_root", root_degree=None)}), "needs root_degree"),
+        (config({"a": metric(low="20")}), "min_difficulty is '20'"),
+        (config({"a": metric(high=float("nan"))}), "max_difficulty is nan"),
+        (config({"a": metric(schedule="fixed_discrete", difficulty=[1, 2], max_step=[1, 2])}), "one max_step fewer"),
+        (config({"a": metric(schedule="fixed_discrete", difficulty=[1, 2, 3], max_step=[2, 1])}), "rising order"),
+        (config({"a": metric(), "b": metric()}), "'b' has no index_to_sample_path"),
+        (config({"aa": metric()}), "scores names 'a'.*Did you mean 'aa'"),
+        (config({"a": metric(low=0, difficulty_step=1, total_curriculum_step=999)}), "'a'.*threshold 0.*lowest score"),
+        (config(seed=-1), "seed is -1"),
+        (config(epochs=True), "num_epochs is True"),
+        ({"data_sampling": {"dynamic_batching": {"enabled": True}}}, "dynamic_batching: not supported"),
+        ({"data_sampling": {"curriculum_learning": {"enabled": True}}}, "curriculum_metrics has 0"),
+        ({"curriculum_learning": {"enabled": True}}, "top level"),
+        (7, "config is 7"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        build(settings, 4)
+
+
+def batch_keys(*values):
+    names = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    return config(**{name: value for name, value in zip(names, values, strict=True) if value is not None})
+
+
+@pytest.mark.parametrize(
+    ("keys", "arguments", "expected"),
+    [
+        ((24, 4, None), (), (4, 3)),
+        ((24, None, 3), (), (4, 3)),
+        ((None, 4, 3), (), (4, 3)),
+        ((24, None, None), (), (12, 1)),
+        ((None, 4, None), (), (4, 1)),
+        (("auto", 4, 3), (), (4, 3)),
+        ((24, "auto", "auto"), (4,), (4, 3)),
+        (("auto", "auto", "auto"), (4, 3), (4, 3)),
+    ],
+)
+def test_the_missing_batch_key_is_derived(keys, arguments, expected):
+    sampler = build(batch_keys(*keys), *arguments, rank=1, world_size=2)
+    assert (sampler.micro_batch_size, sampler.gradient_accumulation_steps) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ((24, 4, 2), "disagree"),
+        ((20, 4, None), "disagree"),
+        ((1, None, None), "disagree"),
+        ((None, None, 2), "no batch size"),
+        (("auto", 4, "auto"), '"auto" stands for gradient_accumulation_steps'),
+        ((24, "auto", None), '"auto" stands for train_micro_batch_size_per_gpu'),
+        ((2**30, None, None), "global batch"),
+    ],
+)
+def test_bad_batch_keys(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        build(batch_keys(*keys), rank=0, world_size=2)
+
+
+def test_rank_comes_from_the_launcher_and_must_be_inside_the_world(monkeypatch):
+    with pytest.raises(ConfigError, match="world_size 2, rank is 2"):
+        make(rank=2, world_size=2)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert take(build(config(), 4, 2)) == take(make(rank=1, world_size=2))
+
+
+def test_the_inner_flag_decides(warned):
+    settings = config()
+    settings["data_efficiency"]["enabled"] = False
+    assert take(build(settings, 4, 2)) == take(make())
+    assert "inner flag" in warned()[0]
+    settings["data_efficiency"]["data_sampling"]["curriculum_learning"]["enabled"] = False
+    assert sorted(flat(build(settings, 4))) == list(range(60))
+
+
+def test_doubtful_percentiles_warn_on_rank_0_only(warned):
+    doubtful = {"a": metric("percentile", high=50), "b": metric("percentile", clustering_type="single_cluster")}
+    make(doubtful, rank=1, world_size=2)
+    assert warned() == []
+    make(doubtful)
+    assert ["not 100" in warned()[0], "filters nothing" in warned()[1]] == [True, True]

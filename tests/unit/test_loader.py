@@ -1,0 +1,168 @@
+import os
+import random
+from collections import UserDict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+
+from curriculum_sampler import ConfigError, CurriculumLoader, reshape, truncate
+
+from support import global_generators, make, metric, stages, take
+
+DATA = list(range(60))
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+SPAWN = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
+
+
+@pytest.mark.parametrize("options", [*WORKERS, SPAWN], ids=str)
+def test_state_is_that_of_the_delivered_batch(options):
+    run, before = take(make()), global_generators()
+    loader, alone = CurriculumLoader(DATA, make(), **options), make()
+    states = []
+    for count in (5, 11, 1, 20):  # each take is a `break`
+        assert take(loader, count) == take(alone, count)
+        assert loader.state_dict() == alone.state_dict()
+        states.append(loader.state_dict())
+    for state in states:
+        iterator = iter(loader)
+        loader.load_state_dict(state)
+        cut = state["consumed_samples"] // 4
+        assert [next(iterator).tolist(), *take(loader)] == run[cut:] != run[: len(run) - cut]
+        loader.load_state_dict(states[0])
+    assert global_generators() == before
+
+
+@pytest.mark.parametrize("options", WORKERS, ids=str)
+def test_prefetched_batches_are_dropped_when_the_sampler_moves(options):
+    run, loader = take(make()), CurriculumLoader(DATA, make(), **options)
+    start, one, two = loader.state_dict(), iter(loader), iter(loader)
+    assert [next(each).tolist() for each in (one, two, one, one)] == run[:4]
+    loader.sampler.skip(2)
+    assert next(one).tolist() == run[8]
+    loader.load_state_dict(start)
+    assert [batch.tolist() for batch in one] == run[:16]
+
+
+def test_a_schedule_set_later_reaches_prefetched_steps():
+    loader = CurriculumLoader(DATA, make({"a": metric(schedule="custom")}, accumulation=1), num_workers=2)
+    iterator = iter(loader)
+    for threshold in (90, 20):
+        loader.sampler.set_custom_curriculum_learning_schedule({"a": lambda step, value=threshold: value})
+        next(iterator)
+        assert loader.sampler.current_difficulties == {"a": threshold}
+
+
+def test_post_process_gets_the_state_of_its_own_batch():
+    alone = make()
+    loader = CurriculumLoader(DATA, make(), num_workers=2, post_process=lambda b, s: (b.tolist(), s, os.getpid()))
+    assert list(loader) == [(batch, alone.state_dict(), os.getpid()) for batch in alone]
+
+
+class Augmented:
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, sample):
+        return torch.tensor([sample, random.random(), np.random.rand(), torch.rand(())])
+
+
+def noisy_collate(samples):
+    return torch.stack(samples) + torch.rand(())
+
+
+def test_seeded_batches_resume_with_their_augmentations():
+    def loader(**options):
+        return CurriculumLoader(Augmented(), make(), seed_batches=True, collate_fn=noisy_collate, **options)
+
+    before, first = global_generators(), loader()
+    start = take(first, 7)
+    state, rest = first.state_dict(), take(first)
+    for options in WORKERS:
+        second = loader(**options)
+        second.load_state_dict(state)
+        assert take(second) == rest
+    assert len({batch[0][1] for batch in start + rest}) == 48
+    assert global_generators() == before
+
+
+class Fragile:
+    def __init__(self, flag, bad_batch, die):
+        self.flag, self.bad_batch, self.die = flag, bad_batch, die
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, sample):
+        return sample
+
+    def __getitems__(self, ids):
+        if ids == self.bad_batch and self.flag.exists():
+            if self.die:
+                os._exit(1)
+            raise OSError("unreadable sample")
+        return ids
+
+
+@pytest.mark.parametrize(
+    ("options", "die"), [(each, False) for each in WORKERS] + [(WORKERS[1], True), (WORKERS[2], True)]
+)
+def test_a_failing_worker_loses_no_batch(tmp_path, options, die):
+    run, flag, delivered = take(make()), tmp_path / "broken", []
+    flag.touch()
+    loader, alone = CurriculumLoader(Fragile(flag, run[6], die), make(), **options), make()
+    with pytest.raises((OSError, RuntimeError), match="unreadable|exited unexpectedly"):
+        for batch in loader:
+            delivered.append(batch.tolist())
+    assert delivered == take(alone, len(delivered))
+    assert loader.state_dict() == alone.state_dict()
+    flag.unlink()
+    assert delivered + take(loader) == run
+
+
+def test_an_error_of_a_later_step_waits_its_turn():
+    loader = CurriculumLoader(DATA, make({"a": stages([50, 0], [2])}), num_workers=2)
+    iterator = iter(loader)
+    assert len([next(iterator) for _ in range(4)]) == 4
+    with pytest.raises(ConfigError, match="empty at step 3"):
+        next(iterator)
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"shuffle": True}, {"in_order": False}, {"drop_last": True}])
+def test_keywords_that_would_change_the_order_are_refused(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        CurriculumLoader(DATA, make(), **options)
+
+
+def test_the_dataset_must_be_the_samplers():
+    with pytest.raises(ConfigError, match="59 samples.*60"):
+        CurriculumLoader(DATA[1:], make())
+
+
+TOKENS = torch.arange(14).reshape(2, 7)
+STATE = {"current_difficulties": {"seqlen": 3}}
+Pair = namedtuple("Pair", "tokens label")
+
+
+@pytest.mark.parametrize(
+    ("hook", "tokens", "labels"),
+    [
+        (truncate, [[0, 1, 2], [7, 8, 9]], [5, 6]),
+        (reshape, [[0, 1, 2], [3, 4, 5], [7, 8, 9], [10, 11, 12]], [5, 5, 6, 6]),
+    ],
+)
+def test_length_curricula(hook, tokens, labels):
+    shorten, label = hook("seqlen"), torch.tensor([5, 6])
+    assert shorten(TOKENS, STATE).view(-1, 3).tolist() == shorten(TOKENS.numpy(), STATE).tolist() == tokens
+    for batch in ((TOKENS, label), [TOKENS, label], Pair(TOKENS, label)):
+        result = shorten(batch, STATE)
+        assert (type(result), [part.tolist() for part in result]) == (type(batch), [tokens, labels])
+    for kind in (dict, UserDict):
+        batch = kind(input_ids=TOKENS, labels=TOKENS, features=torch.ones(2, 9), names=["5", "6"], note="x")
+        result = shorten(batch, STATE)
+        assert result["input_ids"].tolist() == result["labels"].tolist() == tokens
+        assert (result["features"].shape, result["names"]) == ((len(labels), 9), [str(each) for each in labels])
+        assert (type(result), batch["input_ids"].shape) == (kind, (2, 7))
+    assert shorten(TOKENS, {"current_difficulties": {"seqlen": 99}}) is TOKENS
+    with pytest.raises(ConfigError, match="Did you mean 'seqlen'"):
+        hook("seq_len")(TOKENS, STATE)

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from curriculum_sampler import ConfigError
+from curriculum_sampler.config.schema import MetricConfig
+from curriculum_sampler.schedule import build_schedule
+
+from support import make, metric, scores, take
+
+
+def schedule(*arguments, **keywords):
+    return build_schedule("a", MetricConfig(**metric("value", *arguments, **keywords)))
+
+
+def test_fractions_are_not_floored():
+    ramp = schedule(0.1, 0.9, total_curriculum_step=8, difficulty_step=0.1)
+    assert [ramp(step) for step in range(1, 11)] == [0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9]
+
+
+@given(st.integers(0, 50), st.integers(0, 300), st.integers(1, 90), st.sampled_from([1, 7, 0.25]), st.integers(1, 4))
+def test_change_steps_are_exactly_the_changes(low, span, length, unit, degree):
+    ramp = schedule(
+        low, low + span, "fixed_root", total_curriculum_step=length, difficulty_step=unit, root_degree=degree
+    )
+    assert list(ramp.change_steps(200)) == [step for step in range(2, 201) if ramp(step) != ramp(step - 1)]
+
+
+@pytest.mark.parametrize("wrap", [int, float, np.int64, np.float32, torch.tensor])
+def test_custom_schedule_counts_from_one_and_may_fall(wrap):
+    sampler, asked = make({"a": metric(schedule="custom")}, accumulation=1), []
+    sampler.set_custom_curriculum_learning_schedule({"a": lambda step: asked.append(step) or wrap(110 - 10 * step)})
+    for step, batch in enumerate(take(sampler, 8), 1):
+        assert scores("a")[batch].max() <= 110 - 10 * step
+    assert asked == list(range(1, 9))
+    assert type(sampler.current_difficulties["a"]) is int
+
+
+@pytest.mark.parametrize("value", [None, "5", float("nan"), [1], True, np.ones(2)])
+def test_custom_schedule_must_return_a_number(value):
+    sampler = make({"a": metric(schedule="custom")})
+    with pytest.raises(ConfigError, match="never set"):
+        take(sampler, 1)
+    sampler.set_custom_curriculum_learning_schedule({"a": lambda step: value})
+    with pytest.raises(ConfigError, match="'a' returned .* at step 1"):
+        take(sampler, 1)
+    assert sampler.curriculum_step == 0
+
+
+@pytest.mark.parametrize(
+    ("functions", "message"), [({"b": abs}, "no metric"), ({"a": abs}, "fixed_linear"), (abs, "dict")]
+)
+def test_a_function_that_would_be_ignored_is_refused(functions, message):
+    with pytest.raises(ConfigError, match=message):
+        make().set_custom_curriculum_learning_schedule(functions)
