@@ -22,6 +22,7 @@ _HEADER_START = 40
 class Cache:
     folder: Path | None
     messenger: Messenger
+    writable: bool = True
 
     def read(self, name: str) -> list[Array] | None:
         """The arrays under `name`, or None if they are missing or damaged."""
@@ -34,6 +35,8 @@ class Cache:
         path = _path(self.folder, name)
         if (arrays := _read(path)) is not None:
             return arrays
+        if not self.writable:
+            return build()
         from filelock import FileLock  # slow to import, and most runs never get here
 
         try:

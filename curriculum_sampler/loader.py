@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any, TypeAlias, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
+from curriculum_sampler.dataset import dataset_size
 from curriculum_sampler.errors import ConfigError, CurriculumError, show
 from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
 from curriculum_sampler.seeding import SeededBatches, as_is, seed_for
@@ -83,14 +84,6 @@ class CurriculumLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetcher": None}
-
-
-def dataset_size(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise ConfigError(
-            f"The dataset is a {type(dataset).__name__}. Give a map-style one, with a length and indexing."
-        )
-    return len(dataset)
 
 
 class _Requests:

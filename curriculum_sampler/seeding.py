@@ -9,16 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from curriculum_sampler.dataset import fetch_samples
 from curriculum_sampler.storage import digest
 
 
 def seed_for(*parts: object) -> int:
     return int(digest(*parts)[:15], 16)
-
-
-def fetch_samples(dataset: Any, ids: list[int]) -> Any:
-    fetch_many = getattr(dataset, "__getitems__", None)
-    return fetch_many(ids) if fetch_many else [dataset[sample] for sample in ids]
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,12 @@ class Position(NamedTuple):
     step: Step
     progress: Progress
 
+    def without_lookahead(self) -> "Position":
+        """For use on another rank's stream: what the keyed order worked out ahead is this rank's alone."""
+        order = self.step.order
+        order = order._replace(block=None) if isinstance(order, KeyedState) else order
+        return Position(self.step._replace(order=order), self.progress)
+
 
 class Stream:
     def __init__(self, curriculum: Curriculum, shape: BatchShape) -> None:
@@ -78,6 +84,12 @@ class Stream:
 
     def is_over(self, position: Position) -> bool:
         return position.progress.epoch >= self.num_epochs
+
+    def steps_left(self, position: Position) -> int:
+        """Steps that have not begun, to the end of the run."""
+        _, epoch, in_epoch, _ = self.consume(position.progress, -position.progress.in_step % self._total)
+        in_this_epoch = -((in_epoch - self._epoch_goal) // self._total)
+        return max(0, in_this_epoch + (self.num_epochs - epoch - 1) * self.steps_per_epoch)
 
     def next_micro_batch(self, position: Position) -> tuple[list[int], Position]:
         step, progress = position

@@ -1,0 +1,123 @@
+"""Sampler states in files, read without running any code from them."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.checkpoint.state import check_intact, is_ours
+from curriculum_sampler.checkpoint.stock import parse_stock
+from curriculum_sampler.errors import CheckpointError, require, show
+from curriculum_sampler.storage import PathLike, atomic_file
+
+MAX_JSON_BYTES = 2**28
+
+# In a checkpoint folder: ours under Accelerate, the Trainer's, and DeepSpeed's.
+_STATE_FILES = ("curriculum_sampler_0.json", "trainer_state.json", "*mp_rank_*_model_states.pt")
+_MAX_DEPTH = 6
+
+
+def write_json_state(state: Mapping[str, Any], path: Path) -> None:
+    try:
+        with atomic_file(path) as file:
+            file.write(json.dumps(state).encode())
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write {path}: {error.strerror}. Free some space or choose another path."
+        ) from error
+
+
+def read_json_state(path: Path) -> Any:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a state. Check the path.")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged or is not JSON ({error}). Use another checkpoint.") from None
+
+
+def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
+    """The sampler state in a file or a checkpoint folder, and the file that holds it."""
+    try:
+        file = _state_file(Path(path))
+        with file.open("rb") as stream:
+            is_torch = stream.read(2).startswith((b"PK", b"\x80"))
+        content = _read_torch(file) if is_torch else read_json_state(file)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
+    state = _find_state(content)
+    if state is None:
+        raise CheckpointError(f"{file} holds no sampler state. It was saved without this loader or a curriculum.")
+    try:
+        (check_intact if is_ours(state) else parse_stock)(state)
+    except CheckpointError as error:
+        raise CheckpointError(f"{file}: {error}") from None
+    return file, state
+
+
+def _state_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if (path / "latest").is_file():
+        with (path / "latest").open(errors="replace") as file:
+            tag = file.read(1000).strip()
+        if "\0" in tag or not (path / tag).is_dir():
+            raise CheckpointError(f"{path / 'latest'} names {show(tag)}, which is not there. Give a tag's folder.")
+        path = path / tag
+    for pattern in _STATE_FILES:
+        if found := sorted(path.glob(pattern)):
+            return found[0]
+    raise CheckpointError(f"{path} holds none of {', '.join(_STATE_FILES)}. Give a checkpoint's folder or file.")
+
+
+def _find_state(content: object) -> Mapping[str, Any] | None:
+    """Breadth first, since every framework nests the state in its own way."""
+    level, seen = [content], set()
+    for _ in range(_MAX_DEPTH):
+        deeper: list[object] = []
+        for node in level:
+            if not isinstance(node, Mapping | list) or id(node) in seen:
+                continue
+            seen.add(id(node))
+            if isinstance(node, Mapping) and ("np_rng_state" in node or "cluster_draws" in node):
+                return node
+            deeper += node.values() if isinstance(node, Mapping) else node
+        level = deeper
+    return content if isinstance(content, Mapping) and "format_version" in content else None
+
+
+def _allowed_types() -> list[Any]:
+    """Beyond torch's own list: NumPy's numbers and arrays, under their names in NumPy 1 and 2, and parsed flags."""
+    arrays = import_module("numpy._core.multiarray" if int(np.__version__[0]) >= 2 else "numpy.core.multiarray")
+    builders = [
+        (getattr(arrays, name), f"numpy.{core}.multiarray.{name}")
+        for core in ("core", "_core")
+        for name in ("_reconstruct", "scalar")
+    ]
+    return [*builders, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}, argparse.Namespace]
+
+
+def _read_torch(file: Path) -> Any:
+    torch = require("torch", "torch", f"Reading {file}")
+    try:
+        with torch.serialization.safe_globals(_allowed_types()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if refused is None:
+            raise CheckpointError(
+                f"{file} is damaged, or was not written by torch.save ({type(error).__name__}). Use another checkpoint."
+            ) from None
+        raise CheckpointError(
+            f"{file} was refused: it holds a {refused[1]}, and loading that could run code. If you trust the file, "
+            "load it yourself and save its sampler state alone with torch.save."
+        ) from None

@@ -1,0 +1,242 @@
+"""DeepSpeed: its `initialize` with our loader, whose position travels in the engine's checkpoints.
+
+Only the given engine object is changed. DeepSpeed's classes and modules stay as they are.
+"""
+
+import copy
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import deepspeed
+import torch
+
+from curriculum_sampler.config.file import read_config_file
+from curriculum_sampler.config.settings import load_settings
+from curriculum_sampler.dataset import dataset_size
+from curriculum_sampler.errors import ConfigError, CurriculumError
+from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
+from curriculum_sampler.loader import CurriculumLoader, PostProcess
+from curriculum_sampler.messages import Messenger
+from curriculum_sampler.process import global_rank
+
+__all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
+
+
+def initialize(
+    *args: Any, scores: Mapping[str, Any] | None = None, strict: bool = True, recover: bool = False, **kwargs: Any
+) -> tuple[Any, Any, "EngineLoader | None", Any]:
+    """`deepspeed.initialize`, with the same arguments and results. The other three keywords are the sampler's."""
+    arguments = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
+    dataset = arguments.pop("training_data", None)
+    for key in ("config", "config_params"):
+        config = arguments.get(key)
+        if isinstance(config, os.PathLike) or (isinstance(config, str) and config.endswith("json")):
+            load_settings(config)  # so that a fault is named with its file, before the model is set up
+            arguments[key] = read_config_file(Path(config))
+        elif isinstance(config, dict) and "data_efficiency" in config:  # DeepSpeed writes defaults into it
+            arguments[key] = {**config, "data_efficiency": copy.deepcopy(config["data_efficiency"])}
+    engine, optimizer, _, lr_scheduler = deepspeed.initialize(**arguments)
+    return engine, optimizer, attach(engine, dataset, scores=scores, strict=strict, recover=recover), lr_scheduler
+
+
+def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
+    """Make our loader the engine's training loader, and return it.
+
+    Call it on every rank of the data-parallel group; a rank without data passes None and gets None. The options are
+    `CurriculumLoader`'s keywords, and the sampler's `scores`, `strict` and `recover`.
+    """
+    loader, failure = None, None
+    try:
+        loader = None if dataset is None else _build_loader(engine, dataset, options)
+    except CurriculumError as error:  # the other ranks are waiting in the check, and must hear of it
+        failure = error
+    _check_ranks_agree(engine, loader, failure)
+    _Hooks(engine).connect(loader)
+    return loader
+
+
+class EngineLoader(CurriculumLoader):
+    """Our loader under the names that the engine and its users know."""
+
+    sampler: EngineSampler
+    tput_timer: Any = None
+    _current: Iterator[Any] | None = None
+
+    @property
+    def data_sampler(self) -> EngineSampler:
+        return self.sampler
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.micro_batch_size
+
+    @property
+    def post_process_func(self) -> PostProcess | None:
+        return self.post_process
+
+    @post_process_func.setter
+    def post_process_func(self, function: PostProcess | None) -> None:
+        self.post_process = function
+
+    def __iter__(self) -> "EngineLoader":
+        self._current = super().__iter__()
+        return self
+
+    def __next__(self) -> Any:
+        if self.tput_timer is not None:
+            self.tput_timer.start()
+        self._current = self._current or super().__iter__()
+        return next(self._current)
+
+
+def _is_pipeline(engine: Any) -> bool:
+    return isinstance(engine, deepspeed.PipelineEngine)
+
+
+def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineLoader:
+    rank, world_size = engine.global_rank, engine.dp_world_size
+    if engine.mpu is not None:
+        rank, world_size = engine.mpu.get_data_parallel_rank(), engine.mpu.get_data_parallel_world_size()
+    elif getattr(engine, "mesh_device", None) is not None:
+        rank = engine.mesh_device.get_local_rank("data_parallel")
+    # The engine has settled the batch sizes, and counts sequence-parallel ranks in its own way.
+    settings = load_settings({**engine._config._param_dict, "train_batch_size": None}, "DeepSpeed's config")
+    sampler = EngineSampler(
+        settings,
+        dataset_size(dataset),
+        engine.train_micro_batch_size_per_gpu(),
+        engine.gradient_accumulation_steps(),
+        rank,
+        world_size,
+        **{key: options.pop(key) for key in ("scores", "strict", "recover") if key in options},
+    )
+    sampler._whole_run = sampler._whole_run or _is_pipeline(engine)  # a pipeline never starts a second iteration
+    options.setdefault("collate_fn", engine.collate_fn)
+    if "pin_memory" not in settings.sampling.model_fields_set:
+        options.setdefault("pin_memory", engine.device.type != "cpu")
+    loader = EngineLoader(dataset, sampler, **options)
+    loader.tput_timer = engine.tput_timer
+    return loader
+
+
+def _check_ranks_agree(engine: Any, loader: EngineLoader | None, failure: CurriculumError | None) -> None:
+    """The one collective: ranks compute the stream alone, so they must start from the same things."""
+    own: dict[str, Any] = {}
+    if loader is not None:
+        state = loader.state_dict()
+        own = {**state["fingerprint"], "order": state["order"], "batches": len(loader)}
+    group = engine.data_parallel_group
+    reports = [(global_rank(0), own, None if failure is None else str(failure))] * torch.distributed.get_world_size(
+        group
+    )
+    if len(reports) > 1:
+        torch.distributed.all_gather_object(reports, reports[0], group=group)
+    if failure is not None:
+        raise failure
+    for rank, _, message in reports:
+        if message is not None:
+            raise ConfigError(f"Rank {rank} could not make its sampler: {message}")
+    with_data = [(rank, values) for rank, values, _ in reports if values]
+    for rank, values in with_data[1:]:
+        first_rank, first = with_data[0]
+        if key := next((key for key in first if first[key] != values[key]), None):
+            raise ConfigError(
+                f"The ranks disagree on {key} ({first[key]} on rank {first_rank}, {values[key]} on rank {rank}), so "
+                "they would draw different batches. Give every rank the same config, dataset and index."
+            )
+
+
+@contextmanager
+def _overriding(engine: Any, **attributes: Any) -> Iterator[None]:
+    own = vars(engine)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+class _Hooks:
+    """Stand-ins for methods of one engine.
+
+    The engine handles the sampler's state only while its curriculum is on and `training_dataloader` is set, which a
+    pipeline clears at every evaluation. These hold the loader themselves.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._loader: EngineLoader | None = None
+        self._stock: dict[str, Any] = {}
+
+    def connect(self, loader: EngineLoader | None) -> None:
+        engine, self._loader = self._engine, loader
+        for name in ("save_checkpoint", "load_checkpoint", "deepspeed_io"):
+            method = getattr(engine, name)
+            earlier = getattr(method, "__self__", None)
+            self._stock[name] = earlier._stock[name] if isinstance(earlier, _Hooks) else method
+            setattr(engine, name, getattr(self, name))
+        engine.training_dataloader = loader
+        if loader is None:
+            return
+        engine.training_data = loader.dataset
+        engine.set_data_post_process_func = self.set_data_post_process_func
+        engine.set_custom_curriculum_learning_schedule = loader.sampler.set_custom_curriculum_learning_schedule
+        if _is_pipeline(engine):
+            engine.set_dataloader(loader)
+
+    def set_data_post_process_func(self, post_process_func: PostProcess) -> None:
+        if self._loader is not None:
+            self._loader.post_process = post_process_func
+
+    def _engine_sees(self, loader: object) -> Any:
+        return _overriding(self._engine, training_dataloader=loader, curriculum_learning_enabled=lambda: True)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        engine, loader = self._engine, self._loader
+        if loader is None:
+            return self._stock["save_checkpoint"](*args, **kwargs)
+        if loader.state_dict()["step_samples"] or engine.micro_steps % engine.gradient_accumulation_steps():
+            loader.sampler._messenger.warn(
+                "This checkpoint is saved in the middle of a gradient accumulation. The batches resume exactly, but "
+                "the engine drops the gradients accumulated so far. Save after an optimizer step."
+            )
+        with self._engine_sees(loader):
+            return self._stock["save_checkpoint"](*args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        stock, loader = self._stock["load_checkpoint"], self._loader
+        if loader is None:
+            return stock(*args, **kwargs)
+        states: list[Any] = []
+        with self._engine_sees(SimpleNamespace(data_sampler=SimpleNamespace(load_state_dict=states.append))):
+            path, client_state = stock(*args, **kwargs)
+        weights_only = inspect.signature(stock).bind(*args, **kwargs).arguments.get("load_module_only")
+        if states and states[0] is not None:
+            loader.load_state_dict(states[0])
+        elif path is not None and not weights_only:
+            loader.sampler._messenger.warn_no_saved_position(path)
+        return path, client_state
+
+    def deepspeed_io(self, *args: Any, **kwargs: Any) -> Any:
+        """Further loaders are DeepSpeed's plain ones, over the whole dataset."""
+        engine, stock = self._engine, self._stock["deepspeed_io"]
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        dataset = given["dataset"]
+        if given.get("route", "train") == "train" and engine.curriculum_learning_enabled():
+            if self._loader is None and not given.keys() & {"batch_size", "data_sampler"}:
+                # Not every rank need call this, so there is no check across ranks.
+                loader = _build_loader(engine, dataset, {"collate_fn": given.get("collate_fn") or engine.collate_fn})
+                _Hooks(engine).connect(loader)
+                return loader
+            if self._loader is None or dataset is self._loader.dataset:
+                Messenger().warn("This loader from deepspeed_io follows no curriculum. To train with it, use attach.")
+        with _overriding(engine, curriculum_learning_enabled=lambda: False):
+            return stock(*args, **kwargs)

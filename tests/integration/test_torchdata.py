@@ -1,0 +1,86 @@
+"""torchdata's StatefulDataLoader, and torch.distributed.checkpoint."""
+
+import pytest
+import torch
+from torch.distributed import checkpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from curriculum_sampler import CurriculumLoader
+from curriculum_sampler.integrations import dcp
+
+from ranks import launch
+from support import ORDERS, flat, make, take
+
+DATA = list(range(60))
+
+
+def stateful(workers, **options):
+    return StatefulDataLoader(DATA, batch_sampler=make("two metrics", **options), num_workers=workers)
+
+
+def epochs(loader):
+    return [batch.tolist() for _ in range(3) for batch in loader]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stateful_dataloader(workers):
+    loader, run = stateful(workers), []
+    saves = [(0, loader.state_dict())]
+    for _ in range(2):
+        for number, batch in enumerate(loader, 1):
+            run.append(batch.tolist())
+            if number in (5, 15, 16):
+                saves.append((len(run), loader.state_dict()))
+        saves.append((len(run), loader.state_dict()))
+    run += epochs(loader)
+    assert run == take(make("two metrics"))
+    for cut, state in saves:
+        resumed = stateful(workers)
+        resumed.load_state_dict(state)
+        assert epochs(resumed) == run[cut:]
+        assert cut == 0 or run[cut:][:4] != run[:4]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_state_from_before_our_sampler_warns(workers, warned):
+    old = StatefulDataLoader(DATA, batch_size=4, shuffle=True, num_workers=workers)
+    next(iter(old))
+    for loader in (stateful(workers), CurriculumLoader(DATA, make("two metrics"))):
+        loader.load_state_dict(old.state_dict())
+        assert epochs(loader) == take(make("two metrics"))
+    assert ["no sampler state" in warning for warning in warned()] == [True, True]
+
+
+def on_ranks_save():
+    early = make("two metrics", micro=2, rank=None, world_size=None)
+    torch.distributed.init_process_group("gloo")
+    rest = {}
+    for order in ORDERS:
+        loader = CurriculumLoader(DATA, make("two metrics", 60, 2, 2, None, None, order=order), num_workers=1)
+        take(loader, 19)
+        checkpoint.save({"loader": loader, "weight": torch.ones(2)}, checkpoint_id=order)
+        rest[order] = take(loader)
+    loader = stateful(2, micro=2, rank=None, world_size=None)
+    assert next(iter(loader)).tolist() == take(early, 1)[0]
+    torch.save(loader.state_dict(), f"stateful {early.rank}.pt")
+    return rest
+
+
+def test_from_two_ranks_to_one_in_a_new_process(tmp_path):
+    ranks = launch(on_ranks_save, 2, tmp_path)
+    for order, load in zip(ORDERS, (checkpoint.load, dcp.load), strict=True):
+        loader = CurriculumLoader(DATA, make("two metrics"))
+        load({"loader": loader}, checkpoint_id=tmp_path / order)
+        expected = [flat(pair) for pair in zip(*(rest[order] for rest in ranks), strict=True)]
+        assert take(loader) == expected != take(make("two metrics", order=order), len(expected))
+    loader = stateful(2)
+    loader.load_state_dict(torch.load(tmp_path / "stateful 1.pt"))
+    assert epochs(loader) == take(make("two metrics"))[1:]
+
+
+def test_a_distributed_checkpoint_from_before_our_loader_warns(tmp_path, warned):
+    checkpoint.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path)
+    state = {"weight": torch.zeros(2), "loader": CurriculumLoader(DATA, make())}
+    dcp.load(state, tmp_path)
+    assert state["weight"].tolist() == [1, 1]
+    assert ["no sampler state" in warning for warning in warned()] == [True]
