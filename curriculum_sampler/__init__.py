@@ -9,7 +9,13 @@ from curriculum_sampler.lengths import reshape, truncate
 from curriculum_sampler.sampler import CurriculumSampler
 
 if TYPE_CHECKING:
+    from curriculum_sampler.analysis.dataset import analyze
+    from curriculum_sampler.analysis.files import analyze_files, index_scores
     from curriculum_sampler.loader import CurriculumLoader
+    from curriculum_sampler.report.inspection import inspect
+    from curriculum_sampler.report.lookup import batches
+    from curriculum_sampler.report.planning import plan
+    from curriculum_sampler.report.recovery import recover
 
 __version__ = "0.1.0"
 
@@ -21,6 +27,13 @@ __all__ = [
     "CurriculumLoader",
     "CurriculumSampler",
     "IndexFileError",
+    "analyze",
+    "analyze_files",
+    "batches",
+    "index_scores",
+    "inspect",
+    "plan",
+    "recover",
     "reshape",
     "truncate",
     "write_index",
@@ -29,6 +42,13 @@ __all__ = [
 # Imported on first use: the loader needs torch, and training needs none of the others.
 _LAZY = {
     "CurriculumLoader": "loader",
+    "analyze": "analysis.dataset",
+    "analyze_files": "analysis.files",
+    "index_scores": "analysis.files",
+    "batches": "report.lookup",
+    "inspect": "report.inspection",
+    "plan": "report.planning",
+    "recover": "report.recovery",
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from curriculum_sampler import messages
+from curriculum_sampler.cli import main
 
 from support import DEEPSPEED_MADE
 
@@ -39,3 +40,19 @@ def made(tmp_path, monkeypatch):
     folder = shutil.copytree(DEEPSPEED_MADE, tmp_path / "made")
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process. Gives what it printed, or its one-line error."""
+
+    def run(*arguments, code=0):
+        assert main([str(argument) for argument in arguments]) == code, capsys.readouterr()
+        printed = capsys.readouterr()
+        if code and not printed.out:
+            assert printed.err.startswith("error: ")
+            assert printed.err.count("\n") == 1
+            return printed.err
+        return printed.out
+
+    return run

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from curriculum_sampler import CurriculumSampler
+from curriculum_sampler.index.reader import open_with_siblings
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -120,3 +121,13 @@ def python(*arguments, cwd=None, code=0, **variables):
     done = subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=400)
     assert done.returncode == code, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def stored_scores(folder, name):
+    """Each sample's score, as the sampler reads it from the index."""
+    index = open_with_siblings(Path(folder, name, f"{name}_index_to_sample"), whole=True)
+    return [index.score_at(place) for place in np.argsort(index.ids).tolist()]
+
+
+def index_bytes(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*/*")}

@@ -1,0 +1,1 @@
+"""Scoring a dataset, and writing the index."""

@@ -1,0 +1,80 @@
+"""Scoring a map-style dataset with the user's functions."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.analysis.identity import code_digest
+from curriculum_sampler.analysis.run import start_run
+from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
+from curriculum_sampler.dataset import dataset_size, fetch_samples
+from curriculum_sampler.errors import ConfigError, show, whole_number
+from curriculum_sampler.storage import PathLike, digest
+
+_WANTED_CHUNKS = 64
+_LARGEST_CHUNK = 2**16
+_FEWEST_BATCHES_PER_CHUNK = 8
+
+
+def analyze(
+    dataset: Any,
+    metrics: Mapping[str, Metric],
+    output_dir: PathLike,
+    batch_size: int = 256,
+    num_workers: int = 0,
+    collate_fn: Callable[[Any], Any] | None = None,
+    *,
+    overwrite: bool = False,
+    progress: bool = True,
+    distributed: bool = True,
+    version: str | None = None,
+) -> dict[str, Path]:
+    """Score every sample in one pass, write an index per metric, and return their folders.
+
+    Args:
+        metrics: By name, functions from a collated batch to one number per sample. Low is easy.
+        collate_fn: By default torch's.
+        overwrite: Replace indexes that exist.
+        distributed: Share the work with the job's other ranks, which must all make this call.
+        version: Names the functions, in place of a digest of their code and values, when chunks are reused.
+    """
+    size, batch_size = dataset_size(dataset), whole_number("batch_size", batch_size, 1, 2**31)
+    if not isinstance(metrics, Mapping) or not metrics or not all(map(callable, metrics.values())):
+        raise ConfigError(f"metrics is {show(metrics)}. Give a dict of names and functions.")
+    samples = min(size // _WANTED_CHUNKS, _LARGEST_CHUNK)
+    length = batch_size * max(samples // batch_size, _FEWEST_BATCHES_PER_CHUNK)
+    chunks = (Chunk(range(start, min(start + length, size))) for start in range(0, size, length))
+    scorer = Scorer(_Batches(dataset, collate_fn), metrics, batch_size)
+    settings = digest(list(map(str, metrics)), batch_size, version or code_digest(list(metrics.values())))
+    with start_run(list(metrics), output_dir, num_workers, overwrite, progress, distributed) as run:
+        return run.publish(run.process(scorer, settings, chunks, "Scoring", size))
+
+
+@dataclass(frozen=True)
+class _Batches:
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None
+
+    def __call__(self, chunk: Chunk, ids: range) -> Any:
+        dataset = self.dataset
+        if self.collate_fn is not None:
+            return self.collate_fn(fetch_samples(dataset, list(ids)))
+        if "torch" not in sys.modules and find_spec("torch") is None:
+            return fetch_samples(dataset, list(ids))
+        import torch
+        from torch.utils.data import TensorDataset, default_collate
+
+        # One slice gives what collating the rows would. It is copied, since a metric may change its batch.
+        rows = slice(ids.start, ids.stop)
+        if isinstance(dataset, torch.Tensor):
+            return dataset[rows].clone()
+        if type(dataset) is TensorDataset:
+            return [tensor[rows].clone() for tensor in dataset.tensors]
+        if isinstance(dataset, np.ndarray) and dataset.dtype.kind in "biuf":
+            return torch.from_numpy(np.array(dataset[rows]))
+        return default_collate(fetch_samples(dataset, list(ids)))

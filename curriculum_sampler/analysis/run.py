@@ -1,0 +1,138 @@
+"""One analysis: chunks shared among workers and ranks, kept on disk, and at last joined into indexes."""
+
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from tqdm import tqdm
+
+from curriculum_sampler.analysis.scoring import Chunk
+from curriculum_sampler.analysis.team import Team, join_team
+from curriculum_sampler.analysis.workers import map_in_order
+from curriculum_sampler.errors import AnalysisError, whole_number
+from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
+from curriculum_sampler.storage import Array, PathLike, atomic_file, digest, map_bytes
+
+_MAX_WORKERS = 1024
+
+
+class Task(Protocol):
+    def content(self, chunk: Chunk) -> str: ...
+
+    def compute(self, chunk: Chunk) -> tuple[str, list[Array]]: ...
+
+    def confirms(self, chunk: Chunk, kept: list[Array]) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    names: Sequence[str]
+    output_dir: Path
+    team: Team
+    workers: int
+    overwrite: bool
+    progress: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.output_dir / f".chunks-{digest(sorted(self.names))[:12]}"
+
+    @property
+    def _publishing(self) -> Path:
+        """Exists from the first index of this run to its last, so that a run killed between them can go on."""
+        return self.folder / "publishing"
+
+    def prepare(self) -> None:
+        for name in self.names:
+            check_replaceable(index_folder(self.output_dir, name), self.overwrite or self._publishing.exists())
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def process(self, task: Task, settings: str, chunks: Iterable[Chunk], title: str, total: int | None) -> list[Path]:
+        """The result files of all ranks' chunks, in order. `settings` names all that results depend on but data."""
+        shares = self.team.gather(lambda: self._process_share(task, settings, chunks, title, total))
+        finished = sorted(result for share in shares for result in share)
+        if not finished:
+            raise AnalysisError("The data has no samples. Check the path.")
+        if [start for start, _, _ in finished] != [0] + [stop for _, stop, _ in finished[:-1]]:
+            raise AnalysisError("The ranks read different data. Give them all the same files and settings.")
+        return [self.folder / name for _, _, name in finished]
+
+    def _process_share(
+        self, task: Task, settings: str, chunks: Iterable[Chunk], title: str, total: int | None
+    ) -> list[tuple[int, int, str]]:
+        begun = {path.stem.rpartition("-")[0] for path in self.folder.glob(f"{settings}-*.npz")}
+        own = (chunk for number, chunk in enumerate(chunks) if number % self.team.size == self.team.rank)
+        results = []
+        with tqdm(
+            desc=title, total=total, unit=" samples", delay=1, disable=not self.progress or self.team.rank > 0
+        ) as bar:
+            for result in map_in_order(partial(_finish, task, self.folder, settings, begun), own, self.workers):
+                results.append(result)
+                bar.update(result[1] - bar.n)
+        return results
+
+    def publish(self, files: list[Path]) -> dict[str, Path]:
+        self.team.gather(lambda: self._write_indexes(files) if self.team.rank == 0 else None)
+        return {name: index_folder(self.output_dir, name) for name in self.names}
+
+    def _write_indexes(self, files: list[Path]) -> None:
+        self._publishing.touch()
+        for number, name in enumerate(self.names):
+            dtype = np.result_type(*{read_chunk(file, number)[0].dtype for file in files})
+            joined = self.folder / "scores"
+            with atomic_file(joined) as output:
+                for file in files:
+                    output.write(read_chunk(file, number)[0].astype(dtype).data)
+            write_index(map_bytes(joined).view(dtype), self.output_dir, name, overwrite=self.overwrite)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextmanager
+def start_run(
+    names: Sequence[str], output_dir: PathLike, workers: int, overwrite: bool, progress: bool, distributed: bool
+) -> Iterator[Run]:
+    workers = whole_number("num_workers", workers, 0, _MAX_WORKERS)
+    for name in names:
+        index_folder(output_dir, name)
+    try:
+        with join_team(distributed) as team:
+            run = Run(names, Path(output_dir), team, workers, overwrite, progress)
+            team.gather(run.prepare)
+            yield run
+    except OSError as error:
+        raise AnalysisError(
+            f"Cannot write to {output_dir}: {error.strerror or error}. Free some space or choose another folder."
+        ) from error
+
+
+def read_chunk(file: Path, only: int | None = None) -> list[Array]:
+    try:
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as content:
+            return [content[f"arr_{number}"] for number in (range(len(content)) if only is None else [only])]
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
+        raise AnalysisError(
+            f"Cannot read the chunk {file} ({error}). All ranks must share the output folder."
+        ) from None
+
+
+def _finish(task: Task, folder: Path, settings: str, begun: set[str], chunk: Chunk) -> tuple[int, int, str]:
+    stem = f"{settings}-{chunk.ids.start}"
+    if stem in begun:
+        file = folder / f"{stem}-{task.content(chunk)}.npz"
+        try:
+            kept = read_chunk(file)
+        except AnalysisError:  # other data, or a damaged file
+            kept = None
+        if kept is not None and task.confirms(chunk, kept):
+            return chunk.ids.start, chunk.ids.stop, file.name
+    content, arrays = task.compute(chunk)
+    file = folder / f"{stem}-{content}.npz"
+    with atomic_file(file) as output:
+        np.savez(output, *arrays)
+    return chunk.ids.start, chunk.ids.stop, file.name

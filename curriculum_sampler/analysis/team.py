@@ -1,0 +1,69 @@
+"""The ranks that share an analysis. They exchange file names and errors; scores go through the output folder."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from curriculum_sampler.errors import AnalysisError, CurriculumError, require
+from curriculum_sampler.process import launched_placement
+
+Result = TypeVar("Result")
+
+# One rank may wait for another's whole share, or for the final sort.
+_PATIENCE = timedelta(days=7)
+_calls = itertools.count()
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    distributed: Any = None
+    group: Any = None
+
+    def gather(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `work`. If it fails on one rank, it fails on all."""
+        if self.size == 1:
+            return [work()]
+        result, failure = None, None
+        try:
+            result = work()
+        except (CurriculumError, OSError) as error:
+            failure = error
+        reports: list[Any] = [None] * self.size
+        self.distributed.all_gather_object(reports, (result, failure and str(failure)), group=self.group)
+        if failure is not None:
+            raise failure
+        for rank, (_, message) in enumerate(reports):
+            if message:
+                raise AnalysisError(f"Rank {rank} failed: {message}")
+        return [result for result, _ in reports]
+
+
+@contextmanager
+def join_team(shared: bool) -> Iterator[Team]:
+    rank, size = (launched_placement() if shared else None) or (0, 1)
+    if size == 1:
+        yield Team()
+        return
+    distributed = require("torch.distributed", "torch", "Sharing an analysis among ranks")
+    if distributed.is_initialized():
+        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    else:
+        try:
+            store, _, _ = next(distributed.rendezvous("env://", rank, size))
+        except ValueError as error:
+            raise AnalysisError(f"This is rank {rank} of {size}, but {error}. Start the ranks with torchrun.") from None
+        # torchrun's store outlives a group, so each analysis needs keys of its own.
+        prefix = f"curriculum_sampler/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_calls)}"
+        store = distributed.PrefixStore(prefix, store)
+        distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        group = None
+    try:
+        yield Team(rank, size, distributed, group)
+    finally:
+        distributed.destroy_process_group(group)

@@ -1,0 +1,126 @@
+"""Records as texts or tokens, and the metrics that count tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from curriculum_sampler.analysis.identity import data_digest
+from curriculum_sampler.analysis.records import records_of
+from curriculum_sampler.analysis.scoring import Chunk, Scorer
+from curriculum_sampler.errors import AnalysisError, require, show
+from curriculum_sampler.storage import Array, digest
+
+
+def load_tokenizer(name: str) -> Any:
+    """From a folder with a tokenizer.json, that file, or a name on the Hugging Face hub."""
+    tokenizer_class = require("tokenizers", "tokenizers", "--tokenizer").Tokenizer
+    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
+    try:
+        tokenizer = (
+            tokenizer_class.from_file(str(path)) if Path(name).exists() else tokenizer_class.from_pretrained(name)
+        )
+    except Exception as error:  # the library raises plain Exceptions
+        raise AnalysisError(
+            f"Cannot load the tokenizer {name} ({str(error).strip().splitlines()[0]}). Give a hub name, or a folder "
+            "with a tokenizer.json."
+        ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def text_of(record: Any) -> str:
+    if record is None or isinstance(record, str):
+        return record or ""
+    raise TypeError(f"it needs text, but the record is {show(record)}")
+
+
+class Tokenizer:
+    """Tokens of a batch of records: ids as they are, else the tokenizer's, else a hash per word."""
+
+    def __init__(self, name: str | None) -> None:
+        self._tokenizer = None if name is None else load_tokenizer(name)
+        self.identity = None if self._tokenizer is None else digest(self._tokenizer.to_str())
+        self._last: tuple[object, list[Array]] = None, []
+
+    def __call__(self, records: list[Any]) -> list[Array]:
+        if self._last[0] is not records:  # several metrics ask for one batch
+            self._last = records, self._tokenize(records)
+        return self._last[1]
+
+    def lengths(self, records: list[Any]) -> list[int]:
+        if self._tokenizer is None and all(isinstance(record, str) for record in records):
+            return [len(record.split()) for record in records]
+        return [len(tokens) for tokens in self(records)]
+
+    def _tokenize(self, records: list[Any]) -> list[Array]:
+        texts = [text_of(record) for record in records if not isinstance(record, list | np.ndarray)]
+        if self._tokenizer is None:
+            encoded = (np.array([_word_id(word) for word in text.split()], np.int64) for text in texts)
+        else:
+            encoded = (np.array(encoding.ids, np.int64) for encoding in self._tokenizer.encode_batch(texts))
+        return [_token_ids(record) if isinstance(record, list | np.ndarray) else next(encoded) for record in records]
+
+
+def _word_id(word: str) -> int:
+    return xxhash.xxh3_64_intdigest(word.encode(errors="replace")) >> 1
+
+
+def _token_ids(record: Any) -> Array:
+    tokens = np.asarray(record)
+    if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
+        raise TypeError(f"it needs text or a list of token ids, but the record is {show(record)}")
+    return tokens.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class TokenCounter:
+    """The first pass of vocabulary rarity: a chunk's distinct tokens and their counts."""
+
+    tokenizer: Tokenizer
+
+    def content(self, chunk: Chunk) -> str:
+        return data_digest(chunk.records)
+
+    def compute(self, chunk: Chunk) -> tuple[str, list[Array]]:
+        tokens: list[Array] = []
+
+        def collect(records: list[Any]) -> list[int]:
+            tokens.extend(self.tokenizer(records))
+            return [0] * len(records)
+
+        Scorer(records_of, {"voc": collect}, batch_size=256).compute(chunk)  # which names a bad record
+        return self.content(chunk), list(np.unique(np.concatenate(tokens), return_counts=True))
+
+    def confirms(self, chunk: Chunk, kept: list[Array]) -> bool:
+        return True
+
+
+class Rarity:
+    """The sum of -log p(token) over a sample, with p the token's share of the whole corpus."""
+
+    def __init__(self, tokenizer: Tokenizer, counted: Iterable[list[Array]]) -> None:
+        self._tokenizer = tokenizer
+        parts = [[np.zeros(0, np.int64), np.zeros(0, np.int64)]]
+        waiting = 0
+        for part in counted:
+            parts.append(part)
+            waiting += len(part[0])
+            if waiting > len(parts[0][0]):  # merging no more often than this keeps the total work near linear
+                parts, waiting = [_merge(parts)], 0
+        self._tokens, counts = _merge(parts)
+        self._surprise = np.log(counts.sum() / counts)
+        self.identity = digest(self._tokens, counts)
+
+    def __call__(self, records: list[Any]) -> list[float]:
+        return [float(self._surprise[np.searchsorted(self._tokens, row)].sum()) for row in self._tokenizer(records)]
+
+
+def _merge(parts: list[list[Array]]) -> list[Array]:
+    tokens, counts = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    distinct, places = np.unique(tokens, return_inverse=True)
+    return [distinct, np.bincount(places, counts, len(distinct)).astype(np.int64)]

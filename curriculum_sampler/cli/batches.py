@@ -1,0 +1,40 @@
+"""Print the global batches that training sees at given steps."""
+
+import argparse
+import json
+import re
+
+from curriculum_sampler.cli.common import add_size_flags, cell, sizes
+from curriculum_sampler.report.lookup import batches
+
+
+def _step_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step or a range. Write 70 or 70-72.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the run's config")
+    parser.add_argument("--steps", required=True, type=_step_range, help="a step or a range, from 1, inclusive: 70-72")
+    parser.add_argument("--rank", type=int, help="only this rank's samples (with --world-size)")
+    parser.add_argument("--micro-batch-size", type=int, metavar="N", help="with --rank (default: the config's)")
+    parser.add_argument("--checkpoint", metavar="PATH", help="start from this saved state")
+    parser.add_argument("--sample", type=int, metavar="ID", help="only the steps that saw this sample")
+    add_size_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = {key: getattr(arguments, key) for key in ("rank", "micro_batch_size", "checkpoint", "sample")}
+    (first, last), found = arguments.steps, False
+    for batch in batches(arguments.config, first, last, **options, **sizes(arguments)):
+        found = True
+        if arguments.json:
+            print(json.dumps(batch))
+            continue
+        title = f"step {batch['step']}" + (f" ({cell(batch['difficulties'])})" if batch["difficulties"] else "")
+        print(title if arguments.sample is not None else f"{title}: {' '.join(map(str, batch['indices']))}")
+    if not found and not arguments.json:
+        print("No step in that range saw the sample.")
+    return 0

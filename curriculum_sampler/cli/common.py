@@ -1,0 +1,87 @@
+"""Flags and printing that several commands share."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from curriculum_sampler.analysis.records import FORMATS
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.index.reader import open_with_siblings
+from curriculum_sampler.process import global_rank
+from curriculum_sampler.report.inspection import describe_index
+from curriculum_sampler.report.starter import starter_config
+from curriculum_sampler.storage import atomic_file
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, with no control character that a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def cell(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{cell(key)} {cell(each)}" for key, each in value.items()) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.6g}" if isinstance(value, float) else printable("unknown" if value is None else str(value))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)))
+
+
+def add_size_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-samples", type=int, metavar="N", help="the dataset's size (default: the index's)")
+    parser.add_argument("--global-batch-size", type=int, metavar="N", help="samples per step (default: the config's)")
+    parser.add_argument("--world-size", type=int, metavar="N", help="the run's data-parallel ranks")
+
+
+def sizes(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key in ("num_samples", "global_batch_size", "world_size")}
+
+
+def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets a folder per metric")
+    parser.add_argument("--column", help="the column to read (default: text, input_ids or score)")
+    parser.add_argument("--format", choices=FORMATS, dest="file_format", help="default: by the file's name")
+    parser.add_argument("--encoding", help="of text files without a BOM (default: UTF-8)")
+    parser.add_argument("--write-config", type=Path, metavar="FILE", help="also save the printed config")
+    parser.add_argument("--overwrite", action="store_true", help="replace an index or config that exists")
+    parser.add_argument("--no-progress", action="store_false", dest="progress", help="show no progress bar")
+
+
+def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    config = arguments.write_config
+    if config is not None and config.exists() and not arguments.overwrite:
+        raise ConfigError(f"{config} already exists. Choose another name for the config, or pass --overwrite.")
+    return {key: getattr(arguments, key) for key in ("column", "file_format", "encoding", "overwrite", "progress")}
+
+
+def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace) -> None:
+    """Each metric's quantiles, and a config that uses the new files."""
+    if global_rank(0) != 0:
+        return
+    indexes = {name: open_with_siblings(folder / f"{name}_index_to_sample") for name, folder in folders.items()}
+    reports = {name: describe_index(index) for name, index in indexes.items()}
+    config = starter_config(indexes, arguments.output)
+    if arguments.write_config is not None:
+        arguments.write_config.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(arguments.write_config) as file:
+            file.write(json.dumps(config, indent=2).encode() + b"\n")
+    if arguments.json:
+        print(json.dumps({"metrics": reports, "config": config}))
+        return
+    first = next(iter(reports.values()))
+    print(f"Indexed {first['samples']:,} samples in {cell(arguments.output)}. Quantiles (low is easy):\n")
+    print_table(
+        [["metric", *first["quantiles"]], *([name, *each["quantiles"].values()] for name, each in reports.items())]
+    )
+    print(
+        "\nA config to start from. Fit total_curriculum_step to your run; `curriculum-sampler plan` shows the effect.\n"
+    )
+    print(json.dumps(config, indent=2))

@@ -1,0 +1,27 @@
+"""Describe and check an index or a checkpoint, without running code from it."""
+
+import argparse
+import json
+
+from curriculum_sampler.cli.common import add_size_flags, cell, sizes
+from curriculum_sampler.report.inspection import inspect
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="an index's folder or file, a saved state, or a checkpoint folder")
+    parser.add_argument("--config", help="also say whether this config can load the checkpoint, and what differs")
+    add_size_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = inspect(arguments.path, arguments.config, **sizes(arguments))
+    if arguments.json:
+        print(json.dumps(report))
+    else:
+        lines = [(key, value) for key, value in report.items() if key != "notes"]
+        lines += [("note", note) for note in report.get("notes", [])]
+        if report["kind"] == "index":
+            lines.append(("full_check", "every sample id is there exactly once"))
+        for key, value in lines:
+            print(f"{key.replace('_', ' ') + ':':<19}{cell(value)}")
+    return 0 if report.get("loads", True) else 1

@@ -1,0 +1,58 @@
+"""Show what a curriculum will do, and warn of known mistakes."""
+
+import argparse
+import json
+from typing import Any
+
+from curriculum_sampler.cli.common import add_size_flags, print_table, printable, sizes
+from curriculum_sampler.report.planning import plan
+
+_MOST_ROWS = 12
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a DeepSpeed config or its data_efficiency section")
+    parser.add_argument("--steps", type=int, metavar="N", help="the run's length (default: num_epochs)")
+    parser.add_argument("--plot", metavar="FILE", help="draw the plan to a .png or .svg")
+    parser.add_argument("--exact", action="store_const", const=True, help="count visits even in a long run")
+    parser.add_argument("--fail-on-warning", action="store_true", help="exit with 1 if there is a warning")
+    add_size_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    result = plan(arguments.config, arguments.steps, exact=arguments.exact, plot=arguments.plot, **sizes(arguments))
+    if arguments.json:
+        print(json.dumps(result))
+    else:
+        _print_plan(result)
+    return int(arguments.fail_on_warning and bool(result["warnings"]))
+
+
+def _print_plan(result: dict[str, Any]) -> None:
+    stages = result["stages"]
+    shown = [
+        stages[place] for place in sorted({row * (len(stages) - 1) // (_MOST_ROWS - 1) for row in range(_MOST_ROWS)})
+    ]
+    print(
+        f"{result['num_samples']:,} samples, {result['steps']:,} steps of {result['global_batch_size']:,} "
+        f"({result['epochs']:,.2f} epochs). Showing {len(shown)} of {len(stages):,} stages.\n"
+    )
+    rows = [
+        [
+            f"{stage['first_step']}-{stage['last_step']}",
+            *stage["difficulties"].values(),
+            f"{stage['pool_size']:,}",
+            f"{stage['pool_share']:.1%}",
+            stage["clusters"],
+            f"{stage['easiest_visits']:,.1f}",
+            f"{stage['never_seen_share']:.1%}",
+        ]
+        for stage in shown
+    ]
+    print_table([["steps", *stages[0]["difficulties"], "pool", "share", "clusters", "easiest visits", "unseen"], *rows])
+    print(
+        f"\nThe easiest samples (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
+        f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."
+    )
+    for warning in result["warnings"]:
+        print(f"warning: {printable(warning)}")

@@ -1,0 +1,1 @@
+"""Answers about a curriculum, an index or a checkpoint, without training."""

@@ -1,0 +1,146 @@
+"""Describing an index or a checkpoint."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from curriculum_sampler.checkpoint.files import read_state
+from curriculum_sampler.checkpoint.restore import restore
+from curriculum_sampler.checkpoint.state import is_ours
+from curriculum_sampler.checkpoint.stock import parse_stock
+from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.errors import CheckpointError, ConfigError
+from curriculum_sampler.index.binidx import prefix_of
+from curriculum_sampler.index.reader import Index, open_with_siblings
+from curriculum_sampler.messages import Messenger
+from curriculum_sampler.orders.deepspeed import Journal
+from curriculum_sampler.report.setting import open_stream
+from curriculum_sampler.storage import PathLike
+
+_PERCENTS = (0, 1, 10, 25, 50, 75, 90, 99, 100)
+_ORDER_SUFFIX = "_index_to_sample"
+
+
+def inspect(
+    path: PathLike,
+    config: ConfigLike = None,
+    *,
+    num_samples: int | None = None,
+    global_batch_size: int | None = None,
+    world_size: int | None = None,
+    scores: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
+    if (prefix := _index_prefix(path)) is not None:
+        if config is not None:
+            raise ConfigError(f"{path} is an index, and --config applies to checkpoints. Leave it out, or use `plan`.")
+        return describe_index(open_with_siblings(prefix, whole=True))
+    file, state = read_state(path)
+    report = {"kind": "checkpoint", "path": str(file), **(_describe_ours if is_ours(state) else _describe_stock)(state)}
+    if config is None:
+        return report
+    listener = _Listener()
+    stream = open_stream(
+        load_settings(config), num_samples, global_batch_size, world_size, scores, None, state, listener
+    )
+    try:
+        position = restore(stream, state)
+    except CheckpointError as error:
+        return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
+    notes = listener.heard or (report["notes"] if is_ours(state) else [])
+    return {
+        **report,
+        "epoch": position.progress.epoch,
+        "loads": True,
+        "resumes_exactly": not listener.heard,
+        "notes": notes,
+    }
+
+
+def describe_index(index: Index) -> dict[str, Any]:
+    report: dict[str, Any] = {
+        "kind": "index",
+        "path": index.source,
+        "samples": len(index),
+        "id_dtype": index.ids.dtype.name,
+    }
+    if index.values is not None:
+        quantiles = {f"{percent}%": index.score_at((len(index) - 1) * percent // 100) for percent in _PERCENTS}
+        report["score_dtype"], report["distinct_scores"] = index.values.dtype.name, len(index.values)
+        # JSON has no infinity.
+        report["quantiles"] = {key: value if math.isfinite(value) else str(value) for key, value in quantiles.items()}
+    return report
+
+
+def _index_prefix(path: PathLike) -> str | None:
+    if Path(path).is_dir():
+        found = [file for depth in ("", "*/") for file in sorted(Path(path).glob(f"{depth}*{_ORDER_SUFFIX}.idx"))]
+        found = [file for file in found if file.parent == Path(path) or not file.parent.name.startswith(".")]
+        if len(found) > 1:
+            raise ConfigError(f"{path} holds several indexes. Give one of: {', '.join(str(f.parent) for f in found)}.")
+        return prefix_of(found[0]) if found else None
+    prefix = prefix_of(path)
+    for sibling in ("_index_to_metric", "_sample_to_metric"):
+        if prefix.endswith(sibling):
+            return prefix.removesuffix(sibling) + _ORDER_SUFFIX
+    is_index = Path(f"{prefix}.idx").exists() or _ORDER_SUFFIX in Path(prefix).name or os.fspath(path).endswith(".idx")
+    return prefix if is_index else None
+
+
+def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
+    notes = []
+    if state["step_samples"]:
+        notes.append("It was saved in the middle of a step, so it needs the same global batch size.")
+    if state["journal"] and (files := Journal.parse(state["journal"]).origin.files):
+        notes.append(f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path.")
+    return {
+        "written_by": f"curriculum_sampler, format {state['format_version']}",
+        "order": state["order"],
+        "step": state["curriculum_step"],
+        "epoch": state["epoch"],
+        "consumed_samples": state["consumed_samples"],
+        "global_batch_size": state["global_batch_size"],
+        "difficulties": dict(state["current_difficulties"]),
+        "clusters": len(state["cluster_sizes"]),
+        "resumes_exactly": True,
+        "notes": notes,
+    }
+
+
+def _describe_stock(state: Mapping[str, Any]) -> dict[str, Any]:
+    stock = parse_stock(state)
+    if stock.rng_state is None:
+        note = (
+            "It lacks the sampler's generator. `curriculum-sampler recover` gets it back, if the run was never resumed."
+        )
+    else:
+        note = "It is exact if a replay from the seed reaches it. Pass --config to try that."
+    return {
+        "written_by": stock.writer,
+        "order": "deepspeed",
+        "step": stock.step,
+        "epoch": None,  # the state does not hold the dataset's size
+        "consumed_samples": stock.consumed,
+        "difficulties": stock.difficulties,
+        "clusters": len(stock.files),
+        "resumes_exactly": stock.rng_state is not None,
+        "notes": [note],
+    }
+
+
+@dataclass(frozen=True)
+class _Listener(Messenger):
+    """Keeps the warnings of a trial load, each of which means that it is not exact."""
+
+    heard: list[str] = field(default_factory=list)
+
+    def info(self, message: str) -> None:
+        """A trial is no news."""
+
+    def warn(self, message: str) -> None:
+        self.heard.append(message)
+
+    warn_once = warn

@@ -1,0 +1,83 @@
+"""The batches that training sees at given steps."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+from curriculum_sampler.checkpoint.files import read_state
+from curriculum_sampler.checkpoint.restore import restore
+from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
+from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
+from curriculum_sampler.curriculum import MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.process import resolve_placement
+from curriculum_sampler.report.setting import open_stream
+from curriculum_sampler.storage import Array, PathLike
+from curriculum_sampler.stream import Position
+
+
+def batches(
+    config: ConfigLike,
+    first: int,
+    last: int | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    micro_batch_size: int | None = None,
+    checkpoint: PathLike | None = None,
+    sample: int | None = None,
+    num_samples: int | None = None,
+    global_batch_size: int | None = None,
+    scores: Mapping[str, Any] | None = None,
+    schedules: ScheduleFunctions | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it."""
+    first = whole_number("The first step", first, 1, MAX_STEPS)
+    last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
+    settings, state = load_settings(config), None if checkpoint is None else read_state(checkpoint)[1]
+    stream = open_stream(settings, num_samples, global_batch_size, world_size, scores, schedules, state)
+    total = stream.shape.total
+    slots = None if rank is None else _rank_shape(settings, total, micro_batch_size, rank, world_size).own_slots()
+    if sample is not None:
+        whole_number("The sample", sample, 0, stream.curriculum.num_samples - 1)
+    position = stream.start() if state is None else restore(stream, state)
+    if first <= position.step.number:
+        raise ConfigError(
+            f"The checkpoint has begun step {position.step.number}, so it cannot show step {first}. Ask for later "
+            "steps, or use an earlier checkpoint or none."
+        )
+    position = stream.skip(position, -position.progress.in_step % total)
+    if last > (end := position.step.number + stream.steps_left(position)):
+        raise ConfigError(
+            f"The run ends at step {end}, before step {last}. Ask for earlier steps, or raise num_epochs."
+        )
+    position = stream.skip(position, (first - 1 - position.step.number) * total)
+    for _ in range(first, last + 1):
+        step = stream.draw(position, read=True)
+        ids = cast(Array, step.own_ids)[slice(None) if slots is None else slots]
+        if sample is None or sample in ids:
+            difficulties = stream.curriculum.by_name(step.difficulties)
+            yield {
+                "step": step.number,
+                "epoch": position.progress.epoch,
+                "indices": ids.tolist(),
+                "difficulties": difficulties,
+            }
+        position = Position(step, stream.consume(position.progress, total))
+
+
+def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, world_size: int | None) -> BatchShape:
+    if world_size is None:
+        raise ConfigError(f"The rank is {rank}, but the number of ranks is not given. Pass --world-size too.")
+    rank, world_size = resolve_placement(rank, world_size)
+    configured, accumulation = settings.whole.train_micro_batch_size_per_gpu, settings.whole.gradient_accumulation_steps
+    if micro is None and isinstance(configured, int):
+        micro = configured
+    elif micro is None and "auto" not in (configured, accumulation):
+        micro = max(1, total // (world_size * int(accumulation or 1)))
+    micro = whole_number("--micro-batch-size", micro, 1, MAX_GLOBAL_BATCH)
+    if total % (micro * world_size):
+        raise ConfigError(
+            f"A global batch of {total} cannot be split among {world_size} ranks in micro-batches of {micro}. Pass "
+            "the run's --micro-batch-size and --world-size."
+        )
+    return BatchShape(micro, total // (micro * world_size), rank, world_size)

@@ -1,0 +1,72 @@
+"""A plan as a picture: scores, thresholds and the pool."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.curriculum import Curriculum
+from curriculum_sampler.errors import ConfigError, require
+from curriculum_sampler.filters import Filter
+from curriculum_sampler.storage import PathLike, atomic_file
+
+_HISTOGRAM_POINTS = 20_000
+_BLUE, _ORANGE = "#2b6cb0", "#c05621"
+
+
+def check_plot_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in (".png", ".svg"):
+        raise ConfigError(f"The plot's name is {path}. End it in .png or .svg.")
+
+
+def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
+    matplotlib = require("matplotlib", "plot", "--plot")
+    # Metric names are text, even with dollar signs in them.
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = _figure(curriculum, plan)
+        try:
+            with atomic_file(Path(path)) as file:
+                figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
+        except OSError as error:
+            raise ConfigError(f"Cannot write the plot {path}: {error.strerror}. Choose another path.") from None
+
+
+def _figure(curriculum: Curriculum, plan: Mapping[str, Any]) -> Any:
+    rows, stages = max(1, len(curriculum.metrics)), plan["stages"]
+    figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 3.2 * rows), layout="constrained")
+    grid = figure.add_gridspec(rows, 3)
+    # A long flat tail would squeeze the ramp into a corner.
+    end = plan["steps"] if len(stages) == 1 else min(plan["steps"], 3 * stages[-1]["first_step"])
+    edges = [stage["first_step"] for stage in stages] + [end + 1]
+    step_label = "step" if end == plan["steps"] else f"step (unchanged up to {plan['steps']:,})"
+    filters = {each.name: each for each in curriculum.filters}
+    for row, (name, metric) in enumerate(curriculum.metrics.items()):
+        thresholds = [stage["difficulties"][name] for stage in stages]
+        _draw_scores(figure.add_subplot(grid[row, 0]), name, filters.get(name), thresholds)
+        axes = figure.add_subplot(
+            grid[row, 1], title=f"{name}: threshold", xlabel=step_label, ylabel=metric.difficulty_type
+        )
+        axes.stairs(thresholds, edges, baseline=None, color=_BLUE, linewidth=2)
+    axes = figure.add_subplot(grid[:, 2] if curriculum.metrics else grid[:, :], title="Pool", xlabel=step_label)
+    axes.stairs([100 * stage["pool_share"] for stage in stages], edges, fill=True, color=_BLUE, alpha=0.75)
+    axes.set(ylabel=f"% of {plan['num_samples']:,} samples", ylim=(0, 102))
+    return figure
+
+
+def _draw_scores(axes: Any, name: str, metric: Filter | None, thresholds: list[float]) -> None:
+    axes.set_title(f"{name}: scores")
+    index = None if metric is None else metric.index_with_scores()
+    if metric is None or index is None or index.values is None:
+        axes.text(0.5, 0.5, "no scores to show", ha="center", transform=axes.transAxes)
+        axes.set_axis_off()
+        return
+    places = np.linspace(0, len(index) - 1, min(len(index), _HISTOGRAM_POINTS)).astype(np.int64)
+    scores = np.array([index.score_at(place) for place in places.tolist()], np.float64)
+    scores = scores[np.isfinite(scores)]
+    axes.hist(scores, bins=40, weights=np.full(len(scores), len(index) / len(places)), color="#a0aec0")
+    for label, threshold, style in (("first", thresholds[0], "-"), ("last", thresholds[-1], "--")):
+        score = threshold if metric.by_value else index.score_at(metric.cut(threshold) - 1)
+        axes.axvline(score, color=_ORANGE, linestyle=style, label=f"{label} threshold")
+    axes.set(xlabel="score", ylabel="samples")
+    axes.legend(framealpha=0.9)

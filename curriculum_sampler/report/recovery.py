@@ -1,0 +1,42 @@
+"""Getting the exact order back for a checkpoint of DeepSpeed's sampler."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from curriculum_sampler.checkpoint.files import read_state, write_json_state
+from curriculum_sampler.checkpoint.restore import restore
+from curriculum_sampler.checkpoint.state import encode, is_ours
+from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.curriculum import ScheduleFunctions
+from curriculum_sampler.errors import CheckpointError
+from curriculum_sampler.report.setting import open_stream
+from curriculum_sampler.storage import PathLike
+
+
+def recover(
+    checkpoint: PathLike,
+    config: ConfigLike,
+    output: PathLike | None = None,
+    *,
+    num_samples: int | None = None,
+    global_batch_size: int | None = None,
+    world_size: int | None = None,
+    scores: Mapping[str, Any] | None = None,
+    schedules: ScheduleFunctions | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Replay the run from its seed, check it against the checkpoint, and return our state; with `output`, as JSON."""
+    file, state = read_state(checkpoint)
+    if is_ours(state):
+        raise CheckpointError(f"{file} is already in our format and resumes exactly. Load it as it is.")
+    if output is not None and Path(output).exists():
+        if Path(output).samefile(file):
+            raise CheckpointError(f"{output} is the checkpoint itself, which is never changed. Choose another output.")
+        if not overwrite:
+            raise CheckpointError(f"{output} already exists. Choose another output, or pass --overwrite.")
+    stream = open_stream(load_settings(config), num_samples, global_batch_size, world_size, scores, schedules)
+    recovered = encode(stream, restore(stream, state, recover=True))
+    if output is not None:
+        write_json_state(recovered, Path(output))
+    return recovered

@@ -1,0 +1,50 @@
+"""The stream of global batches, for reports: sizes come from the index and the config unless they are given."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from curriculum_sampler.checkpoint.state import is_ours
+from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.curriculum import Curriculum, ScheduleFunctions
+from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.messages import Messenger
+from curriculum_sampler.process import resolve_placement
+from curriculum_sampler.stream import Stream
+
+
+def open_stream(
+    settings: Settings,
+    num_samples: int | None,
+    global_batch_size: int | None,
+    world_size: int | None,
+    scores: Mapping[str, Any] | None = None,
+    schedules: ScheduleFunctions | None = None,
+    state: Mapping[str, Any] | None = None,
+    messenger: Messenger | None = None,
+) -> Stream:
+    """A stream that takes one sample at a time, so any saved state fits it. It writes no cache.
+
+    One of our own states, if given, supplies the sizes that nothing else does.
+    """
+    saved = state if state is not None and is_ours(state) else None
+    if saved and num_samples is None and not any(metric.filters for metric in settings.metrics.values()):
+        num_samples = saved["fingerprint"]["num_samples"]
+    total = settings.whole.train_batch_size if global_batch_size is None else global_batch_size
+    if total is None or total == "auto":
+        if saved and world_size is None:
+            total = saved["global_batch_size"]
+        else:
+            total = _derive_global_batch(settings, 1 if world_size is None else world_size)
+    curriculum = Curriculum(settings, num_samples, scores, messenger or Messenger())
+    curriculum.cache = replace(curriculum.cache, writable=False)
+    curriculum.set_custom_schedules(schedules or {})
+    return Stream(curriculum, BatchShape(1, whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH)))
+
+
+def _derive_global_batch(settings: Settings, world_size: int) -> int:
+    try:
+        return resolve_batch(settings, None, None, *resolve_placement(0, world_size)).total
+    except ConfigError as error:
+        raise ConfigError(f"{str(error).partition('. ')[0]}. Pass --global-batch-size.") from None
