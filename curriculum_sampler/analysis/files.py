@@ -14,7 +14,7 @@ from curriculum_sampler.analysis.model_loss import ModelLoss
 from curriculum_sampler.analysis.records import open_corpus, records_of
 from curriculum_sampler.analysis.run import read_chunk, start_run
 from curriculum_sampler.analysis.scoring import Metric, Scorer
-from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, text_of
+from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, composed, text_of
 from curriculum_sampler.errors import AnalysisError, ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.scores import checked_scores
 from curriculum_sampler.index.writer import write_index
@@ -42,7 +42,7 @@ class _EachText:
     score: Callable[[str], float]
 
     def __call__(self, records: list[Any]) -> list[float]:
-        return [self.score(text_of(record)) for record in records]
+        return [self.score(composed(text_of(record))) for record in records]
 
 
 def analyze_files(
@@ -70,7 +70,7 @@ def analyze_files(
         raise ConfigError("--metric loss and --model go together. Give both or neither.")
     if model is not None and num_workers:
         raise ConfigError("A model cannot be shared with workers. Leave --num-workers out; for more GPUs use torchrun.")
-    corpus = open_corpus(data, column, file_format, encoding)
+    corpus = open_corpus(data, ("text", "input_ids") if column is None else (column,), file_format, encoding)
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
         tokens = Tokenizer(tokenizer or model)
         functions: dict[str, Metric] = {name: _EachText(score) for name, score in _TEXT_METRICS.items()}
@@ -104,7 +104,7 @@ def index_scores(
     paths = [Path(scores)] if not isinstance(scores, Sequence) or isinstance(scores, str) else list(map(Path, scores))
     if len(paths) == 1 and paths[0].suffix.lower() == ".npy":
         return write_index(_read_npy(paths[0], name), output_dir, name, overwrite=overwrite)
-    corpus = open_corpus(paths, column, file_format, encoding)
+    corpus = open_corpus(paths, ("score" if column is None else column,), file_format, encoding)
     with start_run([name], output_dir, 0, overwrite, progress, distributed=False) as run:
         scorer = Scorer(records_of, {name: _parse_numbers}, batch_size=4096)
         return run.publish(run.process(scorer, digest("scores"), corpus.chunks(2**16), "Reading", None))[name]

@@ -12,9 +12,10 @@ import numpy as np
 
 from curriculum_sampler.analysis import text_files
 from curriculum_sampler.analysis.scoring import Chunk
-from curriculum_sampler.analysis.text_files import MAX_RECORD_SIZE, choose_column, too_large
+from curriculum_sampler.analysis.text_files import MAX_RECORD_SIZE, Wanted, choose_column, too_large
 from curriculum_sampler.errors import AnalysisError, require, show, suggest
 from curriculum_sampler.index.binidx import open_rows, prefix_of
+from curriculum_sampler.messages import Messenger
 from curriculum_sampler.storage import PathLike
 
 _CHUNK_RECORDS = 4096
@@ -22,7 +23,7 @@ _CHUNK_SIZE = 2**22
 _ARROW_BATCH = 256
 
 
-def _read_arrow(path: Path, column: str | None, is_parquet: bool) -> Iterator[tuple[int, Any]]:
+def _read_arrow(path: Path, column: Wanted, is_parquet: bool) -> Iterator[tuple[int, Any]]:
     arrow, number = require("pyarrow", "arrow", f"Reading {path}"), 0
     try:
         with arrow.OSFile(str(path)) as source:
@@ -43,13 +44,13 @@ def _read_arrow(path: Path, column: str | None, is_parquet: bool) -> Iterator[tu
         raise AnalysisError(f"Cannot read {path} after row {number}: {error}. Check that the file is whole.") from None
 
 
-def _read_megatron(path: Path, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def _read_megatron(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
     rows = open_rows(path)
     rows.check_table(whole=True)
     return ((number + 1, rows.row(number)) for number in range(len(rows)))
 
 
-FORMATS: dict[str, Callable[[Path, str | None, str | None], Iterator[tuple[int, Any]]]] = {
+FORMATS: dict[str, Callable[[Path, Wanted, str | None], Iterator[tuple[int, Any]]]] = {
     "jsonl": text_files.read_json_lines,
     "text": text_files.read_text,
     "csv": text_files.read_csv,
@@ -70,12 +71,12 @@ _FORMAT_OF_SUFFIX = {
 @dataclass(frozen=True)
 class Corpus:
     files: list[tuple[Path, str]]  # with their formats
-    column: str | None
+    column: Wanted
     encoding: str | None
 
     def chunks(self, most_records: int = _CHUNK_RECORDS) -> Iterator[Chunk]:
         """Chunks of bounded size, none of which spans two files."""
-        first = 0
+        first, empty, first_empty = 0, 0, ""
         for path, kind in self.files:
             origin = f"{path}, {'line' if kind in ('jsonl', 'text', 'csv') else 'row'}"
             records: list[Any] = []
@@ -85,6 +86,8 @@ class Corpus:
                 length = len(record) if isinstance(record, str | list | np.ndarray) else 1
                 if length > MAX_RECORD_SIZE:
                     raise too_large(f"{origin} {place}")
+                if record is None or length == 0 or (isinstance(record, str) and record.isspace()):
+                    empty, first_empty = empty + 1, first_empty or f"{origin} {place}"
                 records.append(record)
                 places.append(place)
                 size += length
@@ -94,6 +97,11 @@ class Corpus:
             if records:
                 yield Chunk(range(first, first + len(records)), records, origin, places)
                 first += len(records)
+        if empty:
+            Messenger().warn_once(
+                f"{empty:,} of {first:,} samples are blank or empty (the first: {first_empty}). They keep their ids, as "
+                "in datasets.load_dataset, and count as easiest. Remove them from the data if they are no samples."
+            )
 
 
 def records_of(chunk: Chunk, ids: range) -> list[Any]:
@@ -101,7 +109,7 @@ def records_of(chunk: Chunk, ids: range) -> list[Any]:
 
 
 def open_corpus(
-    data: PathLike | Sequence[PathLike], column: str | None, file_format: str | None, encoding: str | None
+    data: PathLike | Sequence[PathLike], column: Wanted, file_format: str | None, encoding: str | None
 ) -> Corpus:
     if file_format is not None and file_format not in FORMATS:
         raise AnalysisError(f"The format is {show(file_format)}. {suggest(file_format, FORMATS)}")

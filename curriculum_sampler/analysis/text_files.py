@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from curriculum_sampler.errors import AnalysisError, show
 
@@ -23,7 +23,9 @@ _BOMS = [
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
 _DELIMITERS = ",;\t|"
-_USUAL_COLUMNS = ("text", "input_ids", "score")
+
+# Names to look for, the preferred one first.
+Wanted: TypeAlias = tuple[str, ...]
 
 
 def too_large(where: str) -> AnalysisError:
@@ -32,9 +34,9 @@ def too_large(where: str) -> AnalysisError:
     )
 
 
-def choose_column(columns: Sequence[str], wanted: str | None, where: str) -> str:
-    """The column named `wanted`, whatever its case; with no name, a usual one or the only one."""
-    for name in _USUAL_COLUMNS if wanted is None else [wanted]:
+def choose_column(columns: Sequence[str], wanted: Wanted, where: str) -> str:
+    """The first wanted column that is there, whatever its case."""
+    for name in wanted:
         matches = [column for column in columns if column == name] or [
             column for column in columns if column.strip().casefold() == name.strip().casefold()
         ]
@@ -43,7 +45,7 @@ def choose_column(columns: Sequence[str], wanted: str | None, where: str) -> str
         if matches:
             return matches[0]
     listed = ", ".join(map(show, columns[:50]))
-    missing = "no column named " + (" or ".join(map(repr, _USUAL_COLUMNS)) if wanted is None else repr(wanted))
+    missing = "no column named " + " or ".join(map(repr, wanted))
     raise AnalysisError(f"{where} has {missing}. Its columns are: {listed}. Choose one with --column.")
 
 
@@ -77,13 +79,13 @@ def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
         raise AnalysisError(f"Cannot read {path} after line {number}: {error}. Check that the file is whole.") from None
 
 
-def read_text(path: Path, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def read_text(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Every line is a sample, a blank one too."""
     return ((number, line.removesuffix("\n")) for number, line in _lines(path, encoding))
 
 
-def read_json_lines(path: Path, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    key = column
+def read_json_lines(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    key = None
     for number, line in _lines(path, encoding):
         if line.isspace():
             continue
@@ -98,11 +100,11 @@ def read_json_lines(path: Path, column: str | None, encoding: str | None) -> Ite
                 "whole object on each line."
             )
         if key not in record:
-            key = choose_column(list(record), key, f"{path}, line {number}")
+            key = choose_column(list(record), column if key is None else (key,), f"{path}, line {number}")
         yield number, record[key]
 
 
-def read_csv(path: Path, column: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def read_csv(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
     rows = _csv_rows(path, encoding)
     number, header = next(rows, (0, None))
     if header is None:

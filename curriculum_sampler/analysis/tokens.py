@@ -1,5 +1,6 @@
 """Records as texts or tokens, and the metrics that count tokens."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,11 @@ def text_of(record: Any) -> str:
     raise TypeError(f"it needs text, but the record is {show(record)}")
 
 
+def composed(text: str) -> str:
+    """One spelling for an accented letter, however the file stores it. A tokenizer gets the text as it is."""
+    return unicodedata.normalize("NFC", text)
+
+
 class Tokenizer:
     """Tokens of a batch of records: ids as they are, else the tokenizer's, else a hash per word."""
 
@@ -60,7 +66,7 @@ class Tokenizer:
     def _tokenize(self, records: list[Any]) -> list[Array]:
         texts = [text_of(record) for record in records if not isinstance(record, list | np.ndarray)]
         if self._tokenizer is None:
-            encoded = (np.array([_word_id(word) for word in text.split()], np.int64) for text in texts)
+            encoded = (np.array([_word_id(word) for word in composed(text).split()], np.int64) for text in texts)
         else:
             encoded = (np.array(encoding.ids, np.int64) for encoding in self._tokenizer.encode_batch(texts))
         return [_token_ids(record) if isinstance(record, list | np.ndarray) else next(encoded) for record in records]

@@ -47,7 +47,7 @@ def sizes(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets a folder per metric")
-    parser.add_argument("--column", help="the column to read (default: text, input_ids or score)")
+    parser.add_argument("--column", help="the column to read (default: text or input_ids; for `index`, score)")
     parser.add_argument("--format", choices=FORMATS, dest="file_format", help="default: by the file's name")
     parser.add_argument("--encoding", help="of text files without a BOM (default: UTF-8)")
     parser.add_argument("--write-config", type=Path, metavar="FILE", help="also save the printed config")

@@ -162,9 +162,10 @@ def _open_values(prefix: str, samples: Rows, whole: bool) -> Array:
 
 def _open_floats(path: str) -> Array:
     try:
-        values = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        values = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy's header parser raises many kinds
         raise IndexFileError(f"{path} is truncated or damaged ({error}). {REBUILD}") from None
-    if values.ndim != 1 or values.dtype != np.dtype("<f8"):
-        raise IndexFileError(f"{path} is not a list of float64 scores. {REBUILD}")
-    return values
+    fills_file = values.offset + values.nbytes == Path(path).stat().st_size
+    if values.ndim != 1 or values.dtype != np.dtype("<f8") or not fills_file:
+        raise IndexFileError(f"{path} is damaged: it does not hold just a list of float64 scores. {REBUILD}")
+    return np.asarray(values)

@@ -20,7 +20,7 @@ def sampler(rank=None, world=None):
     return CurriculumSampler(config(), SIZE, 4, 1, rank, world, {"a": scores("a", SIZE)})
 
 
-def fit(package, world, resume=None, plain=False, fail_at=None, **options):
+def fit(package, world, resume=None, plain=False, fail_at=None, validate=True, **options):
     pl = importlib.import_module(package)
     seen = []
 
@@ -58,7 +58,12 @@ def fit(package, world, resume=None, plain=False, fail_at=None, **options):
         accelerator="cpu", devices=world, strategy=strategy, max_epochs=3, callbacks=callbacks, **quiet, **options
     )
     model = Model()
-    trainer.fit(model, loader, torch.utils.data.DataLoader(DATA, 24), ckpt_path=resume and f"{resume}.ckpt")
+    trainer.fit(
+        model,
+        loader,
+        torch.utils.data.DataLoader(DATA, 24) if validate else None,
+        ckpt_path=resume and f"{resume}.ckpt",
+    )
     return [seen, [weight.tolist() for weight in model.parameters()]]
 
 
@@ -72,6 +77,12 @@ def on_ranks_run(package, world):
 
 def on_ranks_resume(package, world, names):
     results = [fit(package, world, name) for name in names]
+    for name, result in zip(names[:2], results, strict=False):
+        assert (
+            fit(package, world, name, validate=False, max_steps=999)
+            == fit(package, world, name, validate=False)
+            == result
+        )
     assert new_warnings() == []
     fit(package, world, "plain 2")
     return results, new_warnings()

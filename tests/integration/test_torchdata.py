@@ -78,6 +78,14 @@ def test_from_two_ranks_to_one_in_a_new_process(tmp_path):
     assert epochs(loader) == take(make("two metrics"))[1:]
 
 
+def test_a_plain_shuffle_through_a_distributed_checkpoint(tmp_path):
+    first, second = (CurriculumLoader(DATA, make("plain")) for _ in range(2))
+    start = take(first, 21)
+    checkpoint.save({"loader": first}, checkpoint_id=tmp_path)
+    checkpoint.load({"loader": second}, checkpoint_id=tmp_path)
+    assert take(second, 21) == take(first, 21) != start
+
+
 def test_a_distributed_checkpoint_from_before_our_loader_warns(tmp_path, warned):
     checkpoint.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path)
     state = {"weight": torch.zeros(2), "loader": CurriculumLoader(DATA, make())}

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def _in_scratch(tmp_path, monkeypatch):
     [
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
+        lambda text: unicodedata.normalize("NFD", text).encode("utf-16"),
         lambda text: gzip.compress(text.encode("utf-8-sig")),
     ],
 )
@@ -66,6 +67,7 @@ def test_files_as_people_save_them(command, name, text, save):
         ("d.jsonl", b'{"text": "a"}\n\n{"text": 7}', "sample 1 (d.jsonl, line 3)"),
         ("d.csv", b"text\na, b\n", "line 2 has 2 fields"),
         ("d.csv", b'text\na\n"open\nb\n', "line 3 is not valid CSV"),
+        ("d.csv", b"id,score\n1,2\n", "no column named 'text' or 'input_ids'"),
         ("d.csv", b"text,text\na,b\n", "2 columns"),
         ("d.txt", b"a\ncaf\xe9\n", "line 2: not valid utf-8"),
         ("d.txt", "a\n".encode("utf-16-le"), "UTF-16 without a BOM"),
@@ -81,6 +83,13 @@ def test_bad_files_are_named_and_leave_no_index(command, name, content, message)
     Path(name).write_bytes(content)
     assert message in command("analyze", name, "--metric", "voc", "seqlen", "--output", "out", code=1)
     assert index_bytes("out") == {}
+
+
+def test_blank_lines_of_a_text_file_are_samples_and_are_reported(command, warned):
+    Path("d.txt").write_text("a b\n\nc\n \n")
+    command("analyze", "d.txt", "--metric", "seqlen", "voc", "--output", "out")
+    assert stored_scores("out", "seqlen") == [2, 0, 1, 0]
+    assert ["2 of 4 samples are blank or empty (the first: d.txt, line 2)" in each for each in warned()] == [True]
 
 
 def test_the_printed_config_works_from_anywhere(command, monkeypatch):

@@ -1,0 +1,62 @@
+"""The code in the README, the docs and the examples, run as a reader would run it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ranks import free_port
+from support import ROOT, environment, python
+
+PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```" in page.read_text()]
+# Set-up, and what the tests and benchmarks are themselves run by.
+NOT_RUN = ("make ", "pip ")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, made):
+    """Shell blocks first, then the Python blocks as one script, in a folder with an index and old checkpoints."""
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, made / folder)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = environment(PATH=path, GLOO_SOCKET_IFNAME="lo", PET_MASTER_PORT=str(free_port()))
+    for block in blocks(page, "bash"):
+        script = "\n".join(line for line in block.splitlines() if not line.startswith(NOT_RUN))
+        done = subprocess.run(["bash", "-ec", script], env=variables, capture_output=True, text=True, timeout=400)
+        assert done.returncode == 0, done.stderr[-4000:]
+        if "train_deepspeed" in script:
+            steps = re.findall(r"^step (\d+)", done.stdout, re.MULTILINE)
+            assert steps == [str(step) for step in range(1, 11) for _ in range(2)]
+    Path("page.py").write_text("\n".join(blocks(page, "python")))
+    python("page.py")
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_demo():
+    assert "Final weights: bit-identical" in python(ROOT / "examples" / "demo.py").stdout
+
+
+def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "curriculum_sampler", source / "curriculum_sampler")
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    offline = ["--no-deps", "--no-index", "--quiet"]
+    python("-m", "pip", "wheel", *offline, "--no-build-isolation", "--wheel-dir", tmp_path, source)
+    python("-m", "pip", "install", *offline, "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
+    example = blocks(ROOT / "README.md", "python")[0] + "import curriculum_sampler; print(curriculum_sampler.__file__)"
+    assert str(tmp_path / "site") in python("-c", example, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")).stdout
+    assert (tmp_path / "site" / "curriculum_sampler" / "py.typed").exists()

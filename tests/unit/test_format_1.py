@@ -1,0 +1,52 @@
+"""Format 1 is frozen. If a test here fails, stored checkpoints would go on with other batches: fix the code.
+
+Each file in fixtures/format-1 holds a config, the state after 57 micro-batches, and the 80 that follow.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+
+from curriculum_sampler import CurriculumSampler, write_index
+
+from support import TESTS, config, index_bytes, metric, stored_scores, take
+
+FOLDER = TESTS / "fixtures" / "format-1"
+
+
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.json")), ids=lambda file: file.stem)
+def test_stored_checkpoints_go_on_with_the_same_batches(file, monkeypatch):
+    monkeypatch.chdir(FOLDER)
+    stored = json.loads(file.read_text())
+    resumed, fresh = (CurriculumSampler(stored["config"], 1500) for _ in range(2))
+    resumed.load_state_dict(stored["state"])
+    assert take(fresh, 57) != stored["batches"][:57]
+    assert fresh.state_dict() == stored["state"]
+    assert take(resumed, 80) == take(fresh, 80) == stored["batches"]
+
+
+def test_stored_indexes_open_and_are_written_alike(tmp_path):
+    for name in "ab":
+        write_index(stored_scores(FOLDER / "index", name), tmp_path, name)
+    assert index_bytes(tmp_path) == index_bytes(FOLDER / "index") != {}
+
+
+def large():
+    values = np.arange(3_000_000, dtype=np.int64) * 7919 % 100 + 1
+    return CurriculumSampler(config({"a": metric(difficulty_step=1)}), len(values), 512, 2, 1, 3, {"a": values})
+
+
+@pytest.mark.parametrize(
+    ("build", "golden"),
+    [
+        (large, "a8245026450a133b"),
+        (lambda: CurriculumSampler(None, 2**40 + 1, 1024), "71707eceda3fd783"),
+        (lambda: CurriculumSampler(None, 7, 16), "28b2587c94936daa"),
+    ],
+)
+def test_golden_streams(build, golden):
+    sampler = build()
+    text = json.dumps([take(sampler, 100), sampler.state_dict()], sort_keys=True)
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == golden
