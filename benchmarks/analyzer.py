@@ -43,7 +43,9 @@ def speed(folder: Path) -> None:
         options = {"batch_size": BATCH, "metric_types": ["single_value_per_sample"], **metric}
         DataAnalyzer(dataset, save_path=tempfile.mkdtemp(dir=folder), **options).run_map_reduce()
 
-    for title, dataset in (("one tensor", tokens), ("a list of tensors", list(tokens))):
+    by_row = torch.utils.data.Subset(tokens, range(SAMPLES))
+    forms = {"one tensor": tokens, "a list of tensors": list(tokens), "a Dataset that slices a row per call": by_row}
+    for title, dataset in forms.items():
         our_time, their_time = (
             median(with_children(lambda w=w, d=dataset: w(d)) for _ in range(3)) for w in (ours, stock)
         )

@@ -99,8 +99,8 @@ class Corpus:
                 first += len(records)
         if empty:
             Messenger().warn_once(
-                f"{empty:,} of {first:,} samples are blank or empty (the first: {first_empty}). They keep their ids, as "
-                "in datasets.load_dataset, and count as easiest. Remove them from the data if they are no samples."
+                f"{empty:,} of {first:,} samples are blank or empty (the first: {first_empty}). They keep their ids, "
+                "as in datasets.load_dataset, and count as easiest. Remove them from the data if they are no samples."
             )
 
 

@@ -35,24 +35,21 @@ LEGACY_WARNING = (
 
 
 def take_over(stream: Stream, stock: StockState, strict: bool, recover: bool) -> Position:
-    progress = _progress(stream, stock)
+    progress, messenger = _progress(stream, stock), stream.curriculum.messenger
     try:
         _check_schedules(stream.curriculum, stock)
-        if stock.pending:
-            check_remainder(stream, len(stock.pending), _global_batch(stream, stock))
+        if stock.pending:  # a recovery finds out by itself whether the global batch is the same
+            check_remainder(stream, len(stock.pending), stream.shape.total if recover else _global_batch(stream, stock))
         step = _last_step(stream, stock, recover)
     except CheckpointError as error:
         if strict or recover:
             raise
         warn_new_passes(stream, error)
-        position = stream.restart(stock.step, stock.rng_state or stream.seed_state, progress._replace(in_step=0))
-    else:
-        position = Position(step, stream.consume(progress, 0))
-    messenger = stream.curriculum.messenger
+        return stream.restart(stock.step, stock.rng_state or stream.seed_state, progress._replace(in_step=0))
     if stock.rng_state is None and not recover:
         messenger.warn_once(LEGACY_WARNING)
     messenger.info(f"Took over a checkpoint of {stock.writer} at step {stock.step}.")
-    return position
+    return Position(step, stream.consume(progress, 0))
 
 
 def _global_batch(stream: Stream, stock: StockState) -> int:

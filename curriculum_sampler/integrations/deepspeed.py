@@ -15,6 +15,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from curriculum_sampler.checkpoint.state import is_ours
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.dataset import dataset_size
@@ -221,6 +222,12 @@ class _Hooks:
         weights_only = inspect.signature(stock).bind(*args, **kwargs).arguments.get("load_module_only")
         if states and states[0] is not None:
             loader.load_state_dict(states[0])
+            ahead = loader.sampler.consumed_samples - self._engine.global_samples
+            if not is_ours(states[0]) and self._engine.data_sampling_config()["num_workers"] and ahead > 0:
+                loader.sampler._messenger.warn(
+                    f"DeepSpeed's loader workers had read {ahead} samples ahead of training at this save. Its "
+                    "checkpoint counts them as done, so the run goes on after them, as it does in DeepSpeed."
+                )
         elif path is not None and not weights_only:
             loader.sampler._messenger.warn_no_saved_position(path)
         return path, client_state

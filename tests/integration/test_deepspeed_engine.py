@@ -273,6 +273,19 @@ def on_ranks_route_tokens():
     return engine.random_ltd_scheduler.get_current_seq(), next(loader)[0].tolist()
 
 
+def on_ranks_take_over_from_workers():
+    engine, loader = start(ds_config(workers=2), stock=True)
+    train(engine, loader, 8)
+    engine.save_checkpoint("ahead")
+    start(ds_config(workers=2))[0].load_checkpoint("ahead")
+    return new_warnings()
+
+
+def test_a_stock_checkpoint_that_was_ahead_of_training_warns(tmp_path):
+    (warnings,) = launch(on_ranks_take_over_from_workers, 1, write_indexes(tmp_path))
+    assert "read 16 samples ahead" in warnings[-1]
+
+
 def test_data_routing_is_left_working(tmp_path, monkeypatch):
     monkeypatch.chdir(write_indexes(tmp_path))
     assert launch(on_ranks_route_tokens, 1, tmp_path) == [[12, reference(ds_config(), count=1)[0]]]

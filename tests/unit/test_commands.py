@@ -161,6 +161,7 @@ def test_recover(command, folder):
     job = ["recover", f"{folder}/data_sampler.pt", "--config", f"{folder}/ds_config.json", "--output"]
     Path("other.json").write_text(Path(job[3]).read_text().replace("1234", "99"))
     assert "disagrees" in command(*job, "out.json", "--config", "other.json", code=1)
+    assert "disagrees" in command(*job, "out.json", "--global-batch-size", 32, code=1)
     assert not Path("out.json").exists()
     command(*job, "out.json")
     assert "already exists" in command(*job, "out.json", code=1)
