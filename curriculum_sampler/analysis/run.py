@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from tqdm import tqdm
 
 from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.analysis.team import Team, join_team
 from curriculum_sampler.analysis.workers import map_in_order
 from curriculum_sampler.errors import AnalysisError, whole_number
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
+from curriculum_sampler.progress import progress_bar
 from curriculum_sampler.storage import Array, PathLike, atomic_file, digest, map_bytes
 
 _MAX_WORKERS = 1024
@@ -69,9 +69,7 @@ class Run:
         begun = {path.stem.rpartition("-")[0] for path in self.folder.glob(f"{settings}-*.npz")}
         own = (chunk for number, chunk in enumerate(chunks) if number % self.team.size == self.team.rank)
         results = []
-        with tqdm(
-            desc=title, total=total, unit=" samples", delay=1, disable=not self.progress or self.team.rank > 0
-        ) as bar:
+        with progress_bar(title, "samples", self.progress and self.team.rank == 0, total=total) as bar:
             for result in map_in_order(partial(_finish, task, self.folder, settings, begun), own, self.workers):
                 results.append(result)
                 bar.update(result[1] - bar.n)

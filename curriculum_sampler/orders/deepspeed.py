@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from curriculum_sampler.clusters import Clusters, Cuts
 from curriculum_sampler.curriculum import Curriculum
 from curriculum_sampler.errors import CheckpointError, IndexFileError
 from curriculum_sampler.index.binidx import open_rows, smallest_dtype
+from curriculum_sampler.progress import progress_bar
 from curriculum_sampler.storage import Array, digest
 
 # A milestone holds all ids, so they are at least an epoch apart, and at least this many steps.
@@ -96,7 +96,8 @@ def read_cluster_file(folder: Path | None, name: str) -> tuple[Array, str]:
 
 
 def with_progress(steps: range, show: bool) -> Iterable[int]:
-    return tqdm(steps, desc="Replaying the data order", unit="step", delay=2, leave=False, disable=not show)
+    bar: Iterable[int] = progress_bar("Replaying the data order", "steps", show, iterable=steps, leave=False)
+    return bar
 
 
 class DeepSpeedOrder:

@@ -18,6 +18,7 @@ import pytest
 from curriculum_sampler import CheckpointError, CurriculumError, CurriculumSampler, analyze, analyze_files, write_index
 from curriculum_sampler.checkpoint.files import write_json_state
 from curriculum_sampler.intersection import Intersection
+from curriculum_sampler.progress import progress_bar
 
 from ranks import launch, new_warnings
 from support import ORDERS, STRESS, TWO, batches, config, index_bytes, make, metric, paths, scores, snapshot, take
@@ -160,6 +161,17 @@ def on_ranks_race(first_builder_dies):
 @pytest.mark.parametrize(("dies", "expected"), [(False, [[0] * 8, 1]), (True, [[-9] + [0] * 7, 2])])
 def test_eight_processes_on_one_empty_folder(tmp_path, dies, expected):
     assert launch(on_ranks_race, 1, tmp_path, dies) == [expected]
+
+
+def on_ranks_die_in_a_progress_bar():
+    bar = progress_bar("waiting", "steps", show=False)
+    status = status_of(fork(lambda: (bar.get_lock().acquire(), os.kill(os.getpid(), signal.SIGKILL))))
+    signal.alarm(60)
+    return status, list(progress_bar("going on", "steps", show=False, iterable=range(2)))
+
+
+def test_a_process_killed_in_a_progress_bar_blocks_nobody(tmp_path):
+    assert launch(on_ranks_die_in_a_progress_bar, 1, tmp_path) == [[-9, [0, 1]]]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import os
 import random
+import time
 from collections import UserDict, namedtuple
 
 import numpy as np
@@ -99,6 +100,8 @@ class Fragile:
     def __getitems__(self, ids):
         if ids == self.bad_batch and self.flag.exists():
             if self.die:
+                while not self.flag.read_text():  # a dead worker's earlier batches can no longer be fetched
+                    time.sleep(0.01)
                 os._exit(1)
             raise OSError("unreadable sample")
         return ids
@@ -114,7 +117,9 @@ def test_a_failing_worker_loses_no_batch(tmp_path, options, die):
     with pytest.raises((OSError, RuntimeError), match="unreadable|exited unexpectedly"):
         for batch in loader:
             delivered.append(batch.tolist())
-    assert delivered == take(alone, len(delivered))
+            if len(delivered) == 6:
+                flag.write_text("now")
+    assert delivered == take(alone, 6)
     assert loader.state_dict() == alone.state_dict()
     flag.unlink()
     assert delivered + take(loader) == run
