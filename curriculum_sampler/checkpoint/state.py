@@ -22,6 +22,8 @@ _KINDS: dict[str, type] = {
     "undershoot": bool,
 }
 
+_FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
+
 USE_ANOTHER = "Use another checkpoint."
 
 
@@ -82,9 +84,16 @@ def check_intact(state: Mapping[str, Any]) -> None:
             raise CheckpointError(f"The sampler state is damaged: {key} {found}. {USE_ANOTHER}")
     check_rng_state(state["np_rng_state"], "np_rng_state")
     try:
-        texts = [*state["current_difficulties"].values(), *map(state["fingerprint"].get, ("seed", "num_samples"))]
-        intact = _checksum(state) == state["checksum"] and all(isinstance(value, int | float) for value in texts)
-    except (TypeError, ValueError, struct.error):
+        # The checksum is over values as text, so it cannot tell 3 from "3".
+        intact = (
+            _checksum(state) == state["checksum"]
+            and all(isinstance(state["fingerprint"][key], kind) for key, kind in _FINGERPRINT_KINDS.items())
+            and all(
+                isinstance(key, str) and isinstance(value, int | float)
+                for key, value in state["current_difficulties"].items()
+            )
+        )
+    except (KeyError, TypeError, ValueError, struct.error):
         intact = False
     if not intact:
         raise CheckpointError(

@@ -170,6 +170,14 @@ def test_state_is_plain_fresh_and_of_fixed_shape(kind, order, tmp_path):
     assert take(pickle.loads(pickle.dumps(sampler))) == take(sampler)
 
 
+@pytest.mark.parametrize("wrong", [{"indexes": {}}, {"seed": "1234"}])
+def test_a_value_of_another_type_that_prints_alike_is_damage(wrong):
+    state = state_after(5, "plain")
+    state["fingerprint"] |= wrong
+    with pytest.raises(CheckpointError, match="damaged"):
+        make("plain").load_state_dict(state)
+
+
 def other_scores():
     return CurriculumSampler(config(), 60, 4, 2, scores={"a": scores("b")})
 
