@@ -22,6 +22,15 @@ def is_rising(course: Sequence[Cuts]) -> bool:
     return all(early <= late for pair in pairwise(course) for early, late in zip(*pair, strict=True))
 
 
+def within_cuts(orders: Sequence[Array], cuts: Sequence[int]) -> Array:
+    """A flag per sample: whether it stands before the cut in every order."""
+    within = np.ones(len(orders[0]), bool)
+    for order, cut in zip(orders, cuts, strict=True):
+        for _, ids in pieces(order[cut:]):
+            within[ids] = False
+    return within
+
+
 class _Staged:
     """The layout for rising cuts: samples sorted by the first stage that admits them."""
 
@@ -110,11 +119,8 @@ class Intersection:
 
     def _split(self, clusters: Clusters, cuts: Cuts) -> Clusters:
         size = len(self.indexes[0])
-        within = np.ones(size, bool)
-        for order, cut in zip(self._orders, cuts, strict=True):
-            within[order[cut:]] = False
         layout = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.layout is None else clusters.layout
-        inside = within[layout]
+        inside = within_cuts(self._orders, cuts)[layout]
         new_layout, edges, admitted = layout, [0], []
         frontier = int(clusters.edges[-1])
         for start, end in pairwise([*clusters.edges.tolist(), size]):

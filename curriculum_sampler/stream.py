@@ -41,12 +41,6 @@ class Position(NamedTuple):
     step: Step
     progress: Progress
 
-    def without_lookahead(self) -> "Position":
-        """For use on another rank's stream: what the keyed order worked out ahead is this rank's alone."""
-        order = self.step.order
-        order = order._replace(block=None) if isinstance(order, KeyedState) else order
-        return Position(self.step._replace(order=order), self.progress)
-
 
 class Stream:
     def __init__(self, curriculum: Curriculum, shape: BatchShape) -> None:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
-from curriculum_sampler.errors import AnalysisError, CurriculumError, require
+from curriculum_sampler.collective import Result, gather_or_fail
+from curriculum_sampler.errors import AnalysisError, require
 from curriculum_sampler.process import launched_placement
-
-Result = TypeVar("Result")
 
 # One rank may wait for another's whole share, or for the final sort.
 _PATIENCE = timedelta(days=7)
@@ -22,26 +21,16 @@ _calls = itertools.count()
 class Team:
     rank: int = 0
     size: int = 1
-    distributed: Any = None
     group: Any = None
 
     def gather(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank's result of `work`. If it fails on one rank, it fails on all."""
         if self.size == 1:
             return [work()]
-        result, failure = None, None
-        try:
-            result = work()
-        except (CurriculumError, OSError) as error:
-            failure = error
-        reports: list[Any] = [None] * self.size
-        self.distributed.all_gather_object(reports, (result, failure and str(failure)), group=self.group)
-        if failure is not None:
-            raise failure
-        for rank, (_, message) in enumerate(reports):
-            if message:
-                raise AnalysisError(f"Rank {rank} failed: {message}")
-        return [result for result, _ in reports]
+        results = gather_or_fail(
+            work, self.group, lambda rank, message: AnalysisError(f"Rank {rank} failed: {message}")
+        )
+        return list(results.values())
 
 
 @contextmanager
@@ -64,6 +53,6 @@ def join_team(shared: bool) -> Iterator[Team]:
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         group = None
     try:
-        yield Team(rank, size, distributed, group)
+        yield Team(rank, size, group)
     finally:
         distributed.destroy_process_group(group)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from curriculum_sampler.analysis.identity import data_digest
 from curriculum_sampler.analysis.records import records_of
 from curriculum_sampler.analysis.scoring import Chunk, Scorer
 from curriculum_sampler.errors import AnalysisError, require, show
 from curriculum_sampler.storage import Array, digest
+
+_COUNTING_BATCH = 256
 
 
 def load_tokenizer(name: str) -> Any:
@@ -90,7 +91,7 @@ class TokenCounter:
     tokenizer: Tokenizer
 
     def content(self, chunk: Chunk) -> str:
-        return data_digest(chunk.records)
+        return Scorer(records_of, {}, _COUNTING_BATCH).content(chunk)
 
     def compute(self, chunk: Chunk) -> tuple[str, list[Array]]:
         tokens: list[Array] = []
@@ -99,8 +100,8 @@ class TokenCounter:
             tokens.extend(self.tokenizer(records))
             return [0] * len(records)
 
-        Scorer(records_of, {"voc": collect}, batch_size=256).compute(chunk)  # which names a bad record
-        return self.content(chunk), list(np.unique(np.concatenate(tokens), return_counts=True))
+        content, _ = Scorer(records_of, {"voc": collect}, _COUNTING_BATCH).compute(chunk)  # which names a bad record
+        return content, list(np.unique(np.concatenate(tokens), return_counts=True))
 
     def confirms(self, chunk: Chunk, kept: list[Array]) -> bool:
         return True

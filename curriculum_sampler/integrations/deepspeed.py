@@ -13,17 +13,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
-import torch
 
 from curriculum_sampler.checkpoint.state import is_ours
+from curriculum_sampler.collective import gather_or_fail
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.dataset import dataset_size
-from curriculum_sampler.errors import ConfigError, CurriculumError
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.messages import Messenger
-from curriculum_sampler.process import global_rank
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
 
@@ -37,8 +36,8 @@ def initialize(
     for key in ("config", "config_params"):
         config = arguments.get(key)
         if isinstance(config, os.PathLike) or (isinstance(config, str) and config.endswith("json")):
-            load_settings(config)  # so that a fault is named with its file, before the model is set up
             arguments[key] = read_config_file(Path(config))
+            load_settings(arguments[key], os.fspath(config))  # names a fault with its file, before the model is set up
         elif isinstance(config, dict) and "data_efficiency" in config:  # DeepSpeed writes defaults into it
             arguments[key] = {**config, "data_efficiency": copy.deepcopy(config["data_efficiency"])}
     engine, optimizer, _, lr_scheduler = deepspeed.initialize(**arguments)
@@ -51,12 +50,21 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
     Call it on every rank of the data-parallel group; a rank without data passes None and gets None. The options are
     `CurriculumLoader`'s keywords, and the sampler's `scores`, `strict` and `recover`.
     """
-    loader, failure = None, None
-    try:
-        loader = None if dataset is None else _build_loader(engine, dataset, options)
-    except CurriculumError as error:  # the other ranks are waiting in the check, and must hear of it
-        failure = error
-    _check_ranks_agree(engine, loader, failure)
+    loader = None
+
+    def build() -> dict[str, Any]:
+        nonlocal loader
+        if dataset is None:
+            return {}
+        loader = _build_loader(engine, dataset, options)
+        state = loader.state_dict()
+        return {**state["fingerprint"], "order": state["order"], "batches": len(loader)}
+
+    def error_of_other(rank: int, message: str) -> ConfigError:
+        return ConfigError(f"Rank {rank} could not make its sampler: {message}")
+
+    # The one collective: ranks compute the stream alone, so they must start from the same things.
+    _check_ranks_agree(gather_or_fail(build, engine.data_parallel_group, error_of_other))
     _Hooks(engine).connect(loader)
     return loader
 
@@ -125,24 +133,8 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
     return loader
 
 
-def _check_ranks_agree(engine: Any, loader: EngineLoader | None, failure: CurriculumError | None) -> None:
-    """The one collective: ranks compute the stream alone, so they must start from the same things."""
-    own: dict[str, Any] = {}
-    if loader is not None:
-        state = loader.state_dict()
-        own = {**state["fingerprint"], "order": state["order"], "batches": len(loader)}
-    group = engine.data_parallel_group
-    reports = [(global_rank(0), own, None if failure is None else str(failure))] * torch.distributed.get_world_size(
-        group
-    )
-    if len(reports) > 1:
-        torch.distributed.all_gather_object(reports, reports[0], group=group)
-    if failure is not None:
-        raise failure
-    for rank, _, message in reports:
-        if message is not None:
-            raise ConfigError(f"Rank {rank} could not make its sampler: {message}")
-    with_data = [(rank, values) for rank, values, _ in reports if values]
+def _check_ranks_agree(by_rank: dict[int, dict[str, Any]]) -> None:
+    with_data = [(rank, values) for rank, values in by_rank.items() if values]
     for rank, values in with_data[1:]:
         first_rank, first = with_data[0]
         if key := next((key for key in first if first[key] != values[key]), None):

@@ -87,4 +87,4 @@ class DeepSpeedDataSampler(EngineSampler):
             position = stream.skip(position, left // stream.shape.stride)
         self._position = self._previewed = position
         whole = Stream(stream.curriculum, BatchShape(stream.shape.total))
-        self.batch = whole.next_micro_batch(position.without_lookahead())[0]
+        self.batch = whole.next_micro_batch(position)[0]

@@ -23,13 +23,12 @@ class RestoreLoaders:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         saved, self._saved = self._saved, None
-        for place, loader in _our_loaders(trainer).items():
-            if saved is None:
-                continue
-            if place >= len(saved):
-                loader.sampler._messenger.warn_no_saved_position(trainer.ckpt_path)
-            elif trainer.fit_loop._combined_loader_states_to_load:  # else Lightning has loaded it
-                loader.load_state_dict(saved[place])
+        if saved is not None:
+            for place, loader in _our_loaders(trainer).items():
+                if place >= len(saved):
+                    loader.sampler._messenger.warn_no_saved_position(trainer.ckpt_path)
+                elif trainer.fit_loop._combined_loader_states_to_load:  # else Lightning has loaded it
+                    loader.load_state_dict(saved[place])
         self._note_positions(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

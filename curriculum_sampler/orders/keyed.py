@@ -53,6 +53,7 @@ class _Lottery:
 class _Block:
     """Steps worked out ahead: a row each."""
 
+    owner: "KeyedOrder"  # the rows hold for its batch size and rank only
     lottery: _Lottery
     rng_states: list[dict[str, Any]]
     draws: Array
@@ -85,7 +86,8 @@ class KeyedOrder:
     ) -> tuple[KeyedState, Array | None]:
         if clusters is not before:
             state = self.regroup(state, before, clusters)
-        block, row = state.block, state.row + 1
+        block = state.block if state.block is not None and state.block.owner is self else None
+        row = state.row + 1
         if block is None or row == len(block.rng_states) or (read and block.own_ids is None):
             lottery = _Lottery(clusters) if block is None else block.lottery
             limit = min(_BLOCK_SLOTS // self._batch, _BLOCK_COUNTERS // len(clusters), _BLOCK_STEPS)
@@ -123,7 +125,7 @@ class KeyedOrder:
         cells = picks.reshape(steps, -1) + np.arange(0, steps * count, count)[:, None]
         taken = np.bincount(cells.ravel(), minlength=steps * count).reshape(steps, count).cumsum(axis=0)
         own_ids = self._read(state, lottery.clusters, picks, taken[-1]).reshape(steps, -1) if read else None
-        return _Block(lottery, rng_states, state.draws + taken, own_ids)
+        return _Block(self, lottery, rng_states, state.draws + taken, own_ids)
 
     def _read(self, state: KeyedState, clusters: Clusters, picks: Array, taken: Array) -> Array:
         # Slots by cluster, and in slot order within one. On narrow integers NumPy's stable sort is a radix sort.

@@ -9,7 +9,7 @@ import numpy as np
 from curriculum_sampler.config.schema import MetricConfig
 from curriculum_sampler.filters import Filter
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.storage import pieces
+from curriculum_sampler.intersection import within_cuts
 
 _STARTS = (10, 20, 30, 40, 50, 60, 70, 80, 90, 100)
 _SMALLEST_FIRST_POOL = 0.05
@@ -19,15 +19,13 @@ _ASSUMED_BATCH = 64
 
 def starter_config(indexes: Mapping[str, Index], output_dir: Path) -> dict[str, Any]:
     """Percentiles, starting where the metrics together admit a fair pool."""
-    size = len(next(iter(indexes.values())))
+    orders = [index.ids for index in indexes.values()]
+    size = len(orders[0])
     for start in _STARTS:
         metrics = {name: _metric(index, start, max(10, size // _ASSUMED_BATCH)) for name, index in indexes.items()}
-        within = np.ones(size, bool)
-        for name, index in indexes.items():
-            cut = Filter(name, MetricConfig(**metrics[name]), index).cut(start)
-            for _, ids in pieces(index.ids[cut:]):
-                within[ids] = False
-        if np.count_nonzero(within) >= _SMALLEST_FIRST_POOL * size:
+        cuts = [Filter(name, MetricConfig(**metrics[name]), index).cut(start) for name, index in indexes.items()]
+        pool = cuts[0] if len(cuts) == 1 else np.count_nonzero(within_cuts(orders, cuts))
+        if pool >= _SMALLEST_FIRST_POOL * size:
             break
     learning = {
         "enabled": True,

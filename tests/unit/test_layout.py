@@ -11,7 +11,7 @@ LAYERS = [
     ["stream", "checkpoint"],
     ["curriculum", "clusters", "intersection", "filters", "orders"],
     ["config", "schedule", "index"],
-    ["cache", "dataset", "messages", "process", "progress", "storage"],
+    ["cache", "collective", "dataset", "messages", "process", "progress", "storage"],
     ["errors"],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

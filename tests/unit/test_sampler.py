@@ -84,6 +84,12 @@ def test_clusters_get_their_share_in_every_slot(order, batch_size):
         assert chisquare(np.bincount(slots.ravel()), np.bincount(cluster_of) / 3000 * slots.size).pvalue > 1e-4
 
 
+def test_a_position_can_go_on_in_another_ranks_stream():
+    own, whole = make("single cluster", rank=1, world_size=2), make("single cluster", micro=16, accumulation=1)
+    take(own, 4)  # which works out later steps ahead, for rank 1
+    assert whole._stream.next_micro_batch(own._position)[0] == take(whole, 3)[2]
+
+
 def test_the_planned_layout_is_only_a_shortcut(tmp_path):
     fixed = make(TWO, 5000, 64, 1, cache=tmp_path)
     custom = make({name: each | {"schedule_type": "custom"} for name, each in TWO.items()}, 5000, 64, 1)
