@@ -1,0 +1,57 @@
+"""Programs written against a release keep working. If a test here fails, fix the code, not the record."""
+
+import inspect
+import json
+import pickle
+
+import pytest
+
+from release_record import FOLDER_MARK, flags, parameters, resolve, summary
+from support import TESTS
+
+RECORD = TESTS / "fixtures" / "released-5077cd1"
+NAMES, FLAGS, BATCHES = (json.loads((RECORD / f"{name}.json").read_text()) for name in ("names", "flags", "batches"))
+
+
+def check_accepts_the_same_calls(released, function):
+    today = parameters(function)
+    by_place = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
+    assert today[: len(by_place)] == by_place
+    assert [each for each in released if each not in today] == []
+    assert all(default is not None for name, kind, default in today if [name, kind, default] not in released)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_names_and_signatures(name):
+    value = resolve(name)
+    if not inspect.isclass(value):
+        check_accepts_the_same_calls(NAMES[name], value)
+        return
+    for member, released in NAMES[name].items():
+        assert hasattr(value, member), member
+        if released is not None:
+            check_accepts_the_same_calls(released, getattr(value, member))
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command):
+    today = flags()[command]
+    for flag, released in FLAGS[command].items():
+        now = today.pop(flag)
+        assert set(released["choices"]) <= set(now["choices"])
+        assert now["required"] <= released["required"]
+        assert (now["nargs"], now["default"]) == (released["nargs"], released["default"])
+    assert not any(added["required"] for added in today.values())
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_pickles_go_on_with_the_same_batches(name):
+    data = (RECORD / f"{name}.pickle").read_bytes().replace(FOLDER_MARK, bytes(TESTS / "fixtures" / "format-1"))
+    loaded = pickle.loads(data)
+    again = pickle.loads(pickle.dumps(loaded))
+    assert getattr(loaded, "sampler", loaded).curriculum_step == 3
+    assert summary(loaded) == summary(again) == BATCHES[name]
+
+
+def test_the_record_is_whole():
+    assert (len(NAMES), len(FLAGS), len(BATCHES)) == (51, 7, 12)
