@@ -8,11 +8,11 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from curriculum_sampler.dataset import dataset_size
 from curriculum_sampler.errors import ConfigError, CurriculumError, show
 from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
-from curriculum_sampler.seeding import SeededBatches, as_is, seed_for
-from curriculum_sampler.stream import Position
+from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.seeding import SeededBatches, as_is, seed_for
 
 PostProcess: TypeAlias = Callable[[Any, dict[str, Any]], Any]
 

@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from curriculum_sampler.checkpoint import pickles  # noqa: F401
+from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.restore import restore
-from curriculum_sampler.checkpoint.state import encode
-from curriculum_sampler.clusters import NO_CLUSTERS
 from curriculum_sampler.config.batch import BatchShape, resolve_batch
 from curriculum_sampler.config.schema import Number
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
 from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.messages import Messenger
-from curriculum_sampler.process import called_from, process_group_placement, resolve_placement
-from curriculum_sampler.stream import Position, Stream
+from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
+from curriculum_sampler.stream.cursor import Position, Stream
+from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.ranks import called_from, process_group_placement, resolve_placement
 
 
 class CurriculumSampler:

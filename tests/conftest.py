@@ -5,8 +5,8 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from curriculum_sampler import messages
 from curriculum_sampler.cli import main
+from curriculum_sampler.support import messages
 
 from support import DEEPSPEED_MADE
 

@@ -12,9 +12,9 @@ import numpy as np
 from curriculum_sampler.analysis.identity import code_digest
 from curriculum_sampler.analysis.run import start_run
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
-from curriculum_sampler.dataset import dataset_size, fetch_samples
 from curriculum_sampler.errors import ConfigError, show, whole_number
-from curriculum_sampler.storage import PathLike, digest
+from curriculum_sampler.support.dataset import dataset_size, fetch_samples
+from curriculum_sampler.support.files import PathLike, digest
 
 _WANTED_CHUNKS = 64
 _LARGEST_CHUNK = 2**16

@@ -18,7 +18,7 @@ from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, 
 from curriculum_sampler.errors import AnalysisError, ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.scores import checked_scores
 from curriculum_sampler.index.writer import write_index
-from curriculum_sampler.storage import PathLike, digest
+from curriculum_sampler.support.files import PathLike, digest
 
 METRICS = {
     "seqlen": "sequence length: tokens, or words without a tokenizer",

@@ -15,8 +15,8 @@ from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.analysis.text_files import MAX_RECORD_SIZE, Wanted, choose_column, too_large
 from curriculum_sampler.errors import AnalysisError, require, show, suggest
 from curriculum_sampler.index.binidx import open_rows, prefix_of
-from curriculum_sampler.messages import Messenger
-from curriculum_sampler.storage import PathLike
+from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.support.messages import Messenger
 
 _CHUNK_RECORDS = 4096
 _CHUNK_SIZE = 2**22

@@ -16,8 +16,8 @@ from curriculum_sampler.analysis.team import Team, join_team
 from curriculum_sampler.analysis.workers import map_in_order
 from curriculum_sampler.errors import AnalysisError, whole_number
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
-from curriculum_sampler.progress import progress_bar
-from curriculum_sampler.storage import Array, PathLike, atomic_file, digest, map_bytes
+from curriculum_sampler.support.files import Array, PathLike, atomic_file, digest, map_bytes
+from curriculum_sampler.support.progress_bars import progress_bar
 
 _MAX_WORKERS = 1024
 

@@ -9,7 +9,7 @@ import numpy as np
 from curriculum_sampler.analysis.identity import data_digest
 from curriculum_sampler.errors import AnalysisError
 from curriculum_sampler.index.scores import first_nan, to_numbers
-from curriculum_sampler.storage import Array, digest
+from curriculum_sampler.support.files import Array, digest
 
 Metric: TypeAlias = Callable[[Any], Any]
 

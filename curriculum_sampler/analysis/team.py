@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from curriculum_sampler.collective import Result, gather_or_fail
 from curriculum_sampler.errors import AnalysisError, require
-from curriculum_sampler.process import launched_placement
+from curriculum_sampler.support.collective import Result, gather_or_fail
+from curriculum_sampler.support.ranks import launched_placement
 
 # One rank may wait for another's whole share, or for the final sort.
 _PATIENCE = timedelta(days=7)

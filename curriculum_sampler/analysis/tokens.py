@@ -12,7 +12,7 @@ import xxhash
 from curriculum_sampler.analysis.records import records_of
 from curriculum_sampler.analysis.scoring import Chunk, Scorer
 from curriculum_sampler.errors import AnalysisError, require, show
-from curriculum_sampler.storage import Array, digest
+from curriculum_sampler.support.files import Array, digest
 
 _COUNTING_BATCH = 256
 

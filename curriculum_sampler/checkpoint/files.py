@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.checkpoint.state import check_intact, is_ours
-from curriculum_sampler.checkpoint.stock import parse_stock
+from curriculum_sampler.checkpoint.deepspeed_state import parse_stock
+from curriculum_sampler.checkpoint.envelope import check_intact, is_ours
 from curriculum_sampler.errors import CheckpointError, require, show
-from curriculum_sampler.storage import PathLike, atomic_file
+from curriculum_sampler.support.files import PathLike, atomic_file
 
 MAX_JSON_BYTES = 2**28
 

@@ -1,7 +1,7 @@
 """What a load says when a state does not fit the run."""
 
 from curriculum_sampler.errors import CheckpointError
-from curriculum_sampler.stream import Stream
+from curriculum_sampler.stream.cursor import Stream
 
 OVERRIDE = "To go on regardless, load with strict=False, which keeps the step and the generator and starts new passes."
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from curriculum_sampler.checkpoint.deepspeed_state import parse_stock
+from curriculum_sampler.checkpoint.envelope import check_intact, check_rng_state, is_ours
 from curriculum_sampler.checkpoint.mismatch import OVERRIDE, check_remainder, mismatch_error, warn_new_passes
-from curriculum_sampler.checkpoint.state import check_intact, check_rng_state, is_ours
-from curriculum_sampler.checkpoint.stock import parse_stock
 from curriculum_sampler.checkpoint.takeover import take_over
 from curriculum_sampler.errors import CheckpointError, show
-from curriculum_sampler.orders.deepspeed import Journal
-from curriculum_sampler.orders.keyed import KeyedState
-from curriculum_sampler.stream import OrderState, Position, Progress, Step, Stream
+from curriculum_sampler.stream.cursor import OrderState, Position, Progress, Step, Stream
+from curriculum_sampler.stream.deepspeed import Journal
+from curriculum_sampler.stream.keyed import KeyedState
 
 
 def restore(stream: Stream, state: object, strict: bool = True, recover: bool = False) -> Position:

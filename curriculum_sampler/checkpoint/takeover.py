@@ -5,13 +5,14 @@ from typing import cast
 
 import numpy as np
 
+from curriculum_sampler.checkpoint.deepspeed_state import StockState
 from curriculum_sampler.checkpoint.mismatch import check_remainder, mismatch_error, warn_new_passes
-from curriculum_sampler.checkpoint.stock import StockState
-from curriculum_sampler.clusters import NO_CLUSTERS
 from curriculum_sampler.config.schema import plain_number
-from curriculum_sampler.curriculum import Curriculum, Difficulties
 from curriculum_sampler.errors import CheckpointError, ConfigError
-from curriculum_sampler.orders.deepspeed import (
+from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.cursor import Position, Progress, Step, Stream
+from curriculum_sampler.stream.deepspeed import (
     Journal,
     Origin,
     ShuffledState,
@@ -19,7 +20,6 @@ from curriculum_sampler.orders.deepspeed import (
     shuffled_start,
     with_progress,
 )
-from curriculum_sampler.stream import Position, Progress, Step, Stream
 
 # A load replays no more than this unless it is asked to recover.
 MAX_REPLAY_STEPS = 500_000

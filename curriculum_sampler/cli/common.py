@@ -9,10 +9,10 @@ from typing import Any
 from curriculum_sampler.analysis.records import FORMATS
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.index.reader import open_with_siblings
-from curriculum_sampler.process import global_rank
 from curriculum_sampler.report.inspection import describe_index
 from curriculum_sampler.report.starter import starter_config
-from curriculum_sampler.storage import atomic_file
+from curriculum_sampler.support.files import atomic_file
+from curriculum_sampler.support.ranks import global_rank
 
 
 def printable(text: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.storage import Array
+from curriculum_sampler.support.files import Array
 
 MAX_GLOBAL_BATCH = 2**22
 

@@ -21,7 +21,7 @@ from curriculum_sampler.config.schema import (
     explain,
 )
 from curriculum_sampler.errors import ConfigError, show, whole_number
-from curriculum_sampler.storage import PathLike
+from curriculum_sampler.support.files import PathLike
 
 _MAX_FAULTS_LISTED = 6
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
-from curriculum_sampler.storage import Array, PathLike, durable_file, map_bytes, pieces
+from curriculum_sampler.support.files import Array, PathLike, durable_file, map_bytes, pieces
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")

@@ -11,7 +11,7 @@ from curriculum_sampler.config.schema import Number
 from curriculum_sampler.errors import IndexFileError
 from curriculum_sampler.index.binidx import REBUILD, SMALL, Rows, open_rows, prefix_of, smallest_dtype, spot_check
 from curriculum_sampler.index.scores import checked_scores, run_starts
-from curriculum_sampler.storage import PIECE, Array, PathLike, digest, pieces
+from curriculum_sampler.support.files import PIECE, Array, PathLike, digest, pieces
 
 
 @dataclass(frozen=True)

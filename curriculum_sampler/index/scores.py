@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError, show
-from curriculum_sampler.storage import Array, pieces
+from curriculum_sampler.support.files import Array, pieces
 
 
 def to_numbers(scores: Any) -> Array:

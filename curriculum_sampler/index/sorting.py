@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from curriculum_sampler.storage import Array, map_bytes, pieces
+from curriculum_sampler.support.files import Array, map_bytes, pieces
 
 BUCKET_SIZE = 2**22
 _SAMPLES_PER_BUCKET = 1024

@@ -13,7 +13,7 @@ from curriculum_sampler.errors import ConfigError, IndexFileError, show
 from curriculum_sampler.index.binidx import smallest_dtype, write_table
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.index.sorting import sorted_pieces
-from curriculum_sampler.storage import PIECE, Array, PathLike, durable_file, map_bytes, pieces
+from curriculum_sampler.support.files import PIECE, Array, PathLike, durable_file, map_bytes, pieces
 
 _NAME = re.compile(r"\w[\w .,;+=@()-]*")
 _MAX_NAME_BYTES = 100

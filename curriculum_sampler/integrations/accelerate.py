@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
+from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.files import read_json_state, write_json_state
-from curriculum_sampler.checkpoint.state import encode
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.loader import CurriculumLoader
-from curriculum_sampler.process import called_from
+from curriculum_sampler.support.ranks import called_from
 
 _prepared: "weakref.WeakKeyDictionary[Any, list[AcceleratedLoader]]" = weakref.WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ from torch.distributed import checkpoint
 
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.storage import PathLike
+from curriculum_sampler.support.files import PathLike
 
 
 def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) -> None:

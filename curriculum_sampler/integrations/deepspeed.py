@@ -14,15 +14,15 @@ from typing import Any
 
 import deepspeed
 
-from curriculum_sampler.checkpoint.state import is_ours
-from curriculum_sampler.collective import gather_or_fail
+from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
-from curriculum_sampler.dataset import dataset_size
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
-from curriculum_sampler.messages import Messenger
+from curriculum_sampler.support.collective import gather_or_fail
+from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.messages import Messenger
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
 

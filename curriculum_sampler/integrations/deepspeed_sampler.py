@@ -6,10 +6,10 @@ import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import ConfigLike
-from curriculum_sampler.curriculum import ScheduleFunctions
-from curriculum_sampler.messages import Messenger
+from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream import Position, Stream
+from curriculum_sampler.stream.cursor import Position, Stream
+from curriculum_sampler.support.messages import Messenger
 
 
 class EngineSampler(CurriculumSampler):

@@ -7,9 +7,9 @@ Lightning's entry point for callbacks. It does nothing in a Trainer that has no 
 
 from typing import Any
 
-from curriculum_sampler.checkpoint.state import encode
+from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.loader import CurriculumLoader
-from curriculum_sampler.stream import Position
+from curriculum_sampler.stream.cursor import Position
 
 
 class RestoreLoaders:

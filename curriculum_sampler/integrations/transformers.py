@@ -8,12 +8,12 @@ from transformers.trainer_callback import ExportableState
 from transformers.utils.import_utils import is_datasets_available
 
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.curriculum import MAX_STEPS, ScheduleFunctions
-from curriculum_sampler.dataset import dataset_size
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.accelerate import data_parallel_placement
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
+from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.dataset import dataset_size
 
 
 class _TrainerLoader(CurriculumLoader):

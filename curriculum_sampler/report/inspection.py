@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from curriculum_sampler.checkpoint.deepspeed_state import parse_stock
+from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.checkpoint.files import read_state
 from curriculum_sampler.checkpoint.restore import restore
-from curriculum_sampler.checkpoint.state import is_ours
-from curriculum_sampler.checkpoint.stock import parse_stock
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.messages import Messenger
-from curriculum_sampler.orders.deepspeed import Journal
-from curriculum_sampler.report.setting import open_stream
-from curriculum_sampler.storage import PathLike
+from curriculum_sampler.report.global_cursor import open_stream
+from curriculum_sampler.stream.deepspeed import Journal
+from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.support.messages import Messenger
 
 _PERCENTS = (0, 1, 10, 25, 50, 75, 90, 99, 100)
 _ORDER_SUFFIX = "_index_to_sample"

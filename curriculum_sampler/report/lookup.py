@@ -7,12 +7,12 @@ from curriculum_sampler.checkpoint.files import read_state
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
-from curriculum_sampler.curriculum import MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.process import resolve_placement
-from curriculum_sampler.report.setting import open_stream
-from curriculum_sampler.storage import Array, PathLike
-from curriculum_sampler.stream import Position
+from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.report.global_cursor import open_stream
+from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.support.files import Array, PathLike
+from curriculum_sampler.support.ranks import resolve_placement
 
 
 def batches(

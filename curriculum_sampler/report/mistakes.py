@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from curriculum_sampler.curriculum import MAX_STEPS, Curriculum
+from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
 
 _HEAVY_VISITS = 10
 _UNSEEN_SHARE = 0.01

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
 from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
+from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
+from curriculum_sampler.report.global_cursor import open_stream
 from curriculum_sampler.report.mistakes import find_mistakes
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
-from curriculum_sampler.report.setting import open_stream
-from curriculum_sampler.storage import PathLike
-from curriculum_sampler.stream import Position, Stream
+from curriculum_sampler.stream.cursor import Position, Stream
+from curriculum_sampler.support.files import PathLike
 
 # Up to these, the run is drawn and counted. Beyond them, visits are expected values.
 _EXACT_STEPS, _EXACT_DRAWS = 30_000, 3_000_000

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.curriculum import Curriculum
 from curriculum_sampler.errors import ConfigError, require
-from curriculum_sampler.filters import Filter
-from curriculum_sampler.storage import PathLike, atomic_file
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.filters import Filter
+from curriculum_sampler.support.files import PathLike, atomic_file
 
 _HISTOGRAM_POINTS = 20_000
 _BLUE, _ORANGE = "#2b6cb0", "#c05621"

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from curriculum_sampler.checkpoint.envelope import encode, is_ours
 from curriculum_sampler.checkpoint.files import read_state, write_json_state
 from curriculum_sampler.checkpoint.restore import restore
-from curriculum_sampler.checkpoint.state import encode, is_ours
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.curriculum import ScheduleFunctions
 from curriculum_sampler.errors import CheckpointError
-from curriculum_sampler.report.setting import open_stream
-from curriculum_sampler.storage import PathLike
+from curriculum_sampler.pool.curriculum import ScheduleFunctions
+from curriculum_sampler.report.global_cursor import open_stream
+from curriculum_sampler.support.files import PathLike
 
 
 def recover(

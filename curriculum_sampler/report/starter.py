@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.config.schema import MetricConfig
-from curriculum_sampler.filters import Filter
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.intersection import within_cuts
+from curriculum_sampler.pool.filters import Filter
+from curriculum_sampler.pool.intersection import within_cuts
 
 _STARTS = (10, 20, 30, 40, 50, 60, 70, 80, 90, 100)
 _SMALLEST_FIRST_POOL = 0.05

@@ -17,8 +17,8 @@ import pytest
 
 from curriculum_sampler import CheckpointError, CurriculumError, CurriculumSampler, analyze, analyze_files, write_index
 from curriculum_sampler.checkpoint.files import write_json_state
-from curriculum_sampler.intersection import Intersection
-from curriculum_sampler.progress import progress_bar
+from curriculum_sampler.pool.intersection import Intersection
+from curriculum_sampler.support.progress_bars import progress_bar
 
 from ranks import launch, new_warnings
 from support import ORDERS, STRESS, TWO, batches, config, index_bytes, make, metric, paths, scores, snapshot, take

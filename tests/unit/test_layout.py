@@ -1,41 +1,42 @@
+"""The shape of the package, as docs/architecture.md gives it."""
+
 import ast
+import re
 
 from support import ROOT
 
 PACKAGE = ROOT / "curriculum_sampler"
-# From the top down. A module may import from its own layer and those below.
-LAYERS = [
-    ["__init__", "__main__", "cli", "integrations"],
-    ["analysis", "report"],
-    ["loader", "sampler", "lengths", "seeding"],
-    ["stream", "checkpoint"],
-    ["curriculum", "clusters", "intersection", "filters", "orders"],
-    ["config", "schedule", "index"],
-    ["cache", "collective", "dataset", "messages", "process", "progress", "storage"],
-    ["errors"],
-]
-DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
-def nodes():
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            yield path.relative_to(PACKAGE), node
+def depths():
+    """Each part's row in the table of modules. The package's own two files count to the first."""
+    section = (ROOT / "docs" / "architecture.md").read_text().partition("## Modules")[2].partition("\n## ")[0]
+    rows = [re.findall(r"`(\w+)(?:/|\.py)`", cell) for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)]
+    return {"__init__": 0, "__main__": 0} | {name: depth for depth, row in enumerate(rows) for name in row}
+
+
+def part_of(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def test_the_table_names_every_part():
+    assert set(depths()) == set(map(part_of, TREES))
 
 
 def test_imports_point_down():
-    upward = []
-    for path, node in nodes():
-        modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
-            assert node.level == 0
-            modules = [node.module]
-        for package, target, *_ in ([*module.split("."), "__init__"] for module in modules):
-            if package == "curriculum_sampler" and DEPTH[target] < DEPTH[path.parts[0].removesuffix(".py")]:
-                upward.append((str(path), target))
+    depth, upward = depths(), []
+    for path, tree in TREES.items():
+        for node in ast.walk(tree):
+            modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0
+                modules = [node.module]
+            for package, target, *_ in ([*module.split("."), "__init__"] for module in modules):
+                if package == "curriculum_sampler" and depth[target] < depth[part_of(path)]:
+                    upward.append((str(path), target))
     assert upward == []
 
 
-def test_the_architecture_page_names_every_part():
-    page = (ROOT / "docs" / "architecture.md").read_text()
-    assert [name for name in DEPTH if not name.startswith("__") and f"`{name}" not in page] == []
+def test_few_modules_are_loose():
+    assert len([path for path in TREES if len(path.parts) == 1 and path.stem != "__init__"]) <= 6

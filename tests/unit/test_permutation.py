@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.stats import chi2_contingency, chisquare
 
-from curriculum_sampler.orders.permutation import SORTED_UP_TO, derive, permute
+from curriculum_sampler.stream.permutation import SORTED_UP_TO, derive, permute
 
 
 def keys(count):

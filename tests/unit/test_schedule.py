@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError
 from curriculum_sampler.config.schema import MetricConfig
-from curriculum_sampler.schedule import build_schedule
+from curriculum_sampler.pool.schedules import build_schedule
 
 from support import make, metric, scores, take
 

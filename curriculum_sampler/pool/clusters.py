@@ -13,7 +13,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.storage import Array
+from curriculum_sampler.support.files import Array
 
 # One cut per filtering metric, by name; with no such metric, just the dataset's size.
 Cuts: TypeAlias = tuple[int, ...]

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from curriculum_sampler.process import global_rank
+from curriculum_sampler.support.ranks import global_rank
 
 logger = logging.getLogger("curriculum_sampler")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from curriculum_sampler.messages import Messenger
-from curriculum_sampler.storage import Array, atomic_file, map_bytes
+from curriculum_sampler.support.files import Array, atomic_file, map_bytes
+from curriculum_sampler.support.messages import Messenger
 
 _DIGEST_END = 32
 _HEADER_START = 40

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from curriculum_sampler.dataset import fetch_samples
-from curriculum_sampler.storage import digest
+from curriculum_sampler.support.dataset import fetch_samples
+from curriculum_sampler.support.files import digest
 
 
 def seed_for(*parts: object) -> int:

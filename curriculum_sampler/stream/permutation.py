@@ -9,7 +9,7 @@ Feistel rounds are visibly biased when a part has only a few values, so tiny siz
 
 import numpy as np
 
-from curriculum_sampler.storage import Array
+from curriculum_sampler.support.files import Array
 
 SORTED_UP_TO = 128
 _DOUBLE_ROUNDS = 5

@@ -7,15 +7,15 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from curriculum_sampler.cache import Cache
-from curriculum_sampler.clusters import Cuts, Grouping, OneMetric
 from curriculum_sampler.config.schema import Number
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, IndexFileError, show, suggest, whole_number
-from curriculum_sampler.filters import open_filter
-from curriculum_sampler.intersection import Intersection, is_rising
-from curriculum_sampler.messages import Messenger
-from curriculum_sampler.schedule import Custom, build_schedule
+from curriculum_sampler.pool.clusters import Cuts, Grouping, OneMetric
+from curriculum_sampler.pool.filters import open_filter
+from curriculum_sampler.pool.intersection import Intersection, is_rising
+from curriculum_sampler.pool.schedules import Custom, build_schedule
+from curriculum_sampler.support.cache import Cache
+from curriculum_sampler.support.messages import Messenger
 
 MAX_SAMPLES = 2**48
 MAX_STEPS = 2**62

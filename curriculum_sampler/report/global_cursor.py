@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from curriculum_sampler.checkpoint.state import is_ours
+from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.curriculum import Curriculum, ScheduleFunctions
 from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.messages import Messenger
-from curriculum_sampler.process import resolve_placement
-from curriculum_sampler.stream import Stream
+from curriculum_sampler.pool.curriculum import Curriculum, ScheduleFunctions
+from curriculum_sampler.stream.cursor import Stream
+from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.ranks import resolve_placement
 
 
 def open_stream(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from curriculum_sampler.checkpoint.state import USE_ANOTHER, check_rng_state
+from curriculum_sampler.checkpoint.envelope import USE_ANOTHER, check_rng_state
 from curriculum_sampler.config.schema import Number, plain_number
 from curriculum_sampler.errors import CheckpointError, show
 

@@ -11,11 +11,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from curriculum_sampler.cache import Cache
-from curriculum_sampler.clusters import NO_CLUSTERS, Clusters, Cuts
 from curriculum_sampler.index.binidx import SMALL, smallest_dtype
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.storage import Array, digest, pieces
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts
+from curriculum_sampler.support.cache import Cache
+from curriculum_sampler.support.files import Array, digest, pieces
 
 
 def is_rising(course: Sequence[Cuts]) -> bool:

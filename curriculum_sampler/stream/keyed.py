@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.clusters import Clusters, Grouping
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.orders.permutation import derive, permute
-from curriculum_sampler.storage import Array
+from curriculum_sampler.pool.clusters import Clusters, Grouping
+from curriculum_sampler.stream.permutation import derive, permute
+from curriculum_sampler.support.files import Array
 
 _BLOCK_SLOTS = 2**14
 _BLOCK_STEPS = 256

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from curriculum_sampler.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.curriculum import Curriculum, Difficulties
-from curriculum_sampler.orders.deepspeed import DeepSpeedOrder, Origin, ShuffledState, shuffled_start
-from curriculum_sampler.orders.keyed import KeyedOrder, KeyedState, keyed_start
-from curriculum_sampler.storage import Array
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.deepspeed import DeepSpeedOrder, Origin, ShuffledState, shuffled_start
+from curriculum_sampler.stream.keyed import KeyedOrder, KeyedState, keyed_start
+from curriculum_sampler.support.files import Array
 
 OrderState = KeyedState | ShuffledState
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.clusters import Clusters, Cuts
-from curriculum_sampler.curriculum import Curriculum
 from curriculum_sampler.errors import CheckpointError, IndexFileError
 from curriculum_sampler.index.binidx import open_rows, smallest_dtype
-from curriculum_sampler.progress import progress_bar
-from curriculum_sampler.storage import Array, digest
+from curriculum_sampler.pool.clusters import Clusters, Cuts
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.progress_bars import progress_bar
 
 # A milestone holds all ids, so they are at least an epoch apart, and at least this many steps.
 MILESTONE_STEPS = 20_000

@@ -7,8 +7,8 @@ from typing import Any
 import xxhash
 
 from curriculum_sampler.errors import CheckpointError, show
-from curriculum_sampler.orders.keyed import KeyedState
-from curriculum_sampler.stream import Position, Stream
+from curriculum_sampler.stream.cursor import Position, Stream
+from curriculum_sampler.stream.keyed import KeyedState
 
 FORMAT_VERSION = 1
 

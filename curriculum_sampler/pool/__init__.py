@@ -1,0 +1,1 @@
+"""Who is admitted when: schedules, the filters that they drive, and the clusters that result."""

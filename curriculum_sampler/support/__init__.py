@@ -1,0 +1,1 @@
+"""What every layer may use: ranks, logging, progress bars, files and the cache."""
