@@ -9,7 +9,11 @@ from typing import Any
 
 
 class CurriculumError(Exception):
-    """Base of every error that bad input can cause."""
+    """Base of every error that bad input can cause. Its message is its `cause` and then its `remedy`."""
+
+    def __init__(self, cause: object = "", remedy: str = "") -> None:
+        self.cause, self.remedy = str(cause), remedy
+        super().__init__(f"{cause} {remedy}" if remedy else cause)
 
 
 class ConfigError(CurriculumError):
@@ -56,7 +60,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
     except TypeError:
         number = None
     if number is None or not lowest <= number <= highest:
-        raise ConfigError(f"{name} is {show(value)}. Give a whole number from {lowest} to {highest:,}.")
+        raise ConfigError(f"{name} is {show(value)}.", f"Give a whole number from {lowest} to {highest:,}.")
     return number
 
 
@@ -67,5 +71,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         raise CurriculumError(
-            f"{purpose} needs {package} ({error}). Run `pip install {package}`, or install the {extra!r} extra."
+            f"{purpose} needs {package} ({error}).", f"Run `pip install {package}`, or install the {extra!r} extra."
         ) from error

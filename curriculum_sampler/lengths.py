@@ -37,16 +37,18 @@ class _Shorten:
             return batch
         if self.metric not in difficulties:
             raise ConfigError(
-                f"There is no metric {self.metric!r} to take a length from. {suggest(self.metric, difficulties)}"
+                f"There is no metric {self.metric!r} to take a length from.", suggest(self.metric, difficulties)
             )
         length = int(difficulties[self.metric])
         if length < 1:
             raise ConfigError(
-                f"Metric {self.metric!r} gives a length of {length}. Raise its min_difficulty to 1 or more."
+                f"Metric {self.metric!r} gives a length of {length}.", "Raise its min_difficulty to 1 or more."
             )
         tables = [(key, leaf) for key, leaf in _leaves(batch) if self._may_be_sequences(key, leaf)]
         if not tables:
-            raise ConfigError(f"The batch has no tensor of sequences to shorten (keys={self.keys}). Pad it into one.")
+            raise ConfigError(
+                f"The batch has no tensor of sequences to shorten (keys={self.keys}).", "Pad it into one."
+            )
         model = dict(tables).get("input_ids", max((leaf for _, leaf in tables), key=lambda leaf: leaf.shape[1]))
         rows, width = model.shape[:2]
         if length >= width:

@@ -46,14 +46,14 @@ class CurriculumLoader:
         **options: Any,
     ) -> None:
         if not isinstance(sampler, CurriculumSampler):
-            raise ConfigError(f"sampler is {show(sampler)}. Give a CurriculumSampler.")
+            raise ConfigError(f"sampler is {show(sampler)}.", "Give a CurriculumSampler.")
         if (size := dataset_size(dataset)) != sampler.num_samples:
             raise ConfigError(
-                f"The dataset has {size} samples, but the sampler is for {sampler.num_samples}. Pass len(dataset)."
+                f"The dataset has {size} samples, but the sampler is for {sampler.num_samples}.", "Pass len(dataset)."
             )
         for key, harmless in _DECIDED_BY_SAMPLER.items():
             if (value := options.pop(key, None)) not in (None, harmless):
-                raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches. Leave it out here.")
+                raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches.", "Leave it out here.")
         sampling = sampler._stream.curriculum.settings.sampling
         self.dataset = dataset
         self.sampler = sampler
@@ -168,7 +168,7 @@ class _LoaderIterator:
         except StopIteration:
             if self._ahead and isinstance(self._ahead[0], Exception):
                 raise self._ahead[0] from None
-            raise CurriculumError("The dataset or collate_fn raised StopIteration. Raise another error.") from None
+            raise CurriculumError("The dataset or collate_fn raised StopIteration.", "Raise another error.") from None
         return batch, cast(Position, self._ahead.popleft())
 
 

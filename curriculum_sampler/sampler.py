@@ -144,7 +144,8 @@ class CurriculumSampler:
         if self._shape.world_size > 1 and called_from("accelerate.data_loader"):
             raise ConfigError(
                 "accelerator.prepare would shard this sampler a second time, so training would see only part of the "
-                "stream. Make a CurriculumLoader and pass it to curriculum_sampler.integrations.accelerate.prepare."
+                "stream.",
+                "Make a CurriculumLoader and pass it to curriculum_sampler.integrations.accelerate.prepare.",
             )
         return SamplerIterator(self)
 

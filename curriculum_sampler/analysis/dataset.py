@@ -45,7 +45,7 @@ def analyze(
     """
     size, batch_size = dataset_size(dataset), whole_number("batch_size", batch_size, 1, 2**31)
     if not isinstance(metrics, Mapping) or not metrics or not all(map(callable, metrics.values())):
-        raise ConfigError(f"metrics is {show(metrics)}. Give a dict of names and functions.")
+        raise ConfigError(f"metrics is {show(metrics)}.", "Give a dict of names and functions.")
     samples = min(size // _WANTED_CHUNKS, _LARGEST_CHUNK)
     length = batch_size * max(samples // batch_size, _FEWEST_BATCHES_PER_CHUNK)
     chunks = (Chunk(range(start, min(start + length, size))) for start in range(0, size, length))

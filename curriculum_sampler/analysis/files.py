@@ -65,11 +65,13 @@ def analyze_files(
     names = list(dict.fromkeys([metrics] if isinstance(metrics, str) else metrics))
     for name in names or [""]:
         if name not in METRICS:
-            raise ConfigError(f"There is no built-in metric {show(name)}. {suggest(name, METRICS)}")
+            raise ConfigError(f"There is no built-in metric {show(name)}.", suggest(name, METRICS))
     if ("loss" in names) != (model is not None):
-        raise ConfigError("--metric loss and --model go together. Give both or neither.")
+        raise ConfigError("--metric loss and --model go together.", "Give both or neither.")
     if model is not None and num_workers:
-        raise ConfigError("A model cannot be shared with workers. Leave --num-workers out; for more GPUs use torchrun.")
+        raise ConfigError(
+            "A model cannot be shared with workers.", "Leave --num-workers out; for more GPUs use torchrun."
+        )
     corpus = open_corpus(data, ("text", "input_ids") if column is None else (column,), file_format, encoding)
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
         tokens = Tokenizer(tokenizer or model)
@@ -114,11 +116,11 @@ def _read_npy(path: Path, name: str) -> Any:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy's header parser raises many kinds
-        raise AnalysisError(f"Cannot read {path} ({error}). Save an array of numbers with numpy.save.") from None
+        raise AnalysisError(f"Cannot read {path} ({error}).", "Save an array of numbers with numpy.save.") from None
     try:
         return checked_scores(array, name)
     except IndexFileError as error:
-        raise AnalysisError(f"{path}: {error}") from None
+        raise AnalysisError(f"{path}: {error.cause}", error.remedy) from None
 
 
 def _parse_numbers(records: list[Any]) -> list[int | float]:

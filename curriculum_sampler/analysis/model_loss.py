@@ -24,8 +24,8 @@ class ModelLoss:
             self._model = model.to(device).eval()
         except Exception as error:  # the hub, the model's files and the device each fail in their own way
             raise AnalysisError(
-                f"Cannot load the model {name} on {device} ({str(error).strip().splitlines()[0]}). Give the hub name "
-                "or folder of a causal language model."
+                f"Cannot load the model {name} on {device} ({str(error).strip().splitlines()[0]}).",
+                "Give the hub name or folder of a causal language model.",
             ) from None
         self._tokenizer = tokenizer
         self._longest = min(getattr(model.config, "max_position_embeddings", _TOKENS_PER_PASS), _TOKENS_PER_PASS)

@@ -41,7 +41,9 @@ def _read_arrow(path: Path, column: Wanted, is_parquet: bool) -> Iterator[tuple[
                         number += 1
                         yield number, value
     except (arrow.ArrowException, OSError, UnicodeError) as error:
-        raise AnalysisError(f"Cannot read {path} after row {number}: {error}. Check that the file is whole.") from None
+        raise AnalysisError(
+            f"Cannot read {path} after row {number}: {error}.", "Check that the file is whole."
+        ) from None
 
 
 def _read_megatron(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -112,14 +114,14 @@ def open_corpus(
     data: PathLike | Sequence[PathLike], column: Wanted, file_format: str | None, encoding: str | None
 ) -> Corpus:
     if file_format is not None and file_format not in FORMATS:
-        raise AnalysisError(f"The format is {show(file_format)}. {suggest(file_format, FORMATS)}")
+        raise AnalysisError(f"The format is {show(file_format)}.", suggest(file_format, FORMATS))
     files: list[tuple[Path, str]] = []
     for pattern in [data] if isinstance(data, str | os.PathLike) else data:
         for path in _expand(os.fspath(pattern)):
             if path.is_dir():
                 files += [(shard, "arrow") for shard in _saved_shards(path)]
             elif not path.is_file():
-                raise AnalysisError(f"{path} is not a regular file, and data may be read twice. Save it to one.")
+                raise AnalysisError(f"{path} is not a regular file, and data may be read twice.", "Save it to one.")
             elif (kind := file_format or _format_of(path)) != "megatron":
                 files.append((path, kind))
             elif (pair := (Path(prefix_of(path)), kind)) not in files:  # a glob matches both halves
@@ -133,24 +135,24 @@ def _expand(pattern: str) -> list[Path]:
             return [Path(literal)]
     if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207 (Path.glob takes no absolute pattern)
         return [Path(match) for match in matches]
-    raise AnalysisError(f"No file matches {pattern}. Check the path.")
+    raise AnalysisError(f"No file matches {pattern}.", "Check the path.")
 
 
 def _format_of(path: Path) -> str:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _FORMAT_OF_SUFFIX:
-        raise AnalysisError(f"Cannot tell the format of {path} from its name. Pass --format: {', '.join(FORMATS)}.")
+        raise AnalysisError(f"Cannot tell the format of {path} from its name.", f"Pass --format: {', '.join(FORMATS)}.")
     return _FORMAT_OF_SUFFIX[suffix]
 
 
 def _saved_shards(folder: Path) -> list[Path]:
     """The Arrow files of a `save_to_disk` folder, in order."""
     if splits := sorted(state.parent.name for state in folder.glob("*/state.json")):
-        raise AnalysisError(f"{folder} holds the splits {', '.join(splits)}. Give the folder of one.")
+        raise AnalysisError(f"{folder} holds the splits {', '.join(splits)}.", "Give the folder of one.")
     try:
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / Path(entry["filename"]).name for entry in state["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError):
         raise AnalysisError(
-            f"{folder} is not a save_to_disk folder: it has no valid state.json. Name its files, or use a glob."
+            f"{folder} is not a save_to_disk folder: it has no valid state.json.", "Name its files, or use a glob."
         ) from None

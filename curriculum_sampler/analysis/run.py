@@ -58,9 +58,9 @@ class Run:
         shares = self.team.gather(lambda: self._process_share(task, settings, chunks, title, total))
         finished = sorted(result for share in shares for result in share)
         if not finished:
-            raise AnalysisError("The data has no samples. Check the path.")
+            raise AnalysisError("The data has no samples.", "Check the path.")
         if [start for start, _, _ in finished] != [0] + [stop for _, stop, _ in finished[:-1]]:
-            raise AnalysisError("The ranks read different data. Give them all the same files and settings.")
+            raise AnalysisError("The ranks read different data.", "Give them all the same files and settings.")
         return [self.folder / name for _, _, name in finished]
 
     def _process_share(
@@ -105,7 +105,7 @@ def start_run(
             yield run
     except OSError as error:
         raise AnalysisError(
-            f"Cannot write to {output_dir}: {error.strerror or error}. Free some space or choose another folder."
+            f"Cannot write to {output_dir}: {error.strerror or error}.", "Free some space or choose another folder."
         ) from error
 
 
@@ -115,7 +115,7 @@ def read_chunk(file: Path, only: int | None = None) -> list[Array]:
             return [content[f"arr_{number}"] for number in (range(len(content)) if only is None else [only])]
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise AnalysisError(
-            f"Cannot read the chunk {file} ({error}). All ranks must share the output folder."
+            f"Cannot read the chunk {file} ({error}).", "All ranks must share the output folder."
         ) from None
 
 

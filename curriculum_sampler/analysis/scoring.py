@@ -61,8 +61,8 @@ class Scorer:
         except Exception as error:
             where = _find_culprit(chunk, ids, lambda one: self.load(chunk, one))
             raise AnalysisError(
-                f"Cannot load {where}: {_describe(error)}. Fix the sample; for samples of unequal length, pass "
-                "collate_fn, such as collate_fn=list."
+                f"Cannot load {where}: {_describe(error)}.",
+                "Fix the sample; for samples of unequal length, pass collate_fn, such as collate_fn=list.",
             ) from error
 
     def _score(self, chunk: Chunk, ids: range, batch: Any) -> list[Array]:
@@ -73,7 +73,7 @@ class Scorer:
             result = metric(batch)
         except Exception as error:
             where = _find_culprit(chunk, ids, lambda one: metric(self.load(chunk, one)))
-            raise AnalysisError(f"Metric {name!r} failed on {where}: {_describe(error)}. {_KEPT}") from error
+            raise AnalysisError(f"Metric {name!r} failed on {where}: {_describe(error)}.", _KEPT) from error
         try:
             # `squeeze()` leaves no axis on a last batch of one.
             scores = to_numbers(result.reshape(1) if len(ids) == 1 and getattr(result, "ndim", 1) == 0 else result)
@@ -81,11 +81,11 @@ class Scorer:
                 raise ValueError(f"shape {scores.shape}")
         except ValueError as error:
             raise AnalysisError(
-                f"Metric {name!r} returned {error} for the {len(ids)} samples from {chunk.name(ids[0])}. Return one "
-                "number per sample."
+                f"Metric {name!r} returned {error} for the {len(ids)} samples from {chunk.name(ids[0])}.",
+                "Return one number per sample.",
             ) from None
         if (place := first_nan(scores)) is not None:
-            raise AnalysisError(f"Metric {name!r} is NaN for {chunk.name(ids[place])}. Give it a number. {_KEPT}")
+            raise AnalysisError(f"Metric {name!r} is NaN for {chunk.name(ids[place])}.", f"Give it a number. {_KEPT}")
         return scores.copy()  # the function may reuse its buffer
 
 

@@ -27,10 +27,7 @@ class Team:
         """Every rank's result of `work`. If it fails on one rank, it fails on all."""
         if self.size == 1:
             return [work()]
-        results = gather_or_fail(
-            work, self.group, lambda rank, message: AnalysisError(f"Rank {rank} failed: {message}")
-        )
-        return list(results.values())
+        return list(gather_or_fail(work, self.group, AnalysisError, "failed").values())
 
 
 @contextmanager
@@ -46,7 +43,9 @@ def join_team(shared: bool) -> Iterator[Team]:
         try:
             store, _, _ = next(distributed.rendezvous("env://", rank, size))
         except ValueError as error:
-            raise AnalysisError(f"This is rank {rank} of {size}, but {error}. Start the ranks with torchrun.") from None
+            raise AnalysisError(
+                f"This is rank {rank} of {size}, but {error}.", "Start the ranks with torchrun."
+            ) from None
         # torchrun's store outlives a group, so each analysis needs keys of its own.
         prefix = f"curriculum_sampler/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_calls)}"
         store = distributed.PrefixStore(prefix, store)

@@ -30,7 +30,7 @@ Wanted: TypeAlias = tuple[str, ...]
 
 def too_large(where: str) -> AnalysisError:
     return AnalysisError(
-        f"{where}: the record is over the limit of {MAX_RECORD_SIZE:,} characters or tokens. Split it."
+        f"{where}: the record is over the limit of {MAX_RECORD_SIZE:,} characters or tokens.", "Split it."
     )
 
 
@@ -41,12 +41,12 @@ def choose_column(columns: Sequence[str], wanted: Wanted, where: str) -> str:
             column for column in columns if column.strip().casefold() == name.strip().casefold()
         ]
         if len(matches) > 1:
-            raise AnalysisError(f"{where}: {len(matches)} columns are named {name!r}. Rename all but one.")
+            raise AnalysisError(f"{where}: {len(matches)} columns are named {name!r}.", "Rename all but one.")
         if matches:
             return matches[0]
     listed = ", ".join(map(show, columns[:50]))
     missing = "no column named " + " or ".join(map(repr, wanted))
-    raise AnalysisError(f"{where} has {missing}. Its columns are: {listed}. Choose one with --column.")
+    raise AnalysisError(f"{where} has {missing}. Its columns are: {listed}.", "Choose one with --column.")
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
@@ -64,19 +64,23 @@ def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
                     raise too_large(f"{path}, line {number}")
                 if "\0" in line and number == 1:
                     raise AnalysisError(
-                        f"{path}, line 1 holds NUL bytes: the file is binary, or UTF-16 without a BOM. Save it as "
-                        "UTF-8, or pass --encoding."
+                        f"{path}, line 1 holds NUL bytes: the file is binary, or UTF-16 without a BOM.",
+                        "Save it as UTF-8, or pass --encoding.",
                     )
                 if not line.isascii():
                     line.encode()  # fails on the bytes that did not decode
                 yield number, line
     except UnicodeError as error:
         place = f"line {number}" if isinstance(error, UnicodeEncodeError) else f"after line {number}"
-        raise AnalysisError(f"{path}, {place}: not valid {encoding}. Save it as UTF-8, or pass --encoding.") from None
+        raise AnalysisError(
+            f"{path}, {place}: not valid {encoding}.", "Save it as UTF-8, or pass --encoding."
+        ) from None
     except LookupError:
-        raise AnalysisError(f"--encoding is {show(encoding)}. Give a text encoding, such as cp1252.") from None
+        raise AnalysisError(f"--encoding is {show(encoding)}.", "Give a text encoding, such as cp1252.") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise AnalysisError(f"Cannot read {path} after line {number}: {error}. Check that the file is whole.") from None
+        raise AnalysisError(
+            f"Cannot read {path} after line {number}: {error}.", "Check that the file is whole."
+        ) from None
 
 
 def read_text(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
@@ -96,8 +100,8 @@ def read_json_lines(path: Path, column: Wanted, encoding: str | None) -> Iterato
         if not isinstance(record, dict):
             cause = getattr(record, "msg", "it holds no object")
             raise AnalysisError(
-                f"{path}, line {number} is not a JSON object ({cause}): {show(line.strip())}. JSON Lines has one "
-                "whole object on each line."
+                f"{path}, line {number} is not a JSON object ({cause}): {show(line.strip())}.",
+                "JSON Lines has one whole object on each line.",
             )
         if key not in record:
             key = choose_column(list(record), column if key is None else (key,), f"{path}, line {number}")
@@ -113,8 +117,8 @@ def read_csv(path: Path, column: Wanted, encoding: str | None) -> Iterator[tuple
     for number, row in rows:
         if len(row) != len(header):
             raise AnalysisError(
-                f"{path}, line {number} has {len(row)} fields, but the header has {len(header)}. Put quotes around "
-                "a text that holds the delimiter or a line break."
+                f"{path}, line {number} has {len(row)} fields, but the header has {len(header)}.",
+                "Put quotes around a text that holds the delimiter or a line break.",
             )
         yield number, row[place]
 
@@ -143,4 +147,4 @@ def _csv_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]
             size = 0
             yield start, row
     except csv.Error as error:
-        raise AnalysisError(f"{path}, line {start} is not valid CSV ({error}). Check its quotes.") from None
+        raise AnalysisError(f"{path}, line {start} is not valid CSV ({error}).", "Check its quotes.") from None

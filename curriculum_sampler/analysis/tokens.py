@@ -27,8 +27,8 @@ def load_tokenizer(name: str) -> Any:
         )
     except Exception as error:  # the library raises plain Exceptions
         raise AnalysisError(
-            f"Cannot load the tokenizer {name} ({str(error).strip().splitlines()[0]}). Give a hub name, or a folder "
-            "with a tokenizer.json."
+            f"Cannot load the tokenizer {name} ({str(error).strip().splitlines()[0]}).",
+            "Give a hub name, or a folder with a tokenizer.json.",
         ) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -33,7 +33,7 @@ def map_in_order(function: Callable[[Any], Any], items: Iterable[Any], workers: 
                 yield waiting.popleft().result()
     except BrokenProcessPool:
         raise AnalysisError(
-            "A worker process died, perhaps for lack of memory. Finished chunks are kept: run again with fewer."
+            "A worker process died, perhaps for lack of memory.", "Finished chunks are kept: run again with fewer."
         ) from None
 
 

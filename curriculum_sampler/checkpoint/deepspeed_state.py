@@ -35,12 +35,13 @@ class StockState:
 def parse_stock(state: Mapping[str, Any]) -> StockState:
     if missing := [key for key in _KEYS if key not in state]:
         raise CheckpointError(
-            f"This is not a sampler state, or it is damaged: it lacks our format_version and DeepSpeed's "
-            f"{', '.join(missing)}. Its keys are {show(list(state))}. Give the dict that state_dict() returned."
+            "This is not a sampler state, or it is damaged: it lacks our format_version and DeepSpeed's "
+            f"{', '.join(missing)}. Its keys are {show(list(state))}.",
+            "Give the dict that state_dict() returned.",
         )
 
     def damaged(key: str) -> CheckpointError:
-        return CheckpointError(f"DeepSpeed's sampler state is damaged: {key} is {show(state[key])}. {USE_ANOTHER}")
+        return CheckpointError(f"DeepSpeed's sampler state is damaged: {key} is {show(state[key])}.", USE_ANOTHER)
 
     def counts(key: str, values: Any) -> list[int]:
         if not isinstance(values, list | tuple) or not all(

@@ -74,14 +74,15 @@ def check_intact(state: Mapping[str, Any]) -> None:
     if type(version) is int and version > FORMAT_VERSION:
         raise CheckpointError(
             f"The sampler state has format_version {show(version)}, newer than {FORMAT_VERSION}, the last that this "
-            "release knows. Upgrade curriculum-sampler."
+            "release knows.",
+            "Upgrade curriculum-sampler.",
         )
     if type(version) is not int or version < 1:
-        raise CheckpointError(f"The sampler state is damaged: format_version is {show(version)}. {USE_ANOTHER}")
+        raise CheckpointError(f"The sampler state is damaged: format_version is {show(version)}.", USE_ANOTHER)
     for key, kind in _KINDS.items():
         if not isinstance(state.get(key), kind):
             found = f"is {show(state[key])}" if key in state else "is missing"
-            raise CheckpointError(f"The sampler state is damaged: {key} {found}. {USE_ANOTHER}")
+            raise CheckpointError(f"The sampler state is damaged: {key} {found}.", USE_ANOTHER)
     check_rng_state(state["np_rng_state"], "np_rng_state")
     try:
         # The checksum is over values as text, so it cannot tell 3 from "3".
@@ -98,7 +99,8 @@ def check_intact(state: Mapping[str, Any]) -> None:
     if not intact:
         raise CheckpointError(
             "The sampler state is damaged: it does not match its checksum. It was edited, or saved by a tool that "
-            f"rounds large integers. {USE_ANOTHER}"
+            "rounds large integers.",
+            USE_ANOTHER,
         )
 
 
@@ -111,6 +113,6 @@ def check_rng_state(rng: Any, key: str) -> dict[str, Any]:
     except (KeyError, TypeError, IndexError):
         valid = False
     if not valid:
-        raise CheckpointError(f"The sampler state is damaged: {key} is {show(rng)}, not a PCG64 state. {USE_ANOTHER}")
+        raise CheckpointError(f"The sampler state is damaged: {key} is {show(rng)}, not a PCG64 state.", USE_ANOTHER)
     counter = {"state": numbers[0], "inc": numbers[1]}
     return {"bit_generator": "PCG64", "state": counter, "has_uint32": numbers[2], "uinteger": numbers[3]}

@@ -31,17 +31,17 @@ def write_json_state(state: Mapping[str, Any], path: Path) -> None:
             file.write(json.dumps(state).encode())
     except OSError as error:
         raise CheckpointError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another path."
+            f"Cannot write {path}: {error.strerror}.", "Free some space or choose another path."
         ) from error
 
 
 def read_json_state(path: Path) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a state. Check the path.")
+        raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a state.", "Check the path.")
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is damaged or is not JSON ({error}). Use another checkpoint.") from None
+        raise CheckpointError(f"{path} is damaged or is not JSON ({error}).", "Use another checkpoint.") from None
 
 
 def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
@@ -52,14 +52,14 @@ def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
             is_torch = stream.read(2).startswith((b"PK", b"\x80"))
         content = _read_torch(file) if is_torch else read_json_state(file)
     except OSError as error:
-        raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
+        raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path.") from None
     state = _find_state(content)
     if state is None:
-        raise CheckpointError(f"{file} holds no sampler state. It was saved without this loader or a curriculum.")
+        raise CheckpointError(f"{file} holds no sampler state.", "It was saved without this loader or a curriculum.")
     try:
         (check_intact if is_ours(state) else parse_stock)(state)
     except CheckpointError as error:
-        raise CheckpointError(f"{file}: {error}") from None
+        raise CheckpointError(f"{file}: {error.cause}", error.remedy) from None
     return file, state
 
 
@@ -70,12 +70,12 @@ def _state_file(path: Path) -> Path:
         with (path / "latest").open(errors="replace") as file:
             tag = file.read(1000).strip()
         if "\0" in tag or not (path / tag).is_dir():
-            raise CheckpointError(f"{path / 'latest'} names {show(tag)}, which is not there. Give a tag's folder.")
+            raise CheckpointError(f"{path / 'latest'} names {show(tag)}, which is not there.", "Give a tag's folder.")
         path = path / tag
     for pattern in _STATE_FILES:
         if found := sorted(path.glob(pattern)):
             return found[0]
-    raise CheckpointError(f"{path} holds none of {', '.join(_STATE_FILES)}. Give a checkpoint's folder or file.")
+    raise CheckpointError(f"{path} holds none of {', '.join(_STATE_FILES)}.", "Give a checkpoint's folder or file.")
 
 
 def _find_state(content: object) -> Mapping[str, Any] | None:
@@ -115,9 +115,10 @@ def _read_torch(file: Path) -> Any:
         refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if refused is None:
             raise CheckpointError(
-                f"{file} is damaged, or was not written by torch.save ({type(error).__name__}). Use another checkpoint."
+                f"{file} is damaged, or was not written by torch.save ({type(error).__name__}).",
+                "Use another checkpoint.",
             ) from None
         raise CheckpointError(
-            f"{file} was refused: it holds a {refused[1]}, and loading that could run code. If you trust the file, "
-            "load it yourself and save its sampler state alone with torch.save."
+            f"{file} was refused: it holds a {refused[1]}, and loading that could run code.",
+            "If you trust the file, load it yourself and save its sampler state alone with torch.save.",
         ) from None

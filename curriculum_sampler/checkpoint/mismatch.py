@@ -8,13 +8,14 @@ OVERRIDE = "To go on regardless, load with strict=False, which keeps the step an
 
 def mismatch_error(differences: list[str]) -> CheckpointError:
     return CheckpointError(
-        f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}. {OVERRIDE}"
+        f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}.", OVERRIDE
     )
 
 
-def warn_new_passes(stream: Stream, cause: CheckpointError) -> None:
-    reason = str(cause).removesuffix(OVERRIDE).strip()
-    stream.curriculum.messenger.warn(f"strict=False: keeping the step and the generator, starting new passes. {reason}")
+def warn_new_passes(stream: Stream, error: CheckpointError) -> None:
+    stream.curriculum.messenger.warn(
+        f"strict=False: keeping the step and the generator, starting new passes. {error.cause}"
+    )
 
 
 def check_remainder(stream: Stream, left: int, saved_batch: int) -> None:
@@ -24,6 +25,7 @@ def check_remainder(stream: Stream, left: int, saved_batch: int) -> None:
         raise CheckpointError(
             f"The sampler state was saved in the middle of a step, with {left} samples left of a global batch of "
             f"{saved_batch}. This run has a global batch of {shape.total} and takes {shape.stride} at a time "
-            f"(micro-batch {shape.micro} x {shape.world_size} ranks). Use the earlier sizes or a checkpoint from the "
-            "end of a step, or load with strict=False to skip those samples."
+            f"(micro-batch {shape.micro} x {shape.world_size} ranks).",
+            "Use the earlier sizes or a checkpoint from the end of a step, or load with strict=False to skip those "
+            "samples.",
         )

@@ -18,7 +18,7 @@ from curriculum_sampler.stream.keyed import KeyedState
 
 def restore(stream: Stream, state: object, strict: bool = True, recover: bool = False) -> Position:
     if not isinstance(state, Mapping):
-        raise CheckpointError(f"The sampler state is {show(state)}. Give the dict that state_dict() returned.")
+        raise CheckpointError(f"The sampler state is {show(state)}.", "Give the dict that state_dict() returned.")
     if not is_ours(state):
         return take_over(stream, parse_stock(state), strict, recover)
     check_intact(state)
@@ -86,7 +86,8 @@ def _restore_step(stream: Stream, state: Mapping[str, Any], rng_state: dict[str,
         if order.rng_state != rng_state or order.draws.tolist() != state["cluster_draws"]:
             raise CheckpointError(
                 'Replaying the "deepspeed" order does not reach the saved state: the index differs, or NumPy '
-                f"{np.__version__} shuffles differently from the release that ran it. Install that release. {OVERRIDE}"
+                f"{np.__version__} shuffles differently from the release that ran it.",
+                f"Install that release. {OVERRIDE}",
             )
     if len(clusters) and clusters.cuts != curriculum.cuts(difficulties):
         clusters = curriculum.grouping.refine(clusters, curriculum.cuts(difficulties))

@@ -117,8 +117,8 @@ def _recover(stream: Stream, stock: StockState) -> Step:
     if step is None:
         raise CheckpointError(
             f"A replay from seed {stream.curriculum.settings.seed} to step {stock.step} disagrees with the checkpoint: "
-            "the run was resumed before, or its seed, schedule, global batch size or index differs from this config. "
-            "Use the run's own config, or load the checkpoint without recovering."
+            "the run was resumed before, or its seed, schedule, global batch size or index differs from this config.",
+            "Use the run's own config, or load the checkpoint without recovering.",
         )
     if stock.rng_state is None and not stock.pending and len(step.clusters) == 1:
         stream.curriculum.messenger.warn(

@@ -58,7 +58,7 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
 def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
     config = arguments.write_config
     if config is not None and config.exists() and not arguments.overwrite:
-        raise ConfigError(f"{config} already exists. Choose another name for the config, or pass --overwrite.")
+        raise ConfigError(f"{config} already exists.", "Choose another name for the config, or pass --overwrite.")
     return {key: getattr(arguments, key) for key in ("column", "file_format", "encoding", "overwrite", "progress")}
 
 

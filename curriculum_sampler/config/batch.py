@@ -54,12 +54,12 @@ def resolve_batch(
         needed = [key for key, value in keys.items() if value == "auto" and not (key == _TOTAL and _MICRO in known)]
         if needed:
             raise ConfigError(
-                f'{settings.source}: "auto" stands for {" and ".join(needed)}. Write a number there, or pass '
-                "micro_batch_size and gradient_accumulation_steps."
+                f'{settings.source}: "auto" stands for {" and ".join(needed)}.',
+                "Write a number there, or pass micro_batch_size and gradient_accumulation_steps.",
             )
         if not known.keys() & {_TOTAL, _MICRO}:
             raise ConfigError(
-                f"{settings.source} has no batch size. Set {_TOTAL} or {_MICRO}, or pass micro_batch_size."
+                f"{settings.source} has no batch size.", f"Set {_TOTAL} or {_MICRO}, or pass micro_batch_size."
             )
     total = known.get(_TOTAL)
     if total is not None and _MICRO in known:
@@ -70,7 +70,7 @@ def resolve_batch(
     if total is not None and micro * accumulation * world_size != total:
         given = ", ".join(f"{key} {value}" for key, value in known.items())
         raise ConfigError(
-            f"{settings.source}: the batch sizes disagree ({given}, world_size {world_size}). Make {_TOTAL} equal "
-            f"{_MICRO} x {_ACCUMULATION} x world_size, or leave one of the three out."
+            f"{settings.source}: the batch sizes disagree ({given}, world_size {world_size}).",
+            f"Make {_TOTAL} equal {_MICRO} x {_ACCUMULATION} x world_size, or leave one of the three out.",
         )
     return BatchShape(micro, accumulation, rank, world_size)

@@ -114,22 +114,22 @@ class MetricConfig(_Section):
     def _check_schedule(self) -> "MetricConfig":
         if self.min_difficulty > self.max_difficulty:
             raise ValueError(
-                f"min_difficulty {self.min_difficulty} is above max_difficulty {self.max_difficulty}. Lower it."
+                f"min_difficulty {self.min_difficulty} is above max_difficulty {self.max_difficulty}.", "Lower it."
             )
         if self.difficulty_type == "percentile" and self.max_difficulty <= 0:
-            raise ValueError(f"max_difficulty is {self.max_difficulty}. For percentiles, use 100.")
+            raise ValueError(f"max_difficulty is {self.max_difficulty}.", "For percentiles, use 100.")
         values = self.schedule_values
         if missing := [key for key, value in values.items() if value is None]:
-            raise ValueError(f"{self.schedule_type} needs {' and '.join(missing)}. Add to schedule_config.")
+            raise ValueError(f"{self.schedule_type} needs {' and '.join(missing)}.", "Add to schedule_config.")
         if self.schedule_type == "fixed_discrete":
             stages, ends = values["difficulty"], values["max_step"]
             if len(stages) != len(ends) + 1:
                 raise ValueError(
-                    f"difficulty has {len(stages)} entries and max_step has {len(ends)}. Give one max_step fewer "
-                    "than difficulties: the last difficulty has no end."
+                    f"difficulty has {len(stages)} entries and max_step has {len(ends)}.",
+                    "Give one max_step fewer than difficulties: the last difficulty has no end.",
                 )
             if ends != sorted(ends):
-                raise ValueError(f"max_step is {show(ends)}. Give the steps in rising order.")
+                raise ValueError(f"max_step is {show(ends)}.", "Give the steps in rising order.")
         return self
 
 
@@ -149,7 +149,9 @@ class CurriculumLearning(_Section):
     @model_validator(mode="after")
     def _check_metric_count(self) -> "CurriculumLearning":
         if self.enabled and not 1 <= len(self.curriculum_metrics) <= MAX_METRICS:
-            raise ValueError(f"curriculum_metrics has {len(self.curriculum_metrics)} entries. Give 1 to {MAX_METRICS}.")
+            raise ValueError(
+                f"curriculum_metrics has {len(self.curriculum_metrics)} entries.", f"Give 1 to {MAX_METRICS}."
+            )
         return self
 
 
@@ -159,7 +161,7 @@ class DynamicBatching(BaseModel):
     @model_validator(mode="after")
     def _refuse(self) -> "DynamicBatching":
         if self.enabled:
-            raise ValueError('not supported: every batch here has the same size. Set its "enabled" to false.')
+            raise ValueError("not supported: every batch here has the same size.", 'Set its "enabled" to false.')
         return self
 
 
@@ -198,29 +200,29 @@ _SECTION_UNDER: dict[object, type[BaseModel]] = {
 }
 
 
-def explain(failure: ValidationError) -> list[str]:
-    """A sentence per fault, with the key, the value and the remedy. Misspelt keys come first: they cause others."""
-    sentences = []
+def explain(failure: ValidationError) -> list[tuple[str, str]]:
+    """Each fault's cause, with the key and the value, and its remedy. Misspelt keys come first: they cause others."""
+    faults = []
     for error in sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden"):
         *parents, key = error["loc"]
         where, value = ".".join(str(part)[:80] for part in error["loc"]), error["input"]
         in_metric = parents[-2:-1] == ["curriculum_metrics"]
         section = MetricConfig if in_metric else _SECTION_UNDER.get(parents[-1] if parents else None, WholeConfig)
         if error["type"] == "extra_forbidden":
-            sentences.append(f"{where} is not a known key. {suggest(key, section.model_fields)}")
+            faults.append((f"{where} is not a known key.", suggest(key, section.model_fields)))
         elif error["type"] == "missing":
-            sentences.append(f"{where} is missing. Add it.")
+            faults.append((f"{where} is missing.", "Add it."))
         elif error["type"] == "literal_error":
             choices = get_args(section.model_fields[str(key)].annotation)
-            sentences.append(f"{where} is {show(value)}. {suggest(value, choices)}")
-        elif error["type"] == "value_error" and isinstance(value, dict):
-            sentences.append(f"{where}: {error['ctx']['error']}")
+            faults.append((f"{where} is {show(value)}.", suggest(value, choices)))
+        elif error["type"] == "value_error" and len(reasons := error["ctx"]["error"].args) == 2:  # from a whole section
+            faults.append((f"{where}: {reasons[0]}", reasons[1]))
         else:
             remedy = error["ctx"]["error"] if error["type"] == "value_error" else _REMEDIES.get(error["type"])
             placeholder = isinstance(value, str) and value[:2].isupper()
             hint = " Is it an unfilled placeholder?" if placeholder else ""
-            sentences.append(f"{where} is {show(value)}. {remedy or error['msg'] + '.'}{hint}")
-    return sentences
+            faults.append((f"{where} is {show(value)}.", f"{remedy or error['msg'] + '.'}{hint}"))
+    return faults
 
 
 _REMEDIES = {

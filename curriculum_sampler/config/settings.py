@@ -23,7 +23,7 @@ from curriculum_sampler.config.schema import (
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.files import PathLike
 
-_MAX_FAULTS_LISTED = 6
+_MAX_FURTHER_FAULTS = 5
 
 
 @dataclass(frozen=True)
@@ -98,13 +98,14 @@ def load_settings(config: ConfigLike, source: str = "config") -> Settings:
     if isinstance(config, str | os.PathLike):
         source, config = os.fspath(config), read_config_file(Path(config))
     elif config is not None and not isinstance(config, Mapping):
-        raise ConfigError(f"config is {show(config)}. Give a path, a dict, or None for a plain shuffle.")
+        raise ConfigError(f"config is {show(config)}.", "Give a path, a dict, or None for a plain shuffle.")
     try:
         return Settings(source, WholeConfig.model_validate(_as_whole_config(config or {}, source)))
     except ValidationError as failure:
-        faults = explain(failure)
-        more = f" ({len(faults) - _MAX_FAULTS_LISTED} more faults follow.)" if len(faults) > _MAX_FAULTS_LISTED else ""
-        raise ConfigError(f"{source}: {' '.join(faults[:_MAX_FAULTS_LISTED])}{more}") from None
+        (cause, remedy), *others = explain(failure)
+        further = [" ".join(fault) for fault in others[:_MAX_FURTHER_FAULTS]]
+        further += [f"({len(others) - len(further)} more faults follow.)"] * (len(others) > len(further))
+        raise ConfigError(f"{source}: {cause}", " ".join([remedy, *further])) from None
 
 
 def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -112,16 +113,16 @@ def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     others = {key: value for key, value in config.items() if key not in WholeConfig.model_fields}
     if "data_efficiency" in config:
         if "data_sampling" in others:
-            raise ConfigError(f"{source}: data_sampling stands beside data_efficiency. Move it inside.")
+            raise ConfigError(f"{source}: data_sampling stands beside data_efficiency.", "Move it inside.")
         return dict(config)
     for key, value in others.items():
         if _resembles(key, "data_efficiency"):
-            raise ConfigError(f"{source}: {show(key)} is not a known key. Did you mean 'data_efficiency'?")
+            raise ConfigError(f"{source}: {show(key)} is not a known key.", "Did you mean 'data_efficiency'?")
         switched_off = isinstance(value, Mapping) and value.get("enabled") is False
         if key in ("curriculum_learning", "curriculum_metrics") and not switched_off:
             raise ConfigError(
-                f"{source}: {key} stands at the top level. Metrics belong under "
-                "data_efficiency.data_sampling.curriculum_learning.curriculum_metrics."
+                f"{source}: {key} stands at the top level.",
+                "Metrics belong under data_efficiency.data_sampling.curriculum_learning.curriculum_metrics.",
             )
     is_section = others.keys() <= DataEfficiency.model_fields.keys() or any(
         key == "enabled" or _resembles(key, "data_sampling") for key in others

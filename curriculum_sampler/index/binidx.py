@@ -79,7 +79,8 @@ class Rows:
             if (widths < 0).any() or (starts[part] + widths != ends[part]).any():
                 raise IndexFileError(
                     f"{self.prefix}.idx is damaged or does not belong to {self.prefix}.bin: its row sizes and offsets "
-                    f"disagree. {REBUILD}"
+                    "disagree.",
+                    REBUILD,
                 )
 
 
@@ -87,19 +88,19 @@ def open_rows(path: PathLike) -> Rows:
     prefix = prefix_of(path)
     table, data = _map(f"{prefix}.idx"), _map(f"{prefix}.bin")
     if not _MAGIC.startswith(table[: len(_MAGIC)].tobytes()):
-        raise IndexFileError(f"{prefix}.idx is not an index file: it lacks the MMIDIDX header. Check the path.")
+        raise IndexFileError(f"{prefix}.idx is not an index file: it lacks the MMIDIDX header.", "Check the path.")
     if len(table) < _HEADER.size:
-        raise IndexFileError(f"{prefix}.idx is truncated: it has only {len(table)} bytes. {REBUILD}")
+        raise IndexFileError(f"{prefix}.idx is truncated: it has only {len(table)} bytes.", REBUILD)
     _, version, code, rows, documents = _HEADER.unpack_from(table.data)
     if version != 1 or code not in _DTYPES:
-        raise IndexFileError(f"{prefix}.idx has an unknown version ({version}) or dtype code ({code}). {REBUILD}")
+        raise IndexFileError(f"{prefix}.idx has an unknown version ({version}) or dtype code ({code}).", REBUILD)
     offsets_start = _HEADER.size + 4 * rows
     if len(table) < (needed := offsets_start + 8 * rows + 8 * documents):
-        raise IndexFileError(f"{prefix}.idx is truncated: {len(table):,} bytes of {needed:,}. {REBUILD}")
+        raise IndexFileError(f"{prefix}.idx is truncated: {len(table):,} bytes of {needed:,}.", REBUILD)
     sizes = table[_HEADER.size : offsets_start].view("<i4")
     offsets = table[offsets_start : offsets_start + 8 * rows].view("<i8")
     if rows == 0 or offsets[0] != 0 or sizes[-1] < 0:
-        raise IndexFileError(f"{prefix}.idx is empty or damaged: it lists {rows:,} rows. {REBUILD}")
+        raise IndexFileError(f"{prefix}.idx is empty or damaged: it lists {rows:,} rows.", REBUILD)
     lengths = {dtype: int(offsets[-1]) + int(sizes[-1]) * np.dtype(dtype).itemsize for dtype in _DTYPES[code]}
     for dtype, length in lengths.items():
         if length == len(data) and length % np.dtype(dtype).itemsize == 0:
@@ -108,7 +109,8 @@ def open_rows(path: PathLike) -> Rows:
             return opened
     raise IndexFileError(
         f"{prefix}.bin is truncated or belongs to another index: it has {len(data):,} bytes, and {prefix}.idx "
-        f"describes {lengths[_DTYPES[code][0]]:,}. {REBUILD}"
+        f"describes {lengths[_DTYPES[code][0]]:,}.",
+        REBUILD,
     )
 
 
@@ -117,8 +119,8 @@ def _map(path: str) -> Array:
         return map_bytes(Path(path))
     except (OSError, ValueError) as error:
         raise IndexFileError(
-            f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path; a relative one starts from the "
-            "working directory."
+            f"Cannot read {path}: {getattr(error, 'strerror', error)}.",
+            "Check the path; a relative one starts from the working directory.",
         ) from None
 
 
@@ -140,8 +142,8 @@ def write_table(path: Path, dtype: np.dtype[Any], rows: int, sizes: Callable[[],
         for piece in sizes():
             if piece.max() > MAX_ROW_SIZE:
                 raise IndexFileError(
-                    f"{piece.max():,} samples share a row of {path.name}, over the format's limit of "
-                    f"{MAX_ROW_SIZE:,}. Use a finer score."
+                    f"{piece.max():,} samples share a row of {path.name}, over the format's limit of {MAX_ROW_SIZE:,}.",
+                    "Use a finer score.",
                 )
             file.write(piece.astype("<i4").data)
         position = 0

@@ -33,7 +33,7 @@ class Index:
 
     def _known_values(self) -> Array:
         if self.values is None:
-            raise IndexFileError(f"{self.source} was opened without its scores. Give index_to_metric_path.")
+            raise IndexFileError(f"{self.source} was opened without its scores.", "Give index_to_metric_path.")
         return self.values
 
     def count_up_to(self, threshold: Number) -> int:
@@ -45,7 +45,7 @@ class Index:
             return len(self)
         count = int(self.offsets[row]) // self.offset_scale
         if not 0 <= count <= len(self):
-            raise IndexFileError(f"{self.source}.idx is damaged: row {row} starts outside the data. {REBUILD}")
+            raise IndexFileError(f"{self.source}.idx is damaged: row {row} starts outside the data.", REBUILD)
         return count
 
     def score_at(self, place: int) -> Number:
@@ -70,7 +70,8 @@ class Index:
             wrong = ids.max() if ids.max() >= len(self) else ids.min()
             raise IndexFileError(
                 f"{self.source} holds sample id {wrong}, but has only {len(self):,} entries. It is damaged, or it is "
-                f"not an index_to_sample file. {REBUILD}"
+                "not an index_to_sample file.",
+                REBUILD,
             )
 
     def check_all_ids(self) -> None:
@@ -82,14 +83,15 @@ class Index:
             raise IndexFileError(
                 f"{self.source} is corrupt: its {len(self):,} entries hold only {distinct:,} distinct sample ids, so "
                 f"ids are doubled and lost (the first lost is {int(seen.argmin())}). DeepSpeed's DataAnalyzer writes "
-                f"such files for dict and tuple samples. {REBUILD}"
+                "such files for dict and tuple samples.",
+                REBUILD,
             )
 
     def check_some_ids(self) -> None:
         ids = np.sort(self.ids[spot_check(len(self))])
         self.check_range(ids)
         if (doubled := ids[1:] == ids[:-1]).any():
-            raise IndexFileError(f"{self.source} is corrupt: sample id {ids[doubled.argmax()]} is doubled. {REBUILD}")
+            raise IndexFileError(f"{self.source} is corrupt: sample id {ids[doubled.argmax()]} is doubled.", REBUILD)
 
 
 def index_from_scores(scores: Any, metric: str) -> Index:
@@ -104,7 +106,7 @@ def open_index(sample_path: PathLike, metric_path: PathLike | None = None, whole
     """Map an index and check it: all of a small one, or with `whole`; else its structure and samples."""
     rows = open_rows(sample_path)
     if rows.data.dtype.kind == "f" or len(rows.data) == 0:
-        raise IndexFileError(f"{rows.prefix} holds no sample ids. Give the path of an index_to_sample file.")
+        raise IndexFileError(f"{rows.prefix} holds no sample ids.", "Give the path of an index_to_sample file.")
     if whole:
         rows.check_table(whole=True)
     values = None if metric_path is None else _open_values(prefix_of(metric_path), rows, whole)
@@ -137,25 +139,27 @@ def _absolute(path: PathLike) -> str:
 def _open_values(prefix: str, samples: Rows, whole: bool) -> Array:
     if samples.prefix.endswith("_percentile_merged"):
         raise IndexFileError(
-            f'{samples.prefix} is a percentile_merged file, whose rows mix scores, so it cannot serve "value". Use '
-            f'{samples.prefix.removesuffix("_percentile_merged")}, or difficulty_type "percentile".'
+            f'{samples.prefix} is a percentile_merged file, whose rows mix scores, so it cannot serve "value".',
+            f'Use {samples.prefix.removesuffix("_percentile_merged")}, or difficulty_type "percentile".',
         )
     if Path(f"{prefix}.npy").exists() and not Path(f"{prefix}.idx").exists():
         values = _open_floats(f"{prefix}.npy")
     else:
         rows = open_rows(prefix)
         if len(rows.data) != len(rows):
-            raise IndexFileError(f"{prefix} does not hold one score per row. Give the path of an index_to_metric file.")
+            raise IndexFileError(
+                f"{prefix} does not hold one score per row.", "Give the path of an index_to_metric file."
+            )
         values = rows.data
     if len(values) != len(samples):
         raise IndexFileError(
-            f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows. Give two files of "
-            "one index, and not the percentile_merged one."
+            f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows.",
+            "Give two files of one index, and not the percentile_merged one.",
         )
     parts = [values[at : at + PIECE + 1] for at, _ in pieces(values)] if whole else [values[spot_check(len(values))]]
     if np.isnan(values[0]) or not all((part[1:] > part[:-1]).all() for part in parts):
         raise IndexFileError(
-            f"The scores in {prefix} do not ascend: it is damaged or no index_to_metric file. {REBUILD}"
+            f"The scores in {prefix} do not ascend: it is damaged or no index_to_metric file.", REBUILD
         )
     return values
 
@@ -164,8 +168,8 @@ def _open_floats(path: str) -> Array:
     try:
         values = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy's header parser raises many kinds
-        raise IndexFileError(f"{path} is truncated or damaged ({error}). {REBUILD}") from None
+        raise IndexFileError(f"{path} is truncated or damaged ({error}).", REBUILD) from None
     fills_file = values.offset + values.nbytes == Path(path).stat().st_size
     if values.ndim != 1 or values.dtype != np.dtype("<f8") or not fills_file:
-        raise IndexFileError(f"{path} is damaged: it does not hold just a list of float64 scores. {REBUILD}")
+        raise IndexFileError(f"{path} is damaged: it does not hold just a list of float64 scores.", REBUILD)
     return np.asarray(values)

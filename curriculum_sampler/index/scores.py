@@ -45,11 +45,13 @@ def checked_scores(scores: Any, metric: str) -> Array:
     try:
         array = to_numbers(scores)
     except ValueError as error:
-        raise IndexFileError(f"The scores of metric {metric!r} have {error}. Give one number per sample.") from None
+        raise IndexFileError(f"The scores of metric {metric!r} have {error}.", "Give one number per sample.") from None
     if len(array) == 0:
-        raise IndexFileError(f"Metric {metric!r} has 0 scores. Give one number per sample.")
+        raise IndexFileError(f"Metric {metric!r} has 0 scores.", "Give one number per sample.")
     if (sample := first_nan(array)) is not None:
-        raise IndexFileError(f"The score of sample {sample} for metric {metric!r} is NaN. Give every sample a number.")
+        raise IndexFileError(
+            f"The score of sample {sample} for metric {metric!r} is NaN.", "Give every sample a number."
+        )
     return array
 
 

@@ -51,7 +51,7 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise IndexFileError(
-            f"Cannot write the index {folder}: {error.strerror or error}. Free some space or choose another folder."
+            f"Cannot write the index {folder}: {error.strerror or error}.", "Free some space or choose another folder."
         ) from error
     return folder
 
@@ -59,8 +59,8 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
 def index_folder(output_dir: PathLike, name: str) -> Path:
     if not isinstance(name, str) or not _NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES:
         raise ConfigError(
-            f"The metric name {show(name)} cannot name a folder. Use up to {_MAX_NAME_BYTES} letters, digits, "
-            "underscores and hyphens."
+            f"The metric name {show(name)} cannot name a folder.",
+            f"Use up to {_MAX_NAME_BYTES} letters, digits, underscores and hyphens.",
         )
     return Path(output_dir) / name
 
@@ -68,10 +68,10 @@ def index_folder(output_dir: PathLike, name: str) -> Path:
 def check_replaceable(folder: Path, overwrite: bool) -> None:
     entries = sorted(entry.name for entry in folder.iterdir()) if folder.exists() else []
     if entries and not overwrite:
-        raise IndexFileError(f"{folder} already exists. To replace it, pass overwrite=True or --overwrite.")
+        raise IndexFileError(f"{folder} already exists.", "To replace it, pass overwrite=True or --overwrite.")
     ours = (f"{folder.name}_index_to_", f"{folder.name}_sample_to_")
     if foreign := [entry for entry in entries if not entry.startswith(ours)]:
-        raise IndexFileError(f"{folder} holds {foreign[0]!r}, which is no part of an index. Move it away first.")
+        raise IndexFileError(f"{folder} holds {foreign[0]!r}, which is no part of an index.", "Move it away first.")
 
 
 def _same_files(new: Path, old: Path) -> bool:

@@ -24,7 +24,7 @@ def prepare(accelerator: Any, loader: CurriculumLoader) -> "AcceleratedLoader":
     if isinstance(loader, AcceleratedLoader):
         return loader
     if not isinstance(loader, CurriculumLoader):
-        raise ConfigError(f"prepare got a {type(loader).__name__}. Give a CurriculumLoader.")
+        raise ConfigError(f"prepare got a {type(loader).__name__}.", "Give a CurriculumLoader.")
     _check_fit(accelerator, loader)
     loaders = _prepared.setdefault(accelerator, [])
     prepared = next((each for each in loaders if each.loader is loader), None)
@@ -47,14 +47,15 @@ def _check_fit(accelerator: Any, loader: CurriculumLoader) -> None:
     sampler = loader.sampler
     if accelerator.split_batches:
         raise ConfigError(
-            "split_batches=True is not supported: the sampler already splits each global batch among the ranks. Set "
-            "it to False and give the sampler the batch size per process."
+            "split_batches=True is not supported: the sampler already splits each global batch among the ranks.",
+            "Set it to False and give the sampler the batch size per process.",
         )
     rank, world_size = data_parallel_placement(accelerator)
     if (sampler.rank, sampler.world_size) != (rank, world_size):
         raise ConfigError(
             f"The sampler is rank {sampler.rank} of {sampler.world_size}, but Accelerate's data-parallel rank is "
-            f"{rank} of {world_size}. Pass rank={rank} and world_size={world_size} to the sampler."
+            f"{rank} of {world_size}.",
+            f"Pass rank={rank} and world_size={world_size} to the sampler.",
         )
     if (plugin := accelerator.state.deepspeed_plugin) is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
         # Accelerate looks for this size only in DataLoaders.
@@ -151,8 +152,9 @@ class AcceleratedLoader:
         earlier = stream.skip(stream.start(), sampler.consumed_samples // stream.shape.stride + distance)
         if encode(stream, stream.skip(earlier, -distance)) != sampler.state_dict():
             raise ConfigError(
-                f"skip_first_batches asks for batch {number}, but {number - distance} batches of this epoch "
-                "are done, and a run whose settings changed on the way cannot go back. Leave that call out."
+                f"skip_first_batches asks for batch {number}, but {number - distance} batches of this epoch are done, "
+                "and a run whose settings changed on the way cannot go back.",
+                "Leave that call out.",
             )
         sampler._messenger.warn(f"skip_first_batches goes back to batch {number}, so {-distance} batches come again.")
         sampler._position = earlier

@@ -60,11 +60,8 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
         state = loader.state_dict()
         return {**state["fingerprint"], "order": state["order"], "batches": len(loader)}
 
-    def error_of_other(rank: int, message: str) -> ConfigError:
-        return ConfigError(f"Rank {rank} could not make its sampler: {message}")
-
     # The one collective: ranks compute the stream alone, so they must start from the same things.
-    _check_ranks_agree(gather_or_fail(build, engine.data_parallel_group, error_of_other))
+    _check_ranks_agree(gather_or_fail(build, engine.data_parallel_group, ConfigError, "could not make its sampler"))
     _Hooks(engine).connect(loader)
     return loader
 
@@ -140,7 +137,8 @@ def _check_ranks_agree(by_rank: dict[int, dict[str, Any]]) -> None:
         if key := next((key for key in first if first[key] != values[key]), None):
             raise ConfigError(
                 f"The ranks disagree on {key} ({first[key]} on rank {first_rank}, {values[key]} on rank {rank}), so "
-                "they would draw different batches. Give every rank the same config, dataset and index."
+                "they would draw different batches.",
+                "Give every rank the same config, dataset and index.",
             )
 
 

@@ -36,7 +36,7 @@ class CurriculumState(TrainerCallback, ExportableState):
         self.loader = loader = kwargs["train_dataloader"]
         if not isinstance(loader, CurriculumLoader):
             raise ConfigError(
-                "The training loader is not the curriculum's. Put CurriculumTrainerMixin first among the bases."
+                "The training loader is not the curriculum's.", "Put CurriculumTrainerMixin first among the bases."
             )
         # The Trainer writes only into entries that exist.
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {}).get("sampler")
@@ -85,10 +85,12 @@ class CurriculumTrainerMixin:
         size = dataset_size(dataset)
         if (strategy := args.train_sampling_strategy) != "random":
             raise ConfigError(
-                f'train_sampling_strategy is {strategy!r}, but the curriculum decides the order. Use "random".'
+                f"train_sampling_strategy is {strategy!r}, but the curriculum decides the order.", 'Use "random".'
             )
         if self.get_sp_size() > 1:
-            raise ConfigError("Sequence parallelism (sp_size above 1) is not supported with a curriculum. Set it to 1.")
+            raise ConfigError(
+                "Sequence parallelism (sp_size above 1) is not supported with a curriculum.", "Set it to 1."
+            )
         if _is_hugging_face_dataset(dataset):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:

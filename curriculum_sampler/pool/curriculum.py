@@ -46,13 +46,14 @@ class Curriculum:
             if metric.filters
         ]
         if num_samples is None and not self.filters:
-            raise ConfigError(f"{settings.source} has no index to take the dataset's size from. Pass --num-samples.")
+            raise ConfigError(f"{settings.source} has no index to take the dataset's size from.", "Pass --num-samples.")
         self.num_samples = len(self.filters[0].index) if num_samples is None else num_samples
         for each in self.filters:
             if len(each.index) != self.num_samples:
                 raise IndexFileError(
                     f"Metric {each.name!r}: {each.index.source} covers {len(each.index)} samples, but the dataset has "
-                    f"{self.num_samples}. Score the dataset that you train on."
+                    f"{self.num_samples}.",
+                    "Score the dataset that you train on.",
                 )
         self._filter_places = [list(self.metrics).index(each.name) for each in self.filters]
         self._schedules = {
@@ -67,13 +68,13 @@ class Curriculum:
 
     def _check_metric_names(self, argument: str, by_metric: object) -> None:
         if not isinstance(by_metric, Mapping):
-            raise ConfigError(f"{argument} is {show(by_metric)}. Give a dict with an entry per metric name.")
+            raise ConfigError(f"{argument} is {show(by_metric)}.", "Give a dict with an entry per metric name.")
         for name in by_metric:
             # With the curriculum off they are ignored, so that one script also runs the baseline.
             if name not in self.metrics and not self.is_plain:
                 raise ConfigError(
-                    f"{argument} names {show(name)}, which is no metric of {self.settings.source}. "
-                    f"{suggest(name, self.metrics)}"
+                    f"{argument} names {show(name)}, which is no metric of {self.settings.source}.",
+                    suggest(name, self.metrics),
                 )
 
     def set_custom_schedules(self, functions: ScheduleFunctions) -> None:
@@ -82,9 +83,13 @@ class Curriculum:
             return
         for name, function in functions.items():
             if not callable(function):
-                raise ConfigError(f"The custom schedule of {name!r} is {show(function)}. Give a function of the step.")
+                raise ConfigError(
+                    f"The custom schedule of {name!r} is {show(function)}.", "Give a function of the step."
+                )
             if (kind := self.metrics[name].schedule_type) != "custom":
-                raise ConfigError(f'Metric {name!r} has schedule_type "{kind}". Set it to "custom" to use a function.')
+                raise ConfigError(
+                    f'Metric {name!r} has schedule_type "{kind}".', 'Set it to "custom" to use a function.'
+                )
         for schedules in self._schedules.values():
             schedules.update({name: Custom(name, function) for name, function in functions.items()})
 
@@ -135,7 +140,8 @@ class Curriculum:
         reasons = "; ".join(each.describe(named[each.name]) for each in self.filters)
         overlap = ", and no sample passes all of them" if len(self.filters) > 1 else ""
         return ConfigError(
-            f"The pool is empty at step {step}: {reasons}{overlap}. Raise min_difficulty, or the schedule at that step."
+            f"The pool is empty at step {step}: {reasons}{overlap}.",
+            "Raise min_difficulty, or the schedule at that step.",
         )
 
     @cached_property

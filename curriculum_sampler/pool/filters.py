@@ -57,7 +57,7 @@ def open_filter(name: str, config: MetricConfig, scores: Any, source: str) -> Fi
     def path_under(key: str) -> str:
         path: str | None = getattr(config, key)
         if path is None:
-            raise ConfigError(f"{source}: metric {name!r} has no {key}. Add it, or pass scores={{{name!r}: ...}}.")
+            raise ConfigError(f"{source}: metric {name!r} has no {key}.", f"Add it, or pass scores={{{name!r}: ...}}.")
         return path
 
     sample_path = path_under("index_to_sample_path")

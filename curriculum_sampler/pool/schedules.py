@@ -80,16 +80,16 @@ class Custom:
     def __call__(self, step: int) -> Number:
         if self.function is None:
             raise ConfigError(
-                f"Metric {self.metric!r} has a custom schedule that was never set. Call "
-                f"set_custom_curriculum_learning_schedule({{{self.metric!r}: function}}) before the first batch."
+                f"Metric {self.metric!r} has a custom schedule that was never set.",
+                f"Call set_custom_curriculum_learning_schedule({{{self.metric!r}: function}}) before the first batch.",
             )
         value = self.function(step)
         try:
             return plain_number(value.item() if hasattr(value, "item") else value)
         except (ValueError, RuntimeError):
             raise ConfigError(
-                f"The custom schedule of metric {self.metric!r} returned {show(value)} at step {step}. Return one "
-                "finite number."
+                f"The custom schedule of metric {self.metric!r} returned {show(value)} at step {step}.",
+                "Return one finite number.",
             ) from None
 
     def change_steps(self, last_step: int) -> Iterator[int]:

@@ -47,4 +47,4 @@ def _derive_global_batch(settings: Settings, world_size: int) -> int:
     try:
         return resolve_batch(settings, None, None, *resolve_placement(0, world_size)).total
     except ConfigError as error:
-        raise ConfigError(f"{str(error).partition('. ')[0]}. Pass --global-batch-size.") from None
+        raise ConfigError(error.cause, "Pass --global-batch-size.") from None

@@ -36,7 +36,9 @@ def inspect(
     """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
     if (prefix := _index_prefix(path)) is not None:
         if config is not None:
-            raise ConfigError(f"{path} is an index, and --config applies to checkpoints. Leave it out, or use `plan`.")
+            raise ConfigError(
+                f"{path} is an index, and --config applies to checkpoints.", "Leave it out, or use `plan`."
+            )
         return describe_index(open_with_siblings(prefix, whole=True))
     file, state = read_state(path)
     report = {"kind": "checkpoint", "path": str(file), **(_describe_ours if is_ours(state) else _describe_stock)(state)}
@@ -80,7 +82,9 @@ def _index_prefix(path: PathLike) -> str | None:
         found = [file for depth in ("", "*/") for file in sorted(Path(path).glob(f"{depth}*{_ORDER_SUFFIX}.idx"))]
         found = [file for file in found if file.parent == Path(path) or not file.parent.name.startswith(".")]
         if len(found) > 1:
-            raise ConfigError(f"{path} holds several indexes. Give one of: {', '.join(str(f.parent) for f in found)}.")
+            raise ConfigError(
+                f"{path} holds several indexes.", f"Give one of: {', '.join(str(f.parent) for f in found)}."
+            )
         return prefix_of(found[0]) if found else None
     prefix = prefix_of(path)
     for sibling in ("_index_to_metric", "_sample_to_metric"):

@@ -42,13 +42,13 @@ def batches(
     position = stream.start() if state is None else restore(stream, state)
     if first <= position.step.number:
         raise ConfigError(
-            f"The checkpoint has begun step {position.step.number}, so it cannot show step {first}. Ask for later "
-            "steps, or use an earlier checkpoint or none."
+            f"The checkpoint has begun step {position.step.number}, so it cannot show step {first}.",
+            "Ask for later steps, or use an earlier checkpoint or none.",
         )
     position = stream.skip(position, -position.progress.in_step % total)
     if last > (end := position.step.number + stream.steps_left(position)):
         raise ConfigError(
-            f"The run ends at step {end}, before step {last}. Ask for earlier steps, or raise num_epochs."
+            f"The run ends at step {end}, before step {last}.", "Ask for earlier steps, or raise num_epochs."
         )
     position = stream.skip(position, (first - 1 - position.step.number) * total)
     for _ in range(first, last + 1):
@@ -67,7 +67,7 @@ def batches(
 
 def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, world_size: int | None) -> BatchShape:
     if world_size is None:
-        raise ConfigError(f"The rank is {rank}, but the number of ranks is not given. Pass --world-size too.")
+        raise ConfigError(f"The rank is {rank}, but the number of ranks is not given.", "Pass --world-size too.")
     rank, world_size = resolve_placement(rank, world_size)
     configured, accumulation = settings.whole.train_micro_batch_size_per_gpu, settings.whole.gradient_accumulation_steps
     if micro is None and isinstance(configured, int):
@@ -77,7 +77,7 @@ def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, wo
     micro = whole_number("--micro-batch-size", micro, 1, MAX_GLOBAL_BATCH)
     if total % (micro * world_size):
         raise ConfigError(
-            f"A global batch of {total} cannot be split among {world_size} ranks in micro-batches of {micro}. Pass "
-            "the run's --micro-batch-size and --world-size."
+            f"A global batch of {total} cannot be split among {world_size} ranks in micro-batches of {micro}.",
+            "Pass the run's --micro-batch-size and --world-size.",
         )
     return BatchShape(micro, total // (micro * world_size), rank, world_size)

@@ -81,7 +81,7 @@ def plan(
 def _stretches(curriculum: Curriculum, steps: int) -> list[_Stretch]:
     curriculum.difficulties(1)  # fails at once if a custom schedule is not set
     if steps > _MAX_CUSTOM_STEPS and any(metric.schedule_type == "custom" for metric in curriculum.metrics.values()):
-        raise ConfigError(f"A custom schedule is planned for at most {_MAX_CUSTOM_STEPS:,} steps. Give fewer steps.")
+        raise ConfigError(f"A custom schedule is planned for at most {_MAX_CUSTOM_STEPS:,} steps.", "Give fewer steps.")
     changes = [
         (next(same), values) for values, same in groupby(curriculum.change_steps(steps), curriculum.difficulties)
     ]

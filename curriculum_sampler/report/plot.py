@@ -17,7 +17,7 @@ _BLUE, _ORANGE = "#2b6cb0", "#c05621"
 
 def check_plot_path(path: PathLike) -> None:
     if Path(path).suffix.lower() not in (".png", ".svg"):
-        raise ConfigError(f"The plot's name is {path}. End it in .png or .svg.")
+        raise ConfigError(f"The plot's name is {path}.", "End it in .png or .svg.")
 
 
 def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
@@ -29,7 +29,7 @@ def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -
             with atomic_file(Path(path)) as file:
                 figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
         except OSError as error:
-            raise ConfigError(f"Cannot write the plot {path}: {error.strerror}. Choose another path.") from None
+            raise ConfigError(f"Cannot write the plot {path}: {error.strerror}.", "Choose another path.") from None
 
 
 def _figure(curriculum: Curriculum, plan: Mapping[str, Any]) -> Any:

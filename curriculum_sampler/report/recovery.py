@@ -29,12 +29,14 @@ def recover(
     """Replay the run from its seed, check it against the checkpoint, and return our state; with `output`, as JSON."""
     file, state = read_state(checkpoint)
     if is_ours(state):
-        raise CheckpointError(f"{file} is already in our format and resumes exactly. Load it as it is.")
+        raise CheckpointError(f"{file} is already in our format and resumes exactly.", "Load it as it is.")
     if output is not None and Path(output).exists():
         if Path(output).samefile(file):
-            raise CheckpointError(f"{output} is the checkpoint itself, which is never changed. Choose another output.")
+            raise CheckpointError(
+                f"{output} is the checkpoint itself, which is never changed.", "Choose another output."
+            )
         if not overwrite:
-            raise CheckpointError(f"{output} already exists. Choose another output, or pass --overwrite.")
+            raise CheckpointError(f"{output} already exists.", "Choose another output, or pass --overwrite.")
     stream = open_stream(load_settings(config), num_samples, global_batch_size, world_size, scores, schedules)
     recovered = encode(stream, restore(stream, state, recover=True))
     if output is not None:

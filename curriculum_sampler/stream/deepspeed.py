@@ -83,14 +83,16 @@ def shuffled_start(origin: Origin) -> ShuffledState:
 def read_cluster_file(folder: Path | None, name: str) -> tuple[Array, str]:
     """A copy of one of DeepSpeed's cluster files, which a stock run may rewrite at any time, and its digest."""
     if folder is None:
-        raise CheckpointError(f"This run needs DeepSpeed's cluster file {name}. Set data_cluster_path to its folder.")
+        raise CheckpointError(
+            f"This run needs DeepSpeed's cluster file {name}.", "Set data_cluster_path to its folder."
+        )
     try:
         ids = np.array(open_rows(folder / name).data)
     except IndexFileError as error:
-        cause = str(error).partition(". ")[0]
         raise CheckpointError(
-            f"This run needs DeepSpeed's cluster file {folder / name}. {cause}. Put it back as it was, or run "
-            "`curriculum-sampler recover` on DeepSpeed's checkpoint, which needs no cluster files."
+            f"This run needs DeepSpeed's cluster file {folder / name}. {error.cause}",
+            "Put it back as it was, or run `curriculum-sampler recover` on DeepSpeed's checkpoint, which needs no "
+            "cluster files.",
         ) from None
     return ids, digest(ids.astype("<i8"))
 
@@ -194,8 +196,8 @@ class DeepSpeedOrder:
             ids, found = read_cluster_file(folder, name)
             if found != expected:
                 raise CheckpointError(
-                    f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it. "
-                    "Put it back as it was, or load with strict=False to start new passes."
+                    f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it.",
+                    "Put it back as it was, or load with strict=False to start new passes.",
                 )
             orders.append(ids)
         draws, pending = np.array(origin.draws, np.int64), np.array(origin.pending, np.int64)

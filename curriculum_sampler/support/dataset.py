@@ -10,7 +10,9 @@ def dataset_size(dataset: Any) -> int:
     torch_data = sys.modules.get("torch.utils.data")
     is_stream = torch_data is not None and isinstance(dataset, torch_data.IterableDataset)
     if is_stream or isinstance(dataset, str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise ConfigError(f"The dataset is a {type(dataset).__name__}. Give a map-style one, with len() and indexing.")
+        raise ConfigError(
+            f"The dataset is a {type(dataset).__name__}.", "Give a map-style one, with len() and indexing."
+        )
     return len(dataset)
 
 

@@ -24,7 +24,7 @@ def _variable(name: str) -> int | None:
     try:
         return int(text) if text else None
     except ValueError:
-        raise ConfigError(f"The environment variable {name} is {text!r}. Set it to a number, or unset it.") from None
+        raise ConfigError(f"The environment variable {name} is {text!r}.", "Set it to a number, or unset it.") from None
 
 
 def launched_placement() -> tuple[int, int] | None:
@@ -39,7 +39,7 @@ def launched_placement() -> tuple[int, int] | None:
             rank = 0 if size == 1 else _variable("LOCAL_RANK")
         if rank is None:
             raise ConfigError(
-                f"{size_name} is {size}, but {rank_name} is not set. Set it, or pass rank and world_size."
+                f"{size_name} is {size}, but {rank_name} is not set.", "Set it, or pass rank and world_size."
             )
         return rank, size
     return None
@@ -52,7 +52,9 @@ def resolve_placement(rank: int | None, world_size: int | None) -> tuple[int, in
     if rank is None or world_size is None:
         launched_rank, launched_size = launched_placement() or (0, 1)
         if world_size is not None and launched_size not in (1, world_size):
-            raise ConfigError(f"world_size is {world_size}, but the job has {launched_size} processes. Pass rank too.")
+            raise ConfigError(
+                f"world_size is {world_size}, but the job has {launched_size} processes.", "Pass rank too."
+            )
         rank = launched_rank if rank is None else rank
         world_size = launched_size if world_size is None else world_size
     world_size = whole_number("world_size", world_size, 1, MAX_WORLD_SIZE)

@@ -1,0 +1,47 @@
+import ast
+import pickle
+
+import pytest
+
+import curriculum_sampler
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
+
+from support import ROOT, config, make, metric
+
+
+def test_every_error_is_raised_with_a_remedy():
+    kinds = {name for name in curriculum_sampler.__all__ if name.endswith("Error")}
+    calls = [
+        (path.name, node.lineno, len(node.args))
+        for path in (ROOT / "curriculum_sampler").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in kinds
+    ]
+    assert len(calls) > 100
+    assert [call for call in calls if call[2] != 2] == []
+
+
+def test_cause_and_remedy_survive_a_trip_between_processes():
+    with pytest.raises(CheckpointError) as caught:
+        make(seed=5).load_state_dict(make().state_dict())
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.cause.endswith("5 here.")
+    assert error.remedy.startswith("To go on regardless")
+    assert str(error) == f"{error.cause} {error.remedy}" == str(caught.value)
+
+
+def test_a_config_fault_has_both():
+    with pytest.raises(ConfigError) as caught:
+        CurriculumSampler(config({"a": metric(low=101)}), 60, 4)
+    assert caught.value.cause.endswith("min_difficulty 101 is above max_difficulty 100.")
+    assert caught.value.remedy == "Lower it."
+
+
+def test_a_message_alone_is_still_an_error():
+    assert (str(ConfigError("mine")), ConfigError("mine").args, str(ConfigError())) == ("mine", ("mine",), "")
+
+
+def test_a_path_with_a_full_stop_is_not_cut_short(tmp_path):
+    (tmp_path / "v1. final.json").write_text('{"seed": 1}')
+    with pytest.raises(ConfigError, match=r"v1\. final\.json has no batch size\. Pass --global-batch-size"):
+        curriculum_sampler.plan(tmp_path / "v1. final.json", num_samples=8)
