@@ -32,6 +32,15 @@ class AnalysisError(CurriculumError):
     """A dataset cannot be read or scored."""
 
 
+OVERRIDE = "To go on regardless, load with strict=False, which keeps the step and the generator and starts new passes."
+
+
+def mismatch_error(differences: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}.", OVERRIDE
+    )
+
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 

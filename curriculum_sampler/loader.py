@@ -54,7 +54,7 @@ class CurriculumLoader:
         for key, harmless in _DECIDED_BY_SAMPLER.items():
             if (value := options.pop(key, None)) not in (None, harmless):
                 raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches.", "Leave it out here.")
-        sampling = sampler._stream.curriculum.settings.sampling
+        sampling = sampler.cursor.curriculum.settings.sampling
         self.dataset = dataset
         self.sampler = sampler
         self.post_process = post_process
@@ -78,7 +78,7 @@ class CurriculumLoader:
         self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
     ) -> None:
         if isinstance(state_dict, Mapping) and "_iterator_finished" in state_dict:
-            self.sampler._messenger.warn_no_saved_position("of a StatefulDataLoader")
+            self.sampler.messenger.warn_no_saved_position("of a StatefulDataLoader")
         else:
             self.sampler.load_state_dict(state_dict, strict, recover=recover)
 
@@ -122,7 +122,6 @@ class _LoaderIterator:
         self._batches: Iterator[Any] | None = None
         self._ahead: deque[Position | Exception] = deque()
         self._expected: Position | None = None
-        self._schedule_changes = 0
 
     def __iter__(self) -> "_LoaderIterator":
         return self
@@ -130,15 +129,16 @@ class _LoaderIterator:
     def __next__(self) -> Any:
         loader, sampler = self._loader, self._loader.sampler
         self._span.stop_if_done()
-        before = sampler._position
+        before = sampler.cursor.position
         try:
             batch, after = self._fetch(before)
-            sampler._position = after
+            sampler.cursor.commit(after)
             if loader.post_process is not None:
                 batch = loader.post_process(batch, sampler.state_dict())
         except BaseException:
             # The batch was not delivered. Another try starts from it again, with new workers.
-            broken, sampler._position, self._batches, loader._prefetcher = self._batches, before, None, None
+            sampler.cursor.seek(before)
+            broken, self._batches, loader._prefetcher = self._batches, None, None
             # The traceback keeps the workers alive, and the garbage collector would wait seconds for each.
             with suppress(AttributeError, RuntimeError):
                 cast(Any, broken)._shutdown_workers()
@@ -151,15 +151,10 @@ class _LoaderIterator:
     def _fetch(self, position: Position) -> tuple[Any, Position]:
         loader, sampler = self._loader, self._loader.sampler
         prefetcher = loader._prefetcher = loader._prefetcher or _Prefetcher(loader)
-        still_valid = (
-            position is self._expected
-            and prefetcher.serving is self._ahead
-            and self._schedule_changes == sampler._schedule_changes
-        )
-        if self._batches is None or not still_valid:
-            self._batches, self._schedule_changes = None, sampler._schedule_changes
+        if self._batches is None or position is not self._expected or prefetcher.serving is not self._ahead:
+            self._batches = None
             prefetcher.serving = self._ahead = deque()
-            prefetcher.requests.source = _walk(self._span, position, self._ahead, loader._seed_batches)
+            prefetcher.requests.source = _walk(loader, self._span, position, self._ahead)
             if prefetcher.own_generator is not None:
                 prefetcher.own_generator.manual_seed(_batch_seed(sampler, position))
             self._batches = iter(prefetcher.loader)
@@ -172,12 +167,14 @@ class _LoaderIterator:
         return batch, cast(Position, self._ahead.popleft())
 
 
-def _walk(span: SamplerIterator, position: Position, ahead: deque[Position | Exception], seeded: bool) -> Iterator[Any]:
+def _walk(
+    loader: CurriculumLoader, span: SamplerIterator, position: Position, ahead: deque[Position | Exception]
+) -> Iterator[Any]:
     """Requests for the workers. Walks ahead of the sampler, and notes where each batch will leave it."""
-    sampler = span._sampler
+    sampler, seeded = loader.sampler, loader._seed_batches
     while span.reaches(position):
         try:
-            ids, after = sampler._stream.next_micro_batch(position)
+            ids, after = sampler.cursor.peek(position)
         except Exception as error:  # it belongs to a later batch, so it waits its turn
             ahead.append(error)
             return
@@ -188,6 +185,5 @@ def _walk(span: SamplerIterator, position: Position, ahead: deque[Position | Exc
 
 def _batch_seed(sampler: CurriculumSampler, position: Position) -> int:
     """From the batch's place in the stream, so it is the same on any number of ranks."""
-    stream = sampler._stream
-    place = position.progress.consumed + stream.shape.rank * stream.shape.micro
-    return seed_for(stream.curriculum.settings.seed, place)
+    shape = sampler.cursor.shape
+    return seed_for(sampler.cursor.curriculum.settings.seed, position.batcher.consumed + shape.rank * shape.micro)

@@ -1,20 +1,22 @@
-"""The sampler: a position on the stream, this rank's view of it, and saving and loading."""
+"""The sampler: this rank's view of the stream, epoch by epoch, and saving and loading."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from curriculum_sampler.checkpoint import pickles  # noqa: F401
 from curriculum_sampler.checkpoint.envelope import encode
+from curriculum_sampler.checkpoint.pickles import curriculum_arguments, upgrade
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import BatchShape, resolve_batch
 from curriculum_sampler.config.schema import Number
-from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
-from curriculum_sampler.stream.cursor import Position, Stream
+from curriculum_sampler.stream.batcher import FixedBatcher
+from curriculum_sampler.stream.cursor import Cursor, Position
+from curriculum_sampler.support.callers import called_from
 from curriculum_sampler.support.messages import Messenger
-from curriculum_sampler.support.ranks import called_from, process_group_placement, resolve_placement
+from curriculum_sampler.support.ranks import Placement
 
 
 class CurriculumSampler:
@@ -30,8 +32,9 @@ class CurriculumSampler:
         strict, recover: The defaults of `load_state_dict`, for when a framework calls it.
     """
 
-    # Whether one iteration goes on through all epochs. Integrations set it.
-    _whole_run = False
+    # For adapters: whether one iteration goes on through all epochs, and who speaks where the job has no global rank.
+    whole_run = False
+    global_rank: int | None = None
 
     def __init__(
         self,
@@ -50,65 +53,91 @@ class CurriculumSampler:
         recover: bool = False,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last)
-        self._batch_arguments = micro_batch_size, gradient_accumulation_steps
-        self._follows_process_group = rank is None and world_size is None
-        self._strict, self._recover = strict, recover
-        shape = resolve_batch(settings, *self._batch_arguments, *resolve_placement(rank, world_size))
-        self._messenger = self._make_messenger(shape.rank)
+        self._arguments: dict[str, Any] = {
+            "micro_batch_size": micro_batch_size,
+            "gradient_accumulation_steps": gradient_accumulation_steps,
+            "rank": rank,
+            "world_size": world_size,
+            "strict": strict,
+            "recover": recover,
+        }
+        self._loads = 0  # counted, so that iterators notice them
+        self._build(settings, whole_number("num_samples", num_samples, 1, MAX_SAMPLES), scores)
         for warning in settings.warnings():
-            self._messenger.warn(warning)
-        if settings.whole.train_batch_size not in (None, "auto", shape.total):
-            self._messenger.warn(
+            self.messenger.warn(warning)
+        if settings.whole.train_batch_size not in (None, "auto", self.global_batch_size):
+            self.messenger.warn(
                 f"{settings.source} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
-                f"as arguments make a global batch of {shape.total}. The arguments count."
+                f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
             )
-        size = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
-        curriculum = Curriculum(settings, size, scores, self._messenger)
-        self._stream = Stream(curriculum, shape)
-        self._position = self._stream.start()
-        # Counts loads and schedule changes, so that iterators notice them.
-        self._loads = self._schedule_changes = 0
-        first = self._position.step.difficulties
-        if not curriculum.filters_by_custom_schedule:
-            clusters = curriculum.grouping.refine(NO_CLUSTERS, curriculum.cuts(first))
-            if clusters.pool_size == 0:
-                raise curriculum.empty_pool_error(1, first)
+        if not self.cursor.curriculum.filters_by_custom_schedule:  # so that an empty pool fails now
+            self.cursor.curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
 
-    def _make_messenger(self, rank: int) -> Messenger:
-        return Messenger(rank)
+    def _build(self, settings: Settings, num_samples: int, scores: Any, job: tuple[int, int] | None = None) -> None:
+        self._placement = Placement(self._arguments["rank"], self._arguments["world_size"], job)
+        shape = self._resolve_shape(settings, self._placement.current())
+        messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
+        self.cursor = Cursor(Curriculum(settings, num_samples, scores, messenger), shape)
+
+    def _resolve_shape(self, settings: Settings, placement: tuple[int, int]) -> BatchShape:
+        sizes = self._arguments["micro_batch_size"], self._arguments["gradient_accumulation_steps"]
+        return resolve_batch(settings, *sizes, *placement)
+
+    @property
+    def _shape(self) -> BatchShape:
+        """As the job stands now. It is the cursor's, unless a process group has started since the last `bind`."""
+        bound, placement = self.cursor.shape, self._placement.current()
+        if placement == (bound.rank, bound.world_size):
+            return bound
+        return self._resolve_shape(self.cursor.curriculum.settings, placement)
+
+    @property
+    def _batcher(self) -> FixedBatcher:
+        batcher, shape = self.cursor.position.batcher, self._shape
+        return batcher if shape is self.cursor.shape else batcher.resized(shape)
+
+    def bind(self) -> Cursor:
+        """The cursor, on the rank and world that the job has by now. Whatever uses the position goes through here."""
+        if (shape := self._shape) is not self.cursor.shape:
+            self.cursor.seek(self.cursor.reshaped(self.cursor.position, shape))
+        return self.cursor
+
+    @property
+    def messenger(self) -> Messenger:
+        return self.cursor.curriculum.messenger
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._position.progress.epoch
+        return self.cursor.position.batcher.epoch
 
     @property
     def num_epochs(self) -> int:
-        return self._stream.num_epochs
+        return self.cursor.num_epochs
 
     @property
     def num_samples(self) -> int:
-        return self._stream.curriculum.num_samples
+        return self.cursor.curriculum.num_samples
 
     @property
     def curriculum_step(self) -> int:
         """The step of the last batch, from 1; 0 before the first."""
-        return self._position.step.number
+        return self.cursor.position.step
 
     @property
     def consumed_samples(self) -> int:
         """Samples handed out so far, by all ranks together."""
-        return self._position.progress.consumed
+        return self.cursor.position.batcher.consumed
 
     @property
     def batches_done_in_epoch(self) -> int:
         """This rank's micro-batches that are done in the current epoch."""
-        return self._position.progress.in_epoch // self._shape.stride
+        return self._batcher.batches_done_in_epoch
 
     @property
     def current_difficulties(self) -> dict[str, Number]:
         """The thresholds of the last batch. Before the first, those of step 1, or a custom schedule's minimum."""
-        return self._stream.curriculum.by_name(self._position.step.difficulties)
+        return dict(self.cursor.position.source.difficulties)
 
     @property
     def micro_batch_size(self) -> int:
@@ -130,15 +159,9 @@ class CurriculumSampler:
     def world_size(self) -> int:
         return self._shape.world_size
 
-    @property
-    def _shape(self) -> BatchShape:
-        self._follow_process_group()
-        return self._stream.shape
-
     def __len__(self) -> int:
         """This rank's micro-batches in one epoch."""
-        accumulation = self._shape.accumulation
-        return accumulation * self._stream.steps_per_epoch * (self.num_epochs if self._whole_run else 1)
+        return self._batcher.batches_per_epoch * (self.num_epochs if self.whole_run else 1)
 
     def __iter__(self) -> "SamplerIterator":
         if self._shape.world_size > 1 and called_from("accelerate.data_loader"):
@@ -154,22 +177,20 @@ class CurriculumSampler:
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
         """Give each `custom` metric its function from a step, counted from 1, to a difficulty."""
-        self._stream.curriculum.set_custom_schedules(schedule_func_dict)
-        self._schedule_changes += 1
+        self.cursor.curriculum.set_custom_schedules(schedule_func_dict)
+        self.cursor.seek(self.cursor.position)  # what was read ahead is out of date
 
     def skip(self, steps: int) -> None:
         """Move on by whole global batches, reading no data."""
-        shape = self._shape
-        steps = whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
-        goal = self.consumed_samples + steps * shape.total
-        self._position = self._stream.skip(self._position, steps * shape.accumulation)
+        cursor, steps = self.bind(), whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
+        goal = self.consumed_samples + steps * self.global_batch_size
+        cursor.seek(cursor.skipped(cursor.position, steps * cursor.position.batcher.batches_per_step))
         if self.consumed_samples < goal:
-            self._messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
+            self.messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as a fresh dict of plain values that is the same on every rank."""
-        self._follow_process_group()
-        return encode(self._stream, self._position)
+        return encode(self.cursor.curriculum, self.bind().position)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
@@ -182,32 +203,32 @@ class CurriculumSampler:
             recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
         """
         if state_dict is None and called_from("torchdata.", within=3):  # saved with a sampler that kept no state
-            self._messenger.warn_no_saved_position("of this StatefulDataLoader")
+            self.messenger.warn_no_saved_position("of this StatefulDataLoader")
             return
         before = self.state_dict()
-        strict, recover = self._strict if strict is None else strict, self._recover if recover is None else recover
-        self._position = restore(self._stream, state_dict, strict, recover)
+        strict = self._arguments["strict"] if strict is None else strict
+        recover = self._arguments["recover"] if recover is None else recover
+        self.cursor.seek(restore(self.cursor, state_dict, strict, recover))
         if self.state_dict() != before:
             self._loads += 1
 
-    def _follow_process_group(self) -> None:
-        """Take the rank from a process group that began after this sampler was made, as under Lightning's launcher."""
-        placement = process_group_placement() if self._follows_process_group else None
-        old = self._stream
-        if placement is None or placement == (old.shape.rank, old.shape.world_size):
-            return
-        stream = Stream(old.curriculum, resolve_batch(old.curriculum.settings, *self._batch_arguments, *placement))
-        position = restore(stream, encode(old, self._position)) if self.curriculum_step else stream.start()
-        self._stream, self._position = stream, position
-
     def __getstate__(self) -> dict[str, Any]:
-        stream = self._stream
-        return {**vars(self), "_stream": (stream.curriculum, stream.shape), "_position": encode(stream, self._position)}
+        return {
+            "arguments": self._arguments | curriculum_arguments(self.cursor.curriculum),
+            "state": self.state_dict(),
+            "job": self._placement.job,
+            "schedules": self.cursor.curriculum.custom_functions,
+            "attributes": {key: vars(self)[key] for key in vars(self).keys() - {"_arguments", "_placement", "cursor"}},
+        }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        vars(self).update(pickled)
-        self._stream = Stream(*pickled["_stream"])
-        self._position = restore(self._stream, pickled["_position"])
+        pickled = pickled if "_stream" not in pickled else upgrade(pickled)
+        vars(self).update(pickled["attributes"])
+        self._arguments = arguments = dict(pickled["arguments"])
+        settings = load_settings(arguments.pop("config"))
+        self._build(settings, arguments.pop("num_samples"), arguments.pop("scores"), pickled["job"])
+        self.cursor.curriculum.set_custom_schedules(pickled["schedules"])
+        self.cursor.seek(restore(self.cursor, pickled["state"]))
 
 
 class SamplerIterator:
@@ -223,35 +244,36 @@ class SamplerIterator:
         return self
 
     def __next__(self) -> list[int]:
-        sampler = self._sampler
+        cursor = self._sampler.cursor
         self.stop_if_done()
-        ids, sampler._position = sampler._stream.next_micro_batch(sampler._position)
+        ids, after = cursor.peek(cursor.position)
+        cursor.commit(after)
         return ids
 
     def stop_if_done(self) -> None:
         sampler = self._sampler
         if not self._stopped and (self._epoch is None or self._loads != sampler._loads):
-            sampler._follow_process_group()
+            cursor = sampler.bind()
             self._epoch, self._loads = sampler.epoch, sampler._loads
-            if sampler._stream.is_over(sampler._position):
-                sampler._messenger.warn_once(
+            if cursor.is_over(cursor.position):
+                sampler.messenger.warn_once(
                     f"The sampler has run all of its {sampler.num_epochs} epochs, so it gives no more batches. Raise "
                     "num_epochs to go on."
                 )
-        self._stopped = self._stopped or not self.reaches(sampler._position)
+        self._stopped = self._stopped or not self.reaches(sampler.cursor.position)
         if self._stopped:
             raise StopIteration
 
     def reaches(self, position: Position) -> bool:
         """Whether the batch that follows `position` belongs to this iteration."""
         sampler = self._sampler
-        return (sampler._whole_run or position.progress.epoch == self._epoch) and not sampler._stream.is_over(position)
+        return (sampler.whole_run or position.batcher.epoch == self._epoch) and not sampler.cursor.is_over(position)
 
     # StatefulDataLoader saves these beside the sampler's state. Restored at an epoch's end, it prefetches from an
     # iterator that it then throws away, which must not take batches from the next epoch.
     def state_dict(self) -> dict[str, bool]:
         begun = self._epoch is not None and self._loads == self._sampler._loads
-        return {"stopped": self._stopped or (begun and not self.reaches(self._sampler._position))}
+        return {"stopped": self._stopped or (begun and not self.reaches(self._sampler.cursor.position))}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._stopped = bool(state_dict.get("stopped", False))

@@ -21,7 +21,7 @@ _KEYS = (
 
 
 @dataclass(frozen=True)
-class StockState:
+class DeepSpeedState:
     step: int
     consumed: int  # lags what was delivered by a micro-batch
     difficulties: dict[str, Number]
@@ -32,7 +32,7 @@ class StockState:
     writer: str
 
 
-def parse_stock(state: Mapping[str, Any]) -> StockState:
+def parse_deepspeed_state(state: Mapping[str, Any]) -> DeepSpeedState:
     if missing := [key for key in _KEYS if key not in state]:
         raise CheckpointError(
             "This is not a sampler state, or it is damaged: it lacks our format_version and DeepSpeed's "
@@ -78,6 +78,6 @@ def parse_stock(state: Mapping[str, Any]) -> StockState:
         raise damaged("curriculum_step")
     # Early releases stored whole paths.
     files = [path.rpartition("/")[2] for path in paths]
-    return StockState(
+    return DeepSpeedState(
         step, consumed, difficulties, files, positions, counts("batch", state["batch"]), rng_state, writer
     )

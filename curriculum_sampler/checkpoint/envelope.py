@@ -1,14 +1,18 @@
-"""Format 1: a position as a dict of plain values with a fixed set of keys."""
+"""The envelope around the parts' states: version, fingerprint and checksum.
 
+Format 1 is flat: the keys of the cursor, the batcher and both orders stand side by side.
+"""
+
+import json
 import struct
 from collections.abc import Mapping
 from typing import Any
 
 import xxhash
 
-from curriculum_sampler.errors import CheckpointError, show
-from curriculum_sampler.stream.cursor import Position, Stream
-from curriculum_sampler.stream.keyed import KeyedState
+from curriculum_sampler.errors import CheckpointError, mismatch_error, show
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.cursor import Position
 
 FORMAT_VERSION = 1
 
@@ -27,30 +31,42 @@ _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexe
 USE_ANOTHER = "Use another checkpoint."
 
 
-def encode(stream: Stream, position: Position) -> dict[str, Any]:
-    step, progress = position
-    order = step.order
-    state = {
-        "format_version": FORMAT_VERSION,
-        "fingerprint": dict(stream.curriculum.fingerprint),
-        "np_rng_state": {**order.rng_state, "state": dict(order.rng_state["state"])},
-        "consumed_samples": progress.consumed,
-        "curriculum_step": step.number,
-        "current_difficulties": stream.curriculum.by_name(step.difficulties),
-        "epoch": progress.epoch,
-        "epoch_samples": progress.in_epoch,
-        "step_samples": progress.in_step,
-        "global_batch_size": stream.shape.total,
-        "order": "keyed" if isinstance(order, KeyedState) else "deepspeed",
-        "cluster_cuts": step.clusters.flat_history.tolist(),
-        "cluster_sizes": step.clusters.sizes.tolist(),
-        "cluster_keys": order.keys.tolist() if isinstance(order, KeyedState) else [],
-        "cluster_draws": order.draws.tolist(),
-        "journal": "" if isinstance(order, KeyedState) else order.journal.text,
-        "undershoot": step.undershoot,
-    }
+def encode(curriculum: Curriculum, position: Position) -> dict[str, Any]:
+    state = {"format_version": FORMAT_VERSION, "fingerprint": dict(curriculum.fingerprint)}
+    state |= {"cluster_keys": [], "journal": "", "undershoot": False}  # each is left out by one of the orders
+    for part in position.encode().values():
+        state |= part
     state["checksum"] = _checksum(state)
     return state
+
+
+def decode(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The fingerprint and each part's state, from a state that is intact. In format 1 the parts share one dict."""
+    check_intact(state)
+    flat = {**state, "np_rng_state": check_rng_state(state["np_rng_state"], "np_rng_state")}
+    return {"fingerprint": state["fingerprint"], "cursor": flat, "batcher": flat, "source": flat}
+
+
+def check_fingerprint(saved: Mapping[str, Any], here: Mapping[str, Any]) -> None:
+    found = [
+        f"{label} is {saved[key]} in the checkpoint and {here[key]} here"
+        for key, label in (("seed", "the seed"), ("num_samples", "the dataset's size (num_samples)"))
+        if saved[key] != here[key]
+    ]
+    old, new = json.loads(saved["schedules"]), json.loads(here["schedules"])
+    if old.keys() != new.keys():
+        raise mismatch_error([*found, f"the scheduled metrics are {list(old)} in the checkpoint and {list(new)} here"])
+    for name in old:
+        found += [
+            f"the schedule of {name!r} has {key} {show(old[name].get(key))} in the checkpoint and "
+            f"{show(new[name].get(key))} here"
+            for key in {**old[name], **new[name]}
+            if old[name].get(key) != new[name].get(key)
+        ]
+    old, new = json.loads(saved["indexes"]), json.loads(here["indexes"])
+    found += [f"the index (scores) of {name!r} has other content" for name in old if old[name] != new.get(name)]
+    if found:
+        raise mismatch_error(found)
 
 
 def _checksum(state: Mapping[str, Any]) -> str:

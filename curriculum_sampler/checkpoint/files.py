@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.checkpoint.deepspeed_state import parse_stock
+from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import check_intact, is_ours
 from curriculum_sampler.errors import CheckpointError, require, show
 from curriculum_sampler.support.files import PathLike, atomic_file
@@ -57,7 +57,7 @@ def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
     if state is None:
         raise CheckpointError(f"{file} holds no sampler state.", "It was saved without this loader or a curriculum.")
     try:
-        (check_intact if is_ours(state) else parse_stock)(state)
+        (check_intact if is_ours(state) else parse_deepspeed_state)(state)
     except CheckpointError as error:
         raise CheckpointError(f"{file}: {error.cause}", error.remedy) from None
     return file, state

@@ -1,20 +1,67 @@
-"""Pickles of release 5077cd1 name inner modules, which have moved."""
+"""A pickled sampler: its constructor's arguments and its state, as plain values.
+
+Release 5077cd1 pickled its inner objects instead. Inert classes stand in for those that are gone, and `upgrade` reads
+the arguments off them. Those pickles also name `config`'s classes and `index.reader`'s `Index` and `open_index`.
+"""
 
 import sys
-from importlib import import_module
+from types import ModuleType
+from typing import Any
 
-_MOVED = {
-    "cache": "support.cache",
-    "messages": "support.messages",
-    "schedule": "pool.schedules",
-    **{name: f"pool.{name}" for name in ("curriculum", "filters", "clusters")},
-    **{f"orders.{name}": f"stream.{name}" for name in ("keyed", "deepspeed")},
-    "orders": "stream",
+from curriculum_sampler.pool.curriculum import Curriculum
+
+_RETIRED_CLASSES = {
+    "cache": "Cache",
+    "clusters": "Clusters OneMetric",
+    "curriculum": "Curriculum",
+    "filters": "Filter",
+    "intersection": "Intersection _Staged",
+    "messages": "Messenger",
+    "orders": "",
+    "orders.deepspeed": "Journal Origin ShuffledState",
+    "orders.keyed": "KeyedOrder KeyedState _Block _Lottery",
+    "schedule": "Custom Ramp Stages",
+    "stream": "Position Progress Step",
 }
 
-for old, new in _MOVED.items():
-    sys.modules[f"curriculum_sampler.{old}"] = import_module(f"curriculum_sampler.{new}")
-for name in ("Position", "Progress", "Step"):
-    setattr(
-        sys.modules["curriculum_sampler.stream"], name, getattr(import_module("curriculum_sampler.stream.cursor"), name)
-    )
+
+class _Retired:
+    def __new__(cls, *fields: object) -> "_Retired":
+        return super().__new__(cls)
+
+
+for _name, _classes in _RETIRED_CLASSES.items():
+    _module = sys.modules.setdefault(f"curriculum_sampler.{_name}", ModuleType(f"curriculum_sampler.{_name}"))
+    vars(_module).update(dict.fromkeys(_classes.split(), _Retired))
+
+
+def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
+    """The arguments that make this curriculum again, from any working directory."""
+    config, scores = curriculum.settings.whole.model_dump(exclude_unset=True), {}
+    learning = config.get("data_efficiency", {}).get("data_sampling", {}).get("curriculum_learning", {})
+    learning["data_cluster_path"] = curriculum.cache.folder and str(curriculum.cache.folder)
+    for each in curriculum.filters:
+        if each.index.paths is None:
+            scores[each.name] = each.index.scores()
+        else:
+            metric = learning["curriculum_metrics"][each.name]
+            metric["index_to_sample_path"], metric["index_to_metric_path"] = each.index.paths
+    return {"config": config, "num_samples": curriculum.num_samples, "scores": scores}
+
+
+def upgrade(old: dict[str, Any]) -> dict[str, Any]:
+    """A pickle of 5077cd1 in today's form."""
+    (curriculum, shape), (micro, accumulation) = old.pop("_stream"), old.pop("_batch_arguments")
+    placed = shape.rank, shape.world_size
+    rank, world_size = (None, None) if old.pop("_follows_process_group") else placed
+    arguments = {"micro_batch_size": micro, "gradient_accumulation_steps": accumulation, "rank": rank}
+    arguments |= {"world_size": world_size, "strict": old.pop("_strict"), "recover": old.pop("_recover")}
+    schedules = vars(curriculum)["_schedules"][False]
+    old["whole_run"] = old.pop("_whole_run", False)
+    return {
+        "arguments": arguments | curriculum_arguments(curriculum),
+        "job": placed,
+        "schedules": {name: each.function for name, each in schedules.items() if vars(each).get("function")},
+        "state": old.pop("_position"),
+        "attributes": {key: old[key] for key in old.keys() - {"_messenger", "_schedule_changes", "_previewed"}},
+    }

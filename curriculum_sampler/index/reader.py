@@ -26,11 +26,6 @@ class Index:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.paths is not None:  # map the files again, rather than copy them
-            return open_index, self.paths
-        return Index, (self.source, self.ids, self.values, self.offsets)
-
     def _known_values(self) -> Array:
         if self.values is None:
             raise IndexFileError(f"{self.source} was opened without its scores.", "Give index_to_metric_path.")
@@ -53,6 +48,13 @@ class Index:
         row = bisect.bisect_right(range(len(self.offsets)), place * self.offset_scale, key=self.offsets.item) - 1
         score: Number = self._known_values().item(row)
         return score
+
+    def scores(self) -> Array:
+        """Each sample's score."""
+        counts = np.diff(self.offsets // self.offset_scale, append=len(self))
+        scores = np.empty(len(self), self._known_values().dtype)
+        scores[self.ids] = np.repeat(self._known_values(), counts)
+        return scores
 
     def fingerprint(self, with_values: bool) -> str:
         parts = [self.ids[spot_check(len(self))].astype("<i8")]

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
-from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.files import read_json_state, write_json_state
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.loader import CurriculumLoader
-from curriculum_sampler.support.ranks import called_from
+from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.support.callers import called_from
 
 _prepared: "weakref.WeakKeyDictionary[Any, list[AcceleratedLoader]]" = weakref.WeakKeyDictionary()
 
@@ -61,7 +61,7 @@ def _check_fit(accelerator: Any, loader: CurriculumLoader) -> None:
         # Accelerate looks for this size only in DataLoaders.
         plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = sampler.micro_batch_size
     if sampler.current_difficulties and sampler.gradient_accumulation_steps != accelerator.gradient_accumulation_steps:
-        sampler._messenger.warn(
+        sampler.messenger.warn(
             f"gradient_accumulation_steps is {sampler.gradient_accumulation_steps} in the sampler and "
             f"{accelerator.gradient_accumulation_steps} in Accelerate, so curriculum steps are not optimizer steps."
         )
@@ -138,26 +138,26 @@ class AcceleratedLoader:
         if path.exists():
             self.load_state_dict(read_json_state(path))
         else:
-            self.sampler._messenger.warn_no_saved_position(folder)
+            self.sampler.messenger.warn_no_saved_position(folder)
 
     def go_to_batch(self, number: int) -> None:
         """Make `number` the next micro-batch of the current epoch."""
-        sampler = self.sampler
-        stream, here = sampler._stream, sampler._position
+        sampler, cursor = self.sampler, self.sampler.bind()
         distance = number - sampler.batches_done_in_epoch
         if distance >= 0:
-            sampler._position = stream.skip(here, distance)
+            cursor.seek(cursor.skipped(cursor.position, distance))
             return
         # The stream runs one way, so going back means walking from its start, which must be the way it came.
-        earlier = stream.skip(stream.start(), sampler.consumed_samples // stream.shape.stride + distance)
-        if encode(stream, stream.skip(earlier, -distance)) != sampler.state_dict():
+        start = Cursor(cursor.curriculum, cursor.shape).position
+        earlier = cursor.skipped(start, sampler.consumed_samples // cursor.shape.stride + distance)
+        if cursor.skipped(earlier, -distance).encode() != cursor.position.encode():
             raise ConfigError(
                 f"skip_first_batches asks for batch {number}, but {number - distance} batches of this epoch are done, "
                 "and a run whose settings changed on the way cannot go back.",
                 "Leave that call out.",
             )
-        sampler._messenger.warn(f"skip_first_batches goes back to batch {number}, so {-distance} batches come again.")
-        sampler._position = earlier
+        sampler.messenger.warn(f"skip_first_batches goes back to batch {number}, so {-distance} batches come again.")
+        cursor.seek(earlier)
 
 
 class _BatchNumbers:

@@ -16,7 +16,7 @@ def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) ->
     for key, value in state_dict.items():
         sampler = value.sampler if isinstance(value, CurriculumLoader) else value
         if isinstance(sampler, CurriculumSampler) and f"{key}.format_version" not in saved:
-            sampler._messenger.warn_no_saved_position(checkpoint_id)
+            sampler.messenger.warn_no_saved_position(checkpoint_id)
             del present[key]
     checkpoint.load(present, checkpoint_id=checkpoint_id, **options)  # type: ignore[attr-defined]
     state_dict.update(present)

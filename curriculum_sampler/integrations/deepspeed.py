@@ -121,7 +121,7 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
         world_size,
         **{key: options.pop(key) for key in ("scores", "strict", "recover") if key in options},
     )
-    sampler._whole_run = sampler._whole_run or _is_pipeline(engine)  # a pipeline never starts a second iteration
+    sampler.whole_run = sampler.whole_run or _is_pipeline(engine)  # a pipeline never starts a second iteration
     options.setdefault("collate_fn", engine.collate_fn)
     if "pin_memory" not in settings.sampling.model_fields_set:
         options.setdefault("pin_memory", engine.device.type != "cpu")
@@ -165,14 +165,14 @@ class _Hooks:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._loader: EngineLoader | None = None
-        self._stock: dict[str, Any] = {}
+        self._originals: dict[str, Any] = {}
 
     def connect(self, loader: EngineLoader | None) -> None:
         engine, self._loader = self._engine, loader
         for name in ("save_checkpoint", "load_checkpoint", "deepspeed_io"):
             method = getattr(engine, name)
             earlier = getattr(method, "__self__", None)
-            self._stock[name] = earlier._stock[name] if isinstance(earlier, _Hooks) else method
+            self._originals[name] = earlier._originals[name] if isinstance(earlier, _Hooks) else method
             setattr(engine, name, getattr(self, name))
         engine.training_dataloader = loader
         if loader is None:
@@ -193,39 +193,39 @@ class _Hooks:
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         engine, loader = self._engine, self._loader
         if loader is None:
-            return self._stock["save_checkpoint"](*args, **kwargs)
+            return self._originals["save_checkpoint"](*args, **kwargs)
         if loader.state_dict()["step_samples"] or engine.micro_steps % engine.gradient_accumulation_steps():
-            loader.sampler._messenger.warn(
+            loader.sampler.messenger.warn(
                 "This checkpoint is saved in the middle of a gradient accumulation. The batches resume exactly, but "
                 "the engine drops the gradients accumulated so far. Save after an optimizer step."
             )
         with self._engine_sees(loader):
-            return self._stock["save_checkpoint"](*args, **kwargs)
+            return self._originals["save_checkpoint"](*args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        stock, loader = self._stock["load_checkpoint"], self._loader
+        original, loader = self._originals["load_checkpoint"], self._loader
         if loader is None:
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
         states: list[Any] = []
         with self._engine_sees(SimpleNamespace(data_sampler=SimpleNamespace(load_state_dict=states.append))):
-            path, client_state = stock(*args, **kwargs)
-        weights_only = inspect.signature(stock).bind(*args, **kwargs).arguments.get("load_module_only")
+            path, client_state = original(*args, **kwargs)
+        weights_only = inspect.signature(original).bind(*args, **kwargs).arguments.get("load_module_only")
         if states and states[0] is not None:
             loader.load_state_dict(states[0])
             ahead = loader.sampler.consumed_samples - self._engine.global_samples
             if not is_ours(states[0]) and self._engine.data_sampling_config()["num_workers"] and ahead > 0:
-                loader.sampler._messenger.warn(
+                loader.sampler.messenger.warn(
                     f"DeepSpeed's loader workers had read {ahead} samples ahead of training at this save. Its "
                     "checkpoint counts them as done, so the run goes on after them, as it does in DeepSpeed."
                 )
         elif path is not None and not weights_only:
-            loader.sampler._messenger.warn_no_saved_position(path)
+            loader.sampler.messenger.warn_no_saved_position(path)
         return path, client_state
 
     def deepspeed_io(self, *args: Any, **kwargs: Any) -> Any:
         """Further loaders are DeepSpeed's plain ones, over the whole dataset."""
-        engine, stock = self._engine, self._stock["deepspeed_io"]
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        engine, original = self._engine, self._originals["deepspeed_io"]
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
         dataset = given["dataset"]
         if given.get("route", "train") == "train" and engine.curriculum_learning_enabled():
             if self._loader is None and not given.keys() & {"batch_size", "data_sampler"}:
@@ -236,4 +236,4 @@ class _Hooks:
             if self._loader is None or dataset is self._loader.dataset:
                 Messenger().warn("This loader from deepspeed_io follows no curriculum. To train with it, use attach.")
         with _overriding(engine, curriculum_learning_enabled=lambda: False):
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)

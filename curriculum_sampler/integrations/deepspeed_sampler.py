@@ -1,5 +1,6 @@
 """Our sampler with DeepSpeed's habits and, in `DeepSpeedDataSampler`, its constructor."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,14 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import ConfigLike
 from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream.cursor import Position, Stream
-from curriculum_sampler.support.messages import Messenger
 
 
 class EngineSampler(CurriculumSampler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Without a curriculum, DeepSpeed's loader gives one epoch. A config that names no num_epochs relies on that.
-        curriculum = self._stream.curriculum
-        self._whole_run = not curriculum.is_plain or "num_epochs" in curriculum.settings.sampling.model_fields_set
+        curriculum = self.cursor.curriculum
+        self.whole_run = not curriculum.is_plain or "num_epochs" in curriculum.settings.sampling.model_fields_set
 
     @property
     def total_samples(self) -> int:
@@ -27,20 +26,22 @@ class EngineSampler(CurriculumSampler):
     def np_rng(self) -> np.random.Generator:
         """A copy of the generator as it stands. Drawing from it does not move the sampler."""
         bits: Any = np.random.PCG64(0)
-        bits.state = self._position.step.order.rng_state
+        bits.state = self.state_dict()["np_rng_state"]
         return np.random.Generator(bits)
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
         """As in DeepSpeed, a function for a metric that is not `custom` is ignored, though here with a warning."""
-        metrics = self._stream.curriculum.metrics
+        metrics = self.cursor.curriculum.metrics
         custom = {name for name, metric in metrics.items() if metric.schedule_type == "custom"}
         if metrics and (ignored := [name for name in schedule_func_dict if name not in custom]):
-            self._messenger.warn(f'The schedules for {ignored} are ignored: no such metric has schedule_type "custom".')
+            self.messenger.warn(f'The schedules for {ignored} are ignored: no such metric has schedule_type "custom".')
         super().set_custom_curriculum_learning_schedule({n: f for n, f in schedule_func_dict.items() if n in custom})
 
 
 class DeepSpeedDataSampler(EngineSampler):
     """For code that builds DeepSpeed's sampler itself. One iteration is the whole run; the group is not needed."""
+
+    _previewed_after: int | None = None  # the samples consumed when `batch` was filled
 
     def __init__(
         self,
@@ -58,7 +59,6 @@ class DeepSpeedDataSampler(EngineSampler):
         self.global_rank = global_rank
         self.data_parallel_group = data_parallel_group
         self.batch: list[int] = []
-        self._previewed: Position | None = None
         super().__init__(
             data_efficiency_config,
             one_epoch_total_samples,
@@ -69,22 +69,24 @@ class DeepSpeedDataSampler(EngineSampler):
             drop_last=drop_last,
             **options,
         )
-        self._whole_run = True
-
-    def _make_messenger(self, rank: int) -> Messenger:
-        return Messenger(self.global_rank)
+        self.whole_run = True
 
     def get_start_end_idx(self, batch_len: int | None = None) -> tuple[int, int]:
         """This rank's slice of what all ranks take per micro-batch."""
-        share = (batch_len or self._shape.stride) / self.world_size
+        share = (batch_len or self.micro_batch_size * self.world_size) / self.world_size
         return round(self.rank * share), round((self.rank + 1) * share)
 
     def get_next_global_batch(self) -> None:
         """Put the next global batch in `self.batch`. Iteration goes on with it; calling again passes over it."""
-        stream, position = self._stream, self._position
-        left = stream.shape.total - position.progress.in_step
-        if position is self._previewed or position.progress.in_step:
-            position = stream.skip(position, left // stream.shape.stride)
-        self._position = self._previewed = position
-        whole = Stream(stream.curriculum, BatchShape(stream.shape.total))
-        self.batch = whole.next_micro_batch(position)[0]
+        cursor = self.bind()
+        batcher = cursor.position.batcher
+        if batcher.in_step or batcher.consumed == self._previewed_after:
+            cursor.seek(cursor.skipped(cursor.position, batcher.batches_left_in_step or batcher.batches_per_step))
+        self._previewed_after = self.consumed_samples
+        self.batch = cursor.peek(cursor.reshaped(cursor.position, BatchShape(self.global_batch_size)))[0]
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
+    ) -> None:
+        super().load_state_dict(state_dict, strict, recover=recover)
+        self._previewed_after = None

@@ -26,7 +26,7 @@ class RestoreLoaders:
         if saved is not None:
             for place, loader in _our_loaders(trainer).items():
                 if place >= len(saved):
-                    loader.sampler._messenger.warn_no_saved_position(trainer.ckpt_path)
+                    loader.sampler.messenger.warn_no_saved_position(trainer.ckpt_path)
                 elif trainer.fit_loop._combined_loader_states_to_load:  # else Lightning has loaded it
                     loader.load_state_dict(saved[place])
         self._note_positions(trainer)
@@ -40,10 +40,10 @@ class RestoreLoaders:
         states, loaders = _loader_states(checkpoint), _our_loaders(trainer)
         if states and progress.ready > progress.processed:
             for place in loaders.keys() & self._trained.keys():
-                states[place] = encode(loaders[place].sampler._stream, self._trained[place])
+                states[place] = encode(loaders[place].sampler.cursor.curriculum, self._trained[place])
 
     def _note_positions(self, trainer: Any) -> None:
-        self._trained = {place: loader.sampler._position for place, loader in _our_loaders(trainer).items()}
+        self._trained = {place: loader.sampler.bind().position for place, loader in _our_loaders(trainer).items()}
 
 
 def _loader_states(checkpoint: dict[str, Any]) -> list[Any]:

@@ -20,7 +20,7 @@ class _TrainerLoader(CurriculumLoader):
     """The Trainer counts out each epoch itself, so an iteration must not end before the Trainer stops asking."""
 
     def __len__(self) -> int:
-        return self.sampler._stream.steps_per_epoch * self.sampler.gradient_accumulation_steps
+        return self.sampler.cursor.position.batcher.batches_per_epoch
 
 
 class CurriculumState(TrainerCallback, ExportableState):
@@ -43,7 +43,7 @@ class CurriculumState(TrainerCallback, ExportableState):
         if saved is not None:
             loader.load_state_dict(saved)
         elif state.global_step:
-            loader.sampler._messenger.warn_no_saved_position(f"of step {state.global_step}")
+            loader.sampler.messenger.warn_no_saved_position(f"of step {state.global_step}")
 
 
 class CurriculumTrainerMixin:
@@ -98,7 +98,7 @@ class CurriculumTrainerMixin:
         rank, world_size = data_parallel_placement(self.accelerator)
         shape = self._train_batch_size, args.gradient_accumulation_steps, rank, world_size
         sampler = CurriculumSampler(self._curriculum_settings, size, *shape, **self._curriculum_options)
-        sampler._whole_run = True
+        sampler.whole_run = True
         sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
         return _TrainerLoader(
             dataset,

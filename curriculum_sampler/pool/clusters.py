@@ -42,6 +42,9 @@ class Clusters:
     def flat_history(self) -> Array:
         return np.array(self.history, np.int64).ravel()
 
+    def encode(self) -> dict[str, list[int]]:
+        return {"cluster_cuts": self.flat_history.tolist(), "cluster_sizes": self.sizes.tolist()}
+
     def members(self, cluster: int) -> Array:
         start, end = self.edges[cluster : cluster + 2]
         return np.arange(start, end) if self.layout is None else self.layout[start:end]

@@ -1,28 +1,30 @@
 """A config joined to a dataset: the schedules, the indexes, and the fingerprint that identifies both."""
 
+import heapq
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from curriculum_sampler.config.schema import Number
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.errors import ConfigError, IndexFileError, show, suggest, whole_number
-from curriculum_sampler.pool.clusters import Cuts, Grouping, OneMetric
+from curriculum_sampler.errors import ConfigError, IndexFileError, mismatch_error, show, suggest, whole_number
+from curriculum_sampler.pool.clusters import Clusters, Cuts, Grouping, OneMetric
 from curriculum_sampler.pool.filters import open_filter
 from curriculum_sampler.pool.intersection import Intersection, is_rising
-from curriculum_sampler.pool.schedules import Custom, build_schedule
+from curriculum_sampler.pool.schedules import Custom, Ramp, build_schedule
 from curriculum_sampler.support.cache import Cache
+from curriculum_sampler.support.files import digest
 from curriculum_sampler.support.messages import Messenger
 
 MAX_SAMPLES = 2**48
 MAX_STEPS = 2**62
 MAX_PLANNED_CHANGES = 2**16
 
-# One per metric, in the config's order.
-Difficulties: TypeAlias = tuple[Number, ...]
+# By metric, in the config's order.
+Difficulties: TypeAlias = Mapping[str, Number]
 ScheduleFunctions: TypeAlias = Mapping[str, Callable[[int], Any]]
 
 
@@ -35,6 +37,7 @@ class Curriculum:
         self.messenger = messenger
         self.metrics = settings.metrics
         self.is_plain = not self.metrics
+        self.order = "keyed" if self.is_plain else settings.learning.order
         if num_samples is not None:
             num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
         scores = {} if scores is None else scores
@@ -55,16 +58,11 @@ class Curriculum:
                     f"{self.num_samples}.",
                     "Score the dataset that you train on.",
                 )
-        self._filter_places = [list(self.metrics).index(each.name) for each in self.filters]
-        self._schedules = {
-            undershoot: {name: build_schedule(name, metric, undershoot) for name, metric in self.metrics.items()}
-            for undershoot in (False, True)
-        }
+        self._schedules = {name: build_schedule(name, metric) for name, metric in self.metrics.items()}
+        self.ramps = {name: schedule for name, schedule in self._schedules.items() if isinstance(schedule, Ramp)}
+        self.custom_functions: ScheduleFunctions = {}
         folder = settings.learning.data_cluster_path
         self.cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "grouping"}
 
     def _check_metric_names(self, argument: str, by_metric: object) -> None:
         if not isinstance(by_metric, Mapping):
@@ -90,29 +88,34 @@ class Curriculum:
                 raise ConfigError(
                     f'Metric {name!r} has schedule_type "{kind}".', 'Set it to "custom" to use a function.'
                 )
-        for schedules in self._schedules.values():
-            schedules.update({name: Custom(name, function) for name, function in functions.items()})
+        self.custom_functions = {**self.custom_functions, **functions}
+        self._schedules.update({name: Custom(name, function) for name, function in functions.items()})
 
-    def difficulties(self, step: int, undershoot: bool = False) -> Difficulties:
-        return tuple([schedule(step) for schedule in self._schedules[undershoot].values()])
+    def difficulties(self, step: int) -> Difficulties:
+        return {name: schedule(step) for name, schedule in self._schedules.items()}
 
-    def fixed_difficulties(self, step: int, undershoot: bool = False) -> Difficulties:
+    def fixed_difficulties(self, step: int) -> Difficulties:
         """As `difficulties`, but calls no function of the user's: a custom schedule reports its minimum."""
-        return tuple(
-            self.metrics[name].min_difficulty if isinstance(schedule, Custom) else schedule(step)
-            for name, schedule in self._schedules[undershoot].items()
-        )
+        return {
+            name: self.metrics[name].min_difficulty if isinstance(schedule, Custom) else schedule(step)
+            for name, schedule in self._schedules.items()
+        }
 
-    def by_name(self, difficulties: Difficulties) -> dict[str, Number]:
-        return dict(zip(self.metrics, difficulties, strict=True))
+    def in_order(self, difficulties: Difficulties) -> Difficulties:
+        return {name: difficulties[name] for name in self.metrics}
 
     def cuts(self, difficulties: Difficulties) -> Cuts:
-        places = zip(self.filters, self._filter_places, strict=True)
-        return tuple(each.cut(difficulties[place]) for each, place in places) or (self.num_samples,)
+        return tuple([each.cut(difficulties[each.name]) for each in self.filters]) or (self.num_samples,)
 
-    def change_steps(self, last_step: int) -> list[int]:
-        """Step 1, and the later ones at which any difficulty may change."""
-        return sorted({1}.union(*(schedule.change_steps(last_step) for schedule in self._schedules[False].values())))
+    def stretches(self, first: int, last: int) -> Iterator[tuple[int, int, Difficulties]]:
+        """The steps from `first` to `last`, in runs of (first, last, difficulties) over which no schedule moves."""
+        starts = self._change_steps(self.metrics, first, last) if first <= last else ()
+        for start, following in pairwise(chain(starts, [last + 1])):
+            yield start, following - 1, self.difficulties(start)
+
+    def _change_steps(self, names: Iterable[str], first: int, last: int) -> Iterator[int]:
+        changes = (self._schedules[name].change_steps(first, last) for name in names)
+        return (step for step, _ in groupby(heapq.merge([first], *changes)))
 
     @property
     def filters_by_custom_schedule(self) -> bool:
@@ -127,22 +130,37 @@ class Curriculum:
     def _rising_course(self) -> list[Cuts]:
         if self.filters_by_custom_schedule:
             return []
-        steps = {1}
-        for each in self.filters:
-            steps.update(islice(self._schedules[False][each.name].change_steps(MAX_STEPS), MAX_PLANNED_CHANGES))
-            if len(steps) > MAX_PLANNED_CHANGES:
-                return []
-        course = [cuts for cuts, _ in groupby(self.cuts(self.fixed_difficulties(step)) for step in sorted(steps))]
+        changes = self._change_steps([each.name for each in self.filters], 1, MAX_STEPS)
+        if len(steps := list(islice(changes, MAX_PLANNED_CHANGES + 1))) > MAX_PLANNED_CHANGES:
+            return []
+        course = [cuts for cuts, _ in groupby(self.cuts(self.fixed_difficulties(step)) for step in steps)]
         return course if is_rising(course) else []
 
-    def empty_pool_error(self, step: int, difficulties: Difficulties) -> ConfigError:
-        named = self.by_name(difficulties)
-        reasons = "; ".join(each.describe(named[each.name]) for each in self.filters)
+    def admit(self, before: Clusters, step: int, difficulties: Difficulties) -> Clusters:
+        """The clusters under new thresholds: `before` itself, if they make the same cuts. An empty pool is an error."""
+        cuts = self.cuts(difficulties)
+        clusters = before if cuts == before.cuts else self.grouping.refine(before, cuts)
+        if clusters.pool_size:
+            return clusters
+        reasons = "; ".join(each.describe(difficulties[each.name]) for each in self.filters)
         overlap = ", and no sample passes all of them" if len(self.filters) > 1 else ""
-        return ConfigError(
+        raise ConfigError(
             f"The pool is empty at step {step}: {reasons}{overlap}.",
             "Raise min_difficulty, or the schedule at that step.",
         )
+
+    def check_clusters(self, rebuilt: Clusters, difficulties: Difficulties, saved_sizes: list[int]) -> Clusters:
+        """Clusters rebuilt from a state's history, under its last thresholds, which need not have made a difference."""
+        if len(rebuilt) and rebuilt.cuts != (cuts := self.cuts(difficulties)):
+            rebuilt = self.grouping.refine(rebuilt, cuts)
+        if rebuilt.sizes.tolist() != saved_sizes:
+            raise mismatch_error(["the index gives clusters of other sizes"])
+        return rebuilt
+
+    @cached_property
+    def whole_digest(self) -> str:
+        """Of every id in the indexes, where the fingerprint covers spots."""
+        return digest(self.num_samples, *(each.index.ids for each in self.filters))
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:

@@ -17,44 +17,52 @@ _FLOAT_SLACK = 1e-9
 class Schedule(Protocol):
     def __call__(self, step: int) -> Number: ...
 
-    def change_steps(self, last_step: int) -> Iterator[int]:
-        """The steps from 2 to `last_step` at which the difficulty may differ from the step before."""
+    def change_steps(self, first: int, last: int) -> Iterator[int]:
+        """The steps after `first`, up to `last`, at which the difficulty may differ from the step before."""
 
 
 class Ramp:
     """`fixed_linear` and `fixed_root`: a multiple of `difficulty_step` on a curve from the minimum to the maximum."""
 
-    def __init__(self, metric: MetricConfig, may_undershoot: bool) -> None:
+    def __init__(self, metric: MetricConfig) -> None:
         values = metric.schedule_values
         self._low, self._high = metric.min_difficulty, metric.max_difficulty
         self._length = values["total_curriculum_step"]
         self._exponent = 1.0 / values.get("root_degree", 1)
-        self._unit = Fraction(str(values["difficulty_step"]))
+        unit = Fraction(str(values["difficulty_step"]))
+        self._unit, self._unit_ratio = float(unit), unit.as_integer_ratio()
         self._whole = all(isinstance(number, int) for number in (self._low, self._high, values["difficulty_step"]))
-        self._fewest_units = -math.inf if may_undershoot else math.ceil(Fraction(str(self._low)) / self._unit)
+        self._lowest = self._multiple(math.ceil(Fraction(str(self._low)) / unit))
 
     def __call__(self, step: int) -> Number:
+        return max(self.rounded_down(step), self._lowest)
+
+    def rounded_down(self, step: int) -> Number:
+        """The multiple at or below the curve, even if that is below the minimum."""
         try:
             # The order of these float operations is DeepSpeed's; another order rounds differently.
             curve = (step / self._length) ** self._exponent * (self._high - self._low) + self._low
             if self._whole:
-                units = math.floor(curve) // self._unit.numerator
+                units = math.floor(curve) // self._unit_ratio[0]
             else:
-                units = math.floor(curve / float(self._unit) + _FLOAT_SLACK)
+                units = math.floor(curve / self._unit + _FLOAT_SLACK)
         except OverflowError:
             return self._high
-        units = int(max(units, self._fewest_units))
-        if self._whole:
-            return min(units * self._unit.numerator, self._high)
-        return plain_number(min(units * self._unit.numerator / self._unit.denominator, self._high))
+        return self._multiple(units)
 
-    def change_steps(self, last_step: int) -> Iterator[int]:
-        step = 1
-        while (value := self(step)) < self(last_step):
+    def _multiple(self, units: int) -> Number:
+        numerator, denominator = self._unit_ratio
+        if self._whole:
+            return min(units * numerator, self._high)
+        return plain_number(min(units * numerator / denominator, self._high))
+
+    def change_steps(self, first: int, last: int) -> Iterator[int]:
+        step, final = first, self(last)
+        while (value := self(step)) < final:
             reach = 1
-            while step + reach < last_step and self(step + reach) <= value:
+            while step + reach < last and self(step + reach) <= value:
                 reach *= 2
-            step += bisect.bisect_right(range(step, min(step + reach, last_step) + 1), value, key=self)
+            step += bisect.bisect_right(range(step, min(step + reach, last) + 1), value, key=self)
             yield step
 
 
@@ -68,8 +76,8 @@ class Stages:
     def __call__(self, step: int) -> Number:
         return self.difficulties[bisect.bisect_left(self.last_steps, step)]
 
-    def change_steps(self, last_step: int) -> Iterator[int]:
-        return (step + 1 for step in self.last_steps if 1 <= step < last_step)
+    def change_steps(self, first: int, last: int) -> Iterator[int]:
+        return (step + 1 for step in self.last_steps if first <= step < last)
 
 
 @dataclass(frozen=True)
@@ -92,14 +100,13 @@ class Custom:
                 "Return one finite number.",
             ) from None
 
-    def change_steps(self, last_step: int) -> Iterator[int]:
-        return iter(range(2, last_step + 1))
+    def change_steps(self, first: int, last: int) -> Iterator[int]:
+        return iter(range(first + 1, last + 1))
 
 
-def build_schedule(name: str, metric: MetricConfig, may_undershoot: bool = False) -> Schedule:
-    """`may_undershoot` rounds as DeepSpeed did before 0.20: down, even below `min_difficulty`."""
+def build_schedule(name: str, metric: MetricConfig) -> Schedule:
     if metric.schedule_type == "custom":
         return Custom(name)
     if metric.schedule_type == "fixed_discrete":
         return Stages(metric.schedule_values["difficulty"], metric.schedule_values["max_step"])
-    return Ramp(metric, may_undershoot)
+    return Ramp(metric)

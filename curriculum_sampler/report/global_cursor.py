@@ -1,4 +1,4 @@
-"""The stream of global batches, for reports: sizes come from the index and the config unless they are given."""
+"""A cursor over whole global batches, for reports: sizes come from the index and the config unless they are given."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,12 +9,12 @@ from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolv
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.pool.curriculum import Curriculum, ScheduleFunctions
-from curriculum_sampler.stream.cursor import Stream
+from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.messages import Messenger
-from curriculum_sampler.support.ranks import resolve_placement
+from curriculum_sampler.support.ranks import Placement
 
 
-def open_stream(
+def open_cursor(
     settings: Settings,
     num_samples: int | None,
     global_batch_size: int | None,
@@ -23,8 +23,8 @@ def open_stream(
     schedules: ScheduleFunctions | None = None,
     state: Mapping[str, Any] | None = None,
     messenger: Messenger | None = None,
-) -> Stream:
-    """A stream that takes one sample at a time, so any saved state fits it. It writes no cache.
+) -> Cursor:
+    """A cursor that takes one sample at a time, so any saved state fits it. It writes no cache.
 
     One of our own states, if given, supplies the sizes that nothing else does.
     """
@@ -40,11 +40,11 @@ def open_stream(
     curriculum = Curriculum(settings, num_samples, scores, messenger or Messenger())
     curriculum.cache = replace(curriculum.cache, writable=False)
     curriculum.set_custom_schedules(schedules or {})
-    return Stream(curriculum, BatchShape(1, whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH)))
+    return Cursor(curriculum, BatchShape(1, whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH)))
 
 
 def _derive_global_batch(settings: Settings, world_size: int) -> int:
     try:
-        return resolve_batch(settings, None, None, *resolve_placement(0, world_size)).total
+        return resolve_batch(settings, None, None, *Placement(0, world_size).current()).total
     except ConfigError as error:
         raise ConfigError(error.cause, "Pass --global-batch-size.") from None

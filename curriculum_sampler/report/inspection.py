@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from curriculum_sampler.checkpoint.deepspeed_state import parse_stock
+from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.checkpoint.files import read_state
 from curriculum_sampler.checkpoint.restore import restore
@@ -15,8 +15,8 @@ from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.report.global_cursor import open_stream
-from curriculum_sampler.stream.deepspeed import Journal
+from curriculum_sampler.report.global_cursor import open_cursor
+from curriculum_sampler.stream.journal import Journal
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 
@@ -41,21 +41,25 @@ def inspect(
             )
         return describe_index(open_with_siblings(prefix, whole=True))
     file, state = read_state(path)
-    report = {"kind": "checkpoint", "path": str(file), **(_describe_ours if is_ours(state) else _describe_stock)(state)}
+    report = {
+        "kind": "checkpoint",
+        "path": str(file),
+        **(_describe_ours if is_ours(state) else _describe_deepspeeds)(state),
+    }
     if config is None:
         return report
     listener = _Listener()
-    stream = open_stream(
+    cursor = open_cursor(
         load_settings(config), num_samples, global_batch_size, world_size, scores, None, state, listener
     )
     try:
-        position = restore(stream, state)
+        position = restore(cursor, state)
     except CheckpointError as error:
         return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
     notes = listener.heard or (report["notes"] if is_ours(state) else [])
     return {
         **report,
-        "epoch": position.progress.epoch,
+        "epoch": position.batcher.epoch,
         "loads": True,
         "resumes_exactly": not listener.heard,
         "notes": notes,
@@ -114,23 +118,23 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _describe_stock(state: Mapping[str, Any]) -> dict[str, Any]:
-    stock = parse_stock(state)
-    if stock.rng_state is None:
+def _describe_deepspeeds(state: Mapping[str, Any]) -> dict[str, Any]:
+    theirs = parse_deepspeed_state(state)
+    if theirs.rng_state is None:
         note = (
             "It lacks the sampler's generator. `curriculum-sampler recover` gets it back, if the run was never resumed."
         )
     else:
         note = "It is exact if a replay from the seed reaches it. Pass --config to try that."
     return {
-        "written_by": stock.writer,
+        "written_by": theirs.writer,
         "order": "deepspeed",
-        "step": stock.step,
+        "step": theirs.step,
         "epoch": None,  # the state does not hold the dataset's size
-        "consumed_samples": stock.consumed,
-        "difficulties": stock.difficulties,
-        "clusters": len(stock.files),
-        "resumes_exactly": stock.rng_state is not None,
+        "consumed_samples": theirs.consumed,
+        "difficulties": theirs.difficulties,
+        "clusters": len(theirs.files),
+        "resumes_exactly": theirs.rng_state is not None,
         "notes": [note],
     }
 

@@ -1,7 +1,7 @@
 """The batches that training sees at given steps."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 from curriculum_sampler.checkpoint.files import read_state
 from curriculum_sampler.checkpoint.restore import restore
@@ -9,10 +9,9 @@ from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
-from curriculum_sampler.report.global_cursor import open_stream
-from curriculum_sampler.stream.cursor import Position
-from curriculum_sampler.support.files import Array, PathLike
-from curriculum_sampler.support.ranks import resolve_placement
+from curriculum_sampler.report.global_cursor import open_cursor
+from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.support.ranks import Placement
 
 
 def batches(
@@ -34,41 +33,33 @@ def batches(
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings, state = load_settings(config), None if checkpoint is None else read_state(checkpoint)[1]
-    stream = open_stream(settings, num_samples, global_batch_size, world_size, scores, schedules, state)
-    total = stream.shape.total
+    cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules, state)
+    total = cursor.shape.total
     slots = None if rank is None else _rank_shape(settings, total, micro_batch_size, rank, world_size).own_slots()
     if sample is not None:
-        whole_number("The sample", sample, 0, stream.curriculum.num_samples - 1)
-    position = stream.start() if state is None else restore(stream, state)
-    if first <= position.step.number:
+        whole_number("The sample", sample, 0, cursor.curriculum.num_samples - 1)
+    position = cursor.position if state is None else restore(cursor, state)
+    if first <= position.step:
         raise ConfigError(
-            f"The checkpoint has begun step {position.step.number}, so it cannot show step {first}.",
+            f"The checkpoint has begun step {position.step}, so it cannot show step {first}.",
             "Ask for later steps, or use an earlier checkpoint or none.",
         )
-    position = stream.skip(position, -position.progress.in_step % total)
-    if last > (end := position.step.number + stream.steps_left(position)):
+    if last > (end := position.step + position.batcher.steps_left(cursor.num_epochs)):
         raise ConfigError(
             f"The run ends at step {end}, before step {last}.", "Ask for earlier steps, or raise num_epochs."
         )
-    position = stream.skip(position, (first - 1 - position.step.number) * total)
-    for _ in range(first, last + 1):
-        step = stream.draw(position, read=True)
-        ids = cast(Array, step.own_ids)[slice(None) if slots is None else slots]
+    position = cursor.skipped(position, position.batcher.batches_left_in_step + (first - 1 - position.step) * total)
+    for step in range(first, last + 1):
+        epoch, (ids, position) = position.batcher.epoch, cursor.peek(position, total)
+        ids = ids if slots is None else [ids[slot] for slot in slots]
         if sample is None or sample in ids:
-            difficulties = stream.curriculum.by_name(step.difficulties)
-            yield {
-                "step": step.number,
-                "epoch": position.progress.epoch,
-                "indices": ids.tolist(),
-                "difficulties": difficulties,
-            }
-        position = Position(step, stream.consume(position.progress, total))
+            yield {"step": step, "epoch": epoch, "indices": ids, "difficulties": dict(position.source.difficulties)}
 
 
 def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, world_size: int | None) -> BatchShape:
     if world_size is None:
         raise ConfigError(f"The rank is {rank}, but the number of ranks is not given.", "Pass --world-size too.")
-    rank, world_size = resolve_placement(rank, world_size)
+    rank, world_size = Placement(rank, world_size).current()
     configured, accumulation = settings.whole.train_micro_batch_size_per_gpu, settings.whole.gradient_accumulation_steps
     if micro is None and isinstance(configured, int):
         micro = configured

@@ -16,7 +16,7 @@ def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterator[s
             f"The first pool has {stages[0]['pool_size']:,} samples, fewer than a batch of {batch:,}, so batches "
             "repeat samples. Raise min_difficulty."
         )
-    final = curriculum.by_name(curriculum.fixed_difficulties(MAX_STEPS))
+    final = curriculum.fixed_difficulties(MAX_STEPS)
     for name, metric in curriculum.metrics.items():
         reached = stages[-1]["difficulties"][name]
         if metric.schedule_type != "custom" and reached != final[name]:

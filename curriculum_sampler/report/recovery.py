@@ -10,7 +10,7 @@ from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError
 from curriculum_sampler.pool.curriculum import ScheduleFunctions
-from curriculum_sampler.report.global_cursor import open_stream
+from curriculum_sampler.report.global_cursor import open_cursor
 from curriculum_sampler.support.files import PathLike
 
 
@@ -37,8 +37,8 @@ def recover(
             )
         if not overwrite:
             raise CheckpointError(f"{output} already exists.", "Choose another output, or pass --overwrite.")
-    stream = open_stream(load_settings(config), num_samples, global_batch_size, world_size, scores, schedules)
-    recovered = encode(stream, restore(stream, state, recover=True))
+    cursor = open_cursor(load_settings(config), num_samples, global_batch_size, world_size, scores, schedules)
+    recovered = encode(cursor.curriculum, restore(cursor, state, recover=True))
     if output is not None:
         write_json_state(recovered, Path(output))
     return recovered

@@ -1,5 +1,1 @@
-"""Orders: how the generator's draws become samples.
-
-An order has an immutable state with `rng_state` and `draws` (a position per cluster), and one method:
-`step(state, clusters before, clusters now, ...)` gives the next state and this rank's ids.
-"""
+"""The stream of batches: a Source gives ids, a Batcher deals them out, and the Cursor holds the position."""

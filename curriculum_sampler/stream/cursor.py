@@ -1,139 +1,93 @@
-"""The stream of batches, as a pure function from one position to the next.
+"""The position on the stream of batches.
 
-Positions are immutable. So a snapshot is a reference, and a loader can look ahead without disturbing anything.
+Positions are immutable, and the next one is a pure function of the last. So a snapshot is a reference, and a loader
+can peek as far ahead as it likes. Only `commit` and `seek` move the cursor.
 """
 
-from typing import Any, NamedTuple, cast
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
-from curriculum_sampler.stream.deepspeed import DeepSpeedOrder, Origin, ShuffledState, shuffled_start
-from curriculum_sampler.stream.keyed import KeyedOrder, KeyedState, keyed_start
-from curriculum_sampler.support.files import Array
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.batcher import FixedBatcher, Sizes
+from curriculum_sampler.stream.deepspeed import DeepSpeedSource
+from curriculum_sampler.stream.generator import RngState, seed_state
+from curriculum_sampler.stream.keyed import KeyedSource
+from curriculum_sampler.stream.source import Source, Thresholds
 
-OrderState = KeyedState | ShuffledState
-
-
-class Progress(NamedTuple):
-    """Samples handed out, by all ranks together."""
-
-    consumed: int = 0
-    epoch: int = 0
-    in_epoch: int = 0
-    in_step: int = 0  # 0 between steps
-
-
-class Step(NamedTuple):
-    """The last global batch that was drawn."""
-
-    number: int
-    difficulties: Difficulties
-    clusters: Clusters
-    order: OrderState
-    own_ids: Array | None = None  # always there in the middle of a step
-    undershoot: bool = False  # the run keeps the rounding of DeepSpeed before 0.20
+ORDERS: dict[str, type[Source]] = {"keyed": KeyedSource, "deepspeed": DeepSpeedSource}
 
 
 class Position(NamedTuple):
-    step: Step
-    progress: Progress
+    step: int  # the last that was begun
+    batcher: FixedBatcher
+    source: Source
+
+    def encode(self) -> dict[str, dict[str, Any]]:
+        cursor = {"curriculum_step": self.step}
+        return {"cursor": cursor, "batcher": self.batcher.encode(), "source": self.source.encode()}
 
 
-class Stream:
+class Cursor:
     def __init__(self, curriculum: Curriculum, shape: BatchShape) -> None:
-        self.curriculum = curriculum
-        self.shape = shape
-        self.num_epochs = curriculum.settings.sampling.num_epochs
-        self._total, self._stride = shape.total, shape.stride
-        size = curriculum.num_samples
-        # An epoch is over once this many samples are consumed in it.
-        self._epoch_goal = max(1, size - shape.total + 1) if curriculum.settings.whole.dataloader_drop_last else size
-        self.steps_per_epoch = -(-self._epoch_goal // shape.total)
-        generator = np.random.Generator(np.random.PCG64(curriculum.settings.seed))
-        self.seed_state: dict[str, Any] = dict(generator.bit_generator.state)
-        self.keyed = KeyedOrder(generator, shape, curriculum.grouping, one_pass=curriculum.is_plain)
-        self.shuffled = DeepSpeedOrder(generator, curriculum)
-        self._own_slots = shape.own_slots()
+        settings = curriculum.settings
+        self.curriculum, self.num_epochs = curriculum, settings.sampling.num_epochs
+        batcher = FixedBatcher(Sizes(shape, curriculum.num_samples, settings.whole.dataloader_drop_last))
+        self.position = Position(0, batcher, self._new_source(0, seed_state(settings.seed)))
 
-    def start(self) -> Position:
-        return self.restart(0, self.seed_state, Progress())
+    @property
+    def shape(self) -> BatchShape:
+        return self.position.batcher.sizes.shape
 
-    def restart(self, step: int, rng_state: dict[str, Any], progress: Progress) -> Position:
-        """A position after `step`, with every pass still to begin, in the config's order."""
-        curriculum, clusters = self.curriculum, NO_CLUSTERS
-        difficulties = curriculum.fixed_difficulties(max(1, step))
-        order: OrderState
-        if curriculum.is_plain:
-            order, progress = keyed_start(rng_state), progress._replace(in_epoch=0)
-        elif curriculum.settings.learning.order == "deepspeed":
-            order = shuffled_start(Origin(rng_state, step))
-        else:
-            if step and not curriculum.filters_by_custom_schedule:
-                clusters = curriculum.grouping.restart(curriculum.cuts(difficulties))
-            order = self.keyed.regroup(keyed_start(rng_state), NO_CLUSTERS, clusters)
-        return Position(Step(step, difficulties, clusters, order), self.consume(progress, 0))
+    def commit(self, position: Position) -> None:
+        """Move to a position that `peek` gave, once its batch is delivered."""
+        self.position = position
+
+    def seek(self, position: Position) -> None:
+        """Jump. The position is copied, so whoever has peeked ahead sees that it is not the one they left."""
+        self.position = Position(*position)
 
     def is_over(self, position: Position) -> bool:
-        return position.progress.epoch >= self.num_epochs
+        return position.batcher.epoch >= self.num_epochs
 
-    def steps_left(self, position: Position) -> int:
-        """Steps that have not begun, to the end of the run."""
-        _, epoch, in_epoch, _ = self.consume(position.progress, -position.progress.in_step % self._total)
-        in_this_epoch = -((in_epoch - self._epoch_goal) // self._total)
-        return max(0, in_this_epoch + (self.num_epochs - epoch - 1) * self.steps_per_epoch)
+    def peek(self, position: Position, batches: int = 1) -> tuple[list[int], Position]:
+        """This rank's next micro-batch, or several of one step, and the position after that."""
+        step, batcher, source = position
+        if not batcher.in_step:
+            step += 1
+            batcher, source = batcher.draw(source, Thresholds(step, self.curriculum.difficulties(step)))
+        ids, batcher = batcher.hand_out(batches)
+        return ids, Position(step, batcher, source)
 
-    def next_micro_batch(self, position: Position) -> tuple[list[int], Position]:
-        step, progress = position
-        if progress.in_step == 0:
-            step = self.draw(position, read=True)
-        start = progress.in_step // self.shape.world_size
-        ids = cast(Array, step.own_ids)[start : start + self.shape.micro].tolist()
-        return ids, Position(step, self.consume(progress, self._stride))
+    def skipped(self, position: Position, batches: int) -> Position:
+        """Some micro-batches on, or at the run's end. It reads no ids but those of a step that it leaves half done."""
+        if to_finish := min(batches, position.batcher.batches_left_in_step):
+            position = self.peek(position, to_finish)[1]
+        step, batcher, source = position
+        steps, rest = divmod(batches - to_finish, batcher.batches_per_step)
+        steps = min(steps, batcher.steps_left(self.num_epochs))
+        for first, last, difficulties in self.curriculum.stretches(step + 1, step + steps):
+            batcher, source = batcher.skip(source, Thresholds(first, difficulties), last - first + 1)
+        position = Position(step + steps, batcher, source)
+        return self.peek(position, rest)[1] if rest and not self.is_over(position) else position
 
-    def skip(self, position: Position, micro_batches: int) -> Position:
-        """Move on, reading no ids but those of a step that is left half done. Stops at the end of the run."""
-        left = micro_batches * self._stride
-        while left and not self.is_over(position):
-            step, progress = position
-            if progress.in_step == 0:
-                step = self.draw(position, read=left < self._total)
-            samples = min(left, self._total - progress.in_step)
-            position, left = Position(step, self.consume(progress, samples)), left - samples
-        return position
+    def reshaped(self, position: Position, shape: BatchShape) -> Position:
+        """The same place, for another rank or split."""
+        step, batcher, source = position
+        resized, messenger = batcher.resized(shape), self.curriculum.messenger
+        return Position(step, resized.decode(batcher.encode(), source, messenger, True) if step else resized, source)
 
-    def consume(self, progress: Progress, samples: int) -> Progress:
-        consumed, epoch, in_epoch, in_step = progress
-        in_epoch, in_step = in_epoch + samples, (in_step + samples) % self._total
-        if in_step == 0 and in_epoch >= self._epoch_goal:
-            epoch, in_epoch = epoch + 1, 0
-        return Progress(consumed + samples, epoch, in_epoch, in_step)
+    def decode(self, saved: Mapping[str, Any], strict: bool) -> Position:
+        """From what a position's `encode` gave. The run keeps the order that it was saved in."""
+        step = saved["cursor"]["curriculum_step"]
+        source = ORDERS[saved["source"]["order"]].decode(self.curriculum, step, saved["source"])
+        batcher = self.position.batcher.decode(saved["batcher"], source, self.curriculum.messenger, strict)
+        return Position(step, batcher, source)
 
-    def draw(self, position: Position, read: bool, difficulties: Difficulties | None = None) -> Step:
-        """The next global batch, under the schedule's difficulties unless others are given."""
-        last, curriculum = position.step, self.curriculum
-        number = last.number + 1
-        if difficulties is None:
-            difficulties = curriculum.difficulties(number, last.undershoot)
-        before = clusters = last.clusters
-        if curriculum.is_plain and position.progress.in_epoch == 0:
-            before = clusters = NO_CLUSTERS  # each epoch is a new pass
-        if difficulties != last.difficulties or clusters.cuts is None:
-            cuts = curriculum.cuts(difficulties)
-            if cuts != clusters.cuts:
-                clusters = curriculum.grouping.refine(before, cuts)
-        if clusters.pool_size == 0:
-            raise curriculum.empty_pool_error(number, difficulties)
-        order: OrderState
-        if isinstance(last.order, KeyedState):
-            order, own_ids = self.keyed.step(last.order, before, clusters, read)
-        else:
-            order = self.shuffled.step(last.order, before, clusters, number, self._total, read)
-            own_ids = self.own_share(order.batch) if read else None
-        return Step(number, difficulties, clusters, order, own_ids, last.undershoot)
+    def restarted(self, step: int, saved_batcher: Mapping[str, Any], rng_state: RngState) -> Position:
+        """After `step`, with every pass still to begin, in the config's order."""
+        source = self._new_source(step, rng_state)
+        return Position(step, self.position.batcher.restart(saved_batcher, source), source)
 
-    def own_share(self, batch_end: Array) -> Array:
-        """This rank's ids, given a global batch or just its end. Slots before that end were handed out already."""
-        return batch_end.take(self._own_slots - (self._total - len(batch_end)), mode="clip")
+    def _new_source(self, step: int, rng_state: RngState) -> Source:
+        return ORDERS[self.curriculum.order].start(self.curriculum, step, rng_state)

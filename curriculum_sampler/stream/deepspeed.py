@@ -1,129 +1,135 @@
 """The "deepspeed" order: the batches of DeepSpeed 0.20.3, from the same calls to the generator.
 
-Each shuffle starts from the one before, so a cluster's order cannot be worked out from a few numbers. A state
-therefore keeps a journal: where the run began, and the steps at which the cuts or the global batch changed. A load
-replays it, from the last milestone in the cache.
+Each take is one of DeepSpeed's steps. A load replays the journal, from the last milestone in the cache.
 """
 
 import bisect
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.errors import CheckpointError, IndexFileError
-from curriculum_sampler.index.binidx import open_rows, smallest_dtype
-from curriculum_sampler.pool.clusters import Clusters, Cuts
-from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.errors import OVERRIDE, CheckpointError
+from curriculum_sampler.index.binidx import smallest_dtype
+from curriculum_sampler.pool.clusters import Clusters
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.generator import RngState, advanced, new_generator
+from curriculum_sampler.stream.journal import Journal, Origin, read_cluster_file
+from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.support.files import Array, digest
-from curriculum_sampler.support.progress_bars import progress_bar
+from curriculum_sampler.support.progress_bars import replay_bar
 
 # A milestone holds all ids, so they are at least an epoch apart, and at least this many steps.
 MILESTONE_STEPS = 20_000
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a replay begins: the seed, a restart, or DeepSpeed's cluster files."""
-
-    rng_state: dict[str, Any]
-    step: int = 0
-    history: tuple[Cuts, ...] = ()
-    files: tuple[str, ...] = ()
-    file_digests: tuple[str, ...] = ()
-    draws: tuple[int, ...] = ()
-    pending: tuple[int, ...] = ()
-    # Up to this step DeepSpeed itself ran, which wraps a cluster once at most and may leave a batch short.
-    stock_until: int = 0
-
-
-@dataclass(frozen=True)
-class Journal:
-    origin: Origin
-    entries: tuple[tuple[int, int, Cuts], ...] = ()  # (first step, global batch, cuts)
-
-    @cached_property
-    def text(self) -> str:
-        return json.dumps({"origin": vars(self.origin), "entries": self.entries}, sort_keys=True)
-
-    @classmethod
-    def parse(cls, text: str) -> "Journal":
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-        content = json.loads(text)
-        origin = Origin(**{key: frozen(value) for key, value in content["origin"].items()})
-        return cls(origin, frozen(content["entries"]))
-
-    def until(self, step: int) -> "Journal":
-        return replace(
-            self, entries=self.entries[: bisect.bisect_right(self.entries, step, key=lambda entry: entry[0])]
-        )
-
-
-class ShuffledState(NamedTuple):
-    rng_state: dict[str, Any]
-    orders: tuple[Array, ...]  # never changed in place, so earlier states stay valid
+class DeepSpeedSource(NamedTuple):
+    curriculum: Curriculum
+    generator: np.random.Generator
+    difficulties: Difficulties
+    clusters: Clusters
+    rng_state: RngState
+    orders: tuple[Array, ...]  # never changed in place, so earlier places stay valid
     draws: Array  # samples taken from each cluster's current order
     journal: Journal
-    batch: Array  # the last global batch
+    batch: Array  # the last global batch, or the end of it that DeepSpeed had not handed out
+    undershoot: bool = False  # ramps round down even below min_difficulty, as in DeepSpeed before 0.20
 
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "DeepSpeedSource":
+        return cls.at(curriculum, Origin(rng_state, step))
 
-_NOTHING = np.zeros(0, np.int64)
+    @classmethod
+    def at(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
+        folder, orders = curriculum.cache.folder, []
+        for name, expected in zip(origin.files, origin.file_digests, strict=True):
+            ids, found = read_cluster_file(folder, name)
+            if found != expected:
+                raise CheckpointError(
+                    f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it.",
+                    "Put it back as it was, or load with strict=False to start new passes.",
+                )
+            orders.append(ids)
+        pool = curriculum.fixed_difficulties(max(1, origin.step)), curriculum.grouping.rebuild(origin.history)
+        draws, pending = np.array(origin.draws, np.int64), np.array(origin.pending, np.int64)
+        return cls(curriculum, new_generator(), *pool, origin.rng_state, tuple(orders), draws, Journal(origin), pending)
 
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedSource":
+        journal, difficulties = Journal.parse(saved["journal"]), curriculum.in_order(saved["current_difficulties"])
+        source = cls.at(curriculum, journal.origin)._replayed(journal, step)
+        if source.rng_state != saved["np_rng_state"] or source.draws.tolist() != saved["cluster_draws"]:
+            raise CheckpointError(
+                'Replaying the "deepspeed" order does not reach the saved state: the index differs, or NumPy '
+                f"{np.__version__} shuffles differently from the release that ran it.",
+                f"Install that release. {OVERRIDE}",
+            )
+        clusters = curriculum.check_clusters(source.clusters, difficulties, saved["cluster_sizes"])
+        return source._replace(difficulties=difficulties, clusters=clusters, undershoot=saved["undershoot"])
 
-def shuffled_start(origin: Origin) -> ShuffledState:
-    return ShuffledState(origin.rng_state, (), _NOTHING, Journal(origin), _NOTHING)
+    def encode(self) -> dict[str, Any]:
+        return {
+            "order": "deepspeed",
+            "np_rng_state": advanced(self.rng_state, 0),  # a copy
+            "current_difficulties": dict(self.difficulties),
+            **self.clusters.encode(),
+            "cluster_draws": self.draws.tolist(),
+            "journal": self.journal.text,
+            "undershoot": self.undershoot,
+        }
 
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return False
 
-def read_cluster_file(folder: Path | None, name: str) -> tuple[Array, str]:
-    """A copy of one of DeepSpeed's cluster files, which a stock run may rewrite at any time, and its digest."""
-    if folder is None:
-        raise CheckpointError(
-            f"This run needs DeepSpeed's cluster file {name}.", "Set data_cluster_path to its folder."
-        )
-    try:
-        ids = np.array(open_rows(folder / name).data)
-    except IndexFileError as error:
-        raise CheckpointError(
-            f"This run needs DeepSpeed's cluster file {folder / name}. {error.cause}",
-            "Put it back as it was, or run `curriculum-sampler recover` on DeepSpeed's checkpoint, which needs no "
-            "cluster files.",
-        ) from None
-    return ids, digest(ids.astype("<i8"))
+    def begin_epoch(self) -> "DeepSpeedSource":
+        return self
 
+    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "DeepSpeedSource"]:
+        after = self.stepped(thresholds.step, self.rounded(*thresholds), count, read=True)
+        return after.last_taken(count, slots), after
 
-def with_progress(steps: range, show: bool) -> Iterable[int]:
-    bar: Iterable[int] = progress_bar("Replaying the data order", "steps", show, iterable=steps, leave=False)
-    return bar
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "DeepSpeedSource":
+        for step in range(thresholds.step, thresholds.step + steps):
+            self = self.stepped(step, self.rounded(step, thresholds.values), count, read=False)
+        return self
 
+    def last_taken(self, count: int, slots: Array | None) -> Array:
+        if slots is None and len(self.batch) == count:
+            return self.batch
+        # Slots before the batch's end were handed out already, so any id may stand in them.
+        return self.batch.take((np.arange(count) if slots is None else slots) - (count - len(self.batch)), mode="clip")
 
-class DeepSpeedOrder:
-    def __init__(self, generator: np.random.Generator, curriculum: Curriculum) -> None:
-        self._generator = generator
-        self._curriculum = curriculum
-        self._id_dtype = smallest_dtype(0, curriculum.num_samples - 1)
+    def under_both_roundings(self) -> tuple["DeepSpeedSource", "DeepSpeedSource"]:
+        """With today's rounding and with the old one. DeepSpeed's states do not say which ran."""
+        return self._replace(undershoot=False), self._replace(undershoot=True)
 
-    def step(
-        self, state: ShuffledState, before: Clusters, clusters: Clusters, step: int, batch_size: int, read: bool
-    ) -> ShuffledState:
+    def rounded(self, step: int, difficulties: Difficulties) -> Difficulties:
+        """The schedules' `difficulties` at `step`, as this run rounds them."""
+        if not self.undershoot:
+            return difficulties
+        return {**difficulties, **{name: ramp.rounded_down(step) for name, ramp in self.curriculum.ramps.items()}}
+
+    def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedSource":
         """Without `read`, the generator and the clusters move just the same, but `batch` holds no real ids."""
-        generator, journal = self._generator, state.journal
-        generator.bit_generator.state = state.rng_state
-        if clusters.cuts is not None and (
-            not journal.entries or journal.entries[-1][1:] != (batch_size, clusters.cuts)
-        ):
-            journal = replace(journal, entries=(*journal.entries, (step, batch_size, clusters.cuts)))
-        orders, draws = (
-            (list(state.orders), state.draws) if clusters is before else self._regroup(state, before, clusters)
-        )
+        clusters = self.clusters
+        if difficulties != self.difficulties or not clusters.pool_size:
+            clusters = self.curriculum.admit(clusters, step, difficulties)
+        return self._drawn(step, difficulties, clusters, count, read)
+
+    def _drawn(
+        self, step: int, difficulties: Difficulties, clusters: Clusters, count: int, read: bool
+    ) -> "DeepSpeedSource":
+        generator, journal = self.generator, self.journal
+        generator.bit_generator.state = self.rng_state
+        if clusters.cuts is not None and (not journal.entries or journal.entries[-1][1:] != (count, clusters.cuts)):
+            journal = replace(journal, entries=(*journal.entries, (step, count, clusters.cuts)))
+        orders, draws = (list(self.orders), self.draws) if clusters is self.clusters else self._regroup(clusters)
 
         pool = np.flatnonzero(clusters.admitted)
-        picks = generator.choice(len(pool), batch_size, p=clusters.sizes[pool] / clusters.pool_size)
+        picks = generator.choice(len(pool), count, p=clusters.sizes[pool] / clusters.pool_size)
         counts = np.bincount(pool[picks], minlength=len(clusters))
         ends = draws + counts
         wraps = (counts > 0) & (ends > clusters.sizes)
@@ -138,80 +144,57 @@ class DeepSpeedOrder:
                 missing -= len(parts[-1])
                 if step <= journal.origin.stock_until:
                     short_by, missing = short_by + missing, 0
-        batch = (
-            np.concatenate(parts, dtype=np.int64, casting="unsafe")
-            if read
-            else np.empty(batch_size - short_by, np.int64)
-        )
+        batch = np.concatenate(parts, dtype=np.int64, casting="unsafe") if read else np.empty(count - short_by, "i8")
         generator.shuffle(batch)
 
-        after = ShuffledState(dict(generator.bit_generator.state), tuple(orders), ends, journal, batch)
-        if step % self._milestone_interval(batch_size) == 0 and self._curriculum.cache.folder is not None:
-            rng_text = np.frombuffer(json.dumps(after.rng_state).encode(), np.uint8)
-            arrays = [rng_text, clusters.flat_history, ends, *orders]
-            self._curriculum.cache.fetch(self._milestone_name(journal, step), lambda: arrays)
-        return after
+        rng_state, cache = dict(generator.bit_generator.state), self.curriculum.cache
+        if cache.folder is not None and step % self._milestone_interval(count) == 0:
+            arrays = [np.frombuffer(json.dumps(rng_state).encode(), np.uint8), clusters.flat_history, ends, *orders]
+            cache.fetch(self._milestone_name(journal, step), lambda: arrays)
+        moved = difficulties, clusters, rng_state, tuple(orders), ends, journal, batch
+        return DeepSpeedSource(self.curriculum, generator, *moved, self.undershoot)
 
-    def _regroup(self, state: ShuffledState, before: Clusters, clusters: Clusters) -> tuple[list[Array], Array]:
+    def _regroup(self, clusters: Clusters) -> tuple[list[Array], Array]:
         orders, draws = [], np.zeros(len(clusters), np.int64)
-        for cluster, (parent, unchanged) in enumerate(zip(*clusters.descent(before), strict=True)):
+        for cluster, (parent, unchanged) in enumerate(zip(*clusters.descent(self.clusters), strict=True)):
             if unchanged:
-                orders.append(state.orders[parent])
-                draws[cluster] = state.draws[parent]
+                orders.append(self.orders[parent])
+                draws[cluster] = self.draws[parent]
                 continue
             members = clusters.members(cluster)
-            self._curriculum.grouping.check(members)
-            order = members.astype(self._id_dtype)
-            if len(self._curriculum.filters) > 1:
+            self.curriculum.grouping.check(members)
+            order = members.astype(smallest_dtype(0, self.curriculum.num_samples - 1))
+            if len(self.curriculum.filters) > 1:
                 order.sort()
-            self._generator.shuffle(order)
+            self.generator.shuffle(order)
             orders.append(order)
         return orders, draws
 
-    def _milestone_interval(self, batch_size: int) -> int:
-        return max(MILESTONE_STEPS, self._curriculum.num_samples // batch_size)
-
-    @cached_property
-    def _content(self) -> str:
-        return digest(self._curriculum.num_samples, *(each.index.ids for each in self._curriculum.filters))
+    def _milestone_interval(self, count: int) -> int:
+        return max(MILESTONE_STEPS, self.curriculum.num_samples // count)
 
     def _milestone_name(self, journal: Journal, step: int) -> str:
-        return digest("milestone", np.__version__, self._content, journal.text, step)
+        return digest("milestone", np.__version__, self.curriculum.whole_digest, journal.text, step)
 
-    def replay(self, journal: Journal, last_step: int) -> tuple[ShuffledState, Clusters]:
-        """The state after `last_step`, with that step's batch."""
-        grouping, origin = self._curriculum.grouping, journal.origin
-        state, clusters, done = self._open(origin), grouping.rebuild(origin.history), origin.step
-        state, clusters, done = self._last_milestone(journal, last_step) or (state, clusters, done)
+    def _replayed(self, journal: Journal, last_step: int) -> "DeepSpeedSource":
+        """From the journal's origin to `last_step`, with that step's batch."""
+        source, done = self._last_milestone(journal, last_step)
         first_steps = [first for first, _, _ in journal.entries]
-        for step in with_progress(range(done + 1, last_step + 1), self._curriculum.messenger.speaks):
-            _, batch_size, cuts = journal.entries[bisect.bisect_right(first_steps, step) - 1]
-            before, clusters = clusters, clusters if cuts == clusters.cuts else grouping.refine(clusters, cuts)
-            state = self.step(state, before, clusters, step, batch_size, read=step == last_step)
-        return state, clusters
+        for step in replay_bar(range(done + 1, last_step + 1), self.curriculum.messenger.speaks):
+            _, count, cuts = journal.entries[bisect.bisect_right(first_steps, step) - 1]
+            clusters = source.clusters
+            clusters = clusters if cuts == clusters.cuts else self.curriculum.grouping.refine(clusters, cuts)
+            source = source._drawn(step, source.difficulties, clusters, count, read=step == last_step)
+        return source
 
-    def _open(self, origin: Origin) -> ShuffledState:
-        folder, orders = self._curriculum.cache.folder, []
-        for name, expected in zip(origin.files, origin.file_digests, strict=True):
-            ids, found = read_cluster_file(folder, name)
-            if found != expected:
-                raise CheckpointError(
-                    f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it.",
-                    "Put it back as it was, or load with strict=False to start new passes.",
-                )
-            orders.append(ids)
-        draws, pending = np.array(origin.draws, np.int64), np.array(origin.pending, np.int64)
-        return ShuffledState(origin.rng_state, tuple(orders), draws, Journal(origin), pending)
-
-    def _last_milestone(self, journal: Journal, last_step: int) -> tuple[ShuffledState, Clusters, int] | None:
-        intervals = {self._milestone_interval(batch_size) for _, batch_size, _ in journal.entries}
+    def _last_milestone(self, journal: Journal, last_step: int) -> tuple["DeepSpeedSource", int]:
+        intervals = {self._milestone_interval(count) for _, count, _ in journal.entries}
         steps = {step for interval in intervals for step in range(interval, last_step, interval)}
         for step in sorted(steps, reverse=True):
             so_far = journal.until(step)
-            if so_far.entries and (arrays := self._curriculum.cache.read(self._milestone_name(so_far, step))):
+            if so_far.entries and (arrays := self.curriculum.cache.read(self._milestone_name(so_far, step))):
                 rng_text, flat_history, draws, *orders = arrays
-                width = len(so_far.entries[0][2])
-                history = [tuple(cuts) for cuts in flat_history.reshape(-1, width).tolist()]
-                state = ShuffledState(json.loads(rng_text.tobytes()), tuple(orders), draws, so_far, _NOTHING)
-                return state, self._curriculum.grouping.rebuild(history), step
-        return None
+                history = [tuple(cuts) for cuts in flat_history.reshape(-1, len(so_far.entries[0][2])).tolist()]
+                source = self._replace(clusters=self.curriculum.grouping.rebuild(history), journal=so_far, draws=draws)
+                return source._replace(rng_state=json.loads(rng_text.tobytes()), orders=tuple(orders)), step
+        return self, journal.origin.step

@@ -1,153 +1,178 @@
-"""The keyed order, frozen as format 1.
+"""The keyed order, frozen as format 1. With no curriculum it is a plain shuffle: one cluster, and a new key per epoch.
 
-At each step, new clusters take one raw 64-bit draw each as their key, in layout order. Then each slot of the global
-batch takes one raw draw, whose upper 63 bits pick a cluster. A cluster's n-th sample stands at place
-`permute(n % size)` of its stretch, under the key `derive(cluster key, n // size)`.
+New clusters take one raw 64-bit draw each as their key, in layout order. Then each slot takes one raw draw, which
+picks a cluster. A cluster's n-th sample stands at place `permute(n % size)` of its stretch, under the key
+`derive(cluster key, n // size)`. So the ids do not depend on how many are taken at a time.
 
-NumPy's cost per call outweighs its cost per element, so several steps are worked out at once, on the guess that the
+NumPy's cost per call outweighs its cost per element, so a block of slots is worked out at once, on the guess that the
 clusters stay as they are. A wrong guess is thrown away; the result never depends on it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.pool.clusters import Clusters, Grouping
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.generator import RngState, advanced, new_generator
+from curriculum_sampler.stream.lottery import Lottery
 from curriculum_sampler.stream.permutation import derive, permute
+from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.support.files import Array
 
 _BLOCK_SLOTS = 2**14
-_BLOCK_STEPS = 256
-_BLOCK_COUNTERS = 2**17
-_GUIDE_BITS = 13
-_TICKETS = 2**63 - 1
+_NOTHING = np.zeros(0, np.int64)
 
 
-class _Lottery:
-    """From raw draws to clusters, each with a chance in proportion to its size."""
+class _Block(NamedTuple):
+    """A place in the order, and the slots after it that are worked out."""
 
-    def __init__(self, clusters: Clusters) -> None:
-        self.clusters = clusters
-        weights = np.where(clusters.admitted, clusters.sizes, 0)
-        self._last_tickets = np.cumsum(weights) * (_TICKETS // clusters.pool_size) - 1
-        self._last_tickets[np.flatnonzero(clusters.admitted)[-1] :] = _TICKETS
-        self._guide: Array | None = None
-
-    def pick(self, raw: Array) -> Array:
-        tickets = (raw >> np.uint64(1)).view(np.int64)
-        if len(tickets) < 2 ** (_GUIDE_BITS - 1):
-            return np.searchsorted(self._last_tickets, tickets)
-        # A table by the leading bits settles most tickets without a search.
-        if self._guide is None:
-            firsts = np.arange(2**_GUIDE_BITS, dtype=np.int64) << (63 - _GUIDE_BITS)
-            self._guide = np.searchsorted(self._last_tickets, firsts)
-        picks: Array = self._guide.take(tickets >> (63 - _GUIDE_BITS))
-        unsettled = np.flatnonzero(tickets > self._last_tickets.take(picks))
-        picks[unsettled] = np.searchsorted(self._last_tickets, tickets[unsettled])
-        return picks
-
-
-@dataclass(frozen=True)
-class _Block:
-    """Steps worked out ahead: a row each."""
-
-    owner: "KeyedOrder"  # the rows hold for its batch size and rank only
-    lottery: _Lottery
-    rng_states: list[dict[str, Any]]
-    draws: Array
-    own_ids: Array | None
-
-
-class KeyedState(NamedTuple):
-    rng_state: dict[str, Any]
+    clusters: Clusters
     keys: Array
     draws: Array  # samples taken from each cluster, over all of its passes
-    block: _Block | None = None
-    row: int = 0
+    rng_state: RngState
+    lottery: Lottery | None = None
+    picks: Array = _NOTHING  # a cluster per slot
+    slots: Array | None = None  # those of each take that were read
+    ids: Array = _NOTHING
+
+    def after(self, used: int) -> "_Block":
+        """The place that `used` slots lead to."""
+        draws = self.draws + np.bincount(self.picks[:used], minlength=len(self.draws)) if used else self.draws
+        return _Block(self.clusters, self.keys, draws, advanced(self.rng_state, used), self.lottery)
 
 
-def keyed_start(rng_state: dict[str, Any]) -> KeyedState:
-    return KeyedState(rng_state, np.zeros(0, np.uint64), np.zeros(0, np.int64))
+class KeyedSource(NamedTuple):
+    curriculum: Curriculum
+    generator: np.random.Generator
+    difficulties: Difficulties
+    block: _Block
+    used: int = 0  # slots of the block
 
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
+        difficulties = curriculum.fixed_difficulties(max(1, step))
+        source = cls(curriculum, new_generator(), difficulties, _Block(NO_CLUSTERS, _NOTHING, _NOTHING, rng_state))
+        if step == 0 or curriculum.is_plain or curriculum.filters_by_custom_schedule:
+            return source
+        return source._regrouped(difficulties, curriculum.grouping.restart(curriculum.cuts(difficulties)))
 
-class KeyedOrder:
-    def __init__(self, generator: np.random.Generator, shape: BatchShape, grouping: Grouping, one_pass: bool) -> None:
-        """With `one_pass`, a cluster that runs out starts the same pass again."""
-        self._bits: Any = generator.bit_generator
-        self._batch = shape.total
-        self._own_slots = None if shape.world_size == 1 else shape.own_slots()
-        self._grouping = grouping
-        self._one_pass = one_pass
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedSource":
+        difficulties, flat = curriculum.in_order(saved["current_difficulties"]), saved["cluster_cuts"]
+        width = max(1, len(curriculum.filters))
+        clusters = curriculum.grouping.rebuild([tuple(flat[at : at + width]) for at in range(0, len(flat), width)])
+        clusters = curriculum.check_clusters(clusters, difficulties, saved["cluster_sizes"])
+        keys, draws = np.array(saved["cluster_keys"], np.uint64), np.array(saved["cluster_draws"], np.int64)
+        return cls(curriculum, new_generator(), difficulties, _Block(clusters, keys, draws, saved["np_rng_state"]))
 
-    def step(
-        self, state: KeyedState, before: Clusters, clusters: Clusters, read: bool
-    ) -> tuple[KeyedState, Array | None]:
-        if clusters is not before:
-            state = self.regroup(state, before, clusters)
-        block = state.block if state.block is not None and state.block.owner is self else None
-        row = state.row + 1
-        if block is None or row == len(block.rng_states) or (read and block.own_ids is None):
-            lottery = _Lottery(clusters) if block is None else block.lottery
-            limit = min(_BLOCK_SLOTS // self._batch, _BLOCK_COUNTERS // len(clusters), _BLOCK_STEPS)
-            steps = 1 if block is None else max(1, min(4 * len(block.rng_states), limit))
-            block, row = self._work_out(state, lottery, steps, read), 0
-        after = KeyedState(block.rng_states[row], state.keys, block.draws[row], block, row)
-        return after, None if block.own_ids is None else block.own_ids[row]
+    def encode(self) -> dict[str, Any]:
+        place = self.block.after(self.used)
+        return {
+            "order": "keyed",
+            "np_rng_state": place.rng_state,
+            "current_difficulties": dict(self.difficulties),
+            **place.clusters.encode(),
+            "cluster_keys": place.keys.tolist(),
+            "cluster_draws": place.draws.tolist(),
+        }
 
-    def regroup(self, state: KeyedState, before: Clusters, clusters: Clusters) -> KeyedState:
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return self.curriculum.is_plain
+
+    def begin_epoch(self) -> "KeyedSource":
+        if not self.epoch_is_a_pass:
+            return self
+        rng_state = advanced(self.block.rng_state, self.used)
+        return self._replace(block=_Block(NO_CLUSTERS, _NOTHING, _NOTHING, rng_state), used=0)
+
+    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
+        curriculum, generator, difficulties, block, used = source = self._under(thresholds)
+        if used + count > len(block.picks) or block.slots is not slots or not len(block.ids):
+            block, used = source._work_out(count), 0
+            block = block._replace(slots=slots, ids=source._read(block, count, slots))
+        read = count if slots is None else len(slots)
+        first = used * read // count
+        return block.ids[first : first + read], KeyedSource(curriculum, generator, difficulties, block, used + count)
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
+        source, left = self._under(thresholds), count * steps
+        while left:
+            if source.used == len(source.block.picks):
+                source = source._replace(block=source._work_out(min(left, _BLOCK_SLOTS)), used=0)
+            passed = min(left, len(source.block.picks) - source.used)
+            source, left = source._replace(used=source.used + passed), left - passed
+        return source
+
+    def last_taken(self, count: int, slots: Array | None) -> Array:
+        # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.
+        now = self.block.after(self.used)
+        earlier = self._replace(block=now._replace(rng_state=advanced(now.rng_state, -count)), used=0)._work_out(count)
+        draws = now.draws - np.bincount(earlier.picks, minlength=len(now.draws))
+        return self._read(earlier._replace(draws=draws), count, slots)
+
+    def _under(self, thresholds: Thresholds) -> "KeyedSource":
+        before = self.block.clusters
+        if thresholds.values == self.difficulties and before.pool_size:
+            return self
+        clusters = self.curriculum.admit(before, *thresholds)
+        if clusters is before:
+            return self._replace(difficulties=thresholds.values)
+        return self._regrouped(thresholds.values, clusters)
+
+    def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
         """Unchanged clusters go on. The others get keys and start a pass."""
-        parents, unchanged = clusters.descent(before)
+        before = self.block.after(self.used)
+        parents, unchanged = clusters.descent(before.clusters)
         keys, draws = np.empty(len(clusters), np.uint64), np.zeros(len(clusters), np.int64)
-        keys[unchanged], draws[unchanged] = state.keys[parents[unchanged]], state.draws[parents[unchanged]]
-        self._bits.state = state.rng_state
-        keys[~unchanged] = self._bits.random_raw(len(clusters) - int(unchanged.sum()))
-        return KeyedState(self._bits.state, keys, draws)
+        keys[unchanged], draws[unchanged] = before.keys[parents[unchanged]], before.draws[parents[unchanged]]
+        fresh = len(clusters) - int(unchanged.sum())
+        keys[~unchanged] = self._raw(before.rng_state, fresh)
+        block = _Block(clusters, keys, draws, advanced(before.rng_state, fresh))
+        return KeyedSource(self.curriculum, self.generator, difficulties, block)
 
-    def last_ids(self, state: KeyedState, clusters: Clusters) -> Array | None:
-        """This rank's ids of the step that led to `state`, by drawing it again."""
-        self._bits.state = state.rng_state
-        self._bits.advance(2**128 - self._batch)
-        earlier = state._replace(rng_state=self._bits.state)
-        lottery = _Lottery(clusters)
-        taken = np.bincount(lottery.pick(self._bits.random_raw(self._batch)), minlength=len(clusters))
-        return self.step(earlier._replace(draws=state.draws - taken, block=None), clusters, clusters, read=True)[1]
+    def _raw(self, rng_state: RngState, count: int) -> Array:
+        self.generator.bit_generator.state = rng_state
+        return self.generator.bit_generator.random_raw(count)
 
-    def _work_out(self, state: KeyedState, lottery: _Lottery, steps: int, read: bool) -> _Block:
-        self._bits.state = state.rng_state
-        raw, rng_states = np.empty((steps, self._batch), np.uint64), []
-        for row in raw:
-            row[:] = self._bits.random_raw(self._batch)
-            rng_states.append(self._bits.state)
-        count = len(lottery.clusters)
-        picks = lottery.pick(raw.ravel())
-        cells = picks.reshape(steps, -1) + np.arange(0, steps * count, count)[:, None]
-        taken = np.bincount(cells.ravel(), minlength=steps * count).reshape(steps, count).cumsum(axis=0)
-        own_ids = self._read(state, lottery.clusters, picks, taken[-1]).reshape(steps, -1) if read else None
-        return _Block(self, lottery, rng_states, state.draws + taken, own_ids)
+    def _work_out(self, count: int) -> _Block:
+        """The picks of some whole takes. Blocks grow fourfold while the guess holds, which bounds the waste."""
+        place = self.block.after(self.used)
+        takes = max(1, min(4 * len(self.block.picks), _BLOCK_SLOTS) // count)
+        lottery = place.lottery or Lottery(place.clusters)
+        return place._replace(lottery=lottery, picks=lottery.pick(self._raw(place.rng_state, takes * count)))
 
-    def _read(self, state: KeyedState, clusters: Clusters, picks: Array, taken: Array) -> Array:
-        # Slots by cluster, and in slot order within one. On narrow integers NumPy's stable sort is a radix sort.
-        slots = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
-        lead = state.draws - (np.cumsum(taken) - taken)
-        if self._own_slots is None:
-            turns = np.arange(len(slots))
-        else:
-            is_own = np.zeros((len(picks) // self._batch, self._batch), bool)
-            is_own[:, self._own_slots] = True
-            turns = np.flatnonzero(is_own.ravel().take(slots))
-            slots = slots[turns]
-        cluster = picks.take(slots)
+    def _read(self, block: _Block, count: int, slots: Array | None) -> Array:
+        """The ids in `slots` of each take in the block.
+
+        A slot gets its cluster's n-th sample, where n counts the cluster's earlier draws and its earlier slots in the
+        block. A stable sort by cluster lines those slots up, so that the second count is a distance in the queue.
+        """
+        clusters, picks = block.clusters, block.picks
+        # On narrow integers NumPy's stable sort is a radix sort.
+        queue = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
+        taken = np.bincount(picks, minlength=len(clusters))
+        first_turns = np.cumsum(taken) - taken
+        if slots is None:
+            turns = np.arange(len(queue))
+        else:  # other ranks' slots hold their turns in the queue, but are neither permuted nor read
+            is_own = np.zeros((len(picks) // count, count), bool)
+            is_own[:, slots] = True
+            turns = np.flatnonzero(is_own.ravel().take(queue))
+            queue = queue[turns]
+        cluster = picks.take(queue)
         sizes = clusters.sizes.take(cluster)
-        passes, places = np.divmod(turns + lead.take(cluster), sizes)
-        keys = derive(state.keys.take(cluster), np.zeros_like(passes) if self._one_pass else passes)
+        passes, places = np.divmod(turns + (block.draws - first_turns).take(cluster), sizes)
+        # A plain shuffle fills its epoch's last batch from the start of the same pass.
+        keys = derive(block.keys.take(cluster), np.zeros_like(passes) if self.epoch_is_a_pass else passes)
         ids = permute(places, sizes, keys) + clusters.edges.take(cluster)
         if clusters.layout is not None:
             ids = clusters.layout.take(ids)
-            self._grouping.check(ids)
-        if self._own_slots is not None:
-            return ids[np.argsort(slots)]
+            self.curriculum.grouping.check(ids)
+        if slots is not None:
+            return ids[np.argsort(queue)]
         in_slot_order = np.empty_like(ids)
-        in_slot_order[slots] = ids
+        in_slot_order[queue] = ids
         return in_slot_order

@@ -1,6 +1,7 @@
 """Progress bars that show only when the work takes a while."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
@@ -16,3 +17,8 @@ _Bar.set_lock(threading.RLock())
 
 def progress_bar(title: str, unit: str, show: bool, **options: Any) -> Any:
     return _Bar(desc=title, unit=f" {unit}", delay=1, mininterval=0.5, disable=not show, **options)
+
+
+def replay_bar(steps: range, show: bool) -> Iterable[int]:
+    bar: Iterable[int] = progress_bar("Replaying the data order", "steps", show, iterable=steps, leave=False)
+    return bar

@@ -1,8 +1,7 @@
-"""What surrounds this process: its rank among others, and the framework that is calling."""
+"""This process's rank among others."""
 
 import os
 import sys
-from types import FrameType
 
 from curriculum_sampler.errors import ConfigError, whole_number
 
@@ -45,20 +44,28 @@ def launched_placement() -> tuple[int, int] | None:
     return None
 
 
-def resolve_placement(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The data-parallel rank and world size: the arguments, completed from the launcher."""
-    if rank is None and world_size == 1:
-        rank = 0
-    if rank is None or world_size is None:
-        launched_rank, launched_size = launched_placement() or (0, 1)
-        if world_size is not None and launched_size not in (1, world_size):
-            raise ConfigError(
-                f"world_size is {world_size}, but the job has {launched_size} processes.", "Pass rank too."
-            )
-        rank = launched_rank if rank is None else rank
-        world_size = launched_size if world_size is None else world_size
-    world_size = whole_number("world_size", world_size, 1, MAX_WORLD_SIZE)
-    return whole_number(f"With world_size {world_size}, rank", rank, 0, world_size - 1), world_size
+class Placement:
+    """A data-parallel rank and world size: the arguments, completed from the job. Its group may start late."""
+
+    def __init__(self, rank: int | None, world_size: int | None, job: tuple[int, int] | None = None) -> None:
+        """`job` is the (rank, size) that was last seen, which holds while nothing here says otherwise."""
+        self._follows_group = rank is None and world_size is None
+        self._given = (0 if rank is None and world_size == 1 else rank), world_size
+        self.job = (launched_placement() or job) if None in self._given else None
+        self._resolved = self._resolve()
+
+    def current(self) -> tuple[int, int]:
+        if self._follows_group and (group := process_group_placement()) not in (None, self.job):
+            self.job = group
+            self._resolved = self._resolve()
+        return self._resolved
+
+    def _resolve(self) -> tuple[int, int]:
+        (rank, size), (job_rank, job_size) = self._given, self.job or (0, 1)
+        if rank is None and size is not None and job_size not in (1, size):
+            raise ConfigError(f"world_size is {size}, but the job has {job_size} processes.", "Pass rank too.")
+        size = whole_number("world_size", job_size if size is None else size, 1, MAX_WORLD_SIZE)
+        return whole_number(f"With world_size {size}, rank", job_rank if rank is None else rank, 0, size - 1), size
 
 
 def global_rank(fallback: int) -> int:
@@ -66,18 +73,3 @@ def global_rank(fallback: int) -> int:
         return placement[0]
     rank = _variable("RANK")
     return fallback if rank is None else rank
-
-
-def called_from(module: str, within: int = 8) -> bool:
-    """Whether code of `module` is among the nearest callers.
-
-    Only for frameworks that offer no hook, where not knowing would mean wrong batches.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(within):
-        if frame is None:
-            break
-        if str(frame.f_globals.get("__name__")).startswith(module):
-            return True
-        frame = frame.f_back
-    return False

@@ -102,7 +102,7 @@ def test_a_large_index_is_written_in_pieces_and_checked_in_spots(tmp_path):
     prefix = write_index(values, tmp_path, "m") / "m_index_to_sample"
     index = open_with_siblings(prefix, whole=True)
     assert np.array_equal(index.ids, np.argsort(values, kind="stable"))
-    assert len(pickle.dumps(index)) < 1000
+    assert len(pickle.dumps(sampler_on(tmp_path, "m", len(values)))) < 3000
     ids = np.memmap(f"{prefix}.bin", np.uint32, "r+")
     ids[300:9000] = len(values)  # between two spots
     with pytest.raises(IndexFileError, match="holds sample id"):

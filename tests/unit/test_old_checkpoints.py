@@ -150,7 +150,7 @@ def test_milestones_shorten_a_replay_and_change_nothing(kind, tmp_path, monkeypa
     take(first, 49)
     state, rest = first.state_dict(), take(first)
     files, replayed = snapshot(tmp_path / "cache"), []
-    monkeypatch.setattr(deepspeed_order, "with_progress", lambda steps, show: replayed.append(steps) or steps)
+    monkeypatch.setattr(deepspeed_order, "replay_bar", lambda steps, show: replayed.append(steps) or steps)
     for damage in (False, True):
         for path in (tmp_path / "cache").glob("*.cache"):
             assert snapshot(path.parent)[path] == files[path]

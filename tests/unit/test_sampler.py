@@ -43,7 +43,7 @@ def test_no_sample_is_too_hard_and_each_pass_is_a_permutation(metrics, size, bat
         pool = pool_of(metrics, sampler.current_difficulties, size)
         assert len(batch) == batch_size
         assert set(batch) <= pool
-        assert sampler._position.step.clusters.pool_size == len(pool)
+        assert sampler.cursor.position.source.block.clusters.pool_size == len(pool)
         signatures = [(*signature, sample in pool) for sample, signature in enumerate(signatures)]
         clusters = defaultdict(set)
         for sample, signature in enumerate(signatures):
@@ -87,14 +87,14 @@ def test_clusters_get_their_share_in_every_slot(order, batch_size):
 def test_a_position_can_go_on_in_another_ranks_stream():
     own, whole = make("single cluster", rank=1, world_size=2), make("single cluster", micro=16, accumulation=1)
     take(own, 4)  # which works out later steps ahead, for rank 1
-    assert whole._stream.next_micro_batch(own._position)[0] == take(whole, 3)[2]
+    assert own.cursor.peek(own.cursor.reshaped(own.cursor.position, whole.cursor.shape))[0] == take(whole, 3)[2]
 
 
 def test_the_planned_layout_is_only_a_shortcut(tmp_path):
     fixed = make(TWO, 5000, 64, 1, cache=tmp_path)
     custom = make({name: each | {"schedule_type": "custom"} for name, each in TWO.items()}, 5000, 64, 1)
-    schedules = fixed._stream.curriculum.difficulties
-    custom.set_custom_curriculum_learning_schedule({"a": lambda n: schedules(n)[0], "b": lambda n: schedules(n)[1]})
+    schedules = fixed.cursor.curriculum.difficulties
+    custom.set_custom_curriculum_learning_schedule({"a": lambda n: schedules(n)["a"], "b": lambda n: schedules(n)["b"]})
     assert take(custom) == take(fixed) == take(make(dict(reversed(TWO.items())), 5000, 64, 1))
     assert len(list(tmp_path.glob("*.cache"))) == 1
 

@@ -25,7 +25,7 @@ def test_change_steps_are_exactly_the_changes(low, span, length, unit, degree):
     ramp = schedule(
         low, low + span, "fixed_root", total_curriculum_step=length, difficulty_step=unit, root_degree=degree
     )
-    assert list(ramp.change_steps(200)) == [step for step in range(2, 201) if ramp(step) != ramp(step - 1)]
+    assert list(ramp.change_steps(1, 200)) == [step for step in range(2, 201) if ramp(step) != ramp(step - 1)]
 
 
 @pytest.mark.parametrize("wrap", [int, float, np.int64, np.float32, torch.tensor])

@@ -1,0 +1,143 @@
+"""The batcher of a fixed size: a step takes one global batch from its source, and each rank hands out its share."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.errors import CheckpointError
+from curriculum_sampler.stream.source import Source, Thresholds
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.messages import Messenger
+
+
+class Sizes:
+    """What stays the same from step to step."""
+
+    def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool) -> None:
+        self.shape, self.num_samples, self.drop_last = shape, num_samples, drop_last
+        self.total, self.stride = shape.total, shape.stride
+        self.own_slots = None if shape.world_size == 1 else shape.own_slots()
+        # An epoch ends with the step that brings it to this many samples.
+        self.epoch_goal = max(1, num_samples - shape.total + 1) if drop_last else num_samples
+        self.steps_per_epoch = -(-self.epoch_goal // shape.total)
+
+
+class FixedBatcher(NamedTuple):
+    """Immutable, as a source is. It counts samples over all ranks, so that its state fits any other split."""
+
+    sizes: Sizes
+    consumed: int = 0
+    epoch: int = 0
+    in_epoch: int = 0
+    in_step: int = 0  # 0 between steps
+    own_ids: Array = np.zeros(0, np.int64)  # of the last step
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.sizes.shape.accumulation
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return self.sizes.steps_per_epoch * self.batches_per_step
+
+    @property
+    def batches_done_in_epoch(self) -> int:
+        return self.in_epoch // self.sizes.stride
+
+    @property
+    def batches_left_in_step(self) -> int:
+        return -self.in_step % self.sizes.total // self.sizes.stride
+
+    def steps_left(self, num_epochs: int) -> int:
+        """Steps that have not begun, to the end of the run."""
+        ended = self._consume(-self.in_step % self.sizes.total)
+        return max(0, ended._steps_left_in_epoch() + (num_epochs - ended.epoch - 1) * self.sizes.steps_per_epoch)
+
+    def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
+        """Begin a step."""
+        sizes, consumed, epoch, in_epoch, _, _ = self
+        ids, source = (source if in_epoch else source.begin_epoch()).take(thresholds, sizes.total, sizes.own_slots)
+        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids), source
+
+    def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
+        """The next micro-batches of this step, end to end."""
+        shape = self.sizes.shape
+        first = self.in_step // shape.world_size
+        return self.own_ids[first : first + batches * shape.micro].tolist(), self._consume(batches * self.sizes.stride)
+
+    def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple["FixedBatcher", Source]:
+        """Pass over whole steps that share their thresholds."""
+        total, per_epoch = self.sizes.total, self.sizes.steps_per_epoch
+        while steps:
+            left = self._steps_left_in_epoch()
+            passed = min(steps, left) if source.epoch_is_a_pass else steps
+            source = (source if self.in_epoch else source.begin_epoch()).skip(thresholds, total, passed)
+            epoch, in_epoch = self.epoch, self.in_epoch + passed * total
+            if passed >= left:
+                epoch, in_epoch = epoch + 1 + (passed - left) // per_epoch, (passed - left) % per_epoch * total
+            self = FixedBatcher(self.sizes, self.consumed + passed * total, epoch, in_epoch)
+            thresholds, steps = Thresholds(thresholds.step + passed, thresholds.values), steps - passed
+        return self, source
+
+    def _steps_left_in_epoch(self) -> int:
+        return -((self.in_epoch - self.sizes.epoch_goal) // self.sizes.total)
+
+    def _consume(self, samples: int) -> "FixedBatcher":
+        sizes, consumed, epoch, in_epoch, in_step, own_ids = self
+        in_epoch, in_step = in_epoch + samples, (in_step + samples) % sizes.total
+        if in_step == 0 and in_epoch >= sizes.epoch_goal:
+            epoch, in_epoch = epoch + 1, 0
+        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids)
+
+    def resized(self, shape: BatchShape) -> "FixedBatcher":
+        """The same counts under another split. To hand out batches, it must `decode` first."""
+        return self._replace(sizes=Sizes(shape, self.sizes.num_samples, self.sizes.drop_last))
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "consumed_samples": self.consumed,
+            "epoch": self.epoch,
+            "epoch_samples": self.in_epoch,
+            "step_samples": self.in_step,
+            "global_batch_size": self.sizes.total,
+        }
+
+    def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "FixedBatcher":
+        """A batcher of these sizes at the saved place, where `source` stands already."""
+        sizes, left = self.sizes, 0
+        try:
+            self.check_remainder(saved)
+        except CheckpointError:
+            if strict:
+                raise
+            left = saved["global_batch_size"] - saved["step_samples"]
+            messenger.warn(f"strict=False: the last {left} samples of the saved step are skipped.")
+        if saved["global_batch_size"] != sizes.total:
+            messenger.warn(
+                f"The global batch size changed from {saved['global_batch_size']} to {sizes.total}. The run goes on "
+                "from the same step and the same place in every cluster, but its batches now differ."
+            )
+        counts = saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left
+        if left or not saved["step_samples"]:
+            return FixedBatcher(sizes, *counts)._consume(0)
+        return FixedBatcher(sizes, *counts, saved["step_samples"], source.last_taken(sizes.total, sizes.own_slots))
+
+    def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
+        """At the saved place, for a source that starts new passes."""
+        in_epoch = 0 if source.epoch_is_a_pass else saved["epoch_samples"]
+        return FixedBatcher(self.sizes, saved["consumed_samples"], saved["epoch"], in_epoch)._consume(0)
+
+    def check_remainder(self, saved: Mapping[str, Any]) -> None:
+        """A state from the middle of a step needs the same global batch, and a rest that the ranks can share."""
+        shape, total = self.sizes.shape, saved["global_batch_size"]
+        left = total - saved["step_samples"]
+        if saved["step_samples"] and (total != shape.total or left % shape.stride):
+            raise CheckpointError(
+                f"The sampler state was saved in the middle of a step, with {left} samples left of a global batch of "
+                f"{total}. This run has a global batch of {shape.total} and takes {shape.stride} at a time "
+                f"(micro-batch {shape.micro} x {shape.world_size} ranks).",
+                "Use the earlier sizes or a checkpoint from the end of a step, or load with strict=False to skip those "
+                "samples.",
+            )
