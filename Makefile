@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format stress bench test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: demo test test-unit lint format stress bench test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -18,6 +18,9 @@ demo: $(READY)
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
+test-unit: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 tests/unit
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,11 +31,12 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 stress: $(READY)
-	STRESS=1 $(BIN)/python -m pytest tests/integration/test_crashes.py tests/unit/test_mutations.py
+	STRESS=1 $(BIN)/python -m pytest tests/integration/test_crashes.py tests/integration/test_mutations.py
 
 # For 10^8 and 10^9 samples: make bench ARGS=--large
 bench: $(READY)
 	$(BIN)/python benchmarks/sampler.py $(ARGS)
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 
 # These two put an older release in front of the installed one.
@@ -42,4 +46,4 @@ test-deepspeed-0.19.6: $(READY)
 
 test-numpy-1.26: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/numpy-1.26 "numpy==1.26.*"
-	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/test_format_1.py
+	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/test_format_1.py

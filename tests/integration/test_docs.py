@@ -40,6 +40,7 @@ def test_page(page, made):
 
 
 def test_links_lead_somewhere():
+    assert len(PAGES) >= 7
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)

@@ -73,3 +73,14 @@ def test_nothing_asks_an_order_for_its_type():
         if isinstance(node, ast.Call) and re.match(r"(isinstance|type)\(.*(Source|Batcher)", ast.unparse(node))
     ]
     assert asked == []
+
+
+def test_unit_tests_mirror_the_package():
+    folders = {path.parent.name for path in (ROOT / "tests" / "unit").glob("*/test_*.py")}
+    assert folders == {path.parts[0] for path in TREES if len(path.parts) > 1} - {"integrations"}
+
+
+def test_no_run_has_left_files_among_the_fixtures():
+    files = list((ROOT / "tests" / "fixtures").rglob("*"))
+    assert len(files) > 100
+    assert [path.name for path in files if path.suffix in (".cache", ".lock", ".partial")] == []

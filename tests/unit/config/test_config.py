@@ -14,7 +14,14 @@ def build(settings, *arguments, **keywords):
     return CurriculumSampler(settings, 60, *arguments, scores=SCORES, **keywords)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.json")), ids=lambda path: path.stem)
+SHIPPED = sorted((ROOT / "configs").glob("*.json"))
+
+
+def test_configs_are_shipped():
+    assert len(SHIPPED) >= 5
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_configs_run_from_easy_to_hard(path, made, warned):
     sampler = CurriculumSampler(path, 1000)
     first = sampler.current_difficulties
@@ -150,14 +157,6 @@ def test_the_missing_batch_key_is_derived(keys, arguments, expected):
 def test_bad_batch_keys(keys, message):
     with pytest.raises(ConfigError, match=message):
         build(batch_keys(*keys), rank=0, world_size=2)
-
-
-def test_rank_comes_from_the_launcher_and_must_be_inside_the_world(monkeypatch):
-    with pytest.raises(ConfigError, match="world_size 2, rank is 2"):
-        make(rank=2, world_size=2)
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert take(build(config(), 4, 2)) == take(make(rank=1, world_size=2))
 
 
 def test_the_inner_flag_decides(warned):

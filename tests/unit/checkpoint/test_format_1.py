@@ -16,10 +16,10 @@ from support import TESTS, config, index_bytes, metric, stored_scores, take
 FOLDER = TESTS / "fixtures" / "format-1"
 
 
-@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.json")), ids=lambda file: file.stem)
-def test_stored_checkpoints_go_on_with_the_same_batches(file, monkeypatch):
+@pytest.mark.parametrize("name", ["deepspeed-order", "one-metric", "plain", "two-falling", "two-metrics"])
+def test_stored_checkpoints_go_on_with_the_same_batches(name, monkeypatch):
     monkeypatch.chdir(FOLDER)
-    stored = json.loads(file.read_text())
+    stored = json.loads((FOLDER / f"{name}.json").read_text())
     resumed, fresh = (CurriculumSampler(stored["config"], 1500) for _ in range(2))
     resumed.load_state_dict(stored["state"])
     assert take(fresh, 57) != stored["batches"][:57]

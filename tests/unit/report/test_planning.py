@@ -1,0 +1,72 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from curriculum_sampler import plan
+
+from support import KINDS, config, flat, make, metric, scores, snapshot, stages, take
+
+pytestmark = pytest.mark.usefixtures("made")
+LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
+CONFIG = f"{LEGACY}/ds_config.json"
+
+
+def plan_of(metrics, size=2000, batch=16, epochs=2, **options):
+    given = {name: scores(name, size) for name in metrics}
+    return plan(config(metrics, epochs=epochs), num_samples=size, global_batch_size=batch, scores=given, **options)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind]])
+def test_a_plan_has_the_figures_of_a_real_run(kind):
+    counted, estimated = (plan_of(KINDS[kind], batch=100, exact=exact) for exact in (True, False))
+    sampler, visits, easiest = make(kind, 2000, 100, 1, epochs=2), Counter(), None
+    for stage, estimate in zip(counted["stages"], estimated["stages"], strict=True):
+        visits.update(flat(take(sampler, stage["last_step"] - stage["first_step"] + 1)))
+        clusters = sampler.cursor.position.source.block.clusters
+        easiest = easiest or clusters.members(0).tolist()
+        assert stage["difficulties"] == sampler.current_difficulties
+        assert (stage["pool_size"], stage["clusters"]) == (clusters.pool_size, clusters.admitted.sum())
+        assert stage["easiest_visits"] == pytest.approx(sum(visits[sample] for sample in easiest) / len(easiest))
+        assert stage["never_seen_share"] == pytest.approx(1 - len(visits) / 2000)
+        assert estimate["easiest_visits"] == pytest.approx(stage["easiest_visits"], rel=0.1)
+        assert estimate["never_seen_share"] == pytest.approx(stage["never_seen_share"], abs=0.02)
+    assert (sampler.curriculum_step, sampler.epoch) == (counted["steps"], 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "expected"),
+    [
+        (metric(), {}, []),
+        (stages([1, 100], [1]), {"batch": 64}, ["fewer than a batch"]),
+        (metric(low=70, total_curriculum_step=1200), {"epochs": 4}, ["longer than the run"]),
+        (metric(high=90), {}, ["never admits everything"]),
+        (metric(low=100), {}, ["filters nothing"]),
+        (stages([2, 100], [80]), {}, ["Heavy repetition"]),
+        (metric(total_curriculum_step=120), {"epochs": 1}, ["never seen"]),
+    ],
+)
+def test_each_mistake_gets_its_warning_alone(settings, options, expected):
+    warnings = plan_of({"a": settings}, **options)["warnings"]
+    assert len(warnings) == len(expected)
+    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+
+
+def test_plan_on_the_command_line(command):
+    files = snapshot(".")
+    result = json.loads(command("plan", "0.19.6-two-metrics/ds_config.json", "--json"))
+    assert (result["num_samples"], result["global_batch_size"], result["steps"]) == (1000, 16, 630)
+    assert snapshot(".") == files
+    assert "longer than the run" in command("plan", CONFIG, "--steps", 9, "--fail-on-warning", code=1)
+    assert "10,000,000,000 steps of 64" in command("plan", CONFIG, "--steps", 10**10, "--global-batch-size", 64)
+    for name, start in (("p.png", b"\x89PNG"), ("p.svg", b"<?xml")):
+        command("plan", f"{CURRENT}/ds_config.json", "--plot", name)
+        assert Path(name).read_bytes().startswith(start)
+    assert ".png or .svg" in command("plan", CONFIG, "--plot", "p.gif", code=1)
+    assert "nowhere\\n.json" in command("plan", "nowhere\n.json", code=1)
+
+
+def test_a_metrics_name_is_text_in_a_plot():
+    plan_of({"$\\bad{$ <b>": metric()}, plot="p.svg")
+    assert "<b>" not in Path("p.svg").read_text()
