@@ -9,7 +9,7 @@ from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import BatchShape, resolve_batch
 from curriculum_sampler.config.schema import Number
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
-from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.errors import CheckpointError, ConfigError, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
 from curriculum_sampler.stream.batcher import FixedBatcher
@@ -228,7 +228,13 @@ class CurriculumSampler:
         settings = load_settings(arguments.pop("config"))
         self._build(settings, arguments.pop("num_samples"), arguments.pop("scores"), pickled["job"])
         self.cursor.curriculum.set_custom_schedules(pickled["schedules"])
-        self.cursor.seek(restore(self.cursor, pickled["state"]))
+        try:
+            self.cursor.seek(restore(self.cursor, pickled["state"]))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"This pickled or copied sampler cannot go on here. {error.cause}",
+                "Put its files back as they were, and use the same number of ranks. Or make a new sampler.",
+            ) from None
 
 
 class SamplerIterator:

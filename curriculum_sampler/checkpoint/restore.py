@@ -14,6 +14,7 @@ def restore(cursor: Cursor, state: object, strict: bool = True, recover: bool = 
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The sampler state is {show(state)}.", "Give the dict that state_dict() returned.")
     curriculum = cursor.curriculum
+    curriculum.check_files()
     if is_ours(state):
         saved = decode(state)
         try:

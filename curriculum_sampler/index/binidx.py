@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
-from curriculum_sampler.support.files import Array, PathLike, durable_file, map_bytes, pieces
+from curriculum_sampler.support.files import Array, PathLike, durable_file, pieces
+from curriculum_sampler.support.watched import WatchedFile
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -45,7 +46,7 @@ def spot_check(length: int) -> Array | slice:
     """Which entries to look at: all of a few, else evenly spread runs that include both ends. Part of format 1."""
     if length <= SMALL:
         return slice(0, length)
-    starts: Array = np.array([spot * (length - _SPOT_LENGTH) // (_SPOTS - 1) for spot in range(_SPOTS)])
+    starts = np.arange(_SPOTS) * (length - _SPOT_LENGTH) // (_SPOTS - 1)
     return np.ravel(starts[:, None] + np.arange(_SPOT_LENGTH))
 
 
@@ -62,6 +63,7 @@ class Rows:
     data: Array  # all rows, end to end
     sizes: Array
     byte_offsets: Array
+    files: tuple[WatchedFile, ...]
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -86,7 +88,8 @@ class Rows:
 
 def open_rows(path: PathLike) -> Rows:
     prefix = prefix_of(path)
-    table, data = _map(f"{prefix}.idx"), _map(f"{prefix}.bin")
+    files = watch(f"{prefix}.idx"), watch(f"{prefix}.bin")
+    table, data = (file.data for file in files)
     if not _MAGIC.startswith(table[: len(_MAGIC)].tobytes()):
         raise IndexFileError(f"{prefix}.idx is not an index file: it lacks the MMIDIDX header.", "Check the path.")
     if len(table) < _HEADER.size:
@@ -104,7 +107,7 @@ def open_rows(path: PathLike) -> Rows:
     lengths = {dtype: int(offsets[-1]) + int(sizes[-1]) * np.dtype(dtype).itemsize for dtype in _DTYPES[code]}
     for dtype, length in lengths.items():
         if length == len(data) and length % np.dtype(dtype).itemsize == 0:
-            opened = Rows(prefix, data.view(dtype), sizes, offsets)
+            opened = Rows(prefix, data.view(dtype), sizes, offsets, files)
             opened.check_table(whole=False)
             return opened
     raise IndexFileError(
@@ -114,9 +117,9 @@ def open_rows(path: PathLike) -> Rows:
     )
 
 
-def _map(path: str) -> Array:
+def watch(path: str) -> WatchedFile:
     try:
-        return map_bytes(Path(path))
+        return WatchedFile(Path(path))
     except (OSError, ValueError) as error:
         raise IndexFileError(
             f"Cannot read {path}: {getattr(error, 'strerror', error)}.",

@@ -9,9 +9,19 @@ import numpy as np
 
 from curriculum_sampler.config.schema import Number
 from curriculum_sampler.errors import IndexFileError
-from curriculum_sampler.index.binidx import REBUILD, SMALL, Rows, open_rows, prefix_of, smallest_dtype, spot_check
+from curriculum_sampler.index.binidx import (
+    REBUILD,
+    SMALL,
+    Rows,
+    open_rows,
+    prefix_of,
+    smallest_dtype,
+    spot_check,
+    watch,
+)
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.support.files import PIECE, Array, PathLike, digest, pieces
+from curriculum_sampler.support.watched import WatchedFile
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Index:
     offsets: Array  # where each value's ids begin, in units of 1 / `offset_scale` of an id
     offset_scale: int = 1
     paths: tuple[str, str | None] | None = None
+    files: tuple[WatchedFile, ...] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -111,9 +122,11 @@ def open_index(sample_path: PathLike, metric_path: PathLike | None = None, whole
         raise IndexFileError(f"{rows.prefix} holds no sample ids.", "Give the path of an index_to_sample file.")
     if whole:
         rows.check_table(whole=True)
-    values = None if metric_path is None else _open_values(prefix_of(metric_path), rows, whole)
+    values, value_files = (None, ()) if metric_path is None else _open_values(prefix_of(metric_path), rows, whole)
     paths = (_absolute(rows.prefix), None if metric_path is None else _absolute(metric_path))
-    index = Index(rows.prefix, rows.data, values, rows.byte_offsets, rows.data.itemsize, paths)
+    index = Index(
+        rows.prefix, rows.data, values, rows.byte_offsets, rows.data.itemsize, paths, rows.files + value_files
+    )
     if whole or len(index) <= SMALL:
         index.check_all_ids()
     else:
@@ -138,21 +151,13 @@ def _absolute(path: PathLike) -> str:
     return str(Path(path).absolute())
 
 
-def _open_values(prefix: str, samples: Rows, whole: bool) -> Array:
+def _open_values(prefix: str, samples: Rows, whole: bool) -> tuple[Array, tuple[WatchedFile, ...]]:
     if samples.prefix.endswith("_percentile_merged"):
         raise IndexFileError(
             f'{samples.prefix} is a percentile_merged file, whose rows mix scores, so it cannot serve "value".',
             f'Use {samples.prefix.removesuffix("_percentile_merged")}, or difficulty_type "percentile".',
         )
-    if Path(f"{prefix}.npy").exists() and not Path(f"{prefix}.idx").exists():
-        values = _open_floats(f"{prefix}.npy")
-    else:
-        rows = open_rows(prefix)
-        if len(rows.data) != len(rows):
-            raise IndexFileError(
-                f"{prefix} does not hold one score per row.", "Give the path of an index_to_metric file."
-            )
-        values = rows.data
+    values, files = open_scores(prefix)
     if len(values) != len(samples):
         raise IndexFileError(
             f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows.",
@@ -163,7 +168,17 @@ def _open_values(prefix: str, samples: Rows, whole: bool) -> Array:
         raise IndexFileError(
             f"The scores in {prefix} do not ascend: it is damaged or no index_to_metric file.", REBUILD
         )
-    return values
+    return values, files
+
+
+def open_scores(prefix: str) -> tuple[Array, tuple[WatchedFile, ...]]:
+    """A file with one score per row: an `.npy` of floats, or a pair of DeepSpeed's."""
+    if Path(f"{prefix}.npy").exists() and not Path(f"{prefix}.idx").exists():
+        return _open_floats(f"{prefix}.npy"), (watch(f"{prefix}.npy"),)
+    rows = open_rows(prefix)
+    if len(rows.data) != len(rows):
+        raise IndexFileError(f"{prefix} does not hold one score per row.", "Give the path of an index_to_metric file.")
+    return rows.data, rows.files
 
 
 def _open_floats(path: str) -> Array:

@@ -63,6 +63,13 @@ class Curriculum:
         self.custom_functions: ScheduleFunctions = {}
         folder = settings.learning.data_cluster_path
         self.cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
+        self._index_files = [file for each in self.filters for file in each.index.files]
+        self.fingerprint = self._fingerprint()  # now, so that a run whose index is later harmed can still save
+
+    def check_files(self) -> None:
+        """Call it before anything that reads an index."""
+        for file in self._index_files + self.cache.in_use:
+            file.check()
 
     def _check_metric_names(self, argument: str, by_metric: object) -> None:
         if not isinstance(by_metric, Mapping):
@@ -162,8 +169,7 @@ class Curriculum:
         """Of every id in the indexes, where the fingerprint covers spots."""
         return digest(self.num_samples, *(each.index.ids for each in self.filters))
 
-    @cached_property
-    def fingerprint(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         """What a state must share with this run. The keys are fixed, so the parts per metric are JSON text."""
         schedules = {
             name: {**metric.model_dump(include=_FINGERPRINTED_KEYS), **metric.schedule_values}

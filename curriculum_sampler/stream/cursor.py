@@ -55,12 +55,14 @@ class Cursor:
         step, batcher, source = position
         if not batcher.in_step:
             step += 1
+            self.curriculum.check_files()
             batcher, source = batcher.draw(source, Thresholds(step, self.curriculum.difficulties(step)))
         ids, batcher = batcher.hand_out(batches)
         return ids, Position(step, batcher, source)
 
     def skipped(self, position: Position, batches: int) -> Position:
         """Some micro-batches on, or at the run's end. It reads no ids but those of a step that it leaves half done."""
+        self.curriculum.check_files()
         if to_finish := min(batches, position.batcher.batches_left_in_step):
             position = self.peek(position, to_finish)[1]
         step, batcher, source = position
@@ -73,6 +75,7 @@ class Cursor:
 
     def reshaped(self, position: Position, shape: BatchShape) -> Position:
         """The same place, for another rank or split."""
+        self.curriculum.check_files()
         step, batcher, source = position
         resized, messenger = batcher.resized(shape), self.curriculum.messenger
         return Position(step, resized.decode(batcher.encode(), source, messenger, True) if step else resized, source)

@@ -150,7 +150,7 @@ class DeepSpeedSource(NamedTuple):
         rng_state, cache = dict(generator.bit_generator.state), self.curriculum.cache
         if cache.folder is not None and step % self._milestone_interval(count) == 0:
             arrays = [np.frombuffer(json.dumps(rng_state).encode(), np.uint8), clusters.flat_history, ends, *orders]
-            cache.fetch(self._milestone_name(journal, step), lambda: arrays)
+            cache.publish(self._milestone_name(journal, step), lambda: arrays)
         moved = difficulties, clusters, rng_state, tuple(orders), ends, journal, batch
         return DeepSpeedSource(self.curriculum, generator, *moved, self.undershoot)
 

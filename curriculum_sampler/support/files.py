@@ -41,9 +41,13 @@ def digest(*parts: object) -> str:
 def map_bytes(path: Path) -> Array:
     """A file's bytes, read-only and shared between processes."""
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size == 0:
-            return np.empty(0, np.uint8)
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return map_descriptor(file.fileno())
+
+
+def map_descriptor(descriptor: int) -> Array:
+    if os.fstat(descriptor).st_size == 0:
+        return np.empty(0, np.uint8)
+    return np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 @contextmanager
