@@ -16,7 +16,7 @@ from curriculum_sampler.stream.batcher import FixedBatcher
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.support.callers import called_from
 from curriculum_sampler.support.messages import Messenger
-from curriculum_sampler.support.ranks import Placement
+from curriculum_sampler.support.ranks import Job, Placement
 
 
 class CurriculumSampler:
@@ -73,7 +73,7 @@ class CurriculumSampler:
         if not self.cursor.curriculum.filters_by_custom_schedule:  # so that an empty pool fails now
             self.cursor.curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
 
-    def _build(self, settings: Settings, num_samples: int, scores: Any, job: tuple[int, int] | None = None) -> None:
+    def _build(self, settings: Settings, num_samples: int, scores: Any, job: Job | None = None) -> None:
         self._placement = Placement(self._arguments["rank"], self._arguments["world_size"], job)
         shape = self._resolve_shape(settings, self._placement.current())
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
@@ -260,6 +260,7 @@ class SamplerIterator:
         sampler = self._sampler
         if not self._stopped and (self._epoch is None or self._loads != sampler._loads):
             cursor = sampler.bind()
+            sampler._placement.require_rank()
             self._epoch, self._loads = sampler.epoch, sampler._loads
             if cursor.is_over(cursor.position):
                 sampler.messenger.warn_once(

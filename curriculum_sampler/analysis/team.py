@@ -10,7 +10,7 @@ from typing import Any
 
 from curriculum_sampler.errors import AnalysisError, require
 from curriculum_sampler.support.collective import Result, gather_or_fail
-from curriculum_sampler.support.ranks import launched_placement
+from curriculum_sampler.support.ranks import launched_job, unknown_rank_error
 
 # One rank may wait for another's whole share, or for the final sort.
 _PATIENCE = timedelta(days=7)
@@ -32,10 +32,12 @@ class Team:
 
 @contextmanager
 def join_team(shared: bool) -> Iterator[Team]:
-    rank, size = (launched_placement() if shared else None) or (0, 1)
+    rank, size = (launched_job() if shared else None) or (0, 1)
     if size == 1:
         yield Team()
         return
+    if rank is None:
+        raise unknown_rank_error(size)
     distributed = require("torch.distributed", "torch", "Sharing an analysis among ranks")
     if distributed.is_initialized():
         group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
