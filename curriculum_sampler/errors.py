@@ -41,6 +41,14 @@ def mismatch_error(differences: list[str]) -> CheckpointError:
     )
 
 
+def stop_iteration_error(culprit: str) -> CurriculumError:
+    """For a StopIteration from users' code, which the loop around it would take for the end of the data."""
+    return CurriculumError(
+        f"{culprit} raised StopIteration, which would end the epoch early and in silence.",
+        "Look there for next() on an iterator that has run out, and raise another error.",
+    )
+
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 

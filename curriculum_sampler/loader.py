@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from curriculum_sampler.errors import ConfigError, CurriculumError, show
+from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
 from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
 from curriculum_sampler.stream.cursor import Position
 from curriculum_sampler.support.dataset import dataset_size
@@ -129,19 +129,22 @@ class _LoaderIterator:
     def __next__(self) -> Any:
         loader, sampler = self._loader, self._loader.sampler
         self._span.stop_if_done()
-        before = sampler.cursor.position
+        before, culprit = sampler.cursor.position, "The dataset, collate_fn or worker_init_fn"
         try:
             batch, after = self._fetch(before)
             sampler.cursor.commit(after)
             if loader.post_process is not None:
+                culprit = "post_process"
                 batch = loader.post_process(batch, sampler.state_dict())
-        except BaseException:
+        except BaseException as error:
             # The batch was not delivered. Another try starts from it again, with new workers.
             sampler.cursor.seek(before)
             broken, self._batches, loader._prefetcher = self._batches, None, None
             # The traceback keeps the workers alive, and the garbage collector would wait seconds for each.
             with suppress(AttributeError, RuntimeError):
                 cast(Any, broken)._shutdown_workers()
+            if isinstance(error, StopIteration):
+                raise stop_iteration_error(culprit) from error
             raise
         self._expected = after
         if not self._span.reaches(after):
@@ -162,8 +165,8 @@ class _LoaderIterator:
             batch = next(self._batches)
         except StopIteration:
             if self._ahead and isinstance(self._ahead[0], Exception):
-                raise self._ahead[0] from None
-            raise CurriculumError("The dataset or collate_fn raised StopIteration.", "Raise another error.") from None
+                raise self._ahead[0] from self._ahead[0].__cause__
+            raise
         return batch, cast(Position, self._ahead.popleft())
 
 

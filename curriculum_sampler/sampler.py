@@ -18,6 +18,8 @@ from curriculum_sampler.support.callers import called_from
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
 
+_BATCH_SAMPLERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
+
 
 class CurriculumSampler:
     """A batch sampler: iterating gives this rank's micro-batches, as lists of ids, for the rest of the epoch.
@@ -164,6 +166,11 @@ class CurriculumSampler:
         return self._batcher.batches_per_epoch * (self.num_epochs if self.whole_run else 1)
 
     def __iter__(self) -> "SamplerIterator":
+        if called_from(_BATCH_SAMPLERS, within=2):
+            raise ConfigError(
+                "This sampler gives whole batches, and a DataLoader or BatchSampler is batching them again.",
+                "Pass it as batch_sampler= and leave batch_size out, or use CurriculumLoader.",
+            )
         if self._shape.world_size > 1 and called_from("accelerate.data_loader"):
             raise ConfigError(
                 "accelerator.prepare would shard this sampler a second time, so training would see only part of the "

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any, Protocol
 
 from curriculum_sampler.config.schema import MetricConfig, Number, plain_number
-from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
 
 # Lets a ramp that lands on a fractional multiple, such as 3 x 0.1, count as having reached it.
 _FLOAT_SLACK = 1e-9
@@ -91,7 +91,10 @@ class Custom:
                 f"Metric {self.metric!r} has a custom schedule that was never set.",
                 f"Call set_custom_curriculum_learning_schedule({{{self.metric!r}: function}}) before the first batch.",
             )
-        value = self.function(step)
+        try:
+            value = self.function(step)
+        except StopIteration as error:
+            raise stop_iteration_error(f"At step {step}, the custom schedule of metric {self.metric!r}") from error
         try:
             return plain_number(value.item() if hasattr(value, "item") else value)
         except (ValueError, RuntimeError):

@@ -4,7 +4,7 @@ import sys
 from types import FrameType
 
 
-def called_from(module: str, within: int = 8) -> bool:
+def called_from(module: str | tuple[str, ...], within: int = 8) -> bool:
     """Whether code of `module` is among the nearest callers.
 
     Only for frameworks that offer no hook, where not knowing would mean wrong batches.

@@ -5,10 +5,12 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import BatchSampler, DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
-from curriculum_sampler import ConfigError, CurriculumLoader
+from curriculum_sampler import ConfigError, CurriculumError, CurriculumLoader
 
-from support import global_generators, make, metric, stages, take
+from support import flat, global_generators, make, metric, stages, take
 
 DATA = list(range(60))
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
@@ -141,3 +143,46 @@ def test_keywords_that_would_change_the_order_are_refused(options):
 def test_the_dataset_must_be_the_samplers():
     with pytest.raises(ConfigError, match="59 samples.*60"):
         CurriculumLoader(DATA[1:], make())
+
+
+def stops_at(ids):
+    def callback(batch, state=None):
+        return next(iter(())) if list(batch) == ids else batch
+
+    return callback
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", ["post_process", "collate_fn", "dataset"])
+def test_a_stop_iteration_in_a_callback_does_not_end_the_epoch(name, workers):
+    run, delivered = take(make()), []
+    callback = stops_at(run[3])
+
+    class Stopping(list):
+        __getitems__ = staticmethod(callback)
+
+    dataset, options = (Stopping(DATA), {}) if name == "dataset" else (DATA, {name: callback})
+    loader = CurriculumLoader(dataset, make(), num_workers=workers, **options)
+    with pytest.raises(CurriculumError, match=f"{name}.* raised StopIteration"):
+        delivered.extend(map(list, loader))
+    assert delivered == run[:3]
+    assert take(loader.sampler) == run[3:]
+
+
+def test_a_stop_iteration_in_a_workers_start():
+    with pytest.raises(CurriculumError, match="worker_init_fn raised StopIteration"):
+        list(CurriculumLoader(DATA, make(), num_workers=1, worker_init_fn=lambda _: next(iter(()))))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_batching_the_batches_is_refused(kind):
+    for options in ({}, {"batch_size": 4}):
+        with pytest.raises(ConfigError, match="batch_sampler="):
+            list(kind(DATA, sampler=make(), **options))
+    whole_batches = kind(torch.arange(60), sampler=make(), batch_size=None)
+    assert [batch.tolist() for batch in whole_batches] == list(make())
+
+
+def test_batching_its_single_ids_is_sound():
+    one_by_one = (sample for _ in range(1) for batch in make() for sample in batch)
+    assert flat(BatchSampler(one_by_one, 5, False)) == flat(make())

@@ -132,3 +132,8 @@ def test_names_and_existing_indexes_are_checked_before_any_work(tmp_path):
         analyze(TOKENS, {"../m": pytest.fail}, tmp_path)
     analyze(TOKENS, {"m": lambda batch: -length(batch)}, tmp_path, overwrite=True)
     assert stored_scores(tmp_path, "m") == [-each for each in LENGTHS]
+
+
+def test_a_stop_iteration_in_a_metric_is_an_error(tmp_path):
+    with pytest.raises(AnalysisError, match="'m' failed on sample 0: StopIteration"):
+        analyze(range(9), {"m": lambda batch: next(iter(()))}, tmp_path)

@@ -4,11 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curriculum_sampler import ConfigError
+from curriculum_sampler import ConfigError, CurriculumError, CurriculumLoader, batches, plan
 from curriculum_sampler.config.schema import MetricConfig
 from curriculum_sampler.pool.schedules import build_schedule
 
-from support import make, metric, scores, take
+from support import config, make, metric, scores, take
 
 
 def schedule(*arguments, **keywords):
@@ -55,3 +55,19 @@ def test_custom_schedule_must_return_a_number(value):
 def test_a_function_that_would_be_ignored_is_refused(functions, message):
     with pytest.raises(ConfigError, match=message):
         make().set_custom_curriculum_learning_schedule(functions)
+
+
+def test_a_stop_iteration_in_a_schedule_is_an_error_wherever_it_is_called():
+    metrics, functions = {"a": metric(schedule="custom")}, {"a": lambda step: next(iter([50][: step < 3]))}
+    reports = {"global_batch_size": 8, "scores": {"a": scores("a")}, "schedules": functions}
+    for use in (
+        list,
+        lambda sampler: list(CurriculumLoader(range(60), sampler, num_workers=1)),
+        lambda sampler: sampler.skip(5),
+        lambda _: plan(config(metrics), **reports),
+        lambda _: list(batches(config(metrics), 1, 5, **reports)),
+    ):
+        sampler = make(metrics)
+        sampler.set_custom_curriculum_learning_schedule(functions)
+        with pytest.raises(CurriculumError, match="step 3.*'a' raised StopIteration"):
+            use(sampler)
