@@ -1,15 +1,23 @@
 """Length curricula, as `post_process` hooks: the difficulty of a metric is the sequence length."""
 
-import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.errors import ConfigError, suggest
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.nested import Leaf, is_values, leaves, map_leaves
+
+_MASK = "attention_mask"
+# What a padding-free batch says of its samples, as the starts of these keys: where each begins, and the longest.
+_BOUNDS, _LONGEST = ("cu_seq_lens", "cu_seqlens"), ("max_length_", "max_seqlen")
 
 
 def truncate(metric: str, keys: Collection[Any] | None = None) -> Callable[[Any, Mapping[str, Any]], Any]:
-    """A hook that keeps the first tokens of each row.
+    """A hook that keeps the first tokens of each sample, wherever an `attention_mask` says that the padding is.
 
     The batch is a tensor, or tuples, lists and dicts of tensors, with sequences along the second axis. `keys` names
     the entries that are sequences; by default they are those as wide as `input_ids`, or else as the widest.
@@ -26,7 +34,7 @@ def reshape(metric: str, keys: Collection[Any] | None = None) -> Callable[[Any, 
 
 
 @dataclass(frozen=True)
-class _Shorten:
+class _Shorten:  # pickled loaders name this class and its fields
     metric: str
     keys: Collection[Any] | None
     keep_all_tokens: bool
@@ -44,58 +52,111 @@ class _Shorten:
             raise ConfigError(
                 f"Metric {self.metric!r} gives a length of {length}.", "Raise its min_difficulty to 1 or more."
             )
-        tables = [(key, leaf) for key, leaf in _leaves(batch) if self._may_be_sequences(key, leaf)]
+        entries = [leaf for leaf in leaves(Leaf(batch)) if leaf.value is not None]
+        tables = [leaf for leaf in entries if self._may_be_sequences(leaf)]
         if not tables:
             raise ConfigError(
                 f"The batch has no tensor of sequences to shorten (keys={self.keys}).", "Pad it into one."
             )
-        model = dict(tables).get("input_ids", max((leaf for _, leaf in tables), key=lambda leaf: leaf.shape[1]))
-        rows, width = model.shape[:2]
+        model = {leaf.key: leaf for leaf in tables}.get("input_ids") or max(
+            tables, key=lambda leaf: leaf.value.shape[1]
+        )
+        rows, width = model.value.shape[:2]
         if length >= width:
             return batch
+        bounds = next((leaf for leaf in entries if str(leaf.key).startswith(_BOUNDS)), None)
+        if bounds is not None and (self.keep_all_tokens or rows > 1 or bounds.value[-1] != width):
+            raise ConfigError(
+                f"The batch is padding-free: it has {bounds.key}, which cutting its rows would leave wrong.",
+                "Use truncate on one flat row with no padding at its end, or use a collator that pads.",
+            )
+        if not self.keep_all_tokens and rows == 1 and (edges := _sample_edges(model, bounds)) is not None:
+            return map_leaves(Leaf(batch), partial(self._cut_samples, edges, length))
         parts = width // length if self.keep_all_tokens else 1
+        return map_leaves(Leaf(batch), partial(self._cut_rows, rows, width, length, parts))
 
-        def shorten(key: Any, leaf: Any) -> Any:
-            if self._may_be_sequences(key, leaf) and leaf.shape[1] == width:
-                kept = leaf[:, : parts * length].reshape(len(leaf) * parts, length, *leaf.shape[2:])
+    def _may_be_sequences(self, leaf: Leaf) -> bool:
+        return getattr(leaf.value, "ndim", 0) >= 2 and (self.keys is None or leaf.key in self.keys)
+
+    def _token_axes(self, leaf: Leaf, width: int) -> list[int]:
+        """The axes that run over tokens. A mask from token to token has its last two, unless one is broadcast."""
+        if not self._may_be_sequences(leaf):
+            return []
+        shape = tuple(leaf.value.shape)
+        is_mask = str(leaf.key).endswith(("mask", "bias")) or shape[1:] == (1, width, width)
+        if is_mask and len(shape) > 2 and shape[-2:] in ((width, width), (1, width)):
+            return [axis for axis in (len(shape) - 2, len(shape) - 1) if shape[axis] == width]
+        if leaf.key == "position_ids" and len(shape) > 2 and shape[-1] == width:
+            raise ConfigError(
+                f"position_ids has the shape {shape}, with rows on an unknown axis.",
+                "Leave it to the model, or shorten the samples in the collator.",
+            )
+        return [1] if shape[1] == width else []
+
+    def _cut_rows(self, rows: int, width: int, length: int, parts: int, leaf: Leaf) -> Any:
+        value, span = leaf.value, parts * length
+        if axes := self._token_axes(leaf, width):
+            # A row's window starts at its first real token, or as near to it as the row's end allows.
+            starts = np.minimum(_first_tokens(leaf, rows, width), width - span)
+            if axes == [1] and not starts.any() and (parts == 1 or len(starts) == len(value)):  # the quick, usual case
+                kept = value[:, :span].reshape(len(value) * parts, length, *value.shape[2:])
                 return kept.contiguous() if hasattr(kept, "contiguous") else kept
-            if parts == 1 or not (_is_values(leaf) or getattr(leaf, "ndim", 0) > 0) or len(leaf) != rows:
-                return leaf
-            repeated = [row for row in range(rows) for _ in range(parts)]
-            return type(leaf)(leaf[row] for row in repeated) if _is_values(leaf) else leaf[repeated]
+            own_rows = np.arange(len(starts)).repeat(parts) % len(value)  # one row may stand for all
+            return _gather(value, own_rows, (starts[:, None] + np.arange(span)).reshape(-1, length), axes)
+        if parts == 1 or not (is_values(value) or getattr(value, "ndim", 0) > 0) or len(value) != rows:
+            return value
+        repeated = [row for row in range(rows) for _ in range(parts)]
+        return type(value)(value[row] for row in repeated) if is_values(value) else value[repeated]
 
-        return _map_leaves(batch, shorten)
-
-    def _may_be_sequences(self, key: Any, leaf: Any) -> bool:
-        return getattr(leaf, "ndim", 0) >= 2 and (self.keys is None or key in self.keys)
-
-
-def _is_values(node: Any) -> bool:
-    """Whether this is a list of plain values, as a collated column of strings is."""
-    return type(node) in (list, tuple) and all(isinstance(item, str | bytes | int | float) for item in node)
-
-
-def _children(node: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(node, Mapping):
-        return list(node.items())
-    return list(enumerate(node)) if isinstance(node, list | tuple) and not _is_values(node) else None
+    def _cut_samples(self, edges: Array, length: int, leaf: Leaf) -> Any:
+        """For one row that holds whole samples end to end, between `edges`."""
+        sizes, value = np.diff(edges), leaf.value
+        kept = np.minimum(sizes, length)
+        if str(leaf.key).startswith(_BOUNDS):
+            return _like(value, [0, *kept.cumsum().tolist()])
+        if str(leaf.key).startswith(_LONGEST):
+            return _like(value, int(kept.max()))
+        columns = np.flatnonzero(np.arange(edges[-1]) - edges[:-1].repeat(sizes) < length)
+        axes = self._token_axes(leaf, edges[-1])
+        return _gather(value, np.arange(len(value)), columns[None], axes) if axes else value
 
 
-def _leaves(node: Any, key: Any = None) -> Iterator[tuple[Any, Any]]:
-    children = _children(node)
-    if children is None:
-        yield key, node
-    for child_key, child in children or ():
-        yield from _leaves(child, child_key)
+def _sample_edges(model: Leaf, bounds: Leaf | None) -> Array | None:
+    """Where the samples of a padding-free row begin and end, or None if the row is one sample."""
+    if bounds is not None:
+        return np.array(bounds.value if is_values(bounds.value) else bounds.value.tolist())
+    width = model.value.shape[1]
+    if getattr(model.siblings.get(_MASK), "ndim", 0) != 2:
+        for key, step_within_a_sample in (("position_ids", 1), ("seq_idx", 0)):
+            if getattr(model.siblings.get(key), "shape", None) == (1, width):
+                breaks = np.flatnonzero(np.diff(model.siblings[key].tolist()[0]) != step_within_a_sample) + 1
+                return np.array([0, *breaks, width]) if len(breaks) else None
+    return None
 
 
-def _map_leaves(node: Any, change: Callable[[Any, Any], Any], key: Any = None) -> Any:
-    children = _children(node)
-    if children is None:
-        return change(key, node)
-    changed = {child_key: _map_leaves(child, change, child_key) for child_key, child in children}
-    if isinstance(node, Mapping):
-        result: Any = copy.copy(node) if hasattr(node, "update") else {}
-        result.update(changed)
-        return result
-    return type(node)(*changed.values()) if hasattr(node, "_fields") else type(node)(changed.values())
+def _first_tokens(leaf: Leaf, rows: int, width: int) -> Array:
+    """The padding on the left of each row, by the mask beside this entry: `chosen_attention_mask` for `chosen_...`."""
+    masks = [key for key in map(str, leaf.siblings) if key.endswith(_MASK)]
+    own = max((key for key in masks if str(leaf.key).startswith(key.removesuffix(_MASK))), key=len, default=None)
+    mask, count = leaf.siblings.get(own), rows if len(leaf.value) == 1 else len(leaf.value)
+    if mask is None or getattr(mask, "ndim", 0) < 2 or (len(mask), mask.shape[-1]) != (count, width):
+        return np.zeros(count, np.int64)
+    if mask.ndim > 2:  # a real token sees itself
+        mask = mask.reshape(count, -1, *mask.shape[-2:])[:, 0]
+        mask = mask[:, 0] if mask.shape[1] == 1 else mask.diagonal(0, 1, 2)
+    is_real = mask == 0 if (mask < 0).any() else mask != 0  # a mask with negative values is added to the scores
+    return np.array((is_real * 1).argmax(1).tolist())
+
+
+def _gather(value: Any, rows: Array, columns: Array, axes: list[int]) -> Any:
+    """New row `n` is the tokens `columns[n]` of the row `rows[n]`, along each of `axes`."""
+    index = list(np.ix_(rows, *map(np.arange, value.shape[1 : axes[-1] + 1])))
+    for axis in axes:
+        index[axis] = columns.reshape(len(columns), *(-1 if each == axis else 1 for each in range(1, len(index))))
+    return value[tuple(index)]
+
+
+def _like(old: Any, new: Any) -> Any:
+    if hasattr(old, "new_tensor"):
+        return old.new_tensor(new)
+    return np.array(new, old.dtype) if hasattr(old, "dtype") else new
