@@ -77,10 +77,7 @@ class CurriculumLoader:
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
     ) -> None:
-        if isinstance(state_dict, Mapping) and "_iterator_finished" in state_dict:
-            self.sampler.messenger.warn_no_saved_position("of a StatefulDataLoader")
-        else:
-            self.sampler.load_state_dict(state_dict, strict, recover=recover)
+        self.sampler.load_state_dict(state_dict, strict, recover=recover)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetcher": None}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import USE_ANOTHER, check_rng_state
+from curriculum_sampler.checkpoint.legacy import is_global_rng_state
 from curriculum_sampler.config.schema import Number, plain_number
 from curriculum_sampler.errors import CheckpointError, show
 
@@ -30,6 +31,10 @@ class DeepSpeedState:
     pending: list[int]
     rng_state: dict[str, Any] | None  # None in a legacy state, which saved NumPy's global generator instead
     writer: str
+
+
+def unknown_keys(state: Mapping[str, Any]) -> list[Any]:
+    return [key for key in state if key not in (*_KEYS, "sampler_rng_state")]
 
 
 def parse_deepspeed_state(state: Mapping[str, Any]) -> DeepSpeedState:
@@ -67,17 +72,16 @@ def parse_deepspeed_state(state: Mapping[str, Any]) -> DeepSpeedState:
             check_rng_state(state["sampler_rng_state"], "sampler_rng_state"),
             "DeepSpeed 0.20.2 or later",
         )
+    elif is_global_rng_state(saved_rng):
+        rng_state, writer = None, "DeepSpeed before 0.20.2 (legacy)"
     elif isinstance(saved_rng, Mapping):
         rng_state, writer = check_rng_state(saved_rng, "np_rng_state"), "a patched DeepSpeed"
-    elif isinstance(saved_rng, list | tuple) and len(saved_rng) == 5 and str(saved_rng[0]) == "MT19937":
-        rng_state, writer = None, "DeepSpeed before 0.20.2 (legacy)"
     else:
         raise damaged("np_rng_state")
     (step,), (consumed,) = (counts(key, [state[key]]) for key in ("curriculum_step", "consumed_samples"))
-    if (step == 0) != (not paths):
+    pending = counts("batch", state["batch"])
+    if (step == 0) != (not paths) or (step == 0 and pending):
         raise damaged("curriculum_step")
     # Early releases stored whole paths.
     files = [path.rpartition("/")[2] for path in paths]
-    return DeepSpeedState(
-        step, consumed, difficulties, files, positions, counts("batch", state["batch"]), rng_state, writer
-    )
+    return DeepSpeedState(step, consumed, difficulties, files, positions, pending, rng_state, writer)

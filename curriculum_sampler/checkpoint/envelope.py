@@ -3,16 +3,17 @@
 Format 1 is flat: the keys of the cursor, the batcher and both orders stand side by side.
 """
 
-import json
 import struct
 from collections.abc import Mapping
 from typing import Any
 
 import xxhash
 
-from curriculum_sampler.errors import CheckpointError, mismatch_error, show
+from curriculum_sampler.checkpoint.legacy import is_global_rng_state, is_plausible, keyed_generators
+from curriculum_sampler.errors import CheckpointError, show
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.stream.generator import RngState, seed_state
 
 FORMAT_VERSION = 1
 
@@ -21,9 +22,10 @@ _LISTS = ("cluster_cuts", "cluster_sizes", "cluster_keys", "cluster_draws")
 _KINDS: dict[str, type] = {
     **dict.fromkeys(_COUNTERS, int),
     **dict.fromkeys(_LISTS, list),
-    **dict.fromkeys(("np_rng_state", "current_difficulties", "fingerprint"), Mapping),
+    **dict.fromkeys(("current_difficulties", "fingerprint"), Mapping),
     **dict.fromkeys(("order", "journal", "checksum"), str),
     "undershoot": bool,
+    "np_rng_state": object,
 }
 
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
@@ -36,6 +38,7 @@ def encode(curriculum: Curriculum, position: Position) -> dict[str, Any]:
     state |= {"cluster_keys": [], "journal": "", "undershoot": False}  # each is left out by one of the orders
     for part in position.encode().values():
         state |= part
+    del state["drop_last"]  # format 1 has no key for it
     state["checksum"] = _checksum(state)
     return state
 
@@ -43,30 +46,22 @@ def encode(curriculum: Curriculum, position: Position) -> dict[str, Any]:
 def decode(state: Mapping[str, Any]) -> dict[str, Any]:
     """The fingerprint and each part's state, from a state that is intact. In format 1 the parts share one dict."""
     check_intact(state)
-    flat = {**state, "np_rng_state": check_rng_state(state["np_rng_state"], "np_rng_state")}
+    flat = {**state, "np_rng_state": _generator(state), "drop_last": None}
     return {"fingerprint": state["fingerprint"], "cursor": flat, "batcher": flat, "source": flat}
 
 
-def check_fingerprint(saved: Mapping[str, Any], here: Mapping[str, Any]) -> None:
-    found = [
-        f"{label} is {saved[key]} in the checkpoint and {here[key]} here"
-        for key, label in (("seed", "the seed"), ("num_samples", "the dataset's size (num_samples)"))
-        if saved[key] != here[key]
-    ]
-    old, new = json.loads(saved["schedules"]), json.loads(here["schedules"])
-    if old.keys() != new.keys():
-        raise mismatch_error([*found, f"the scheduled metrics are {list(old)} in the checkpoint and {list(new)} here"])
-    for name in old:
-        found += [
-            f"the schedule of {name!r} has {key} {show(old[name].get(key))} in the checkpoint and "
-            f"{show(new[name].get(key))} here"
-            for key in {**old[name], **new[name]}
-            if old[name].get(key) != new[name].get(key)
-        ]
-    old, new = json.loads(saved["indexes"]), json.loads(here["indexes"])
-    found += [f"the index (scores) of {name!r} has other content" for name in old if old[name] != new.get(name)]
-    if found:
-        raise mismatch_error(found)
+def _generator(state: Mapping[str, Any]) -> RngState | None:
+    """The saved one. Of a legacy state, the one that fits its checksum, else a guess; None if a replay will find it."""
+    if not is_global_rng_state(state["np_rng_state"]):
+        return check_rng_state(state["np_rng_state"], "np_rng_state")
+    if state["journal"]:
+        return None
+    fitting = (rng for rng in keyed_generators(state) if _checksum({**state, "np_rng_state": rng}) == state["checksum"])
+    return next(fitting, None) or next(keyed_generators(state))
+
+
+def unknown_keys(state: Mapping[str, Any]) -> list[Any]:
+    return [key for key in state if key not in _KINDS and key != "format_version"]
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
@@ -96,21 +91,25 @@ def check_intact(state: Mapping[str, Any]) -> None:
     if type(version) is not int or version < 1:
         raise CheckpointError(f"The sampler state is damaged: format_version is {show(version)}.", USE_ANOTHER)
     for key, kind in _KINDS.items():
-        if not isinstance(state.get(key), kind):
+        if state.get(key) is None or not isinstance(state[key], kind):
             found = f"is {show(state[key])}" if key in state else "is missing"
             raise CheckpointError(f"The sampler state is damaged: {key} {found}.", USE_ANOTHER)
-    check_rng_state(state["np_rng_state"], "np_rng_state")
+    is_legacy = is_global_rng_state(state["np_rng_state"])
+    rng_state = seed_state(0) if is_legacy else check_rng_state(state["np_rng_state"], "np_rng_state")
     try:
         # The checksum is over values as text, so it cannot tell 3 from "3".
         intact = (
-            _checksum(state) == state["checksum"]
+            (
+                _checksum({**state, "np_rng_state": rng_state}) == state["checksum"]
+                or (is_legacy and is_plausible(state))
+            )
             and all(isinstance(state["fingerprint"][key], kind) for key, kind in _FINGERPRINT_KINDS.items())
             and all(
                 isinstance(key, str) and isinstance(value, int | float)
                 for key, value in state["current_difficulties"].items()
             )
         )
-    except (KeyError, TypeError, ValueError, struct.error):
+    except (AttributeError, KeyError, TypeError, ValueError, struct.error):
         intact = False
     if not intact:
         raise CheckpointError(

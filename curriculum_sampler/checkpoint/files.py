@@ -15,6 +15,7 @@ import numpy as np
 
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import check_intact, is_ours
+from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, require, show
 from curriculum_sampler.support.files import PathLike, atomic_file
 
@@ -22,7 +23,6 @@ MAX_JSON_BYTES = 2**28
 
 # In a checkpoint folder: ours under Accelerate, the Trainer's, and DeepSpeed's.
 _STATE_FILES = ("curriculum_sampler_0.json", "trainer_state.json", "*mp_rank_*_model_states.pt")
-_MAX_DEPTH = 6
 
 
 def write_json_state(state: Mapping[str, Any], path: Path) -> None:
@@ -53,7 +53,8 @@ def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
         content = _read_torch(file) if is_torch else read_json_state(file)
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path.") from None
-    state = _find_state(content)
+    # A later format need not have today's keys, and is told so below.
+    state = find_state(content) or (content if isinstance(content, Mapping) and "format_version" in content else None)
     if state is None:
         raise CheckpointError(f"{file} holds no sampler state.", "It was saved without this loader or a curriculum.")
     try:
@@ -76,22 +77,6 @@ def _state_file(path: Path) -> Path:
         if found := sorted(path.glob(pattern)):
             return found[0]
     raise CheckpointError(f"{path} holds none of {', '.join(_STATE_FILES)}.", "Give a checkpoint's folder or file.")
-
-
-def _find_state(content: object) -> Mapping[str, Any] | None:
-    """Breadth first, since every framework nests the state in its own way."""
-    level, seen = [content], set()
-    for _ in range(_MAX_DEPTH):
-        deeper: list[object] = []
-        for node in level:
-            if not isinstance(node, Mapping | list) or id(node) in seen:
-                continue
-            seen.add(id(node))
-            if isinstance(node, Mapping) and ("np_rng_state" in node or "cluster_draws" in node):
-                return node
-            deeper += node.values() if isinstance(node, Mapping) else node
-        level = deeper
-    return content if isinstance(content, Mapping) and "format_version" in content else None
 
 
 def _allowed_types() -> list[Any]:

@@ -1,43 +1,90 @@
 """From a saved state to a position: decode, check, build. No cursor moves here, so a refused load changes nothing."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
-from curriculum_sampler.checkpoint.envelope import check_fingerprint, decode, is_ours
+from curriculum_sampler.checkpoint import deepspeed_state, envelope
+from curriculum_sampler.checkpoint.fingerprint import check_fingerprint
+from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
+from curriculum_sampler.checkpoint.search import find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
-from curriculum_sampler.errors import CheckpointError, show
+from curriculum_sampler.errors import CheckpointError, show, whole_number
 from curriculum_sampler.stream.cursor import Cursor, Position
-from curriculum_sampler.stream.generator import seed_state
+from curriculum_sampler.stream.generator import RngState, seed_state
 
 
 def restore(cursor: Cursor, state: object, strict: bool = True, recover: bool = False) -> Position:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The sampler state is {show(state)}.", "Give the dict that state_dict() returned.")
-    curriculum = cursor.curriculum
-    curriculum.check_files()
-    if is_ours(state):
-        saved = decode(state)
-        try:
-            check_fingerprint(saved["fingerprint"], curriculum.fingerprint)
-            position = cursor.decode(saved, strict)
-        except CheckpointError as error:
-            _allow(cursor, error, strict)
-            return cursor.restarted(state["curriculum_step"], saved["batcher"], saved["source"]["np_rng_state"])
-        if state["order"] != curriculum.order:
-            curriculum.messenger.info(f'The run goes on in the "{state["order"]}" order of its checkpoint.')
-        return position
-    theirs = parse_deepspeed_state(state)
+    cursor.curriculum.check_files()
+    if is_stateful_dataloaders(state):
+        return _from_stateful_dataloader(cursor, state, strict, recover)
+    position = (
+        _from_ours(cursor, state, strict)
+        if envelope.is_ours(state)
+        else _from_deepspeeds(cursor, state, strict, recover)
+    )
+    for note in unknown_key_notes(state):
+        cursor.curriculum.messenger.warn(note)
+    return position
+
+
+def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
+    unknown = (envelope if envelope.is_ours(state) else deepspeed_state).unknown_keys(state)
+    note = f"The sampler state has keys that this release does not know, which are ignored: {show(unknown)}."
+    return [note] if unknown else []
+
+
+def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool) -> Position:
+    curriculum, saved = cursor.curriculum, envelope.decode(state)
+    try:
+        check_fingerprint(saved["fingerprint"], curriculum.fingerprint)
+        position = cursor.decode(saved, strict)
+    except CheckpointError as mismatch:
+        if strict:
+            raise
+        step, rng_state = saved["cursor"]["curriculum_step"], saved["source"]["np_rng_state"]
+        position = _restart(cursor, mismatch, step, saved["batcher"], rng_state)
+    else:
+        if (order := saved["source"]["order"]) != curriculum.order:
+            curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
+    if is_global_rng_state(state["np_rng_state"]):
+        curriculum.messenger.warn_once(OUR_LEGACY_WARNING)
+    return position
+
+
+def _from_deepspeeds(cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
+    theirs = deepspeed_state.parse_deepspeed_state(state)
     try:
         return take_over(cursor, theirs, recover)
-    except CheckpointError as error:
-        _allow(cursor, error, strict or recover)
-        rng_state = theirs.rng_state or seed_state(curriculum.settings.seed)
-        return cursor.restarted(theirs.step, batcher_state(cursor, theirs), rng_state)
+    except CheckpointError as mismatch:
+        if strict or recover:
+            raise
+        return _restart(cursor, mismatch, theirs.step, batcher_state(cursor, theirs), theirs.rng_state)
 
 
-def _allow(cursor: Cursor, mismatch: CheckpointError, strict: bool) -> None:
-    if strict:
-        raise mismatch
-    cursor.curriculum.messenger.warn(
-        f"strict=False: keeping the step and the generator, starting new passes. {mismatch.cause}"
+def _restart(
+    cursor: Cursor, mismatch: CheckpointError, step: int, batcher: Mapping[str, Any], rng_state: RngState | None
+) -> Position:
+    curriculum = cursor.curriculum
+    rest = " The rest of the saved step is skipped." if batcher["step_samples"] else ""
+    curriculum.messenger.warn(
+        f"strict=False: keeping the step and the generator, starting new passes.{rest} {mismatch.cause}"
     )
+    return cursor.restarted(step, batcher, rng_state or seed_state(curriculum.settings.seed))
+
+
+def _from_stateful_dataloader(cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
+    """With workers, torchdata saves its last snapshot of the sampler, and the batches that were delivered since."""
+    messenger, inner = cursor.curriculum.messenger, find_state(state)
+    if inner is None:
+        messenger.warn_no_saved_position("of a StatefulDataLoader")
+        return cursor.position
+    since = whole_number("_steps_since_snapshot", state.get("_steps_since_snapshot", 0), 0, 2**31)
+    position = restore(cursor, inner, strict, recover)
+    if since and state.get("_snapshot", {}).get("_snapshot_step") != position.batcher.batches_done_in_epoch:
+        messenger.warn(
+            f"This StatefulDataLoader was {since} batches past its snapshot of the sampler, and does not say how large "
+            "they were. The resume is exact only with the same micro-batch size and number of ranks."
+        )
+    return cursor.skipped(position, since)

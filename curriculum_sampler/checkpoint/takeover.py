@@ -61,7 +61,7 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, int]:
         estimate = max(left + 1, -(-counted // max(1, theirs.step)))
     consumed = max(0, theirs.step * total - left) if estimate == total else theirs.consumed
     epoch, in_epoch = divmod(consumed, sizes.steps_per_epoch * total if estimate == total else sizes.num_samples)
-    counts = {"consumed_samples": consumed, "epoch": epoch, "epoch_samples": in_epoch}
+    counts = {"consumed_samples": consumed, "epoch": epoch, "epoch_samples": in_epoch, "drop_last": sizes.drop_last}
     return {**counts, "step_samples": -left % estimate, "global_batch_size": estimate}
 
 

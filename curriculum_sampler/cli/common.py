@@ -23,6 +23,8 @@ def printable(text: str) -> str:
 def cell(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{cell(key)} {cell(each)}" for key, each in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(map(cell, value)) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:.6g}" if isinstance(value, float) else printable("unknown" if value is None else str(value))

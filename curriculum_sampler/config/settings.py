@@ -2,8 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,12 +24,15 @@ from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.files import PathLike
 
 _MAX_FURTHER_FAULTS = 5
+_SECTIONS = ("data_efficiency", "data_sampling", "curriculum_learning", "curriculum_metrics")
+_MAX_DEPTH = 6
 
 
 @dataclass(frozen=True)
 class Settings:
     source: str  # how messages name the config
     whole: WholeConfig
+    ignored: str = ""  # what the config holds that may have been meant as a curriculum
 
     @property
     def seed(self) -> int:
@@ -59,12 +62,12 @@ class Settings:
         if seed is not None:
             section = section.model_copy(update={"seed": whole_number("seed", seed, 0, MAX_SEED - 1)})
         drop_last = whole.dataloader_drop_last if drop_last is None else bool(drop_last)
-        return Settings(
-            self.source, whole.model_copy(update={"data_efficiency": section, "dataloader_drop_last": drop_last})
+        return replace(
+            self, whole=whole.model_copy(update={"data_efficiency": section, "dataloader_drop_last": drop_last})
         )
 
     def warnings(self) -> list[str]:
-        found = []
+        found = [self.ignored] if self.ignored and not self.metrics else []
         outer = {"data_efficiency": self.whole.data_efficiency.enabled, "data_sampling": self.sampling.enabled}
         if self.learning.enabled and (off := [name for name, enabled in outer.items() if not enabled]):
             found.append(
@@ -100,7 +103,9 @@ def load_settings(config: ConfigLike, source: str = "config") -> Settings:
     elif config is not None and not isinstance(config, Mapping):
         raise ConfigError(f"config is {show(config)}.", "Give a path, a dict, or None for a plain shuffle.")
     try:
-        return Settings(source, WholeConfig.model_validate(_as_whole_config(config or {}, source)))
+        return Settings(
+            source, WholeConfig.model_validate(_as_whole_config(config or {}, source)), _ignored(config or {})
+        )
     except ValidationError as failure:
         (cause, remedy), *others = explain(failure)
         further = [" ".join(fault) for fault in others[:_MAX_FURTHER_FAULTS]]
@@ -128,6 +133,34 @@ def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
         key == "enabled" or _resembles(key, "data_sampling") for key in others
     )
     return {**config, "data_efficiency": others} if is_section else dict(config)
+
+
+def _ignored(config: Mapping[str, Any]) -> str:
+    if where := next(_stray_sections(config, (), set()), None):
+        return (
+            f"{where} is not read where it stands, so this is a plain shuffle. The metrics belong under "
+            f"{'.'.join(_SECTIONS)}, from the top of the config that you pass."
+        )
+    if config and not config.keys() & {*WholeConfig.model_fields, *DataEfficiency.model_fields}:
+        return (
+            f"none of its keys ({show(list(config))}) is known, so this is a plain shuffle. Give a DeepSpeed config or "
+            "its data_efficiency section, or None if a plain shuffle is meant."
+        )
+    return ""
+
+
+def _stray_sections(node: object, path: tuple[str, ...], seen: set[int]) -> Iterator[str]:
+    """Where sections stand that are not switched off, and not on the one path that is read."""
+    if not isinstance(node, Mapping | list) or id(node) in seen or len(path) > _MAX_DEPTH:
+        return
+    seen.add(id(node))
+    for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+        inner = (*path, str(key)[:80])
+        is_read = inner in (_SECTIONS[: len(inner)], _SECTIONS[1 : 1 + len(inner)])
+        if is_read or key not in _SECTIONS:
+            yield from _stray_sections(value, inner, seen)
+        elif isinstance(value, Mapping) and value.get("enabled") is not False:
+            yield ".".join(inner)
 
 
 def _resembles(key: object, right: str) -> bool:

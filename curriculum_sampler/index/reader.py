@@ -157,7 +157,7 @@ def _open_values(prefix: str, samples: Rows, whole: bool) -> tuple[Array, tuple[
             f'{samples.prefix} is a percentile_merged file, whose rows mix scores, so it cannot serve "value".',
             f'Use {samples.prefix.removesuffix("_percentile_merged")}, or difficulty_type "percentile".',
         )
-    values, files = open_scores(prefix)
+    values, files = open_scores(prefix, whole)
     if len(values) != len(samples):
         raise IndexFileError(
             f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows.",
@@ -171,11 +171,13 @@ def _open_values(prefix: str, samples: Rows, whole: bool) -> tuple[Array, tuple[
     return values, files
 
 
-def open_scores(prefix: str) -> tuple[Array, tuple[WatchedFile, ...]]:
+def open_scores(prefix: str, whole: bool = False) -> tuple[Array, tuple[WatchedFile, ...]]:
     """A file with one score per row: an `.npy` of floats, or a pair of DeepSpeed's."""
     if Path(f"{prefix}.npy").exists() and not Path(f"{prefix}.idx").exists():
         return _open_floats(f"{prefix}.npy"), (watch(f"{prefix}.npy"),)
     rows = open_rows(prefix)
+    if whole:
+        rows.check_table(whole=True)
     if len(rows.data) != len(rows):
         raise IndexFileError(f"{prefix} does not hold one score per row.", "Give the path of an index_to_metric file.")
     return rows.data, rows.files

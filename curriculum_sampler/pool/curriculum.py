@@ -160,7 +160,7 @@ class Curriculum:
         """Clusters rebuilt from a state's history, under its last thresholds, which need not have made a difference."""
         if len(rebuilt) and rebuilt.cuts != (cuts := self.cuts(difficulties)):
             rebuilt = self.grouping.refine(rebuilt, cuts)
-        if rebuilt.sizes.tolist() != saved_sizes:
+        if rebuilt.sizes.tolist() != saved_sizes or (len(rebuilt) and not rebuilt.pool_size):
             raise mismatch_error(["the index gives clusters of other sizes"])
         return rebuilt
 

@@ -10,9 +10,11 @@ from typing import Any
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.checkpoint.files import read_state
-from curriculum_sampler.checkpoint.restore import restore
+from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
+from curriculum_sampler.checkpoint.restore import restore, unknown_key_notes
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError, ConfigError
+from curriculum_sampler.index.audit import check_against_siblings
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
 from curriculum_sampler.report.global_cursor import open_cursor
@@ -39,13 +41,15 @@ def inspect(
             raise ConfigError(
                 f"{path} is an index, and --config applies to checkpoints.", "Leave it out, or use `plan`."
             )
-        return describe_index(open_with_siblings(prefix, whole=True))
+        index = open_with_siblings(prefix, whole=True)
+        return {**describe_index(index), "agrees_with": check_against_siblings(index)}
     file, state = read_state(path)
     report = {
         "kind": "checkpoint",
         "path": str(file),
         **(_describe_ours if is_ours(state) else _describe_deepspeeds)(state),
     }
+    report["notes"] += unknown_key_notes(state)
     if config is None:
         return report
     listener = _Listener()
@@ -61,7 +65,7 @@ def inspect(
         **report,
         "epoch": position.batcher.epoch,
         "loads": True,
-        "resumes_exactly": not listener.heard,
+        "resumes_exactly": listener.heard == unknown_key_notes(state),
         "notes": notes,
     }
 
@@ -99,7 +103,8 @@ def _index_prefix(path: PathLike) -> str | None:
 
 
 def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
-    notes = []
+    is_legacy = is_global_rng_state(state["np_rng_state"])
+    notes = [OUR_LEGACY_WARNING] if is_legacy else []
     if state["step_samples"]:
         notes.append("It was saved in the middle of a step, so it needs the same global batch size.")
     if state["journal"] and (files := Journal.parse(state["journal"]).origin.files):
@@ -113,7 +118,7 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
         "global_batch_size": state["global_batch_size"],
         "difficulties": dict(state["current_difficulties"]),
         "clusters": len(state["cluster_sizes"]),
-        "resumes_exactly": True,
+        "resumes_exactly": not is_legacy,
         "notes": notes,
     }
 

@@ -34,6 +34,8 @@ def batches(
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings, state = load_settings(config), None if checkpoint is None else read_state(checkpoint)[1]
     cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules, state)
+    for warning in settings.warnings():
+        cursor.curriculum.messenger.warn(warning)
     total = cursor.shape.total
     slots = None if rank is None else _rank_shape(settings, total, micro_batch_size, rank, world_size).own_slots()
     if sample is not None:

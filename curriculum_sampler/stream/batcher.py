@@ -102,32 +102,55 @@ class FixedBatcher(NamedTuple):
             "epoch_samples": self.in_epoch,
             "step_samples": self.in_step,
             "global_batch_size": self.sizes.total,
+            "drop_last": self.sizes.drop_last,
         }
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "FixedBatcher":
         """A batcher of these sizes at the saved place, where `source` stands already."""
-        sizes, left = self.sizes, 0
+        sizes, total = self.sizes, saved["global_batch_size"]
         try:
             self.check_remainder(saved)
+            is_inside_step = saved["step_samples"] > 0
         except CheckpointError:
             if strict:
                 raise
-            left = saved["global_batch_size"] - saved["step_samples"]
-            messenger.warn(f"strict=False: the last {left} samples of the saved step are skipped.")
-        if saved["global_batch_size"] != sizes.total:
+            is_inside_step = False
             messenger.warn(
-                f"The global batch size changed from {saved['global_batch_size']} to {sizes.total}. The run goes on "
-                "from the same step and the same place in every cluster, but its batches now differ."
+                f"strict=False: the last {total - saved['step_samples']} samples of the saved step are skipped."
             )
-        counts = saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left
-        if left or not saved["step_samples"]:
-            return FixedBatcher(sizes, *counts)._consume(0)
-        return FixedBatcher(sizes, *counts, saved["step_samples"], source.last_taken(sizes.total, sizes.own_slots))
+        if total != sizes.total:
+            messenger.warn(
+                f"The global batch size changed from {total} to {sizes.total}. The run goes on from the same step and "
+                "the same place in every cluster, but its batches now differ."
+            )
+        if self._had_other_epochs(saved):
+            messenger.warn(
+                f"drop_last is {sizes.drop_last} here, and was {not sizes.drop_last} in the checkpoint's run. Epochs "
+                "now end at other steps, and a plain shuffle's later batches differ."
+            )
+        if not is_inside_step:
+            return self._after_step(saved)._consume(0)
+        counts = (saved[key] for key in ("consumed_samples", "epoch", "epoch_samples", "step_samples"))
+        return FixedBatcher(sizes, *counts)._replace(own_ids=source.last_taken(sizes.total, sizes.own_slots))
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
-        """At the saved place, for a source that starts new passes."""
-        in_epoch = 0 if source.epoch_is_a_pass else saved["epoch_samples"]
-        return FixedBatcher(self.sizes, saved["consumed_samples"], saved["epoch"], in_epoch)._consume(0)
+        """At the end of the saved step, for a source that starts new passes."""
+        after = self._after_step(saved)._consume(0) if saved["step_samples"] else self._after_step(saved)
+        return (after._replace(in_epoch=0) if source.epoch_is_a_pass else after)._consume(0)
+
+    def _after_step(self, saved: Mapping[str, Any]) -> "FixedBatcher":
+        left = -saved["step_samples"] % saved["global_batch_size"]
+        return FixedBatcher(self.sizes, saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left)
+
+    def _had_other_epochs(self, saved: Mapping[str, Any]) -> bool:
+        """Whether `drop_last` was the other way. Where it is not saved, it shows once the run is at an epoch's end."""
+        total, size, drop_last = saved["global_batch_size"], self.sizes.num_samples, self.sizes.drop_last
+        ours, other = (Sizes(BatchShape(total), size, flag) for flag in (drop_last, not drop_last))
+        if ours.steps_per_epoch == other.steps_per_epoch or saved["drop_last"] is not None:
+            return ours.steps_per_epoch != other.steps_per_epoch and saved["drop_last"] != drop_last
+        in_finished_epochs = saved["consumed_samples"] - saved["epoch_samples"]
+        is_past_our_end = saved["epoch_samples"] - saved["step_samples"] >= ours.epoch_goal
+        return bool(is_past_our_end or 0 < in_finished_epochs == saved["epoch"] * other.steps_per_epoch * total)
 
     def check_remainder(self, saved: Mapping[str, Any]) -> None:
         """A state from the middle of a step needs the same global batch, and a rest that the ranks can share."""

@@ -60,7 +60,7 @@ class DeepSpeedSource(NamedTuple):
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedSource":
         journal, difficulties = Journal.parse(saved["journal"]), curriculum.in_order(saved["current_difficulties"])
         source = cls.at(curriculum, journal.origin)._replayed(journal, step)
-        if source.rng_state != saved["np_rng_state"] or source.draws.tolist() != saved["cluster_draws"]:
+        if saved["np_rng_state"] not in (None, source.rng_state) or source.draws.tolist() != saved["cluster_draws"]:
             raise CheckpointError(
                 'Replaying the "deepspeed" order does not reach the saved state: the index differs, or NumPy '
                 f"{np.__version__} shuffles differently from the release that ran it.",

@@ -113,7 +113,22 @@ def states():
     return attempt
 
 
-def stock_states():
+def legacy_states():
+    """Ours, with NumPy's global generator in them. The checksum is of no use, so the batches need only be valid."""
+    runs = [make(kind, order=order, epochs=99) for kind in KINDS for order in ORDERS]
+    for sampler in runs:
+        take(sampler, 19)
+    runs = [(sampler, sampler.state_dict() | {"np_rng_state": ["MT19937", 0, 0, 0, 0]}) for sampler in runs]
+
+    def attempt(draw):
+        sampler, state = draw.choice(runs)
+        sampler.load_state_dict(mutate_tree(draw, state), strict=draw.random() < 0.8)
+        assert all(len(batch) == 4 and set(batch) <= set(range(60)) for batch in take(sampler, 8))
+
+    return attempt
+
+
+def deepspeed_states():
     """They have no checksum, so a plausible change gives other batches, but valid ones."""
     runs = []
     for folder in ("0.19.6-two-metrics", "0.20.3-voc"):
@@ -146,7 +161,7 @@ def on_ranks_mutate(name):
     return refused
 
 
-@pytest.mark.parametrize("name", ["index_headers", "configs", "states", "stock_states"])
+@pytest.mark.parametrize("name", ["index_headers", "configs", "states", "legacy_states", "deepspeed_states"])
 def test_mutations(made, name):
     for file in made.glob("*/data_sampler.pt"):
         file.with_name("state.json").write_text(json.dumps(read_state(file)[1], default=lambda array: array.tolist()))

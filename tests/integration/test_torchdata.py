@@ -1,5 +1,7 @@
 """torchdata's StatefulDataLoader, and torch.distributed.checkpoint."""
 
+from itertools import islice
+
 import pytest
 import torch
 from torch.distributed import checkpoint
@@ -49,6 +51,31 @@ def test_a_state_from_before_our_sampler_warns(workers, warned):
         loader.load_state_dict(old.state_dict())
         assert epochs(loader) == take(make("two metrics"))
     assert ["no sampler state" in warning for warning in warned()] == [True, True]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "snapshot_every_n_steps": 3}], ids=str)
+@pytest.mark.parametrize("kind", ["plain", "two metrics"])
+def test_our_loader_goes_on_from_a_stateful_dataloaders_state(kind, options, tmp_path, warned):
+    old, run, saves = StatefulDataLoader(DATA, batch_sampler=make(kind), **options), take(make(kind)), []
+    for epoch in range(2):
+        saves += [(16 * epoch + number, old.state_dict()) for number, _ in enumerate(old, 1)]
+        saves.append((16 * epoch + 16, old.state_dict()))
+    for cut, state in saves:
+        loader = CurriculumLoader(DATA, make(kind))
+        loader.load_state_dict(state)
+        assert take(loader) == run[cut:] != run[:-cut]
+    cut, state = saves[21]
+    checkpoint.save({"loader": state}, checkpoint_id=tmp_path)
+    dcp.load({"loader": loader}, tmp_path)
+    assert take(loader) == run[cut:]
+    assert warned() == []
+
+
+def test_batches_of_another_size_since_a_snapshot_get_a_warning(warned):
+    old = StatefulDataLoader(DATA, batch_sampler=make(), num_workers=1, snapshot_every_n_steps=4)
+    list(islice(old, 6))
+    make(micro=2, accumulation=4).load_state_dict(old.state_dict())
+    assert "2 batches past its snapshot" in warned()[0]
 
 
 def on_ranks_save():

@@ -232,3 +232,10 @@ def test_a_missing_or_wrong_entry_is_named(key):
 def test_other_bad_states(state, message):
     with pytest.raises(CheckpointError, match=message):
         make().load_state_dict(state)
+
+
+def test_unknown_keys_are_named_and_ignored(warned):
+    sampler = make()
+    sampler.load_state_dict(state_after(5) | {"epoch_offset": 3})
+    assert sampler.state_dict() == state_after(5)
+    assert ["'epoch_offset'" in warning for warning in warned()] == [True]

@@ -160,3 +160,20 @@ def test_milestones_shorten_a_replay_and_change_nothing(kind, tmp_path, monkeypa
         second.load_state_dict(state)
         assert take(second) == rest
     assert replayed == [range(21, 26), range(1, 26)]
+
+
+def test_unknown_keys_of_a_fork_are_named(warned):
+    assert take(loaded(CURRENT, saved(CURRENT) | {"skipped": 2}), 200) == expected(CURRENT)
+    assert ["'skipped'" in warning for warning in warned()] == [True]
+
+
+def test_an_override_skips_the_pending_batch():
+    sampler = make(size=1000, micro=4, accumulation=4)
+    sampler.load_state_dict(saved(LEGACY), strict=False)
+    assert (sampler.curriculum_step, sampler.consumed_samples) == (26, 26 * 16)
+    assert len(list(sampler)) == (63 - 26) * 4
+
+
+def test_the_global_generator_as_a_dict_is_legacy_too():
+    state = saved(LEGACY) | {"np_rng_state": np.random.get_state(legacy=False)}
+    assert take(loaded(LEGACY, state), 200) == expected(LEGACY)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from curriculum_sampler import ConfigError, CurriculumSampler
+from curriculum_sampler import ConfigError, CurriculumSampler, batches
 
 from support import ROOT, config, flat, make, metric, scores, take
 
@@ -174,3 +174,41 @@ def test_doubtful_percentiles_warn_on_rank_0_only(warned):
     assert warned() == []
     make(doubtful)
     assert ["not 100" in warned()[0], "filters nothing" in warned()[1]] == [True, True]
+
+
+SECTION = config()["data_efficiency"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"deepspeed": config()}, "deepspeed.data_efficiency is not read"),
+        (
+            {"train_batch_size": 4, "trainer": {"plugins": [{"config": SECTION}]}},
+            "trainer.plugins.0.config.data_sampling",
+        ),
+        ({"data_efficiency": {"data_routing": SECTION}}, "data_efficiency.data_routing.data_sampling"),
+        ({"data_efficiency": {}, "curriculum_metrics": {"a": metric()}}, "curriculum_metrics is not read"),
+        ({"learning_rate": 0.1, "deepspeed": "ds.json"}, "none of its keys (['learning_rate', 'deepspeed'])"),
+        ({"a": metric()}, "none of its keys (['a'])"),
+    ],
+)
+def test_a_config_that_is_a_plain_shuffle_by_mistake_warns(settings, named, warned):
+    assert sorted(flat(build(settings, 4, 1))) == list(range(60))
+    next(batches(settings, 1, num_samples=60, global_batch_size=4))
+    assert [named in warning and "plain shuffle" in warning for warning in warned()] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        None,
+        {},
+        {"seed": 3},
+        {"train_batch_size": 4, "fp16": {}, "curriculum_learning": {"enabled": False}},
+        config(old=config()),
+    ],
+)
+def test_a_config_that_means_what_it_gets_does_not(settings, warned):
+    build(settings, 4)
+    assert warned() == []

@@ -2,10 +2,13 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from curriculum_sampler import CurriculumSampler
+from curriculum_sampler import CurriculumSampler, IndexFileError, inspect, write_index
+
+from support import make, scores
 
 pytestmark = pytest.mark.usefixtures("made")
 LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
@@ -56,3 +59,40 @@ def test_no_code_runs_from_a_checkpoint(command, zipped):
     assert "mkdir" in command("inspect", "bad.pt", code=1)
     assert "mkdir" in command("recover", "bad.pt", "--config", CONFIG, "--output", "out.json", code=1)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("offset", [0, 0.5], ids=["whole", "fractional"])
+def test_no_flipped_bit_in_ids_or_scores_passes(offset):
+    folder = write_index(scores("a", 12) * 3 + offset, "small", "a")
+    assert inspect(folder)["agrees_with"] == ["a_sample_to_metric", "a_index_to_sample_percentile_merged"]
+    files = [*folder.glob("*.bin"), *folder.glob("*.npy")]
+    assert len(files) == 4
+    for file in files:
+        whole = file.read_bytes()
+        for bit in range(8 * 128 if file.suffix == ".npy" else 0, 8 * len(whole)):
+            damaged = bytearray(whole)
+            damaged[bit // 8] ^= 1 << bit % 8
+            file.write_bytes(damaged)
+            with pytest.raises(IndexFileError):
+                inspect(folder)
+        file.write_bytes(whole)
+
+
+def test_an_index_with_fewer_files_is_checked_against_those_that_it_has(command):
+    assert "agrees with:       none" in command("inspect", "index-0.8.0")
+    for path in Path("index/voc").glob("*index_to_metric*"):
+        path.unlink()
+    assert "voc_sample_to_metric" in command("inspect", "index/voc")
+    np.fromfile(path := "index/voc/voc_index_to_sample.bin", np.uint16)[::-1].tofile(path)
+    assert "voc_sample_to_metric disagree" in command("inspect", "index/voc", code=1)
+
+
+def test_the_state_is_found_under_a_scripts_own_keys(command):
+    sampler = make()
+    sampler.skip(3)
+    outer = {"np_rng_state": np.random.get_state(), "epoch": 0, "format_version": 7}
+    torch.save(outer | {"data": ({"sampler": sampler.state_dict() | {"mine": 1}},)}, "all.pt")
+    report = inspect("all.pt")
+    assert (report["step"], report["resumes_exactly"], "'mine'" in report["notes"][0]) == (3, True, True)
+    torch.save({"np_rng_state": np.random.get_state()}, "none.pt")
+    assert "holds no sampler state" in command("inspect", "none.pt", code=1)

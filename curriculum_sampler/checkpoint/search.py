@@ -1,0 +1,28 @@
+"""Finding a sampler state inside a larger one, since every framework nests it in its own way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Keys that only a sampler's state has. A training script's own checkpoint may well have `np_rng_state` or `epoch`.
+_MARKS = ("cluster_draws", "cluster_keys", "data_cluster_paths", "data_cluster_current_position")
+_MAX_DEPTH = 10
+
+
+def find_state(content: object) -> Mapping[str, Any] | None:
+    """The outermost one."""
+    level, seen = [content], set()
+    for _ in range(_MAX_DEPTH):
+        deeper: list[object] = []
+        for node in level:
+            if not isinstance(node, Mapping | list | tuple) or id(node) in seen:
+                continue
+            seen.add(id(node))
+            if isinstance(node, Mapping) and any(mark in node for mark in _MARKS):
+                return node
+            deeper += node.values() if isinstance(node, Mapping) else node
+        level = deeper
+    return None
+
+
+def is_stateful_dataloaders(state: object) -> bool:
+    return isinstance(state, Mapping) and "_iterator_finished" in state

@@ -1,0 +1,53 @@
+"""Checking an index's files against each other. A flipped bit in a score leaves each file sound by itself."""
+
+from pathlib import Path
+
+import numpy as np
+
+from curriculum_sampler.errors import IndexFileError
+from curriculum_sampler.index.binidx import REBUILD, open_rows
+from curriculum_sampler.index.reader import Index, open_scores
+from curriculum_sampler.support.files import pieces
+
+
+def check_against_siblings(index: Index) -> list[str]:
+    """Compare with the files beside it that repeat its content, and return the names of those that are there."""
+    stem, compared = index.source.removesuffix("_percentile_merged").removesuffix("_index_to_sample"), []
+    for prefix, check in (
+        (f"{stem}_sample_to_metric", _check_scores),
+        (f"{stem}_index_to_sample_percentile_merged", _check_ids),
+    ):
+        if prefix != index.source and any(Path(prefix + suffix).exists() for suffix in (".idx", ".bin", ".npy")):
+            check(index, prefix)
+            compared.append(Path(prefix).name)
+    return compared
+
+
+def _disagreement(index: Index, prefix: str, detail: str) -> IndexFileError:
+    return IndexFileError(
+        f"{index.source} and {prefix} disagree, so one of the index's files is damaged: {detail}.", REBUILD
+    )
+
+
+def _check_scores(index: Index, prefix: str) -> None:
+    scores, _ = open_scores(prefix, whole=True)
+    if len(scores) != len(index):
+        raise _disagreement(index, prefix, f"they cover {len(index):,} and {len(scores):,} samples")
+    offsets = np.ascontiguousarray(index.offsets)
+    for start, ids in pieces(index.ids):
+        found = scores[ids]
+        if index.values is None:  # the order alone says that no score is below the one before it
+            expected = np.maximum(found, np.append(scores[index.ids[max(0, start - 1)]], found[:-1]))
+        else:
+            places = np.arange(start, start + len(ids)) * index.offset_scale
+            expected = index.values[np.searchsorted(offsets, places, side="right") - 1]
+        if (wrong := np.flatnonzero(found != expected)).size:
+            at = wrong[0]
+            raise _disagreement(index, prefix, f"sample {ids[at]} stands at score {expected[at]}, but has {found[at]}")
+
+
+def _check_ids(index: Index, prefix: str) -> None:
+    merged = open_rows(prefix).data
+    same = (np.array_equal(ids, merged[start : start + len(ids)]) for start, ids in pieces(index.ids))
+    if len(merged) != len(index) or not all(same):
+        raise _disagreement(index, prefix, "they do not hold the same ids in the same order")
