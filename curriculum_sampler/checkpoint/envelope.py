@@ -5,6 +5,7 @@ Format 1 is flat: the keys of the cursor, the batcher and both orders stand side
 
 import struct
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import xxhash
@@ -28,6 +29,7 @@ _KINDS: dict[str, type] = {
     "np_rng_state": object,
 }
 
+_checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
 
 USE_ANOTHER = "Use another checkpoint."
@@ -66,11 +68,12 @@ def unknown_keys(state: Mapping[str, Any]) -> list[Any]:
 
 def _checksum(state: Mapping[str, Any]) -> str:
     rng = state["np_rng_state"]
-    values = [state[key] for key in (*_COUNTERS, "order", "journal", "undershoot")]
-    values += [rng["bit_generator"], rng["state"]["state"], rng["state"]["inc"], rng["has_uint32"], rng["uinteger"]]
+    values = [*_checked_scalars(state), rng["bit_generator"], rng["state"]["state"], rng["state"]["inc"]]
+    values += rng["has_uint32"], rng["uinteger"]
     for key in ("fingerprint", "current_difficulties"):
-        values += [part for pair in sorted(state[key].items()) for part in pair]
-    hasher = xxhash.xxh3_64("\0".join(map(str, values)).encode(errors="replace"))
+        for pair in sorted(state[key].items()):
+            values += pair
+    hasher = xxhash.xxh3_64(("%s\0" * len(values) % tuple(values))[:-1].encode(errors="replace"))
     for key in _LISTS:
         hasher.update(struct.pack(f"<{len(state[key]) + 1}Q", len(state[key]), *state[key]))
     return hasher.hexdigest()

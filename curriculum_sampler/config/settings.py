@@ -67,7 +67,7 @@ class Settings:
         )
 
     def warnings(self) -> list[str]:
-        found = [self.ignored] if self.ignored and not self.metrics else []
+        found = [self.ignored] if self.ignored else []
         outer = {"data_efficiency": self.whole.data_efficiency.enabled, "data_sampling": self.sampling.enabled}
         if self.learning.enabled and (off := [name for name, enabled in outer.items() if not enabled]):
             found.append(
@@ -103,14 +103,13 @@ def load_settings(config: ConfigLike, source: str = "config") -> Settings:
     elif config is not None and not isinstance(config, Mapping):
         raise ConfigError(f"config is {show(config)}.", "Give a path, a dict, or None for a plain shuffle.")
     try:
-        return Settings(
-            source, WholeConfig.model_validate(_as_whole_config(config or {}, source)), _ignored(config or {})
-        )
+        settings = Settings(source, WholeConfig.model_validate(_as_whole_config(config or {}, source)))
     except ValidationError as failure:
         (cause, remedy), *others = explain(failure)
         further = [" ".join(fault) for fault in others[:_MAX_FURTHER_FAULTS]]
         further += [f"({len(others) - len(further)} more faults follow.)"] * (len(others) > len(further))
         raise ConfigError(f"{source}: {cause}", " ".join([remedy, *further])) from None
+    return settings if settings.metrics else replace(settings, ignored=_ignored(config or {}))
 
 
 def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
-from curriculum_sampler.support.files import Array, PathLike, durable_file, pieces
+from curriculum_sampler.support.files import Array, PathLike, durable_file, pieces, spots
 from curriculum_sampler.support.watched import WatchedFile
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -37,17 +37,14 @@ _DTYPES = {
 
 # Up to this many entries, checks and fingerprints cover everything. Above it they cover `spot_check`.
 SMALL = 2**21
-_SPOTS, _SPOT_LENGTH = 256, 256
+_SPOT_LENGTH = 256
 
 REBUILD = "Copy the index again, or rebuild it with `curriculum-sampler analyze` or write_index."
 
 
-def spot_check(length: int) -> Array | slice:
-    """Which entries to look at: all of a few, else evenly spread runs that include both ends. Part of format 1."""
-    if length <= SMALL:
-        return slice(0, length)
-    starts = np.arange(_SPOTS) * (length - _SPOT_LENGTH) // (_SPOTS - 1)
-    return np.ravel(starts[:, None] + np.arange(_SPOT_LENGTH))
+def spot_check(array: Array) -> Array:
+    """The entries to look at. Part of format 1."""
+    return spots(array, SMALL, _SPOT_LENGTH)
 
 
 def prefix_of(path: PathLike) -> str:
@@ -74,11 +71,11 @@ class Rows:
 
     def check_table(self, whole: bool) -> None:
         """Each row must start where the one before it ends."""
-        sizes, starts, ends = self.sizes[:-1], self.byte_offsets[:-1], self.byte_offsets[1:]
-        parts = [slice(at, at + len(piece)) for at, piece in pieces(sizes)] if whole else [spot_check(len(sizes))]
-        for part in parts:
-            widths = sizes[part].astype(np.int64) * self.data.itemsize
-            if (widths < 0).any() or (starts[part] + widths != ends[part]).any():
+        columns = self.sizes[:-1], self.byte_offsets[:-1], self.byte_offsets[1:]
+        parts = ([piece for _, piece in pieces(column)] if whole else [spot_check(column)] for column in columns)
+        for sizes, starts, ends in zip(*parts, strict=True):
+            widths = sizes.astype(np.int64) * self.data.itemsize
+            if (widths < 0).any() or (starts + widths != ends).any():
                 raise IndexFileError(
                     f"{self.prefix}.idx is damaged or does not belong to {self.prefix}.bin: its row sizes and offsets "
                     "disagree.",

@@ -2,6 +2,7 @@
 
 import bisect
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ class Index:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @cached_property
+    def _spot_ids(self) -> Array:
+        return spot_check(self.ids)
+
     def _known_values(self) -> Array:
         if self.values is None:
             raise IndexFileError(f"{self.source} was opened without its scores.", "Give index_to_metric_path.")
@@ -68,13 +73,12 @@ class Index:
         return scores
 
     def fingerprint(self, with_values: bool) -> str:
-        parts = [self.ids[spot_check(len(self))].astype("<i8")]
+        parts = [self._spot_ids.astype("<i8")]
         if with_values:
-            rows = spot_check(len(self.offsets))
             # Adding 0.0 turns -0.0 into 0.0.
             parts += [
-                self._known_values()[rows].astype("<f8") + 0.0,
-                (self.offsets[rows] // self.offset_scale).astype("<i8"),
+                spot_check(self._known_values()).astype("<f8") + 0.0,
+                (spot_check(self.offsets) // self.offset_scale).astype("<i8"),
             ]
         return digest(len(self), *parts)
 
@@ -101,7 +105,7 @@ class Index:
             )
 
     def check_some_ids(self) -> None:
-        ids = np.sort(self.ids[spot_check(len(self))])
+        ids = np.sort(self._spot_ids)
         self.check_range(ids)
         if (doubled := ids[1:] == ids[:-1]).any():
             raise IndexFileError(f"{self.source} is corrupt: sample id {ids[doubled.argmax()]} is doubled.", REBUILD)
@@ -163,7 +167,7 @@ def _open_values(prefix: str, samples: Rows, whole: bool) -> tuple[Array, tuple[
             f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows.",
             "Give two files of one index, and not the percentile_merged one.",
         )
-    parts = [values[at : at + PIECE + 1] for at, _ in pieces(values)] if whole else [values[spot_check(len(values))]]
+    parts = [values[at : at + PIECE + 1] for at, _ in pieces(values)] if whole else [spot_check(values)]
     if np.isnan(values[0]) or not all((part[1:] > part[:-1]).all() for part in parts):
         raise IndexFileError(
             f"The scores in {prefix} do not ascend: it is damaged or no index_to_metric file.", REBUILD

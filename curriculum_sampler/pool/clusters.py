@@ -6,8 +6,9 @@ so its place in its pass. The clusters follow from `history`, the cuts that made
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -18,6 +19,8 @@ from curriculum_sampler.support.files import Array
 # One cut per filtering metric, by name; with no such metric, just the dataset's size.
 Cuts: TypeAlias = tuple[int, ...]
 
+_NONE = np.zeros(0, np.int64)
+
 
 @dataclass(frozen=True, eq=False)
 class Clusters:
@@ -26,33 +29,56 @@ class Clusters:
     edges: Array  # cluster c is layout[edges[c]:edges[c + 1]]
     admitted: Array  # a flag per cluster
     layout: Array | None  # None when ids stand in ascending order
+    split: Array = field(default_factory=lambda: _NONE)  # the earlier clusters that `refine` has just cut in two
 
     def __len__(self) -> int:
         return len(self.admitted)
 
     @cached_property
     def sizes(self) -> Array:
-        return np.diff(self.edges)
+        return self.edges[1:] - self.edges[:-1]
+
+    @cached_property
+    def pool_sizes(self) -> Array:
+        """What each cluster adds to the pool."""
+        return self.sizes if self.admitted.all() else self.sizes * self.admitted
 
     @cached_property
     def pool_size(self) -> int:
-        return int(self.sizes[self.admitted].sum())
+        return int(self.pool_sizes.sum())
 
     @cached_property
     def flat_history(self) -> Array:
         return np.array(self.history, np.int64).ravel()
 
+    @cached_property
+    def _as_lists(self) -> tuple[list[int], list[int]]:
+        return self.flat_history.tolist(), self.sizes.tolist()
+
     def encode(self) -> dict[str, list[int]]:
-        return {"cluster_cuts": self.flat_history.tolist(), "cluster_sizes": self.sizes.tolist()}
+        cuts, sizes = self._as_lists
+        return {"cluster_cuts": cuts.copy(), "cluster_sizes": sizes.copy()}
 
     def members(self, cluster: int) -> Array:
         start, end = self.edges[cluster : cluster + 2]
         return np.arange(start, end) if self.layout is None else self.layout[start:end]
 
-    def descent(self, before: "Clusters") -> tuple[Array, Array]:
-        """Per cluster, the earlier one that held its samples (`len(before)` for none), and whether it is unchanged."""
-        parents = np.searchsorted(before.edges, self.edges[:-1], side="right") - 1
-        return parents, np.append(before.sizes, 0)[parents] == self.sizes
+    def inherit(self, earlier: Array, fill: float = 0) -> Array:
+        """From a value per cluster before `refine` to one per cluster now. Those that had no cluster get `fill`."""
+        new = np.full(len(self) - len(earlier) - len(self.split), fill, earlier.dtype)
+        return np.concatenate([*doubled(earlier, self.split), new])
+
+    def fresh(self, before: "Clusters") -> Array:
+        """The clusters that `before` did not have, in order: both halves of each split, then those that are new."""
+        first_halves = self.split + np.arange(len(self.split))
+        return np.concatenate(
+            [np.add.outer(first_halves, (0, 1)).ravel(), np.arange(len(before) + len(self.split), len(self))]
+        )
+
+
+def doubled(values: Array, places: Array) -> list[Array]:
+    """Parts that, joined, have the values at `places` twice. For few places this is far quicker than `np.insert`."""
+    return [values[first : last + 1] for first, last in pairwise([0, *places.tolist(), len(values)])]
 
 
 NO_CLUSTERS = Clusters((), None, np.zeros(1, np.int64), np.zeros(0, bool), None)
@@ -79,11 +105,12 @@ class OneMetric:
     index: Index | None
 
     def refine(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        history, edges = clusters.history, clusters.edges
+        history, edges, split = clusters.history, clusters.edges, _NONE
         place = int(np.searchsorted(edges, cuts[0]))
         if place == len(edges) or edges[place] != cuts[0]:
+            split = np.array([place - 1]) if place < len(edges) else _NONE
             history, edges = (*history, cuts), np.concatenate([edges[:place], cuts, edges[place:]])
-        return self._clusters(history, cuts, edges)
+        return self._clusters(history, cuts, edges, split)
 
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:
         if not history:
@@ -99,5 +126,7 @@ class OneMetric:
         if self.index is not None:  # a large index was checked only in spots
             self.index.check_range(ids)
 
-    def _clusters(self, history: tuple[Cuts, ...], cuts: Cuts, edges: Array) -> Clusters:
-        return Clusters(history, cuts, edges, edges[1:] <= cuts[0], None if self.index is None else self.index.ids)
+    def _clusters(self, history: tuple[Cuts, ...], cuts: Cuts, edges: Array, split: Array = _NONE) -> Clusters:
+        return Clusters(
+            history, cuts, edges, edges[1:] <= cuts[0], None if self.index is None else self.index.ids, split
+        )

@@ -2,20 +2,26 @@
 
 `_split` defines the result, at the cost of a scan of the dataset per change. When every schedule is fixed and none
 falls, the cuts of the whole run are known, so the same layout is built once, for all of them, and cached.
+
+A split puts the admitted part first. So after any history, the layout is the samples sorted by their verdicts, the
+earliest verdict first, and a cluster is a run of equal verdicts. That is how a load rebuilds it, 16 verdicts at a time.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 
 from curriculum_sampler.index.binidx import SMALL, smallest_dtype
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, doubled
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest, pieces
+
+_VERDICTS_PER_SORT = 16  # NumPy sorts integers of this many bits by radix
 
 
 def is_rising(course: Sequence[Cuts]) -> bool:
@@ -27,8 +33,43 @@ def within_cuts(orders: Sequence[Array], cuts: Sequence[int]) -> Array:
     within = np.ones(len(orders[0]), bool)
     for order, cut in zip(orders, cuts, strict=True):
         for _, ids in pieces(order[cut:]):
-            within[ids] = False
+            within[ids.astype(np.intp)] = False  # NumPy is several times slower on other indices
     return within
+
+
+def _gather(values: Array, ids: Array) -> Array:
+    """`values[ids]` by `take`, which is quicker, and in pieces, since it widens the ids."""
+    gathered = np.empty(len(ids), values.dtype)
+    for start, piece in pieces(ids):
+        values.take(piece, out=gathered[start : start + len(piece)], mode="clip")  # "raise" would work on a copy
+    return gathered
+
+
+def _mixed_stretches(flags: Array, edges: Array) -> Array:
+    """The stretches whose flags are not all alike: those with a change between two neighbours."""
+    changes = np.append(False, flags[1:] != flags[:-1])
+    changes[edges[:-1]] = False
+    if np.count_nonzero(changes) > len(edges):  # then a look per stretch is cheaper than a search per change
+        return np.flatnonzero(np.logical_or.reduceat(changes, edges[:-1]))
+    return np.unique(np.searchsorted(edges, np.flatnonzero(changes)) - 1)
+
+
+def _sorted_by(keys: Array, kinds: int) -> list[Array]:
+    """The stable order of small keys, and the count of each: a counting sort, with little memory beside its result."""
+    piece_counts = [np.bincount(piece, minlength=kinds) for _, piece in pieces(keys)]
+    counts: Array = np.array(piece_counts).sum(axis=0)
+    order = np.empty(len(keys), smallest_dtype(0, len(keys) - 1))
+    filled = np.cumsum(counts) - counts
+    for (start, piece), here in zip(pieces(keys), piece_counts, strict=True):
+        places = np.repeat(filled - (np.cumsum(here) - here), here) + np.arange(len(piece))
+        order[places] = np.argsort(piece, kind="stable") + start
+        filled += here
+    return [order, counts]
+
+
+def _refusals(cuts: Sequence[int], place: int) -> int:
+    """A bit per cut that refuses this place in an order, the first cut's highest."""
+    return sum((place >= cut) << bit for bit, cut in enumerate(reversed(cuts)))
 
 
 class _Staged:
@@ -78,11 +119,9 @@ class Intersection:
         rising = 1
         while rising < len(history) and is_rising(history[rising - 1 : rising + 1]):
             rising += 1
-        start = history[:rising]
-        clusters = _Staged(start, *self._sort_by_stage(start)).at(start[-1]) or NO_CLUSTERS
-        for cuts in history[rising:]:
-            clusters = self._split(clusters, cuts)
-        return clusters
+        if rising == len(history):
+            return _Staged(history, *self._sort_by_stage(history)).at(history[-1]) or NO_CLUSTERS
+        return self._sort_by_verdicts(history, rising)
 
     def restart(self, cuts: Cuts) -> Clusters:
         return self._on_course(cuts) or self.refine(NO_CLUSTERS, cuts)
@@ -97,43 +136,66 @@ class Intersection:
                 index.check_all_ids()
         return [index.ids for index in self.indexes]
 
+    def _label(self, course: Sequence[Cuts], label: Callable[..., int], combine: np.ufunc, highest: int) -> Array:
+        """Per sample, `label(a metric's cuts, the sample's place in its order)`, combined over the metrics."""
+        size = len(self.indexes[0])
+        labels = np.zeros(size, np.min_scalar_type(highest))
+        own = np.empty_like(labels)
+        for order, cuts in zip(self._orders, zip(*course, strict=True), strict=True):
+            for start, end in pairwise(sorted({0, *cuts, size})):
+                for _, ids in pieces(order[start:end]):
+                    own[ids.astype(np.intp)] = label(cuts, start)
+            combine(labels, own, out=labels)
+        return labels
+
+    def _stages(self, course: Sequence[Cuts]) -> Array:
+        """Under rising cuts, the first stage that admits each sample, or `len(course)` for none."""
+        return self._label(course, bisect.bisect_right, np.maximum, len(course))
+
     def _sort_by_stage(self, course: Sequence[Cuts]) -> list[Array]:
         """The layout, and how many samples each stage admits; the last count is of those never admitted."""
-        size, never = len(self.indexes[0]), len(course)
-        stages = np.zeros(size, np.min_scalar_type(never))
-        own_stages = np.empty_like(stages)
-        for order, cuts in zip(self._orders, zip(*course, strict=True), strict=True):
-            for stage, (start, end) in enumerate(pairwise((0, *cuts, size))):
-                for _, ids in pieces(order[start:end]):
-                    own_stages[ids] = stage
-            np.maximum(stages, own_stages, out=stages)
-        piece_counts = [np.bincount(piece, minlength=never + 1) for _, piece in pieces(stages)]
-        counts: Array = np.array(piece_counts).sum(axis=0)
-        layout = np.empty(size, smallest_dtype(0, size - 1))
-        filled = np.cumsum(counts) - counts
-        for (start, piece), here in zip(pieces(stages), piece_counts, strict=True):
-            places = np.repeat(filled - (np.cumsum(here) - here), here) + np.arange(len(piece))
-            layout[places] = np.argsort(piece, kind="stable") + start
-            filled += here
-        return [layout, counts]
+        return _sorted_by(self._stages(course), len(course) + 1)
+
+    def _sort_by_verdicts(self, history: Sequence[Cuts], rising: int) -> Clusters:
+        # Each key is made when it is needed, with its value for a sample that it never admits.
+        keys: list[tuple[Callable[[], Array], int]] = [(partial(self._stages, history[:rising]), rising)]
+        for first in range(rising, len(history), _VERDICTS_PER_SORT):
+            group = history[first : first + _VERDICTS_PER_SORT]
+            never = 2 ** len(group) - 1
+            keys.append((partial(self._label, group, _refusals, np.bitwise_or, never), never))
+        size = len(self.indexes[0])
+        layout = np.arange(size, dtype=smallest_dtype(0, size - 1))
+        for key, never in reversed(keys):
+            layout = _gather(layout, _sorted_by(_gather(key(), layout), never + 1)[0])
+        ends, last_is_cluster = np.zeros(size, bool), False
+        for key, never in keys:
+            verdicts = _gather(key(), layout)
+            ends[:-1] |= verdicts[1:] != verdicts[:-1]
+            last_is_cluster = last_is_cluster or verdicts[-1] != never
+        ends[-1] = last_is_cluster
+        edges = np.append(0, np.flatnonzero(ends) + 1)
+        return Clusters(
+            tuple(history), history[-1], edges, within_cuts(self._orders, history[-1])[layout[edges[:-1]]], layout
+        )
 
     def _split(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        size = len(self.indexes[0])
+        size, count = len(self.indexes[0]), len(clusters)
         layout = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.layout is None else clusters.layout
-        inside = within_cuts(self._orders, cuts)[layout]
-        new_layout, edges, admitted = layout, [0], []
-        frontier = int(clusters.edges[-1])
-        for start, end in pairwise([*clusters.edges.tolist(), size]):
-            flags = inside[start:end]
-            count = int(np.count_nonzero(flags))
-            if 0 < count < end - start:
-                new_layout = layout.copy() if new_layout is layout else new_layout
-                new_layout[start:end] = np.concatenate([layout[start:end][flags], layout[start:end][~flags]])
-            if count:
-                edges.append(start + count)
-                admitted.append(True)
-            if count < end - start and start < frontier:
-                edges.append(end)
-                admitted.append(False)
-        history = clusters.history if len(admitted) == len(clusters) else (*clusters.history, cuts)
-        return Clusters(history, cuts, np.array(edges, np.int64), np.array(admitted, bool), new_layout)
+        inside = _gather(within_cuts(self._orders, cuts), layout)
+        # What was never admitted is one more stretch here. It has no edge of its own, and is no cluster, afterwards.
+        has_rest = clusters.edges[-1] < size
+        edges = np.append(clusters.edges, size) if has_rest else clusters.edges
+        mixed = _mixed_stretches(inside, edges)
+        layout, middles = layout.copy() if len(mixed) else layout, []
+        for start, end in zip(edges[mixed].tolist(), edges[mixed + 1].tolist(), strict=True):
+            ids, flags = layout[start:end], inside[start:end]
+            kept, refused = ids[flags], ids[~flags]
+            ids[: len(kept)], ids[len(kept) :] = kept, refused
+            middles.append(start + len(kept))
+        admitted, edges = (np.concatenate(doubled(each, mixed)) for each in (inside.take(edges[:-1]), edges))
+        second_halves = mixed + np.arange(1, len(mixed) + 1)
+        edges[second_halves], admitted[second_halves - 1], admitted[second_halves] = middles, True, False
+        if has_rest and not admitted[-1]:
+            edges, admitted = edges[:-1], admitted[:-1]
+        history = clusters.history if len(admitted) == count else (*clusters.history, cuts)
+        return Clusters(history, cuts, edges, admitted, layout, mixed[mixed < count])

@@ -1,7 +1,7 @@
 """What a curriculum will do, before training."""
 
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from curriculum_sampler.support.files import PathLike
 # Up to these, the run is drawn and counted. Beyond them, visits are expected values.
 _EXACT_STEPS, _EXACT_DRAWS = 30_000, 3_000_000
 _MAX_CUSTOM_STEPS = 10_000_000
+# Each stage updates every cluster, and each new cut may add one.
+_MAX_STAGES, _MAX_STAGES_TIMES_CUTS = 200_000, 20_000**2
 
 
 class _Stage(NamedTuple):
@@ -87,11 +89,23 @@ def _stages(curriculum: Curriculum, steps: int) -> Iterator[_Stage]:
     curriculum.difficulties(1)  # fails at once if a custom schedule is not set
     if steps > _MAX_CUSTOM_STEPS and any(metric.schedule_type == "custom" for metric in curriculum.metrics.values()):
         raise ConfigError(f"A custom schedule is planned for at most {_MAX_CUSTOM_STEPS:,} steps.", "Give fewer steps.")
+    listed: list[tuple[int, Difficulties]] = []
+    cuts = set()
+    for first, _, difficulties in curriculum.stretches(1, steps):
+        if listed and listed[-1][1] == difficulties:
+            continue
+        listed.append((first, difficulties))
+        cuts.add(curriculum.cuts(difficulties))
+        if len(listed) > min(_MAX_STAGES, _MAX_STAGES_TIMES_CUTS // len(cuts)):
+            raise ConfigError(
+                f"By step {first:,} the run has {len(listed):,} stages with {len(cuts):,} different pools. A plan "
+                f"takes up to {_MAX_STAGES:,} stages, and up to {_MAX_STAGES_TIMES_CUTS:,} stages times pools.",
+                "Plan with a larger difficulty_step or fewer --steps. Training has no such limit.",
+            )
     clusters = NO_CLUSTERS
-    for difficulties, same in groupby(curriculum.stretches(1, steps), key=lambda stretch: stretch[2]):
-        firsts, lasts, _ = zip(*same, strict=True)
-        clusters = curriculum.admit(clusters, firsts[0], difficulties)
-        yield _Stage(firsts[0], lasts[-1], difficulties, clusters)
+    for (first, difficulties), (following, _) in pairwise([*listed, (steps + 1, {})]):
+        clusters = curriculum.admit(clusters, first, difficulties)
+        yield _Stage(first, following - 1, difficulties, clusters)
 
 
 def _counted(cursor: Cursor, stages: Iterator[_Stage]) -> Iterator[_Outcome]:
@@ -124,10 +138,12 @@ def _expected(cursor: Cursor, stages: Iterator[_Stage]) -> Iterator[_Outcome]:
     unseen = unseen_at_birth
     for stage in stages:
         clusters = stage.clusters
-        parents, unchanged = clusters.descent(before)
-        unseen_at_birth = np.where(unchanged, np.append(unseen_at_birth, 1)[parents], np.append(unseen, 1)[parents])
+        if clusters is not before:
+            passes, visits, fresh = clusters.inherit(passes), clusters.inherit(visits), clusters.fresh(before)
+            unseen_at_birth = clusters.inherit(unseen_at_birth)
+            passes[fresh], unseen_at_birth[fresh] = 0, clusters.inherit(unseen, 1)[fresh]
         gain = clusters.admitted * ((stage.last - stage.first + 1) * cursor.shape.total / clusters.pool_size)
-        passes, visits = np.append(passes, 0)[parents] * unchanged + gain, np.append(visits, 0)[parents] + gain
+        passes, visits = passes + gain, visits + gain
         unseen = unseen_at_birth * (1 - np.minimum(passes, 1))
         # Splits are in place, so the first pool stays at the front of the layout.
         before, first_pool = clusters, first_pool or clusters.pool_size

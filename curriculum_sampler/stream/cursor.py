@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.batcher import FixedBatcher, Sizes
 from curriculum_sampler.stream.deepspeed import DeepSpeedSource
@@ -16,6 +17,9 @@ from curriculum_sampler.stream.keyed import KeyedSource
 from curriculum_sampler.stream.source import Source, Thresholds
 
 ORDERS: dict[str, type[Source]] = {"keyed": KeyedSource, "deepspeed": DeepSpeedSource}
+
+# Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
+MAX_SKIP_STEPS, MAX_SKIP_SAMPLES = 10**7, 10**10
 
 
 class Position(NamedTuple):
@@ -68,6 +72,12 @@ class Cursor:
         step, batcher, source = position
         steps, rest = divmod(batches - to_finish, batcher.batches_per_step)
         steps = min(steps, batcher.steps_left(self.num_epochs))
+        if steps > (most := min(MAX_SKIP_STEPS, MAX_SKIP_SAMPLES // batcher.sizes.total)):
+            raise ConfigError(
+                f"Going from step {step:,} to step {step + steps:,} is over the limit of {most:,} steps at a time "
+                f"({MAX_SKIP_STEPS:,} steps or {MAX_SKIP_SAMPLES:,} samples), since each is drawn on the way.",
+                "Start from a checkpoint near that step, or skip in several calls.",
+            )
         for first, last, difficulties in self.curriculum.stretches(step + 1, step + steps):
             batcher, source = batcher.skip(source, Thresholds(first, difficulties), last - first + 1)
         position = Position(step + steps, batcher, source)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.errors import OVERRIDE, CheckpointError
+from curriculum_sampler.errors import OVERRIDE, CheckpointError, ConfigError
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
@@ -23,6 +23,15 @@ from curriculum_sampler.support.progress_bars import replay_bar
 
 # A milestone holds all ids, so they are at least an epoch apart, and at least this many steps.
 MILESTONE_STEPS = 20_000
+# Each rank holds every id, which is 16 GiB at this size.
+MAX_SAMPLES = 2**32
+
+
+def _too_large(curriculum: Curriculum, problem: str) -> ConfigError:
+    return ConfigError(
+        f'The "deepspeed" order holds every id in memory, and {curriculum.num_samples:,} samples are {problem}.',
+        'Set "order" to "keyed", which holds none.',
+    )
 
 
 class DeepSpeedSource(NamedTuple):
@@ -43,6 +52,8 @@ class DeepSpeedSource(NamedTuple):
 
     @classmethod
     def at(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
+        if curriculum.num_samples > MAX_SAMPLES:
+            raise _too_large(curriculum, f"over its limit of {MAX_SAMPLES:,}")
         folder, orders = curriculum.cache.folder, []
         for name, expected in zip(origin.files, origin.file_digests, strict=True):
             ids, found = read_cluster_file(folder, name)
@@ -129,14 +140,14 @@ class DeepSpeedSource(NamedTuple):
         orders, draws = (list(self.orders), self.draws) if clusters is self.clusters else self._regroup(clusters)
 
         pool = np.flatnonzero(clusters.admitted)
-        picks = generator.choice(len(pool), count, p=clusters.sizes[pool] / clusters.pool_size)
-        counts = np.bincount(pool[picks], minlength=len(clusters))
+        picks = generator.choice(len(pool), count, p=clusters.sizes.take(pool) / clusters.pool_size)
+        counts = np.bincount(pool.take(picks), minlength=len(clusters))
         ends = draws + counts
         wraps = (counts > 0) & (ends > clusters.sizes)
-        parts, short_by = [], 0
-        for cluster in np.flatnonzero(counts if read else wraps).tolist():
-            parts.append(orders[cluster][draws[cluster] : ends[cluster]])
-            missing = counts[cluster] - len(parts[-1])
+        parts, short_by, visited = [], 0, np.flatnonzero(counts if read else wraps)
+        for cluster, start, end in zip(visited.tolist(), draws[visited].tolist(), ends[visited].tolist(), strict=True):
+            parts.append(orders[cluster][start:end])
+            missing = end - start - len(parts[-1])
             while missing:
                 orders[cluster] = generator.permutation(orders[cluster])
                 parts.append(orders[cluster][:missing])
@@ -155,19 +166,21 @@ class DeepSpeedSource(NamedTuple):
         return DeepSpeedSource(self.curriculum, generator, *moved, self.undershoot)
 
     def _regroup(self, clusters: Clusters) -> tuple[list[Array], Array]:
-        orders, draws = [], np.zeros(len(clusters), np.int64)
-        for cluster, (parent, unchanged) in enumerate(zip(*clusters.descent(self.clusters), strict=True)):
-            if unchanged:
-                orders.append(self.orders[parent])
-                draws[cluster] = self.draws[parent]
-                continue
-            members = clusters.members(cluster)
+        orders, draws = list(self.orders), clusters.inherit(self.draws)
+        for cluster in clusters.split[::-1].tolist():
+            del orders[cluster]
+        for cluster in clusters.fresh(self.clusters).tolist():
+            try:
+                members = clusters.members(cluster)
+                order = members.astype(smallest_dtype(0, self.curriculum.num_samples - 1))
+            except MemoryError:
+                raise _too_large(self.curriculum, "more than fit into this machine's") from None
             self.curriculum.grouping.check(members)
-            order = members.astype(smallest_dtype(0, self.curriculum.num_samples - 1))
             if len(self.curriculum.filters) > 1:
                 order.sort()
             self.generator.shuffle(order)
-            orders.append(order)
+            orders.insert(cluster, order)
+            draws[cluster] = 0
         return orders, draws
 
     def _milestone_interval(self, count: int) -> int:

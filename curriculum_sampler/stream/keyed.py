@@ -21,8 +21,9 @@ from curriculum_sampler.stream.permutation import derive, permute
 from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.support.files import Array
 
-_BLOCK_SLOTS = 2**14
-_NOTHING = np.zeros(0, np.int64)
+# A block fits the processor's cache, but grows to some slots per cluster, since a tiny one is permuted whole each time.
+_BLOCK_SLOTS, _SLOTS_PER_CLUSTER, _MOST_SLOTS = 2**14, 8, 2**18
+_NOTHING, _NO_KEYS = np.zeros(0, np.int64), np.zeros(0, np.uint64)
 
 
 class _Block(NamedTuple):
@@ -32,15 +33,24 @@ class _Block(NamedTuple):
     keys: Array
     draws: Array  # samples taken from each cluster, over all of its passes
     rng_state: RngState
+    lifespan: int = 0  # the slots that the previous clusters lasted, which is the guess for these
+    age: int = 0  # the slots that these have lasted
     lottery: Lottery | None = None
     picks: Array = _NOTHING  # a cluster per slot
     slots: Array | None = None  # those of each take that were read
     ids: Array = _NOTHING
+    counted: list[tuple[int, Array]] | None = None  # the last (slots used, draws) that `after` has worked out
 
     def after(self, used: int) -> "_Block":
-        """The place that `used` slots lead to."""
-        draws = self.draws + np.bincount(self.picks[:used], minlength=len(self.draws)) if used else self.draws
-        return _Block(self.clusters, self.keys, draws, advanced(self.rng_state, used), self.lottery)
+        """The place that `used` slots lead to. States are often saved at every step, so it counts on from the last."""
+        draws = self.draws
+        if used and self.counted:
+            since, draws = self.counted[0] if self.counted[0][0] <= used else (0, draws)
+            if since < used:
+                draws = draws + np.bincount(self.picks[since:used], minlength=len(draws))
+                self.counted[0] = used, draws
+        rng_state = advanced(self.rng_state, used)
+        return _Block(self.clusters, self.keys, draws, rng_state, self.lifespan, self.age + used, self.lottery)
 
 
 class KeyedSource(NamedTuple):
@@ -53,7 +63,7 @@ class KeyedSource(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
         difficulties = curriculum.fixed_difficulties(max(1, step))
-        source = cls(curriculum, new_generator(), difficulties, _Block(NO_CLUSTERS, _NOTHING, _NOTHING, rng_state))
+        source = cls(curriculum, new_generator(), difficulties, _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state))
         if step == 0 or curriculum.is_plain or curriculum.filters_by_custom_schedule:
             return source
         return source._regrouped(difficulties, curriculum.grouping.restart(curriculum.cuts(difficulties)))
@@ -85,8 +95,8 @@ class KeyedSource(NamedTuple):
     def begin_epoch(self) -> "KeyedSource":
         if not self.epoch_is_a_pass:
             return self
-        rng_state = advanced(self.block.rng_state, self.used)
-        return self._replace(block=_Block(NO_CLUSTERS, _NOTHING, _NOTHING, rng_state), used=0)
+        rng_state, age = advanced(self.block.rng_state, self.used), self.block.age + self.used
+        return self._replace(block=_Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state, age=age), used=0)
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
         curriculum, generator, difficulties, block, used = source = self._under(thresholds)
@@ -109,9 +119,9 @@ class KeyedSource(NamedTuple):
     def last_taken(self, count: int, slots: Array | None) -> Array:
         # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.
         now = self.block.after(self.used)
-        earlier = self._replace(block=now._replace(rng_state=advanced(now.rng_state, -count)), used=0)._work_out(count)
-        draws = now.draws - np.bincount(earlier.picks, minlength=len(now.draws))
-        return self._read(earlier._replace(draws=draws), count, slots)
+        picks = Lottery(now.clusters).pick(self._raw(advanced(now.rng_state, -count), count))
+        draws = now.draws - np.bincount(picks, minlength=len(now.draws))
+        return self._read(now._replace(draws=draws, picks=picks), count, slots)
 
     def _under(self, thresholds: Thresholds) -> "KeyedSource":
         before = self.block.clusters
@@ -125,12 +135,13 @@ class KeyedSource(NamedTuple):
     def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
         """Unchanged clusters go on. The others get keys and start a pass."""
         before = self.block.after(self.used)
-        parents, unchanged = clusters.descent(before.clusters)
-        keys, draws = np.empty(len(clusters), np.uint64), np.zeros(len(clusters), np.int64)
-        keys[unchanged], draws[unchanged] = before.keys[parents[unchanged]], before.draws[parents[unchanged]]
-        fresh = len(clusters) - int(unchanged.sum())
-        keys[~unchanged] = self._raw(before.rng_state, fresh)
-        block = _Block(clusters, keys, draws, advanced(before.rng_state, fresh))
+        keys, draws, fresh = (
+            clusters.inherit(before.keys),
+            clusters.inherit(before.draws),
+            clusters.fresh(before.clusters),
+        )
+        keys[fresh], draws[fresh] = self._raw(before.rng_state, len(fresh)), 0
+        block = _Block(clusters, keys, draws, advanced(before.rng_state, len(fresh)), before.age)
         return KeyedSource(self.curriculum, self.generator, difficulties, block)
 
     def _raw(self, rng_state: RngState, count: int) -> Array:
@@ -138,11 +149,14 @@ class KeyedSource(NamedTuple):
         return self.generator.bit_generator.random_raw(count)
 
     def _work_out(self, count: int) -> _Block:
-        """The picks of some whole takes. Blocks grow fourfold while the guess holds, which bounds the waste."""
+        """The picks of some whole takes. Past the guessed lifespan, blocks start small and grow fourfold."""
         place = self.block.after(self.used)
-        takes = max(1, min(4 * len(self.block.picks), _BLOCK_SLOTS) // count)
+        limit = min(max(_BLOCK_SLOTS, _SLOTS_PER_CLUSTER * len(place.clusters)), _MOST_SLOTS)
+        overdue = place.age - place.lifespan
+        takes = max(1, min(-overdue if overdue < 0 else 3 * overdue + count, limit) // count)
         lottery = place.lottery or Lottery(place.clusters)
-        return place._replace(lottery=lottery, picks=lottery.pick(self._raw(place.rng_state, takes * count)))
+        picks = lottery.pick(self._raw(place.rng_state, takes * count))
+        return place._replace(lottery=lottery, picks=picks, counted=[(0, place.draws)])
 
     def _read(self, block: _Block, count: int, slots: Array | None) -> Array:
         """The ids in `slots` of each take in the block.
@@ -162,12 +176,18 @@ class KeyedSource(NamedTuple):
             is_own[:, slots] = True
             turns = np.flatnonzero(is_own.ravel().take(queue))
             queue = queue[turns]
-        cluster = picks.take(queue)
-        sizes = clusters.sizes.take(cluster)
-        passes, places = np.divmod(turns + (block.draws - first_turns).take(cluster), sizes)
-        # A plain shuffle fills its epoch's last batch from the start of the same pass.
-        keys = derive(block.keys.take(cluster), np.zeros_like(passes) if self.epoch_is_a_pass else passes)
-        ids = permute(places, sizes, keys) + clusters.edges.take(cluster)
+            taken = np.bincount(picks.take(queue), minlength=len(clusters))
+        # The queue has a run of slots for each cluster that was picked. Most runs stay within their cluster's pass.
+        picked = np.flatnonzero(taken)
+        runs, own_sizes, own_keys = taken.take(picked), clusters.sizes.take(picked), block.keys.take(picked)
+        passes, first_places = np.divmod(block.draws.take(picked), own_sizes)
+        places, sizes = turns + (first_places - first_turns.take(picked)).repeat(runs), own_sizes.repeat(runs)
+        counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
+        keys = derive(own_keys, passes * counts_passes).repeat(runs)
+        if (places >= sizes).any():
+            further, places = np.divmod(places, sizes)
+            keys = derive(own_keys.repeat(runs), (passes.repeat(runs) + further) * counts_passes)
+        ids = permute(places, sizes, keys) + clusters.edges.take(picked).repeat(runs)
         if clusters.layout is not None:
             ids = clusters.layout.take(ids)
             self.curriculum.grouping.check(ids)

@@ -15,9 +15,9 @@ _TICKETS = 2**63 - 1
 
 class Lottery:
     def __init__(self, clusters: Clusters) -> None:
-        weights = np.where(clusters.admitted, clusters.sizes, 0)
-        self._last_tickets = np.cumsum(weights) * (_TICKETS // clusters.pool_size) - 1
-        self._last_tickets[np.flatnonzero(clusters.admitted)[-1] :] = _TICKETS
+        ends = np.cumsum(clusters.pool_sizes)
+        self._last_tickets = ends * (_TICKETS // clusters.pool_size) - 1
+        self._last_tickets[np.searchsorted(ends, clusters.pool_size) :] = _TICKETS
         self._guide: Array | None = None
 
     def pick(self, raw: Array) -> Array:

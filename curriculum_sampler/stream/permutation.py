@@ -7,12 +7,15 @@ than the size, so few results fall outside it; those go through the rounds again
 Feistel rounds are visibly biased when a part has only a few values, so tiny sizes sort hashed places instead.
 """
 
+from typing import Any
+
 import numpy as np
 
 from curriculum_sampler.support.files import Array
 
 SORTED_UP_TO = 128
 _DOUBLE_ROUNDS = 5
+_HASHES_AT_ONCE = 2**14 - 256  # under 128 KiB, above which malloc gets fresh pages for each array
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_64 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -22,11 +25,18 @@ _PLACE_MASK = np.uint64(SORTED_UP_TO - 1)
 
 def derive(keys: Array, counters: Array) -> Array:
     """An unrelated 64-bit value per key and counter: the counter-th output of SplitMix64 seeded with the key."""
-    mixed: Array = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + keys
-    for shift, multiplier in zip((30, 27), _MIX_64, strict=True):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= multiplier
+    mixed = _derive_upper_bits(keys, counters)
     mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def _derive_upper_bits(keys: Array, counters: Array) -> Array:
+    """All but the last step of `derive`, which leaves the upper 31 bits alone."""
+    mixed: Array = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + keys
+    spare = np.empty_like(mixed)
+    for shift, multiplier in zip((30, 27), _MIX_64, strict=True):
+        mixed ^= np.right_shift(mixed, np.uint64(shift), out=spare)
+        mixed *= multiplier
     return mixed
 
 
@@ -44,26 +54,45 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
 
 
 def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
+    """Sorting by the hashes' upper halves takes half the time, and settles all but a few places in a million."""
+    result, is_tied = _sort_hashes(places, sizes, keys, np.uint32)
+    if is_tied.any():
+        result[is_tied] = _sort_hashes(places[is_tied], sizes[is_tied], keys[is_tied], np.uint64)[0]
+    return result
+
+
+def _sort_hashes(places: Array, sizes: Array, keys: Array, word: Any) -> tuple[Array, Array]:
+    """What stands at each place once `range(size)` is sorted by hash, and whether a neighbour has the same hash."""
     # Neighbours with one key and size share a table.
     begins = np.append(True, (keys[1:] != keys[:-1]) | (sizes[1:] != sizes[:-1]))
-    table_sizes = sizes[begins]
-    columns = np.arange(table_sizes.max(), dtype=np.uint64)
-    # The place in the low bits makes ties impossible, and is what we read back.
-    tables = (derive(keys[begins][:, None], columns) & ~_PLACE_MASK) | columns
-    tables[columns >= table_sizes[:, None].astype(np.uint64)] = np.iinfo(np.uint64).max
-    tables.sort(axis=1)
-    result: Array = (tables[np.cumsum(begins) - 1, places] & _PLACE_MASK).astype(np.int64)
-    return result
+    table_keys, table_sizes, tables = keys[begins, None], sizes[begins, None], np.cumsum(begins) - 1
+    columns, low_bits = np.arange(table_sizes.max()), word(SORTED_UP_TO - 1)
+    hashes, group = np.empty((len(table_keys), len(columns)), word), _HASHES_AT_ONCE // len(columns)
+    for first in range(0, len(hashes), group):
+        rows = hashes[first : first + group]
+        if word is np.uint64:
+            rows[:] = derive(table_keys[first : first + group], columns)
+        else:
+            rows[:] = _derive_upper_bits(table_keys[first : first + group], columns) >> np.uint64(32)
+        # The place in the low bits breaks ties, and is what we read back.
+        rows &= ~low_bits
+        rows |= columns.astype(word)
+    if table_sizes.min() < len(columns):
+        hashes[columns >= table_sizes] = np.iinfo(word).max
+    hashes.sort(axis=1)
+    before, found, after = (hashes.take(tables * len(columns) + places + side, mode="wrap") for side in (-1, 0, 1))
+    return (found & low_bits).astype(np.int64), np.minimum(found ^ before, found ^ after) <= low_bits
 
 
 def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:
     # frexp gives the bit length, exactly, for sizes below 2**53.
-    low_bits = (np.frexp(sizes - 1)[1] >> 1).astype(np.int64)
-    high_count = (((sizes - 1) >> low_bits) + 1).astype(np.uint32)
+    last = sizes - 1
+    low_bits = (np.frexp(last)[1] >> 1).astype(np.int64)
+    high_count = (last >> low_bits).astype(np.uint32) + np.uint32(1)
     high = places >> low_bits
     low = (places - (high << low_bits)).astype(np.uint32)
     high = high.astype(np.uint32)
-    drop = (32 - low_bits).astype(np.uint32)
+    drop = np.uint32(32) - low_bits.astype(np.uint32)
     round_key, key_step = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
     hashed: Array = np.empty_like(low)
     spare = np.empty_like(low)

@@ -25,6 +25,15 @@ def pieces(array: Array) -> Iterator[tuple[int, Array]]:
         yield start, array[start : start + PIECE]
 
 
+def spots(array: Array, whole_up_to: int, run: int) -> Array:
+    """All of a short array, else 256 evenly spread runs that include both of its ends."""
+    if len(array) <= whole_up_to:
+        return array
+    starts = np.arange(256) * (len(array) - run) // 255
+    runs: Array = np.lib.stride_tricks.sliding_window_view(array, run)[starts]
+    return runs.ravel()
+
+
 def digest(*parts: object) -> str:
     """A 128-bit name for arrays (by their bytes) and JSON values. It detects accidents, not forgery."""
     hasher = xxhash.xxh3_128()

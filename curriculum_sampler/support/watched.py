@@ -11,10 +11,9 @@ from pathlib import Path
 import xxhash
 
 from curriculum_sampler.errors import IndexFileError
-from curriculum_sampler.support.files import map_descriptor
+from curriculum_sampler.support.files import map_descriptor, spots
 
-_WHOLE_UP_TO = 2**23
-_SPOTS, _SPOT_BYTES = 256, 1024
+_WHOLE_UP_TO, _SPOT_BYTES = 2**23, 1024
 
 
 class WatchedFile:
@@ -44,8 +43,4 @@ class WatchedFile:
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _read_content(self) -> int:
-        data = self.data.data
-        if len(data) <= _WHOLE_UP_TO:
-            return xxhash.xxh3_64_intdigest(data)
-        starts = (spot * (len(data) - _SPOT_BYTES) // (_SPOTS - 1) for spot in range(_SPOTS))
-        return xxhash.xxh3_64_intdigest(b"".join([data[start : start + _SPOT_BYTES] for start in starts]))
+        return xxhash.xxh3_64_intdigest(spots(self.data, _WHOLE_UP_TO, _SPOT_BYTES).data)

@@ -149,6 +149,26 @@ def test_skip_lands_where_drawing_does(kind, order, before, steps):
     assert take(skipping) == take(drawing)
 
 
+def test_a_skip_too_long_to_draw_is_refused_but_one_past_a_short_run_is_not(warned):
+    endless, wide, short = make(epochs=10**13), CurriculumSampler(None, 2**40, 2**20), make()
+    for sampler, steps, most in ((endless, 10**12, "10,000,000"), (wide, 10**4, "9,536")):
+        with pytest.raises(ConfigError, match=f"limit of {most} steps.*checkpoint"):
+            sampler.skip(steps)
+        assert sampler.curriculum_step == 0
+    short.skip(10**12)
+    assert "end of the run, step 24" in warned()[0]
+
+
+def test_the_deepspeed_order_refuses_more_ids_than_it_can_hold():
+    metrics = {"a": metric(clustering_type="single_cluster")}
+    with pytest.raises(ConfigError, match='limit of 4,294,967,296.*"keyed"'):
+        CurriculumSampler(config(metrics, order="deepspeed"), 2**40, 8)
+    code = f"""import resource, curriculum_sampler as c
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+next(iter(c.CurriculumSampler({config(metrics, order="deepspeed")}, 2**32, 8)))"""
+    assert "more than fit" in python("-c", code, code=1).stderr.splitlines()[-1]
+
+
 def test_an_empty_pool_later_on_stops_at_its_step():
     sampler = make({"a": stages([50, 0], [2])})
     take(sampler, 4)

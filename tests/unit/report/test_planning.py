@@ -2,9 +2,10 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from curriculum_sampler import plan
+from curriculum_sampler import ConfigError, plan
 
 from support import KINDS, config, flat, make, metric, scores, snapshot, stages, take
 
@@ -70,3 +71,9 @@ def test_plan_on_the_command_line(command):
 def test_a_metrics_name_is_text_in_a_plot():
     plan_of({"$\\bad{$ <b>": metric()}, plot="p.svg")
     assert "<b>" not in Path("p.svg").read_text()
+
+
+def test_too_many_stages_are_refused_before_any_is_worked_out():
+    fine = config({"a": metric(low=1, high=10**5, difficulty_step=1, total_curriculum_step=10**5)})
+    with pytest.raises(ConfigError, match="20,001 stages with 20,001 different pools.*difficulty_step"):
+        plan(fine, global_batch_size=8, scores={"a": np.arange(10**5)})

@@ -56,3 +56,16 @@ def test_neither_low_nor_high_bits_correlate(size, stride):
         for one, other in ((feature[:-stride], feature[stride:]), (feature, np.arange(len(values)) // stride % 8)):
             table = np.bincount(one * 16 + other, minlength=256).reshape(16, 16)
             assert chi2_contingency(table[:, table.any(axis=0)]).pvalue > 1e-4
+
+
+def test_tiny_sizes_are_sorted_by_their_whole_hashes():
+    count, size = 30_000, SORTED_UP_TO
+    hashes = derive(keys(count)[:, None], np.arange(size)) >> np.uint64(7)
+    upper = np.sort(hashes >> np.uint64(32))
+    tied = np.flatnonzero((upper[:, 1:] == upper[:, :-1]).any(axis=1))
+    right = np.argsort(hashes[tied], kind="stable")
+    assert (right != np.argsort(hashes[tied] >> np.uint64(32), kind="stable")).any()
+    found = permute(
+        np.tile(np.arange(size), len(tied)), np.full(size * len(tied), size), keys(count)[tied].repeat(size)
+    )
+    assert found.tolist() == right.ravel().tolist()
