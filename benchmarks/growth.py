@@ -1,4 +1,4 @@
-"""Runs with very many clusters: CPU time, on scores in memory."""
+"""Runs with very many clusters: CPU time of single runs, on scores in memory."""
 
 import math
 from collections.abc import Callable

@@ -9,6 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from curriculum_sampler import CurriculumLoader
 from curriculum_sampler.integrations import dcp
+from curriculum_sampler.testing import assert_resumes
 
 from ranks import launch
 from support import ORDERS, flat, make, take
@@ -36,6 +37,7 @@ def test_stateful_dataloader(workers):
         saves.append((len(run), loader.state_dict()))
     run += epochs(loader)
     assert run == take(make("two metrics"))
+    assert_resumes(lambda: stateful(workers), 18)
     for cut, state in saves:
         resumed = stateful(workers)
         resumed.load_state_dict(state)

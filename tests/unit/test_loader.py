@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from curriculum_sampler import ConfigError, CurriculumError, CurriculumLoader
+from curriculum_sampler.testing import assert_resumes
 
 from support import flat, global_generators, make, metric, stages, take
 
@@ -33,6 +34,12 @@ def test_state_is_that_of_the_delivered_batch(options):
         assert [next(iterator).tolist(), *take(loader)] == run[cut:] != run[: len(run) - cut]
         loader.load_state_dict(states[0])
     assert global_generators() == before
+
+
+@pytest.mark.parametrize("order", ["keyed", "deepspeed"])
+def test_it_resumes_at_every_batch_under_workers(order):
+    run = assert_resumes(lambda: CurriculumLoader(DATA, make("two falling", order=order), num_workers=2), 18)
+    assert [batch.tolist() for batch in run] == take(make("two falling", order=order), 18)
 
 
 @pytest.mark.parametrize("options", WORKERS, ids=str)
@@ -84,6 +91,7 @@ def test_seeded_batches_resume_with_their_augmentations():
         second = loader(**options)
         second.load_state_dict(state)
         assert take(second) == rest
+    assert_resumes(loader, 18)
     assert len({batch[0][1] for batch in start + rest}) == 48
     assert global_generators() == before
 

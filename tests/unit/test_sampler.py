@@ -2,11 +2,12 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from curriculum_sampler import ConfigError, CurriculumSampler
+from curriculum_sampler.testing import assert_resumes
 
 from support import KINDS, ORDERS, TWO, config, flat, make, metric, python, scores, stages, take, through_json
 
@@ -63,6 +64,12 @@ def test_any_cut_resumes(metrics, size, order, cut):
     second.load_state_dict(through_json(first.state_dict()))
     assert take(second, 60) == take(first, 60)
     assert second.state_dict() == first.state_dict()
+
+
+@settings(max_examples=15)
+@given(curricula | st.none(), st.sampled_from(ORDERS), st.integers(0, 2))
+def test_any_rank_resumes_at_every_batch(metrics, order, rank):
+    assert_resumes(lambda: make(metrics, 100, 3, 2, rank, 3, order=order), 16)
 
 
 @given(curricula | st.none(), st.sampled_from(ORDERS), st.integers(1, 5), st.integers(1, 3), st.integers(1, 4))
@@ -179,8 +186,8 @@ def test_an_empty_pool_later_on_stops_at_its_step():
 
 
 def test_float_scores_and_thresholds():
-    settings = config({"a": metric(low=0.25, high=0.75, difficulty_step=0.25, total_curriculum_step=50)})
-    sampler = CurriculumSampler(settings, 5, 40, scores={"a": [0.26, 0.25, -1.5, 0.5, float("inf")]})
+    fractional = config({"a": metric(low=0.25, high=0.75, difficulty_step=0.25, total_curriculum_step=50)})
+    sampler = CurriculumSampler(fractional, 5, 40, scores={"a": [0.26, 0.25, -1.5, 0.5, float("inf")]})
     assert set(flat(sampler)) == {1, 2}
 
 
