@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit lint format stress bench test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: demo test test-unit lint format stress bench test-oldest test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -39,7 +39,13 @@ bench: $(READY)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 
-# These two put an older release in front of the installed one.
+# These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
+OLDEST := accelerate==1.9.0 deepspeed==0.16.9 lightning==2.4.0 transformers==4.57.6
+OLDEST += datasets==4.0.0 huggingface_hub==0.36.2 tokenizers==0.22.2  # what that Transformers needs
+test-oldest: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-build-isolation --target .venv/oldest $(OLDEST)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile tests/integration/matrix
+
 test-deepspeed-0.19.6: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/deepspeed-0.19.6 deepspeed==0.19.6
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed-0.19.6 $(BIN)/python -m pytest tests/integration/test_deepspeed_engine.py

@@ -3,7 +3,7 @@
 import difflib
 import operator
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -68,6 +68,12 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Use one of: {', '.join(known)}."
+
+
+def reworded(text: str, wording: Mapping[str, str]) -> str:
+    for ours, theirs in wording.items():
+        text = text.replace(ours, theirs)
+    return text
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

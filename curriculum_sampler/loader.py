@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -36,6 +36,8 @@ class CurriculumLoader:
         seed_batches: Seed `random`, NumPy and torch for each batch while it is read and collated.
     """
 
+    was_measured = False  # whether anyone has asked for its length, which tells an adapter how a schedule was sized
+
     def __init__(
         self,
         dataset: Any,
@@ -63,6 +65,7 @@ class CurriculumLoader:
         self._prefetcher: _Prefetcher | None = _Prefetcher(self)  # made now, so that a bad keyword fails now
 
     def __len__(self) -> int:
+        self.was_measured = True
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
@@ -135,7 +138,7 @@ class _LoaderIterator:
                 batch = loader.post_process(batch, sampler.state_dict())
         except BaseException as error:
             # The batch was not delivered. Another try starts from it again, with new workers.
-            sampler.cursor.seek(before)
+            sampler.cursor.commit(before)
             broken, self._batches, loader._prefetcher = self._batches, None, None
             # The traceback keeps the workers alive, and the garbage collector would wait seconds for each.
             with suppress(AttributeError, RuntimeError):
@@ -157,7 +160,10 @@ class _LoaderIterator:
             prefetcher.requests.source = _walk(loader, self._span, position, self._ahead)
             if prefetcher.own_generator is not None:
                 prefetcher.own_generator.manual_seed(_batch_seed(sampler, position))
-            self._batches = iter(prefetcher.loader)
+            # The workers' seed is drawn on the default device, which must be the generator's.
+            device = prefetcher.loader.generator.device
+            with nullcontext() if device == torch.get_default_device() else device:
+                self._batches = iter(prefetcher.loader)
         try:
             batch = next(self._batches)
         except StopIteration:

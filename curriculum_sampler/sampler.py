@@ -9,16 +9,14 @@ from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import BatchShape, resolve_batch
 from curriculum_sampler.config.schema import Number
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
-from curriculum_sampler.errors import CheckpointError, ConfigError, whole_number
+from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
 from curriculum_sampler.stream.batcher import FixedBatcher
 from curriculum_sampler.stream.cursor import Cursor, Position
-from curriculum_sampler.support.callers import called_from
+from curriculum_sampler.support.callers import callers_in, refuse_second_split
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
-
-_BATCH_SAMPLERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
 
 
 class CurriculumSampler:
@@ -37,6 +35,7 @@ class CurriculumSampler:
     # For adapters: whether one iteration goes on through all epochs, and who speaks where the job has no global rank.
     whole_run = False
     global_rank: int | None = None
+    _followed: Mapping[str, int] = {}
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class CurriculumSampler:
         recover: bool = False,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last)
-        self._arguments: dict[str, Any] = {
+        self.arguments: dict[str, Any] = {
             "micro_batch_size": micro_batch_size,
             "gradient_accumulation_steps": gradient_accumulation_steps,
             "rank": rank,
@@ -76,14 +75,15 @@ class CurriculumSampler:
             self.cursor.curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
 
     def _build(self, settings: Settings, num_samples: int, scores: Any, job: Job | None = None) -> None:
-        self._placement = Placement(self._arguments["rank"], self._arguments["world_size"], job)
+        sizes = {**self.arguments, **self._followed}
+        self._placement = Placement(sizes["rank"], sizes["world_size"], job)
         shape = self._resolve_shape(settings, self._placement.current())
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
         self.cursor = Cursor(Curriculum(settings, num_samples, scores, messenger), shape)
 
     def _resolve_shape(self, settings: Settings, placement: tuple[int, int]) -> BatchShape:
-        sizes = self._arguments["micro_batch_size"], self._arguments["gradient_accumulation_steps"]
-        return resolve_batch(settings, *sizes, *placement)
+        sizes = {**self.arguments, **self._followed}
+        return resolve_batch(settings, sizes["micro_batch_size"], sizes["gradient_accumulation_steps"], *placement)
 
     @property
     def _shape(self) -> BatchShape:
@@ -103,6 +103,16 @@ class CurriculumSampler:
         if (shape := self._shape) is not self.cursor.shape:
             self.cursor.seek(self.cursor.reshaped(self.cursor.position, shape))
         return self.cursor
+
+    def follow(self, **sizes: int) -> None:
+        """For adapters: a framework's rank and batch sizes, in place of the constructor's arguments of those names."""
+        followed = {**self._followed, **sizes}
+        merged, cursor = {**self.arguments, **followed}, self.cursor
+        placement = Placement(merged["rank"], merged["world_size"], self._placement.job)
+        batch = merged["micro_batch_size"], merged["gradient_accumulation_steps"]
+        if (shape := resolve_batch(cursor.curriculum.settings, *batch, *placement.current())) != cursor.shape:
+            cursor.seek(cursor.reshaped(cursor.position, shape, is_asked_for="rank" not in sizes))
+        self._followed, self._placement = followed, placement
 
     @property
     def messenger(self) -> Messenger:
@@ -166,17 +176,7 @@ class CurriculumSampler:
         return self._batcher.batches_per_epoch * (self.num_epochs if self.whole_run else 1)
 
     def __iter__(self) -> "SamplerIterator":
-        if called_from(_BATCH_SAMPLERS, within=2):
-            raise ConfigError(
-                "This sampler gives whole batches, and a DataLoader or BatchSampler is batching them again.",
-                "Pass it as batch_sampler= and leave batch_size out, or use CurriculumLoader.",
-            )
-        if self._shape.world_size > 1 and called_from("accelerate.data_loader"):
-            raise ConfigError(
-                "accelerator.prepare would shard this sampler a second time, so training would see only part of the "
-                "stream.",
-                "Make a CurriculumLoader and pass it to curriculum_sampler.integrations.accelerate.prepare.",
-            )
+        refuse_second_split(self.world_size)
         return SamplerIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
@@ -209,29 +209,29 @@ class CurriculumSampler:
                 generator, and starts new passes.
             recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
         """
-        if state_dict is None and called_from("torchdata.", within=3):  # saved with a sampler that kept no state
+        if state_dict is None and callers_in("torchdata.", within=3):  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
             return
         before = self.state_dict()
-        strict = self._arguments["strict"] if strict is None else strict
-        recover = self._arguments["recover"] if recover is None else recover
+        strict = self.arguments["strict"] if strict is None else strict
+        recover = self.arguments["recover"] if recover is None else recover
         self.cursor.seek(restore(self.cursor, state_dict, strict, recover))
         if self.state_dict() != before:
             self._loads += 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "arguments": self._arguments | curriculum_arguments(self.cursor.curriculum),
+            "arguments": self.arguments | curriculum_arguments(self.cursor.curriculum),
             "state": self.state_dict(),
             "job": self._placement.job,
             "schedules": self.cursor.curriculum.custom_functions,
-            "attributes": {key: vars(self)[key] for key in vars(self).keys() - {"_arguments", "_placement", "cursor"}},
+            "attributes": {key: vars(self)[key] for key in vars(self).keys() - {"arguments", "_placement", "cursor"}},
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         pickled = pickled if "_stream" not in pickled else upgrade(pickled)
         vars(self).update(pickled["attributes"])
-        self._arguments = arguments = dict(pickled["arguments"])
+        self.arguments = arguments = dict(pickled["arguments"])
         settings = load_settings(arguments.pop("config"))
         self._build(settings, arguments.pop("num_samples"), arguments.pop("scores"), pickled["job"])
         self.cursor.curriculum.set_custom_schedules(pickled["schedules"])

@@ -50,7 +50,7 @@ def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
         file = _state_file(Path(path))
         with file.open("rb") as stream:
             is_torch = stream.read(2).startswith((b"PK", b"\x80"))
-        content = _read_torch(file) if is_torch else read_json_state(file)
+        content = read_torch(file) if is_torch else read_json_state(file)
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path.") from None
     # A later format need not have today's keys, and is told so below.
@@ -90,7 +90,7 @@ def _allowed_types() -> list[Any]:
     return [*builders, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}, argparse.Namespace]
 
 
-def _read_torch(file: Path) -> Any:
+def read_torch(file: Path) -> Any:
     torch = require("torch", "torch", f"Reading {file}")
     try:
         with torch.serialization.safe_globals(_allowed_types()), warnings.catch_warnings():

@@ -2,30 +2,36 @@
 
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
+import accelerate
 from accelerate.utils import send_to_device
 
-from curriculum_sampler.checkpoint.files import read_json_state, write_json_state
+from curriculum_sampler.checkpoint.files import read_json_state, read_torch, write_json_state
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.integrations.binding import Binding, require_floor
+from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.support.callers import called_from
+from curriculum_sampler.support.callers import callers_in
 
 _prepared: "weakref.WeakKeyDictionary[Any, list[AcceleratedLoader]]" = weakref.WeakKeyDictionary()
 
 
 def prepare(accelerator: Any, loader: CurriculumLoader) -> "AcceleratedLoader":
     """Use in place of `accelerator.prepare` for a `CurriculumLoader`, before the model is prepared."""
+    require_floor(accelerate)
     if isinstance(loader, AcceleratedLoader):
         return loader
     if not isinstance(loader, CurriculumLoader):
         raise ConfigError(f"prepare got a {type(loader).__name__}.", "Give a CurriculumLoader.")
-    _check_fit(accelerator, loader)
+    if accelerator.split_batches:
+        raise ConfigError(
+            "split_batches=True says that a batch size is that of all processes, and the sampler's is that of one.",
+            "Set it to False, and give the sampler the batch size per process or train_batch_size.",
+        )
     loaders = _prepared.setdefault(accelerator, [])
     prepared = next((each for each in loaders if each.loader is loader), None)
     if prepared is None:
@@ -34,63 +40,61 @@ def prepare(accelerator: Any, loader: CurriculumLoader) -> "AcceleratedLoader":
     return prepared
 
 
+def gathering_ranks(accelerator: Any) -> int:
+    """The size of a group under DeepSpeed's sequence parallelism, whose ranks each read a batch and then gather."""
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    return parallelism.sp_size if parallelism and getattr(parallelism, "sp_backend", None) == "deepspeed" else 1
+
+
 def data_parallel_placement(accelerator: Any) -> tuple[int, int]:
-    """Rank and size among the processes that take different data. Those of one replica are neighbours."""
-    parallelism, plugin = accelerator.parallelism_config, accelerator.state.deepspeed_plugin
-    replica = parallelism.non_data_parallel_size if parallelism else 1
+    """Rank and size among the processes that read different data. Those of one replica are neighbours."""
+    parallelism, plugin = getattr(accelerator, "parallelism_config", None), accelerator.state.deepspeed_plugin
+    replica = parallelism.non_data_parallel_size // gathering_ranks(accelerator) if parallelism else 1
     if plugin is not None:
         replica = max(replica, plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 1))
+    if tensor_plugin := vars(accelerator.state).get("torch_tp_plugin"):  # before Accelerate 1.10
+        replica = max(replica, tensor_plugin.tp_size)
     return accelerator.process_index // replica, accelerator.num_processes // replica
 
 
-def _check_fit(accelerator: Any, loader: CurriculumLoader) -> None:
-    sampler = loader.sampler
-    if accelerator.split_batches:
-        raise ConfigError(
-            "split_batches=True is not supported: the sampler already splits each global batch among the ranks.",
-            "Set it to False and give the sampler the batch size per process.",
-        )
-    rank, world_size = data_parallel_placement(accelerator)
-    if (sampler.rank, sampler.world_size) != (rank, world_size):
-        raise ConfigError(
-            f"The sampler is rank {sampler.rank} of {sampler.world_size}, but Accelerate's data-parallel rank is "
-            f"{rank} of {world_size}.",
-            f"Pass rank={rank} and world_size={world_size} to the sampler.",
-        )
-    if (plugin := accelerator.state.deepspeed_plugin) is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
-        # Accelerate looks for this size only in DataLoaders.
-        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = sampler.micro_batch_size
-    if sampler.current_difficulties and sampler.gradient_accumulation_steps != accelerator.gradient_accumulation_steps:
-        sampler.messenger.warn(
-            f"gradient_accumulation_steps is {sampler.gradient_accumulation_steps} in the sampler and "
-            f"{accelerator.gradient_accumulation_steps} in Accelerate, so curriculum steps are not optimizer steps."
-        )
-
-
-class AcceleratedLoader:
+class AcceleratedLoader(Skippable):
     """A `CurriculumLoader` that puts batches on the device and tells Accelerate where an epoch ends."""
 
     def __init__(self, accelerator: Any, loader: CurriculumLoader, number: int) -> None:
-        self.loader = loader
-        self.sampler = loader.sampler
+        self.loader, self.sampler, self.dataset = loader, loader.sampler, loader.dataset
         self.end_of_dataloader = False
-        self._gradient_state = accelerator.gradient_state
+        self._was_measured = loader.was_measured
+        self._accelerator = weakref.proxy(accelerator)  # which holds this through its hooks
+        self._gradient_state, self._gathering = accelerator.gradient_state, gathering_ranks(accelerator)
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
-        self._writes = accelerator.is_local_main_process
-        # A file of its own, since Accelerate refuses a checkpoint with another number of registered objects.
-        self._file_name = f"curriculum_sampler_{number}.json"
+        self._number = number
+        self._binding = binding = Binding(loader.sampler, "Accelerate")
+        binding.follow_placement(*data_parallel_placement(accelerator))
+        self._own_shape, self._accumulation = self.sampler.cursor.shape, 1
+        self._follow_accumulation()
+        if (seed := accelerator.dataloader_config.data_seed) is not None:
+            binding.follow_seed(seed)
+        if (plugin := accelerator.state.deepspeed_plugin) and plugin.is_auto("train_micro_batch_size_per_gpu"):
+            # Accelerate looks for this size only in DataLoaders.
+            plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = self.batch_size
+        if self._accumulation == 1 < self._own_shape.accumulation and self.sampler.current_difficulties:
+            self.sampler.messenger.warn(
+                f"gradient_accumulation_steps is {self._own_shape.accumulation} in the sampler and 1 in Accelerate, so "
+                "curriculum steps are optimizer steps only if your loop accumulates by itself."
+            )
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
-        # What `skip_first_batches` builds its DataLoader from.
-        self.batch_sampler = _BatchNumbers(self)
-        self.collate_fn = self.batch_sampler.fetch
-        self.generator = torch.Generator()
-        self.prefetch_factor = None
 
-    @property
-    def dataset(self) -> Any:
-        return _Identity(self.sampler.num_samples) if called_from("accelerate.data_loader", 2) else self.loader.dataset
+    def _follow_accumulation(self) -> None:
+        """It can be set at any time, and DeepSpeed's config sets it when the model is prepared."""
+        accumulation, sampler = self._gradient_state.num_steps, self.sampler
+        if accumulation == self._accumulation == self._gathering == 1 or sampler.cursor.position.batcher.in_step:
+            return
+        self._accumulation, own = accumulation, self._binding.gathered(accumulation, self._gathering)
+        # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
+        if sampler.current_difficulties or len(sampler) % own == 0:
+            self._binding.follow_accumulation(own)
 
     @property
     def batch_size(self) -> int:
@@ -108,17 +112,42 @@ class AcceleratedLoader:
         return self.total_batch_size - filled if is_plain and 0 < filled < self.total_batch_size else 0
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self.sampler)
 
     def __iter__(self) -> Generator[Any, None, None]:
+        if self._gathering > 1 and not callers_in("deepspeed.runtime.sequence_parallel", 2):
+            self.sampler.messenger.warn_once(
+                f"With sp_size {self._gathering}, each rank reads a batch of its own for the group to gather. Train on "
+                "accelerator.deepspeed_ulysses_dl_adapter(loader, model), not on this loader."
+            )
+        self._check_schedulers()
+        return self._epoch()
+
+    def _epoch(self) -> Generator[Any, None, None]:
         self._gradient_state._add_dataloader(self)
         try:
+            self._follow_accumulation()
             for batch in self.loader:
                 self.end_of_dataloader = self.sampler.batches_done_in_epoch == 0
                 yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+                if self._gradient_state.num_steps != self._accumulation:
+                    self._follow_accumulation()
         finally:
             self.end_of_dataloader = False
             self._gradient_state._remove_dataloader(self)
+
+    def _check_schedulers(self) -> None:
+        """Accelerate steps a scheduler once per process, to make up for a length that was taken before it sharded."""
+        with suppress(ReferenceError):  # the accelerator is gone, and its schedulers with it
+            processes = self._accelerator.num_processes
+            for each in self._accelerator._schedulers if self._was_measured and processes > 1 else ():
+                if getattr(each, "step_with_optimizer", False):
+                    self.sampler.messenger.warn_once(
+                        f"Accelerate steps the scheduler {type(each.scheduler).__name__} {processes} times per "
+                        "optimizer step, and len(loader) is that of one process even before `prepare`. A schedule "
+                        f"sized by it ends {processes} times too soon: multiply its steps by "
+                        "accelerator.num_processes."
+                    )
 
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
@@ -129,16 +158,39 @@ class AcceleratedLoader:
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         self.loader.load_state_dict(state_dict, *args, **kwargs)
 
+    def _files(self, folder: str) -> tuple[Path, Path]:
+        """The state, and a mark that its steps are Accelerate's. Accelerate refuses more registered objects."""
+        return Path(folder, f"curriculum_sampler_{self._number}.json"), Path(
+            folder, f"curriculum_steps_{self._number}.json"
+        )
+
     def _save(self, models: object, weights: object, folder: str) -> None:
-        if self._writes:
-            write_json_state(self.state_dict(), Path(folder) / self._file_name)
+        if self._accelerator.is_local_main_process:
+            state, mark = self._files(folder)
+            write_json_state({"follows_accumulation": self._binding.follows_accumulation}, mark)
+            write_json_state(self.state_dict(), state)
 
     def _load(self, models: object, folder: str) -> None:
-        path = Path(folder) / self._file_name
-        if path.exists():
-            self.load_state_dict(read_json_state(path))
-        else:
-            self.sampler.messenger.warn_no_saved_position(folder)
+        (path, mark), stateful = self._files(folder), Path(folder, "dl_state_dict.bin")
+        state = read_json_state(path) if path.exists() else None
+        if state is None and self._number == 0 and stateful.exists():  # from `use_stateful_dataloader`
+            state = read_torch(stateful)
+        self._follow_accumulation()
+        follows = mark.exists() and read_json_state(mark) == {"follows_accumulation": True}
+        self._binding.load(self.loader, state, folder, None if follows else self._own_shape)
+
+    def numbers(self) -> Iterator[int]:
+        sampler, epoch = self.sampler, self.sampler.epoch
+        for number in range(len(self)):
+            if sampler.epoch != epoch or epoch >= sampler.num_epochs:
+                return
+            yield number
+        if sampler.epoch == epoch and sampler.batches_done_in_epoch:  # the rest of the epoch was skipped
+            self.go_to_batch(len(self))
+
+    def begin_at(self, number: int) -> Iterator[Any]:
+        self.go_to_batch(number)
+        return iter(self)
 
     def go_to_batch(self, number: int) -> None:
         """Make `number` the next micro-batch of the current epoch."""
@@ -158,48 +210,3 @@ class AcceleratedLoader:
             )
         sampler.messenger.warn(f"skip_first_batches goes back to batch {number}, so {-distance} batches come again.")
         cursor.seek(earlier)
-
-
-class _BatchNumbers:
-    """Makes `skip_first_batches` land on a batch of the epoch, wherever the loader already is.
-
-    That function wraps a loader's `batch_sampler` to drop the first entries, and builds a plain DataLoader around it.
-    So the entries are the numbers of the epoch's batches, the dataset passes them on, and `collate_fn` fetches.
-    """
-
-    def __init__(self, loader: AcceleratedLoader) -> None:
-        self._loader = loader
-        self._batches: Iterator[Any] = iter(())
-        self._started = False
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        sampler = self._loader.sampler
-        epoch = sampler.epoch
-        with closing(iter(self._loader)) as self._batches:
-            self._started = False
-            for number in range(len(self)):
-                if sampler.epoch != epoch or epoch >= sampler.num_epochs:
-                    return
-                yield [number]
-            if sampler.epoch == epoch and sampler.batches_done_in_epoch:  # the rest of the epoch was skipped
-                self._loader.go_to_batch(len(self))
-
-    def fetch(self, numbers: list[int]) -> Any:
-        if not self._started:
-            self._loader.go_to_batch(numbers[0])
-            self._started = True
-        return next(self._batches)
-
-
-@dataclass(frozen=True)
-class _Identity:
-    size: int
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, number: int) -> int:
-        return number

@@ -18,6 +18,7 @@ from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.integrations.binding import Binding, require_floor
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.support.collective import gather_or_fail
@@ -26,11 +27,18 @@ from curriculum_sampler.support.messages import Messenger
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
 
+_WORDING = {
+    "To go on regardless, load with strict=False": "To start a new run from these weights, pass load_module_only=True "
+    "to load_checkpoint. To go on regardless, load with strict=False",
+    "load with strict=False": "pass strict=False to initialize or attach",
+}
+
 
 def initialize(
     *args: Any, scores: Mapping[str, Any] | None = None, strict: bool = True, recover: bool = False, **kwargs: Any
 ) -> tuple[Any, Any, "EngineLoader | None", Any]:
     """`deepspeed.initialize`, with the same arguments and results. The other three keywords are the sampler's."""
+    require_floor(deepspeed)
     arguments = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
     dataset = arguments.pop("training_data", None)
     for key in ("config", "config_params"):
@@ -50,6 +58,7 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
     Call it on every rank of the data-parallel group; a rank without data passes None and gets None. The options are
     `CurriculumLoader`'s keywords, and the sampler's `scores`, `strict` and `recover`.
     """
+    require_floor(deepspeed)
     loader = None
 
     def build() -> dict[str, Any]:
@@ -70,6 +79,7 @@ class EngineLoader(CurriculumLoader):
     """Our loader under the names that the engine and its users know."""
 
     sampler: EngineSampler
+    binding: Binding
     tput_timer: Any = None
     _current: Iterator[Any] | None = None
 
@@ -104,9 +114,22 @@ def _is_pipeline(engine: Any) -> bool:
     return isinstance(engine, deepspeed.PipelineEngine)
 
 
+def _gathering_ranks(engine: Any) -> int:
+    """Under Ulysses' own `mpu`, each rank reads a batch, and its loader adapter gathers those of a group."""
+    is_ulysses = engine.mpu is not None and not hasattr(engine.mpu, "get_data_parallel_rank")
+    return engine.mpu.get_sequence_parallel_world_size() if is_ulysses else 1
+
+
+def _follow_engine(engine: Any, binding: Binding) -> None:
+    accumulation = binding.gathered(engine.gradient_accumulation_steps(), _gathering_ranks(engine))
+    binding.follow_batch(engine.train_micro_batch_size_per_gpu(), accumulation)
+
+
 def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineLoader:
     rank, world_size = engine.global_rank, engine.dp_world_size
-    if engine.mpu is not None:
+    if _gathering_ranks(engine) > 1:
+        rank, world_size = engine.global_rank, engine.world_size
+    elif engine.mpu is not None:
         rank, world_size = engine.mpu.get_data_parallel_rank(), engine.mpu.get_data_parallel_world_size()
     elif getattr(engine, "mesh_device", None) is not None:
         rank = engine.mesh_device.get_local_rank("data_parallel")
@@ -126,7 +149,8 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
     if "pin_memory" not in settings.sampling.model_fields_set:
         options.setdefault("pin_memory", engine.device.type != "cpu")
     loader = EngineLoader(dataset, sampler, **options)
-    loader.tput_timer = engine.tput_timer
+    loader.tput_timer, loader.binding = engine.tput_timer, Binding(sampler, "DeepSpeed", _WORDING)
+    _follow_engine(engine, loader.binding)
     return loader
 
 
@@ -169,7 +193,13 @@ class _Hooks:
 
     def connect(self, loader: EngineLoader | None) -> None:
         engine, self._loader = self._engine, loader
-        for name in ("save_checkpoint", "load_checkpoint", "deepspeed_io"):
+        for name in (
+            "save_checkpoint",
+            "load_checkpoint",
+            "deepspeed_io",
+            "set_train_batch_size",
+            "set_train_micro_batch_size",
+        ):
             method = getattr(engine, name)
             earlier = getattr(method, "__self__", None)
             self._originals[name] = earlier._originals[name] if isinstance(earlier, _Hooks) else method
@@ -186,6 +216,30 @@ class _Hooks:
     def set_data_post_process_func(self, post_process_func: PostProcess) -> None:
         if self._loader is not None:
             self._loader.post_process = post_process_func
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        self._resize("set_train_batch_size", train_batch_size)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._resize("set_train_micro_batch_size", micro_batch_size)
+
+    def _resize(self, method: str, size: int) -> None:
+        engine, loader = self._engine, self._loader
+        if loader is not None and loader.sampler.cursor.position.batcher.in_step:
+            raise ConfigError(
+                f"{method}({size}) was called in the middle of a step, whose global batch is already drawn.",
+                "Call it after an optimizer step, before the next batch is taken.",
+            )
+        self._originals[method](size)
+        if loader is None:
+            return
+        _follow_engine(engine, loader.binding)
+        if not _is_pipeline(engine) and (done := engine.micro_steps % engine.gradient_accumulation_steps()):
+            loader.sampler.messenger.warn(
+                f"After {method}({size}), DeepSpeed counts {done} micro-batches of its next step as done, so its steps "
+                "and the curriculum's are out of phase. Change it when engine.micro_steps is a multiple of the new "
+                "gradient_accumulation_steps."
+            )
 
     def _engine_sees(self, loader: object) -> Any:
         return _overriding(self._engine, training_dataloader=loader, curriculum_learning_enabled=lambda: True)
@@ -211,7 +265,7 @@ class _Hooks:
             path, client_state = original(*args, **kwargs)
         weights_only = inspect.signature(original).bind(*args, **kwargs).arguments.get("load_module_only")
         if states and states[0] is not None:
-            loader.load_state_dict(states[0])
+            loader.binding.load(loader, states[0], path)
             ahead = loader.sampler.consumed_samples - self._engine.global_samples
             if not is_ours(states[0]) and self._engine.data_sampling_config()["num_workers"] and ahead > 0:
                 loader.sampler.messenger.warn(

@@ -1,9 +1,12 @@
 """The callback that every Trainer of `lightning.pytorch` gets through the package's entry point."""
 
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
-from curriculum_sampler.integrations.lightning_hooks import RestoreLoaders
+from curriculum_sampler.integrations.lightning_callback import FollowTrainer
 
 
-class CurriculumCallback(RestoreLoaders, Callback):
+class CurriculumCallback(FollowTrainer, Callback):
     """Pass it to the Trainer yourself only where this package is on the path without being installed."""
+
+    combined_loader = CombinedLoader

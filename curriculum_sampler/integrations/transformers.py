@@ -1,58 +1,111 @@
 """Transformers: a Trainer that takes its training batches from a curriculum, and resumes them exactly."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
+import accelerate
+import transformers
+from accelerate.utils import broadcast_object_list, send_to_device
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.utils.import_utils import is_datasets_available
 
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.integrations.accelerate import data_parallel_placement
+from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
+from curriculum_sampler.integrations.binding import Binding, require_floor, speaking
+from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
 
+_WORDING = {
+    "load with strict=False": "pass curriculum_strict=False",
+    "strict=False:": "curriculum_strict=False:",
+    "pass scores=": "pass curriculum_scores=",
+    "Call set_custom_curriculum_learning_schedule(": "Pass curriculum_schedules=",
+    ") before the first batch": " to the trainer",
+    "call sampler.skip(steps)": "call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
+}
 
-class _TrainerLoader(CurriculumLoader):
+
+class _TrainerLoader(Skippable, CurriculumLoader):
     """The Trainer counts out each epoch itself, so an iteration must not end before the Trainer stops asking."""
 
+    def attach(self, accelerator: Any, seed: int, batches_per_epoch: int) -> None:
+        self.binding, self.seed = Binding(self.sampler, "the Trainer", _WORDING), seed
+        self.binding.follow_seed(seed)
+        self._device = accelerator.device if accelerator.device_placement else None
+        self._non_blocking = accelerator.non_blocking
+        self._gathering = gathering_ranks(accelerator)
+        self._turn = accelerator.process_index % self._gathering
+        self._length = -(-batches_per_epoch // self._gathering)
+
     def __len__(self) -> int:
-        return self.sampler.cursor.position.batcher.batches_per_epoch
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()
+        while True:
+            # A sequence-parallel group trains on its ranks' batches in turn, so each supplies one of the next few.
+            batch = [self.binding.fetch(batches) for _ in range(self._gathering)][self._turn]
+            yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+
+    def begin_at(self, number: int) -> Iterator[Any]:
+        """The loader is in place already, so nothing is skipped."""
+        return iter(self)
+
+
+def _our_loader(loader: Any) -> _TrainerLoader | None:
+    loader = getattr(loader, "dl", loader)  # under DeepSpeed's adapter for sequence parallelism
+    return loader if isinstance(loader, _TrainerLoader) else None
 
 
 class CurriculumState(TrainerCallback, ExportableState):
     """Carries the sampler's state in `trainer_state.json`."""
 
     def __init__(self) -> None:
-        self.loader: CurriculumLoader | None = None
+        self.loader: _TrainerLoader | None = None
 
     def state(self) -> dict[str, Any]:
-        return {"args": {}, "attributes": {}, "sampler": None if self.loader is None else self.loader.state_dict()}
+        saved = None if self.loader is None else self.loader.binding.state_dict()
+        return {"args": {}, "attributes": {}, "sampler": saved}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.loader = loader = kwargs["train_dataloader"]
-        if not isinstance(loader, CurriculumLoader):
+        self.loader = loader = _our_loader(kwargs["train_dataloader"])
+        if loader is None:
             raise ConfigError(
                 "The training loader is not the curriculum's.", "Put CurriculumTrainerMixin first among the bases."
             )
-        # The Trainer writes only into entries that exist.
-        saved = state.stateful_callbacks.setdefault(type(self).__name__, {}).get("sampler")
-        if saved is not None:
-            loader.load_state_dict(saved)
-        elif state.global_step:
-            loader.sampler.messenger.warn_no_saved_position(f"of step {state.global_step}")
+        binding, accumulation = loader.binding, loader.sampler.gradient_accumulation_steps
+        binding.trained = lambda: state.global_step * accumulation
+        binding.follow_seed(broadcast_object_list([loader.seed])[0])  # scripts may give each rank a seed of its own
+        # At step 0 the entry is not from a checkpoint, but from this trainer's last run.
+        if state.global_step:
+            saved = state.stateful_callbacks.get(type(self).__name__, {}).get("sampler")
+            binding.load(loader, saved, f"of step {state.global_step}")
+        self.on_step_end(args, state, control)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A callback may have ended the last epoch inside a step."""
+        if self.loader is not None and _our_loader(kwargs["train_dataloader"]) is kwargs["train_dataloader"]:
+            self.loader.binding.rewind()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The Trainer writes only into entries that exist, and `save_state` and Ray Tune's saves ask no callback."""
+        state.stateful_callbacks[type(self).__name__] = self.state()
 
 
 class CurriculumTrainerMixin:
     """For subclasses of Trainer: `class Mine(CurriculumTrainerMixin, Seq2SeqTrainer)`.
 
-    Batch sizes and the length of the run come from the training arguments.
+    Batch sizes, the length of the run and, unless the config names one, the seed come from the training arguments.
 
     Args:
-        curriculum_config: As `CurriculumSampler`'s config. None is a plain shuffle, seeded by the training arguments.
+        curriculum_config: As `CurriculumSampler`'s config. None is a plain shuffle.
         curriculum_scores, curriculum_strict: The sampler's `scores` and `strict`.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
@@ -68,13 +121,11 @@ class CurriculumTrainerMixin:
         curriculum_strict: bool = True,
         **kwargs: Any,
     ) -> None:
+        require_floor(transformers)
+        require_floor(accelerate)
         super().__init__(*args, **kwargs)
-        settings = load_settings(curriculum_config)
-        if curriculum_config is None:
-            settings = settings.overridden(seed=self.args.seed if self.args.data_seed is None else self.args.data_seed)
-        self._curriculum_settings = settings.overridden(
-            num_epochs=MAX_STEPS, drop_last=self.args.dataloader_drop_last or None
-        )
+        self._curriculum_settings = load_settings(curriculum_config)
+        self._curriculum_is_seeded_by_arguments = curriculum_config is None
         self._curriculum_options = {"scores": curriculum_scores, "strict": curriculum_strict}
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
@@ -83,24 +134,16 @@ class CurriculumTrainerMixin:
     def get_train_dataloader(self: Any) -> Any:
         args, dataset, collator = self.args, self.train_dataset, self.data_collator
         size = dataset_size(dataset)
-        if (strategy := args.train_sampling_strategy) != "random":
-            raise ConfigError(
-                f"train_sampling_strategy is {strategy!r}, but the curriculum decides the order.", 'Use "random".'
-            )
-        if self.get_sp_size() > 1:
-            raise ConfigError(
-                "Sequence parallelism (sp_size above 1) is not supported with a curriculum.", "Set it to 1."
-            )
+        for option, harmless in (("train_sampling_strategy", "random"), ("group_by_length", False)):
+            if (value := getattr(args, option, harmless)) != harmless:
+                raise ConfigError(f"{option} is {value!r}, but the curriculum decides the order.", f"Use {harmless!r}.")
         if _is_hugging_face_dataset(dataset):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Training")
-        rank, world_size = data_parallel_placement(self.accelerator)
-        shape = self._train_batch_size, args.gradient_accumulation_steps, rank, world_size
-        sampler = CurriculumSampler(self._curriculum_settings, size, *shape, **self._curriculum_options)
-        sampler.whole_run = True
-        sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
-        return _TrainerLoader(
+        seed = args.seed if args.data_seed is None else args.data_seed
+        sampler = self._curriculum_sampler(size, seed)
+        loader = _TrainerLoader(
             dataset,
             sampler,
             collate_fn=collator,
@@ -111,17 +154,50 @@ class CurriculumTrainerMixin:
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
             persistent_workers=args.dataloader_persistent_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
+            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         )
+        batches = sampler.cursor.position.batcher.batches_per_epoch
+        if args.dataloader_drop_last and not sampler.current_difficulties:
+            # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
+            whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
+            batches = math.ceil(whole / args.gradient_accumulation_steps) * args.gradient_accumulation_steps
+        loader.attach(self.accelerator, seed, batches)
+        return loader
+
+    def _curriculum_sampler(self: Any, size: int, seed: int) -> CurriculumSampler:
+        args, micro = self.args, self._train_batch_size
+        rank, world_size = data_parallel_placement(self.accelerator)
+        if self.accelerator.split_batches:
+            if micro % world_size:
+                raise ConfigError(
+                    f"split_batches is on, and {world_size} ranks cannot share a batch of {micro}.",
+                    f"Make per_device_train_batch_size a multiple of {world_size}.",
+                )
+            micro //= world_size
+        gathering = gathering_ranks(self.accelerator)
+        shape = micro, args.gradient_accumulation_steps, rank // gathering, world_size // gathering
+        settings = self._curriculum_settings.overridden(
+            seed if self._curriculum_is_seeded_by_arguments else None, MAX_STEPS, args.dataloader_drop_last or None
+        )
+        with speaking(_WORDING):
+            sampler = CurriculumSampler(settings, size, *shape, **self._curriculum_options)
+            sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
+        sampler.whole_run = True
+        return sampler
+
+    def num_tokens(self, train_dl: Any, max_steps: int | None = None) -> Any:
+        """Transformers 4 reads through the loader for `include_tokens_per_second`. It gets an epoch of another."""
+        loader = self.get_train_dataloader()
+        return super().num_tokens(islice(loader, len(loader)), max_steps)  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The loader is in place already, so nothing is skipped."""
         return dataloader
 
     def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        loader = self.callback_handler.train_dataloader
-        if "loss" in logs and isinstance(loader, CurriculumLoader):
-            logs.update({f"difficulty/{name}": value for name, value in loader.sampler.current_difficulties.items()})
+        if "loss" in logs and (loader := _our_loader(self.callback_handler.train_dataloader)) is not None:
+            difficulties = loader.binding.position.source.difficulties
+            logs.update({f"difficulty/{name}": value for name, value in difficulties.items()})
         super().log(logs, *args, **kwargs)  # type: ignore[misc]
 
 

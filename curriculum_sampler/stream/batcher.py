@@ -118,7 +118,7 @@ class FixedBatcher(NamedTuple):
             messenger.warn(
                 f"strict=False: the last {total - saved['step_samples']} samples of the saved step are skipped."
             )
-        if total != sizes.total:
+        if total != sizes.total and saved["consumed_samples"]:
             messenger.warn(
                 f"The global batch size changed from {total} to {sizes.total}. The run goes on from the same step and "
                 "the same place in every cluster, but its batches now differ."

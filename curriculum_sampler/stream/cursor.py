@@ -51,6 +51,13 @@ class Cursor:
         """Jump. The position is copied, so whoever has peeked ahead sees that it is not the one they left."""
         self.position = Position(*position)
 
+    def reseed(self, seed: int) -> None:
+        """Go to the start of the run that has this seed."""
+        curriculum = self.curriculum
+        curriculum.settings = curriculum.settings.overridden(seed=seed)
+        curriculum.fingerprint = {**curriculum.fingerprint, "seed": seed}
+        self.position = Position(0, FixedBatcher(self.position.batcher.sizes), self._new_source(0, seed_state(seed)))
+
     def is_over(self, position: Position) -> bool:
         return position.batcher.epoch >= self.num_epochs
 
@@ -83,12 +90,14 @@ class Cursor:
         position = Position(step + steps, batcher, source)
         return self.peek(position, rest)[1] if rest and not self.is_over(position) else position
 
-    def reshaped(self, position: Position, shape: BatchShape) -> Position:
-        """The same place, for another rank or split."""
+    def reshaped(self, position: Position, shape: BatchShape, is_asked_for: bool = False) -> Position:
+        """The same place, for another rank or split. Another global batch gets a warning, unless it was asked for."""
         self.curriculum.check_files()
         step, batcher, source = position
-        resized, messenger = batcher.resized(shape), self.curriculum.messenger
-        return Position(step, resized.decode(batcher.encode(), source, messenger, True) if step else resized, source)
+        saved = batcher.encode()
+        if is_asked_for and not batcher.in_step:
+            saved["global_batch_size"] = shape.total
+        return Position(step, batcher.resized(shape).decode(saved, source, self.curriculum.messenger, True), source)
 
     def decode(self, saved: Mapping[str, Any], strict: bool) -> Position:
         """From what a position's `encode` gave. The run keeps the order that it was saved in."""

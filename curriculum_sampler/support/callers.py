@@ -1,19 +1,58 @@
-"""Knowing which framework is calling."""
+"""Knowing which framework is calling. Only where it offers no hook, and not knowing would mean wrong batches."""
 
 import sys
 from types import FrameType
+from typing import Any
+
+from curriculum_sampler.errors import ConfigError
+
+_BATCH_SAMPLERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
+_LIGHTNING_SHARDERS = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
 
-def called_from(module: str | tuple[str, ...], within: int = 8) -> bool:
-    """Whether code of `module` is among the nearest callers.
-
-    Only for frameworks that offer no hook, where not knowing would mean wrong batches.
-    """
-    frame: FrameType | None = sys._getframe(1)
+def callers_in(module: str | tuple[str, ...], within: int = 8) -> list[Any]:
+    """The `self`, or None, of each of the nearest calls that runs code of `module`. Your own call counts as one."""
+    found, frame = [], sys._getframe(1)
     for _ in range(within):
-        if frame is None:
-            break
         if str(frame.f_globals.get("__name__")).startswith(module):
-            return True
-        frame = frame.f_back
-    return False
+            found.append(frame.f_locals.get("self"))
+        caller: FrameType | None = frame.f_back
+        if caller is None:
+            break
+        frame = caller
+    return found
+
+
+def refuse_second_split(world_size: int) -> None:
+    """For a sampler's `__iter__`: its batches are whole, and are this rank's already."""
+    if callers_in(_BATCH_SAMPLERS, within=3):
+        raise ConfigError(
+            "This sampler gives whole batches, and a DataLoader or BatchSampler is batching them again.",
+            "Pass it as batch_sampler= and leave batch_size out, or use CurriculumLoader.",
+        )
+    if not all(getattr(each, "_in_order", True) for each in callers_in("torchdata.", within=5)):
+        raise ConfigError(
+            "This StatefulDataLoader has in_order=False, so its batches come as its workers finish, and cannot resume.",
+            "Leave in_order out.",
+        )
+    if world_size > 1 and any(map(_decides_ranks, callers_in("accelerate.data_loader", within=10))):
+        raise ConfigError(
+            "accelerator.prepare would shard this sampler a second time, so training would see part of the stream.",
+            "Make a CurriculumLoader and pass it to curriculum_sampler.integrations.accelerate.prepare.",
+        )
+    if world_size > 1 and callers_in(_LIGHTNING_SHARDERS, within=3):
+        raise ConfigError(
+            "Lightning would shard this sampler a second time, so training would see only part of the stream.",
+            "Pass use_distributed_sampler=False, or use CurriculumLoader.",
+        )
+
+
+def _decides_ranks(wrapper: Any) -> bool:
+    """Whether one of Accelerate's wrappers deals batches out. One that only skips or moves them does no harm."""
+    kind = type(wrapper).__name__
+    if kind == "DataLoaderDispatcher":
+        return bool(wrapper.state.num_processes > 1)
+    if kind == "DataLoaderShard":  # under a mesh it may shard nothing, but a replica's ranks need the same batches
+        state = sys.modules["accelerate.state"].AcceleratorState._shared_state
+        return any(state.get(key) is not None for key in ("device_mesh", "ds_device_mesh"))
+    return bool(getattr(wrapper, "num_processes", 1) > 1)

@@ -1,8 +1,10 @@
 """Logging that speaks on global rank 0 only."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from curriculum_sampler.errors import reworded
 from curriculum_sampler.support.ranks import global_rank
 
 logger = logging.getLogger("curriculum_sampler")
@@ -13,6 +15,7 @@ _already_said: set[str] = set()
 @dataclass(frozen=True)
 class Messenger:
     fallback_rank: int = 0
+    wording: Mapping[str, str] = field(default_factory=dict)  # an adapter's keywords in place of ours
 
     @property
     def speaks(self) -> bool:
@@ -24,13 +27,13 @@ class Messenger:
 
     def warn(self, message: str) -> None:
         if self.speaks:
-            logger.warning(message)
+            logger.warning(reworded(message, self.wording))
 
     def warn_once(self, message: str) -> None:
         """Once per process. A rank that stays silent has not used the warning up."""
         if self.speaks and message not in _already_said:
             _already_said.add(message)
-            logger.warning(message)
+            logger.warning(reworded(message, self.wording))
 
     def warn_no_saved_position(self, checkpoint: object) -> None:
         self.warn(

@@ -27,17 +27,22 @@ class SeededBatches:
     def __getitem__(self, key: tuple[list[int], int]) -> Any:
         ids, seed = key
         # Outside a worker these are the training loop's generators, which must come out as they went in.
-        saved = None if get_worker_info() else (random.getstate(), np.random.get_state(), torch.get_rng_state())
-        random.seed(seed)
-        np.random.seed([seed % 2**32, seed >> 32])
-        torch.default_generator.manual_seed(seed)
-        try:
-            return self.collate_fn(fetch_samples(self.dataset, ids))
-        finally:
-            if saved is not None:
-                random.setstate(saved[0])
-                np.random.set_state(saved[1])
-                torch.set_rng_state(saved[2])
+        in_worker = get_worker_info() is not None
+        saved = None if in_worker else (random.getstate(), np.random.get_state())
+        # A GPU is not started just to seed it. A worker's seed waits for that start.
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(gpus, enabled=not in_worker, device_type="cuda"):
+            random.seed(seed)
+            np.random.seed([seed % 2**32, seed >> 32])
+            torch.default_generator.manual_seed(seed)
+            if gpus or (in_worker and torch.version.cuda):
+                torch.cuda.manual_seed(seed)
+            try:
+                return self.collate_fn(fetch_samples(self.dataset, ids))
+            finally:
+                if saved is not None:
+                    random.setstate(saved[0])
+                    np.random.set_state(saved[1])
 
 
 def as_is(batch: Any) -> Any:

@@ -194,3 +194,10 @@ def test_batching_the_batches_is_refused(kind):
 def test_batching_its_single_ids_is_sound():
     one_by_one = (sample for _ in range(1) for batch in make() for sample in batch)
     assert flat(BatchSampler(one_by_one, 5, False)) == flat(make())
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "seed_batches": True}], ids=str)
+def test_a_default_device_other_than_the_cpu(options):
+    """As under `torch.set_default_device("cuda")`, which no CPU generator can draw for."""
+    with torch.device("meta"):
+        assert take(CurriculumLoader(DATA, make(), collate_fn=list, **options), 3) == take(make(), 3)

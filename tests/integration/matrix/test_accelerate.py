@@ -1,0 +1,320 @@
+"""Accelerate's options. The rows run in processes of their own."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from curriculum_sampler import CheckpointError, CurriculumLoader
+
+from matrix import RAMP, Matrix, expect_warnings, rank, sampler_of, stream
+from ranks import skip_compiling_deepspeed
+from support import flat, take
+
+MATRIX = Matrix("Accelerate", "accelerate")
+row = MATRIX.row
+SIZE, BOTH = 90, (1, 2)
+DATA = list(range(SIZE))
+
+
+def sampler(settings=RAMP, *shape, **options):
+    return sampler_of(settings, SIZE, 3, *shape, **options)
+
+
+def right(count, accumulation=2, settings=RAMP, *placement, **options):
+    return stream(settings, SIZE, count, 3, accumulation, *placement, **options)
+
+
+def accelerator_with(loading=None, **options):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    loading = DataLoaderConfiguration(**loading or {})
+    return Accelerator(**{"cpu": True, "gradient_accumulation_steps": 2, "dataloader_config": loading, **options})
+
+
+def start(loading=None, loader=None, **options):
+    from curriculum_sampler.integrations.accelerate import prepare
+
+    accelerator = accelerator_with(loading, **options)
+    return accelerator, prepare(accelerator, loader or CurriculumLoader(DATA, sampler()))
+
+
+def rows(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def save(accelerator, folder):
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+
+
+def resumed(folder, *arguments, **options):
+    accelerator, loader = start(*arguments, **options)
+    accelerator.load_state(folder)
+    return accelerator, loader
+
+
+def check_rest(loader, cut, first=None):
+    """The rest of the epoch, and the next epoch."""
+    length = len(loader)
+    end = (cut // length + 1) * length
+    run = right(end + length)
+    assert rows(loader if first is None else first) == run[cut:end] != run[: end - cut]
+    assert rows(loader) == run[end:]
+
+
+def save_in_three_places(loading=None, workers=0):
+    accelerator, loader = start(loading, CurriculumLoader(DATA, sampler(), num_workers=workers))
+    run = rows(loader)
+    for number, batch in enumerate(loader, 1):
+        run.append(batch.tolist())
+        if number in (3, len(loader)):
+            save(accelerator, "inside" if number == 3 else "last")
+    save(accelerator, "boundary")
+    assert run == right(2 * len(loader))
+    return len(loader)
+
+
+def exact(restarted, loading=None, workers=0):
+    if not restarted:
+        save_in_three_places(loading, workers)
+        return
+    length = len(start()[1])
+    for place, cut in (("inside", length + 3), ("last", 2 * length), ("boundary", 2 * length)):
+        check_rest(resumed(place, loading)[1], cut)
+    accelerator, loader = resumed("inside", loading)
+    state = loader.state_dict()
+    take(loader, 2)
+    save(accelerator, "second")
+    check_rest(resumed("second", loading)[1], length + 5)
+    accelerator.load_state("inside")
+    save(accelerator, "third")
+    assert resumed("third", loading)[1].state_dict() == state
+
+
+row("`save_state` and `load_state`, with workers", ranks=BOTH, restarts=True)(lambda again: exact(again, workers=2))
+for name in ("use_seedable_sampler", "use_stateful_dataloader", "dispatch_batches"):
+    row(f"`{name}`", ranks=BOTH, restarts=True)(lambda again, name=name: exact(again, {name: True}))
+row("`even_batches=False`", ranks=(2,), restarts=True)(lambda again: exact(again, {"even_batches": False}))
+row("`split_batches`", refused="split_batches")(lambda: start({"split_batches": True}))
+
+
+@row("`accumulate`, in a loop like Accelerate's checkpointing example", ranks=BOTH, restarts=True)
+def _(restarted):
+    accelerator, loader = start()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1))
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.01))
+    first_epoch, overall, syncs = 0, 0, 0
+    if restarted:
+        accelerator.load_state("step_20")
+        overall = 20
+        first_epoch, resume_step = divmod(overall, len(loader))
+    for epoch in range(first_epoch, 3):
+        active = accelerator.skip_first_batches(loader, resume_step) if restarted and epoch == first_epoch else loader
+        for ids in active:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(ids[:, None] / SIZE).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+            overall, syncs = overall + 1, syncs + accelerator.sync_gradients
+            if overall == 20:
+                save(accelerator, "step_20")
+    assert syncs + 10 * restarted == overall // 2 == loader.sampler.curriculum_step
+    weights = str([weight.tolist() for weight in model.parameters()])
+    if restarted:
+        assert Path(f"weights {rank()}").read_text() == weights
+    Path(f"weights {rank()}").write_text(weights)
+
+
+@row("`skip_first_batches`", ranks=BOTH)
+def _():
+    from accelerate import skip_first_batches
+
+    length = save_in_three_places()
+    for counts in ([3], [1, 2], [3, 2], [1]):
+        loader = skipping = resumed("inside")[1]
+        for count in counts:
+            skipping = skip_first_batches(skipping, count)
+        assert len(skipping) == length - sum(counts)
+        check_rest(loader, length + sum(counts), skipping)
+    accelerator, loader = resumed("last")
+    assert rows(accelerator.skip_first_batches(loader, length)) == []
+    check_rest(loader, 2 * length, accelerator.skip_first_batches(loader, 0))
+    expect_warnings("goes back to batch 1")
+
+
+@row("`gradient_accumulation_steps`, also set later")
+def _():
+    assert rows(start(loader=CurriculumLoader(DATA, sampler(RAMP, 5)), gradient_accumulation_steps=3)[1]) == right(
+        30, 3
+    )
+    expect_warnings("5 in the sampler and 3 in Accelerate")
+    assert rows(start(loader=CurriculumLoader(DATA, sampler(RAMP, 5)), gradient_accumulation_steps=1)[1]) == right(
+        30, 5
+    )
+    expect_warnings("accumulates by itself")
+    accelerator, loader = start(gradient_accumulation_steps=1)
+    accelerator.gradient_accumulation_steps = 3
+    assert rows(loader) == right(30, 3)
+    accelerator.gradient_accumulation_steps = 1
+    assert (len(rows(loader)), loader.sampler.curriculum_step) == (30, 40)
+
+
+@row("a checkpoint of release 5077cd1 with accumulation")
+def _():
+    accelerator, loader = start(gradient_accumulation_steps=1)
+    take(loader, 5)
+    save(accelerator, "old")
+    Path("old/curriculum_steps_0.json").unlink()
+    accelerator, loader = resumed("old")
+    assert take(loader, 4) == right(9, 1)[5:]
+    save(accelerator, "new")
+    assert take(resumed("new")[1], 20) == right(29, 1)[9:]
+    expect_warnings("began with curriculum steps of 3")
+
+
+@row("`data_seed`", ranks=BOTH)
+def _():
+    def plain(seed=None):
+        return CurriculumLoader(DATA, sampler(None, seed=seed))
+
+    accelerator, loader = start({"data_seed": 5}, plain())
+    assert take(loader, 4) == right(4, 1, None, seed=5)
+    save(accelerator, "saved")
+    assert take(resumed("saved", {"data_seed": 6}, plain())[1], 4) == right(8, 1, None, seed=5)[4:]
+    assert take(start({"data_seed": 5}, plain(7))[1], 4) == right(4, 1, None, seed=7)
+
+
+@row("a scheduler sized by `len(loader)`", ranks=BOTH)
+def _():
+    from curriculum_sampler.integrations.accelerate import prepare
+
+    def rates(loader, is_sized_before):
+        accelerator = accelerator_with(gradient_accumulation_steps=1)
+        steps = len(loader) if is_sized_before else None
+        loader = accelerator.prepare(loader) if isinstance(loader, DataLoader) else prepare(accelerator, loader)
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+        linear = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps or len(loader) * accelerator.num_processes)
+        optimizer, scheduler = accelerator.prepare(optimizer, linear)
+        return [(optimizer.step(), scheduler.step(), scheduler.get_last_lr())[2] for _ in loader]
+
+    stock = rates(DataLoader(DATA, 3), True)
+    assert rates(CurriculumLoader(DATA, sampler()), False) == stock
+    expect_warnings()
+    is_same = rates(CurriculumLoader(DATA, sampler()), True) == stock
+    expect_warnings(*["scheduler LinearLR 2 times"] * (not is_same))
+
+
+@row("`gather_for_metrics`", ranks=BOTH)
+def _():
+    accelerator, loader = start(loader=CurriculumLoader(DATA, sampler_of(None, SIZE, 4)), gradient_accumulation_steps=5)
+    assert sorted(flat(accelerator.gather_for_metrics(batch).tolist() for batch in loader)) == DATA
+
+
+@row("a checkpoint of another run, of a `StatefulDataLoader`, or with no sampler state")
+def _():
+    save(start()[0], "ours")
+    with pytest.raises(CheckpointError, match="make the sampler with strict=False"):
+        resumed("ours", None, CurriculumLoader(DATA, sampler(seed=5)))
+    accelerator = accelerator_with({"use_stateful_dataloader": True})
+    batches = iter(accelerator.prepare(DataLoader(DATA, batch_sampler=sampler(RAMP, 2))))
+    assert [next(batches).tolist() for _ in range(3)] == right(3)
+    save(accelerator, "stateful")
+    check_rest(resumed("stateful")[1], 3)
+    save(accelerator_with(), "before")
+    assert rows(resumed("before")[1]) == right(30)
+    expect_warnings("no sampler state")
+
+
+@row("a sampler whose `rank` or `world_size` is not Accelerate's", refused="rank 0 of 5")
+def _():
+    start(loader=CurriculumLoader(DATA, sampler(RAMP, 2, 0, 5)))
+
+
+@row("`accelerator.prepare` of a `DataLoader`, where that shards", refused="shard this sampler a second", ranks=(2,))
+def _():
+    with pytest.raises(Exception, match="shard this sampler a second"):
+        list(accelerator_with({"dispatch_batches": True}).prepare(DataLoader(DATA, batch_sampler=sampler())))
+    list(accelerator_with({"even_batches": False}).prepare(DataLoader(DATA, batch_sampler=sampler())))
+
+
+@row("the same, where it shards nothing", ranks=BOTH)
+def _():
+    from accelerate.data_loader import prepare_data_loader, skip_first_batches
+
+    accelerator, run = accelerator_with(), right(16, 2, RAMP, 1, 2)
+    wrappers = [lambda loader: prepare_data_loader(loader, num_processes=1, process_index=0), skip_first_batches]
+    for wrap in wrappers + [accelerator.prepare] * (accelerator.num_processes == 1):
+        assert rows(wrap(DataLoader(DATA, batch_sampler=sampler(RAMP, 2, 1, 2)))) == run
+
+
+def with_deepspeed(**options):
+    from accelerate import DeepSpeedPlugin, PartialState
+    from accelerate.state import AcceleratorState
+    from deepspeed import init_distributed
+
+    skip_compiling_deepspeed()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    PartialState(cpu=True)  # else, with no GPU, Accelerate counts one process
+    init_distributed("gloo")
+    plugin = DeepSpeedPlugin(zero_stage=1, gradient_accumulation_steps=2)
+    return start(cpu=False, deepspeed_plugin=plugin, **options)
+
+
+@row("`parallelism_config`: `tp_size`", ranks=(2,), since="1.12", apart="parallel")
+def _():
+    from accelerate import ParallelismConfig
+
+    accelerator, loader = with_deepspeed(parallelism_config=ParallelismConfig(tp_size=2))
+    assert rows(loader) == right(30, 2, RAMP, 0, 1)
+    with pytest.raises(Exception, match="shard this sampler a second"):
+        list(accelerator.prepare(DataLoader(DATA, batch_sampler=sampler())))
+
+
+@row("`deepspeed_plugin`", ranks=(2,), apart="parallel")
+def _():
+    accelerator, loader = with_deepspeed(gradient_accumulation_steps=1)
+    model = torch.nn.Linear(1, 1)
+    model, _ = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    for ids in take(loader, 4):
+        accelerator.backward(model(torch.tensor(ids)[:, None] / SIZE).mean())
+    save(accelerator, "saved")
+    rest = take(loader, 30)
+    accelerator.load_state("saved")
+    assert take(loader, 30) == rest == right(34)[4:]
+    assert (type(model).__name__, model.train_micro_batch_size_per_gpu()) == ("DeepSpeedEngine", 3)
+
+
+@row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), since="1.12", apart="parallel")
+def _():
+    from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
+
+    from sequences import tiny_llama, token_rows
+
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+    parallelism = ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
+    accelerator, loader = with_deepspeed(
+        loader=CurriculumLoader(DATA, sampler(), collate_fn=token_rows), parallelism_config=parallelism
+    )
+    model = tiny_llama(SIZE)
+    model, _ = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    gathered = [batch["input_ids"][:, 0].tolist() for batch in accelerator.deepspeed_ulysses_dl_adapter(loader, model)]
+    assert gathered == right(30, 2, RAMP, 0, 1)
+    expect_warnings()
+    next(iter(loader))
+    expect_warnings("deepspeed_ulysses_dl_adapter")
+
+
+def on_ranks(*launch):
+    return MATRIX.run(*launch)
+
+
+@MATRIX.cases()
+def test_row(row, world, tmp_path_factory):
+    MATRIX.check(on_ranks, row, world, tmp_path_factory)
+
+
+def test_the_docs_list_every_row():
+    MATRIX.check_docs()

@@ -1,0 +1,159 @@
+"""The engine's options. The rows run in processes of their own; test_deepspeed_engine.py has the losses as well."""
+
+from itertools import islice
+
+import pytest
+import torch
+
+from curriculum_sampler import CheckpointError
+
+from matrix import RAMP, Matrix, expect_warnings, rank, sampler_of, stream
+from ranks import new_warnings, skip_compiling_deepspeed
+from support import scores, take
+
+MATRIX = Matrix("DeepSpeed", "deepspeed")
+SIZE, BOTH = 96, (1, 2)
+
+
+def row(option, apart="engine", **options):
+    return MATRIX.row(option, apart=apart, **options)
+
+
+def start(size=SIZE, model=None, keywords=None, **settings):
+    from curriculum_sampler.integrations.deepspeed import initialize
+
+    skip_compiling_deepspeed()
+    model = model or torch.nn.Linear(1, 1)
+    usual = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    usual["optimizer"] = {"type": "Adam", "params": {"torch_adam": True}}
+    given = {"training_data": range(size), "scores": {"a": scores("a", size)}, **(keywords or {})}
+    engine, _, loader, _ = initialize(
+        model=model, model_parameters=model.parameters(), config=RAMP | usual | settings, **given
+    )
+    return engine, loader
+
+
+def train(engine, batches, count):
+    seen = []
+    for ids in islice(batches, count):
+        engine.backward(engine(ids[:, None].float()).mean())
+        engine.step()
+        seen.append(ids.tolist())
+    return seen
+
+
+def right(count, micro=4, accumulation=2, *placement, **options):
+    return stream(RAMP, SIZE, count, micro, accumulation, *placement, **options)
+
+
+def exact(restarted, run, size=SIZE, **settings):
+    engine, loader = start(size, **settings)
+    if restarted:
+        engine.load_checkpoint("saved")
+    else:
+        assert train(engine, loader, 6) == run[:6]
+        engine.save_checkpoint("saved")
+    assert train(engine, loader, 24) == run[6:30] != run[:24]
+    assert engine.global_steps == loader.sampler.curriculum_step
+
+
+@row("`save_checkpoint`, `load_checkpoint`, ZeRO", ranks=BOTH, restarts=True)
+def _(restarted):
+    exact(restarted, right(30), zero_optimization={"stage": 1})
+
+
+@row("`train_batch_size` in place of the accumulation", ranks=(2,), restarts=True)
+def _(restarted):
+    exact(restarted, right(30, 4, 3), train_batch_size=24, gradient_accumulation_steps=None)
+
+
+@row("`dataloader_drop_last`", restarts=True)
+def _(restarted):
+    exact(restarted, stream(RAMP, 90, 30, 4, 2, drop_last=True), 90, dataloader_drop_last=True)
+
+
+@row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)
+def _():
+    engine, loader = start()
+    batches, plain = iter(loader), sampler_of(RAMP, SIZE, 4, 2)
+    assert train(engine, batches, 4) == take(plain, 4)
+    for resize, shape in (
+        (lambda: engine.set_train_batch_size(16 * engine.dp_world_size), (4, 4)),
+        (lambda: engine.set_train_micro_batch_size(2), (2, 4)),
+    ):
+        resize()
+        expect_warnings()
+        state, plain = plain.state_dict(), sampler_of(RAMP, SIZE, *shape)
+        plain.load_state_dict(state)
+        new_warnings()
+        assert train(engine, batches, 8) == take(plain, 8)
+        assert engine.global_steps == loader.sampler.curriculum_step
+    engine.set_train_batch_size(6 * engine.dp_world_size)
+    expect_warnings("out of phase")
+
+
+@row("the same, in the middle of a step", refused=r"set_train_batch_size\(16\) was called in the middle")
+def _():
+    engine, loader = start()
+    train(engine, loader, 3)
+    engine.set_train_batch_size(16)
+
+
+@row("`load_module_only`, and a checkpoint of other data")
+def _():
+    engine, loader = start(size=80)
+    train(engine, loader, 6)
+    engine.save_checkpoint("pretrained")
+    engine, loader = start()
+    with pytest.raises(CheckpointError, match="load_module_only=True.*strict=False to initialize"):
+        engine.load_checkpoint("pretrained")
+    engine.load_checkpoint("pretrained", load_module_only=True)
+    assert train(engine, loader, 8) == right(8)
+
+
+@row("`load_optimizer_states=False`, `load_lr_scheduler_states=False`")
+def _():
+    engine, loader = start()
+    train(engine, loader, 6)
+    engine.save_checkpoint("saved")
+    engine, loader = start()
+    engine.load_checkpoint("saved", load_optimizer_states=False, load_lr_scheduler_states=False)
+    assert train(engine, loader, 8) == right(14)[6:]
+
+
+@row("the `mpu` of Ulysses sequence parallelism", ranks=(2,), since="0.18", apart="ulysses")
+def _():
+    import deepspeed
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
+
+    from sequences import token_rows
+
+    skip_compiling_deepspeed()
+    deepspeed.init_distributed("gloo")
+    mpu.initialize_sequence_parallel(2)
+    options = {"keywords": {"mpu": mpu, "collate_fn": token_rows}, "sequence_parallel_size": 2}
+    _, loader = start(gradient_accumulation_steps=4, **options)
+    gathered = UlyssesSPDataLoaderAdapter(loader, rank(), mpu.get_sequence_parallel_group(), 2, "cpu")
+    assert [batch["input_ids"][:, 0].tolist() for batch in islice(gathered, 40)] == right(40, 4, 4, 0, 1)
+    start(gradient_accumulation_steps=1, **options)
+    expect_warnings("a curriculum step is 2 optimizer steps")
+
+
+@row("`sequence_parallel_size` with `data_parallel_size`", ranks=(2,), apart="mesh")
+def _():
+    _, loader = start(data_parallel_size=1, sequence_parallel_size=2)
+    assert take(loader, 12) == right(12, 4, 2, 0, 1)
+
+
+def on_ranks(*launch):
+    return MATRIX.run(*launch)
+
+
+@MATRIX.cases()
+def test_row(row, world, tmp_path_factory):
+    MATRIX.check(on_ranks, row, world, tmp_path_factory)
+
+
+def test_the_docs_list_every_row():
+    MATRIX.check_docs()

@@ -1,0 +1,430 @@
+"""Lightning's options. The rows run in processes of their own."""
+
+import itertools
+from importlib.metadata import version
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from curriculum_sampler import CheckpointError, CurriculumLoader
+
+from matrix import RAMP, WORLD, Matrix, expect_warnings, rank, sampler_of, stream
+
+MATRIX = Matrix("Lightning", "lightning")
+row = MATRIX.row
+SIZE, BOTH = 32, (1, 2)
+DATA = torch.arange(SIZE)
+folders = (f"run {number}" for number in itertools.count())
+
+
+def ours(settings=RAMP, micro=4, *shape, **options):
+    return CurriculumLoader(DATA, sampler_of(settings, SIZE, micro, *shape, **options))
+
+
+def right(count, accumulation=1, micro=4, settings=RAMP, *placement):
+    return stream(settings, SIZE, count, micro, accumulation, *placement)
+
+
+class Unsized:
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(torch.zeros(self.count))
+
+
+def build(loader=ours, hooks=None, callbacks=(), save=True, **options):
+    import lightning.pytorch as pl
+
+    run = SimpleNamespace(seen=[], course=[], folder=next(folders))
+
+    class Model(pl.LightningModule):
+        batch_size, lr = 4, 0.01
+
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def train_dataloader(self):
+            return loader(self) if "module" in loader.__code__.co_varnames[:1] else loader()
+
+        def val_dataloader(self):
+            return DataLoader(DATA[:4], 4)
+
+        def learn(self, batch):
+            ids = batch[0] if isinstance(batch, list | tuple) else batch
+            run.seen += [] if ids is None else [ids.tolist()]
+            run.course.append((self.current_epoch, self.global_step, self.trainer.optimizers[0].param_groups[0]["lr"]))
+            return self.layer(torch.ones(1)).square().sum()
+
+        def training_step(self, batch):
+            return self.learn(batch)
+
+        def validation_step(self, batch):
+            run.course += [] if self.trainer.sanity_checking else ["validated"]
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), self.lr)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    def keep(name, **when):
+        return pl.callbacks.ModelCheckpoint(run.folder, name, save_top_k=-1, auto_insert_metric_name=False, **when)
+
+    at_ends = keep("epoch {epoch}", every_n_epochs=1, save_on_train_epoch_end=True)
+    callbacks = [*callbacks, *[keep("step {step}", every_n_train_steps=1), at_ends] * save]
+    usual = {"accelerator": "cpu", "devices": WORLD, "strategy": "ddp" if WORLD > 1 else "auto", "max_epochs": 3}
+    usual |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    usual["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
+    run.trainer, run.model = pl.Trainer(callbacks=callbacks, **usual | options), type("Model", (Model,), hooks or {})()
+    return run
+
+
+def fit(*arguments, resume=None, **options):
+    run = build(*arguments, **options)
+    run.trainer.fit(run.model, ckpt_path=resume and f"{resume}.ckpt")
+    return run
+
+
+def exact(count, cuts, wrap=lambda loader: loader, accumulation=1, **options):
+    """`count` batches of the stream, the same rest from each checkpoint, and the course of Lightning's own loader."""
+    first = fit(lambda: wrap(ours()), **options)
+    assert first.seen == right(count, accumulation), first.seen
+    for name, cut in cuts.items():
+        again = fit(lambda: wrap(ours()), resume=f"{first.folder}/{name}", save=False, **options)
+        # Before 2.5, Lightning does not count the batch at whose end it saved, so that epoch gets one more.
+        extra = name.startswith("step") and version("lightning") < "2.5" and len(again.seen) > count - cut
+        assert again.seen == right(count + extra, accumulation)[cut:] != first.seen[:-cut], name
+        if extra and accumulation > 1:
+            expect_warnings("inside a curriculum step")
+    plain, stock = (
+        fit(load, save=False, **options) for load in (lambda: wrap(ours(None)), lambda: wrap(DataLoader(DATA, 4)))
+    )
+    assert plain.course == stock.course
+    assert plain.seen == right(count, accumulation, settings=None)
+
+
+def per_rank(count):
+    return count // WORLD
+
+
+@row('`max_epochs`, `strategy="ddp"`, `ckpt_path`', ranks=BOTH)
+def _():
+    exact(per_rank(24), {"step 3": 3, "epoch 0": per_rank(8)})
+
+
+@row("`max_steps` or `max_epochs` beyond the sampler's `num_epochs`")
+def _():
+    loader = ours(num_epochs=1)
+    assert fit(lambda: loader, max_epochs=-1, max_steps=20).seen == right(20)
+    assert (loader.sampler.num_epochs, fit(lambda: ours(num_epochs=1)).seen) == (1, right(24))
+    exact(20, {"step 3": 3, "epoch 1": 16}, max_epochs=None, max_steps=20)
+
+
+@row("no `max_epochs` and no `max_steps`")
+def _():
+    assert [fit(lambda: ours(num_epochs=2), max_epochs=limit).seen for limit in (None, -1)] == [right(16)] * 2
+
+
+@row("`accumulate_grad_batches`", ranks=BOTH)
+def _():
+    exact(per_rank(32), {"step 3": 12, "epoch 0": per_rank(8)}, accumulation=4, accumulate_grad_batches=4, max_epochs=4)
+    loader = ours(RAMP, 4, 2)
+    run = fit(lambda: loader, accumulate_grad_batches=4, max_epochs=4)
+    assert run.trainer.global_step == loader.sampler.curriculum_step == per_rank(8)
+    expect_warnings("2 in the sampler and 4 in Lightning")
+
+
+@row("a checkpoint of release 5077cd1 with accumulation")
+def _():
+    path = f"{fit(accumulate_grad_batches=2).folder}/epoch 0"
+    checkpoint, sampler = torch.load(f"{path}.ckpt"), ours().sampler
+    sampler.skip(8)
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [sampler.state_dict()]
+    del checkpoint["curriculum_sampler_follows_accumulation"]
+    torch.save(checkpoint, f"{path}.ckpt")
+    second = fit(accumulate_grad_batches=2, resume=path, reload_dataloaders_every_n_epochs=1)
+    assert second.seen == right(24)[8:]
+    assert fit(accumulate_grad_batches=2, resume=f"{second.folder}/epoch 1").seen == right(24)[16:]
+    expect_warnings("began with curriculum steps of 4")
+
+
+@row("`GradientAccumulationScheduler`")
+def _():
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+    loader, first, second = ours(), ours().sampler, ours(RAMP, 4, 4).sampler
+    run = fit(lambda: loader, callbacks=[GradientAccumulationScheduler({1: 4})])
+    start = list(first)
+    second.load_state_dict(first.state_dict())
+    assert run.seen == [*start, *second, *second]
+    assert run.trainer.global_step == loader.sampler.curriculum_step == 12
+    expect_warnings("global batch size changed")
+
+
+@row("manual optimization")
+def _():
+    def step(self, batch):
+        self.manual_backward(self.learn(batch))
+
+    assert fit(lambda: ours(RAMP, 4, 2), {"automatic_optimization": False, "training_step": step}).seen == right(24, 2)
+
+
+@row("`training_step(dataloader_iter)`")
+def _():
+    def step(self, dataloader_iter):
+        return self.learn(next(dataloader_iter)[0]) + self.learn(next(dataloader_iter)[0])
+
+    first = fit(hooks={"training_step": step})
+    assert first.seen == right(24)
+    assert fit(hooks={"training_step": step}, resume=f"{first.folder}/epoch 0").seen == right(24)[8:]
+
+
+@row("`limit_train_batches`", ranks=BOTH)
+def _():
+    limit = 3 if WORLD > 1 else 5
+    exact(4 * limit, {f"step {limit + 2}": limit + 2, "epoch 1": 2 * limit}, limit_train_batches=limit, max_epochs=4)
+    exact(per_rank(18), {"epoch 0": per_rank(6)}, limit_train_batches=0.75)
+
+
+@row("`limit_train_batches` that ends inside an accumulation")
+def _():
+    exact(15, {"epoch 0": 5}, accumulation=2, limit_train_batches=5, accumulate_grad_batches=2)
+    expect_warnings("curriculum steps fall behind")
+
+
+@row("`val_check_interval`, `check_val_every_n_epoch`, `fast_dev_run`")
+def _():
+    exact(24, {"step 4": 4, "epoch 0": 8}, val_check_interval=3)
+    exact(24, {"epoch 1": 16}, val_check_interval=10, check_val_every_n_epoch=None)
+    assert fit(fast_dev_run=3, save=False).seen == right(3)
+
+
+@row("`reload_dataloaders_every_n_epochs`", ranks=BOTH)
+def _():
+    exact(per_rank(24), {"step 3": 3, "epoch 0": per_rank(8)}, reload_dataloaders_every_n_epochs=1)
+    exact(12, {"epoch 0": 3}, reload_dataloaders_every_n_epochs=2, limit_train_batches=3, max_epochs=4)
+    loader = ours()
+    assert fit(lambda: loader, reload_dataloaders_every_n_epochs=1).seen == right(per_rank(24))
+
+
+@row("a reload that brings other data or another seed")
+def _():
+    def by_epoch(settings, **options):
+        return fit(
+            lambda module: ours(settings, seed=module.current_epoch, **options), reload_dataloaders_every_n_epochs=1
+        )
+
+    assert by_epoch(None).seen[8:16] == stream(None, SIZE, 8, 4, seed=1)
+    expect_warnings()
+    assert by_epoch(RAMP, strict=False).trainer.train_dataloader.sampler.curriculum_step == 24
+    expect_warnings("new passes", "new passes")
+    assert by_epoch(RAMP).seen[16:] == stream(RAMP, SIZE, 8, 4, seed=2)
+    expect_warnings("starts at step 1", "starts at step 1")
+
+
+@row("a second `fit`")
+def _():
+    run = fit(max_epochs=1)
+    run.trainer.fit_loop.max_epochs = 3
+    run.trainer.fit(run.model)
+    assert run.seen == right(24)
+
+
+@row("`lr_find`, `LearningRateFinder`")
+def _():
+    from lightning.pytorch.callbacks import LearningRateFinder
+    from lightning.pytorch.tuner import Tuner
+
+    for load in (ours, lambda loader=ours(): loader):  # noqa: B008
+        run = build(load, max_epochs=2)
+        Tuner(run.trainer).lr_find(run.model, num_training=10, early_stop_threshold=None, update_attr=False)
+        run.trainer.fit(run.model)
+        assert run.seen == right(10) + right(16)
+    finder = LearningRateFinder(num_training_steps=10, early_stop_threshold=None, update_attr=False)
+    loader = ours()
+    assert fit(lambda: loader, callbacks=[finder], max_epochs=2).seen == right(10) + right(16)
+
+
+@row("`scale_batch_size`, `BatchSizeFinder`")
+def _():
+    from lightning.pytorch.callbacks import BatchSizeFinder
+    from lightning.pytorch.tuner import Tuner
+
+    for callbacks in ([], [BatchSizeFinder(max_trials=2)]):
+        hooks = {"on_train_start": lambda self: run.seen.clear()}  # noqa: B023
+        run = build(lambda module: ours(RAMP, module.batch_size), hooks, callbacks, max_epochs=2)
+        if not callbacks:
+            Tuner(run.trainer).scale_batch_size(run.model, max_trials=2)
+        run.trainer.fit(run.model)
+        assert run.model.batch_size > 2
+        assert run.seen == right(2 * SIZE // run.model.batch_size, micro=run.model.batch_size)
+
+
+@row("`overfit_batches`", refused="overfit_batches")
+def _():
+    fit(overfit_batches=2)
+
+
+@row("`estimated_stepping_batches`")
+def _():
+    def configure(self):
+        optimizer = torch.optim.SGD(self.parameters())
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    options = {"hooks": {"configure_optimizers": configure}, "accumulate_grad_batches": 2}
+    exact(24, {"step 3": 6, "epoch 0": 8}, accumulation=2, **options)
+
+
+@row("a `DataLoader` or `StatefulDataLoader` around our sampler", ranks=BOTH)
+def _():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    for kind, workers, options in (
+        (DataLoader, 1, {}),
+        (StatefulDataLoader, 0, {}),
+        (DataLoader, 0, {"batch_size": None}),
+    ):
+
+        def wrap(loader, kind=kind, workers=workers, options=options):
+            if not isinstance(loader, CurriculumLoader):
+                return loader
+            return kind(
+                DATA, num_workers=workers, **{"sampler" if options else "batch_sampler": loader.sampler}, **options
+            )
+
+        exact(per_rank(16), {"step 3": 3, "epoch 0": per_rank(8)}, wrap, max_epochs=2)
+
+
+@row("the same, with an `__iter__` of its own", refused="a Mine, iterates")
+def _():
+    class Mine(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    fit(lambda: Mine(DATA, batch_sampler=ours().sampler))
+
+
+@row("the same, with a dataset that has a state", refused="StatefulDataLoader has a state")
+def _():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    dataset = type("Stateful", (list,), {"state_dict": dict})(DATA)
+    fit(lambda: StatefulDataLoader(dataset, batch_sampler=ours().sampler))
+
+
+def beside(partner, mode):
+    from lightning.pytorch.utilities import CombinedLoader
+
+    return lambda loader: CombinedLoader([loader, partner], mode)
+
+
+@row("`CombinedLoader`: `min_size`")
+def _():
+    exact(15, {"epoch 0": 5, "step 7": 7}, beside(DataLoader(range(5)), "min_size"))
+    exact(15, {"epoch 0": 5, "epoch 1": 10}, beside(Unsized(5), "min_size"))
+    exact(24, {"epoch 0": 8, "step 3": 3}, beside(Unsized(11), "min_size"))
+    first = fit(lambda: beside(Unsized(5), "min_size")(ours()))
+    rest = fit(lambda: beside(Unsized(5), "min_size")(ours()), resume=f"{first.folder}/step 7").seen
+    assert rest == right(7 + len(rest))[7:] != []
+
+
+@row("`CombinedLoader`: `max_size`, `max_size_cycle`")
+def _():
+    exact(24, {"epoch 0": 8, "step 3": 3, "step 9": 8}, beside(DataLoader(range(11)), "max_size"))
+    exact(33, {"epoch 0": 11, "step 9": 9}, beside(DataLoader(range(11)), "max_size_cycle"))
+    exact(33, {"epoch 0": 11}, beside(Unsized(11), "max_size_cycle"))
+    exact(24, {"epoch 0": 8}, beside(Unsized(5), "max_size_cycle"))
+
+
+@row("`OnExceptionCheckpoint`")
+def _():
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+    for hook in ("transfer_batch_to_device", "on_train_batch_start", "on_before_backward"):
+        calls = itertools.count(1)
+        run = build(
+            hooks={hook: lambda self, first, *_, calls=calls: [1 / (next(calls) != 4), first][1]},
+            num_sanity_val_steps=0,
+        )
+        run.trainer.callbacks.append(OnExceptionCheckpoint(run.folder, "failed"))
+        if hook == "on_train_batch_start":
+            run.model.on_train_batch_start = lambda *_, calls=calls: 1 / (next(calls) != 4)
+        with pytest.raises(ZeroDivisionError):
+            run.trainer.fit(run.model)
+        assert fit(resume=f"{run.folder}/failed").seen == right(24)[3:], hook
+
+
+@row("a save, a `skip` or a look at `trainer.train_dataloader` in a hook", since="2.5")
+def _():
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    def save(trainer, *_):
+        trainer.save_checkpoint(f"mine {trainer.global_step}.ckpt")
+
+    def look(trainer, *_):
+        assert len(list(trainer.train_dataloader)) == 8
+
+    assert fit(callbacks=[LambdaCallback(on_train_batch_end=save, on_train_batch_start=look)]).seen == right(24)
+    assert fit(resume="mine 3").seen == right(24)[3:]
+    skip = LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.train_dataloader.sampler.skip(2))
+    assert fit(callbacks=[skip], max_epochs=2).seen == right(8) + right(18)[10:]
+
+
+@row("`on_train_batch_start` that returns -1")
+def _():
+    run = fit(hooks={"on_train_batch_start": lambda self, batch, number: -1 if number == 5 else None})
+    assert run.seen == [batch for place, batch in enumerate(right(18)) if place % 6 != 5]
+
+
+@row("a checkpoint of another run, or with no sampler state")
+def _():
+    with pytest.raises(CheckpointError, match="seed is 1234.*make the sampler with strict=False"):
+        fit(lambda: ours(seed=5), resume=f"{fit().folder}/epoch 0")
+    assert fit(resume=f"{fit(lambda: DataLoader(DATA, 4)).folder}/epoch 0").seen == right(16)
+    expect_warnings("no sampler state")
+
+
+@row("`use_distributed_sampler=False`", ranks=(2,))
+def _():
+    assert fit(use_distributed_sampler=False).seen == right(12)
+    assert fit(lambda: ours(RAMP, 4, 1, 0, 1), use_distributed_sampler=False).seen == right(24, 1, 4, RAMP, 0, 1)
+
+
+@row("a sampler whose `rank` or `world_size` is not the strategy's", refused="rank 0 of 1.*of 2", ranks=(2,))
+def _():
+    fit(lambda: ours(RAMP, 4, 1, 0, 1))
+
+
+@row("`Fabric.setup_dataloaders`, where it would shard again", refused="use_distributed_sampler=False", ranks=(2,))
+def _():
+    from lightning.fabric import Fabric
+
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    list(fabric.setup_dataloaders(DataLoader(DATA, sampler=ours().sampler, batch_size=None)))
+
+
+@row("`ModelParallelStrategy`", ranks=(2,))
+def _():
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    for tensor, placement in ((2, (0, 1)), (1, (rank(), 2))):
+        strategy = ModelParallelStrategy(2 // tensor, tensor, process_group_backend="gloo")
+        seen = fit(hooks={"configure_model": lambda self: None}, strategy=strategy, save=False).seen
+        assert seen == right(12 * tensor, 1, 4, RAMP, *placement)
+
+
+def on_ranks(*launch):
+    return MATRIX.run(*launch)
+
+
+@MATRIX.cases()
+def test_row(row, world, tmp_path_factory):
+    MATRIX.check(on_ranks, row, world, tmp_path_factory)
+
+
+def test_the_docs_list_every_row():
+    MATRIX.check_docs()

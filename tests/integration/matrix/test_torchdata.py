@@ -1,0 +1,57 @@
+"""The options of torchdata's StatefulDataLoader. The rows run in a process of their own."""
+
+import torch
+
+from curriculum_sampler.testing import assert_resumes
+
+from matrix import RAMP, Matrix, sampler_of, stream
+
+MATRIX = Matrix("torchdata", "torchdata")
+row = MATRIX.row
+SIZE = 24
+
+
+def make(place="batch_sampler", **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    sampler = sampler_of(RAMP, SIZE, 4, 2, num_epochs=2)
+    return StatefulDataLoader(torch.arange(SIZE), **{place: sampler}, **options), sampler
+
+
+def exact(**options):
+    run = assert_resumes(lambda: make(**options)[0], 9)
+    assert [batch.tolist() for batch in run] == stream(RAMP, SIZE, 9, 4, 2)
+
+
+row("`num_workers`, `persistent_workers`")(lambda: exact(num_workers=2, persistent_workers=True))
+row("`snapshot_every_n_steps`")(lambda: exact(num_workers=1, snapshot_every_n_steps=4))
+row("`sampler=` with `batch_size=None`")(lambda: exact(place="sampler", batch_size=None, num_workers=1))
+row("`sampler=` with a `batch_size`", refused="batch_sampler=")(lambda: exact(place="sampler", batch_size=2))
+row("`in_order=False`", refused="in_order")(lambda: exact(num_workers=2, in_order=False))
+
+
+@row("a save on an epoch's last batch, with the loop above", restarts=True)
+def _(restarted):
+    for workers in (0, 2):
+        (loader, sampler), seen = make(num_workers=workers), []
+        if restarted:
+            loader.load_state_dict(torch.load(f"{workers}.pt"))
+        while sampler.epoch < sampler.num_epochs:
+            for batch in loader:
+                seen.append(batch.tolist())
+                if len(seen) == len(loader) and not restarted:
+                    torch.save(loader.state_dict(), f"{workers}.pt")
+        assert seen == stream(RAMP, SIZE, 12, 4, 2)[6 * restarted :]
+
+
+def on_ranks(*launch):
+    return MATRIX.run(*launch)
+
+
+@MATRIX.cases()
+def test_row(row, world, tmp_path_factory):
+    MATRIX.check(on_ranks, row, world, tmp_path_factory)
+
+
+def test_the_docs_list_every_row():
+    MATRIX.check_docs()

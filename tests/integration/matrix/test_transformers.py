@@ -1,0 +1,354 @@
+"""The Trainer's options. The rows run in processes of their own."""
+
+import copy
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from curriculum_sampler import CheckpointError, ConfigError
+
+from matrix import RAMP, WORLD, Matrix, expect_warnings, rank, sampler_of, stream
+from ranks import skip_compiling_deepspeed
+from support import config, metric, scores, take
+
+MATRIX = Matrix("Transformers", "transformers")
+row = MATRIX.row
+SIZE, BOTH = 60, (1, 2)
+UNSEEDED = copy.deepcopy(RAMP)
+del UNSEEDED["data_efficiency"]["seed"]
+folders = (f"run {number}" for number in itertools.count())
+
+
+class Model(torch.nn.Module):
+    def __init__(self, most=99):
+        super().__init__()
+        self.layer, self.seen, self.most = torch.nn.Linear(1, 1), [], most
+
+    def forward(self, ids, labels=None):
+        self.seen += [ids.tolist()] * self.training
+        if len(ids) > self.most and len(self.seen) == 3 and self.training:
+            self.seen.clear()
+            raise RuntimeError("CUDA out of memory.")
+        return {"loss": self.layer(ids[:, None].to(self.layer.weight.dtype) / SIZE).square().mean()}
+
+
+def build(curriculum=RAMP, stock=False, size=SIZE, keywords=None, **options):
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+
+    from curriculum_sampler.integrations.transformers import CurriculumTrainer
+
+    usual = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "use_cpu": True}
+    usual |= {"logging_steps": 1, "save_steps": 3, "eval_strategy": "epoch", "disable_tqdm": True, "report_to": []}
+    rows = [{"ids": sample, "labels": 0} for sample in range(size)]
+    given = {"model": Model(), "train_dataset": rows, "eval_dataset": rows[:4]}
+    if not stock:
+        given |= {"curriculum_config": curriculum, "curriculum_scores": {"a": scores("a", size)}}
+    if "deepspeed" in options:  # a process has one plugin at a time
+        AcceleratorState._reset_state()
+    arguments = TrainingArguments(next(folders), **usual | options)
+    return (Trainer if stock else CurriculumTrainer)(args=arguments, **given | (keywords or {}))
+
+
+def train(trainer, resume=None):
+    trainer.train(resume)
+    trainer.accelerator.wait_for_everyone()
+    return trainer.model.seen
+
+
+def saved(trainer, step):
+    return f"{trainer.args.output_dir}/checkpoint-{step}"
+
+
+def course(trainer):
+    """The learning rate of each step, and the steps with a validation."""
+    return [(entry["step"], entry.get("learning_rate"), "eval_loss" in entry) for entry in trainer.state.log_history]
+
+
+def right(count, micro=4, accumulation=2, settings=RAMP, **options):
+    return stream(settings, SIZE, count, micro, accumulation, **options)
+
+
+def exact(micro=4, accumulation=2, resume_at=3, sampler=None, **options):
+    def new(*arguments, **keywords):
+        return build(*arguments, **keywords, **copy.deepcopy(options))
+
+    seen = train(first := new())
+    assert seen == right(first.state.max_steps * accumulation, micro, accumulation, **sampler or {})
+    rest = seen[resume_at * accumulation :]
+    assert train(new(), saved(first, resume_at)) == rest != seen[: len(rest)]
+    plain, stock = new(None), new(stock=True)
+    assert train(plain) == right(len(plain.model.seen), micro, accumulation, None, seed=42, **sampler or {})
+    train(stock)
+    restarts = new(None), new(stock=True)
+    for trainer, earlier in zip(restarts, (plain, stock), strict=True):
+        train(trainer, saved(earlier, resume_at))
+    assert (course(plain), course(restarts[0])) == (course(stock), course(restarts[1]))
+
+
+def callback(**hooks):
+    from transformers import TrainerCallback
+
+    methods = {
+        name: lambda _, args, state, control, hook=hook, **__: hook(state, control) for name, hook in hooks.items()
+    }
+    return type("Hooks", (TrainerCallback,), methods)()
+
+
+@row("`per_device_train_batch_size`, `gradient_accumulation_steps`", ranks=BOTH)
+def _():
+    exact(3, 3, per_device_train_batch_size=3, gradient_accumulation_steps=3)
+
+
+@row("`max_steps`, a fractional `num_train_epochs`")
+def _():
+    exact(max_steps=19, resume_at=9)
+    exact(num_train_epochs=1.3)
+
+
+@row("`dataloader_drop_last`", ranks=BOTH)
+def _():
+    exact(dataloader_drop_last=True, sampler={"drop_last": True})
+
+
+@row("`dataloader_num_workers`, `_persistent_workers`, `_prefetch_factor`")
+def _():
+    exact(dataloader_num_workers=2, dataloader_persistent_workers=True, dataloader_prefetch_factor=4)
+
+
+@row("`dataloader_in_order=False`", since="5.22")
+def _():
+    assert train(build(dataloader_in_order=False, dataloader_num_workers=2)) == right(32)
+
+
+@row("`seed`, `data_seed`", ranks=BOTH)
+def _():
+    assert train(build(UNSEEDED, seed=5 + rank())) == right(len(train(build(seed=5))), seed=5)
+    seen = train(first := build(UNSEEDED, seed=5, data_seed=6))
+    assert seen == right(len(seen), seed=6) != train(build(seed=5)) == right(len(seen), seed=1234)
+    assert train(build(UNSEEDED, seed=7), saved(first, 3)) == seen[6:]
+
+
+@row("a checkpoint of release 5077cd1")
+def _():
+    seen = train(first := build())
+    sampler, path = sampler_of(UNSEEDED, SIZE, 4, 2), Path(saved(first, 3), "trainer_state.json")
+    take(sampler, 6)
+    state = json.loads(path.read_text())
+    state["stateful_callbacks"]["CurriculumState"] = {"args": {}, "attributes": {}, "sampler": sampler.state_dict()}
+    path.write_text(json.dumps(state))
+    assert train(second := build(UNSEEDED), saved(first, 3)) == seen[6:]
+    assert train(build(UNSEEDED), saved(second, 6)) == seen[12:]
+
+
+@row("a second `train()`")
+def _():
+    trainer = build()
+    train(trainer)
+    assert train(trainer) == right(32) * 2
+    assert train(trainer, saved(trainer, 12))[64:] == right(32)[24:]
+
+
+@row("`hyperparameter_search`")
+def _():
+    models = []
+    trainer = build(keywords={"model": None, "model_init": lambda: models.append(Model()) or models[-1]})
+
+    def space(trial):
+        return {"seed": trial.suggest_int("seed", 1, 9), "gradient_accumulation_steps": 1 + trial.number}
+
+    trainer.hyperparameter_search(space, n_trials=2, backend="optuna")
+    assert [model.seen for model in models[1:]] == [right(30, accumulation=1), right(32)]
+
+
+@row("`auto_find_batch_size`")
+def _():
+    def new():
+        return build(auto_find_batch_size=True, keywords={"model": Model(most=3)})
+
+    seen = train(first := new())
+    assert seen == right(40, 3)
+    assert train(new(), saved(first, 3)) == seen[6:]
+
+
+@row("`enable_jit_checkpoint`", since="5.0")
+def _():
+    for hook, steps in (("on_step_begin", 3), ("on_pre_optimizer_step", 3), ("on_step_end", 4)):
+        first = build(enable_jit_checkpoint=True, save_strategy="no")
+        (jit,) = (each for each in first.callback_handler.callbacks if hasattr(each, "jit_manager"))
+
+        def ask(state, control, jit=jit, steps=steps):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == steps
+
+        first.callback_handler.callbacks.insert(0, callback(**{hook: ask}))
+        train(first)
+        assert train(build(), saved(first, steps)) == right(32)[2 * steps :]
+
+
+@row("`save_strategy`, `save_only_model`, `restore_callback_states_from_checkpoint`", ranks=BOTH)
+def _():
+    exact(save_strategy="epoch", resume_at=8 // WORLD)
+    exact(restore_callback_states_from_checkpoint=True)
+    seen = train(first := build(save_only_model=True))
+    assert train(build(), saved(first, 3)) == seen[6:]
+
+
+@row("`save_state()`")
+def _():
+    train(trainer := build(save_strategy="no"))
+    trainer.save_state()
+    state = json.loads(Path(trainer.args.output_dir, "trainer_state.json").read_text())
+    assert state["stateful_callbacks"]["CurriculumState"]["sampler"]["curriculum_step"] == 16
+
+
+@row("`ignore_data_skip`")
+def _():
+    seen = train(first := build())
+    assert train(build(ignore_data_skip=True), saved(first, 3)) == seen[6:]
+
+
+@row("a callback that ends an epoch early")
+def _():
+    def stop(state, control):
+        control.should_epoch_stop = state.global_step == 3
+
+    assert train(build(keywords={"callbacks": [callback(on_step_end=stop)]})) == right(22)
+    stops = iter([False, False, True])
+    inside = callback(on_substep_end=lambda state, control: setattr(control, "should_epoch_stop", next(stops, False)))
+    assert train(build(keywords={"callbacks": [inside]})) == right(5) + right(20)[4:]
+
+
+@row("`eval_on_start`, `eval_steps`, counting tokens")
+def _():
+    import transformers
+
+    counting = {"include_tokens_per_second": True} if transformers.__version__ < "5" else {}
+    exact(eval_on_start=False, eval_strategy="steps", eval_steps=2, **counting)
+    assert train(build(eval_on_start=True, include_num_input_tokens_seen=True)) == right(32)
+
+
+@row("`split_batches`", ranks=(2,))
+def _():
+    exact(
+        4, 1, per_device_train_batch_size=8, gradient_accumulation_steps=1, accelerator_config={"split_batches": True}
+    )
+
+
+@row("`split_batches`, with a batch that the ranks can't share", refused="split_batches", ranks=(2,))
+def _():
+    train(build(per_device_train_batch_size=3, accelerator_config={"split_batches": True}))
+
+
+@row("`dispatch_batches`, `even_batches`, `use_seedable_sampler`", ranks=(2,))
+def _():
+    options = {"dispatch_batches": True, "even_batches": False, "use_seedable_sampler": False}
+    assert train(build(accelerator_config=options)) == right(16)
+
+
+@row("`gradient_accumulation_kwargs`")
+def _():
+    options = {"gradient_accumulation_kwargs": {"num_steps": 3}}
+    assert train(build(gradient_accumulation_steps=1, accelerator_config=options)) == right(30, accumulation=3)
+
+
+@row("`non_blocking`")
+def _():
+    class Batch(dict):
+        def to(self, device, non_blocking=False):
+            return str(device), non_blocking
+
+    for flag in (False, True):
+        options = {"accelerator_config": {"non_blocking": flag}, "keywords": {"data_collator": lambda rows: Batch()}}
+        found = [next(iter(build(stock=stock, **options).get_train_dataloader())) for stock in (False, True)]
+        assert found[0][1] == found[1][1] == flag
+
+
+@row("a checkpoint of another run, or with no sampler state")
+def _():
+    train(first := build())
+    with pytest.raises(CheckpointError, match="60 in the checkpoint.*pass curriculum_strict=False"):
+        train(build(size=64), saved(first, 3))
+    train(loose := build(size=64, keywords={"curriculum_strict": False}), saved(first, 3))
+    assert loose.callback_handler.train_dataloader.sampler.curriculum_step == 16
+    train(stock := build(stock=True))
+    assert train(build(), saved(stock, 3)) == right(26)
+    expect_warnings("curriculum_strict=False: keeping", "no sampler state")
+    for keywords, remedy in (
+        ({"curriculum_scores": None}, "pass curriculum_scores="),
+        (
+            {"curriculum_config": config({"a": metric(schedule="custom")})},
+            "Pass curriculum_schedules={'a': function} to",
+        ),
+    ):
+        with pytest.raises(ConfigError, match=remedy):
+            train(build(keywords=keywords))
+
+
+@row("`train_sampling_strategy`, `group_by_length`", refused="group_by_length")
+def _():
+    import transformers
+
+    is_new = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
+    train(build(**{"train_sampling_strategy": "group_by_length"} if is_new else {"group_by_length": True}))
+
+
+@row("an `IterableDataset`", refused="map-style")
+def _():
+    train(build(max_steps=3, keywords={"train_dataset": torch.utils.data.ChainDataset([])}))
+
+
+def with_deepspeed(**options):
+    from accelerate import DistributedType, PartialState
+    from deepspeed import init_distributed
+
+    skip_compiling_deepspeed()
+    # With no GPU, Accelerate counts one process under DeepSpeed. This is the state that it has with them.
+    PartialState(cpu=True).distributed_type = DistributedType.DEEPSPEED
+    init_distributed("gloo")
+    sizes = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    deepspeed = sizes | {"zero_optimization": {"stage": 1}}
+    options["accelerator_config"] = {"use_configured_state": True}
+    return {"deepspeed": deepspeed, "use_cpu": False, "optim": "adamw_torch", "eval_strategy": "no", **options}
+
+
+@row("`deepspeed`", ranks=(2,), apart="deepspeed", since="5.0")
+def _():
+    exact(**with_deepspeed())
+
+
+@row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), apart="ulysses", since="5.22", restarts=True)
+def _(restarted):
+    from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
+
+    from sequences import tiny_llama, token_rows
+
+    def new():
+        handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+        parallelism = ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
+        options = with_deepspeed(
+            parallelism_config=parallelism, gradient_accumulation_steps=3, remove_unused_columns=False
+        )
+        return build(
+            size=72,
+            keywords={"model": tiny_llama(72), "data_collator": lambda rows: token_rows([row["ids"] for row in rows])},
+            **options,
+        )
+
+    seen = train(trainer := new(), saved(trainer, 3) if restarted else None)
+    assert seen == stream(RAMP, 72, 36, 4, 3, 0, 1)[9 * restarted :]
+
+
+def on_ranks(*launch):
+    return MATRIX.run(*launch)
+
+
+@MATRIX.cases()
+def test_row(row, world, tmp_path_factory):
+    MATRIX.check(on_ranks, row, world, tmp_path_factory)
+
+
+def test_the_docs_list_every_row():
+    MATRIX.check_docs()

@@ -1,0 +1,117 @@
+"""The conformance matrix: per option of a framework, a small check and its verdict, "exact" or "refused by name".
+
+A launch is slow, so the rows for one number of ranks share it. The tables in docs/frameworks.md list the same rows.
+"""
+
+import contextlib
+import os
+import re
+import sys
+import traceback
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+from curriculum_sampler import ConfigError, CurriculumSampler
+from curriculum_sampler.support import messages
+
+from ranks import launch, new_warnings
+from support import ROOT, config, metric, scores, take
+
+# The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
+RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
+WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
+
+
+def sampler_of(settings, size, *shape, **options):
+    return CurriculumSampler(settings, size, *shape, scores={"a": scores("a", size)}, **options)
+
+
+def stream(settings, size, count, *shape, **options):
+    """The plain sampler's micro-batches."""
+    return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
+
+
+def rank():
+    return int(os.environ.get("RANK", "0"))
+
+
+def expect_warnings(*parts):
+    found = new_warnings()
+    assert len(found) == len(parts) * (rank() == 0), found
+    assert all(part in warning for part, warning in zip(parts, found, strict=False)), found
+
+
+@dataclass(frozen=True)
+class Row:
+    option: str
+    check: object
+    refused: str | None  # what the error must name
+    ranks: tuple
+    restarts: bool  # called with False, and then with True in new processes
+    since: str  # the release of the framework that brought the option
+    apart: str  # names a launch of its own, for what changes a process for good
+
+
+class Matrix:
+    def __init__(self, heading, package):
+        self.heading, self.package, self.rows, self._failures = heading, package, [], {}
+
+    def row(self, option, refused=None, ranks=(1,), restarts=False, since="0", apart=""):
+        return lambda check: self.rows.append(Row(option, check, refused, ranks, restarts, since, apart))
+
+    def _applies(self, row):
+        return Version(import_module(self.package).__version__) >= Version(row.since)
+
+    def run(self, world, apart, restarted):
+        """In a rank: each row's failure, or None."""
+        if Version(version("accelerate")) < Version("1.10"):  # it says "cpu:0", which torch cannot load onto
+            os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        home, failures = Path.cwd(), {}
+        for number, row in enumerate(self.rows):
+            is_wanted = row.restarts or not restarted
+            if not (world in row.ranks and row.apart == apart and is_wanted and self._applies(row)):
+                continue
+            print("Row:", row.option, file=sys.stderr, flush=True)
+            (home / str(number)).mkdir(exist_ok=True)
+            os.chdir(home / str(number))
+            messages._already_said.clear()
+            try:
+                with pytest.raises(ConfigError, match=row.refused) if row.refused else contextlib.nullcontext():
+                    row.check(*[restarted] * row.restarts)
+                expect_warnings()
+                failures[row.option] = None
+            except BaseException:
+                if world > 1:  # the other ranks would wait for this one
+                    raise
+                failures[row.option] = traceback.format_exc()
+                new_warnings()
+        return failures
+
+    def cases(self):
+        cases = [pytest.param(row, world, id=f"{row.option}, {world}") for row in self.rows for world in row.ranks]
+        return pytest.mark.parametrize(("row", "world"), cases)
+
+    def check(self, on_ranks, row, world, tmp_path_factory):
+        if not self._applies(row):
+            pytest.skip(f"{self.package} has had this option since {row.since}")
+        if (key := (world, row.apart)) not in self._failures:
+            self._failures[key], folder = [], tmp_path_factory.mktemp("matrix")
+            restarts = any(each.restarts and world in each.ranks and each.apart == row.apart for each in self.rows)
+            self._failures[key] = [
+                result
+                for restarted in [False, True][: 1 + restarts]
+                for result in launch(on_ranks, world, folder, *key, restarted, launcher=world > 1 or bool(row.apart))
+            ]
+        outcomes = [failures[row.option] for failures in self._failures[key] if row.option in failures]
+        assert not any(outcomes), next(filter(None, outcomes))
+        assert len(outcomes) == world * (1 + row.restarts), "The launch has failed: see the first of its rows."
+
+    def check_docs(self):
+        section = (ROOT / "docs" / "frameworks.md").read_text().partition(f"\n## {self.heading}\n")[2]
+        listed = re.findall(r"^\| (.*?) \| (exact|refused by name) \|", section.partition("\n## ")[0], re.MULTILINE)
+        assert listed == [(row.option, "refused by name" if row.refused else "exact") for row in self.rows]
