@@ -6,6 +6,7 @@ A launch is slow, so the rows for one number of ranks share it. The tables in do
 import contextlib
 import os
 import re
+import runpy
 import sys
 import traceback
 from dataclasses import dataclass
@@ -57,6 +58,10 @@ class Row:
     apart: str  # names a launch of its own, for what changes a process for good
 
 
+def on_ranks(file, *arguments):
+    return runpy.run_path(file)["MATRIX"].run(*arguments)
+
+
 class Matrix:
     def __init__(self, heading, package):
         self.heading, self.package, self.rows, self._failures = heading, package, [], {}
@@ -92,11 +97,17 @@ class Matrix:
                 new_warnings()
         return failures
 
-    def cases(self):
+    def tests(self, file):
+        """A test for each row, and one for the docs. `file` is the module that has this matrix as `MATRIX`."""
         cases = [pytest.param(row, world, id=f"{row.option}, {world}") for row in self.rows for world in row.ranks]
-        return pytest.mark.parametrize(("row", "world"), cases)
 
-    def check(self, on_ranks, row, world, tmp_path_factory):
+        @pytest.mark.parametrize(("row", "world"), cases)
+        def test_row(row, world, tmp_path_factory):
+            self._check(file, row, world, tmp_path_factory)
+
+        return test_row, lambda: self._check_docs()
+
+    def _check(self, file, row, world, tmp_path_factory):
         if not self._applies(row):
             pytest.skip(f"{self.package} has had this option since {row.since}")
         if (key := (world, row.apart)) not in self._failures:
@@ -105,13 +116,15 @@ class Matrix:
             self._failures[key] = [
                 result
                 for restarted in [False, True][: 1 + restarts]
-                for result in launch(on_ranks, world, folder, *key, restarted, launcher=world > 1 or bool(row.apart))
+                for result in launch(
+                    on_ranks, world, folder, file, *key, restarted, launcher=world > 1 or bool(row.apart)
+                )
             ]
         outcomes = [failures[row.option] for failures in self._failures[key] if row.option in failures]
         assert not any(outcomes), next(filter(None, outcomes))
         assert len(outcomes) == world * (1 + row.restarts), "The launch has failed: see the first of its rows."
 
-    def check_docs(self):
+    def _check_docs(self):
         section = (ROOT / "docs" / "frameworks.md").read_text().partition(f"\n## {self.heading}\n")[2]
         listed = re.findall(r"^\| (.*?) \| (exact|refused by name) \|", section.partition("\n## ")[0], re.MULTILINE)
         assert listed == [(row.option, "refused by name" if row.refused else "exact") for row in self.rows]

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +63,16 @@ class AcceleratedLoader(Skippable):
         self.loader, self.sampler, self.dataset = loader, loader.sampler, loader.dataset
         self.end_of_dataloader = False
         self._was_measured = loader.was_measured
-        self._accelerator = weakref.proxy(accelerator)  # which holds this through its hooks
+        # Not the accelerator itself, which `_prepared` would then keep alive.
+        self._schedulers, self._processes = accelerator._schedulers, accelerator.num_processes
+        self._writes = accelerator.is_local_main_process
         self._gradient_state, self._gathering = accelerator.gradient_state, gathering_ranks(accelerator)
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
         self._number = number
         self._binding = binding = Binding(loader.sampler, "Accelerate")
         binding.follow_placement(*data_parallel_placement(accelerator))
-        self._own_shape, self._accumulation = self.sampler.cursor.shape, 1
+        self._own_shape, self._accumulation = self.sampler.bind().shape, 1
         self._follow_accumulation()
         if (seed := accelerator.dataloader_config.data_seed) is not None:
             binding.follow_seed(seed)
@@ -138,16 +139,13 @@ class AcceleratedLoader(Skippable):
 
     def _check_schedulers(self) -> None:
         """Accelerate steps a scheduler once per process, to make up for a length that was taken before it sharded."""
-        with suppress(ReferenceError):  # the accelerator is gone, and its schedulers with it
-            processes = self._accelerator.num_processes
-            for each in self._accelerator._schedulers if self._was_measured and processes > 1 else ():
-                if getattr(each, "step_with_optimizer", False):
-                    self.sampler.messenger.warn_once(
-                        f"Accelerate steps the scheduler {type(each.scheduler).__name__} {processes} times per "
-                        "optimizer step, and len(loader) is that of one process even before `prepare`. A schedule "
-                        f"sized by it ends {processes} times too soon: multiply its steps by "
-                        "accelerator.num_processes."
-                    )
+        for each in self._schedulers if self._was_measured and self._processes > 1 else ():
+            if getattr(each, "step_with_optimizer", False):
+                self.sampler.messenger.warn_once(
+                    f"Accelerate steps the scheduler {type(each.scheduler).__name__} {self._processes} times per "
+                    "optimizer step, and len(loader) is that of one process even before `prepare`. A schedule sized by "
+                    f"it ends {self._processes} times too soon: multiply its steps by accelerator.num_processes."
+                )
 
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
@@ -165,7 +163,7 @@ class AcceleratedLoader(Skippable):
         )
 
     def _save(self, models: object, weights: object, folder: str) -> None:
-        if self._accelerator.is_local_main_process:
+        if self._writes:
             state, mark = self._files(folder)
             write_json_state({"follows_accumulation": self._binding.follows_accumulation}, mark)
             write_json_state(self.state_dict(), state)

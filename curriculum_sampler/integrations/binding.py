@@ -86,7 +86,7 @@ class Binding:
 
     def follow_batch(self, micro: int, accumulation: int) -> None:
         """It may be called before every batch. A change that comes inside a step waits for that step's end."""
-        cursor = self.sampler.cursor
+        cursor = self.sampler.bind()
         is_new = (micro, accumulation) != (cursor.shape.micro, cursor.shape.accumulation)
         if is_new and self.follows_accumulation and not cursor.position.batcher.in_step:
             self.sampler.follow(micro_batch_size=micro, gradient_accumulation_steps=accumulation)

@@ -4,7 +4,8 @@ That function wraps a loader's `batch_sampler` to drop the first entries, and bu
 our entries are the numbers of the epoch's batches, the dataset passes them on, and `collate_fn` fetches the real batch.
 """
 
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +14,19 @@ import torch
 from curriculum_sampler.support.callers import callers_in
 
 
-class Skippable:
-    """A subclass has `__len__` and `__iter__`, and sets `dataset`."""
+class Skippable(Sized):
+    """A subclass sets `dataset`."""
 
     prefetch_factor = None
     _batches: Iterator[Any] | None = None
 
     def numbers(self) -> Iterator[int]:
         """The batches of an epoch, of which the first are then dropped."""
-        return iter(range(len(self)))  # type: ignore[arg-type]
+        return iter(range(len(self)))
 
+    @abstractmethod
     def begin_at(self, number: int) -> Iterator[Any]:
         """The batches from the first that was not dropped."""
-        raise NotImplementedError
 
     @property
     def dataset(self) -> Any:

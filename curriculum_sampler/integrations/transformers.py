@@ -125,7 +125,6 @@ class CurriculumTrainerMixin:
         require_floor(accelerate)
         super().__init__(*args, **kwargs)
         self._curriculum_settings = load_settings(curriculum_config)
-        self._curriculum_is_seeded_by_arguments = curriculum_config is None
         self._curriculum_options = {"scores": curriculum_scores, "strict": curriculum_strict}
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
@@ -141,8 +140,7 @@ class CurriculumTrainerMixin:
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Training")
-        seed = args.seed if args.data_seed is None else args.data_seed
-        sampler = self._curriculum_sampler(size, seed)
+        sampler = self._curriculum_sampler(size)
         loader = _TrainerLoader(
             dataset,
             sampler,
@@ -161,10 +159,10 @@ class CurriculumTrainerMixin:
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / args.gradient_accumulation_steps) * args.gradient_accumulation_steps
-        loader.attach(self.accelerator, seed, batches)
+        loader.attach(self.accelerator, args.seed if args.data_seed is None else args.data_seed, batches)
         return loader
 
-    def _curriculum_sampler(self: Any, size: int, seed: int) -> CurriculumSampler:
+    def _curriculum_sampler(self: Any, size: int) -> CurriculumSampler:
         args, micro = self.args, self._train_batch_size
         rank, world_size = data_parallel_placement(self.accelerator)
         if self.accelerator.split_batches:
@@ -177,7 +175,7 @@ class CurriculumTrainerMixin:
         gathering = gathering_ranks(self.accelerator)
         shape = micro, args.gradient_accumulation_steps, rank // gathering, world_size // gathering
         settings = self._curriculum_settings.overridden(
-            seed if self._curriculum_is_seeded_by_arguments else None, MAX_STEPS, args.dataloader_drop_last or None
+            num_epochs=MAX_STEPS, drop_last=args.dataloader_drop_last or None
         )
         with speaking(_WORDING):
             sampler = CurriculumSampler(settings, size, *shape, **self._curriculum_options)

@@ -109,7 +109,8 @@ class OneMetric:
         place = int(np.searchsorted(edges, cuts[0]))
         if place == len(edges) or edges[place] != cuts[0]:
             split = np.array([place - 1]) if place < len(edges) else _NONE
-            history, edges = (*history, cuts), np.concatenate([edges[:place], cuts, edges[place:]])
+            history += (cuts,)
+            edges = np.concatenate([edges[:place], cuts, edges[place:]])
         return self._clusters(history, cuts, edges, split)
 
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:

@@ -17,8 +17,9 @@ from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.stream.generator import RngState, advanced, new_generator
 from curriculum_sampler.stream.lottery import Lottery
-from curriculum_sampler.stream.permutation import derive, permute
+from curriculum_sampler.stream.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.stream.source import Thresholds
+from curriculum_sampler.stream.tables import Tables
 from curriculum_sampler.support.files import Array
 
 # A block fits the processor's cache, but grows to some slots per cluster, since a tiny one is permuted whole each time.
@@ -56,6 +57,7 @@ class _Block(NamedTuple):
 class KeyedSource(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
+    tables: Tables
     difficulties: Difficulties
     block: _Block
     used: int = 0  # slots of the block
@@ -63,7 +65,9 @@ class KeyedSource(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
         difficulties = curriculum.fixed_difficulties(max(1, step))
-        source = cls(curriculum, new_generator(), difficulties, _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state))
+        source = cls(
+            curriculum, new_generator(), Tables(), difficulties, _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
+        )
         if step == 0 or curriculum.is_plain or curriculum.filters_by_custom_schedule:
             return source
         return source._regrouped(difficulties, curriculum.grouping.restart(curriculum.cuts(difficulties)))
@@ -75,7 +79,9 @@ class KeyedSource(NamedTuple):
         clusters = curriculum.grouping.rebuild([tuple(flat[at : at + width]) for at in range(0, len(flat), width)])
         clusters = curriculum.check_clusters(clusters, difficulties, saved["cluster_sizes"])
         keys, draws = np.array(saved["cluster_keys"], np.uint64), np.array(saved["cluster_draws"], np.int64)
-        return cls(curriculum, new_generator(), difficulties, _Block(clusters, keys, draws, saved["np_rng_state"]))
+        return cls(
+            curriculum, new_generator(), Tables(), difficulties, _Block(clusters, keys, draws, saved["np_rng_state"])
+        )
 
     def encode(self) -> dict[str, Any]:
         place = self.block.after(self.used)
@@ -99,13 +105,14 @@ class KeyedSource(NamedTuple):
         return self._replace(block=_Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state, age=age), used=0)
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
-        curriculum, generator, difficulties, block, used = source = self._under(thresholds)
+        source = self._under(thresholds)
+        block, used = source.block, source.used
         if used + count > len(block.picks) or block.slots is not slots or not len(block.ids):
             block, used = source._work_out(count), 0
             block = block._replace(slots=slots, ids=source._read(block, count, slots))
         read = count if slots is None else len(slots)
         first = used * read // count
-        return block.ids[first : first + read], KeyedSource(curriculum, generator, difficulties, block, used + count)
+        return block.ids[first : first + read], KeyedSource(*source[:4], block, used + count)
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
         source, left = self._under(thresholds), count * steps
@@ -135,14 +142,11 @@ class KeyedSource(NamedTuple):
     def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
         """Unchanged clusters go on. The others get keys and start a pass."""
         before = self.block.after(self.used)
-        keys, draws, fresh = (
-            clusters.inherit(before.keys),
-            clusters.inherit(before.draws),
-            clusters.fresh(before.clusters),
-        )
+        keys, draws = clusters.inherit(before.keys), clusters.inherit(before.draws)
+        fresh = clusters.fresh(before.clusters)
         keys[fresh], draws[fresh] = self._raw(before.rng_state, len(fresh)), 0
         block = _Block(clusters, keys, draws, advanced(before.rng_state, len(fresh)), before.age)
-        return KeyedSource(self.curriculum, self.generator, difficulties, block)
+        return self._replace(difficulties=difficulties, block=block, used=0)
 
     def _raw(self, rng_state: RngState, count: int) -> Array:
         self.generator.bit_generator.state = rng_state
@@ -178,7 +182,7 @@ class KeyedSource(NamedTuple):
             queue = queue[turns]
             taken = np.bincount(picks.take(queue), minlength=len(clusters))
         # The queue has a run of slots for each cluster that was picked. Most runs stay within their cluster's pass.
-        picked = np.flatnonzero(taken)
+        picked = np.flatnonzero(taken > 0)
         runs, own_sizes, own_keys = taken.take(picked), clusters.sizes.take(picked), block.keys.take(picked)
         passes, first_places = np.divmod(block.draws.take(picked), own_sizes)
         places, sizes = turns + (first_places - first_turns.take(picked)).repeat(runs), own_sizes.repeat(runs)
@@ -187,7 +191,12 @@ class KeyedSource(NamedTuple):
         if (places >= sizes).any():
             further, places = np.divmod(places, sizes)
             keys = derive(own_keys.repeat(runs), (passes.repeat(runs) + further) * counts_passes)
-        ids = permute(places, sizes, keys) + clusters.edges.take(picked).repeat(runs)
+        # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
+        if len(places) < len(clusters) and not len(clusters.split) and own_sizes.min() <= SORTED_UP_TO:
+            ids = self.tables.permute(picked.repeat(runs), places, sizes, keys)
+        else:
+            ids = permute(places, sizes, keys)
+        ids += clusters.edges.take(picked).repeat(runs)
         if clusters.layout is not None:
             ids = clusters.layout.take(ids)
             self.curriculum.grouping.check(ids)

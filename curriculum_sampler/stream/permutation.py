@@ -7,8 +7,6 @@ than the size, so few results fall outside it; those go through the rounds again
 Feistel rounds are visibly biased when a part has only a few values, so tiny sizes sort hashed places instead.
 """
 
-from typing import Any
-
 import numpy as np
 
 from curriculum_sampler.support.files import Array
@@ -54,34 +52,39 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
 
 
 def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
-    """Sorting by the hashes' upper halves takes half the time, and settles all but a few places in a million."""
-    result, is_tied = _sort_hashes(places, sizes, keys, np.uint32)
-    if is_tied.any():
-        result[is_tied] = _sort_hashes(places[is_tied], sizes[is_tied], keys[is_tied], np.uint64)[0]
+    tables, rows = tiny_tables(sizes, keys)
+    result: Array = tables[rows, places].astype(np.int64)
     return result
 
 
-def _sort_hashes(places: Array, sizes: Array, keys: Array, word: Any) -> tuple[Array, Array]:
-    """What stands at each place once `range(size)` is sorted by hash, and whether a neighbour has the same hash."""
-    # Neighbours with one key and size share a table.
+def tiny_tables(sizes: Array, keys: Array) -> tuple[Array, Array]:
+    """Whole tiny permutations, and the row of each size and key. Neighbours that are alike share one."""
     begins = np.append(True, (keys[1:] != keys[:-1]) | (sizes[1:] != sizes[:-1]))
-    table_keys, table_sizes, tables = keys[begins, None], sizes[begins, None], np.cumsum(begins) - 1
-    columns, low_bits = np.arange(table_sizes.max()), word(SORTED_UP_TO - 1)
-    hashes, group = np.empty((len(table_keys), len(columns)), word), _HASHES_AT_ONCE // len(columns)
-    for first in range(0, len(hashes), group):
-        rows = hashes[first : first + group]
-        if word is np.uint64:
-            rows[:] = derive(table_keys[first : first + group], columns)
-        else:
-            rows[:] = _derive_upper_bits(table_keys[first : first + group], columns) >> np.uint64(32)
-        # The place in the low bits breaks ties, and is what we read back.
-        rows &= ~low_bits
-        rows |= columns.astype(word)
-    if table_sizes.min() < len(columns):
-        hashes[columns >= table_sizes] = np.iinfo(word).max
+    keys, sizes = keys[begins, None], sizes[begins, None]
+    tables = np.empty((len(keys), sizes.max()), np.uint8)
+    group = _HASHES_AT_ONCE // tables.shape[1]
+    for first in range(0, len(tables), group):
+        rows = slice(first, first + group)
+        # Sorting by the hashes' upper halves takes half the time, and settles all but one table in thousands.
+        columns = np.arange(tables.shape[1], dtype=np.uint32)
+        hashes = _sorted((_derive_upper_bits(keys[rows], columns) >> np.uint64(32)).astype(np.uint32), sizes[rows])
+        tables[rows] = hashes
+        ties = (hashes[:, 1:] ^ hashes[:, :-1]) < SORTED_UP_TO
+        if ties.any() and len(tied := first + np.flatnonzero((ties & (columns[1:] < sizes[rows])).any(axis=1))):
+            tables[tied] = _sorted(derive(keys[tied], columns), sizes[tied])
+    tables &= SORTED_UP_TO - 1
+    return tables, np.cumsum(begins) - 1
+
+
+def _sorted(hashes: Array, sizes: Array) -> Array:
+    """Each row's hashes in order, with the column in their low bits, which breaks ties and is what we read back."""
+    columns = np.arange(hashes.shape[1], dtype=hashes.dtype)
+    hashes &= ~hashes.dtype.type(SORTED_UP_TO - 1)
+    hashes |= columns
+    if sizes.min() < len(columns):
+        hashes[columns.astype(np.int64) >= sizes] = np.iinfo(hashes.dtype).max
     hashes.sort(axis=1)
-    before, found, after = (hashes.take(tables * len(columns) + places + side, mode="wrap") for side in (-1, 0, 1))
-    return (found & low_bits).astype(np.int64), np.minimum(found ^ before, found ^ after) <= low_bits
+    return hashes
 
 
 def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:

@@ -1,5 +1,6 @@
 """Accelerate's options. The rows run in processes of their own."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -210,6 +211,7 @@ def _():
 @row("`gather_for_metrics`", ranks=BOTH)
 def _():
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler_of(None, SIZE, 4)), gradient_accumulation_steps=5)
+    assert take(pickle.loads(pickle.dumps(loader)), 3) == stream(None, SIZE, 3, 4)
     assert sorted(flat(accelerator.gather_for_metrics(batch).tolist() for batch in loader)) == DATA
 
 
@@ -307,14 +309,4 @@ def _():
     expect_warnings("deepspeed_ulysses_dl_adapter")
 
 
-def on_ranks(*launch):
-    return MATRIX.run(*launch)
-
-
-@MATRIX.cases()
-def test_row(row, world, tmp_path_factory):
-    MATRIX.check(on_ranks, row, world, tmp_path_factory)
-
-
-def test_the_docs_list_every_row():
-    MATRIX.check_docs()
+test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

@@ -146,14 +146,4 @@ def _():
     assert take(loader, 12) == right(12, 4, 2, 0, 1)
 
 
-def on_ranks(*launch):
-    return MATRIX.run(*launch)
-
-
-@MATRIX.cases()
-def test_row(row, world, tmp_path_factory):
-    MATRIX.check(on_ranks, row, world, tmp_path_factory)
-
-
-def test_the_docs_list_every_row():
-    MATRIX.check_docs()
+test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

@@ -127,6 +127,7 @@ def _():
 @row("`seed`, `data_seed`", ranks=BOTH)
 def _():
     assert train(build(UNSEEDED, seed=5 + rank())) == right(len(train(build(seed=5))), seed=5)
+    assert train(build(None, seed=5 + rank())) == right(32 // WORLD, settings=None, seed=5)
     seen = train(first := build(UNSEEDED, seed=5, data_seed=6))
     assert seen == right(len(seen), seed=6) != train(build(seed=5)) == right(len(seen), seed=1234)
     assert train(build(UNSEEDED, seed=7), saved(first, 3)) == seen[6:]
@@ -341,14 +342,4 @@ def _(restarted):
     assert seen == stream(RAMP, 72, 36, 4, 3, 0, 1)[9 * restarted :]
 
 
-def on_ranks(*launch):
-    return MATRIX.run(*launch)
-
-
-@MATRIX.cases()
-def test_row(row, world, tmp_path_factory):
-    MATRIX.check(on_ranks, row, world, tmp_path_factory)
-
-
-def test_the_docs_list_every_row():
-    MATRIX.check_docs()
+test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
