@@ -98,7 +98,7 @@ def _stages(curriculum: Curriculum, steps: int) -> Iterator[_Stage]:
         cuts.add(curriculum.cuts(difficulties))
         if len(listed) > min(_MAX_STAGES, _MAX_STAGES_TIMES_CUTS // len(cuts)):
             raise ConfigError(
-                f"By step {first:,} the run has {len(listed):,} stages with {len(cuts):,} different pools. A plan "
+                f"By step {first:,} the run has {len(listed):,} stages (different pools: {len(cuts):,}). A plan "
                 f"takes up to {_MAX_STAGES:,} stages, and up to {_MAX_STAGES_TIMES_CUTS:,} stages times pools.",
                 "Plan with a larger difficulty_step or fewer --steps. Training has no such limit.",
             )

@@ -75,5 +75,5 @@ def test_a_metrics_name_is_text_in_a_plot():
 
 def test_too_many_stages_are_refused_before_any_is_worked_out():
     fine = config({"a": metric(low=1, high=10**5, difficulty_step=1, total_curriculum_step=10**5)})
-    with pytest.raises(ConfigError, match="20,001 stages with 20,001 different pools.*difficulty_step"):
+    with pytest.raises(ConfigError, match="20,001 stages .different pools: 20,001.*difficulty_step"):
         plan(fine, global_batch_size=8, scores={"a": np.arange(10**5)})
