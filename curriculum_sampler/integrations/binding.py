@@ -168,22 +168,27 @@ class Binding:
             sampler.messenger.warn_no_saved_position(checkpoint)
             return
         saved = inner if isinstance(inner, Mapping) and is_ours(inner) else {}
-        if unfollowed and saved.get("global_batch_size") == unfollowed.total != sampler.global_batch_size:
-            sampler.follow(micro_batch_size=unfollowed.micro, gradient_accumulation_steps=unfollowed.accumulation)
-            self.follows_accumulation = False
-            sampler.messenger.warn_once(
-                f"This run began with curriculum steps of {unfollowed.total} samples, which are not "
-                f"{self._framework}'s optimizer steps. It keeps them, so that its batches stay the same."
-            )
         seed = saved["fingerprint"].get("seed") if isinstance(saved.get("fingerprint"), Mapping) else None
-        before, own_seed = sampler.cursor.position, sampler.cursor.curriculum.settings.seed
+        before, own_seed, shape = sampler.bind().position, sampler.cursor.curriculum.settings.seed, sampler.cursor.shape
+        if unfollowed and not saved.get("global_batch_size") == unfollowed.total != shape.total:
+            unfollowed = None
         try:
+            if unfollowed:
+                sampler.follow(micro_batch_size=unfollowed.micro, gradient_accumulation_steps=unfollowed.accumulation)
             if self._takes_seed and type(seed) is int and seed != own_seed:
                 sampler.cursor.reseed(seed)
             with speaking(self.wording):
                 loader.load_state_dict(state)
         except CurriculumError:
+            if sampler.cursor.shape != shape:
+                sampler.follow(micro_batch_size=shape.micro, gradient_accumulation_steps=shape.accumulation)
             if self._takes_seed:
                 sampler.cursor.reseed(own_seed)
-                sampler.cursor.seek(before)
+            sampler.cursor.seek(before)
             raise
+        if unfollowed:
+            self.follows_accumulation = False
+            sampler.messenger.warn_once(
+                f"This run began with curriculum steps of {unfollowed.total} samples, which are not "
+                f"{self._framework}'s optimizer steps. It keeps them, so that its batches stay the same."
+            )

@@ -83,3 +83,13 @@ def test_the_floors_are_the_same_everywhere():
         assert f"{name}=={floor} " in makefile.replace("\n", " ")
         assert set(re.findall(f'"{name}>=(.*?)"', metadata)) == {floor.removesuffix(".0")}
         assert re.search(rf"\| {name} \| {floor} \|", page, re.IGNORECASE)
+
+
+def test_a_refused_load_keeps_the_frameworks_steps(warned):
+    sampler = make(accumulation=1)
+    binding, own = Binding(sampler, "a loop"), sampler.cursor.shape
+    binding.follow_batch(4, 3)
+    with pytest.raises(CheckpointError, match="the seed"):
+        binding.load(sampler, make(accumulation=1, seed=6).state_dict(), "here", own)
+    assert (binding.follows_accumulation, warned()) == (True, [])
+    assert take(pickle.loads(pickle.dumps(sampler))) == take(sampler) == take(make(accumulation=3))
