@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,7 @@ from curriculum_sampler import CurriculumSampler, write_index
 BATCH, RAMP = 1024, 1000
 # (index, difficulty type, minimum, maximum, difficulty step)
 PERCENTILE = ("rarity", "percentile", 1, 100, 1)
+QUANTILE = ("rarity", "quantile", 0.01, 1, 0.01)
 VALUE = ("length", "value", 80, 2048, 8)
 FINE = ("length", "value", 1, 2048, 1)
 
@@ -121,6 +123,41 @@ def steps(bench: Bench) -> None:
     compare("a step of a plain shuffle, over an epoch of 10^7", our_epoch, "DistributedSampler", torch_epoch)
 
 
+def once(bench: Bench, large_size: int) -> None:
+    size = 10**7
+    for title, after in (("in the ramp", 0), ("after it", RAMP)):
+        sources = (
+            ours(bench.config(size, PERCENTILE, order=order, ramp=RAMP if after else 2500), size)
+            for order in ("once", "keyed")
+        )
+        our_time, keyed = per_step(*sources, after=after)
+        compare(f'a step of the "once" order, 10^7 samples, 100 clusters, {title}', our_time, "keyed", keyed)
+    config = bench.config(size, QUANTILE)
+    config["data_sampling"]["curriculum_learning"]["curriculum_metrics"]["rarity"]["easy"] = "high"
+    high, low = per_step(ours(config, size), ours(bench.config(size, QUANTILE), size))
+    compare('a keyed step under "easy": "high", with ties', high, '"low"', low)
+    config = bench.config(large_size, QUANTILE, order="once")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        first, memory, _ = pool.submit(first_batch_and_memory, ours, config, large_size, bench.folder).result()
+    row(
+        f'"once", {large_size:,} samples: construction to first batch; memory',
+        f"{duration(first)}; {memory:.0f} MB",
+        "",
+        "",
+    )
+    sampler = CurriculumSampler(config, large_size, BATCH)
+    sampler.skip(5000)
+    state, slower = sampler.state_dict(), bench.config(large_size, QUANTILE, order="once", ramp=20 * RAMP)
+    for title, settings, times in (("a resume at step 5,000", config, 9), ("the same under a slower ramp", slower, 1)):
+        row(title, duration(repeated(lambda s=settings: resume(s, large_size, state), times)), "", "")
+
+
+def resume(config: dict, size: int, state: dict) -> None:
+    fresh = CurriculumSampler(config, size, BATCH)
+    fresh.load_state_dict(state, allow_changes=["schedule"] * (state["order"] == "once"))
+    next(iter(fresh))
+
+
 def two_metrics(bench: Bench, size: int, with_stock: bool) -> None:
     def whole_ramp(start: Callable) -> float:
         config = bench.config(size, PERCENTILE, VALUE)
@@ -176,15 +213,10 @@ def resuming(bench: Bench) -> None:
         for step in targets:
             skipped = step - sampler.curriculum_step
             skipping = cpu_seconds(lambda s=sampler, n=skipped: s.skip(n))
-
-            def resume(config: dict = config, state: dict = sampler.state_dict()) -> None:  # noqa: B008
-                fresh = CurriculumSampler(config, 10**7, BATCH)
-                fresh.load_state_dict(state)
-                next(iter(fresh))
-
+            state = sampler.state_dict()
             row(
                 f"construction, load and first batch at step {step:,}, {order} order",
-                duration(repeated(resume, 3)),
+                duration(repeated(partial(resume, config, 10**7, state), 3)),
                 "",
                 "",
             )
@@ -234,6 +266,7 @@ def main() -> None:
         bench = Bench(Path(folder))
         start_deepspeed(bench.folder)
         steps(bench)
+        once(bench, 10**8 if large else 10**7)
         two_metrics(bench, 10**6, with_stock=True)
         two_metrics(bench, 10**8 if large else 10**7, with_stock=False)
         start_up(bench, 10**8 if large else 10**7)

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from curriculum_sampler.config.presets import one_pass
 from curriculum_sampler.errors import AnalysisError, CheckpointError, ConfigError, CurriculumError, IndexFileError
 from curriculum_sampler.index.writer import write_index
 from curriculum_sampler.lengths import reshape, truncate
@@ -32,6 +33,7 @@ __all__ = [
     "batches",
     "index_scores",
     "inspect",
+    "one_pass",
     "plan",
     "recover",
     "reshape",

@@ -3,7 +3,8 @@
 import difflib
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -74,6 +75,17 @@ def reworded(text: str, wording: Mapping[str, str]) -> str:
     for ours, theirs in wording.items():
         text = text.replace(ours, theirs)
     return text
+
+
+@contextmanager
+def speaking(wording: Mapping[str, str]) -> Iterator[None]:
+    """Errors name their remedy in the keywords of an adapter or a command."""
+    try:
+        yield
+    except CurriculumError as error:
+        error.remedy = reworded(error.remedy, wording)
+        error.args = (f"{error.cause} {error.remedy}",)
+        raise
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -1,7 +1,7 @@
 """A loader whose state is that of the last batch delivered, however far its workers have read ahead."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias, cast
 
@@ -78,9 +78,17 @@ class CurriculumLoader:
         return self.sampler.state_dict()
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool | None = None,
+        *,
+        recover: bool | None = None,
+        allow_changes: Collection[str] | None = None,
     ) -> None:
-        self.sampler.load_state_dict(state_dict, strict, recover=recover)
+        changes = (
+            {} if allow_changes is None else {"allow_changes": allow_changes}
+        )  # an older subclass has no such keyword
+        self.sampler.load_state_dict(state_dict, strict, recover=recover, **changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetcher": None}

@@ -1,22 +1,28 @@
 """The sampler: this rank's view of the stream, epoch by epoch, and saving and loading."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import encode
+from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.pickles import curriculum_arguments, upgrade
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import BatchShape, resolve_batch
-from curriculum_sampler.config.schema import Number
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
+from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.coverage import short_run_warning
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
 from curriculum_sampler.stream.batcher import FixedBatcher
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.support.callers import callers_in, refuse_second_split
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
+
+# Set by an adapter around code that makes a sampler: its framework's count of steps, or MAX_STEPS if that is to follow.
+FRAMEWORK_STEPS: ContextVar[int | None] = ContextVar("framework_steps", default=None)
 
 
 class CurriculumSampler:
@@ -29,13 +35,15 @@ class CurriculumSampler:
         rank, world_size: Data-parallel. By default from torch.distributed, else the launcher, else 0 and 1.
         scores: One number per sample for a metric, in place of its index files.
         seed, num_epochs, drop_last: In place of the config's `seed`, `num_epochs` and `dataloader_drop_last`.
-        strict, recover: The defaults of `load_state_dict`, for when a framework calls it.
+        total_steps: In place of the config's. It ends the run, inside an epoch if need be.
+        strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
     """
 
     # For adapters: whether one iteration goes on through all epochs, and who speaks where the job has no global rank.
     whole_run = False
     global_rank: int | None = None
-    _followed: Mapping[str, int] = {}
+    _followed: Mapping[str, Any] = {}
+    _has_begun = False
 
     def __init__(
         self,
@@ -52,8 +60,12 @@ class CurriculumSampler:
         drop_last: bool | None = None,
         strict: bool = True,
         recover: bool = False,
+        total_steps: int | None = None,
+        allow_changes: Collection[str] = (),
     ) -> None:
-        settings = load_settings(config).overridden(seed, num_epochs, drop_last)
+        settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
+        if (steps := FRAMEWORK_STEPS.get()) is not None:
+            self._followed = {"framework_steps": steps}
         self.arguments: dict[str, Any] = {
             "micro_batch_size": micro_batch_size,
             "gradient_accumulation_steps": gradient_accumulation_steps,
@@ -64,6 +76,8 @@ class CurriculumSampler:
         }
         self._loads = 0  # counted, so that iterators notice them
         self._build(settings, whole_number("num_samples", num_samples, 1, MAX_SAMPLES), scores)
+        curriculum = self.cursor.curriculum
+        self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, curriculum))
         for warning in settings.warnings():
             self.messenger.warn(warning)
         if settings.whole.train_batch_size not in (None, "auto", self.global_batch_size):
@@ -71,19 +85,31 @@ class CurriculumSampler:
                 f"{settings.source} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
                 f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
             )
-        if not self.cursor.curriculum.filters_by_custom_schedule:  # so that an empty pool fails now
-            self.cursor.curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
+        if not curriculum.filters_by_custom_schedule and curriculum.order != "once":  # so that an empty pool fails now
+            curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
 
     def _build(self, settings: Settings, num_samples: int, scores: Any, job: Job | None = None) -> None:
-        sizes = {**self.arguments, **self._followed}
-        self._placement = Placement(sizes["rank"], sizes["world_size"], job)
-        shape = self._resolve_shape(settings, self._placement.current())
+        self._placement, shape = self._place(settings, self._followed, job)
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
-        self.cursor = Cursor(Curriculum(settings, num_samples, scores, messenger), shape)
+        curriculum = Curriculum(settings, num_samples, scores, messenger)
+        self.cursor = Cursor(curriculum, shape, self._followed.get("framework_steps"))
 
-    def _resolve_shape(self, settings: Settings, placement: tuple[int, int]) -> BatchShape:
-        sizes = {**self.arguments, **self._followed}
+    def _place(self, settings: Settings, followed: Mapping[str, Any], job: Job | None) -> tuple[Placement, BatchShape]:
+        sizes = {**self.arguments, **followed}
+        placement = Placement(sizes["rank"], sizes["world_size"], job)
+        return placement, self._resolve_shape(settings, followed, placement.current())
+
+    def _resolve_shape(self, settings: Settings, followed: Mapping[str, Any], placement: tuple[int, int]) -> BatchShape:
+        sizes = {**self.arguments, **followed}
         return resolve_batch(settings, sizes["micro_batch_size"], sizes["gradient_accumulation_steps"], *placement)
+
+    def _warn_if_short(self) -> None:
+        """Before the first batch, when an adapter has supplied the run's length. A resumed run is past the advice."""
+        cursor = self.cursor
+        if cursor.position.step == 0 and not self._has_begun and (steps := cursor.run_steps(cursor.position)):
+            self._has_begun = True
+            if warning := short_run_warning(cursor.curriculum, steps, cursor.shape.total):
+                self.messenger.warn(warning)
 
     @property
     def _shape(self) -> BatchShape:
@@ -91,7 +117,7 @@ class CurriculumSampler:
         bound, placement = self.cursor.shape, self._placement.current()
         if placement == (bound.rank, bound.world_size):
             return bound
-        return self._resolve_shape(self.cursor.curriculum.settings, placement)
+        return self._resolve_shape(self.cursor.curriculum.settings, self._followed, placement)
 
     @property
     def _batcher(self) -> FixedBatcher:
@@ -106,13 +132,16 @@ class CurriculumSampler:
 
     def follow(self, **sizes: int) -> None:
         """For adapters: a framework's rank and batch sizes, in place of the constructor's arguments of those names."""
-        followed = {**self._followed, **sizes}
-        merged, cursor = {**self.arguments, **followed}, self.cursor
-        placement = Placement(merged["rank"], merged["world_size"], self._placement.job)
-        batch = merged["micro_batch_size"], merged["gradient_accumulation_steps"]
-        if (shape := resolve_batch(cursor.curriculum.settings, *batch, *placement.current())) != cursor.shape:
+        followed, cursor = {**self._followed, **sizes}, self.cursor
+        placement, shape = self._place(cursor.curriculum.settings, followed, self._placement.job)
+        if shape != cursor.shape:
             cursor.seek(cursor.reshaped(cursor.position, shape, is_asked_for="rank" not in sizes))
         self._followed, self._placement = followed, placement
+
+    def follow_run(self, steps: int | None) -> None:
+        """For adapters: the framework's count of steps, which the config's shares are then shares of."""
+        self.bind().follow_run(steps)
+        self._followed = {**self._followed, "framework_steps": steps}
 
     @property
     def messenger(self) -> Messenger:
@@ -120,12 +149,26 @@ class CurriculumSampler:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch, from 0."""
-        return self.cursor.position.batcher.epoch
+        """The epoch of the next batch, from 0. One that `total_steps` has cut short counts as done."""
+        position = self.cursor.position
+        return position.batcher.epochs_to_cover(0) if self._is_cut_short else position.batcher.epoch
+
+    @property
+    def _is_cut_short(self) -> bool:
+        return self.cursor.total_steps is not None and self.cursor.is_over(self.cursor.position)
 
     @property
     def num_epochs(self) -> int:
-        return self.cursor.num_epochs
+        """Under `total_steps`, the epochs that the run begins."""
+        cursor = self.cursor
+        if cursor.total_steps is None:
+            return cursor.num_epochs
+        return self._batcher.epochs_to_cover(cursor.steps_left(cursor.position))
+
+    @property
+    def total_steps(self) -> int | None:
+        """The length of the run: as given, else a framework's count, else from a `num_epochs` that was given."""
+        return self.cursor.run_steps(self.cursor.position._replace(batcher=self._batcher))
 
     @property
     def num_samples(self) -> int:
@@ -144,7 +187,7 @@ class CurriculumSampler:
     @property
     def batches_done_in_epoch(self) -> int:
         """This rank's micro-batches that are done in the current epoch."""
-        return self._batcher.batches_done_in_epoch
+        return 0 if self._is_cut_short else self._batcher.batches_done_in_epoch
 
     @property
     def current_difficulties(self) -> dict[str, Number]:
@@ -173,6 +216,8 @@ class CurriculumSampler:
 
     def __len__(self) -> int:
         """This rank's micro-batches in one epoch."""
+        if self.whole_run and self.cursor.total_steps is not None:
+            return self._batcher.batches_per_step * self.cursor.total_steps
         return self._batcher.batches_per_epoch * (self.num_epochs if self.whole_run else 1)
 
     def __iter__(self) -> "SamplerIterator":
@@ -190,17 +235,22 @@ class CurriculumSampler:
     def skip(self, steps: int) -> None:
         """Move on by whole global batches, reading no data."""
         cursor, steps = self.bind(), whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
-        goal = self.consumed_samples + steps * self.global_batch_size
+        goal = self.curriculum_step + steps
         cursor.seek(cursor.skipped(cursor.position, steps * cursor.position.batcher.batches_per_step))
-        if self.consumed_samples < goal:
+        if self.curriculum_step < goal:
             self.messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as a fresh dict of plain values that is the same on every rank."""
-        return encode(self.cursor.curriculum, self.bind().position)
+        return encode(self.bind().position)
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool | None = None,
+        *,
+        recover: bool | None = None,
+        allow_changes: Collection[str] | None = None,
     ) -> None:
         """Go on from one of our states or one of DeepSpeed's. A refused load changes nothing.
 
@@ -208,6 +258,7 @@ class CurriculumSampler:
             strict: False accepts a state from another seed, schedule or dataset: it keeps the step and the
                 generator, and starts new passes.
             recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
+            allow_changes: With "schedule", go on under this config's schedules, each cluster from its place.
         """
         if state_dict is None and callers_in("torchdata.", within=3):  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
@@ -215,7 +266,9 @@ class CurriculumSampler:
         before = self.state_dict()
         strict = self.arguments["strict"] if strict is None else strict
         recover = self.arguments["recover"] if recover is None else recover
-        self.cursor.seek(restore(self.cursor, state_dict, strict, recover))
+        changes = self.arguments.get("allow_changes", ()) if allow_changes is None else allow_changes
+        allowed = allowed_changes(changes, self.cursor.curriculum)
+        self.cursor.seek(restore(self.cursor, state_dict, strict, recover, allowed))
         if self.state_dict() != before:
             self._loads += 1
 
@@ -268,11 +321,13 @@ class SamplerIterator:
         if not self._stopped and (self._epoch is None or self._loads != sampler._loads):
             cursor = sampler.bind()
             sampler._placement.require_rank()
+            sampler._warn_if_short()
             self._epoch, self._loads = sampler.epoch, sampler._loads
             if cursor.is_over(cursor.position):
+                steps = cursor.total_steps
+                run, key = (f"{steps} steps", "total_steps") if steps else (f"{cursor.num_epochs} epochs", "num_epochs")
                 sampler.messenger.warn_once(
-                    f"The sampler has run all of its {sampler.num_epochs} epochs, so it gives no more batches. Raise "
-                    "num_epochs to go on."
+                    f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."
                 )
         self._stopped = self._stopped or not self.reaches(sampler.cursor.position)
         if self._stopped:

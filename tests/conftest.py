@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from curriculum_sampler.cli import main
 from curriculum_sampler.support import messages
 
-from support import DEEPSPEED_MADE
+from support import DEEPSPEED_MADE, TOO_SHORT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -27,10 +27,12 @@ def _fresh_process(monkeypatch):
 
 @pytest.fixture
 def warned(caplog):
-    """A function that gives the warnings logged so far."""
+    """A function that gives the warnings logged so far. Most runs here are too short, so it leaves that one out."""
     caplog.set_level(logging.INFO, "curriculum_sampler")
-    return lambda: [
-        r.message for r in caplog.records if r.name == "curriculum_sampler" and r.levelno >= logging.WARNING
+    return lambda short=False: [
+        r.message
+        for r in caplog.records
+        if r.name == "curriculum_sampler" and r.levelno >= logging.WARNING and (short or TOO_SHORT not in r.message)
     ]
 
 

@@ -4,6 +4,7 @@ A launch is slow, so the rows for one number of ranks share it. The tables in do
 """
 
 import contextlib
+import copy
 import os
 import re
 import runpy
@@ -17,7 +18,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from curriculum_sampler import ConfigError, CurriculumSampler
+from curriculum_sampler import ConfigError, CurriculumSampler, one_pass
 from curriculum_sampler.support import messages
 
 from ranks import launch, new_warnings
@@ -25,6 +26,9 @@ from support import ROOT, config, metric, scores, take
 
 # The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
 RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
+ONE_PASS = one_pass("a", seed=1234)
+# What RAMP's checkpoints go on under, with allow_changes.
+SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 
 
@@ -35,6 +39,23 @@ def sampler_of(settings, size, *shape, **options):
 def stream(settings, size, count, *shape, **options):
     """The plain sampler's micro-batches."""
     return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
+
+
+def changed(size, done, total_steps, *shape):
+    """The rest of a run that goes from RAMP to SLOWER after some micro-batches."""
+    first, second = sampler_of(RAMP, size, *shape), sampler_of(SLOWER, size, *shape, total_steps=total_steps)
+    take(first, done)
+    second.load_state_dict(first.state_dict(), allow_changes={"schedule"})
+    new_warnings()
+    rest = take(second)
+    assert rest != take(first, len(rest))
+    return rest
+
+
+def with_total_steps(settings, steps):
+    settings = copy.deepcopy(settings)
+    settings["data_efficiency"]["data_sampling"]["total_steps"] = steps
+    return settings
 
 
 def rank():

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support import environment
+from support import TOO_SHORT, environment
 
 WARNINGS = []
 
@@ -46,9 +46,9 @@ def launch(function, world_size, folder, *arguments, launcher=True):
         return [json.loads(Path(scratch, f"{rank}.json").read_text()) for rank in range(world_size)]
 
 
-def new_warnings():
-    """In a rank: what the package has warned of since the last call."""
-    found, WARNINGS[:] = list(WARNINGS), []
+def new_warnings(short=False):
+    """In a rank: what the package has warned of since the last call, but for a short run, as most here are."""
+    found, WARNINGS[:] = [each for each in WARNINGS if short or TOO_SHORT not in each], []
     return found
 
 

@@ -18,6 +18,7 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 DEEPSPEED_MADE = TESTS / "fixtures" / "deepspeed-made"
 STRESS = bool(os.environ.get("STRESS"))
+TOO_SHORT = "too short to see what it admits"
 ORDERS = ["keyed", "deepspeed"]
 
 
@@ -26,7 +27,7 @@ def metric(kind="value", low=20, high=100, schedule="fixed_linear", **extra):
         "fixed_linear": {"total_curriculum_step": 12, "difficulty_step": 10},
         "fixed_root": {"total_curriculum_step": 12, "difficulty_step": 10, "root_degree": 2},
     }.get(schedule, {})
-    outer = {key: extra.pop(key) for key in list(extra) if key.endswith(("_path", "_type"))}
+    outer = {key: extra.pop(key) for key in list(extra) if key.endswith(("_path", "_type", "easy", "window"))}
     return {
         "difficulty_type": kind,
         "clustering_type": "schedule_based",
@@ -40,6 +41,11 @@ def metric(kind="value", low=20, high=100, schedule="fixed_linear", **extra):
 
 def stages(difficulty, max_step, kind="value", **extra):
     return metric(kind, min(difficulty), 100, "fixed_discrete", difficulty=difficulty, max_step=max_step, **extra)
+
+
+def lines(step, difficulty, kind="value", difficulty_step=5, **extra):
+    points = {"step": step, "difficulty": difficulty, "difficulty_step": difficulty_step}
+    return metric(kind, min(difficulty), max(difficulty), "piecewise_linear", **points, **extra)
 
 
 def paths(folder, name):
@@ -71,14 +77,27 @@ KINDS = {
     "single cluster": {"a": metric(clustering_type="single_cluster")},
     "plain": None,
 }
+QUANTILE = metric("quantile", 0.2, 1, total_curriculum_step="50%", difficulty_step=0.1, easy="high")
+# What needs format 2, as metrics and an order.
+NEW_KINDS = {
+    "once": ({"a": metric(low=5, high=90)}, "once"),
+    "once, two metrics": ({"a": QUANTILE, "b": metric()}, "once"),
+    "quantile": ({"a": QUANTILE}, "keyed"),
+    "window": ({"a": metric(window=25)}, "keyed"),
+    "two windows": ({"a": metric(low=60, window=65), "b": QUANTILE | {"min_difficulty": 0.7, "window": 0.75}}, "keyed"),
+    "anneal": ({"a": lines([1, "30%", "100%"], [20, 100, 30], easy="high")}, "keyed"),
+}
 
 
 def make(kind="value", size=60, micro=4, accumulation=2, rank=0, world_size=1, cls=CurriculumSampler, **settings):
+    if isinstance(kind, str) and kind in NEW_KINDS:
+        kind, settings["order"] = NEW_KINDS[kind]
     metrics = KINDS[kind] if isinstance(kind, str) else kind
     shape = (size, micro, accumulation, rank, world_size)
+    options = {key: settings.pop(key) for key in ("total_steps", "allow_changes", "drop_last") if key in settings}
     if metrics is None:
-        return cls(None, *shape, num_epochs=settings.get("epochs", 3), seed=settings.get("seed"))
-    return cls(config(metrics, **settings), *shape, scores={name: scores(name, size) for name in metrics})
+        return cls(None, *shape, num_epochs=settings.get("epochs", 3), seed=settings.get("seed"), **options)
+    return cls(config(metrics, **settings), *shape, scores={name: scores(name, size) for name in metrics}, **options)
 
 
 def batches(source):

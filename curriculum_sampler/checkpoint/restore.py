@@ -4,23 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
-from curriculum_sampler.checkpoint.fingerprint import check_fingerprint
+from curriculum_sampler.checkpoint.fingerprint import deepspeed_order_faults, schedule_changes
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.search import find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
-from curriculum_sampler.errors import CheckpointError, show, whole_number
+from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.stream.generator import RngState, seed_state
 
 
-def restore(cursor: Cursor, state: object, strict: bool = True, recover: bool = False) -> Position:
+def restore(
+    cursor: Cursor, state: object, strict: bool = True, recover: bool = False, allowed: frozenset[str] = frozenset()
+) -> Position:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The sampler state is {show(state)}.", "Give the dict that state_dict() returned.")
     cursor.curriculum.check_files()
     if is_stateful_dataloaders(state):
-        return _from_stateful_dataloader(cursor, state, strict, recover)
+        return _from_stateful_dataloader(cursor, state, strict, recover, allowed)
     position = (
-        _from_ours(cursor, state, strict)
+        _from_ours(cursor, state, strict, allowed)
         if envelope.is_ours(state)
         else _from_deepspeeds(cursor, state, strict, recover)
     )
@@ -35,17 +37,23 @@ def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
     return [note] if unknown else []
 
 
-def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool) -> Position:
+def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
     curriculum, saved = cursor.curriculum, envelope.decode(state)
     try:
-        check_fingerprint(saved["fingerprint"], curriculum.fingerprint)
-        position = cursor.decode(saved, strict)
+        changes = schedule_changes(saved, curriculum, allowed)
+        saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if changes else curriculum
+        position = cursor.decode(saved, strict, saved_under)
     except CheckpointError as mismatch:
         if strict:
             raise
         step, rng_state = saved["cursor"]["curriculum_step"], saved["source"]["np_rng_state"]
         position = _restart(cursor, mismatch, step, saved["batcher"], rng_state)
     else:
+        if changes:
+            curriculum.messenger.warn(
+                f"The run goes on after step {position.step:,} under a new schedule, and every cluster keeps its "
+                f"place: {'; '.join(changes)}."
+            )
         if (order := saved["source"]["order"]) != curriculum.order:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
     if is_global_rng_state(state["np_rng_state"]):
@@ -56,6 +64,8 @@ def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool) -> Positi
 def _from_deepspeeds(cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
     theirs = deepspeed_state.parse_deepspeed_state(state)
     try:
+        if faults := deepspeed_order_faults(cursor.curriculum):
+            raise mismatch_error(faults)
         return take_over(cursor, theirs, recover)
     except CheckpointError as mismatch:
         if strict or recover:
@@ -74,14 +84,16 @@ def _restart(
     return cursor.restarted(step, batcher, rng_state or seed_state(curriculum.settings.seed))
 
 
-def _from_stateful_dataloader(cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
+def _from_stateful_dataloader(
+    cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool, allowed: frozenset[str]
+) -> Position:
     """With workers, torchdata saves its last snapshot of the sampler, and the batches that were delivered since."""
     messenger, inner = cursor.curriculum.messenger, find_state(state)
     if inner is None:
         messenger.warn_no_saved_position("of a StatefulDataLoader")
         return cursor.position
     since = whole_number("_steps_since_snapshot", state.get("_steps_since_snapshot", 0), 0, 2**31)
-    position = restore(cursor, inner, strict, recover)
+    position = restore(cursor, inner, strict, recover, allowed)
     if since and state.get("_snapshot", {}).get("_snapshot_step") != position.batcher.batches_done_in_epoch:
         messenger.warn(
             f"This StatefulDataLoader was {since} batches past its snapshot of the sampler, and does not say how large "

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 # Keys that only a sampler's state has. A training script's own checkpoint may well have `np_rng_state` or `epoch`.
-_MARKS = ("cluster_draws", "cluster_keys", "data_cluster_paths", "data_cluster_current_position")
+_MARKS = (
+    *({"cluster_draws"}, {"cluster_keys"}, {"data_cluster_paths"}, {"data_cluster_current_position"}),
+    *({"format_version", "batcher", "source"}, {"checksum", "curriculum_step", "fingerprint"}),
+)
 _MAX_DEPTH = 10
 
 
@@ -17,7 +20,7 @@ def find_state(content: object) -> Mapping[str, Any] | None:
             if not isinstance(node, Mapping | list | tuple) or id(node) in seen:
                 continue
             seen.add(id(node))
-            if isinstance(node, Mapping) and any(mark in node for mark in _MARKS):
+            if isinstance(node, Mapping) and any(all(key in node for key in mark) for mark in _MARKS):
                 return node
             deeper += node.values() if isinstance(node, Mapping) else node
         level = deeper

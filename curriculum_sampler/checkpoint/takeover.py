@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from curriculum_sampler.checkpoint.deepspeed_state import DeepSpeedState
-from curriculum_sampler.config.schema import plain_number
+from curriculum_sampler.config.values import plain_number
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties

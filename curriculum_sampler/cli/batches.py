@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 
-from curriculum_sampler.cli.common import add_size_flags, cell, sizes
+from curriculum_sampler.cli.common import add_run_flags, add_size_flags, cell, run_options, sizes
 from curriculum_sampler.report.lookup import batches
 
 
@@ -23,12 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="PATH", help="start from this saved state")
     parser.add_argument("--sample", type=int, metavar="ID", help="only the steps that saw this sample")
     add_size_flags(parser)
+    add_run_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = {key: getattr(arguments, key) for key in ("rank", "micro_batch_size", "checkpoint", "sample")}
     (first, last), found = arguments.steps, False
-    for batch in batches(arguments.config, first, last, **options, **sizes(arguments)):
+    for batch in batches(arguments.config, first, last, **options, **sizes(arguments), **run_options(arguments)):
         found = True
         if arguments.json:
             print(json.dumps(batch))

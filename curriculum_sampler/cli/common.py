@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.analysis.records import FORMATS
-from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.checkpoint.fingerprint import CHANGES
+from curriculum_sampler.config.values import MAX_MAGNITUDE
+from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.report.inspection import describe_index
-from curriculum_sampler.report.starter import starter_config
+from curriculum_sampler.report.starter import STARTERS, starter_config
 from curriculum_sampler.support.files import atomic_file
 from curriculum_sampler.support.ranks import global_rank
 
@@ -47,18 +49,44 @@ def sizes(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(arguments, key) for key in ("num_samples", "global_batch_size", "world_size")}
 
 
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--total-steps", type=int, metavar="N", help="the run's length, in place of the config's")
+    parser.add_argument(
+        "--allow-changes",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help=f"what may differ from the checkpoint: {' or '.join(CHANGES)}",
+    )
+
+
+def run_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    words = [word.strip() for given in arguments.allow_changes for word in given.split(",")]
+    return {"total_steps": arguments.total_steps, "allow_changes": words}
+
+
 def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets a folder per metric")
     parser.add_argument("--column", help="the column to read (default: text or input_ids; for `index`, score)")
     parser.add_argument("--format", choices=FORMATS, dest="file_format", help="default: by the file's name")
     parser.add_argument("--encoding", help="of text files without a BOM (default: UTF-8)")
     parser.add_argument("--write-config", type=Path, metavar="FILE", help="also save the printed config")
+    parser.add_argument(
+        "--starter",
+        choices=STARTERS,
+        default=STARTERS[0],
+        help="the config to print: one that DeepSpeed reads too, or one that sees every sample once an epoch",
+    )
+    parser.add_argument("--easy", choices=("low", "high"), default="low", help="which scores come first (default: low)")
+    parser.add_argument("--num-epochs", type=int, metavar="N", help="in that config (default: 3, or 1 for one-pass)")
     parser.add_argument("--overwrite", action="store_true", help="replace an index or config that exists")
     parser.add_argument("--no-progress", action="store_false", dest="progress", help="show no progress bar")
 
 
 def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
     config = arguments.write_config
+    if arguments.num_epochs is not None:
+        whole_number("--num-epochs", arguments.num_epochs, 1, MAX_MAGNITUDE)
     if config is not None and config.exists() and not arguments.overwrite:
         raise ConfigError(f"{config} already exists.", "Choose another name for the config, or pass --overwrite.")
     return {key: getattr(arguments, key) for key in ("column", "file_format", "encoding", "overwrite", "progress")}
@@ -70,7 +98,7 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace) ->
         return
     indexes = {name: open_with_siblings(folder / f"{name}_index_to_sample") for name, folder in folders.items()}
     reports = {name: describe_index(index) for name, index in indexes.items()}
-    config = starter_config(indexes, arguments.output)
+    config = starter_config(indexes, arguments.output, arguments.starter, arguments.easy, arguments.num_epochs)
     if arguments.write_config is not None:
         arguments.write_config.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(arguments.write_config) as file:
@@ -79,11 +107,16 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace) ->
         print(json.dumps({"metrics": reports, "config": config}))
         return
     first = next(iter(reports.values()))
-    print(f"Indexed {first['samples']:,} samples in {cell(arguments.output)}. Quantiles (low is easy):\n")
+    print(f"Indexed {first['samples']:,} samples in {cell(arguments.output)}. Quantiles ({arguments.easy} is easy):\n")
     print_table(
         [["metric", *first["quantiles"]], *([name, *each["quantiles"].values()] for name, each in reports.items())]
     )
-    print(
-        "\nA config to start from. Fit total_curriculum_step to your run; `curriculum-sampler plan` shows the effect.\n"
-    )
+    if arguments.starter == "one-pass":
+        print("\nA config that sees every sample once an epoch. `curriculum-sampler plan` shows what it does.\n")
+    else:
+        print(
+            "\nA config to start from. Fit total_curriculum_step to your run; `curriculum-sampler plan` shows the "
+            "effect."
+        )
+        print("It repeats easy samples, so a short run misses others. To see each one, use --starter one-pass.\n")
     print(json.dumps(config, indent=2))

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from curriculum_sampler.cli.common import add_size_flags, cell, sizes
+from curriculum_sampler.cli.common import add_run_flags, add_size_flags, cell, run_options, sizes
 from curriculum_sampler.report.inspection import inspect
 
 
@@ -11,10 +11,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="an index's folder or file, a saved state, or a checkpoint folder")
     parser.add_argument("--config", help="also say whether this config can load the checkpoint, and what differs")
     add_size_flags(parser)
+    add_run_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = inspect(arguments.path, arguments.config, **sizes(arguments))
+    report = inspect(arguments.path, arguments.config, **sizes(arguments), **run_options(arguments))
     if arguments.json:
         print(json.dumps(report))
     else:

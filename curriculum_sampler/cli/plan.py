@@ -5,14 +5,17 @@ import json
 from typing import Any
 
 from curriculum_sampler.cli.common import add_size_flags, print_table, printable, sizes
+from curriculum_sampler.report.mistakes import with_unit
 from curriculum_sampler.report.planning import plan
 
-_MOST_ROWS = 12
+_SPREAD_ROWS = 12
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a DeepSpeed config or its data_efficiency section")
-    parser.add_argument("--steps", type=int, metavar="N", help="the run's length (default: num_epochs)")
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="the run's length (default: total_steps, else num_epochs)"
+    )
     parser.add_argument("--plot", metavar="FILE", help="draw the plan to a .png or .svg")
     parser.add_argument("--exact", action="store_const", const=True, help="count visits even in a long run")
     parser.add_argument("--fail-on-warning", action="store_true", help="exit with 1 if there is a warning")
@@ -29,18 +32,19 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_plan(result: dict[str, Any]) -> None:
-    stages = result["stages"]
-    shown = [
-        stages[place] for place in sorted({row * (len(stages) - 1) // (_MOST_ROWS - 1) for row in range(_MOST_ROWS)})
-    ]
+    stages, units = result["stages"], result["units"]
+    longest = max(range(len(stages)), key=lambda place: stages[place]["last_step"] - stages[place]["first_step"])
+    widest, narrowest = (pick(range(len(stages)), key=lambda place: stages[place]["pool_size"]) for pick in (max, min))
+    spread = (row * (len(stages) - 1) // (_SPREAD_ROWS - 1) for row in range(_SPREAD_ROWS))
+    shown = [stages[place] for place in sorted({longest, widest, narrowest, *spread})]
     print(
         f"{result['num_samples']:,} samples, {result['steps']:,} steps of {result['global_batch_size']:,} "
         f"({result['epochs']:,.2f} epochs). Showing {len(shown)} of {len(stages):,} stages.\n"
     )
     rows = [
         [
-            f"{stage['first_step']}-{stage['last_step']}",
-            *stage["difficulties"].values(),
+            f"{stage['first_step']}-{stage['last_step']}{'*' * stage['runs_ahead']}",
+            *(with_unit(threshold, units[name]) for name, threshold in stage["difficulties"].items()),
             f"{stage['pool_size']:,}",
             f"{stage['pool_share']:.1%}",
             stage["clusters"],
@@ -49,7 +53,10 @@ def _print_plan(result: dict[str, Any]) -> None:
         ]
         for stage in shown
     ]
-    print_table([["steps", *stages[0]["difficulties"], "pool", "share", "clusters", "easiest visits", "unseen"], *rows])
+    names = [name if unit == "value" else f"{name} ({unit})" for name, unit in units.items()]
+    print_table([["steps", *names, "pool", "share", "clusters", "easiest visits", "unseen"], *rows])
+    if any(stage["runs_ahead"] for stage in shown):
+        print("\n* Ahead of the schedule, which admits too few unseen samples for a step.")
     print(
         f"\nThe easiest samples (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
         f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."

@@ -1,143 +1,23 @@
 """The keys of the `data_efficiency` section, their types and DeepSpeed's defaults."""
 
-import numbers
-import os
-from typing import Annotated, Any, Literal, get_args
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, PlainValidator, StrictBool, ValidationError, model_validator
+from pydantic import BaseModel, Field, StrictBool, ValidationError, model_validator
 
+# Pickles of 5077cd1 look for these two classes here.
+from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig
+from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
 from curriculum_sampler.errors import show, suggest
 
-Number = int | float
-
-MAX_MAGNITUDE = 2**63
-MAX_SEED = 2**128
 MAX_METRICS = 32
 
 
-def plain_number(value: object) -> Number:
-    """A Python int where the value is whole, else a float, so that 8 and 8.0 are the same setting."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
-        raise ValueError("Give a finite number, without quotes.")
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    number = float(value)
-    return int(number) if number.is_integer() else number
-
-
-def _positive(value: object) -> Number:
-    number = plain_number(value)
-    if number < 1e-12:
-        raise ValueError("Give a number above 0.")
-    return number
-
-
-def _whole(value: object, lowest: int) -> int:
-    number = plain_number(value)
-    if not isinstance(number, int) or number < lowest:
-        raise ValueError(f"Give a whole number of {lowest} or more.")
-    return number
-
-
-def _seed(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < MAX_SEED:
-        raise ValueError("Give a whole number of 0 or more, without quotes.")
-    return int(value)
-
-
-def _path(value: object) -> str | None:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if path is not None and (not isinstance(path, str) or "\0" in path):
-        raise ValueError("Give a path.")
-    return path or None
-
-
-def _batch_key(value: object) -> object:
-    return value if value is None or value == "auto" else _whole(value, 1)
-
-
-Difficulty = Annotated[Number, PlainValidator(plain_number)]
-Positive = Annotated[Number, PlainValidator(_positive)]
-Count = Annotated[int, PlainValidator(lambda value: _whole(value, 1))]
-Natural = Annotated[int, PlainValidator(lambda value: _whole(value, 0))]
-OptionalPath = Annotated[str | None, PlainValidator(_path)]
-BatchKey = Annotated[int | Literal["auto"] | None, PlainValidator(_batch_key)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class ScheduleConfig(_Section):
-    total_curriculum_step: Count | None = None
-    difficulty_step: Positive | None = None
-    root_degree: Positive | None = None
-    difficulty: list[Difficulty] | None = None
-    max_step: list[Natural] | None = None
-
-
-SCHEDULE_KEYS = {
-    "fixed_linear": ("total_curriculum_step", "difficulty_step"),
-    "fixed_root": ("total_curriculum_step", "difficulty_step", "root_degree"),
-    "fixed_discrete": ("difficulty", "max_step"),
-    "custom": (),
-}
-
-
-class MetricConfig(_Section):
-    index_to_sample_path: OptionalPath = None
-    index_to_metric_path: OptionalPath = None
-    difficulty_type: Literal["value", "percentile"]
-    clustering_type: Literal["schedule_based", "single_cluster"] = "schedule_based"
-    min_difficulty: Difficulty
-    max_difficulty: Difficulty
-    schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete", "custom"]
-    schedule_config: ScheduleConfig = ScheduleConfig()
-
-    @property
-    def filters(self) -> bool:
-        return self.clustering_type == "schedule_based"
-
-    @property
-    def schedule_values(self) -> dict[str, Any]:
-        """The keys of `schedule_config` that this type of schedule reads."""
-        return {key: getattr(self.schedule_config, key) for key in SCHEDULE_KEYS[self.schedule_type]}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _leave_custom_settings_to_their_function(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and raw.get("schedule_type") == "custom":
-            return {key: value for key, value in raw.items() if key != "schedule_config"}
-        return raw
-
-    @model_validator(mode="after")
-    def _check_schedule(self) -> "MetricConfig":
-        if self.min_difficulty > self.max_difficulty:
-            raise ValueError(
-                f"min_difficulty {self.min_difficulty} is above max_difficulty {self.max_difficulty}.", "Lower it."
-            )
-        if self.difficulty_type == "percentile" and self.max_difficulty <= 0:
-            raise ValueError(f"max_difficulty is {self.max_difficulty}.", "For percentiles, use 100.")
-        values = self.schedule_values
-        if missing := [key for key, value in values.items() if value is None]:
-            raise ValueError(f"{self.schedule_type} needs {' and '.join(missing)}.", "Add to schedule_config.")
-        if self.schedule_type == "fixed_discrete":
-            stages, ends = values["difficulty"], values["max_step"]
-            if len(stages) != len(ends) + 1:
-                raise ValueError(
-                    f"difficulty has {len(stages)} entries and max_step has {len(ends)}.",
-                    "Give one max_step fewer than difficulties: the last difficulty has no end.",
-                )
-            if ends != sorted(ends):
-                raise ValueError(f"max_step is {show(ends)}.", "Give the steps in rising order.")
-        return self
-
-
-class CurriculumLearning(_Section):
+class CurriculumLearning(Section):
     enabled: StrictBool = False
-    order: Literal["keyed", "deepspeed"] = "keyed"
+    order: Literal["keyed", "once", "deepspeed"] = "keyed"
     data_cluster_path: OptionalPath = None
-    curriculum_metrics: dict[str, MetricConfig] = {}
+    curriculum_metrics: dict[str, MetricConfig] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -154,6 +34,22 @@ class CurriculumLearning(_Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_that_once_only_rises(self) -> "CurriculumLearning":
+        for name, metric in self.curriculum_metrics.items() if self.order == "once" else ():
+            faults = {
+                'has schedule_type "custom"': metric.schedule_type == "custom",
+                f"has a window of {metric.window}": metric.window is not None,
+                f"has a schedule that falls (difficulty {show(metric.schedule_config.difficulty)})": metric.falls,
+            }
+            if fault := next(filter(faults.get, faults), None):
+                raise ValueError(
+                    f'order is "once", and metric {name!r} {fault}. To visit every sample, that order must know the '
+                    "thresholds ahead, and none may shut a sample out again.",
+                    'Use a fixed schedule that never falls and no window, or set order to "keyed".',
+                )
+        return self
+
 
 class DynamicBatching(BaseModel):
     enabled: bool = False
@@ -165,18 +61,29 @@ class DynamicBatching(BaseModel):
         return self
 
 
-class DataSampling(_Section):
+class DataSampling(Section):
     enabled: StrictBool = False
     num_epochs: Count = 1000
+    total_steps: Count | None = None
     num_workers: Natural = 0
     pin_memory: StrictBool = False
     curriculum_learning: CurriculumLearning = CurriculumLearning()
     dynamic_batching: DynamicBatching = DynamicBatching()
 
+    def additions(self) -> Iterator[str]:
+        """The settings that DeepSpeed and format 1 do not have."""
+        metrics = self.curriculum_learning.curriculum_metrics
+        if metrics and self.curriculum_learning.order == "once":
+            yield 'order "once"'
+        for name, metric in metrics.items():
+            yield from (f"{each} (metric {name!r})" for each in metric.additions())
+        if self.total_steps is not None:
+            yield "total_steps"
 
-class DataEfficiency(_Section):
+
+class DataEfficiency(Section):
     enabled: StrictBool = False
-    seed: Annotated[int, PlainValidator(_seed)] = 1234
+    seed: Seed = 1234
     data_sampling: DataSampling = DataSampling()
     data_routing: Any = None
     dynamic_batching: DynamicBatching = DynamicBatching()

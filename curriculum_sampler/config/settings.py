@@ -10,16 +10,9 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from curriculum_sampler.config.file import read_config_file
-from curriculum_sampler.config.schema import (
-    MAX_MAGNITUDE,
-    MAX_SEED,
-    CurriculumLearning,
-    DataEfficiency,
-    DataSampling,
-    MetricConfig,
-    WholeConfig,
-    explain,
-)
+from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig, explain
+from curriculum_sampler.config.values import MAX_MAGNITUDE, MAX_SEED
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.files import PathLike
 
@@ -51,14 +44,35 @@ class Settings:
         """Empty when the curriculum is off."""
         return self.learning.curriculum_metrics
 
+    @property
+    def order(self) -> str:
+        return self.learning.order if self.metrics else "keyed"
+
+    @property
+    def additions(self) -> list[str]:
+        """The settings that DeepSpeed and format 1 do not have."""
+        return list(self.sampling.additions())
+
+    def refuse_under_deepspeed_order(self, additions: list[str]) -> None:
+        if additions and self.order == "deepspeed":
+            raise ConfigError(
+                f'{self.source}: order is "deepspeed", which gives DeepSpeed\'s own batches and so has no '
+                f"{', '.join(additions)}.",
+                'Set order to "keyed", or do without.',
+            )
+
     def overridden(
-        self, seed: int | None = None, num_epochs: int | None = None, drop_last: bool | None = None
+        self,
+        seed: int | None = None,
+        num_epochs: int | None = None,
+        drop_last: bool | None = None,
+        total_steps: int | None = None,
     ) -> "Settings":
         """A copy with the given values in place of the config's."""
-        whole, section, sampling = self.whole, self.whole.data_efficiency, self.sampling
-        if num_epochs is not None:
-            count = whole_number("num_epochs", num_epochs, 1, MAX_MAGNITUDE)
-            section = section.model_copy(update={"data_sampling": sampling.model_copy(update={"num_epochs": count})})
+        whole, section = self.whole, self.whole.data_efficiency
+        counts = {"num_epochs": num_epochs, "total_steps": total_steps}
+        if counts := {key: whole_number(key, n, 1, MAX_MAGNITUDE) for key, n in counts.items() if n is not None}:
+            section = section.model_copy(update={"data_sampling": self.sampling.model_copy(update=counts)})
         if seed is not None:
             section = section.model_copy(update={"seed": whole_number("seed", seed, 0, MAX_SEED - 1)})
         drop_last = whole.dataloader_drop_last if drop_last is None else bool(drop_last)
@@ -77,14 +91,20 @@ class Settings:
         if {"enabled", "curriculum_metrics"} & self.learning.model_fields_set == {"curriculum_metrics"}:
             found.append('curriculum_learning has metrics but no "enabled": true, so this is a plain shuffle.')
         for name, metric in self.metrics.items():
-            if metric.difficulty_type != "percentile":
+            points = metric.schedule_values["difficulty"] if metric.schedule_type == "piecewise_linear" else []
+            if beyond := [each for each in points if not metric.min_difficulty <= each <= metric.max_difficulty]:
+                found.append(
+                    f"metric {name!r} has points at {show(beyond)}, but its threshold stays between min_difficulty "
+                    f"{metric.min_difficulty} and max_difficulty {metric.max_difficulty}. Widen those."
+                )
+            if metric.difficulty_type == "value":
                 continue
             if not metric.filters:
                 found.append(
-                    f"metric {name!r} is a percentile with single_cluster, which filters nothing. Use "
+                    f"metric {name!r} is a {metric.difficulty_type} with single_cluster, which filters nothing. Use "
                     "schedule_based to admit samples by difficulty."
                 )
-            elif metric.max_difficulty != 100:
+            elif metric.difficulty_type == "percentile" and metric.max_difficulty != 100:
                 found.append(
                     f"metric {name!r} is a percentile with max_difficulty {metric.max_difficulty}, not 100. As in "
                     f"DeepSpeed, {metric.max_difficulty} then stands for all of the data."

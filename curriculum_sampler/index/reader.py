@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.config.schema import Number
+from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import IndexFileError
 from curriculum_sampler.index.binidx import (
     REBUILD,
@@ -47,22 +47,38 @@ class Index:
             raise IndexFileError(f"{self.source} was opened without its scores.", "Give index_to_metric_path.")
         return self.values
 
+    @property
+    def knows_ties(self) -> bool:
+        """Whether each row is one score's samples."""
+        return not self.source.endswith("_percentile_merged")
+
     def count_up_to(self, threshold: Number) -> int:
         """How many samples score `threshold` or less."""
         values = self._known_values()
         # Python compares ints and floats exactly; NumPy would cast, differently in 1.x and 2.x.
-        row = bisect.bisect_right(range(len(values)), threshold, key=values.item)
-        if row == len(values):
-            return len(self)
-        count = int(self.offsets[row]) // self.offset_scale
-        if not 0 <= count <= len(self):
+        return self._row_start(bisect.bisect_right(range(len(values)), threshold, key=values.item))
+
+    def count_below(self, threshold: Number) -> int:
+        values = self._known_values()
+        return self._row_start(bisect.bisect_left(range(len(values)), threshold, key=values.item))
+
+    def _row_start(self, row: int) -> int:
+        start = len(self) if row == len(self.offsets) else int(self.offsets[row]) // self.offset_scale
+        if not 0 <= start <= len(self):
             raise IndexFileError(f"{self.source}.idx is damaged: row {row} starts outside the data.", REBUILD)
-        return count
+        return start
+
+    def _row_at(self, place: int) -> int:
+        return bisect.bisect_right(range(len(self.offsets)), place * self.offset_scale, key=self.offsets.item) - 1
+
+    def ties_at(self, place: int) -> tuple[int, int]:
+        """The stretch of the order that has the same score as this place."""
+        row = self._row_at(place)
+        return self._row_start(row), self._row_start(row + 1)
 
     def score_at(self, place: int) -> Number:
         """The score of the sample at a place in the order."""
-        row = bisect.bisect_right(range(len(self.offsets)), place * self.offset_scale, key=self.offsets.item) - 1
-        score: Number = self._known_values().item(row)
+        score: Number = self._known_values().item(self._row_at(place))
         return score
 
     def scores(self) -> Array:
@@ -72,14 +88,12 @@ class Index:
         scores[self.ids] = np.repeat(self._known_values(), counts)
         return scores
 
-    def fingerprint(self, with_values: bool) -> str:
+    def fingerprint(self, with_values: bool, with_ties: bool = False) -> str:
         parts = [self._spot_ids.astype("<i8")]
         if with_values:
-            # Adding 0.0 turns -0.0 into 0.0.
-            parts += [
-                spot_check(self._known_values()).astype("<f8") + 0.0,
-                (spot_check(self.offsets) // self.offset_scale).astype("<i8"),
-            ]
+            parts.append(spot_check(self._known_values()).astype("<f8") + 0.0)  # which turns -0.0 into 0.0
+        if with_values or with_ties:
+            parts.append((spot_check(self.offsets) // self.offset_scale).astype("<i8"))
         return digest(len(self), *parts)
 
     def check_range(self, ids: Array) -> None:

@@ -107,10 +107,11 @@ class AcceleratedLoader(Skippable):
 
     @property
     def remainder(self) -> int:
-        """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A plain shuffle fills that batch."""
-        filled = len(self) * self.total_batch_size - self.sampler.num_samples
-        is_plain = not self.sampler.current_difficulties
-        return self.total_batch_size - filled if is_plain and 0 < filled < self.total_batch_size else 0
+        """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
+        cursor = self.sampler.cursor
+        filled = len(self) * self.total_batch_size - cursor.curriculum.epoch_size
+        is_pass = cursor.position.source.epoch_is_a_pass
+        return self.total_batch_size - filled if is_pass and 0 < filled < self.total_batch_size else 0
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -198,7 +199,7 @@ class AcceleratedLoader(Skippable):
             cursor.seek(cursor.skipped(cursor.position, distance))
             return
         # The stream runs one way, so going back means walking from its start, which must be the way it came.
-        start = Cursor(cursor.curriculum, cursor.shape).position
+        start = Cursor(cursor.curriculum, cursor.shape, cursor.framework_steps).position
         earlier = cursor.skipped(start, sampler.consumed_samples // cursor.shape.stride + distance)
         if cursor.skipped(earlier, -distance).encode() != cursor.position.encode():
             raise ConfigError(

@@ -1,7 +1,8 @@
 """What joins a sampler to a framework. An adapter finds the framework's facts, and this makes the sampler follow them.
 
-The framework decides the rank, the accumulation and, where the config names none, the seed. It also says how many
-batches it has trained on, which may be fewer than it has fetched, and a checkpoint holds the position after those.
+The framework decides the rank, the accumulation and, where the config names none, the seed. Its count of steps is
+what the config's shares are shares of. It also says how many batches it has trained on, which may be fewer than it has
+fetched, and a checkpoint holds the position after those.
 """
 
 import math
@@ -17,14 +18,15 @@ from packaging.version import Version
 from curriculum_sampler.checkpoint.envelope import encode, is_ours
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import ConfigError, CurriculumError, reworded
-from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.errors import ConfigError, CurriculumError, speaking
+from curriculum_sampler.pool.curriculum import MAX_STEPS
+from curriculum_sampler.sampler import FRAMEWORK_STEPS, CurriculumSampler
 from curriculum_sampler.stream.cursor import Position
 
 # The oldest releases on which `make test-oldest` passes.
 FLOORS = {"accelerate": "1.9.0", "deepspeed": "0.16.9", "lightning": "2.4.0", "transformers": "4.57.6"}
 # Where a framework calls `load_state_dict`, nobody can pass it a keyword.
-LOADED_FOR_YOU = {"load with strict=False": "make the sampler with strict=False"}
+LOADED_FOR_YOU = {f"load with {key}=": f"make the sampler with {key}=" for key in ("strict", "allow_changes")}
 
 
 def require_floor(package: ModuleType) -> None:
@@ -37,14 +39,13 @@ def require_floor(package: ModuleType) -> None:
 
 
 @contextmanager
-def speaking(wording: Mapping[str, str]) -> Iterator[None]:
-    """Errors name their remedy in the adapter's own keywords."""
+def counting_steps(steps: int | None = MAX_STEPS) -> Iterator[None]:
+    """A sampler that is made in here needs no length of its own. By default, `follow_run` is yet to give the count."""
+    token = FRAMEWORK_STEPS.set(steps)
     try:
         yield
-    except CurriculumError as error:
-        error.remedy = reworded(error.remedy, wording)
-        error.args = (f"{error.cause} {error.remedy}",)
-        raise
+    finally:
+        FRAMEWORK_STEPS.reset(token)
 
 
 class Binding:
@@ -120,6 +121,17 @@ class Binding:
         if self._takes_seed and self.sampler.curriculum_step == 0:
             self.sampler.cursor.reseed(seed)
 
+    def follow_run(self, steps: int | None) -> None:
+        """The framework's count of optimizer steps, or None if it has none. `total_steps` wins over it."""
+        sampler, own = self.sampler, self.sampler.cursor.total_steps
+        with speaking(self.wording):
+            sampler.follow_run(steps)
+        if own is not None and steps not in (None, own):
+            sampler.messenger.warn_once(
+                f"total_steps is {own:,}, and {self._framework} counts on {steps:,}. The run ends with the first of "
+                f"the two. Shares in the config are of total_steps, but a learning rate follows {self._framework}."
+            )
+
     def fetch(self, batches: Iterator[Any]) -> Any:
         """`next(batches)`, noting that the batch is yet to be trained on."""
         self._settle()
@@ -156,9 +168,11 @@ class Binding:
 
     def state_dict(self) -> dict[str, Any]:
         position, cursor = self.position, self.sampler.cursor
-        return self.sampler.state_dict() if position is cursor.position else encode(cursor.curriculum, position)
+        return self.sampler.state_dict() if position is cursor.position else encode(position)
 
-    def load(self, loader: Any, state: Any, checkpoint: object, unfollowed: BatchShape | None = None) -> None:
+    def load(
+        self, loader: Any, state: Any, checkpoint: object, unfollowed: BatchShape | None = None, **options: Any
+    ) -> None:
         """Go on from `state`, or warn that `checkpoint` has none.
 
         `unfollowed` is the sampler's own shape, for a checkpoint that does not say that it followed the framework's.
@@ -178,7 +192,7 @@ class Binding:
             if self._takes_seed and type(seed) is int and seed != own_seed:
                 sampler.cursor.reseed(seed)
             with speaking(self.wording):
-                loader.load_state_dict(state)
+                loader.load_state_dict(state, **options)
         except CurriculumError:
             if sampler.cursor.shape != shape:
                 sampler.follow(micro_batch_size=shape.micro, gradient_accumulation_steps=shape.accumulation)

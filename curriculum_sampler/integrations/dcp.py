@@ -15,12 +15,12 @@ _TORCHDATA_COUNTS = ("_iterator_finished", "_steps_since_snapshot", "_snapshot_s
 
 
 def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) -> None:
-    """`torch.distributed.checkpoint.load`, except that a loader or sampler with no saved state is a warning."""
+    """`torch.distributed.checkpoint.load`, except that a state may have another format, and that none is a warning."""
     metadata = checkpoint.FileSystemReader(checkpoint_id).read_metadata()  # type: ignore[attr-defined]
     present, nested = dict(state_dict), {}
     for key, value in state_dict.items():
         sampler = value.sampler if isinstance(value, CurriculumLoader) else value
-        if not isinstance(sampler, CurriculumSampler) or f"{key}.format_version" in metadata.state_dict_metadata:
+        if not isinstance(sampler, CurriculumSampler):
             continue
         if template := _template((metadata.planner_data or {}).values(), key):
             present[key], nested[key] = template, value
@@ -34,9 +34,9 @@ def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) ->
 
 
 def _template(paths: Collection[tuple[Any, ...]], key: str) -> dict[str, Any]:
-    """The dicts for torch to fill: our state, where a StatefulDataLoader has saved it. Empty if none has."""
+    """The dicts for torch to fill: our state, with the keys that it was saved with. Empty if there is none."""
     below = [path[1:] for path in paths if path[0] == key]
-    home = next((path[:-1] for path in below if path[-1:] == ("cluster_draws",)), None)
+    home = next((path[:-1] for path in below if path[-1:] == ("checksum",)), None)
     if home is None:
         return {}
     template: dict[str, Any] = {}

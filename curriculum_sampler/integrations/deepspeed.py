@@ -6,7 +6,7 @@ Only the given engine object is changed. DeepSpeed's classes and modules stay as
 import copy
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +18,7 @@ from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.integrations.binding import Binding, require_floor
+from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.support.collective import gather_or_fail
@@ -31,13 +31,21 @@ _WORDING = {
     "To go on regardless, load with strict=False": "To start a new run from these weights, pass load_module_only=True "
     "to load_checkpoint. To go on regardless, load with strict=False",
     "load with strict=False": "pass strict=False to initialize or attach",
+    'load with allow_changes={"schedule"}': 'pass allow_changes={"schedule"} to initialize or attach',
 }
+_SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "allow_changes")
 
 
 def initialize(
-    *args: Any, scores: Mapping[str, Any] | None = None, strict: bool = True, recover: bool = False, **kwargs: Any
+    *args: Any,
+    scores: Mapping[str, Any] | None = None,
+    strict: bool = True,
+    recover: bool = False,
+    total_steps: int | None = None,
+    allow_changes: Collection[str] = (),
+    **kwargs: Any,
 ) -> tuple[Any, Any, "EngineLoader | None", Any]:
-    """`deepspeed.initialize`, with the same arguments and results. The other three keywords are the sampler's."""
+    """`deepspeed.initialize`, with the same arguments and results. The other keywords are the sampler's."""
     require_floor(deepspeed)
     arguments = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
     dataset = arguments.pop("training_data", None)
@@ -49,14 +57,15 @@ def initialize(
         elif isinstance(config, dict) and "data_efficiency" in config:  # DeepSpeed writes defaults into it
             arguments[key] = {**config, "data_efficiency": copy.deepcopy(config["data_efficiency"])}
     engine, optimizer, _, lr_scheduler = deepspeed.initialize(**arguments)
-    return engine, optimizer, attach(engine, dataset, scores=scores, strict=strict, recover=recover), lr_scheduler
+    options = dict(zip(_SAMPLER_OPTIONS, (scores, strict, recover, total_steps, allow_changes), strict=True))
+    return engine, optimizer, attach(engine, dataset, **options), lr_scheduler
 
 
 def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
     """Make our loader the engine's training loader, and return it.
 
     Call it on every rank of the data-parallel group; a rank without data passes None and gets None. The options are
-    `CurriculumLoader`'s keywords, and the sampler's `scores`, `strict` and `recover`.
+    `CurriculumLoader`'s keywords, and those of the sampler that `initialize` takes.
     """
     require_floor(deepspeed)
     loader = None
@@ -135,15 +144,10 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
         rank = engine.mesh_device.get_local_rank("data_parallel")
     # The engine has settled the batch sizes, and counts sequence-parallel ranks in its own way.
     settings = load_settings({**engine._config._param_dict, "train_batch_size": None}, "DeepSpeed's config")
-    sampler = EngineSampler(
-        settings,
-        dataset_size(dataset),
-        engine.train_micro_batch_size_per_gpu(),
-        engine.gradient_accumulation_steps(),
-        rank,
-        world_size,
-        **{key: options.pop(key) for key in ("scores", "strict", "recover") if key in options},
-    )
+    shape = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps(), rank, world_size
+    own_options = {key: options.pop(key) for key in _SAMPLER_OPTIONS if key in options}
+    with counting_steps():
+        sampler = EngineSampler(settings, dataset_size(dataset), *shape, **own_options)
     sampler.whole_run = sampler.whole_run or _is_pipeline(engine)  # a pipeline never starts a second iteration
     options.setdefault("collate_fn", engine.collate_fn)
     if "pin_memory" not in settings.sampling.model_fields_set:
@@ -151,7 +155,16 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
     loader = EngineLoader(dataset, sampler, **options)
     loader.tput_timer, loader.binding = engine.tput_timer, Binding(sampler, "DeepSpeed", _WORDING)
     _follow_engine(engine, loader.binding)
+    if (steps := _scheduled_steps(engine)) is not None and sampler.cursor.total_steps is None:
+        steps = min(steps, sampler.cursor.steps_left(sampler.cursor.position))  # num_epochs still ends the run
+    loader.binding.follow_run(steps)
     return loader
+
+
+def _scheduled_steps(engine: Any) -> int | None:
+    """The engine has no count of its own, but its decaying learning-rate schedulers have."""
+    steps = getattr(engine.lr_scheduler, "total_num_steps", None)
+    return int(steps) if isinstance(steps, int | float) and steps >= 1 else None
 
 
 def _check_ranks_agree(by_rank: dict[int, dict[str, Any]]) -> None:

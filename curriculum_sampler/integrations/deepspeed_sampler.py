@@ -1,6 +1,6 @@
 """Our sampler with DeepSpeed's habits and, in `DeepSpeedDataSampler`, its constructor."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ class EngineSampler(CurriculumSampler):
         super().__init__(*args, **kwargs)
         # Without a curriculum, DeepSpeed's loader gives one epoch. A config that names no num_epochs relies on that.
         curriculum = self.cursor.curriculum
-        self.whole_run = not curriculum.is_plain or "num_epochs" in curriculum.settings.sampling.model_fields_set
+        has_length = "num_epochs" in curriculum.settings.sampling.model_fields_set or self.cursor.total_steps
+        self.whole_run = bool(has_length) or not curriculum.is_plain
 
     @property
     def total_samples(self) -> int:
-        return self.num_samples * self.num_epochs
+        steps = self.cursor.total_steps
+        return self.num_samples * self.num_epochs if steps is None else steps * self.global_batch_size
 
     @property
     def np_rng(self) -> np.random.Generator:
@@ -86,7 +88,12 @@ class DeepSpeedDataSampler(EngineSampler):
         self.batch = cursor.peek(cursor.reshaped(cursor.position, BatchShape(self.global_batch_size)))[0]
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool | None = None, *, recover: bool | None = None
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool | None = None,
+        *,
+        recover: bool | None = None,
+        allow_changes: Collection[str] | None = None,
     ) -> None:
-        super().load_state_dict(state_dict, strict, recover=recover)
+        super().load_state_dict(state_dict, strict, recover=recover, allow_changes=allow_changes)
         self._previewed_after = None

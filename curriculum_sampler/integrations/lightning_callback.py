@@ -8,11 +8,12 @@ loaders before Lightning has rebuilt and measured them, so for the time of a fit
 import copy
 import sys
 from functools import partial
+from operator import eq
 from typing import Any, ClassVar
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
-from curriculum_sampler.integrations.binding import require_floor
+from curriculum_sampler.integrations.binding import counting_steps, require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of
 from curriculum_sampler.stream.cursor import Position
 
@@ -52,7 +53,8 @@ class FollowTrainer:
         self.teardown(trainer, pl_module, "fit")
 
     def _stand_in(self, trainer: Any, request: Any) -> Any:
-        given = request()
+        with counting_steps():
+            given = request()
         is_combined = isinstance(given, self.combined_loader)
         combined = copy.copy(given) if is_combined else self.combined_loader(given)
         samplers = list(map(sampler_of, combined.flattened))
@@ -72,6 +74,8 @@ class FollowTrainer:
             for loader, sampler in zip(combined.flattened, samplers, strict=True)
         ]
         loaders = [loader for loader in combined.flattened if isinstance(loader, FitLoader)]
+        for loader in loaders:
+            loader.follow_count(_batches_per_epoch(loader, combined))
         if is_trial:
             self._trials += [(loader, loader.sampler.cursor.position) for loader in loaders]
         else:
@@ -123,6 +127,11 @@ class FollowTrainer:
             loader.binding.recount()
             loader.follow_run_length()
 
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        for loader in self._loaders:
+            cursor = loader.sampler.cursor
+            trainer.should_stop |= cursor.total_steps is not None and cursor.is_over(loader.binding.position)
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:
             loader.go_back()
@@ -136,14 +145,27 @@ class FollowTrainer:
                 )
 
 
+def _batches_per_epoch(loader: FitLoader, combined: Any) -> int | None:
+    """Beside a loader with no length, it is not known."""
+    if combined._mode not in ("min_size", "max_size_cycle"):
+        return len(loader)
+    try:
+        return (min if combined._mode == "min_size" else max)(map(len, combined.flattened))
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
     """A loader that Lightning has asked for again goes on from the last one, unless the user has placed it."""
-    sampler, state = loader.sampler, earlier.binding.state_dict()
-    unfollowed = None if earlier.binding.follows_accumulation else loader.own_shape
-    if state["curriculum_step"] == 0 or (sampler.curriculum_step and sampler is not earlier.sampler):
+    sampler = loader.sampler
+    if earlier.binding.position.step == 0 or (sampler.curriculum_step and sampler is not earlier.sampler):
         return
+    unfollowed = None if earlier.binding.follows_accumulation else loader.own_shape
+    # Under the same config, only the run's length can have moved the schedules, as in a second `fit`.
+    settings = (each.sampler.cursor.curriculum.settings.metrics for each in (earlier, loader))
+    options = {"allow_changes": ["schedule"]} if sampler.cursor.curriculum.has_shares and eq(*settings) else {}
     try:
-        loader.binding.load(sampler, state, None, unfollowed)
+        loader.binding.load(sampler, earlier.binding.state_dict(), None, unfollowed, **options)
     except CheckpointError as error:
         if sampler.current_difficulties:  # a plain shuffle of other data has nothing to carry
             sampler.messenger.warn_once(

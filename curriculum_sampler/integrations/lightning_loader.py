@@ -102,6 +102,15 @@ class FitLoader:
         )
         cursor.num_epochs = MAX_STEPS if is_limited else cursor.curriculum.settings.sampling.num_epochs
 
+    def follow_count(self, batches_per_epoch: int | None) -> None:
+        """Lightning's count of steps, given this loader's batches per epoch. Its own estimate would load the data."""
+        trainer, limit = self.trainer, self.trainer.limit_train_batches
+        counts = [trainer.max_steps] if trainer.max_steps > 0 else []
+        if batches_per_epoch is not None and trainer.max_epochs not in (None, -1, 1000):
+            batches = min(batches_per_epoch, limit) if isinstance(limit, int) else int(batches_per_epoch * limit)
+            counts.append(max(1, -(-trainer.max_epochs * batches // self.sampler.gradient_accumulation_steps)))
+        self.binding.follow_run(min(counts, default=None))
+
     def release(self) -> None:
         self.go_back()
         self.sampler.cursor.num_epochs = self.sampler.cursor.curriculum.settings.sampling.num_epochs

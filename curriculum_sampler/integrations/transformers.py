@@ -1,7 +1,7 @@
 """Transformers: a Trainer that takes its training batches from a curriculum, and resumes them exactly."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,9 +13,9 @@ from transformers.trainer_callback import ExportableState
 from transformers.utils.import_utils import is_datasets_available
 
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.errors import ConfigError, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
-from curriculum_sampler.integrations.binding import Binding, require_floor, speaking
+from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
@@ -24,6 +24,9 @@ from curriculum_sampler.support.dataset import dataset_size
 
 _WORDING = {
     "load with strict=False": "pass curriculum_strict=False",
+    "load with allow_changes=": "pass curriculum_allow_changes=",
+    "Raise total_steps": "Raise the config's total_steps",
+    "train longer (num_epochs)": "train longer (num_train_epochs)",
     "strict=False:": "curriculum_strict=False:",
     "pass scores=": "pass curriculum_scores=",
     "Call set_custom_curriculum_learning_schedule(": "Pass curriculum_schedules=",
@@ -49,7 +52,7 @@ class _TrainerLoader(Skippable, CurriculumLoader):
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
-        while True:
+        while not self.sampler.cursor.is_over(self.sampler.cursor.position):
             # A sequence-parallel group trains on its ranks' batches in turn, so each supplies one of the next few.
             batch = [self.binding.fetch(batches) for _ in range(self._gathering)][self._turn]
             yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
@@ -97,6 +100,9 @@ class CurriculumState(TrainerCallback, ExportableState):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The Trainer writes only into entries that exist, and `save_state` and Ray Tune's saves ask no callback."""
         state.stateful_callbacks[type(self).__name__] = self.state()
+        if self.loader is not None and self.loader.sampler.cursor.is_over(self.loader.binding.position):
+            control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"  # as at the Trainer's own last step
 
 
 class CurriculumTrainerMixin:
@@ -106,7 +112,7 @@ class CurriculumTrainerMixin:
 
     Args:
         curriculum_config: As `CurriculumSampler`'s config. None is a plain shuffle.
-        curriculum_scores, curriculum_strict: The sampler's `scores` and `strict`.
+        curriculum_scores, curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
     """
@@ -119,6 +125,7 @@ class CurriculumTrainerMixin:
         curriculum_schedules: ScheduleFunctions | None = None,
         curriculum_post_process: PostProcess | None = None,
         curriculum_strict: bool = True,
+        curriculum_allow_changes: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
         require_floor(transformers)
@@ -126,6 +133,7 @@ class CurriculumTrainerMixin:
         super().__init__(*args, **kwargs)
         self._curriculum_settings = load_settings(curriculum_config)
         self._curriculum_options = {"scores": curriculum_scores, "strict": curriculum_strict}
+        self._curriculum_options["allow_changes"] = curriculum_allow_changes
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
         self.add_callback(CurriculumState())
@@ -160,6 +168,10 @@ class CurriculumTrainerMixin:
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / args.gradient_accumulation_steps) * args.gradient_accumulation_steps
         loader.attach(self.accelerator, args.seed if args.data_seed is None else args.data_seed, batches)
+        per_epoch = batches // args.gradient_accumulation_steps
+        loader.binding.follow_run(
+            args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+        )
         return loader
 
     def _curriculum_sampler(self: Any, size: int) -> CurriculumSampler:
@@ -177,7 +189,7 @@ class CurriculumTrainerMixin:
         settings = self._curriculum_settings.overridden(
             num_epochs=MAX_STEPS, drop_last=args.dataloader_drop_last or None
         )
-        with speaking(_WORDING):
+        with speaking(_WORDING), counting_steps():
             sampler = CurriculumSampler(settings, size, *shape, **self._curriculum_options)
             sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
         sampler.whole_run = True

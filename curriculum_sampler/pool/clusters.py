@@ -6,17 +6,19 @@ so its place in its pass. The clusters follow from `history`, the cuts that made
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from curriculum_sampler.index.reader import Index
+from curriculum_sampler.index.high_first import HighFirst
+from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.support.files import Array
 
-# One cut per filtering metric, by name; with no such metric, just the dataset's size.
+# One cut per filtering metric, by name; with no such metric, just the dataset's size. In a run that has or had a
+# window, as many numbers follow: for each metric, how many samples from its hard end are not retired.
 Cuts: TypeAlias = tuple[int, ...]
 
 _NONE = np.zeros(0, np.int64)
@@ -28,8 +30,8 @@ class Clusters:
     cuts: Cuts | None  # those in force
     edges: Array  # cluster c is layout[edges[c]:edges[c + 1]]
     admitted: Array  # a flag per cluster
-    layout: Array | None  # None when ids stand in ascending order
-    split: Array = field(default_factory=lambda: _NONE)  # the earlier clusters that `refine` has just cut in two
+    layout: Array | HighFirst | None  # None when ids stand in ascending order
+    split: Array = field(default_factory=lambda: _NONE)  # the earlier clusters that `refine` has just cut, once per cut
 
     def __len__(self) -> int:
         return len(self.admitted)
@@ -63,6 +65,9 @@ class Clusters:
         start, end = self.edges[cluster : cluster + 2]
         return np.arange(start, end) if self.layout is None else self.layout[start:end]
 
+    def pool(self) -> Array:
+        return np.concatenate([self.members(cluster) for cluster in np.flatnonzero(self.admitted).tolist()])
+
     def inherit(self, earlier: Array, fill: float = 0) -> Array:
         """From a value per cluster before `refine` to one per cluster now. Those that had no cluster get `fill`."""
         new = np.full(len(self) - len(earlier) - len(self.split), fill, earlier.dtype)
@@ -71,9 +76,21 @@ class Clusters:
     def fresh(self, before: "Clusters") -> Array:
         """The clusters that `before` did not have, in order: both halves of each split, then those that are new."""
         first_halves = self.split + np.arange(len(self.split))
-        return np.concatenate(
-            [np.add.outer(first_halves, (0, 1)).ravel(), np.arange(len(before) + len(self.split), len(self))]
-        )
+        halves = np.add.outer(first_halves, (0, 1)).ravel()
+        if len(self.split) > 1:  # the middle part of a cluster that was cut twice is there twice
+            halves = halves[np.append(True, halves[1:] != halves[:-1])]
+        return np.concatenate([halves, np.arange(len(before) + len(self.split), len(self))])
+
+    def padded(self, width: int, size: int) -> "Clusters":
+        """For a run that gains a window: so far, none of its `size` samples was retired."""
+        if self.cuts is None or not (padding := (size,) * (width - len(self.cuts))):
+            return self
+        return replace(self, history=tuple(cuts + padding for cuts in self.history), cuts=self.cuts + padding)
+
+
+def unflattened(flat: Sequence[int], width: int) -> list[Cuts]:
+    """A history, from what `encode` gave."""
+    return [tuple(flat[at : at + width]) for at in range(0, len(flat), width)]
 
 
 def doubled(values: Array, places: Array) -> list[Array]:
@@ -91,8 +108,11 @@ class Grouping(Protocol):
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:
         """What refining by each of `history` in turn gives."""
 
-    def restart(self, cuts: Cuts) -> Clusters:
-        """Clusters for a run that joins the schedule at `cuts`."""
+    def widen(self, clusters: Clusters, cuts: Cuts) -> Clusters:
+        """As `refine`, for a run that jumps ahead to `cuts`. What it has jumped over may become several clusters."""
+
+    def count(self, cuts: Cuts) -> int:
+        """The size of the pool."""
 
     def check(self, ids: Array) -> None:
         """Refuse ids that no sound layout holds."""
@@ -102,32 +122,38 @@ class Grouping(Protocol):
 class OneMetric:
     """With one filtering metric or none, the index is the layout, and a cut is an edge."""
 
-    index: Index | None
+    metric: Filter | None
+
+    def _bounds(self, cuts: Cuts) -> tuple[int, int]:
+        return (len(self.metric.index) - cuts[1] if self.metric and len(cuts) > 1 else 0), cuts[0]
 
     def refine(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        history, edges, split = clusters.history, clusters.edges, _NONE
-        place = int(np.searchsorted(edges, cuts[0]))
-        if place == len(edges) or edges[place] != cuts[0]:
-            split = np.array([place - 1]) if place < len(edges) else _NONE
-            history += (cuts,)
-            edges = np.concatenate([edges[:place], cuts, edges[place:]])
-        return self._clusters(history, cuts, edges, split)
+        edges, split = clusters.edges, list[int]()
+        for bound in self._bounds(cuts):
+            place = int(edges.searchsorted(bound)) if bound else 0
+            if place == len(edges) or edges[place] != bound:
+                split += [place - 1 - len(split)] * (place < len(edges))
+                edges = np.concatenate([edges[:place], [bound], edges[place:]])
+        history = clusters.history if edges is clusters.edges else (*clusters.history, cuts)
+        return self._clusters(history, cuts, edges, np.array(split) if split else _NONE)
+
+    widen = refine
 
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:
         if not history:
             return NO_CLUSTERS
-        return self._clusters(
-            tuple(history), history[-1], np.array(sorted({0, *(cut for (cut,) in history)}), np.int64)
-        )
+        edges = sorted({0, *(bound for cuts in history for bound in self._bounds(cuts))})
+        return self._clusters(tuple(history), history[-1], np.array(edges, np.int64))
 
-    def restart(self, cuts: Cuts) -> Clusters:
-        return self.refine(NO_CLUSTERS, cuts)
+    def count(self, cuts: Cuts) -> int:
+        start, end = self._bounds(cuts)
+        return end - start
 
     def check(self, ids: Array) -> None:
-        if self.index is not None:  # a large index was checked only in spots
-            self.index.check_range(ids)
+        if self.metric is not None:  # a large index was checked only in spots
+            self.metric.index.check_range(ids)
 
     def _clusters(self, history: tuple[Cuts, ...], cuts: Cuts, edges: Array, split: Array = _NONE) -> Clusters:
-        return Clusters(
-            history, cuts, edges, edges[1:] <= cuts[0], None if self.index is None else self.index.ids, split
-        )
+        start, end = self._bounds(cuts)
+        admitted = (edges[1:] <= end) & (edges[:-1] >= start) if start else edges[1:] <= end
+        return Clusters(history, cuts, edges, admitted, None if self.metric is None else self.metric.order, split)

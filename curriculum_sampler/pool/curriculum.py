@@ -1,26 +1,30 @@
 """A config joined to a dataset: the schedules, the indexes, and the fingerprint that identifies both."""
 
+import copy
 import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from curriculum_sampler.config.schema import Number
+from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig, are_in_order
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError, IndexFileError, mismatch_error, show, suggest, whole_number
 from curriculum_sampler.pool.clusters import Clusters, Cuts, Grouping, OneMetric
 from curriculum_sampler.pool.filters import open_filter
 from curriculum_sampler.pool.intersection import Intersection, is_rising
-from curriculum_sampler.pool.schedules import Custom, Ramp, build_schedule
+from curriculum_sampler.pool.schedules import Ramp, build_schedule, first_step_where
 from curriculum_sampler.support.cache import Cache
-from curriculum_sampler.support.files import digest
+from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.messages import Messenger
 
 MAX_SAMPLES = 2**48
 MAX_STEPS = 2**62
+LAST_STEP = 2**80  # beyond every step that a schedule can name, also as a share
 MAX_PLANNED_CHANGES = 2**16
 
 # By metric, in the config's order.
@@ -29,15 +33,19 @@ ScheduleFunctions: TypeAlias = Mapping[str, Callable[[int], Any]]
 
 
 class Curriculum:
+    """Its shares are those of an endless run, until `in_run` gives a copy that knows better."""
+
     def __init__(
         self, settings: Settings, num_samples: int | None, scores: Mapping[str, Any] | None, messenger: Messenger
     ) -> None:
         """With `num_samples` None, the dataset's size is taken from the index."""
         self.settings = settings
         self.messenger = messenger
-        self.metrics = settings.metrics
+        self.metrics, self.order = settings.metrics, settings.order
         self.is_plain = not self.metrics
-        self.order = "keyed" if self.is_plain else settings.learning.order
+        self.has_shares = any(metric.shares for metric in self.metrics.values())
+        self.has_additions = bool(settings.additions)
+        settings.refuse_under_deepspeed_order(settings.additions)
         if num_samples is not None:
             num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
         scores = {} if scores is None else scores
@@ -58,13 +66,64 @@ class Curriculum:
                     f"{self.num_samples}.",
                     "Score the dataset that you train on.",
                 )
-        self._schedules = {name: build_schedule(name, metric) for name, metric in self.metrics.items()}
-        self.ramps = {name: schedule for name, schedule in self._schedules.items() if isinstance(schedule, Ramp)}
-        self.custom_functions: ScheduleFunctions = {}
+        self.custom_functions: dict[str, Callable[[int], Any]] = {}
         folder = settings.learning.data_cluster_path
         self.cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
         self._index_files = [file for each in self.filters for file in each.index.files]
-        self.fingerprint = self._fingerprint()  # now, so that a run whose index is later harmed can still save
+        # Now, so that a run whose index is later harmed can still save. The keys are fixed, so metrics are JSON text.
+        indexes = {each.name: each.index.fingerprint(each.by_value, each.goes_by_ties) for each in self.filters}
+        self.fingerprint: dict[str, Any] = {"seed": settings.seed, "num_samples": self.num_samples, "schedules": ""}
+        self.fingerprint["indexes"] = json.dumps(indexes, sort_keys=True)
+        self.run_steps, self.is_frameworks_run = MAX_STEPS, False
+        self._schedule({name: metric.in_run(MAX_STEPS) for name, metric in self.metrics.items()})
+
+    def _schedule(self, metrics: dict[str, MetricConfig]) -> None:
+        self.metrics, functions = metrics, self.custom_functions
+        self.filters = [replace(each, config=metrics[each.name]) for each in self.filters]
+        self.has_window = any(each.config.window is not None for each in self.filters)
+        self._schedules = {name: build_schedule(name, each, functions.get(name)) for name, each in metrics.items()}
+        self.ramps = {name: schedule for name, schedule in self._schedules.items() if isinstance(schedule, Ramp)}
+        schedules = {
+            name: {**metric.model_dump(include=_FINGERPRINTED_KEYS), **metric.schedule_values}
+            | metric.model_dump(include={"easy", "window"}, exclude_defaults=True)  # format 1 has neither
+            for name, metric in metrics.items()
+        }
+        self.fingerprint = {**self.fingerprint, "schedules": json.dumps(schedules, sort_keys=True)}
+
+    def _with_schedules(self, metrics: dict[str, MetricConfig]) -> "Curriculum":
+        other = copy.copy(self)
+        vars(other).pop("grouping", None)
+        other._schedule(metrics)
+        return other
+
+    def in_run(self, run_steps: int, is_frameworks: bool) -> "Curriculum":
+        """With the config's shares as steps of a run of this length."""
+        if run_steps == self.run_steps:
+            self.is_frameworks_run = is_frameworks
+            return self
+        metrics = {name: metric.in_run(run_steps) for name, metric in self.settings.metrics.items()}
+        for name, metric in self.settings.metrics.items():
+            for key, written in metric.shares.items():
+                if isinstance(written, list) and not are_in_order(steps := metrics[name].schedule_values[key], False):
+                    raise ConfigError(
+                        f"{self.settings.source}: metric {name!r} has {key} {show(written)}, which is {show(steps)} in "
+                        f"this run of {run_steps:,} steps.",
+                        "Give the steps in rising order.",
+                    )
+        other = self._with_schedules(metrics)
+        other.run_steps, other.is_frameworks_run = run_steps, is_frameworks
+        return other
+
+    def as_saved(self, schedules: str) -> "Curriculum":
+        """Under the schedules in a state's fingerprint."""
+        metrics = {}
+        for name, keys in json.loads(schedules).items():
+            schedule_config = {key: keys.pop(key) for key in SCHEDULE_KEYS[keys["schedule_type"]]}
+            # Shares of a short run may have become equal steps, which nobody may write.
+            metrics[name] = MetricConfig.model_construct(**keys, schedule_config=ScheduleConfig(**schedule_config))
+        other = self._with_schedules({name: metrics[name] for name in self.metrics})
+        vars(other).pop("epoch_size", None)
+        return other
 
     def check_files(self) -> None:
         """Call it before anything that reads an index."""
@@ -96,23 +155,37 @@ class Curriculum:
                     f'Metric {name!r} has schedule_type "{kind}".', 'Set it to "custom" to use a function.'
                 )
         self.custom_functions = {**self.custom_functions, **functions}
-        self._schedules.update({name: Custom(name, function) for name, function in functions.items()})
+        self._schedule(self.metrics)
 
     def difficulties(self, step: int) -> Difficulties:
         return {name: schedule(step) for name, schedule in self._schedules.items()}
 
     def fixed_difficulties(self, step: int) -> Difficulties:
-        """As `difficulties`, but calls no function of the user's: a custom schedule reports its minimum."""
+        """As `difficulties`, but calls no function of the user's: a custom schedule reports its easy end."""
         return {
-            name: self.metrics[name].min_difficulty if isinstance(schedule, Custom) else schedule(step)
-            for name, schedule in self._schedules.items()
+            name: metric.easiest if metric.schedule_type == "custom" else self._schedules[name](step)
+            for name, metric in self.metrics.items()
         }
 
     def in_order(self, difficulties: Difficulties) -> Difficulties:
         return {name: difficulties[name] for name in self.metrics}
 
     def cuts(self, difficulties: Difficulties) -> Cuts:
-        return tuple([each.cut(difficulties[each.name]) for each in self.filters]) or (self.num_samples,)
+        cuts = [each.cut(difficulties[each.name]) for each in self.filters]
+        if self.has_window:
+            cuts += [self.num_samples - each.retired(difficulties[each.name]) for each in self.filters]
+        return tuple(cuts) or (self.num_samples,)
+
+    @cached_property
+    def epoch_size(self) -> int:
+        """The samples that an epoch is measured by: under "once" those that are ever admitted, else all."""
+        if self.order != "once":
+            return self.num_samples
+        cuts = self.cuts(final := self.difficulties(LAST_STEP))
+        is_simple = sum(cut < self.num_samples for cut in cuts) <= 1
+        if size := min(cuts) if is_simple else Intersection(self.filters, [], self.cache).count(cuts):
+            return size
+        raise self._empty_pool("to the end of the schedules", final, "Raise max_difficulty.")
 
     def stretches(self, first: int, last: int) -> Iterator[tuple[int, int, Difficulties]]:
         """The steps from `first` to `last`, in runs of (first, last, difficulties) over which no schedule moves."""
@@ -131,11 +204,15 @@ class Curriculum:
     @cached_property
     def grouping(self) -> Grouping:
         if len(self.filters) > 1:
-            return Intersection([each.index for each in self.filters], self._rising_course(), self.cache)
-        return OneMetric(self.filters[0].index if self.filters else None)
+            return Intersection(self.filters, self._rising_course(), self.cache)
+        return OneMetric(self.filters[0] if self.filters else None)
+
+    def grouping_without(self, excluded: Array) -> Grouping:
+        """For a pass that has seen these samples already."""
+        return Intersection(self.filters, self._rising_course(), self.cache, excluded)
 
     def _rising_course(self) -> list[Cuts]:
-        if self.filters_by_custom_schedule:
+        if self.filters_by_custom_schedule or self.has_window:
             return []
         changes = self._change_steps([each.name for each in self.filters], 1, MAX_STEPS)
         if len(steps := list(islice(changes, MAX_PLANNED_CHANGES + 1))) > MAX_PLANNED_CHANGES:
@@ -146,42 +223,44 @@ class Curriculum:
     def admit(self, before: Clusters, step: int, difficulties: Difficulties) -> Clusters:
         """The clusters under new thresholds: `before` itself, if they make the same cuts. An empty pool is an error."""
         cuts = self.cuts(difficulties)
+        cuts += (self.num_samples,) * (len(before.cuts or cuts) - len(cuts))  # the run has had a window
         clusters = before if cuts == before.cuts else self.grouping.refine(before, cuts)
         if clusters.pool_size:
             return clusters
+        is_turned = all(each.config.sign < 0 for each in self.filters)
+        remedy = "Lower max_difficulty" if is_turned else "Raise min_difficulty"
+        widen = " Or widen the window." * self.has_window
+        raise self._empty_pool(f"at step {step}", difficulties, f"{remedy}, or the schedule at that step.{widen}")
+
+    def _empty_pool(self, when: str, difficulties: Difficulties, remedy: str) -> ConfigError:
         reasons = "; ".join(each.describe(difficulties[each.name]) for each in self.filters)
         overlap = ", and no sample passes all of them" if len(self.filters) > 1 else ""
-        raise ConfigError(
-            f"The pool is empty at step {step}: {reasons}{overlap}.",
-            "Raise min_difficulty, or the schedule at that step.",
-        )
+        return ConfigError(f"The pool is empty {when}: {reasons}{overlap}.", remedy)
 
-    def check_clusters(self, rebuilt: Clusters, difficulties: Difficulties, saved_sizes: list[int]) -> Clusters:
-        """Clusters rebuilt from a state's history, under its last thresholds, which need not have made a difference."""
-        if len(rebuilt) and rebuilt.cuts != (cuts := self.cuts(difficulties)):
+    def check_clusters(self, rebuilt: Clusters, cuts: Cuts, saved_sizes: list[int]) -> Clusters:
+        """Clusters rebuilt from a state's history, under its last cuts, which need not have made a difference."""
+        if len(rebuilt) and rebuilt.cuts != cuts:
             rebuilt = self.grouping.refine(rebuilt, cuts)
         if rebuilt.sizes.tolist() != saved_sizes or (len(rebuilt) and not rebuilt.pool_size):
             raise mismatch_error(["the index gives clusters of other sizes"])
         return rebuilt
 
+    def first_step_admitting(self, count: int, step: int, grouping: Grouping) -> int:
+        """From `step` on, under schedules that never fall and do admit that many."""
+        sizes: dict[tuple[Number, ...], int] = {}
+
+        def admits_enough(step: int) -> bool:
+            difficulties = self.difficulties(step)
+            if (key := tuple(difficulties.values())) not in sizes:
+                sizes[key] = grouping.count(self.cuts(difficulties))
+            return sizes[key] >= count
+
+        return first_step_where(admits_enough, step, LAST_STEP)
+
     @cached_property
     def whole_digest(self) -> str:
         """Of every id in the indexes, where the fingerprint covers spots."""
         return digest(self.num_samples, *(each.index.ids for each in self.filters))
-
-    def _fingerprint(self) -> dict[str, Any]:
-        """What a state must share with this run. The keys are fixed, so the parts per metric are JSON text."""
-        schedules = {
-            name: {**metric.model_dump(include=_FINGERPRINTED_KEYS), **metric.schedule_values}
-            for name, metric in self.metrics.items()
-        }
-        indexes = {each.name: each.index.fingerprint(each.by_value) for each in self.filters}
-        return {
-            "seed": self.settings.seed,
-            "num_samples": self.num_samples,
-            "schedules": json.dumps(schedules, sort_keys=True),
-            "indexes": json.dumps(indexes, sort_keys=True),
-        }
 
 
 _FINGERPRINTED_KEYS = {"difficulty_type", "clustering_type", "min_difficulty", "max_difficulty", "schedule_type"}

@@ -1,12 +1,17 @@
-"""A filtering metric: from a threshold to a cut, the number of samples it admits from the front of its index."""
+"""A filtering metric: from a threshold to a cut, the number of samples that it admits from the easy end."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
-from curriculum_sampler.config.schema import MetricConfig, Number
+from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.values import Number, exact
 from curriculum_sampler.errors import ConfigError, IndexFileError
+from curriculum_sampler.index.high_first import HighFirst
 from curriculum_sampler.index.reader import Index, index_from_scores, open_index, open_with_siblings
+from curriculum_sampler.support.files import Array
 
 
 @dataclass(frozen=True)
@@ -15,19 +20,61 @@ class Filter:
     config: MetricConfig
     index: Index
 
+    def __post_init__(self) -> None:
+        if (self.goes_by_ties or self.config.window is not None) and not self.index.knows_ties:
+            raise IndexFileError(
+                f"Metric {self.name!r}: {self.index.source} is a percentile_merged file, whose rows mix scores. A "
+                'quantile, a window and "easy": "high" must know which samples tie.',
+                f"Use {self.index.source.removesuffix('_percentile_merged')}.",
+            )
+
     @property
     def by_value(self) -> bool:
         return self.config.difficulty_type == "value"
 
-    def cut(self, threshold: Number) -> int:
-        if self.by_value:
-            return self.index.count_up_to(threshold)
+    @property
+    def is_high_first(self) -> bool:
+        return self.config.easy == "high"
+
+    @property
+    def goes_by_ties(self) -> bool:
+        return self.is_high_first or self.config.difficulty_type == "quantile"
+
+    @cached_property
+    def order(self) -> Array | HighFirst:
+        """The ids from easy to hard."""
+        return HighFirst(self.index) if self.is_high_first else self.index.ids
+
+    def cut(self, threshold: Number | Fraction) -> int:
         size = len(self.index)
-        if threshold >= self.config.max_difficulty:
+        if self.by_value:
+            score = threshold if isinstance(threshold, int) else float(threshold)
+            return size - self.index.count_below(score) if self.is_high_first else self.index.count_up_to(score)
+        level = threshold if isinstance(threshold, Fraction) else exact(threshold)
+        if self.config.difficulty_type == "quantile":
+            return self._ties_at(math.ceil(size * level) - 1)[1] if level > 0 else 0
+        if level >= (top := exact(self.config.max_difficulty)):
             return size
-        level, top = _exact(threshold), _exact(self.config.max_difficulty)
         unit = size // top
         return max(0, int(unit * level if unit else size * level // top))
+
+    def retired(self, threshold: Number) -> int:
+        """How many of the easiest the window has passed. The hardest admitted score always stays."""
+        if self.config.window is None or not (cut := self.cut(threshold)):
+            return 0
+        easier = exact(threshold) - self.config.sign * exact(self.config.window)
+        return min(self.cut(easier), self._ties_at(cut - 1)[0])
+
+    def _ties_at(self, place: int) -> tuple[int, int]:
+        if not self.is_high_first:
+            return self.index.ties_at(place)
+        size = len(self.index)
+        start, end = self.index.ties_at(size - 1 - place)
+        return size - end, size - start
+
+    def score_at(self, place: int, index: Index) -> Number:
+        """At a place from the easy end, in `index_with_scores`."""
+        return index.score_at(len(index) - 1 - place if self.is_high_first else place)
 
     def index_with_scores(self) -> Index:
         """For reports. A percentile metric opens no scores to sample, and may have none."""
@@ -40,14 +87,10 @@ class Filter:
 
     def describe(self, threshold: Number) -> str:
         index = self.index_with_scores()
-        lowest = "" if index.values is None else f" (its lowest score is {index.score_at(0)})"
-        kind = self.config.difficulty_type
-        return f"metric {self.name!r} admits {self.cut(threshold):,} samples at {kind} threshold {threshold}{lowest}"
-
-
-def _exact(number: Number) -> int | Fraction:
-    """The number as it was written, so that 0.29 of 100 is 29."""
-    return number if isinstance(number, int) else Fraction(str(number))
+        end = "highest" if self.is_high_first else "lowest"
+        easiest = "" if index.values is None else f" (its {end} score is {self.score_at(0, index)})"
+        kind, count = self.config.difficulty_type, self.cut(threshold) - self.retired(threshold)
+        return f"metric {self.name!r} admits {count:,} samples at {kind} threshold {threshold}{easiest}"
 
 
 def open_filter(name: str, config: MetricConfig, scores: Any, source: str) -> Filter:

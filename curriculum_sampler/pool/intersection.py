@@ -5,6 +5,8 @@ falls, the cuts of the whole run are known, so the same layout is built once, fo
 
 A split puts the admitted part first. So after any history, the layout is the samples sorted by their verdicts, the
 earliest verdict first, and a cluster is a run of equal verdicts. That is how a load rebuilds it, 16 verdicts at a time.
+
+A window is one more cut, of the metric's order read from its hard end.
 """
 
 import bisect
@@ -16,8 +18,8 @@ from itertools import pairwise
 import numpy as np
 
 from curriculum_sampler.index.binidx import SMALL, smallest_dtype
-from curriculum_sampler.index.reader import Index
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, doubled
+from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest, pieces
 
@@ -89,16 +91,22 @@ class _Staged:
         return Clusters(self._history[:count], cuts, self._edges[: count + 1], np.ones(count, bool), self._layout)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Intersection:
-    indexes: list[Index]
+    filters: list[Filter]
     course: list[Cuts]  # the run's cuts in order, if they are known and rising; else empty
     cache: Cache
+    excluded: Array | None = None  # flags for the samples that no cuts admit; only under rising cuts
 
     @cached_property
     def _planned(self) -> _Staged:
+        if self.excluded is not None:
+            return _Staged(self.course, *self._sort_by_stage(self.course))
         # Named by all of the content: a fingerprint's spot check could let two indexes share a file.
-        name = digest("stages", self.course, *(index.ids for index in self.indexes))
+        turned = [
+            part for at, each in enumerate(self.filters) if each.is_high_first for part in (at, each.index.offsets)
+        ]
+        name = digest("stages", self.course, *(each.index.ids for each in self.filters), *turned)
         return _Staged(self.course, *self.cache.fetch(name, lambda: self._sort_by_stage(self.course)))
 
     def _on_course(self, cuts: Cuts) -> Clusters | None:
@@ -123,25 +131,39 @@ class Intersection:
             return _Staged(history, *self._sort_by_stage(history)).at(history[-1]) or NO_CLUSTERS
         return self._sort_by_verdicts(history, rising)
 
-    def restart(self, cuts: Cuts) -> Clusters:
-        return self._on_course(cuts) or self.refine(NO_CLUSTERS, cuts)
+    def widen(self, clusters: Clusters, cuts: Cuts) -> Clusters:
+        planned = self._on_course(cuts)
+        if planned is not None and planned.history[: len(clusters.history)] == clusters.history:
+            return planned
+        return self._split(clusters, cuts)
+
+    def count(self, cuts: Cuts) -> int:
+        planned = self._on_course(cuts)
+        return int(np.count_nonzero(self._within(cuts)) if planned is None else planned.edges[-1])
 
     def check(self, ids: Array) -> None:
         """Nothing to do: the indexes were checked whole before the layout was built."""
 
     @cached_property
-    def _orders(self) -> list[Array]:
-        for index in self.indexes:
-            if len(index) > SMALL:
-                index.check_all_ids()
-        return [index.ids for index in self.indexes]
+    def _easy_first(self) -> list[Array]:
+        for each in self.filters:
+            if len(each.index) > SMALL:
+                each.index.check_all_ids()
+        return [each.order[:] for each in self.filters]
+
+    def _orders(self, cuts: Cuts) -> list[Array]:
+        return [*self._easy_first, *(order[::-1] for order in self._easy_first)][: len(cuts)]
+
+    def _within(self, cuts: Cuts) -> Array:
+        within = within_cuts(self._orders(cuts), cuts)
+        return within if self.excluded is None else within & ~self.excluded
 
     def _label(self, course: Sequence[Cuts], label: Callable[..., int], combine: np.ufunc, highest: int) -> Array:
         """Per sample, `label(a metric's cuts, the sample's place in its order)`, combined over the metrics."""
-        size = len(self.indexes[0])
+        size = len(self.filters[0].index)
         labels = np.zeros(size, np.min_scalar_type(highest))
         own = np.empty_like(labels)
-        for order, cuts in zip(self._orders, zip(*course, strict=True), strict=True):
+        for order, cuts in zip(self._orders(course[0]), zip(*course, strict=True), strict=True):
             for start, end in pairwise(sorted({0, *cuts, size})):
                 for _, ids in pieces(order[start:end]):
                     own[ids.astype(np.intp)] = label(cuts, start)
@@ -150,7 +172,10 @@ class Intersection:
 
     def _stages(self, course: Sequence[Cuts]) -> Array:
         """Under rising cuts, the first stage that admits each sample, or `len(course)` for none."""
-        return self._label(course, bisect.bisect_right, np.maximum, len(course))
+        stages = self._label(course, bisect.bisect_right, np.maximum, len(course))
+        if self.excluded is not None:
+            stages[self.excluded] = len(course)
+        return stages
 
     def _sort_by_stage(self, course: Sequence[Cuts]) -> list[Array]:
         """The layout, and how many samples each stage admits; the last count is of those never admitted."""
@@ -163,7 +188,7 @@ class Intersection:
             group = history[first : first + _VERDICTS_PER_SORT]
             never = 2 ** len(group) - 1
             keys.append((partial(self._label, group, _refusals, np.bitwise_or, never), never))
-        size = len(self.indexes[0])
+        size = len(self.filters[0].index)
         layout = np.arange(size, dtype=smallest_dtype(0, size - 1))
         for key, never in reversed(keys):
             layout = _gather(layout, _sorted_by(_gather(key(), layout), never + 1)[0])
@@ -174,14 +199,15 @@ class Intersection:
             last_is_cluster = last_is_cluster or verdicts[-1] != never
         ends[-1] = last_is_cluster
         edges = np.append(0, np.flatnonzero(ends) + 1)
-        return Clusters(
-            tuple(history), history[-1], edges, within_cuts(self._orders, history[-1])[layout[edges[:-1]]], layout
-        )
+        return Clusters(tuple(history), history[-1], edges, self._within(history[-1])[layout[edges[:-1]]], layout)
 
     def _split(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        size, count = len(self.indexes[0]), len(clusters)
-        layout = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.layout is None else clusters.layout
-        inside = _gather(within_cuts(self._orders, cuts), layout)
+        size, count = len(self.filters[0].index), len(clusters)
+        layout = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.layout is None else clusters.layout[:]
+        rest = layout[clusters.edges[-1] :]
+        if (rest[1:] < rest[:-1]).any():  # it was laid out for a course that the run now leaves
+            layout = np.concatenate([layout[: clusters.edges[-1]], np.sort(rest)])
+        inside = _gather(self._within(cuts), layout)
         # What was never admitted is one more stretch here. It has no edge of its own, and is no cluster, afterwards.
         has_rest = clusters.edges[-1] < size
         edges = np.append(clusters.edges, size) if has_rest else clusters.edges

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any, Protocol
 
-from curriculum_sampler.config.schema import MetricConfig, Number, plain_number
+from curriculum_sampler.config.metric import MetricConfig, quantile_remedy
+from curriculum_sampler.config.values import Number, exact, plain_number
 from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
 
 # Lets a ramp that lands on a fractional multiple, such as 3 x 0.1, count as having reached it.
@@ -21,49 +23,97 @@ class Schedule(Protocol):
         """The steps after `first`, up to `last`, at which the difficulty may differ from the step before."""
 
 
-class Ramp:
-    """`fixed_linear` and `fixed_root`: a multiple of `difficulty_step` on a curve from the minimum to the maximum."""
+def first_step_where(holds: Callable[[int], bool], first: int, last: int) -> int:
+    """For a condition that holds from some step on; `last + 1` if it never does. A near step is found soonest."""
+    reach = 1
+    while first + reach <= last and not holds(first + reach - 1):
+        first, reach = first + reach, reach * 2
+    end = min(first + reach, last + 1)
+    while first < end:  # `bisect` stops at 2**63
+        middle = (first + end) // 2
+        first, end = (first, middle) if holds(middle) else (middle + 1, end)
+    return first
+
+
+def _monotone_changes(schedule: Schedule, first: int, last: int) -> Iterator[int]:
+    final = schedule(last)
+    while (value := schedule(first)) != final:
+        yield (first := first_step_where(lambda step: schedule(step) != value, first + 1, last))
+
+
+class Grid:
+    """Rounding toward the easy end, to a multiple of `difficulty_step` within the metric's bounds.
+
+    Where high values are easy, it works on their negatives, so that `low` is always the easy end.
+    """
 
     def __init__(self, metric: MetricConfig) -> None:
-        values = metric.schedule_values
-        self._low, self._high = metric.min_difficulty, metric.max_difficulty
+        self.sign, step = metric.sign, metric.schedule_values["difficulty_step"]
+        self.low, self.high = sorted((self.sign * metric.min_difficulty, self.sign * metric.max_difficulty))
+        self.unit = Fraction(str(step))
+        self.is_whole = all(isinstance(number, int) for number in (self.low, self.high, step))
+        self._numerator, self._denominator = self.unit.as_integer_ratio()
+        self.lowest = self.multiple(math.ceil(exact(self.low) / self.unit))
+
+    def multiple(self, units: int) -> Number:
+        if self.is_whole:
+            return min(units * self._numerator, self.high)
+        return plain_number(min(units * self._numerator / self._denominator, self.high))
+
+    def rounded(self, level: Fraction | int) -> Number:
+        """From a level to a threshold, each with its own sign."""
+        if self.sign * level >= exact(self.high):
+            return self.sign * self.high
+        return self.sign * max(self.multiple(self.sign * level // self.unit), self.lowest)
+
+
+class Ramp:
+    """`fixed_linear` and `fixed_root`: a multiple of `difficulty_step` on a curve from the easy end to the hard one."""
+
+    def __init__(self, metric: MetricConfig) -> None:
+        values, self._grid = metric.schedule_values, Grid(metric)
         self._length = values["total_curriculum_step"]
         self._exponent = 1.0 / values.get("root_degree", 1)
-        unit = Fraction(str(values["difficulty_step"]))
-        self._unit, self._unit_ratio = float(unit), unit.as_integer_ratio()
-        self._whole = all(isinstance(number, int) for number in (self._low, self._high, values["difficulty_step"]))
-        self._lowest = self._multiple(math.ceil(Fraction(str(self._low)) / unit))
+        self._unit = values["difficulty_step"]
 
     def __call__(self, step: int) -> Number:
-        return max(self.rounded_down(step), self._lowest)
+        return self._grid.sign * max(self.rounded_down(step), self._grid.lowest)
 
     def rounded_down(self, step: int) -> Number:
         """The multiple at or below the curve, even if that is below the minimum."""
+        grid = self._grid
         try:
             # The order of these float operations is DeepSpeed's; another order rounds differently.
-            curve = (step / self._length) ** self._exponent * (self._high - self._low) + self._low
-            if self._whole:
-                units = math.floor(curve) // self._unit_ratio[0]
-            else:
-                units = math.floor(curve / self._unit + _FLOAT_SLACK)
+            curve = (step / self._length) ** self._exponent * (grid.high - grid.low) + grid.low
+            units = math.floor(curve) // self._unit if grid.is_whole else math.floor(curve / self._unit + _FLOAT_SLACK)
         except OverflowError:
-            return self._high
-        return self._multiple(units)
-
-    def _multiple(self, units: int) -> Number:
-        numerator, denominator = self._unit_ratio
-        if self._whole:
-            return min(units * numerator, self._high)
-        return plain_number(min(units * numerator / denominator, self._high))
+            return grid.high
+        return grid.multiple(units)
 
     def change_steps(self, first: int, last: int) -> Iterator[int]:
-        step, final = first, self(last)
-        while (value := self(step)) < final:
-            reach = 1
-            while step + reach < last and self(step + reach) <= value:
-                reach *= 2
-            step += bisect.bisect_right(range(step, min(step + reach, last) + 1), value, key=self)
-            yield step
+        return _monotone_changes(self, first, last)
+
+
+class Lines:
+    """`piecewise_linear`: straight lines between points, flat outside them. Of points at one step, the last counts."""
+
+    def __init__(self, metric: MetricConfig) -> None:
+        self._grid, self._steps = Grid(metric), metric.schedule_values["step"]
+        self._levels = [exact(each) for each in metric.schedule_values["difficulty"]]
+
+    def __call__(self, step: int) -> Number:
+        passed = bisect.bisect_right(self._steps, step)
+        level = self._levels[max(0, passed - 1)]
+        if 0 < passed < len(self._steps) and (rise := self._levels[passed] - level):
+            start, end = self._steps[passed - 1 : passed + 1]
+            level += rise * Fraction(step - start, end - start)
+        return self._grid.rounded(level)
+
+    def change_steps(self, first: int, last: int) -> Iterator[int]:
+        corners = sorted({step for step in self._steps if first < step <= last})
+        for start, following in pairwise([first, *corners, last + 1]):
+            yield from [start] * (start > first)
+            yield from _monotone_changes(self, start, following - 1)
 
 
 @dataclass(frozen=True)
@@ -83,6 +133,7 @@ class Stages:
 @dataclass(frozen=True)
 class Custom:
     metric: str
+    is_quantile: bool
     function: Callable[[int], Any] | None = None
 
     def __call__(self, step: int) -> Number:
@@ -96,20 +147,27 @@ class Custom:
         except StopIteration as error:
             raise stop_iteration_error(f"At step {step}, the custom schedule of metric {self.metric!r}") from error
         try:
-            return plain_number(value.item() if hasattr(value, "item") else value)
+            number = plain_number(value.item() if hasattr(value, "item") else value)
         except (ValueError, RuntimeError):
             raise ConfigError(
                 f"The custom schedule of metric {self.metric!r} returned {show(value)} at step {step}.",
                 "Return one finite number.",
             ) from None
+        if self.is_quantile and not 0 <= number <= 1:
+            raise ConfigError(
+                f"The custom schedule of metric {self.metric!r} returned {number} at step {step}.",
+                quantile_remedy(number),
+            )
+        return number
 
     def change_steps(self, first: int, last: int) -> Iterator[int]:
         return iter(range(first + 1, last + 1))
 
 
-def build_schedule(name: str, metric: MetricConfig) -> Schedule:
+def build_schedule(name: str, metric: MetricConfig, function: Callable[[int], Any] | None = None) -> Schedule:
+    """For a metric whose shares are steps by now."""
     if metric.schedule_type == "custom":
-        return Custom(name)
+        return Custom(name, metric.difficulty_type == "quantile", function)
     if metric.schedule_type == "fixed_discrete":
         return Stages(metric.schedule_values["difficulty"], metric.schedule_values["max_step"])
-    return Ramp(metric)
+    return Lines(metric) if metric.schedule_type == "piecewise_linear" else Ramp(metric)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from curriculum_sampler.checkpoint.envelope import is_ours
+from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, whole_number
@@ -12,6 +12,10 @@ from curriculum_sampler.pool.curriculum import Curriculum, ScheduleFunctions
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Placement
+
+FLAG_WORDING = {
+    'load with allow_changes={"schedule"}': 'load with allow_changes={"schedule"} (here: --allow-changes schedule)'
+}
 
 
 def open_cursor(
@@ -23,10 +27,11 @@ def open_cursor(
     schedules: ScheduleFunctions | None = None,
     state: Mapping[str, Any] | None = None,
     messenger: Messenger | None = None,
+    framework_steps: int | None = None,
 ) -> Cursor:
     """A cursor that takes one sample at a time, so any saved state fits it. It writes no cache.
 
-    One of our own states, if given, supplies the sizes that nothing else does.
+    One of our own states, if given, supplies the sizes that nothing else does, and a framework's count of steps.
     """
     saved = state if state is not None and is_ours(state) else None
     if saved and num_samples is None and not any(metric.filters for metric in settings.metrics.values()):
@@ -40,7 +45,10 @@ def open_cursor(
     curriculum = Curriculum(settings, num_samples, scores, messenger or Messenger())
     curriculum.cache = replace(curriculum.cache, writable=False)
     curriculum.set_custom_schedules(schedules or {})
-    return Cursor(curriculum, BatchShape(1, whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH)))
+    if saved and curriculum.has_shares and (run := decode(saved)["cursor"])["is_frameworks_run"]:
+        framework_steps = run["run_steps"]
+    shape = BatchShape(1, whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH))
+    return Cursor(curriculum, shape, framework_steps)
 
 
 def _derive_global_batch(settings: Settings, world_size: int) -> int:

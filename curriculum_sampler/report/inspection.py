@@ -2,22 +2,23 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
-from curriculum_sampler.checkpoint.envelope import is_ours
+from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.checkpoint.files import read_state
+from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.restore import restore, unknown_key_notes
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.errors import CheckpointError, ConfigError
+from curriculum_sampler.errors import CheckpointError, ConfigError, speaking
 from curriculum_sampler.index.audit import check_against_siblings
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.report.global_cursor import open_cursor
+from curriculum_sampler.report.global_cursor import FLAG_WORDING, open_cursor
 from curriculum_sampler.stream.journal import Journal
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
@@ -34,6 +35,8 @@ def inspect(
     global_batch_size: int | None = None,
     world_size: int | None = None,
     scores: Mapping[str, Any] | None = None,
+    total_steps: int | None = None,
+    allow_changes: Collection[str] = (),
 ) -> dict[str, Any]:
     """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
     if (prefix := _index_prefix(path)) is not None:
@@ -52,12 +55,11 @@ def inspect(
     report["notes"] += unknown_key_notes(state)
     if config is None:
         return report
-    listener = _Listener()
-    cursor = open_cursor(
-        load_settings(config), num_samples, global_batch_size, world_size, scores, None, state, listener
-    )
+    listener, settings = _Listener(), load_settings(config).overridden(total_steps=total_steps)
+    cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, None, state, listener)
     try:
-        position = restore(cursor, state)
+        with speaking(FLAG_WORDING):
+            position = restore(cursor, state, allowed=allowed_changes(allow_changes, cursor.curriculum))
     except CheckpointError as error:
         return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
     notes = listener.heard or (report["notes"] if is_ours(state) else [])
@@ -107,7 +109,7 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     notes = [OUR_LEGACY_WARNING] if is_legacy else []
     if state["step_samples"]:
         notes.append("It was saved in the middle of a step, so it needs the same global batch size.")
-    if state["journal"] and (files := Journal.parse(state["journal"]).origin.files):
+    if state.get("journal") and (files := Journal.parse(state["journal"]).origin.files):
         notes.append(f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path.")
     return {
         "written_by": f"curriculum_sampler, format {state['format_version']}",
@@ -117,7 +119,7 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
         "consumed_samples": state["consumed_samples"],
         "global_batch_size": state["global_batch_size"],
         "difficulties": dict(state["current_difficulties"]),
-        "clusters": len(state["cluster_sizes"]),
+        "clusters": len(decode(state)["source"]["cluster_sizes"]),
         "resumes_exactly": not is_legacy,
         "notes": notes,
     }

@@ -1,15 +1,16 @@
 """The batches that training sees at given steps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from curriculum_sampler.checkpoint.files import read_state
+from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
-from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
-from curriculum_sampler.report.global_cursor import open_cursor
+from curriculum_sampler.report.global_cursor import FLAG_WORDING, open_cursor
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.ranks import Placement
 
@@ -28,11 +29,14 @@ def batches(
     global_batch_size: int | None = None,
     scores: Mapping[str, Any] | None = None,
     schedules: ScheduleFunctions | None = None,
+    total_steps: int | None = None,
+    allow_changes: Collection[str] = (),
 ) -> Iterator[dict[str, Any]]:
     """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it."""
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
-    settings, state = load_settings(config), None if checkpoint is None else read_state(checkpoint)[1]
+    settings = load_settings(config).overridden(total_steps=total_steps)
+    state = None if checkpoint is None else read_state(checkpoint)[1]
     cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules, state)
     for warning in settings.warnings():
         cursor.curriculum.messenger.warn(warning)
@@ -40,16 +44,17 @@ def batches(
     slots = None if rank is None else _rank_shape(settings, total, micro_batch_size, rank, world_size).own_slots()
     if sample is not None:
         whole_number("The sample", sample, 0, cursor.curriculum.num_samples - 1)
-    position = cursor.position if state is None else restore(cursor, state)
+    allowed = allowed_changes(allow_changes, cursor.curriculum)
+    with speaking(FLAG_WORDING):
+        position = cursor.position if state is None else restore(cursor, state, allowed=allowed)
     if first <= position.step:
         raise ConfigError(
             f"The checkpoint has begun step {position.step}, so it cannot show step {first}.",
             "Ask for later steps, or use an earlier checkpoint or none.",
         )
-    if last > (end := position.step + position.batcher.steps_left(cursor.num_epochs)):
-        raise ConfigError(
-            f"The run ends at step {end}, before step {last}.", "Ask for earlier steps, or raise num_epochs."
-        )
+    if last > (end := position.step + cursor.steps_left(position)):
+        key = "num_epochs" if cursor.total_steps is None else "total_steps"
+        raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
     position = cursor.skipped(position, position.batcher.batches_left_in_step + (first - 1 - position.step) * total)
     for step in range(first, last + 1):
         epoch, (ids, position) = position.batcher.epoch, cursor.peek(position, total)

@@ -3,47 +3,72 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
+from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.values import Number
+from curriculum_sampler.pool.coverage import Outcome, unseen_warning
+from curriculum_sampler.pool.curriculum import LAST_STEP, Curriculum
 
 _HEAVY_VISITS = 10
-_UNSEEN_SHARE = 0.01
 
 
-def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterator[str]:
+def unit_of(metric: MetricConfig) -> str:
+    """What a metric's thresholds count."""
+    is_odd = metric.difficulty_type == "percentile" and metric.max_difficulty != 100
+    return f"percentile of {metric.max_difficulty}" if is_odd else metric.difficulty_type
+
+
+def with_unit(threshold: Number, unit: str) -> str:
+    return f"{threshold:.10g}%" if unit == "percentile" else f"{threshold:.10g}"
+
+
+def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome) -> Iterator[str]:
     stages, size, batch = plan["stages"], curriculum.num_samples, plan["global_batch_size"]
+    is_turned = bool(curriculum.filters) and all(each.config.sign < 0 for each in curriculum.filters)
+    start_wider = "Lower max_difficulty" if is_turned else "Raise min_difficulty"
     if stages[0]["pool_size"] < batch:
         yield (
             f"The first pool has {stages[0]['pool_size']:,} samples, fewer than a batch of {batch:,}, so batches "
-            "repeat samples. Raise min_difficulty."
+            f"repeat samples. {start_wider}."
         )
-    final = curriculum.fixed_difficulties(MAX_STEPS)
+    elif small := next((stage for stage in stages if stage["pool_size"] < batch), None):
+        yield (
+            f"At step {small['first_step']:,} the pool has {small['pool_size']:,} samples, fewer than a batch of "
+            f"{batch:,}, so batches repeat samples. Widen the schedule there, or the window."
+        )
+    final, units = curriculum.fixed_difficulties(LAST_STEP), plan["units"]
     for name, metric in curriculum.metrics.items():
-        reached = stages[-1]["difficulties"][name]
-        if metric.schedule_type != "custom" and reached != final[name]:
+        if (
+            metric.schedule_type != "custom"
+            and (reached := curriculum.fixed_difficulties(plan["steps"])[name]) != final[name]
+        ):
             yield (
-                f"The ramp of {name!r} is longer than the run: after {plan['steps']:,} steps it is at {reached}, "
-                f"not {final[name]}. Shorten the schedule or train longer."
+                f"The ramp of {name!r} is longer than the run: after {plan['steps']:,} steps it is at "
+                f"{with_unit(reached, units[name])}, not {with_unit(final[name], units[name])}. Shorten the schedule "
+                "or train longer."
             )
     for each in curriculum.filters:
-        thresholds = [stage["difficulties"][each.name] for stage in stages]
-        highest = max(*thresholds, final[each.name])
-        if left_out := size - each.cut(highest):
+        thresholds, sign, unit = (
+            [stage["difficulties"][each.name] for stage in stages],
+            each.config.sign,
+            units[each.name],
+        )
+        hardest = sorted([*thresholds, final[each.name]], reverse=sign < 0)[-1]
+        easiest = sorted(thresholds, reverse=sign < 0)[0]
+        widen, narrow = ("Raise max_difficulty", "Lower min_difficulty")[::sign]
+        if left_out := size - each.cut(hardest):
             yield (
-                f"The maximum of {each.name!r}, {highest}, never admits everything: {left_out:,} samples "
-                f"({left_out / size:.1%}) are beyond it. Raise max_difficulty to use them."
+                f"The {'maximum' if sign > 0 else 'minimum'} of {each.name!r}, {with_unit(hardest, unit)}, never "
+                f"admits everything: {left_out:,} samples ({left_out / size:.1%}) are beyond it. {widen} to use them."
             )
-        if each.cut(min(thresholds)) == size:
-            yield f"Metric {each.name!r} filters nothing: {min(thresholds)} admits every sample. Lower min_difficulty."
+        if each.cut(easiest) == size and not each.retired(hardest):
+            yield f"Metric {each.name!r} filters nothing: {with_unit(easiest, unit)} admits every sample. {narrow}."
     widest = max(stage["pool_size"] for stage in stages)
     early = stages[: next(place for place, stage in enumerate(stages) if stage["pool_size"] == widest)] or stages
     visits, evenly = early[-1]["easiest_visits"], early[-1]["last_step"] * batch / size
     if visits > max(_HEAVY_VISITS, 1.5 * evenly):
         yield (
             f"Heavy repetition early: by step {early[-1]['last_step']:,} the easiest samples are repeated "
-            f"{visits:,.0f} times ({evenly:,.1f} in a plain shuffle). Raise min_difficulty or shorten the ramp."
+            f"{visits:,.0f} times ({evenly:,.1f} in a plain shuffle). {start_wider} or shorten the ramp."
         )
-    if plan["never_seen_share"] - (1 - widest / size) > _UNSEEN_SHARE:
-        yield (
-            f"{plan['never_seen_share']:.1%} of the data is never seen: an epoch is a number of steps, and the early "
-            "ones repeat easy samples. Raise num_epochs or shorten the ramp."
-        )
+    if warning := unseen_warning(curriculum, plan["steps"], batch, end.seen, end.admitted):
+        yield warning

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
+from curriculum_sampler.errors import ConfigError, speaking, whole_number
+from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.coverage import Outcome, Stage, expected
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
+from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.report.global_cursor import open_cursor
-from curriculum_sampler.report.mistakes import find_mistakes
+from curriculum_sampler.report.mistakes import find_mistakes, unit_of
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.files import PathLike
@@ -21,17 +23,6 @@ _EXACT_STEPS, _EXACT_DRAWS = 30_000, 3_000_000
 _MAX_CUSTOM_STEPS = 10_000_000
 # Each stage updates every cluster, and each new cut may add one.
 _MAX_STAGES, _MAX_STAGES_TIMES_CUTS = 200_000, 20_000**2
-
-
-class _Stage(NamedTuple):
-    first: int
-    last: int
-    difficulties: Difficulties
-    clusters: Clusters
-
-
-# A stage, the mean visits so far to the samples of the first pool, and the samples seen so far.
-_Outcome = tuple[_Stage, float, float]
 
 
 def plan(
@@ -46,52 +37,80 @@ def plan(
     exact: bool | None = None,
     plot: PathLike | None = None,
 ) -> dict[str, Any]:
-    """The figures of a run of `steps` (by default, of `num_epochs`), with a stage per set of thresholds."""
+    """The figures of a run of `steps` (by default, the config's), with a stage per set of thresholds in force.
+
+    `steps` is what shares are shares of, unless the config has `total_steps`.
+    """
     if plot is not None:
         check_plot_path(plot)
+    steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
-    cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules)
-    curriculum, batch, per_epoch = cursor.curriculum, cursor.shape.total, cursor.position.batcher.steps_left(1)
-    steps = whole_number("steps", per_epoch * cursor.num_epochs if steps is None else steps, 1, MAX_STEPS)
+    with speaking({"Set total_steps or": "Pass --steps, set total_steps or"}):
+        cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps)
+    curriculum, batch, per_epoch = cursor.curriculum, cursor.shape.total, cursor.position.batcher.steps_per_epoch
+    steps = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
     if exact is None:
         exact = steps <= _EXACT_STEPS and steps * batch <= _EXACT_DRAWS and curriculum.num_samples <= 2**30
-    outcomes = (_counted if exact else _expected)(cursor, _stages(curriculum, steps))
-    stages = [
-        {
-            "first_step": first,
-            "last_step": last,
-            "difficulties": dict(difficulties),
-            "pool_size": clusters.pool_size,
-            "pool_share": clusters.pool_size / curriculum.num_samples,
-            "clusters": int(clusters.admitted.sum()),
-            "easiest_visits": visits,
-            "never_seen_share": max(0.0, 1 - seen / curriculum.num_samples),
-        }
-        for (first, last, difficulties, clusters), visits, seen in outcomes
-    ]
+    is_once = curriculum.order == "once"
+    course = _stages(curriculum, steps, _run_ahead(cursor, steps) if is_once else curriculum.stretches(1, steps))
+    outcomes = _expected_once(cursor, course) if is_once else expected(course, batch)
+    outcomes = _counted(cursor, outcomes) if exact else outcomes
+    stages = []
+    for outcome in outcomes:
+        first, last, difficulties, clusters = outcome.stage
+        stages.append(
+            {
+                "first_step": first,
+                "last_step": last,
+                "difficulties": dict(difficulties),
+                "runs_ahead": is_once and difficulties != curriculum.difficulties(first),
+                "pool_size": clusters.pool_size,
+                "pool_share": clusters.pool_size / curriculum.num_samples,
+                "clusters": int(clusters.admitted.sum()),
+                "easiest_visits": outcome.easiest_visits,
+                "never_seen_share": max(0.0, 1 - outcome.seen / curriculum.num_samples),
+            }
+        )
     result = {
         "num_samples": curriculum.num_samples,
         "global_batch_size": batch,
         "steps": steps,
         "epochs": steps / per_epoch,
         "exact": exact,
+        "order": curriculum.order,
+        "units": {name: unit_of(metric) for name, metric in curriculum.metrics.items()},
         "easiest_visits": stages[-1]["easiest_visits"],
         "never_seen_share": stages[-1]["never_seen_share"],
         "stages": stages,
     }
-    result["warnings"] = settings.warnings() + list(find_mistakes(curriculum, result))
+    result["warnings"] = settings.warnings() + list(find_mistakes(curriculum, result, outcome))
     if plot is not None:
         draw_plan(curriculum, result, plot)
     return result
 
 
-def _stages(curriculum: Curriculum, steps: int) -> Iterator[_Stage]:
+def _run_ahead(cursor: Cursor, steps: int) -> Iterator[tuple[int, int, Difficulties]]:
+    """As `Curriculum.stretches`, with the thresholds that the "once" order has in force."""
+    curriculum, batch, per_epoch = cursor.curriculum, cursor.shape.total, cursor.position.batcher.steps_per_epoch
+    for first, last, own in curriculum.stretches(1, steps):
+        while first <= last:
+            before = first - 1 - (done := (first - 1) % per_epoch)  # the steps of earlier epochs
+            needed = min((done + 1) * batch, curriculum.epoch_size)
+            difficulties = curriculum.difficulties(curriculum.first_step_admitting(needed, first, curriculum.grouping))
+            pool = curriculum.grouping.count(curriculum.cuts(difficulties))
+            lasts = per_epoch if pool == curriculum.epoch_size else min(per_epoch, pool // batch)
+            end = last if lasts == per_epoch and difficulties == own else min(last, before + lasts)
+            yield first, end, difficulties
+            first = end + 1
+
+
+def _stages(curriculum: Curriculum, steps: int, stretches: Iterator[tuple[int, int, Difficulties]]) -> Iterator[Stage]:
     curriculum.difficulties(1)  # fails at once if a custom schedule is not set
     if steps > _MAX_CUSTOM_STEPS and any(metric.schedule_type == "custom" for metric in curriculum.metrics.values()):
         raise ConfigError(f"A custom schedule is planned for at most {_MAX_CUSTOM_STEPS:,} steps.", "Give fewer steps.")
     listed: list[tuple[int, Difficulties]] = []
     cuts = set()
-    for first, _, difficulties in curriculum.stretches(1, steps):
+    for first, _, difficulties in stretches:
         if listed and listed[-1][1] == difficulties:
             continue
         listed.append((first, difficulties))
@@ -104,18 +123,23 @@ def _stages(curriculum: Curriculum, steps: int) -> Iterator[_Stage]:
             )
     clusters = NO_CLUSTERS
     for (first, difficulties), (following, _) in pairwise([*listed, (steps + 1, {})]):
-        clusters = curriculum.admit(clusters, first, difficulties)
-        yield _Stage(first, following - 1, difficulties, clusters)
+        if curriculum.order == "once":  # whose clusters begin anew with each epoch
+            now = curriculum.cuts(difficulties)
+            rises = is_rising([clusters.cuts or now, now])
+            clusters = curriculum.grouping.widen(clusters if rises else NO_CLUSTERS, now)
+        else:
+            clusters = curriculum.admit(clusters, first, difficulties)
+        yield Stage(first, following - 1, difficulties, clusters)
 
 
-def _counted(cursor: Cursor, stages: Iterator[_Stage]) -> Iterator[_Outcome]:
+def _counted(cursor: Cursor, estimates: Iterator[Outcome]) -> Iterator[Outcome]:
     position, batch = cursor.position, cursor.shape.total
     seen, easiest = np.zeros((2, cursor.curriculum.num_samples), bool)
     seen_count = easiest_count = easiest_draws = 0
     group = max(1, 2**18 // batch)
-    for stage in stages:
+    for stage, _, _, admitted in estimates:
         if stage.first == 1:
-            easiest[stage.clusters.members(0)], easiest_count = True, stage.clusters.pool_size
+            easiest[stage.clusters.pool()], easiest_count = True, stage.clusters.pool_size
         for start in range(stage.first, stage.last + 1, group):
             drawn = np.empty((min(group, stage.last + 1 - start), batch), np.int64)
             for row in drawn:
@@ -123,29 +147,29 @@ def _counted(cursor: Cursor, stages: Iterator[_Stage]) -> Iterator[_Outcome]:
             easiest_draws += int(easiest[drawn].sum())
             seen_count += len(np.unique(drawn[~seen[drawn]]))
             seen[drawn] = True
-        yield stage, easiest_draws / easiest_count, seen_count
+        yield Outcome(stage, easiest_draws / easiest_count, seen_count, admitted)
 
 
-def _expected(cursor: Cursor, stages: Iterator[_Stage]) -> Iterator[_Outcome]:
-    """Each admitted sample has the same chance, so a stage adds `draws / pool` passes to every admitted cluster.
+def _expected_once(cursor: Cursor, stages: Iterator[Stage]) -> Iterator[Outcome]:
+    """Within an epoch, a stage leaves each admitted sample unseen with the chance `unseen after / unseen before`.
 
-    A pass has no repeats: after p passes, a share min(p, 1) of the cluster is seen. A split starts new passes, which
-    know nothing of the earlier ones, so the chances of being missed by each multiply.
+    The epochs after the first add nothing to what is seen, but for what `drop_last` has left out.
     """
-    before, first_pool = NO_CLUSTERS, 0
-    # Per cluster: passes since it was made, the share that was unseen at that time, and visits in all.
-    passes, unseen_at_birth, visits = np.zeros((3, 0))
-    unseen = unseen_at_birth
+    batch, per_epoch, size = cursor.shape.total, cursor.position.batcher.steps_per_epoch, cursor.curriculum.epoch_size
+    visits, unseen = 0.0, 1.0  # of the first pool: in the epochs that have ended, and in this one
+    admitted = opening = 0
     for stage in stages:
-        clusters = stage.clusters
-        if clusters is not before:
-            passes, visits, fresh = clusters.inherit(passes), clusters.inherit(visits), clusters.fresh(before)
-            unseen_at_birth = clusters.inherit(unseen_at_birth)
-            passes[fresh], unseen_at_birth[fresh] = 0, clusters.inherit(unseen, 1)[fresh]
-        gain = clusters.admitted * ((stage.last - stage.first + 1) * cursor.shape.total / clusters.pool_size)
-        passes, visits = passes + gain, visits + gain
-        unseen = unseen_at_birth * (1 - np.minimum(passes, 1))
-        # Splits are in place, so the first pool stays at the front of the layout.
-        before, first_pool = clusters, first_pool or clusters.pool_size
-        easiest_visits = float((clusters.sizes * visits)[clusters.edges[1:] <= first_pool].sum()) / first_pool
-        yield stage, easiest_visits, float(clusters.sizes @ (1 - unseen))
+        pool, step = stage.clusters.pool_size, stage.first - 1
+        while step < stage.last:
+            done = step % per_epoch
+            if whole := (stage.last - step) // per_epoch * (done == 0):
+                visits, step = visits + whole * per_epoch * batch / pool, step + whole * per_epoch
+                continue
+            steps, opening = min(stage.last - step, per_epoch - done), opening if done else pool
+            unseen, step = unseen * max(0, pool - (done + steps) * batch) / (pool - done * batch), step + steps
+            if step % per_epoch == 0:  # the last batch is filled from the pool that opened the epoch
+                visits, unseen = visits + 1 - unseen + max(0, per_epoch * batch - size) / opening, 1.0
+        epochs, done = divmod(stage.last, per_epoch)
+        missed = max(0, 1 - per_epoch * batch / size) ** epochs * max(0, 1 - done * batch / size)
+        admitted = max(admitted, pool)
+        yield Outcome(stage, visits + 1 - unseen, size * (1 - missed), admitted)

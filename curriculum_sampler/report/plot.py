@@ -41,11 +41,11 @@ def _figure(curriculum: Curriculum, plan: Mapping[str, Any]) -> Any:
     edges = [stage["first_step"] for stage in stages] + [end + 1]
     step_label = "step" if end == plan["steps"] else f"step (unchanged up to {plan['steps']:,})"
     filters = {each.name: each for each in curriculum.filters}
-    for row, (name, metric) in enumerate(curriculum.metrics.items()):
+    for row, name in enumerate(curriculum.metrics):
         thresholds = [stage["difficulties"][name] for stage in stages]
         _draw_scores(figure.add_subplot(grid[row, 0]), name, filters.get(name), thresholds)
         axes = figure.add_subplot(
-            grid[row, 1], title=f"{name}: threshold", xlabel=step_label, ylabel=metric.difficulty_type
+            grid[row, 1], title=f"{name}: threshold", xlabel=step_label, ylabel=plan["units"][name]
         )
         axes.stairs(thresholds, edges, baseline=None, color=_BLUE, linewidth=2)
     axes = figure.add_subplot(grid[:, 2] if curriculum.metrics else grid[:, :], title="Pool", xlabel=step_label)
@@ -66,7 +66,7 @@ def _draw_scores(axes: Any, name: str, metric: Filter | None, thresholds: list[f
     scores = scores[np.isfinite(scores)]
     axes.hist(scores, bins=40, weights=np.full(len(scores), len(index) / len(places)), color="#a0aec0")
     for label, threshold, style in (("first", thresholds[0], "-"), ("last", thresholds[-1], "--")):
-        score = threshold if metric.by_value else index.score_at(metric.cut(threshold) - 1)
+        score = threshold if metric.by_value else metric.score_at(metric.cut(threshold) - 1, index)
         axes.axvline(score, color=_ORANGE, linestyle=style, label=f"{label} threshold")
     axes.set(xlabel="score", ylabel="samples")
     axes.legend(framealpha=0.9)

@@ -38,7 +38,7 @@ def recover(
         if not overwrite:
             raise CheckpointError(f"{output} already exists.", "Choose another output, or pass --overwrite.")
     cursor = open_cursor(load_settings(config), num_samples, global_batch_size, world_size, scores, schedules)
-    recovered = encode(cursor.curriculum, restore(cursor, state, recover=True))
+    recovered = encode(restore(cursor, state, recover=True))
     if output is not None:
         write_json_state(recovered, Path(output))
     return recovered

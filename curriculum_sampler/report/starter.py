@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.config.schema import MetricConfig
+from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.presets import one_pass
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.pool.intersection import within_cuts
+
+STARTERS = ("default", "one-pass")
 
 _STARTS = (10, 20, 30, 40, 50, 60, 70, 80, 90, 100)
 _SMALLEST_FIRST_POOL = 0.05
@@ -17,34 +20,43 @@ _SMALLEST_FIRST_POOL = 0.05
 _ASSUMED_BATCH = 64
 
 
-def starter_config(indexes: Mapping[str, Index], output_dir: Path) -> dict[str, Any]:
-    """Percentiles, starting where the metrics together admit a fair pool."""
-    orders = [index.ids for index in indexes.values()]
-    size = len(orders[0])
+def starter_config(
+    indexes: Mapping[str, Index],
+    output_dir: Path,
+    starter: str = "default",
+    easy: str = "low",
+    epochs: int | None = None,
+) -> dict[str, Any]:
+    if starter == "one-pass":
+        config = one_pass(*indexes, easy=easy, num_epochs=epochs or 1)
+    else:
+        learning = {"enabled": True, "data_cluster_path": None, "curriculum_metrics": _percentiles(indexes, easy)}
+        sampling = {"enabled": True, "num_epochs": epochs or 3, "curriculum_learning": learning}
+        config = {"data_efficiency": {"enabled": True, "seed": 1234, "data_sampling": sampling}}
+    section = config["data_efficiency"]["data_sampling"]["curriculum_learning"]
+    section["data_cluster_path"], metrics = str(output_dir.absolute() / ".clusters"), section["curriculum_metrics"]
+    for name, index in indexes.items():
+        sample_path, metric_path = index.paths or (None, None)
+        metrics[name] = {"index_to_sample_path": sample_path, "index_to_metric_path": metric_path, **metrics[name]}
+    return config
+
+
+def _percentiles(indexes: Mapping[str, Index], easy: str) -> dict[str, Any]:
+    """They start where the metrics together admit a fair pool."""
+    size = len(next(iter(indexes.values())))
     for start in _STARTS:
-        metrics = {name: _metric(index, start, max(10, size // _ASSUMED_BATCH)) for name, index in indexes.items()}
-        cuts = [Filter(name, MetricConfig(**metrics[name]), index).cut(start) for name, index in indexes.items()]
-        pool = cuts[0] if len(cuts) == 1 else np.count_nonzero(within_cuts(orders, cuts))
+        metric = {
+            "difficulty_type": "percentile",
+            "clustering_type": "schedule_based",
+            **({} if easy == "low" else {"easy": easy}),
+            "min_difficulty": start,
+            "max_difficulty": 100,
+            "schedule_type": "fixed_linear",
+            "schedule_config": {"total_curriculum_step": max(10, size // _ASSUMED_BATCH), "difficulty_step": 1},
+        }
+        filters = [Filter(name, MetricConfig.model_validate(metric), index) for name, index in indexes.items()]
+        cuts = [each.cut(start) for each in filters]
+        pool = cuts[0] if len(cuts) == 1 else np.count_nonzero(within_cuts([each.order[:] for each in filters], cuts))
         if pool >= _SMALLEST_FIRST_POOL * size:
             break
-    learning = {
-        "enabled": True,
-        "data_cluster_path": str(output_dir.absolute() / ".clusters"),
-        "curriculum_metrics": metrics,
-    }
-    sampling = {"enabled": True, "num_epochs": 3, "curriculum_learning": learning}
-    return {"data_efficiency": {"enabled": True, "seed": 1234, "data_sampling": sampling}}
-
-
-def _metric(index: Index, start: int, steps: int) -> dict[str, Any]:
-    sample_path, metric_path = index.paths or (None, None)
-    return {
-        "index_to_sample_path": sample_path,
-        "index_to_metric_path": metric_path,
-        "difficulty_type": "percentile",
-        "clustering_type": "schedule_based",
-        "min_difficulty": start,
-        "max_difficulty": 100,
-        "schedule_type": "fixed_linear",
-        "schedule_config": {"total_curriculum_step": steps, "difficulty_step": 1},
-    }
+    return dict.fromkeys(indexes, metric)

@@ -11,9 +11,11 @@ from curriculum_sampler.stream.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
+_COUNTS = ("consumed_samples", "epoch", "epoch_samples", "step_samples")
+
 
 class Sizes:
-    """What stays the same from step to step."""
+    """What stays the same from step to step. An epoch is measured by `num_samples`."""
 
     def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool) -> None:
         self.shape, self.num_samples, self.drop_last = shape, num_samples, drop_last
@@ -33,10 +35,15 @@ class FixedBatcher(NamedTuple):
     in_epoch: int = 0
     in_step: int = 0  # 0 between steps
     own_ids: Array = np.zeros(0, np.int64)  # of the last step
+    surplus: int = 0  # what this epoch's pass has more than others, since a change of schedule
 
     @property
     def batches_per_step(self) -> int:
         return self.sizes.shape.accumulation
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.sizes.steps_per_epoch
 
     @property
     def batches_per_epoch(self) -> int:
@@ -55,11 +62,18 @@ class FixedBatcher(NamedTuple):
         ended = self._consume(-self.in_step % self.sizes.total)
         return max(0, ended._steps_left_in_epoch() + (num_epochs - ended.epoch - 1) * self.sizes.steps_per_epoch)
 
+    def epochs_to_cover(self, steps: int) -> int:
+        """How many epochs have begun, after this many more steps."""
+        ended = self._consume(-self.in_step % self.sizes.total)
+        if not steps:
+            return ended.epoch + bool(ended.in_epoch)
+        return ended.epoch + 1 + max(0, -((ended._steps_left_in_epoch() - steps) // self.steps_per_epoch))
+
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
         """Begin a step."""
-        sizes, consumed, epoch, in_epoch, _, _ = self
+        sizes, consumed, epoch, in_epoch, _, _, surplus = self
         ids, source = (source if in_epoch else source.begin_epoch()).take(thresholds, sizes.total, sizes.own_slots)
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids), source
+        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus), source
 
     def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
         """The next micro-batches of this step, end to end."""
@@ -77,19 +91,20 @@ class FixedBatcher(NamedTuple):
             epoch, in_epoch = self.epoch, self.in_epoch + passed * total
             if passed >= left:
                 epoch, in_epoch = epoch + 1 + (passed - left) // per_epoch, (passed - left) % per_epoch * total
-            self = FixedBatcher(self.sizes, self.consumed + passed * total, epoch, in_epoch)
+            surplus = self.surplus if passed < left else 0
+            self = FixedBatcher(self.sizes, self.consumed + passed * total, epoch, in_epoch, surplus=surplus)
             thresholds, steps = Thresholds(thresholds.step + passed, thresholds.values), steps - passed
         return self, source
 
     def _steps_left_in_epoch(self) -> int:
-        return -((self.in_epoch - self.sizes.epoch_goal) // self.sizes.total)
+        return -((self.in_epoch - self.surplus - self.sizes.epoch_goal) // self.sizes.total)
 
     def _consume(self, samples: int) -> "FixedBatcher":
-        sizes, consumed, epoch, in_epoch, in_step, own_ids = self
+        sizes, consumed, epoch, in_epoch, in_step, own_ids, surplus = self
         in_epoch, in_step = in_epoch + samples, (in_step + samples) % sizes.total
-        if in_step == 0 and in_epoch >= sizes.epoch_goal:
-            epoch, in_epoch = epoch + 1, 0
-        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids)
+        if in_step == 0 and in_epoch >= sizes.epoch_goal + surplus:
+            epoch, in_epoch, surplus = epoch + 1, 0, 0
+        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids, surplus)
 
     def resized(self, shape: BatchShape) -> "FixedBatcher":
         """The same counts under another split. To hand out batches, it must `decode` first."""
@@ -128,10 +143,15 @@ class FixedBatcher(NamedTuple):
                 f"drop_last is {sizes.drop_last} here, and was {not sizes.drop_last} in the checkpoint's run. Epochs "
                 "now end at other steps, and a plain shuffle's later batches differ."
             )
+        after = self._after_step(saved)
+        if source.epoch_is_a_pass and after.in_epoch:
+            goal = after.in_epoch + source.left_in_pass - (sizes.total - 1) * sizes.drop_last
+            after = after._replace(surplus=goal - sizes.epoch_goal)
         if not is_inside_step:
-            return self._after_step(saved)._consume(0)
-        counts = (saved[key] for key in ("consumed_samples", "epoch", "epoch_samples", "step_samples"))
-        return FixedBatcher(sizes, *counts)._replace(own_ids=source.last_taken(sizes.total, sizes.own_slots))
+            return after._consume(0)
+        consumed, epoch, in_epoch, in_step = (saved[key] for key in _COUNTS)
+        own_ids = source.last_taken(sizes.total, sizes.own_slots)
+        return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus)
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
         """At the end of the saved step, for a source that starts new passes."""

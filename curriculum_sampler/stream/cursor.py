@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
 from curriculum_sampler.stream.batcher import FixedBatcher, Sizes
 from curriculum_sampler.stream.deepspeed import DeepSpeedSource
 from curriculum_sampler.stream.generator import RngState, seed_state
 from curriculum_sampler.stream.keyed import KeyedSource
+from curriculum_sampler.stream.once import OnceSource
 from curriculum_sampler.stream.source import Source, Thresholds
 
-ORDERS: dict[str, type[Source]] = {"keyed": KeyedSource, "deepspeed": DeepSpeedSource}
+ORDERS: dict[str, type[Source]] = {"keyed": KeyedSource, "once": OnceSource, "deepspeed": DeepSpeedSource}
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
 MAX_SKIP_STEPS, MAX_SKIP_SAMPLES = 10**7, 10**10
@@ -28,16 +29,66 @@ class Position(NamedTuple):
     source: Source
 
     def encode(self) -> dict[str, dict[str, Any]]:
-        cursor = {"curriculum_step": self.step}
+        curriculum = self.source.curriculum
+        cursor = {"curriculum_step": self.step, "run_steps": curriculum.run_steps if curriculum.has_shares else 0}
+        cursor["is_frameworks_run"] = curriculum.is_frameworks_run
         return {"cursor": cursor, "batcher": self.batcher.encode(), "source": self.source.encode()}
 
 
 class Cursor:
-    def __init__(self, curriculum: Curriculum, shape: BatchShape) -> None:
+    """`framework_steps` is a framework's count for the run, or MAX_STEPS while that is to come. It ends nothing."""
+
+    def __init__(self, curriculum: Curriculum, shape: BatchShape, framework_steps: int | None = None) -> None:
         settings = curriculum.settings
-        self.curriculum, self.num_epochs = curriculum, settings.sampling.num_epochs
-        batcher = FixedBatcher(Sizes(shape, curriculum.num_samples, settings.whole.dataloader_drop_last))
-        self.position = Position(0, batcher, self._new_source(0, seed_state(settings.seed)))
+        self.num_epochs, self.total_steps = settings.sampling.num_epochs, settings.sampling.total_steps
+        self.framework_steps = framework_steps
+        batcher = FixedBatcher(Sizes(shape, curriculum.epoch_size, settings.whole.dataloader_drop_last))
+        source = ORDERS[curriculum.order].start(curriculum, 0, seed_state(settings.seed))
+        self.position = self._paced(Position(0, batcher, source))
+
+    @property
+    def curriculum(self) -> Curriculum:
+        return self.position.source.curriculum
+
+    def run_steps(self, position: Position) -> int | None:
+        """The length of the run, if anyone has given it."""
+        sampling = position.source.curriculum.settings.sampling
+        if (given := self.total_steps or self.framework_steps) or "num_epochs" not in sampling.model_fields_set:
+            return given
+        return min(sampling.num_epochs * position.batcher.steps_per_epoch, MAX_STEPS)
+
+    def _paced(self, position: Position) -> Position:
+        """With the config's shares as steps of the run that this position's batcher makes."""
+        step, batcher, source = position
+        before, run_steps = source.curriculum, self.run_steps(position)
+        if not before.has_shares:
+            return position
+        if run_steps is None:
+            name, metric = next(each for each in before.settings.metrics.items() if each[1].shares)
+            key, share = next(iter(metric.shares.items()))
+            raise ConfigError(
+                f"{before.settings.source}: metric {name!r} has {key} {show(share)}, a share of the run, but the run "
+                "has no length.",
+                "Set total_steps or num_epochs, or give steps in place of shares.",
+            )
+        if (curriculum := before.in_run(run_steps, run_steps == self.framework_steps)) is before:
+            return position
+        if step == 0:
+            return Position(0, batcher, ORDERS[curriculum.order].start(curriculum, 0, source.encode()["np_rng_state"]))
+        curriculum.messenger.warn(
+            f"The run now has {run_steps:,} steps, not {before.run_steps:,}, so the config's shares of it are other "
+            f"steps. It goes on after step {step:,} under those, and every cluster keeps its place."
+        )
+        return self._rescheduled(position.encode(), batcher, source, curriculum, True)
+
+    def _rescheduled(
+        self, saved: Mapping[str, Any], batcher: FixedBatcher, source: Source, curriculum: Curriculum, strict: bool
+    ) -> Position:
+        step = saved["cursor"]["curriculum_step"]
+        if source.curriculum is not curriculum:
+            source = source if saved["batcher"]["epoch_samples"] else source.begin_epoch()
+            source = source.rescheduled(curriculum, step)
+        return Position(step, batcher.decode(saved["batcher"], source, curriculum.messenger, strict), source)
 
     @property
     def shape(self) -> BatchShape:
@@ -58,16 +109,32 @@ class Cursor:
         curriculum.fingerprint = {**curriculum.fingerprint, "seed": seed}
         self.position = Position(0, FixedBatcher(self.position.batcher.sizes), self._new_source(0, seed_state(seed)))
 
+    def follow_run(self, framework_steps: int | None) -> None:
+        before, self.framework_steps = self.framework_steps, framework_steps
+        try:
+            self.position = self._paced(self.position)
+        except ConfigError:
+            self.framework_steps = before
+            raise
+
     def is_over(self, position: Position) -> bool:
-        return position.batcher.epoch >= self.num_epochs
+        if self.total_steps is None:
+            return position.batcher.epoch >= self.num_epochs
+        return position.step >= self.total_steps and not position.batcher.in_step
+
+    def steps_left(self, position: Position) -> int:
+        """Those that have not begun."""
+        if self.total_steps is None:
+            return position.batcher.steps_left(self.num_epochs)
+        return max(0, self.total_steps - position.step)
 
     def peek(self, position: Position, batches: int = 1) -> tuple[list[int], Position]:
         """This rank's next micro-batch, or several of one step, and the position after that."""
         step, batcher, source = position
         if not batcher.in_step:
             step += 1
-            self.curriculum.check_files()
-            batcher, source = batcher.draw(source, Thresholds(step, self.curriculum.difficulties(step)))
+            source.curriculum.check_files()
+            batcher, source = batcher.draw(source, Thresholds(step, source.curriculum.difficulties(step)))
         ids, batcher = batcher.hand_out(batches)
         return ids, Position(step, batcher, source)
 
@@ -78,14 +145,14 @@ class Cursor:
             position = self.peek(position, to_finish)[1]
         step, batcher, source = position
         steps, rest = divmod(batches - to_finish, batcher.batches_per_step)
-        steps = min(steps, batcher.steps_left(self.num_epochs))
+        steps = min(steps, self.steps_left(position))
         if steps > (most := min(MAX_SKIP_STEPS, MAX_SKIP_SAMPLES // batcher.sizes.total)):
             raise ConfigError(
                 f"Going from step {step:,} to step {step + steps:,} is over the limit of {most:,} steps at a time "
                 f"({MAX_SKIP_STEPS:,} steps or {MAX_SKIP_SAMPLES:,} samples), since each is drawn on the way.",
                 "Start from a checkpoint near that step, or skip in several calls.",
             )
-        for first, last, difficulties in self.curriculum.stretches(step + 1, step + steps):
+        for first, last, difficulties in source.curriculum.stretches(step + 1, step + steps):
             batcher, source = batcher.skip(source, Thresholds(first, difficulties), last - first + 1)
         position = Position(step + steps, batcher, source)
         return self.peek(position, rest)[1] if rest and not self.is_over(position) else position
@@ -97,14 +164,15 @@ class Cursor:
         saved = batcher.encode()
         if is_asked_for and not batcher.in_step:
             saved["global_batch_size"] = shape.total
-        return Position(step, batcher.resized(shape).decode(saved, source, self.curriculum.messenger, True), source)
+        batcher = batcher.resized(shape).decode(saved, source, self.curriculum.messenger, True)
+        return self._paced(Position(step, batcher, source))
 
-    def decode(self, saved: Mapping[str, Any], strict: bool) -> Position:
-        """From what a position's `encode` gave. The run keeps the order that it was saved in."""
-        step = saved["cursor"]["curriculum_step"]
-        source = ORDERS[saved["source"]["order"]].decode(self.curriculum, step, saved["source"])
-        batcher = self.position.batcher.decode(saved["batcher"], source, self.curriculum.messenger, strict)
-        return Position(step, batcher, source)
+    def decode(self, saved: Mapping[str, Any], strict: bool, saved_under: Curriculum) -> Position:
+        """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
+        source = ORDERS[saved["source"]["order"]].decode(
+            saved_under, saved["cursor"]["curriculum_step"], saved["source"]
+        )
+        return self._rescheduled(saved, self.position.batcher, source, self.curriculum, strict)
 
     def restarted(self, step: int, saved_batcher: Mapping[str, Any], rng_state: RngState) -> Position:
         """After `step`, with every pass still to begin, in the config's order."""

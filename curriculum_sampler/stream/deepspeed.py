@@ -77,7 +77,7 @@ class DeepSpeedSource(NamedTuple):
                 f"{np.__version__} shuffles differently from the release that ran it.",
                 f"Install that release. {OVERRIDE}",
             )
-        clusters = curriculum.check_clusters(source.clusters, difficulties, saved["cluster_sizes"])
+        clusters = curriculum.check_clusters(source.clusters, curriculum.cuts(difficulties), saved["cluster_sizes"])
         return source._replace(difficulties=difficulties, clusters=clusters, undershoot=saved["undershoot"])
 
     def encode(self) -> dict[str, Any]:
@@ -94,6 +94,17 @@ class DeepSpeedSource(NamedTuple):
     @property
     def epoch_is_a_pass(self) -> bool:
         return False
+
+    @property
+    def left_in_pass(self) -> int:
+        return 0
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "DeepSpeedSource":
+        raise CheckpointError(
+            'The checkpoint is in the "deepspeed" order, which gives DeepSpeed\'s own batches and so takes no change '
+            "of schedule.",
+            OVERRIDE,
+        )
 
     def begin_epoch(self) -> "DeepSpeedSource":
         return self

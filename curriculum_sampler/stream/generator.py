@@ -19,6 +19,13 @@ def seed_state(seed: int) -> RngState:
     return dict(np.random.PCG64(seed).state)
 
 
+def first_draw(rng_state: RngState) -> int:
+    """The raw draw that follows this state."""
+    bits: Any = np.random.PCG64(0)
+    bits.state = rng_state
+    return int(bits.random_raw())
+
+
 def advanced(rng_state: RngState, draws: int) -> RngState:
     """A new state, `draws` raw draws later, or earlier if that is negative.
 

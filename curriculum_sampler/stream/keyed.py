@@ -1,8 +1,7 @@
 """The keyed order, frozen as format 1. With no curriculum it is a plain shuffle: one cluster, and a new key per epoch.
 
 New clusters take one raw 64-bit draw each as their key, in layout order. Then each slot takes one raw draw, which
-picks a cluster. A cluster's n-th sample stands at place `permute(n % size)` of its stretch, under the key
-`derive(cluster key, n // size)`. So the ids do not depend on how many are taken at a time.
+picks a cluster, and gets that cluster's next sample. So the ids do not depend on how many are taken at a time.
 
 NumPy's cost per call outweighs its cost per element, so a block of slots is worked out at once, on the guess that the
 clusters stay as they are. A wrong guess is thrown away; the result never depends on it.
@@ -13,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, unflattened
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.stream.generator import RngState, advanced, new_generator
 from curriculum_sampler.stream.lottery import Lottery
-from curriculum_sampler.stream.permutation import SORTED_UP_TO, derive, permute
+from curriculum_sampler.stream.passes import read_picks
 from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.stream.tables import Tables
 from curriculum_sampler.support.files import Array
@@ -61,6 +60,7 @@ class KeyedSource(NamedTuple):
     difficulties: Difficulties
     block: _Block
     used: int = 0  # slots of the block
+    has_own_cuts: bool = False  # since a change of schedule, those in force are not what `difficulties` give
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
@@ -70,18 +70,23 @@ class KeyedSource(NamedTuple):
         )
         if step == 0 or curriculum.is_plain or curriculum.filters_by_custom_schedule:
             return source
-        return source._regrouped(difficulties, curriculum.grouping.restart(curriculum.cuts(difficulties)))
+        return source._regrouped(difficulties, curriculum.grouping.widen(NO_CLUSTERS, curriculum.cuts(difficulties)))
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedSource":
-        difficulties, flat = curriculum.in_order(saved["current_difficulties"]), saved["cluster_cuts"]
-        width = max(1, len(curriculum.filters))
-        clusters = curriculum.grouping.rebuild([tuple(flat[at : at + width]) for at in range(0, len(flat), width)])
-        clusters = curriculum.check_clusters(clusters, difficulties, saved["cluster_sizes"])
+        difficulties, own_cuts = curriculum.in_order(saved["current_difficulties"]), tuple(saved["own_cuts"])
+        cuts = own_cuts or curriculum.cuts(difficulties)
+        clusters = curriculum.grouping.rebuild(unflattened(saved["cluster_cuts"], len(cuts)))
+        clusters = curriculum.check_clusters(clusters, cuts, saved["cluster_sizes"])
         keys, draws = np.array(saved["cluster_keys"], np.uint64), np.array(saved["cluster_draws"], np.int64)
-        return cls(
-            curriculum, new_generator(), Tables(), difficulties, _Block(clusters, keys, draws, saved["np_rng_state"])
-        )
+        block = _Block(clusters, keys, draws, saved["np_rng_state"])
+        return cls(curriculum, new_generator(), Tables(), difficulties, block, 0, bool(own_cuts))
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "KeyedSource":
+        cuts, place = curriculum.cuts(self.difficulties), self.block.after(self.used)
+        clusters = place.clusters.padded(len(cuts), curriculum.num_samples)
+        block, has_own_cuts = place._replace(clusters=clusters), clusters.cuts not in (None, cuts)
+        return self._replace(curriculum=curriculum, block=block, used=0, has_own_cuts=has_own_cuts)
 
     def encode(self) -> dict[str, Any]:
         place = self.block.after(self.used)
@@ -92,11 +97,16 @@ class KeyedSource(NamedTuple):
             **place.clusters.encode(),
             "cluster_keys": place.keys.tolist(),
             "cluster_draws": place.draws.tolist(),
+            "own_cuts": list(place.clusters.cuts or ()) if self.has_own_cuts else [],
         }
 
     @property
     def epoch_is_a_pass(self) -> bool:
         return self.curriculum.is_plain
+
+    @property
+    def left_in_pass(self) -> int:
+        return max(0, self.curriculum.num_samples - int(self.block.draws.sum()) - self.used)
 
     def begin_epoch(self) -> "KeyedSource":
         if not self.epoch_is_a_pass:
@@ -112,7 +122,7 @@ class KeyedSource(NamedTuple):
             block = block._replace(slots=slots, ids=source._read(block, count, slots))
         read = count if slots is None else len(slots)
         first = used * read // count
-        return block.ids[first : first + read], KeyedSource(*source[:4], block, used + count)
+        return block.ids[first : first + read], KeyedSource(*source[:4], block, used + count, source.has_own_cuts)
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
         source, left = self._under(thresholds), count * steps
@@ -132,9 +142,11 @@ class KeyedSource(NamedTuple):
 
     def _under(self, thresholds: Thresholds) -> "KeyedSource":
         before = self.block.clusters
-        if thresholds.values == self.difficulties and before.pool_size:
+        if thresholds.values == self.difficulties and before.pool_size and not self.has_own_cuts:
             return self
         clusters = self.curriculum.admit(before, *thresholds)
+        if self.has_own_cuts:
+            self = self._replace(has_own_cuts=clusters.cuts != self.curriculum.cuts(thresholds.values))
         if clusters is before:
             return self._replace(difficulties=thresholds.values)
         return self._regrouped(thresholds.values, clusters)
@@ -163,45 +175,7 @@ class KeyedSource(NamedTuple):
         return place._replace(lottery=lottery, picks=picks, counted=[(0, place.draws)])
 
     def _read(self, block: _Block, count: int, slots: Array | None) -> Array:
-        """The ids in `slots` of each take in the block.
-
-        A slot gets its cluster's n-th sample, where n counts the cluster's earlier draws and its earlier slots in the
-        block. A stable sort by cluster lines those slots up, so that the second count is a distance in the queue.
-        """
-        clusters, picks = block.clusters, block.picks
-        # On narrow integers NumPy's stable sort is a radix sort.
-        queue = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
-        taken = np.bincount(picks, minlength=len(clusters))
-        first_turns = np.cumsum(taken) - taken
-        if slots is None:
-            turns = np.arange(len(queue))
-        else:  # other ranks' slots hold their turns in the queue, but are neither permuted nor read
-            is_own = np.zeros((len(picks) // count, count), bool)
-            is_own[:, slots] = True
-            turns = np.flatnonzero(is_own.ravel().take(queue))
-            queue = queue[turns]
-            taken = np.bincount(picks.take(queue), minlength=len(clusters))
-        # The queue has a run of slots for each cluster that was picked. Most runs stay within their cluster's pass.
-        picked = np.flatnonzero(taken > 0)
-        runs, own_sizes, own_keys = taken.take(picked), clusters.sizes.take(picked), block.keys.take(picked)
-        passes, first_places = np.divmod(block.draws.take(picked), own_sizes)
-        places, sizes = turns + (first_places - first_turns.take(picked)).repeat(runs), own_sizes.repeat(runs)
         counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
-        keys = derive(own_keys, passes * counts_passes).repeat(runs)
-        if (places >= sizes).any():
-            further, places = np.divmod(places, sizes)
-            keys = derive(own_keys.repeat(runs), (passes.repeat(runs) + further) * counts_passes)
-        # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
-        if len(places) < len(clusters) and not len(clusters.split) and own_sizes.min() <= SORTED_UP_TO:
-            ids = self.tables.permute(picked.repeat(runs), places, sizes, keys)
-        else:
-            ids = permute(places, sizes, keys)
-        ids += clusters.edges.take(picked).repeat(runs)
-        if clusters.layout is not None:
-            ids = clusters.layout.take(ids)
-            self.curriculum.grouping.check(ids)
-        if slots is not None:
-            return ids[np.argsort(queue)]
-        in_slot_order = np.empty_like(ids)
-        in_slot_order[queue] = ids
-        return in_slot_order
+        ids = read_picks(block.clusters, block.keys, block.draws, block.picks, count, slots, self.tables, counts_passes)
+        self.curriculum.grouping.check(ids)
+        return ids

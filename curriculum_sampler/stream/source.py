@@ -26,6 +26,12 @@ class Source(Protocol):
 
     def encode(self) -> dict[str, Any]: ...
 
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "Source":
+        """The same place, after `step`, in a curriculum that differs only in its schedules."""
+
+    @property
+    def curriculum(self) -> Curriculum: ...
+
     @property
     def difficulties(self) -> Difficulties:
         """The thresholds that were in force at the last move."""
@@ -33,6 +39,10 @@ class Source(Protocol):
     @property
     def epoch_is_a_pass(self) -> bool:
         """Whether each epoch visits the samples anew. If not, an epoch is only a window on the stream."""
+
+    @property
+    def left_in_pass(self) -> int:
+        """Where an epoch is a pass, the ids that it has still to give. Further ones are repeats from its start."""
 
     def begin_epoch(self) -> "Source": ...
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curriculum_sampler import CheckpointError, CurriculumSampler, write_index
-from curriculum_sampler.config.schema import MetricConfig
+from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.pool.schedules import build_schedule
 
 from ranks import skip_compiling_deepspeed

@@ -14,7 +14,22 @@ from curriculum_sampler import CurriculumError, CurriculumSampler, write_index
 from curriculum_sampler.checkpoint.files import read_state
 
 from ranks import launch
-from support import KINDS, ORDERS, STRESS, TWO, config, make, metric, paths, scores, stages, take
+from support import (
+    KINDS,
+    NEW_KINDS,
+    ORDERS,
+    QUANTILE,
+    STRESS,
+    TWO,
+    config,
+    lines,
+    make,
+    metric,
+    paths,
+    scores,
+    stages,
+    take,
+)
 
 ROUNDS = 30_000 if STRESS else 1500
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**31, 2**62, 2**64, 10**400, 0.5, 1e-9, 1e300, float("nan"), "", "auto", "\0"]
@@ -73,9 +88,12 @@ def configs():
     settings = config(
         {"a": metric(schedule="fixed_root"), "b": stages([70, 100], [5], "percentile")}, train_batch_size=8
     )
+    newer = config({"a": QUANTILE, "b": lines([1, "50%"], [70, 100])}, order="once", train_batch_size=8)
+    newer["data_efficiency"]["data_sampling"]["total_steps"] = 30
+    choices = [settings, newer, config({"a": QUANTILE | {"window": 0.5}, "b": metric(low=90)}, train_batch_size=8)]
 
     def attempt(draw):
-        given = Path("c.json")
+        given, settings = Path("c.json"), draw.choice(choices)
         if draw.random() < 0.4:
             given.write_bytes(mutate_bytes(draw, json.dumps(settings, indent=1).encode()))
         else:
@@ -90,11 +108,9 @@ def configs():
 
 def states():
     runs = []
-    for kind in KINDS:
-        for order in ORDERS:
-            sampler = make(kind, order=order)
-            take(sampler, 19)
-            runs.append((sampler, sampler.state_dict(), take(sampler, 5)))
+    for sampler in [make(kind, order=order) for kind in KINDS for order in ORDERS] + list(map(make, NEW_KINDS)):
+        take(sampler, 19)
+        runs.append((sampler, sampler.state_dict(), take(sampler, 5)))
 
     def attempt(draw):
         sampler, state, right = draw.choice(runs)

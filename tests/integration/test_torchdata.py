@@ -12,7 +12,7 @@ from curriculum_sampler.integrations import dcp
 from curriculum_sampler.testing import assert_resumes
 
 from ranks import launch
-from support import ORDERS, flat, make, take
+from support import NEW_KINDS, ORDERS, flat, make, metric, take
 
 DATA = list(range(60))
 
@@ -121,3 +121,22 @@ def test_a_distributed_checkpoint_from_before_our_loader_warns(tmp_path, warned)
     dcp.load(state, tmp_path)
     assert state["weight"].tolist() == [1, 1]
     assert ["no sampler state" in warning for warning in warned()] == [True]
+
+
+@pytest.mark.parametrize("kind", NEW_KINDS)
+def test_format_2_through_a_distributed_checkpoint(kind, tmp_path):
+    first, *others = (CurriculumLoader(DATA, make(kind)) for _ in range(3))
+    start = take(first, 19)
+    checkpoint.save({"loader": first}, checkpoint_id=tmp_path)
+    checkpoint.load({"loader": others[0]}, checkpoint_id=tmp_path)
+    dcp.load({"loader": others[1]}, tmp_path)
+    assert take(others[0], 19) == take(others[1], 19) == take(first, 19) != start
+
+
+def test_a_changed_schedule_from_a_distributed_checkpoint_of_format_1(tmp_path):
+    first, (second, third) = make(), (make({"a": metric(window=50)}, allow_changes={"schedule"}) for _ in range(2))
+    take(first, 19)
+    checkpoint.save({"loader": first}, checkpoint_id=tmp_path)
+    dcp.load({"loader": second}, tmp_path)
+    third.load_state_dict(first.state_dict())
+    assert (second.curriculum_step, take(second)) == (10, take(third))

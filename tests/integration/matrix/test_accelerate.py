@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, CurriculumLoader
 
-from matrix import RAMP, Matrix, expect_warnings, rank, sampler_of, stream
+from matrix import ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
 from ranks import skip_compiling_deepspeed
 from support import flat, take
 
@@ -127,6 +127,28 @@ def _(restarted):
     if restarted:
         assert Path(f"weights {rank()}").read_text() == weights
     Path(f"weights {rank()}").write_text(weights)
+
+
+@row('the `"once"` order, shares of the run, and `total_steps`', ranks=BOTH)
+def _():
+    accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS)))
+    assert rows(loader) == take(sampler(ONE_PASS, 2))
+    accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS, total_steps=5)))
+    ends = [(batch.tolist(), accelerator.gradient_state.end_of_dataloader) for batch in loader]
+    assert ends == list(zip(take(sampler(ONE_PASS, 2, total_steps=5)), [False] * 9 + [True], strict=True))
+
+
+@row("`allow_changes`")
+def _():
+    accelerator, loader = start()
+    take(loader, 6)
+    save(accelerator, "saved")
+    with pytest.raises(CheckpointError, match="make the sampler with allow_changes="):
+        resumed("saved", loader=CurriculumLoader(DATA, sampler(SLOWER)))
+    loader = CurriculumLoader(DATA, sampler(SLOWER, total_steps=20, allow_changes={"schedule"}))
+    seen = take(resumed("saved", loader=loader)[1])
+    expect_warnings("under a new schedule")
+    assert seen == changed(SIZE, 6, 20, 3, 2)
 
 
 @row("`skip_first_batches`", ranks=BOTH)

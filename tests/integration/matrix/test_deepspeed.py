@@ -7,7 +7,7 @@ import torch
 
 from curriculum_sampler import CheckpointError
 
-from matrix import RAMP, Matrix, expect_warnings, rank, sampler_of, stream
+from matrix import ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
 from ranks import new_warnings, skip_compiling_deepspeed
 from support import scores, take
 
@@ -70,6 +70,33 @@ def _(restarted):
 @row("`dataloader_drop_last`", restarts=True)
 def _(restarted):
     exact(restarted, stream(RAMP, 90, 30, 4, 2, drop_last=True), 90, dataloader_drop_last=True)
+
+
+@row('the `"once"` order, shares of the run, and `total_steps`', ranks=BOTH, restarts=True)
+def _(restarted):
+    exact(restarted, stream(ONE_PASS, SIZE, 99, 4, 2, total_steps=15), keywords={"total_steps": 15}, **ONE_PASS)
+    assert [batch.tolist() for batch in start(**ONE_PASS)[1]] == take(sampler_of(ONE_PASS, SIZE, 4, 2))
+
+
+@row("a scheduler's `total_num_steps`")
+def _():
+    scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": 10, "warmup_num_steps": 2}}
+    engine, loader = start(scheduler=scheduler, **SLOWER)
+    assert train(engine, loader, 20) == stream(SLOWER, SIZE, 20, 4, 2, total_steps=10)
+    assert len(train(engine, loader, 4)) == 4
+
+
+@row("`allow_changes`")
+def _():
+    engine, loader = start()
+    train(engine, loader, 6)
+    engine.save_checkpoint("saved")
+    with pytest.raises(CheckpointError, match="pass allow_changes=.* to initialize"):
+        start(**SLOWER)[0].load_checkpoint("saved")
+    engine, loader = start(keywords={"allow_changes": {"schedule"}, "total_steps": 20}, **SLOWER)
+    engine.load_checkpoint("saved")
+    expect_warnings("under a new schedule")
+    assert train(engine, loader, 99) == changed(SIZE, 6, 20, 4, 2)
 
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)

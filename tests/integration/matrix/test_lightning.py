@@ -1,5 +1,6 @@
 """Lightning's options. The rows run in processes of their own."""
 
+import copy
 import itertools
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -8,9 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from curriculum_sampler import CheckpointError, CurriculumLoader
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
-from matrix import RAMP, WORLD, Matrix, expect_warnings, rank, sampler_of, stream
+from matrix import ONE_PASS, RAMP, SLOWER, WORLD, Matrix, changed, expect_warnings, rank, sampler_of, stream
 
 MATRIX = Matrix("Lightning", "lightning")
 row = MATRIX.row
@@ -125,6 +126,47 @@ def _():
 @row("no `max_epochs` and no `max_steps`")
 def _():
     assert [fit(lambda: ours(num_epochs=2), max_epochs=limit).seen for limit in (None, -1)] == [right(16)] * 2
+
+
+@row('the `"once"` order, and shares of the run', ranks=BOTH)
+def _():
+    endless = copy.deepcopy(ONE_PASS)
+    del endless["data_efficiency"]["data_sampling"]["num_epochs"]
+    given = ours(ONE_PASS)
+    for loader, options in (
+        (lambda: given, {"accumulate_grad_batches": 2}),
+        (lambda: ours(endless), {"max_epochs": -1, "max_steps": 13}),
+        (lambda: ours(endless), {"limit_train_batches": 0.5, "max_epochs": 5}),
+    ):
+        run = fit(loader, **options)
+        shape = 4, options.get("accumulate_grad_batches", 1)
+        assert run.seen == stream(ONE_PASS, SIZE, 99, *shape, total_steps=run.trainer.global_step)
+    assert fit(loader, resume=f"{run.folder}/epoch 1", **options).seen == run.seen[per_rank(8) :]
+    with pytest.raises(ConfigError, match="a share of the run, but the run has no length"):
+        fit(loader, max_epochs=-1)
+
+
+@row("`total_steps`")
+def _():
+    for limit in (-1, 3):
+        run = fit(lambda: ours(ONE_PASS, total_steps=11), max_epochs=limit)
+        assert (run.seen, run.course[-1]) == (stream(ONE_PASS, SIZE, 99, 4, total_steps=11), "validated")
+    expect_warnings("total_steps is 11, and Lightning counts on 24")
+
+
+@row("`allow_changes`")
+def _():
+    path = f"{fit().folder}/epoch 0"
+    with pytest.raises(CheckpointError, match="make the sampler with allow_changes="):
+        fit(lambda: ours(SLOWER), resume=path)
+    run = fit(lambda: ours(SLOWER, allow_changes={"schedule"}), resume=path)
+    expect_warnings("under a new schedule")
+    assert run.seen == changed(SIZE, 8, 24, 4)
+    run.trainer.fit_loop.max_epochs, run.model.train_dataloader = 4, lambda: ours(SLOWER)
+    run.trainer.fit_loop._combined_loader = None
+    run.trainer.fit(run.model)
+    assert run.trainer.train_dataloader.sampler.curriculum_step == 32
+    expect_warnings("a run of 24 steps in the checkpoint and 32 here")
 
 
 @row("`accumulate_grad_batches`", ranks=BOTH)

@@ -10,9 +10,21 @@ import torch
 
 from curriculum_sampler import CheckpointError, ConfigError
 
-from matrix import RAMP, WORLD, Matrix, expect_warnings, rank, sampler_of, stream
+from matrix import (
+    ONE_PASS,
+    RAMP,
+    SLOWER,
+    WORLD,
+    Matrix,
+    changed,
+    expect_warnings,
+    rank,
+    sampler_of,
+    stream,
+    with_total_steps,
+)
 from ranks import skip_compiling_deepspeed
-from support import config, metric, scores, take
+from support import config, flat, metric, scores, take
 
 MATRIX = Matrix("Transformers", "transformers")
 row = MATRIX.row
@@ -107,6 +119,41 @@ def _():
 def _():
     exact(max_steps=19, resume_at=9)
     exact(num_train_epochs=1.3)
+
+
+@row('one epoch in the `"once"` order', ranks=BOTH)
+def _():
+    seen = train(first := build(ONE_PASS, num_train_epochs=1))
+    assert seen == take(sampler_of(ONE_PASS, SIZE, 4, 2))
+    assert set(first.accelerator.gather(torch.tensor(flat(seen))).tolist()) == set(range(SIZE))
+    assert train(build(ONE_PASS, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
+
+
+@row("shares of the run")
+def _():
+    for options in ({"max_steps": 19}, {"num_train_epochs": 2.3}):
+        seen = train(first := build(ONE_PASS, **options))
+        assert seen == right(99, settings=ONE_PASS, total_steps=first.state.max_steps) != right(38, settings=ONE_PASS)
+    with pytest.raises(CheckpointError, match="run of 19 steps in the checkpoint and 16.*curriculum_allow_changes="):
+        train(build(ONE_PASS), saved(first, 3))
+
+
+@row("`total_steps` in the config")
+def _():
+    settings = with_total_steps(ONE_PASS, 11)
+    seen = train(first := build(settings))
+    assert (seen, first.state.global_step) == (right(99, settings=settings), 11)
+    assert [train(build(settings), saved(first, step)) for step in (9, 11)] == [seen[18:], []]
+    expect_warnings("total_steps is 11, and the Trainer counts on 16")
+
+
+@row("`curriculum_allow_changes`")
+def _():
+    train(first := build())
+    seen = train(second := build(SLOWER, keywords={"curriculum_allow_changes": {"schedule"}}), saved(first, 3))
+    expect_warnings("under a new schedule")
+    assert seen == changed(SIZE, 6, 16, 4, 2)
+    assert train(build(SLOWER), saved(second, 6)) == seen[6:]
 
 
 @row("`dataloader_drop_last`", ranks=BOTH)

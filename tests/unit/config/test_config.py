@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from curriculum_sampler import ConfigError, CurriculumSampler, batches
+from curriculum_sampler import ConfigError, CurriculumSampler, batches, one_pass, write_index
 
-from support import ROOT, config, flat, make, metric, scores, take
+from support import ROOT, config, flat, lines, make, metric, scores, take
 
 SCORES = {"a": scores("a")}
 
@@ -23,11 +23,12 @@ def test_configs_are_shipped():
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_configs_run_from_easy_to_hard(path, made, warned):
+    write_index(scores("quality", 1000), "index", "quality")
     sampler = CurriculumSampler(path, 1000)
-    first = sampler.current_difficulties
-    assert len(take(sampler)) == 10 * 16 * 8
-    assert all(sampler.current_difficulties[name] > first[name] for name in first)
-    assert warned() == []
+    first, batches = sampler.current_difficulties, take(sampler)
+    assert len(batches) == sampler.total_steps * 8
+    assert all(sampler.current_difficulties[name] != first[name] for name in first)
+    assert warned(short=True) == []
 
 
 def test_whole_config_section_and_file_agree(tmp_path):
@@ -106,6 +107,19 @@ def test_misspellings_get_the_right_spelling(right, wrong):
         (config({"a": metric(), "b": metric()}), "'b' has no index_to_sample_path"),
         (config({"aa": metric()}), "scores names 'a'.*Did you mean 'aa'"),
         (config({"a": metric(low=0, difficulty_step=1, total_curriculum_step=999)}), "'a'.*threshold 0.*lowest score"),
+        (config({"a": metric("quantile", 0.1, 50)}), "max_difficulty is 50.*from 0 to 1. For 50%, write 0.5"),
+        (config({"a": metric("quantile", -0.1, 1)}), "min_difficulty is -0.1.*from 0 to 1.$"),
+        (config({"a": metric("quantile", 0.1, 1)}), "difficulty_step is 10.*write 0.1"),
+        (config({"a": metric(total_curriculum_step=0.4)}), 'total_curriculum_step is 0.4.*such as "40%"'),
+        (config({"a": metric(total_curriculum_step="-4%")}), "total_curriculum_step is '-4%'"),
+        (config({"a": lines([1, 9], [20, 50, 90])}), "difficulty has 3 entries and step has 2"),
+        (config({"a": lines([9, 9], [20, 50])}), r"step is \[9, 9\].*rising order"),
+        (config({"a": lines(["80%", 3, "9%"], [20, 50, 90])}), "step is .*rising order"),
+        (config({"a": metric(window=0)}), "a.window is 0. Give a number above 0"),
+        (config({"a": metric(window=5, clustering_type="single_cluster")}), "window is 5, but single_cluster"),
+        (config({"a": metric(easy="hi")}), "easy is 'hi'. Did you mean 'high'"),
+        (config({"a": metric(low=200, high=300, easy="high")}), "highest score is 100.*Lower max_difficulty"),
+        ({"data_sampling": {"total_steps": "40%"}}, "total_steps is '40%'"),
         (config(seed=-1), "seed is -1"),
         (config(epochs=True), "num_epochs is True"),
         ({"data_sampling": {"dynamic_batching": {"enabled": True}}}, "dynamic_batching: not supported"),
@@ -212,3 +226,19 @@ def test_a_config_that_is_a_plain_shuffle_by_mistake_warns(settings, named, warn
 def test_a_config_that_means_what_it_gets_does_not(settings, warned):
     build(settings, 4)
     assert warned() == []
+
+
+def test_the_short_form_is_a_config_that_can_be_saved(tmp_path):
+    short = one_pass("a", easy="high", start=0.25, ramp="30%", num_epochs=2, seed=5)
+    by_hand = metric("quantile", 0.25, 1, total_curriculum_step="30%", difficulty_step=0.01, easy="high")
+    (tmp_path / "c.json").write_text(json.dumps(short))
+    assert take(build(short, 4)) == take(build(tmp_path / "c.json", 4))
+    assert take(build(short, 4)) == take(build(config({"a": by_hand}, order="once", epochs=2, seed=5), 4))
+    for names, options, named in (((), {}, "name of each metric"), (("a",), {"start": 10}, "write 0.1")):
+        with pytest.raises(ConfigError, match=f"one_pass.*{named}"):
+            one_pass(*names, **options)
+
+
+def test_points_beyond_the_bounds_get_a_warning(warned):
+    assert build(config({"a": lines([1, 9], [90, 20]) | {"max_difficulty": 50}}), 4).current_difficulties == {"a": 50}
+    assert "points at [90]" in warned()[0]

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError, CurriculumError, CurriculumLoader, batches, plan
-from curriculum_sampler.config.schema import MetricConfig
+from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.pool.schedules import build_schedule
 
-from support import config, make, metric, scores, take
+from support import config, lines, make, metric, scores, take
 
 
 def schedule(*arguments, **keywords):
@@ -71,3 +71,23 @@ def test_a_stop_iteration_in_a_schedule_is_an_error_wherever_it_is_called():
         sampler.set_custom_curriculum_learning_schedule(functions)
         with pytest.raises(CurriculumError, match="step 3.*'a' raised StopIteration"):
             use(sampler)
+
+
+def test_lines_join_their_points_and_round_as_ramps_do():
+    def course(*points, **keys):
+        return list(map(build_schedule("a", MetricConfig(**lines(*points, **keys))), range(1, 11)))
+
+    assert course([2, 5, 9], [10, 37, 21]) == [10, 10, 15, 25, 37, 30, 25, 25, 20, 20]
+    assert course([2, 5, 9], [10, 37, 21], easy="high") == [10, 10, 20, 30, 35, 35, 30, 25, 25, 25]
+    assert course([1, 9], [1, 0.2], "quantile", 0.1) == [1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.2]
+    assert course([4], [7]) == [7] * 10
+
+
+@given(st.dictionaries(st.integers(0, 80), st.integers(0, 100), min_size=1, max_size=5), st.integers(1, 60))
+def test_the_change_steps_of_lines_hold_every_change(points, first):
+    course = build_schedule("a", MetricConfig(**lines(sorted(points), list(points.values()))))
+    changes, found = (
+        {step for step in range(first + 1, 71) if course(step) != course(step - 1)},
+        course.change_steps(first, 70),
+    )
+    assert [step for step in found if step in changes or step not in points] == sorted(changes)

@@ -7,16 +7,22 @@ import pytest
 
 from curriculum_sampler import ConfigError, plan
 
-from support import KINDS, config, flat, make, metric, scores, snapshot, stages, take
+from support import KINDS, NEW_KINDS, config, flat, lines, make, metric, paths, scores, snapshot, stages, take
 
 pytestmark = pytest.mark.usefixtures("made")
 LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
 CONFIG = f"{LEGACY}/ds_config.json"
 
 
-def plan_of(metrics, size=2000, batch=16, epochs=2, **options):
+def plan_of(metrics, size=2000, batch=16, epochs=2, order=None, drop_last=False, **options):
     given = {name: scores(name, size) for name in metrics}
-    return plan(config(metrics, epochs=epochs), num_samples=size, global_batch_size=batch, scores=given, **options)
+    return plan(
+        config(metrics, epochs=epochs, order=order, dataloader_drop_last=drop_last),
+        num_samples=size,
+        global_batch_size=batch,
+        scores=given,
+        **options,
+    )
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind]])
@@ -45,7 +51,22 @@ def test_a_plan_has_the_figures_of_a_real_run(kind):
         (metric(high=90), {}, ["never admits everything"]),
         (metric(low=100), {}, ["filters nothing"]),
         (stages([2, 100], [80]), {}, ["Heavy repetition"]),
-        (metric(total_curriculum_step=120), {"epochs": 1}, ["never seen"]),
+        (
+            metric(total_curriculum_step=120),
+            {"epochs": 1},
+            ['draws of its 125 steps are repeats. Set "order" to "once"'],
+        ),
+        (metric(total_curriculum_step=120), {"epochs": 1, "order": "once"}, []),
+        (
+            metric(),
+            {"steps": 15, "size": 6400},
+            ["shorter than the data, since 15 steps of 16 draw 240 of the 6,400 samples that it admits. Train"],
+        ),
+        (metric(), {"steps": 15, "order": "once"}, ["shorter than the data"]),
+        (metric("percentile", 70, total_curriculum_step=1200), {"epochs": 4}, ["at 80%, not 100%"]),
+        (metric(low=10, high=80, easy="high"), {}, ["minimum of 'a', 10, never admits everything"]),
+        (lines([1, "80%", "100%"], [100, 100, 20]), {}, []),
+        (lines([1, "80%", "100%"], [100, 100, 1], difficulty_step=1), {"batch": 64}, ["At step 64 the pool has"]),
     ],
 )
 def test_each_mistake_gets_its_warning_alone(settings, options, expected):
@@ -77,3 +98,42 @@ def test_too_many_stages_are_refused_before_any_is_worked_out():
     fine = config({"a": metric(low=1, high=10**5, difficulty_step=1, total_curriculum_step=10**5)})
     with pytest.raises(ConfigError, match="20,001 stages .different pools: 20,001.*difficulty_step"):
         plan(fine, global_batch_size=8, scores={"a": np.arange(10**5)})
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("kind", [*NEW_KINDS, "slow"])
+def test_a_plan_knows_the_newer_kinds_of_run(kind, drop_last):
+    metrics, order = NEW_KINDS.get(kind) or ({"a": metric(low=0, total_curriculum_step="90%")}, "once")
+    counted, estimated = (
+        plan_of(metrics, batch=90, epochs=3, order=order, drop_last=drop_last, exact=exact) for exact in (True, False)
+    )
+    sampler, seen = make(metrics, 2000, 90, 1, order=order, drop_last=drop_last), set()
+    for stage, estimate in zip(counted["stages"], estimated["stages"], strict=True):
+        for _ in range(stage["first_step"], stage["last_step"] + 1):
+            seen.update(*take(sampler, 1))
+            assert stage["difficulties"] == sampler.current_difficulties
+        assert stage["never_seen_share"] == pytest.approx(1 - len(seen) / 2000)
+        assert estimate["easiest_visits"] == pytest.approx(stage["easiest_visits"], rel=0.15)
+        assert estimate["never_seen_share"] == pytest.approx(stage["never_seen_share"], abs=0.02)
+    assert sampler.epoch == 3
+    assert any(stage["runs_ahead"] for stage in counted["stages"]) >= (kind == "slow")
+
+
+def test_the_table_has_units_and_the_longest_stage(command):
+    settings = lines([1, 40, 900, 940], [10, 50, 50, 100], "percentile", 1) | paths("index", "voc")
+    Path("c.json").write_text(json.dumps(config({"voc": settings}, train_batch_size=8)))
+    printed = command("plan", "c.json", "--steps", 950)
+    assert "voc (percentile)" in printed
+    assert ["40-900", "50%", "500"] in [line.split()[:3] for line in printed.splitlines()]
+
+
+def test_steps_are_the_run_unless_the_config_has_total_steps():
+    whole, given = config({"a": metric(total_curriculum_step="50%")}, train_batch_size=8), {"a": scores("a")}
+    sampling = whole["data_efficiency"]["data_sampling"]
+    assert plan(whole, 80, scores=given)["stages"][-1]["first_step"] == 40
+    del sampling["num_epochs"]
+    with pytest.raises(ConfigError, match="no length. Pass --steps"):
+        plan(whole, scores=given)
+    sampling["total_steps"] = 20
+    assert [plan(whole, steps, scores=given)["steps"] for steps in (None, 80, 15)] == [20, 20, 15]
+    assert plan(whole, 15, scores=given)["stages"][-1]["first_step"] == 10

@@ -1,0 +1,87 @@
+"""Format 1 is flat: the keys of the cursor, the batcher and both of its orders stand side by side. It is frozen."""
+
+import struct
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import Any
+
+import xxhash
+
+from curriculum_sampler.checkpoint.integrity import check_rng_state
+from curriculum_sampler.checkpoint.legacy import is_global_rng_state, is_plausible, keyed_generators
+from curriculum_sampler.stream.generator import RngState, seed_state
+
+_COUNTERS = ("consumed_samples", "curriculum_step", "epoch", "epoch_samples", "step_samples", "global_batch_size")
+_LISTS = ("cluster_cuts", "cluster_sizes", "cluster_keys", "cluster_draws")
+KINDS: dict[str, type] = {
+    **dict.fromkeys(_COUNTERS, int),
+    **dict.fromkeys(_LISTS, list),
+    **dict.fromkeys(("current_difficulties", "fingerprint"), Mapping),
+    **dict.fromkeys(("order", "journal", "checksum"), str),
+    "undershoot": bool,
+    "np_rng_state": object,
+}
+
+_checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
+_FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
+# What the parts have, and this format has no key for.
+_UNSAID = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
+
+
+def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    state = {"format_version": 1, "fingerprint": fingerprint}
+    state |= {"cluster_keys": [], "journal": "", "undershoot": False}  # each is left out by one of the orders
+    for part in parts.values():
+        state |= part
+    for key in _UNSAID:
+        state.pop(key, None)
+    state["checksum"] = _checksum(state)
+    return state
+
+
+def decode(state: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {**state, "np_rng_state": _generator(state), **_UNSAID}
+    return {"cursor": flat, "batcher": flat, "source": flat}
+
+
+def _generator(state: Mapping[str, Any]) -> RngState | None:
+    """The saved one. Of a legacy state, the one that fits its checksum, else a guess; None if a replay will find it."""
+    if not is_global_rng_state(state["np_rng_state"]):
+        return check_rng_state(state["np_rng_state"], "np_rng_state")
+    if state["journal"]:
+        return None
+    fitting = (rng for rng in keyed_generators(state) if _checksum({**state, "np_rng_state": rng}) == state["checksum"])
+    return next(fitting, None) or next(keyed_generators(state))
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    rng = state["np_rng_state"]
+    values = [*_checked_scalars(state), rng["bit_generator"], rng["state"]["state"], rng["state"]["inc"]]
+    values += rng["has_uint32"], rng["uinteger"]
+    for key in ("fingerprint", "current_difficulties"):
+        for pair in sorted(state[key].items()):
+            values += pair
+    hasher = xxhash.xxh3_64(("%s\0" * len(values) % tuple(values))[:-1].encode(errors="replace"))
+    for key in _LISTS:
+        hasher.update(struct.pack(f"<{len(state[key]) + 1}Q", len(state[key]), *state[key]))
+    return hasher.hexdigest()
+
+
+def is_intact(state: Mapping[str, Any]) -> bool:
+    is_legacy = is_global_rng_state(state["np_rng_state"])
+    rng_state = seed_state(0) if is_legacy else check_rng_state(state["np_rng_state"], "np_rng_state")
+    try:
+        # The checksum is over values as text, so it cannot tell 3 from "3".
+        return (
+            (
+                _checksum({**state, "np_rng_state": rng_state}) == state["checksum"]
+                or (is_legacy and is_plausible(state))
+            )
+            and all(isinstance(state["fingerprint"][key], kind) for key, kind in _FINGERPRINT_KINDS.items())
+            and all(
+                isinstance(key, str) and isinstance(value, int | float)
+                for key, value in state["current_difficulties"].items()
+            )
+        )
+    except (AttributeError, KeyError, TypeError, ValueError, struct.error):
+        return False

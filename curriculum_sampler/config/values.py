@@ -1,0 +1,97 @@
+"""The kinds of value that a config holds. A validator's ValueError is the remedy."""
+
+import numbers
+import os
+import re
+from fractions import Fraction
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, PlainValidator
+
+Number = int | float
+
+MAX_MAGNITUDE = 2**63
+MAX_SEED = 2**128
+
+_SHARE = re.compile(r"\s*([0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*%\s*")
+
+
+def plain_number(value: object) -> Number:
+    """A Python int where the value is whole, else a float, so that 8 and 8.0 are the same setting."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
+        raise ValueError("Give a finite number, without quotes.")
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    number = float(value)
+    return int(number) if number.is_integer() else number
+
+
+def exact(number: Number) -> int | Fraction:
+    """The number as it was written, so that 0.29 of 100 is 29."""
+    return number if isinstance(number, int) else Fraction(str(number))
+
+
+def share_of(step: str) -> Fraction:
+    return Fraction(step.removesuffix("%")) / 100
+
+
+def step_in_run(step: int | str, run_steps: int) -> int:
+    """A step as it is, and a share of the run rounded down, to at least 1."""
+    return step if isinstance(step, int) else max(1, int(share_of(step) * run_steps))
+
+
+def _positive(value: object) -> Number:
+    number = plain_number(value)
+    if number < 1e-12:
+        raise ValueError("Give a number above 0.")
+    return number
+
+
+def _whole(value: object, lowest: int) -> int:
+    number = plain_number(value)
+    if not isinstance(number, int) or number < lowest:
+        raise ValueError(f"Give a whole number of {lowest} or more.")
+    return number
+
+
+def _step(value: object, lowest: int) -> int | str:
+    if isinstance(value, str) and (share := _SHARE.fullmatch(value)):
+        return f"{share[1]}%"
+    try:
+        return _whole(value, lowest)
+    except ValueError as error:
+        raise ValueError(f'{error} Or give a share of the run, such as "40%".') from None
+
+
+def _seed(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < MAX_SEED:
+        raise ValueError("Give a whole number of 0 or more, without quotes.")
+    return int(value)
+
+
+def _path(value: object) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if path is not None and (not isinstance(path, str) or "\0" in path):
+        raise ValueError("Give a path.")
+    return path or None
+
+
+def _batch_key(value: object) -> object:
+    return value if value is None or value == "auto" else _whole(value, 1)
+
+
+Difficulty = Annotated[Number, PlainValidator(plain_number)]
+Positive = Annotated[Number, PlainValidator(_positive)]
+Count = Annotated[int, PlainValidator(lambda value: _whole(value, 1))]
+Natural = Annotated[int, PlainValidator(lambda value: _whole(value, 0))]
+Step = Annotated[int | str, PlainValidator(lambda value: _step(value, 1))]
+StepOrZero = Annotated[int | str, PlainValidator(lambda value: _step(value, 0))]
+Seed = Annotated[int, PlainValidator(_seed)]
+OptionalPath = Annotated[str | None, PlainValidator(_path)]
+BatchKey = Annotated[int | Literal["auto"] | None, PlainValidator(_batch_key)]
+
+
+class Section(BaseModel):
+    """A validator of a whole section raises ValueError(cause, remedy)."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
