@@ -199,5 +199,4 @@ def _walk(
 
 def _batch_seed(sampler: CurriculumSampler, position: Position) -> int:
     """From the batch's place in the stream, so it is the same on any number of ranks."""
-    shape = sampler.cursor.shape
-    return seed_for(sampler.cursor.curriculum.settings.seed, position.batcher.consumed + shape.rank * shape.micro)
+    return seed_for(sampler.cursor.curriculum.settings.seed, position.batcher.seed_place)

@@ -1,5 +1,6 @@
 """The sampler: this rank's view of the stream, epoch by epoch, and saving and loading."""
 
+import math
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +16,7 @@ from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.coverage import short_run_warning
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
-from curriculum_sampler.stream.batcher import FixedBatcher
+from curriculum_sampler.stream.batcher import Batcher
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.support.callers import callers_in, refuse_second_split
 from curriculum_sampler.support.messages import Messenger
@@ -35,6 +36,7 @@ class CurriculumSampler:
         rank, world_size: Data-parallel. By default from torch.distributed, else the launcher, else 0 and 1.
         scores: One number per sample for a metric, in place of its index files.
         seed, num_epochs, drop_last: In place of the config's `seed`, `num_epochs` and `dataloader_drop_last`.
+        lengths: Each sample's tokens, in place of `dynamic_batching.metrics_path`. Without a budget they are counted.
         total_steps: In place of the config's. It ends the run, inside an epoch if need be.
         strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
     """
@@ -61,6 +63,7 @@ class CurriculumSampler:
         strict: bool = True,
         recover: bool = False,
         total_steps: int | None = None,
+        lengths: Any = None,
         allow_changes: Collection[str] = (),
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
@@ -75,12 +78,15 @@ class CurriculumSampler:
             "recover": recover,
         }
         self._loads = 0  # counted, so that iterators notice them
-        self._build(settings, whole_number("num_samples", num_samples, 1, MAX_SAMPLES), scores)
+        self._build(settings, whole_number("num_samples", num_samples, 1, MAX_SAMPLES), scores, lengths)
         curriculum = self.cursor.curriculum
         self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, curriculum))
-        for warning in settings.warnings():
+        budget = self.cursor.budget
+        for warning in settings.warnings() + (budget.notes if budget else []):
             self.messenger.warn(warning)
-        if settings.whole.train_batch_size not in (None, "auto", self.global_batch_size):
+        if budget and budget.keys.verbose:
+            self.messenger.info(budget.describe(self.gradient_accumulation_steps * self.world_size))
+        if not budget and settings.whole.train_batch_size not in (None, "auto", self.global_batch_size):
             self.messenger.warn(
                 f"{settings.source} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
                 f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
@@ -88,10 +94,10 @@ class CurriculumSampler:
         if not curriculum.filters_by_custom_schedule and curriculum.order != "once":  # so that an empty pool fails now
             curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
 
-    def _build(self, settings: Settings, num_samples: int, scores: Any, job: Job | None = None) -> None:
+    def _build(self, settings: Settings, num_samples: int, scores: Any, lengths: Any, job: Job | None = None) -> None:
         self._placement, shape = self._place(settings, self._followed, job)
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
-        curriculum = Curriculum(settings, num_samples, scores, messenger)
+        curriculum = Curriculum(settings, num_samples, scores, messenger, lengths)
         self.cursor = Cursor(curriculum, shape, self._followed.get("framework_steps"))
 
     def _place(self, settings: Settings, followed: Mapping[str, Any], job: Job | None) -> tuple[Placement, BatchShape]:
@@ -108,7 +114,7 @@ class CurriculumSampler:
         cursor = self.cursor
         if cursor.position.step == 0 and not self._has_begun and (steps := cursor.run_steps(cursor.position)):
             self._has_begun = True
-            if warning := short_run_warning(cursor.curriculum, steps, cursor.shape.total):
+            if warning := short_run_warning(cursor.curriculum, steps, float(cursor.position.batcher.samples_per_step)):
                 self.messenger.warn(warning)
 
     @property
@@ -120,7 +126,7 @@ class CurriculumSampler:
         return self._resolve_shape(self.cursor.curriculum.settings, self._followed, placement)
 
     @property
-    def _batcher(self) -> FixedBatcher:
+    def _batcher(self) -> Batcher:
         batcher, shape = self.cursor.position.batcher, self._shape
         return batcher if shape is self.cursor.shape else batcher.resized(shape)
 
@@ -150,8 +156,7 @@ class CurriculumSampler:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0. One that `total_steps` has cut short counts as done."""
-        position = self.cursor.position
-        return position.batcher.epochs_to_cover(0) if self._is_cut_short else position.batcher.epoch
+        return self.num_epochs if self._is_cut_short else self.cursor.position.batcher.epoch
 
     @property
     def _is_cut_short(self) -> bool:
@@ -161,9 +166,9 @@ class CurriculumSampler:
     def num_epochs(self) -> int:
         """Under `total_steps`, the epochs that the run begins."""
         cursor = self.cursor
-        if cursor.total_steps is None:
-            return cursor.num_epochs
-        return self._batcher.epochs_to_cover(cursor.steps_left(cursor.position))
+        return cursor.epochs_in_run(
+            cursor.position._replace(batcher=self._batcher) if cursor.total_steps else cursor.position
+        )
 
     @property
     def total_steps(self) -> int | None:
@@ -183,6 +188,31 @@ class CurriculumSampler:
     def consumed_samples(self) -> int:
         """Samples handed out so far, by all ranks together."""
         return self.cursor.position.batcher.consumed
+
+    @property
+    def samples_in_step(self) -> int:
+        """In the whole step of the last batch, on all ranks together."""
+        return self.cursor.position.batcher.samples_in_step
+
+    @property
+    def tokens_in_step(self) -> int | None:
+        """As `samples_in_step`, without padding. None if the sampler has no lengths."""
+        return None if self.cursor.curriculum.lengths is None else self.cursor.position.batcher.tokens_in_step
+
+    @property
+    def consumed_tokens(self) -> int | None:
+        """As `consumed_samples`, without padding. None if the sampler has no lengths."""
+        return None if self.cursor.curriculum.lengths is None else self.cursor.position.batcher.consumed_tokens
+
+    @property
+    def lr_scale(self) -> float:
+        """What `lr_scaling_method` multiplies the learning rate by, in the last batch's step; 1 without that key."""
+        settings = self.cursor.curriculum.settings
+        method, base = settings.budget and settings.budget.lr_scaling_method, settings.whole.train_batch_size
+        if method not in ("linear", "sqrt") or not self.samples_in_step:
+            return 1.0
+        ratio = self.samples_in_step / (base if isinstance(base, int) else self.global_batch_size)
+        return ratio if method == "linear" else math.sqrt(ratio)
 
     @property
     def batches_done_in_epoch(self) -> int:
@@ -216,9 +246,10 @@ class CurriculumSampler:
 
     def __len__(self) -> int:
         """This rank's micro-batches in one epoch."""
-        if self.whole_run and self.cursor.total_steps is not None:
-            return self._batcher.batches_per_step * self.cursor.total_steps
-        return self._batcher.batches_per_epoch * (self.num_epochs if self.whole_run else 1)
+        steps = self._batcher.steps_per_epoch
+        return self._shape.accumulation * (
+            (self.cursor.total_steps or steps * self.num_epochs) if self.whole_run else steps
+        )
 
     def __iter__(self) -> "SamplerIterator":
         refuse_second_split(self.world_size)
@@ -236,7 +267,7 @@ class CurriculumSampler:
         """Move on by whole global batches, reading no data."""
         cursor, steps = self.bind(), whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
         goal = self.curriculum_step + steps
-        cursor.seek(cursor.skipped(cursor.position, steps * cursor.position.batcher.batches_per_step))
+        cursor.seek(cursor.skipped(cursor.position, steps * cursor.shape.accumulation))
         if self.curriculum_step < goal:
             self.messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
 
@@ -286,7 +317,13 @@ class CurriculumSampler:
         vars(self).update(pickled["attributes"])
         self.arguments = arguments = dict(pickled["arguments"])
         settings = load_settings(arguments.pop("config"))
-        self._build(settings, arguments.pop("num_samples"), arguments.pop("scores"), pickled["job"])
+        self._build(
+            settings,
+            arguments.pop("num_samples"),
+            arguments.pop("scores"),
+            arguments.pop("lengths", None),
+            pickled["job"],
+        )
         self.cursor.curriculum.set_custom_schedules(pickled["schedules"])
         try:
             self.cursor.seek(restore(self.cursor, pickled["state"]))

@@ -22,18 +22,25 @@ from curriculum_sampler import ConfigError, CurriculumSampler, one_pass
 from curriculum_sampler.support import messages
 
 from ranks import launch, new_warnings
-from support import ROOT, config, metric, scores, take
+from support import ROOT, config, metric, scores, take, with_budget
 
 # The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
 RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
 ONE_PASS = one_pass("a", seed=1234)
 # What RAMP's checkpoints go on under, with allow_changes.
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
+BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 
 
 def sampler_of(settings, size, *shape, **options):
-    return CurriculumSampler(settings, size, *shape, scores={"a": scores("a", size)}, **options)
+    return CurriculumSampler(settings, size, *shape, **data_for(settings, size) | options)
+
+
+def data_for(settings, size):
+    """The sampler's keywords that describe the data."""
+    has_budget = settings and "dynamic_batching" in settings["data_efficiency"]["data_sampling"]
+    return {"scores": {"a": scores("a", size)}} | ({"lengths": scores("lengths", size)} if has_budget else {})
 
 
 def stream(settings, size, count, *shape, **options):

@@ -1,5 +1,6 @@
 """Configs and helpers that the tests share."""
 
+import copy
 import json
 import os
 import pickle
@@ -58,6 +59,12 @@ def config(metrics=None, *, epochs=3, seed=1234, order=None, cache=None, workers
     learning |= {"data_cluster_path": str(cache)} if cache else {}
     sampling = {"enabled": True, "num_epochs": epochs, "num_workers": workers, "curriculum_learning": learning}
     return {**top, "data_efficiency": {"enabled": True, "seed": seed, "data_sampling": sampling}}
+
+
+def with_budget(whole=None, max_tokens=200, **keys):
+    whole = copy.deepcopy(whole) or {"data_efficiency": {"enabled": True, "data_sampling": {"enabled": True}}}
+    whole["data_efficiency"]["data_sampling"]["dynamic_batching"] = {"enabled": True, "max_tokens": max_tokens, **keys}
+    return whole
 
 
 def scores(name, size=60):

@@ -17,7 +17,7 @@ FORMAT_VERSION = max(FORMATS)
 
 def encode(position: Position) -> dict[str, Any]:
     curriculum, parts = position.source.curriculum, position.encode()
-    if curriculum.has_additions or parts["source"].get("own_cuts"):
+    if curriculum.additions or parts["source"].get("own_cuts"):
         return format_2.encode(dict(curriculum.fingerprint), parts)
     return format_1.encode(dict(curriculum.fingerprint), parts)
 

@@ -67,5 +67,5 @@ def _order_faults(saved: str, curriculum: Curriculum) -> Iterator[str]:
 
 
 def deepspeed_order_faults(curriculum: Curriculum) -> list[str]:
-    additions = ", ".join(curriculum.settings.additions)
+    additions = ", ".join(curriculum.additions)
     return [f'the checkpoint is in the "deepspeed" order, which has no {additions}'] * bool(additions)

@@ -25,7 +25,8 @@ KINDS: dict[str, type] = {
 _checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
 # What the parts have, and this format has no key for.
-_UNSAID = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
+_UNSAID: dict[str, Any] = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
+_UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0}
 
 
 def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:

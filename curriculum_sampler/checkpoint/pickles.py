@@ -46,7 +46,15 @@ def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
         else:
             metric = learning["curriculum_metrics"][each.name]
             metric["index_to_sample_path"], metric["index_to_metric_path"] = each.index.paths
-    return {"config": config, "num_samples": curriculum.num_samples, "scores": scores}
+    lengths = getattr(curriculum, "lengths", None)  # which 5077cd1 did not have
+    if lengths is not None and lengths.folder is not None:
+        config["data_efficiency"]["data_sampling"]["dynamic_batching"]["metrics_path"], lengths = lengths.folder, None
+    return {
+        "config": config,
+        "num_samples": curriculum.num_samples,
+        "scores": scores,
+        "lengths": lengths and lengths.values,
+    }
 
 
 def upgrade(old: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Going on from a checkpoint of DeepSpeed's own sampler: by replay from the seed, or from its cluster files."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.stream.deepspeed import DeepSpeedSource
+from curriculum_sampler.stream.fixed import FixedBatcher
 from curriculum_sampler.stream.generator import seed_state
 from curriculum_sampler.stream.journal import Origin, read_cluster_file
 from curriculum_sampler.support.progress_bars import replay_bar
@@ -29,7 +31,8 @@ LEGACY_WARNING = (
 
 
 def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool) -> Position:
-    curriculum, batcher, counts = cursor.curriculum, cursor.position.batcher, batcher_state(cursor, theirs)
+    curriculum, counts = cursor.curriculum, batcher_state(cursor, theirs)
+    batcher = FixedBatcher.new(curriculum, cursor.shape)
     _check_schedules(curriculum, theirs)
     total = cursor.shape.total
     same_batch = counts["global_batch_size"] == total
@@ -47,13 +50,13 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool) -> Position
     return Position(theirs.step, batcher, source)
 
 
-def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, int]:
+def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
     """What our batcher would have saved. DeepSpeed saves neither the global batch nor the epoch.
 
     Its count of samples lags by a micro-batch, and loses what short batches lacked. So we take the global batch to be
     ours if the count is within the last step or a tenth below that, and then work the true count out from the step.
     """
-    sizes, left = cursor.position.batcher.sizes, len(theirs.pending)
+    sizes, left = FixedBatcher.new(cursor.curriculum, cursor.shape).sizes, len(theirs.pending)
     total, counted = sizes.total, theirs.consumed + left
     if left < total and 0.9 * (theirs.step - 1) * total <= counted <= theirs.step * total:
         estimate = total
@@ -61,7 +64,7 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, int]:
         estimate = max(left + 1, -(-counted // max(1, theirs.step)))
     consumed = max(0, theirs.step * total - left) if estimate == total else theirs.consumed
     epoch, in_epoch = divmod(consumed, sizes.steps_per_epoch * total if estimate == total else sizes.num_samples)
-    counts = {"consumed_samples": consumed, "epoch": epoch, "epoch_samples": in_epoch, "drop_last": sizes.drop_last}
+    counts = FixedBatcher(sizes, consumed, epoch, in_epoch).encode()
     return {**counts, "step_samples": -left % estimate, "global_batch_size": estimate}
 
 
@@ -122,7 +125,7 @@ def _recover(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) 
 def _replay(curriculum: Curriculum, theirs: DeepSpeedState, total: int) -> DeepSpeedSource | None:
     """The saved step as a run from the seed reaches it, under today's rounding or else the old one."""
     origin = Origin(seed_state(curriculum.settings.seed), stock_until=theirs.step)
-    today, old = DeepSpeedSource.at(curriculum, origin).under_both_roundings()
+    today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
     if _agrees(source := _run_as_deepspeed(today, theirs.step, total), theirs):
         return source
     # Ramps rise, so roundings that agree at the first step agree at all.
@@ -185,7 +188,7 @@ def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSour
     files, digests, draws = zip(*kept, strict=True)
     rng_state = theirs.rng_state or seed_state(curriculum.settings.seed)
     origin = Origin(rng_state, theirs.step, clusters.history, files, digests, draws, tuple(theirs.pending))
-    today, old = DeepSpeedSource.at(curriculum, origin).under_both_roundings()
+    today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
     # The schedules were checked, so a ramp that is not at today's value is at the old one.
     rounds_as_today = all(difficulties[name] == today.difficulties[name] for name in curriculum.ramps)
     return (today if rounds_as_today else old)._replace(difficulties=difficulties, clusters=current)

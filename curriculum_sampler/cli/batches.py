@@ -35,7 +35,14 @@ def run(arguments: argparse.Namespace) -> int:
             print(json.dumps(batch))
             continue
         title = f"step {batch['step']}" + (f" ({cell(batch['difficulties'])})" if batch["difficulties"] else "")
-        print(title if arguments.sample is not None else f"{title}: {' '.join(map(str, batch['indices']))}")
+        if arguments.sample is not None:
+            print(title)
+        elif "micro_batches" in batch:
+            print(f"{title}:")
+            for ids, tokens in zip(batch["micro_batches"], batch["tokens"], strict=True):
+                print(f"  {len(ids)} samples, {tokens:,} tokens: {' '.join(map(str, ids))}")
+        else:
+            print(f"{title}: {' '.join(map(str, batch['indices']))}")
     if not found and not arguments.json:
         print("No step in that range saw the sample.")
     return 0

@@ -9,6 +9,11 @@ from curriculum_sampler.report.mistakes import with_unit
 from curriculum_sampler.report.planning import plan
 
 _SPREAD_ROWS = 12
+_USAGE = {
+    "samples/step": ("samples_per_step", ",.1f"),
+    "tokens/step": ("tokens_per_step", ",.0f"),
+    "fill": ("fill", ".1%"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +42,14 @@ def _print_plan(result: dict[str, Any]) -> None:
     widest, narrowest = (pick(range(len(stages)), key=lambda place: stages[place]["pool_size"]) for pick in (max, min))
     spread = (row * (len(stages) - 1) // (_SPREAD_ROWS - 1) for row in range(_SPREAD_ROWS))
     shown = [stages[place] for place in sorted({longest, widest, narrowest, *spread})]
+    has_budget, usage = "max_tokens" in result, _USAGE if "fill" in stages[0] else {}
+    step = (
+        f"{result['batches_per_step']:,} x {result['max_tokens']:,} tokens"
+        if has_budget
+        else f"{result['global_batch_size']:,}"
+    )
     print(
-        f"{result['num_samples']:,} samples, {result['steps']:,} steps of {result['global_batch_size']:,} "
+        f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} "
         f"({result['epochs']:,.2f} epochs). Showing {len(shown)} of {len(stages):,} stages.\n"
     )
     rows = [
@@ -50,16 +61,23 @@ def _print_plan(result: dict[str, Any]) -> None:
             stage["clusters"],
             f"{stage['easiest_visits']:,.1f}",
             f"{stage['never_seen_share']:.1%}",
+            *(format(stage[key], style) for key, style in usage.values()),
         ]
         for stage in shown
     ]
     names = [name if unit == "value" else f"{name} ({unit})" for name, unit in units.items()]
-    print_table([["steps", *names, "pool", "share", "clusters", "easiest visits", "unseen"], *rows])
+    print_table([["steps", *names, "pool", "share", "clusters", "easiest visits", "unseen", *usage], *rows])
     if any(stage["runs_ahead"] for stage in shown):
         print("\n* Ahead of the schedule, which admits too few unseen samples for a step.")
     print(
         f"\nThe easiest samples (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
         f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."
     )
+    if has_budget:
+        real = f", and {result['real_share']:.1%} of the padded tokens are real" if result["cost"] == "padded" else ""
+        print(
+            f"A step has {result['samples_per_step']:,.1f} samples and {result['tokens_per_step']:,.0f} tokens on "
+            f"average. They fill {result['fill']:.1%} of the budget{real}."
+        )
     for warning in result["warnings"]:
         print(f"warning: {printable(warning)}")

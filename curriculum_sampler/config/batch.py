@@ -1,6 +1,7 @@
 """The size of a global batch, and how ranks and micro-batches split it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,8 @@ def resolve_batch(
     if micro is not None and accumulation is not None:
         keys[_TOTAL] = None
     known = {key: value for key, value in keys.items() if isinstance(value, int)}
+    if settings.budget is not None and not (_MICRO in known and _TOTAL in known and _ACCUMULATION not in known):
+        return _budget_shape(settings, keys, rank, world_size)
     if len(known) < 2:
         needed = [key for key, value in keys.items() if value == "auto" and not (key == _TOTAL and _MICRO in known)]
         if needed:
@@ -74,3 +77,18 @@ def resolve_batch(
             f"Make {_TOTAL} equal {_MICRO} x {_ACCUMULATION} x world_size, or leave one of the three out.",
         )
     return BatchShape(micro, accumulation, rank, world_size)
+
+
+def _budget_shape(settings: Settings, keys: dict[str, Any], rank: int, world_size: int) -> BatchShape:
+    """Under a budget only the accumulation counts. The sizes, if any, are what a learning rate is scaled against."""
+    if keys[_ACCUMULATION] == "auto":
+        raise ConfigError(
+            f'{settings.source}: "auto" stands for {_ACCUMULATION}.', f"Write a number there, or pass {_ACCUMULATION}."
+        )
+    has_size = isinstance(keys[_MICRO], int) or isinstance(settings.whole.train_batch_size, int)
+    if not has_size and (method := settings.sampling.dynamic_batching.lr_scaling_method) in ("linear", "sqrt"):
+        raise ConfigError(
+            f'{settings.source}: lr_scaling_method is "{method}", but there is no batch size to scale against.',
+            f"Set {_TOTAL} to the samples per step that your learning rate is meant for.",
+        )
+    return BatchShape(keys[_MICRO] if isinstance(keys[_MICRO], int) else 1, keys[_ACCUMULATION] or 1, rank, world_size)

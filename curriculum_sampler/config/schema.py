@@ -1,11 +1,13 @@
 """The keys of the `data_efficiency` section, their types and DeepSpeed's defaults."""
 
+import re
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, ValidationError, model_validator
 
-# Pickles of 5077cd1 look for these two classes here.
+# Pickles of 5077cd1 look for these three classes here.
+from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig
 from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
 from curriculum_sampler.errors import show, suggest
@@ -51,16 +53,6 @@ class CurriculumLearning(Section):
         return self
 
 
-class DynamicBatching(BaseModel):
-    enabled: bool = False
-
-    @model_validator(mode="after")
-    def _refuse(self) -> "DynamicBatching":
-        if self.enabled:
-            raise ValueError("not supported: every batch here has the same size.", 'Set its "enabled" to false.')
-        return self
-
-
 class DataSampling(Section):
     enabled: StrictBool = False
     num_epochs: Count = 1000
@@ -79,6 +71,8 @@ class DataSampling(Section):
             yield from (f"{each} (metric {name!r})" for each in metric.additions())
         if self.total_steps is not None:
             yield "total_steps"
+        if self.dynamic_batching.enabled:
+            yield "dynamic_batching"
 
 
 class DataEfficiency(Section):
@@ -87,6 +81,12 @@ class DataEfficiency(Section):
     data_sampling: DataSampling = DataSampling()
     data_routing: Any = None
     dynamic_batching: DynamicBatching = DynamicBatching()
+
+    @model_validator(mode="after")
+    def _check_place_of_budget(self) -> "DataEfficiency":
+        if self.dynamic_batching.enabled:
+            raise ValueError("dynamic_batching stands beside data_sampling, where it is not read.", "Move it inside.")
+        return self
 
 
 class WholeConfig(BaseModel):
@@ -104,6 +104,7 @@ _SECTION_UNDER: dict[object, type[BaseModel]] = {
     "data_sampling": DataSampling,
     "curriculum_learning": CurriculumLearning,
     "schedule_config": ScheduleConfig,
+    "dynamic_batching": DynamicBatching,
 }
 
 
@@ -120,7 +121,7 @@ def explain(failure: ValidationError) -> list[tuple[str, str]]:
         elif error["type"] == "missing":
             faults.append((f"{where} is missing.", "Add it."))
         elif error["type"] == "literal_error":
-            choices = get_args(section.model_fields[str(key)].annotation)
+            choices = re.findall(r"'(\w+)'", error["ctx"]["expected"])
             faults.append((f"{where} is {show(value)}.", suggest(value, choices)))
         elif error["type"] == "value_error" and len(reasons := error["ctx"]["error"].args) == 2:  # from a whole section
             faults.append((f"{where}: {reasons[0]}", reasons[1]))

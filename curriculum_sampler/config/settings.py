@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
+from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig, explain
@@ -43,6 +44,10 @@ class Settings:
     def metrics(self) -> dict[str, MetricConfig]:
         """Empty when the curriculum is off."""
         return self.learning.curriculum_metrics
+
+    @property
+    def budget(self) -> DynamicBatching | None:
+        return self.sampling.dynamic_batching if self.sampling.dynamic_batching.enabled else None
 
     @property
     def order(self) -> str:
@@ -90,6 +95,13 @@ class Settings:
             )
         if {"enabled", "curriculum_metrics"} & self.learning.model_fields_set == {"curriculum_metrics"}:
             found.append('curriculum_learning has metrics but no "enabled": true, so this is a plain shuffle.')
+        if self.budget is None and self.sampling.dynamic_batching.max_tokens:
+            found.append('dynamic_batching has max_tokens but no "enabled": true, so batches have a fixed size.')
+        if self.budget is not None and self.budget.sequence_picking_order == "seqlen":
+            found.append(
+                'sequence_picking_order is "seqlen", but here the curriculum decides the order. For short samples '
+                'first, add a metric of lengths under the "once" order.'
+            )
         for name, metric in self.metrics.items():
             points = metric.schedule_values["difficulty"] if metric.schedule_type == "piecewise_linear" else []
             if beyond := [each for each in points if not metric.min_difficulty <= each <= metric.max_difficulty]:

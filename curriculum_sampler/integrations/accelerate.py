@@ -94,7 +94,7 @@ class AcceleratedLoader(Skippable):
             return
         self._accumulation, own = accumulation, self._binding.gathered(accumulation, self._gathering)
         # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
-        if sampler.current_difficulties or len(sampler) % own == 0:
+        if sampler.current_difficulties or sampler.cursor.budget or len(sampler) % own == 0:
             self._binding.follow_accumulation(own)
 
     @property
@@ -110,7 +110,7 @@ class AcceleratedLoader(Skippable):
         """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
         cursor = self.sampler.cursor
         filled = len(self) * self.total_batch_size - cursor.curriculum.epoch_size
-        is_pass = cursor.position.source.epoch_is_a_pass
+        is_pass = cursor.position.source.epoch_is_a_pass and cursor.budget is None
         return self.total_batch_size - filled if is_pass and 0 < filled < self.total_batch_size else 0
 
     def __len__(self) -> int:
@@ -200,7 +200,8 @@ class AcceleratedLoader(Skippable):
             return
         # The stream runs one way, so going back means walking from its start, which must be the way it came.
         start = Cursor(cursor.curriculum, cursor.shape, cursor.framework_steps).position
-        earlier = cursor.skipped(start, sampler.consumed_samples // cursor.shape.stride + distance)
+        done = cursor.position.step * cursor.shape.accumulation - cursor.position.batcher.batches_left_in_step
+        earlier = cursor.skipped(start, done + distance)
         if cursor.skipped(earlier, -distance).encode() != cursor.position.encode():
             raise ConfigError(
                 f"skip_first_batches asks for batch {number}, but {number - distance} batches of this epoch are done, "

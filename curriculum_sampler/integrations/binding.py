@@ -98,14 +98,17 @@ class Binding:
         own, micro = sampler.gradient_accumulation_steps, sampler.micro_batch_size
         said = sampler.arguments["gradient_accumulation_steps"], keys.gradient_accumulation_steps, keys.train_batch_size
         if own != accumulation and self.follows_accumulation and any(each not in (None, "auto") for each in said):
+            batches = accumulation * sampler.world_size
+            size = f"{batches} micro-batches" if sampler.cursor.budget else f"{micro * batches} samples"
             sampler.messenger.warn_once(
                 f"gradient_accumulation_steps is {own} in the sampler and {accumulation} in {self._framework}, whose "
-                f"value counts: a step has {micro * accumulation * sampler.world_size} samples."
+                f"value counts: a step has {size}."
             )
         self.follow_batch(micro, accumulation)
 
     def gathered(self, accumulation: int, ranks: int) -> int:
         """The batches that a rank supplies per step, when sequence-parallel `ranks` train on each other's in turn."""
+        self.check_gathering(ranks)
         if accumulation % ranks:
             self.sampler.messenger.warn_once(
                 f"{ranks} sequence-parallel ranks gather {ranks} micro-batches at a time, and an optimizer step has "
@@ -113,6 +116,14 @@ class Binding:
                 f"save only after those, or make gradient_accumulation_steps a multiple of {ranks}."
             )
         return accumulation // math.gcd(accumulation, ranks)
+
+    def check_gathering(self, ranks: int) -> None:
+        if ranks > 1 and (budget := self.sampler.cursor.budget) is not None and budget.packer.is_padded:
+            raise ConfigError(
+                f"{ranks} sequence-parallel ranks gather batches with as many rows each, and dynamic_batching with the "
+                'cost "padded" gives each another number.',
+                'Use the cost "packed", with a collator that makes one row.',
+            )
 
     def follow_seed(self, seed: int) -> None:
         """Unless the user named one, or the run has begun. A checkpoint's seed then wins over this one."""

@@ -33,7 +33,7 @@ _WORDING = {
     "load with strict=False": "pass strict=False to initialize or attach",
     'load with allow_changes={"schedule"}': 'pass allow_changes={"schedule"} to initialize or attach',
 }
-_SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "allow_changes")
+_SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "lengths", "allow_changes")
 
 
 def initialize(
@@ -42,6 +42,7 @@ def initialize(
     strict: bool = True,
     recover: bool = False,
     total_steps: int | None = None,
+    lengths: Any = None,
     allow_changes: Collection[str] = (),
     **kwargs: Any,
 ) -> tuple[Any, Any, "EngineLoader | None", Any]:
@@ -57,7 +58,7 @@ def initialize(
         elif isinstance(config, dict) and "data_efficiency" in config:  # DeepSpeed writes defaults into it
             arguments[key] = {**config, "data_efficiency": copy.deepcopy(config["data_efficiency"])}
     engine, optimizer, _, lr_scheduler = deepspeed.initialize(**arguments)
-    options = dict(zip(_SAMPLER_OPTIONS, (scores, strict, recover, total_steps, allow_changes), strict=True))
+    options = dict(zip(_SAMPLER_OPTIONS, (scores, strict, recover, total_steps, lengths, allow_changes), strict=True))
     return engine, optimizer, attach(engine, dataset, **options), lr_scheduler
 
 
@@ -76,7 +77,8 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
             return {}
         loader = _build_loader(engine, dataset, options)
         state = loader.state_dict()
-        return {**state["fingerprint"], "order": state["order"], "batches": len(loader)}
+        budget = {key: state.get("batcher", {}).get(key) for key in ("lengths", "max_tokens", "plan")}
+        return {**state["fingerprint"], **budget, "order": state["order"], "batches": len(loader)}
 
     # The one collective: ranks compute the stream alone, so they must start from the same things.
     _check_ranks_agree(gather_or_fail(build, engine.data_parallel_group, ConfigError, "could not make its sampler"))
@@ -148,6 +150,11 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
     own_options = {key: options.pop(key) for key in _SAMPLER_OPTIONS if key in options}
     with counting_steps():
         sampler = EngineSampler(settings, dataset_size(dataset), *shape, **own_options)
+    if sampler.cursor.budget and _is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape:
+        raise ConfigError(
+            "dynamic_batching gives micro-batches of many shapes, and this pipeline's buffers have one.",
+            "Make the PipelineModule with dynamic_shape=True.",
+        )
     sampler.whole_run = sampler.whole_run or _is_pipeline(engine)  # a pipeline never starts a second iteration
     options.setdefault("collate_fn", engine.collate_fn)
     if "pin_memory" not in settings.sampling.model_fields_set:
@@ -192,6 +199,24 @@ def _overriding(engine: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+def _scale_learning_rate(optimizer: Any, sampler: EngineSampler) -> list[Any]:
+    """Only for the time of each update, so that schedulers and checkpoints have the rate that the user set."""
+    rates: list[tuple[dict[str, Any], Any]] = []
+
+    def restore(*_: object) -> None:
+        while rates:
+            group, rate = rates.pop()
+            group["lr"] = rate
+
+    def scale(*_: object) -> None:
+        restore()  # after an update that failed
+        for group in optimizer.param_groups:
+            rates.append((group, group["lr"]))
+            group["lr"] = group["lr"] * sampler.lr_scale
+
+    return [optimizer.register_step_pre_hook(scale), optimizer.register_step_post_hook(restore)]
+
+
 class _Hooks:
     """Stand-ins for methods of one engine.
 
@@ -203,9 +228,12 @@ class _Hooks:
         self._engine = engine
         self._loader: EngineLoader | None = None
         self._originals: dict[str, Any] = {}
+        self._optimizer_hooks: list[Any] = []
 
     def connect(self, loader: EngineLoader | None) -> None:
         engine, self._loader = self._engine, loader
+        for hook in getattr(getattr(engine.save_checkpoint, "__self__", None), "_optimizer_hooks", ()):
+            hook.remove()
         for name in (
             "save_checkpoint",
             "load_checkpoint",
@@ -225,6 +253,9 @@ class _Hooks:
         engine.set_custom_curriculum_learning_schedule = loader.sampler.set_custom_curriculum_learning_schedule
         if _is_pipeline(engine):
             engine.set_dataloader(loader)
+        budget = loader.sampler.cursor.budget
+        if budget and budget.keys.lr_scaling_method in ("linear", "sqrt") and engine.basic_optimizer is not None:
+            self._optimizer_hooks = _scale_learning_rate(engine.basic_optimizer, loader.sampler)
 
     def set_data_post_process_func(self, post_process_func: PostProcess) -> None:
         if self._loader is not None:
@@ -261,7 +292,7 @@ class _Hooks:
         engine, loader = self._engine, self._loader
         if loader is None:
             return self._originals["save_checkpoint"](*args, **kwargs)
-        if loader.state_dict()["step_samples"] or engine.micro_steps % engine.gradient_accumulation_steps():
+        if loader.sampler.cursor.position.batcher.in_step or engine.micro_steps % engine.gradient_accumulation_steps():
             loader.sampler.messenger.warn(
                 "This checkpoint is saved in the middle of a gradient accumulation. The batches resume exactly, but "
                 "the engine drops the gradients accumulated so far. Save after an optimizer step."

@@ -83,9 +83,10 @@ class DeepSpeedDataSampler(EngineSampler):
         cursor = self.bind()
         batcher = cursor.position.batcher
         if batcher.in_step or batcher.consumed == self._previewed_after:
-            cursor.seek(cursor.skipped(cursor.position, batcher.batches_left_in_step or batcher.batches_per_step))
+            cursor.seek(cursor.skipped(cursor.position, batcher.batches_left_in_step or batcher.shape.accumulation))
         self._previewed_after = self.consumed_samples
-        self.batch = cursor.peek(cursor.reshaped(cursor.position, BatchShape(self.global_batch_size)))[0]
+        alone = BatchShape(self.micro_batch_size, self.gradient_accumulation_steps * self.world_size)
+        self.batch = cursor.peek(cursor.reshaped(cursor.position, alone), alone.accumulation)[0]
 
     def load_state_dict(
         self,

@@ -91,7 +91,7 @@ class FitLoader:
         self.own_shape = sampler.bind().shape
         if trainer.lightning_module.automatic_optimization:
             binding.follow_accumulation(trainer.accumulate_grad_batches)
-        self._length = sampler.cursor.position.batcher.batches_per_epoch
+        self._length = sampler.cursor.position.batcher.steps_per_epoch * sampler.gradient_accumulation_steps
         self.follow_run_length()
 
     def follow_run_length(self) -> None:

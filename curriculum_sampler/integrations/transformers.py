@@ -10,12 +10,12 @@ import transformers
 from accelerate.utils import broadcast_object_list, send_to_device
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
-from transformers.utils.import_utils import is_datasets_available
 
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import ConfigError, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
+from curriculum_sampler.integrations.columns import column_lengths, is_hugging_face_dataset
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
@@ -29,6 +29,7 @@ _WORDING = {
     "train longer (num_epochs)": "train longer (num_train_epochs)",
     "strict=False:": "curriculum_strict=False:",
     "pass scores=": "pass curriculum_scores=",
+    "pass lengths=": "pass curriculum_lengths=",
     "Call set_custom_curriculum_learning_schedule(": "Pass curriculum_schedules=",
     ") before the first batch": " to the trainer",
     "call sampler.skip(steps)": "call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
@@ -44,6 +45,7 @@ class _TrainerLoader(Skippable, CurriculumLoader):
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
         self._gathering = gathering_ranks(accelerator)
+        self.binding.check_gathering(self._gathering)
         self._turn = accelerator.process_index % self._gathering
         self._length = -(-batches_per_epoch // self._gathering)
 
@@ -113,6 +115,7 @@ class CurriculumTrainerMixin:
     Args:
         curriculum_config: As `CurriculumSampler`'s config. None is a plain shuffle.
         curriculum_scores, curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
+        curriculum_lengths: The sampler's `lengths`, or the name of a column that holds each row's length or tokens.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
     """
@@ -126,6 +129,7 @@ class CurriculumTrainerMixin:
         curriculum_post_process: PostProcess | None = None,
         curriculum_strict: bool = True,
         curriculum_allow_changes: Collection[str] = (),
+        curriculum_lengths: Any = None,
         **kwargs: Any,
     ) -> None:
         require_floor(transformers)
@@ -134,6 +138,7 @@ class CurriculumTrainerMixin:
         self._curriculum_settings = load_settings(curriculum_config)
         self._curriculum_options = {"scores": curriculum_scores, "strict": curriculum_strict}
         self._curriculum_options["allow_changes"] = curriculum_allow_changes
+        self._curriculum_lengths = curriculum_lengths
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
         self.add_callback(CurriculumState())
@@ -144,7 +149,12 @@ class CurriculumTrainerMixin:
         for option, harmless in (("train_sampling_strategy", "random"), ("group_by_length", False)):
             if (value := getattr(args, option, harmless)) != harmless:
                 raise ConfigError(f"{option} is {value!r}, but the curriculum decides the order.", f"Use {harmless!r}.")
-        if _is_hugging_face_dataset(dataset):
+        if args.auto_find_batch_size and self._curriculum_settings.budget:
+            raise ConfigError(
+                "auto_find_batch_size lowers a batch size, and dynamic_batching uses none.",
+                "Set it to False, and lower max_tokens if memory runs out.",
+            )
+        if is_hugging_face_dataset(dataset):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Training")
@@ -162,8 +172,8 @@ class CurriculumTrainerMixin:
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         )
-        batches = sampler.cursor.position.batcher.batches_per_epoch
-        if args.dataloader_drop_last and not sampler.current_difficulties:
+        batches = sampler.cursor.position.batcher.steps_per_epoch * args.gradient_accumulation_steps
+        if args.dataloader_drop_last and not sampler.current_difficulties and not sampler.cursor.budget:
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / args.gradient_accumulation_steps) * args.gradient_accumulation_steps
@@ -177,7 +187,7 @@ class CurriculumTrainerMixin:
     def _curriculum_sampler(self: Any, size: int) -> CurriculumSampler:
         args, micro = self.args, self._train_batch_size
         rank, world_size = data_parallel_placement(self.accelerator)
-        if self.accelerator.split_batches:
+        if self.accelerator.split_batches and self._curriculum_settings.budget is None:
             if micro % world_size:
                 raise ConfigError(
                     f"split_batches is on, and {world_size} ranks cannot share a batch of {micro}.",
@@ -189,8 +199,10 @@ class CurriculumTrainerMixin:
         settings = self._curriculum_settings.overridden(
             num_epochs=MAX_STEPS, drop_last=args.dataloader_drop_last or None
         )
+        lengths = self._curriculum_lengths
+        lengths = column_lengths(self.train_dataset, lengths) if isinstance(lengths, str) else lengths
         with speaking(_WORDING), counting_steps():
-            sampler = CurriculumSampler(settings, size, *shape, **self._curriculum_options)
+            sampler = CurriculumSampler(settings, size, *shape, lengths=lengths, **self._curriculum_options)
             sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
         sampler.whole_run = True
         return sampler
@@ -213,11 +225,3 @@ class CurriculumTrainerMixin:
 
 class CurriculumTrainer(CurriculumTrainerMixin, Trainer):
     """A Trainer with the keywords of `CurriculumTrainerMixin`."""
-
-
-def _is_hugging_face_dataset(dataset: object) -> bool:
-    if not is_datasets_available():
-        return False
-    import datasets
-
-    return isinstance(dataset, datasets.Dataset)

@@ -1,5 +1,6 @@
 """How much of the data a run of the keyed order can expect to see, and what to say if that is not all of it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class Stage(NamedTuple):
     last: int
     difficulties: Difficulties
     clusters: Clusters
+    batch: float  # samples per step
 
 
 class Outcome(NamedTuple):
@@ -29,7 +31,7 @@ class Outcome(NamedTuple):
     admitted: int  # at any time so far
 
 
-def expected(stages: Iterable[Stage], batch: int) -> Iterator[Outcome]:
+def expected(stages: Iterable[Stage]) -> Iterator[Outcome]:
     """Each admitted sample has the same chance, so a stage adds `draws / pool` passes to every admitted cluster.
 
     A pass has no repeats: after p passes, a share min(p, 1) of the cluster is seen. A split starts new passes, which
@@ -46,16 +48,16 @@ def expected(stages: Iterable[Stage], batch: int) -> Iterator[Outcome]:
             is_first = clusters.inherit(is_first) if len(before) else clusters.admitted * 1.0
             unseen_at_birth = clusters.inherit(unseen_at_birth)
             passes[fresh], unseen_at_birth[fresh] = 0, clusters.inherit(unseen, 1)[fresh]
-        gain = clusters.admitted * ((stage.last - stage.first + 1) * batch / clusters.pool_size)
+        gain = clusters.admitted * ((stage.last - stage.first + 1) * stage.batch / clusters.pool_size)
         before, passes, visits = clusters, passes + gain, visits + gain
         unseen, first_sizes = unseen_at_birth * (1 - np.minimum(passes, 1)), clusters.sizes * is_first
         easiest_visits = float(first_sizes @ visits / first_sizes.sum())
         yield Outcome(stage, easiest_visits, float(clusters.sizes @ (1 - unseen)), int(clusters.sizes @ (visits > 0)))
 
 
-def unseen_warning(curriculum: Curriculum, steps: int, batch: int, seen: float, admitted: int) -> str | None:
+def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float, admitted: int) -> str | None:
     """It tells a run that is shorter than the data from one that spends its steps on repeats."""
-    size, draws = curriculum.num_samples, steps * batch
+    size, draws = curriculum.num_samples, round(steps * batch)
     if curriculum.order == "once":  # which would have run ahead to them all
         admitted = curriculum.epoch_size
     if admitted - seen <= _UNSEEN_SHARE * size:
@@ -63,10 +65,10 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: int, seen: float, 
     causes, remedies = [], []
     if admitted - draws > _UNSEEN_SHARE * size:
         causes.append(
-            f"the run is shorter than the data, since {steps:,} steps of {batch:,} draw {draws:,} of the "
+            f"the run is shorter than the data, since {steps:,} steps of {batch:,.0f} draw {draws:,} of the "
             f"{admitted:,} samples that it admits"
         )
-        remedies.append(f"Train for {-(-admitted // batch):,} steps or more to see them all.")
+        remedies.append(f"Train for {math.ceil(admitted / batch):,} steps or more to see them all.")
     if min(admitted, draws) - seen > _UNSEEN_SHARE * size or not causes:
         causes.append(
             f"about {max(0, draws - round(seen)):,} of the {draws:,} draws of its {steps:,} steps are repeats"
@@ -77,17 +79,17 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: int, seen: float, 
     return f"{1 - seen / size:.1%} of the data is never seen: {', and '.join(causes)}. {' '.join(remedies)}"
 
 
-def short_run_warning(curriculum: Curriculum, steps: int, batch: int) -> str | None:
+def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
     if curriculum.order != "keyed" or not curriculum.filters or curriculum.filters_by_custom_schedule:
         return None
     # A pool that stays for a whole pass is seen whole.
-    last_pass, names = steps - curriculum.num_samples // batch, [each.name for each in curriculum.filters]
+    last_pass, names = steps - int(curriculum.num_samples // batch), [each.name for each in curriculum.filters]
     rises = not curriculum.has_window and not any(each.config.falls for each in curriculum.filters)
     if steps >= MAX_STEPS or (rises and last_pass > 0 and _same(curriculum, names, last_pass, steps)):
         return None
     if len(names) > 1 and not rises and curriculum.num_samples * _LOOKS > _SCANNED_IDS:
         return None
-    outcomes = list(expected(_some_stages(curriculum, steps, rises), batch))
+    outcomes = list(expected(_some_stages(curriculum, steps, batch, rises)))
     warning = outcomes and unseen_warning(curriculum, steps, batch, outcomes[-1].seen, outcomes[-1].admitted)
     return f"This run is too short to see what it admits. By estimate, {warning}" if warning else None
 
@@ -97,7 +99,7 @@ def _same(curriculum: Curriculum, names: list[str], early: int, late: int) -> bo
     return all(before[name] == after[name] for name in names)
 
 
-def _some_stages(curriculum: Curriculum, steps: int, rises: bool) -> Iterator[Stage]:
+def _some_stages(curriculum: Curriculum, steps: int, batch: float, rises: bool) -> Iterator[Stage]:
     """The run as it looks from evenly spread steps."""
     edges = sorted({steps * look // _LOOKS for look in range(_LOOKS + 1)})
     clusters, grouping = NO_CLUSTERS, curriculum.grouping
@@ -107,4 +109,4 @@ def _some_stages(curriculum: Curriculum, steps: int, rises: bool) -> Iterator[St
             clusters = (grouping.widen if rises else grouping.refine)(clusters, cuts)
         if not clusters.pool_size:  # which is that step's error
             return
-        yield Stage(done + 1, last, difficulties, clusters)
+        yield Stage(done + 1, last, difficulties, clusters, batch)

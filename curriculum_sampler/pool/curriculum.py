@@ -14,9 +14,10 @@ from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, Schedu
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError, IndexFileError, mismatch_error, show, suggest, whole_number
+from curriculum_sampler.index.token_counts import counts_from_array, open_counts
 from curriculum_sampler.pool.clusters import Clusters, Cuts, Grouping, OneMetric
-from curriculum_sampler.pool.filters import open_filter
-from curriculum_sampler.pool.intersection import Intersection, is_rising
+from curriculum_sampler.pool.filters import Filter, open_filter
+from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
 from curriculum_sampler.pool.schedules import Ramp, build_schedule, first_step_where
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest
@@ -36,7 +37,12 @@ class Curriculum:
     """Its shares are those of an endless run, until `in_run` gives a copy that knows better."""
 
     def __init__(
-        self, settings: Settings, num_samples: int | None, scores: Mapping[str, Any] | None, messenger: Messenger
+        self,
+        settings: Settings,
+        num_samples: int | None,
+        scores: Mapping[str, Any] | None,
+        messenger: Messenger,
+        lengths: Any = None,
     ) -> None:
         """With `num_samples` None, the dataset's size is taken from the index."""
         self.settings = settings
@@ -44,8 +50,10 @@ class Curriculum:
         self.metrics, self.order = settings.metrics, settings.order
         self.is_plain = not self.metrics
         self.has_shares = any(metric.shares for metric in self.metrics.values())
-        self.has_additions = bool(settings.additions)
-        settings.refuse_under_deepspeed_order(settings.additions)
+        self.additions = settings.additions + ["lengths"] * (lengths is not None)
+        settings.refuse_under_deepspeed_order(self.additions)
+        folder = settings.budget and settings.budget.metrics_path
+        self.lengths = counts_from_array(lengths) if lengths is not None else open_counts(folder) if folder else None
         if num_samples is not None:
             num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
         scores = {} if scores is None else scores
@@ -56,6 +64,8 @@ class Curriculum:
             for name, metric in sorted(self.metrics.items())
             if metric.filters
         ]
+        if num_samples is None and self.lengths is not None:
+            num_samples = len(self.lengths.values)
         if num_samples is None and not self.filters:
             raise ConfigError(f"{settings.source} has no index to take the dataset's size from.", "Pass --num-samples.")
         self.num_samples = len(self.filters[0].index) if num_samples is None else num_samples
@@ -66,10 +76,13 @@ class Curriculum:
                     f"{self.num_samples}.",
                     "Score the dataset that you train on.",
                 )
+        if self.lengths is not None:
+            self.lengths.check_size(self.num_samples)
         self.custom_functions: dict[str, Callable[[int], Any]] = {}
         folder = settings.learning.data_cluster_path
         self.cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
         self._index_files = [file for each in self.filters for file in each.index.files]
+        self._index_files += self.lengths.files if self.lengths else ()
         # Now, so that a run whose index is later harmed can still save. The keys are fixed, so metrics are JSON text.
         indexes = {each.name: each.index.fingerprint(each.by_value, each.goes_by_ties) for each in self.filters}
         self.fingerprint: dict[str, Any] = {"seed": settings.seed, "num_samples": self.num_samples, "schedules": ""}
@@ -186,6 +199,21 @@ class Curriculum:
         if size := min(cuts) if is_simple else Intersection(self.filters, [], self.cache).count(cuts):
             return size
         raise self._empty_pool("to the end of the schedules", final, "Raise max_difficulty.")
+
+    def widest_cut(self, metric: Filter) -> int:
+        """The most that a metric's schedule may admit."""
+        if metric.config.schedule_type == "custom":
+            return self.num_samples
+        schedule, values = self._schedules[metric.name], metric.config.schedule_values
+        corners = [LAST_STEP, *values.get("step", ()), *values.get("max_step", ())]
+        return max(metric.cut(schedule(step)) for step in corners)
+
+    def ever_admitted(self) -> Array | None:
+        """Flags for the samples within every metric's widest cut, or None for all."""
+        limits = [(each, cut) for each in self.filters if (cut := self.widest_cut(each)) < self.num_samples]
+        for each, _ in limits:
+            each.index.check_all_ids()
+        return within_cuts([each.order[:] for each, _ in limits], [cut for _, cut in limits]) if limits else None
 
     def stretches(self, first: int, last: int) -> Iterator[tuple[int, int, Difficulties]]:
         """The steps from `first` to `last`, in runs of (first, last, difficulties) over which no schedule moves."""

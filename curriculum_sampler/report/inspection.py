@@ -36,6 +36,7 @@ def inspect(
     world_size: int | None = None,
     scores: Mapping[str, Any] | None = None,
     total_steps: int | None = None,
+    lengths: Any = None,
     allow_changes: Collection[str] = (),
 ) -> dict[str, Any]:
     """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
@@ -56,7 +57,9 @@ def inspect(
     if config is None:
         return report
     listener, settings = _Listener(), load_settings(config).overridden(total_steps=total_steps)
-    cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, None, state, listener)
+    cursor = open_cursor(
+        settings, num_samples, global_batch_size, world_size, scores, None, state, listener, lengths=lengths
+    )
     try:
         with speaking(FLAG_WORDING):
             position = restore(cursor, state, allowed=allowed_changes(allow_changes, cursor.curriculum))
@@ -107,8 +110,12 @@ def _index_prefix(path: PathLike) -> str | None:
 def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     is_legacy = is_global_rng_state(state["np_rng_state"])
     notes = [OUR_LEGACY_WARNING] if is_legacy else []
+    parts = decode(state)
     if state["step_samples"]:
         notes.append("It was saved in the middle of a step, so it needs the same global batch size.")
+    # Under a budget, these stand for the global batch size.
+    keys = [key for key in ("consumed_tokens", "max_tokens", "batches_per_step") if parts["batcher"].get(key)]
+    sizes = {key: parts["batcher"][key] for key in keys + ["global_batch_size"] * ("max_tokens" not in keys)}
     if state.get("journal") and (files := Journal.parse(state["journal"]).origin.files):
         notes.append(f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path.")
     return {
@@ -117,9 +124,9 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
         "step": state["curriculum_step"],
         "epoch": state["epoch"],
         "consumed_samples": state["consumed_samples"],
-        "global_batch_size": state["global_batch_size"],
+        **sizes,
         "difficulties": dict(state["current_difficulties"]),
-        "clusters": len(decode(state)["source"]["cluster_sizes"]),
+        "clusters": len(parts["source"]["cluster_sizes"]),
         "resumes_exactly": not is_legacy,
         "notes": notes,
     }

@@ -30,17 +30,24 @@ def batches(
     scores: Mapping[str, Any] | None = None,
     schedules: ScheduleFunctions | None = None,
     total_steps: int | None = None,
+    lengths: Any = None,
     allow_changes: Collection[str] = (),
 ) -> Iterator[dict[str, Any]]:
-    """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it."""
+    """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it.
+
+    Under a token budget, each also has its `micro_batches` and their `tokens`.
+    """
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings = load_settings(config).overridden(total_steps=total_steps)
     state = None if checkpoint is None else read_state(checkpoint)[1]
-    cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules, state)
-    for warning in settings.warnings():
+    cursor = open_cursor(
+        settings, num_samples, global_batch_size, world_size, scores, schedules, state, lengths=lengths
+    )
+    for warning in settings.warnings() + (cursor.budget.notes if cursor.budget else []):
         cursor.curriculum.messenger.warn(warning)
-    total = cursor.shape.total
+    total, budget = cursor.shape.total, cursor.budget
+    micro_batch_size = 1 if budget else micro_batch_size  # so that a slot is a micro-batch
     slots = None if rank is None else _rank_shape(settings, total, micro_batch_size, rank, world_size).own_slots()
     if sample is not None:
         whole_number("The sample", sample, 0, cursor.curriculum.num_samples - 1)
@@ -57,10 +64,18 @@ def batches(
         raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
     position = cursor.skipped(position, position.batcher.batches_left_in_step + (first - 1 - position.step) * total)
     for step in range(first, last + 1):
-        epoch, (ids, position) = position.batcher.epoch, cursor.peek(position, total)
-        ids = ids if slots is None else [ids[slot] for slot in slots]
+        epoch, details = position.batcher.epoch, {}
+        if budget is None:
+            ids, position = cursor.peek(position, total)
+            ids = ids if slots is None else [ids[slot] for slot in slots]
+        else:
+            parts, position = cursor.peek_step(position)
+            parts = parts if slots is None else [parts[slot] for slot in slots]
+            ids = [each for part in parts for each in part]
+            details = {"micro_batches": parts, "tokens": [int(budget.lengths[part].sum(dtype="i8")) for part in parts]}
         if sample is None or sample in ids:
-            yield {"step": step, "epoch": epoch, "indices": ids, "difficulties": dict(position.source.difficulties)}
+            difficulties = dict(position.source.difficulties)
+            yield {"step": step, "epoch": epoch, "indices": ids, "difficulties": difficulties, **details}
 
 
 def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, world_size: int | None) -> BatchShape:

@@ -21,19 +21,20 @@ def with_unit(threshold: Number, unit: str) -> str:
     return f"{threshold:.10g}%" if unit == "percentile" else f"{threshold:.10g}"
 
 
+def _draws(stage: Mapping[str, Any], batch: float) -> float:
+    return float((stage["last_step"] - stage["first_step"] + 1) * stage.get("samples_per_step", batch))
+
+
 def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome) -> Iterator[str]:
-    stages, size, batch = plan["stages"], curriculum.num_samples, plan["global_batch_size"]
+    stages, size, batch = plan["stages"], curriculum.num_samples, plan["samples_per_step"]
     is_turned = bool(curriculum.filters) and all(each.config.sign < 0 for each in curriculum.filters)
     start_wider = "Lower max_difficulty" if is_turned else "Raise min_difficulty"
-    if stages[0]["pool_size"] < batch:
+    if small := next((stage for stage in stages if stage["pool_size"] < stage.get("samples_per_step", batch)), None):
+        is_first, own = small["first_step"] == 1, small.get("samples_per_step", batch)
+        pool = "The first pool" if is_first else f"At step {small['first_step']:,} the pool"
         yield (
-            f"The first pool has {stages[0]['pool_size']:,} samples, fewer than a batch of {batch:,}, so batches "
-            f"repeat samples. {start_wider}."
-        )
-    elif small := next((stage for stage in stages if stage["pool_size"] < batch), None):
-        yield (
-            f"At step {small['first_step']:,} the pool has {small['pool_size']:,} samples, fewer than a batch of "
-            f"{batch:,}, so batches repeat samples. Widen the schedule there, or the window."
+            f"{pool} has {small['pool_size']:,} samples, fewer than a batch of {own:,.0f}, so batches repeat samples. "
+            f"{start_wider if is_first else 'Widen the schedule there, or the window'}."
         )
     final, units = curriculum.fixed_difficulties(LAST_STEP), plan["units"]
     for name, metric in curriculum.metrics.items():
@@ -64,7 +65,7 @@ def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome)
             yield f"Metric {each.name!r} filters nothing: {with_unit(easiest, unit)} admits every sample. {narrow}."
     widest = max(stage["pool_size"] for stage in stages)
     early = stages[: next(place for place, stage in enumerate(stages) if stage["pool_size"] == widest)] or stages
-    visits, evenly = early[-1]["easiest_visits"], early[-1]["last_step"] * batch / size
+    visits, evenly = early[-1]["easiest_visits"], sum(_draws(stage, batch) for stage in early) / size
     if visits > max(_HEAVY_VISITS, 1.5 * evenly):
         yield (
             f"Heavy repetition early: by step {early[-1]['last_step']:,} the easiest samples are repeated "

@@ -1,6 +1,7 @@
 """What a curriculum will do, before training."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
-from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.coverage import Outcome, Stage, expected
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.report.global_cursor import open_cursor
 from curriculum_sampler.report.mistakes import find_mistakes, unit_of
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
+from curriculum_sampler.report.usage import Estimator, Usage, thresholds_in_force
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.files import PathLike
 
@@ -36,6 +38,7 @@ def plan(
     schedules: ScheduleFunctions | None = None,
     exact: bool | None = None,
     plot: PathLike | None = None,
+    lengths: Any = None,
 ) -> dict[str, Any]:
     """The figures of a run of `steps` (by default, the config's), with a stage per set of thresholds in force.
 
@@ -46,18 +49,17 @@ def plan(
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
     with speaking({"Set total_steps or": "Pass --steps, set total_steps or"}):
-        cursor = open_cursor(settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps)
-    curriculum, batch, per_epoch = cursor.curriculum, cursor.shape.total, cursor.position.batcher.steps_per_epoch
-    steps = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
+        cursor = open_cursor(
+            settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps, lengths
+        )
+    curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
+    steps, is_once = min(steps or MAX_STEPS, cursor.steps_left(cursor.position)), curriculum.order == "once"
     if exact is None:
-        exact = steps <= _EXACT_STEPS and steps * batch <= _EXACT_DRAWS and curriculum.num_samples <= 2**30
-    is_once = curriculum.order == "once"
-    course = _stages(curriculum, steps, _run_ahead(cursor, steps) if is_once else curriculum.stretches(1, steps))
-    outcomes = _expected_once(cursor, course) if is_once else expected(course, batch)
-    outcomes = _counted(cursor, outcomes) if exact else outcomes
-    stages = []
-    for outcome in outcomes:
-        first, last, difficulties, clusters = outcome.stage
+        is_short = steps <= _EXACT_STEPS and steps * batcher.samples_per_step <= _EXACT_DRAWS
+        exact = is_short and curriculum.num_samples <= 2**30
+    stages, whole = [], Usage()
+    for outcome, usage in _outcomes(cursor, steps, exact):
+        first, last, difficulties, clusters, _ = outcome.stage
         stages.append(
             {
                 "first_step": first,
@@ -71,11 +73,16 @@ def plan(
                 "never_seen_share": max(0.0, 1 - outcome.seen / curriculum.num_samples),
             }
         )
+        if budget is not None:
+            whole.add(usage, (last - first + 1) * cursor.shape.total / usage.batches)
+            # An estimate of the "once" order knows whole epochs only.
+            stages[-1] |= usage.figures(budget, cursor.shape.total) if exact or not is_once else {}
     result = {
         "num_samples": curriculum.num_samples,
-        "global_batch_size": batch,
+        "global_batch_size": None if budget else cursor.shape.total,
+        "samples_per_step": cursor.shape.total,
         "steps": steps,
-        "epochs": steps / per_epoch,
+        "epochs": steps / batcher.steps_per_epoch,
         "exact": exact,
         "order": curriculum.order,
         "units": {name: unit_of(metric) for name, metric in curriculum.metrics.items()},
@@ -83,19 +90,50 @@ def plan(
         "never_seen_share": stages[-1]["never_seen_share"],
         "stages": stages,
     }
-    result["warnings"] = settings.warnings() + list(find_mistakes(curriculum, result, outcome))
+    if budget is not None:
+        result |= {"max_tokens": budget.max_tokens, "cost": budget.keys.cost, "batches_per_step": cursor.shape.total}
+        result |= whole.figures(budget, cursor.shape.total)
+    notes = settings.warnings() + (budget.notes if budget else [])
+    result["warnings"] = notes + list(find_mistakes(curriculum, result, outcome))
     if plot is not None:
         draw_plan(curriculum, result, plot)
     return result
 
 
+def _outcomes(cursor: Cursor, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:
+    curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
+    estimator, is_once = None if budget is None else Estimator(budget, cursor.shape.total), curriculum.order == "once"
+
+    def usage_of(clusters: Clusters) -> Usage:
+        if budget is None or estimator is None:
+            return Usage()
+        return estimator.of_a_pass(clusters, batcher.steps_per_epoch) if budget.is_pass else estimator.of(clusters)
+
+    def batch_of(clusters: Clusters) -> float:
+        if budget is None or budget.is_pass or exact:
+            return float(batcher.samples_per_step)
+        return float(usage_of(clusters).figures(budget, cursor.shape.total)["samples_per_step"])
+
+    if not is_once:
+        outcomes = expected(_stages(curriculum, steps, curriculum.stretches(1, steps), batch_of))
+    elif exact:
+        course = (thresholds_in_force if budget else _run_ahead)(cursor, steps)
+        outcomes = (
+            Outcome(stage, 0, 0, curriculum.epoch_size) for stage in _stages(curriculum, steps, course, batch_of)
+        )
+    else:
+        outcomes = _expected_once(cursor, _stages(curriculum, steps, _run_ahead(cursor, steps), batch_of))
+    return _counted(cursor, outcomes) if exact else ((each, usage_of(each.stage.clusters)) for each in outcomes)
+
+
 def _run_ahead(cursor: Cursor, steps: int) -> Iterator[tuple[int, int, Difficulties]]:
     """As `Curriculum.stretches`, with the thresholds that the "once" order has in force."""
-    curriculum, batch, per_epoch = cursor.curriculum, cursor.shape.total, cursor.position.batcher.steps_per_epoch
+    curriculum, batcher = cursor.curriculum, cursor.position.batcher
+    batch, per_epoch = batcher.samples_per_step, batcher.steps_per_epoch
     for first, last, own in curriculum.stretches(1, steps):
         while first <= last:
             before = first - 1 - (done := (first - 1) % per_epoch)  # the steps of earlier epochs
-            needed = min((done + 1) * batch, curriculum.epoch_size)
+            needed = min(math.ceil((done + 1) * batch), curriculum.epoch_size)
             difficulties = curriculum.difficulties(curriculum.first_step_admitting(needed, first, curriculum.grouping))
             pool = curriculum.grouping.count(curriculum.cuts(difficulties))
             lasts = per_epoch if pool == curriculum.epoch_size else min(per_epoch, pool // batch)
@@ -104,7 +142,12 @@ def _run_ahead(cursor: Cursor, steps: int) -> Iterator[tuple[int, int, Difficult
             first = end + 1
 
 
-def _stages(curriculum: Curriculum, steps: int, stretches: Iterator[tuple[int, int, Difficulties]]) -> Iterator[Stage]:
+def _stages(
+    curriculum: Curriculum,
+    steps: int,
+    stretches: Iterator[tuple[int, int, Difficulties]],
+    batch_of: Callable[[Clusters], float],
+) -> Iterator[Stage]:
     curriculum.difficulties(1)  # fails at once if a custom schedule is not set
     if steps > _MAX_CUSTOM_STEPS and any(metric.schedule_type == "custom" for metric in curriculum.metrics.values()):
         raise ConfigError(f"A custom schedule is planned for at most {_MAX_CUSTOM_STEPS:,} steps.", "Give fewer steps.")
@@ -129,25 +172,32 @@ def _stages(curriculum: Curriculum, steps: int, stretches: Iterator[tuple[int, i
             clusters = curriculum.grouping.widen(clusters if rises else NO_CLUSTERS, now)
         else:
             clusters = curriculum.admit(clusters, first, difficulties)
-        yield Stage(first, following - 1, difficulties, clusters)
+        yield Stage(first, following - 1, difficulties, clusters, batch_of(clusters))
 
 
-def _counted(cursor: Cursor, estimates: Iterator[Outcome]) -> Iterator[Outcome]:
-    position, batch = cursor.position, cursor.shape.total
+def _counted(cursor: Cursor, estimates: Iterator[Outcome]) -> Iterator[tuple[Outcome, Usage]]:
+    position, budget = cursor.position, cursor.budget
     seen, easiest = np.zeros((2, cursor.curriculum.num_samples), bool)
     seen_count = easiest_count = easiest_draws = 0
-    group = max(1, 2**18 // batch)
     for stage, _, _, admitted in estimates:
         if stage.first == 1:
             easiest[stage.clusters.pool()], easiest_count = True, stage.clusters.pool_size
-        for start in range(stage.first, stage.last + 1, group):
-            drawn = np.empty((min(group, stage.last + 1 - start), batch), np.int64)
-            for row in drawn:
-                row[:], position = cursor.peek(position, batch)
-            easiest_draws += int(easiest[drawn].sum())
-            seen_count += len(np.unique(drawn[~seen[drawn]]))
-            seen[drawn] = True
-        yield Outcome(stage, easiest_draws / easiest_count, seen_count, admitted)
+        usage, ids = Usage(), list[int]()
+        for step in range(stage.first, stage.last + 1):
+            if budget is None:
+                more, position = cursor.peek(position, cursor.shape.total)
+                ids += more
+            else:
+                batches, position = cursor.peek_step(position)
+                for batch in batches:
+                    usage.add_batch(budget.lengths.take(batch), budget)
+                    ids += batch
+            if step == stage.last or len(ids) >= 2**18:
+                drawn, ids = np.array(ids), []
+                easiest_draws += int(easiest[drawn].sum())
+                seen_count += len(np.unique(drawn[~seen[drawn]]))
+                seen[drawn] = True
+        yield Outcome(stage, easiest_draws / easiest_count, seen_count, admitted), usage
 
 
 def _expected_once(cursor: Cursor, stages: Iterator[Stage]) -> Iterator[Outcome]:
@@ -155,7 +205,8 @@ def _expected_once(cursor: Cursor, stages: Iterator[Stage]) -> Iterator[Outcome]
 
     The epochs after the first add nothing to what is seen, but for what `drop_last` has left out.
     """
-    batch, per_epoch, size = cursor.shape.total, cursor.position.batcher.steps_per_epoch, cursor.curriculum.epoch_size
+    batcher, size = cursor.position.batcher, cursor.curriculum.epoch_size
+    batch, per_epoch = float(batcher.samples_per_step), batcher.steps_per_epoch
     visits, unseen = 0.0, 1.0  # of the first pool: in the epochs that have ended, and in this one
     admitted = opening = 0
     for stage in stages:

@@ -1,186 +1,99 @@
-"""The batcher of a fixed size: a step takes one global batch from its source, and each rank hands out its share."""
+"""What every batcher offers."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from fractions import Fraction
+from typing import Any, Protocol
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import CheckpointError
 from curriculum_sampler.stream.source import Source, Thresholds
-from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
-_COUNTS = ("consumed_samples", "epoch", "epoch_samples", "step_samples")
 
+class Batcher(Protocol):
+    """From a source to each step's micro-batches, and this rank's share of them. Immutable, as a source is.
 
-class Sizes:
-    """What stays the same from step to step. An epoch is measured by `num_samples`."""
-
-    def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool) -> None:
-        self.shape, self.num_samples, self.drop_last = shape, num_samples, drop_last
-        self.total, self.stride = shape.total, shape.stride
-        self.own_slots = None if shape.world_size == 1 else shape.own_slots()
-        # An epoch ends with the step that brings it to this many samples.
-        self.epoch_goal = max(1, num_samples - shape.total + 1) if drop_last else num_samples
-        self.steps_per_epoch = -(-self.epoch_goal // shape.total)
-
-
-class FixedBatcher(NamedTuple):
-    """Immutable, as a source is. It counts samples over all ranks, so that its state fits any other split."""
-
-    sizes: Sizes
-    consumed: int = 0
-    epoch: int = 0
-    in_epoch: int = 0
-    in_step: int = 0  # 0 between steps
-    own_ids: Array = np.zeros(0, np.int64)  # of the last step
-    surplus: int = 0  # what this epoch's pass has more than others, since a change of schedule
+    It counts over all ranks, so that its state fits any other split.
+    """
 
     @property
-    def batches_per_step(self) -> int:
-        return self.sizes.shape.accumulation
+    def shape(self) -> BatchShape: ...
 
     @property
-    def steps_per_epoch(self) -> int:
-        return self.sizes.steps_per_epoch
+    def epoch(self) -> int: ...
 
     @property
-    def batches_per_epoch(self) -> int:
-        return self.sizes.steps_per_epoch * self.batches_per_step
+    def consumed(self) -> int:
+        """Samples."""
 
     @property
-    def batches_done_in_epoch(self) -> int:
-        return self.in_epoch // self.sizes.stride
+    def consumed_tokens(self) -> int: ...
 
     @property
-    def batches_left_in_step(self) -> int:
-        return -self.in_step % self.sizes.total // self.sizes.stride
+    def in_step(self) -> int:
+        """0 between steps."""
 
-    def steps_left(self, num_epochs: int) -> int:
-        """Steps that have not begun, to the end of the run."""
-        ended = self._consume(-self.in_step % self.sizes.total)
-        return max(0, ended._steps_left_in_epoch() + (num_epochs - ended.epoch - 1) * self.sizes.steps_per_epoch)
+    @property
+    def samples_in_step(self) -> int:
+        """Of the last step that was begun."""
 
-    def epochs_to_cover(self, steps: int) -> int:
-        """How many epochs have begun, after this many more steps."""
-        ended = self._consume(-self.in_step % self.sizes.total)
-        if not steps:
-            return ended.epoch + bool(ended.in_epoch)
-        return ended.epoch + 1 + max(0, -((ended._steps_left_in_epoch() - steps) // self.steps_per_epoch))
+    @property
+    def tokens_in_step(self) -> int: ...
 
-    def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
+    @property
+    def samples_per_step(self) -> int | Fraction:
+        """On average."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
+    def steps_left_in_epoch(self) -> int:
+        """Those that have not begun."""
+
+    @property
+    def batches_done_in_epoch(self) -> int: ...
+
+    @property
+    def batches_left_in_step(self) -> int: ...
+
+    @property
+    def seed_place(self) -> int:
+        """A number for this rank's next micro-batch, which is the same on any ranks that make the same step."""
+
+    @property
+    def most_skipped_samples(self) -> int:
+        """What `skip` passes over in minutes."""
+
+    def at_start(self) -> "Batcher": ...
+
+    def draw(self, source: Source, thresholds: Thresholds) -> tuple["Batcher", Source]:
         """Begin a step."""
-        sizes, consumed, epoch, in_epoch, _, _, surplus = self
-        ids, source = (source if in_epoch else source.begin_epoch()).take(thresholds, sizes.total, sizes.own_slots)
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus), source
 
-    def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
-        """The next micro-batches of this step, end to end."""
-        shape = self.sizes.shape
-        first = self.in_step // shape.world_size
-        return self.own_ids[first : first + batches * shape.micro].tolist(), self._consume(batches * self.sizes.stride)
+    def hand_out(self, batches: int) -> tuple[list[int], "Batcher"]:
+        """This rank's next micro-batches of this step, end to end."""
 
-    def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple["FixedBatcher", Source]:
+    def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple["Batcher", Source]:
         """Pass over whole steps that share their thresholds."""
-        total, per_epoch = self.sizes.total, self.sizes.steps_per_epoch
-        while steps:
-            left = self._steps_left_in_epoch()
-            passed = min(steps, left) if source.epoch_is_a_pass else steps
-            source = (source if self.in_epoch else source.begin_epoch()).skip(thresholds, total, passed)
-            epoch, in_epoch = self.epoch, self.in_epoch + passed * total
-            if passed >= left:
-                epoch, in_epoch = epoch + 1 + (passed - left) // per_epoch, (passed - left) % per_epoch * total
-            surplus = self.surplus if passed < left else 0
-            self = FixedBatcher(self.sizes, self.consumed + passed * total, epoch, in_epoch, surplus=surplus)
-            thresholds, steps = Thresholds(thresholds.step + passed, thresholds.values), steps - passed
-        return self, source
 
-    def _steps_left_in_epoch(self) -> int:
-        return -((self.in_epoch - self.surplus - self.sizes.epoch_goal) // self.sizes.total)
-
-    def _consume(self, samples: int) -> "FixedBatcher":
-        sizes, consumed, epoch, in_epoch, in_step, own_ids, surplus = self
-        in_epoch, in_step = in_epoch + samples, (in_step + samples) % sizes.total
-        if in_step == 0 and in_epoch >= sizes.epoch_goal + surplus:
-            epoch, in_epoch, surplus = epoch + 1, 0, 0
-        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids, surplus)
-
-    def resized(self, shape: BatchShape) -> "FixedBatcher":
+    def resized(self, shape: BatchShape) -> "Batcher":
         """The same counts under another split. To hand out batches, it must `decode` first."""
-        return self._replace(sizes=Sizes(shape, self.sizes.num_samples, self.sizes.drop_last))
 
     def encode(self) -> dict[str, Any]:
-        return {
-            "consumed_samples": self.consumed,
-            "epoch": self.epoch,
-            "epoch_samples": self.in_epoch,
-            "step_samples": self.in_step,
-            "global_batch_size": self.sizes.total,
-            "drop_last": self.sizes.drop_last,
-        }
+        """Its `kind`, the batcher's keys in `format_2.SUMMARY`, and its own."""
 
-    def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "FixedBatcher":
-        """A batcher of these sizes at the saved place, where `source` stands already."""
-        sizes, total = self.sizes, saved["global_batch_size"]
-        try:
-            self.check_remainder(saved)
-            is_inside_step = saved["step_samples"] > 0
-        except CheckpointError:
-            if strict:
-                raise
-            is_inside_step = False
-            messenger.warn(
-                f"strict=False: the last {total - saved['step_samples']} samples of the saved step are skipped."
-            )
-        if total != sizes.total and saved["consumed_samples"]:
-            messenger.warn(
-                f"The global batch size changed from {total} to {sizes.total}. The run goes on from the same step and "
-                "the same place in every cluster, but its batches now differ."
-            )
-        if self._had_other_epochs(saved):
-            messenger.warn(
-                f"drop_last is {sizes.drop_last} here, and was {not sizes.drop_last} in the checkpoint's run. Epochs "
-                "now end at other steps, and a plain shuffle's later batches differ."
-            )
-        after = self._after_step(saved)
-        if source.epoch_is_a_pass and after.in_epoch:
-            goal = after.in_epoch + source.left_in_pass - (sizes.total - 1) * sizes.drop_last
-            after = after._replace(surplus=goal - sizes.epoch_goal)
-        if not is_inside_step:
-            return after._consume(0)
-        consumed, epoch, in_epoch, in_step = (saved[key] for key in _COUNTS)
-        own_ids = source.last_taken(sizes.total, sizes.own_slots)
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus)
+    def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
+        """The source without what this batcher, at the saved place, has given up on."""
 
-    def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
-        """At the end of the saved step, for a source that starts new passes."""
-        after = self._after_step(saved)._consume(0) if saved["step_samples"] else self._after_step(saved)
-        return (after._replace(in_epoch=0) if source.epoch_is_a_pass else after)._consume(0)
+    def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "Batcher":
+        """A batcher like this one at the saved place, where `source` stands already."""
 
-    def _after_step(self, saved: Mapping[str, Any]) -> "FixedBatcher":
-        left = -saved["step_samples"] % saved["global_batch_size"]
-        return FixedBatcher(self.sizes, saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left)
+    def restart(self, saved: Mapping[str, Any], source: Source) -> "Batcher":
+        """At the end of a step that any batcher has saved, for a source that starts new passes."""
 
-    def _had_other_epochs(self, saved: Mapping[str, Any]) -> bool:
-        """Whether `drop_last` was the other way. Where it is not saved, it shows once the run is at an epoch's end."""
-        total, size, drop_last = saved["global_batch_size"], self.sizes.num_samples, self.sizes.drop_last
-        ours, other = (Sizes(BatchShape(total), size, flag) for flag in (drop_last, not drop_last))
-        if ours.steps_per_epoch == other.steps_per_epoch or saved["drop_last"] is not None:
-            return ours.steps_per_epoch != other.steps_per_epoch and saved["drop_last"] != drop_last
-        in_finished_epochs = saved["consumed_samples"] - saved["epoch_samples"]
-        is_past_our_end = saved["epoch_samples"] - saved["step_samples"] >= ours.epoch_goal
-        return bool(is_past_our_end or 0 < in_finished_epochs == saved["epoch"] * other.steps_per_epoch * total)
 
-    def check_remainder(self, saved: Mapping[str, Any]) -> None:
-        """A state from the middle of a step needs the same global batch, and a rest that the ranks can share."""
-        shape, total = self.sizes.shape, saved["global_batch_size"]
-        left = total - saved["step_samples"]
-        if saved["step_samples"] and (total != shape.total or left % shape.stride):
-            raise CheckpointError(
-                f"The sampler state was saved in the middle of a step, with {left} samples left of a global batch of "
-                f"{total}. This run has a global batch of {shape.total} and takes {shape.stride} at a time "
-                f"(micro-batch {shape.micro} x {shape.world_size} ranks).",
-                "Use the earlier sizes or a checkpoint from the end of a step, or load with strict=False to skip those "
-                "samples.",
-            )
+def skip_by_drawing(batcher: Batcher, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
+    """For a batcher that has to know the ids."""
+    for step in range(thresholds.step, thresholds.step + steps):
+        batcher, source = batcher.draw(source, Thresholds(step, thresholds.values))
+        batcher = batcher.hand_out(batcher.shape.accumulation)[1]
+    return batcher, source

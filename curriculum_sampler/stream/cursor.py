@@ -10,22 +10,26 @@ from typing import Any, NamedTuple
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
-from curriculum_sampler.stream.batcher import FixedBatcher, Sizes
+from curriculum_sampler.stream.batcher import Batcher
+from curriculum_sampler.stream.budget import Budget
 from curriculum_sampler.stream.deepspeed import DeepSpeedSource
+from curriculum_sampler.stream.fixed import FixedBatcher
 from curriculum_sampler.stream.generator import RngState, seed_state
 from curriculum_sampler.stream.keyed import KeyedSource
 from curriculum_sampler.stream.once import OnceSource
 from curriculum_sampler.stream.source import Source, Thresholds
+from curriculum_sampler.stream.tokens import TokenBatcher
+from curriculum_sampler.support.messages import Messenger
 
 ORDERS: dict[str, type[Source]] = {"keyed": KeyedSource, "once": OnceSource, "deepspeed": DeepSpeedSource}
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
-MAX_SKIP_STEPS, MAX_SKIP_SAMPLES = 10**7, 10**10
+MAX_SKIP_STEPS = 10**7
 
 
 class Position(NamedTuple):
     step: int  # the last that was begun
-    batcher: FixedBatcher
+    batcher: Batcher
     source: Source
 
     def encode(self) -> dict[str, dict[str, Any]]:
@@ -42,7 +46,8 @@ class Cursor:
         settings = curriculum.settings
         self.num_epochs, self.total_steps = settings.sampling.num_epochs, settings.sampling.total_steps
         self.framework_steps = framework_steps
-        batcher = FixedBatcher(Sizes(shape, curriculum.epoch_size, settings.whole.dataloader_drop_last))
+        self.budget = None if settings.budget is None else Budget(curriculum, settings.budget)
+        batcher = FixedBatcher.new(curriculum, shape) if self.budget is None else TokenBatcher.new(self.budget, shape)
         source = ORDERS[curriculum.order].start(curriculum, 0, seed_state(settings.seed))
         self.position = self._paced(Position(0, batcher, source))
 
@@ -82,17 +87,16 @@ class Cursor:
         return self._rescheduled(position.encode(), batcher, source, curriculum, True)
 
     def _rescheduled(
-        self, saved: Mapping[str, Any], batcher: FixedBatcher, source: Source, curriculum: Curriculum, strict: bool
+        self, saved: Mapping[str, Any], batcher: Batcher, source: Source, curriculum: Curriculum, strict: bool
     ) -> Position:
         step = saved["cursor"]["curriculum_step"]
         if source.curriculum is not curriculum:
-            source = source if saved["batcher"]["epoch_samples"] else source.begin_epoch()
-            source = source.rescheduled(curriculum, step)
+            source = batcher.settled(saved["batcher"], source).rescheduled(curriculum, step)
         return Position(step, batcher.decode(saved["batcher"], source, curriculum.messenger, strict), source)
 
     @property
     def shape(self) -> BatchShape:
-        return self.position.batcher.sizes.shape
+        return self.position.batcher.shape
 
     def commit(self, position: Position) -> None:
         """Move to a position that `peek` gave, once its batch is delivered."""
@@ -107,7 +111,7 @@ class Cursor:
         curriculum = self.curriculum
         curriculum.settings = curriculum.settings.overridden(seed=seed)
         curriculum.fingerprint = {**curriculum.fingerprint, "seed": seed}
-        self.position = Position(0, FixedBatcher(self.position.batcher.sizes), self._new_source(0, seed_state(seed)))
+        self.position = Position(0, self.position.batcher.at_start(), self._new_source(0, seed_state(seed)))
 
     def follow_run(self, framework_steps: int | None) -> None:
         before, self.framework_steps = self.framework_steps, framework_steps
@@ -124,9 +128,20 @@ class Cursor:
 
     def steps_left(self, position: Position) -> int:
         """Those that have not begun."""
+        if self.total_steps is not None:
+            return max(0, self.total_steps - position.step)
+        batcher = position.batcher
+        later_epochs = self.num_epochs - batcher.epoch - 1
+        return 0 if later_epochs < 0 else batcher.steps_left_in_epoch + later_epochs * batcher.steps_per_epoch
+
+    def epochs_in_run(self, position: Position) -> int:
+        """Under `total_steps`, those that it begins."""
         if self.total_steps is None:
-            return position.batcher.steps_left(self.num_epochs)
-        return max(0, self.total_steps - position.step)
+            return self.num_epochs
+        batcher, steps = position.batcher, self.steps_left(position)
+        if not steps:
+            return batcher.epoch + bool(batcher.batches_done_in_epoch or batcher.in_step)
+        return batcher.epoch + 1 + max(0, -((batcher.steps_left_in_epoch - steps) // batcher.steps_per_epoch))
 
     def peek(self, position: Position, batches: int = 1) -> tuple[list[int], Position]:
         """This rank's next micro-batch, or several of one step, and the position after that."""
@@ -138,33 +153,40 @@ class Cursor:
         ids, batcher = batcher.hand_out(batches)
         return ids, Position(step, batcher, source)
 
+    def peek_step(self, position: Position) -> tuple[list[list[int]], Position]:
+        """This rank's micro-batches of the next step."""
+        batches = []
+        for _ in range(position.batcher.shape.accumulation):
+            ids, position = self.peek(position)
+            batches.append(ids)
+        return batches, position
+
     def skipped(self, position: Position, batches: int) -> Position:
         """Some micro-batches on, or at the run's end. It reads no ids but those of a step that it leaves half done."""
         self.curriculum.check_files()
         if to_finish := min(batches, position.batcher.batches_left_in_step):
             position = self.peek(position, to_finish)[1]
-        step, batcher, source = position
-        steps, rest = divmod(batches - to_finish, batcher.batches_per_step)
-        steps = min(steps, self.steps_left(position))
-        if steps > (most := min(MAX_SKIP_STEPS, MAX_SKIP_SAMPLES // batcher.sizes.total)):
-            raise ConfigError(
-                f"Going from step {step:,} to step {step + steps:,} is over the limit of {most:,} steps at a time "
-                f"({MAX_SKIP_STEPS:,} steps or {MAX_SKIP_SAMPLES:,} samples), since each is drawn on the way.",
-                "Start from a checkpoint near that step, or skip in several calls.",
-            )
-        for first, last, difficulties in source.curriculum.stretches(step + 1, step + steps):
-            batcher, source = batcher.skip(source, Thresholds(first, difficulties), last - first + 1)
-        position = Position(step + steps, batcher, source)
+        wanted, rest = divmod(batches - to_finish, position.batcher.shape.accumulation)
+        while steps := min(wanted, self.steps_left(position)):
+            step, batcher, source = position
+            if steps > (most := min(MAX_SKIP_STEPS, batcher.most_skipped_samples // batcher.samples_per_step)):
+                raise ConfigError(
+                    f"Going from step {step:,} to step {step + steps:,} is over the limit of {most:,} steps at a time "
+                    f"({MAX_SKIP_STEPS:,} steps or {batcher.most_skipped_samples:,} samples), since each is drawn on "
+                    "the way.",
+                    "Start from a checkpoint near that step, or skip in several calls.",
+                )
+            for first, last, difficulties in source.curriculum.stretches(step + 1, step + steps):
+                batcher, source = batcher.skip(source, Thresholds(first, difficulties), last - first + 1)
+            position, wanted = Position(step + steps, batcher, source), wanted - steps
         return self.peek(position, rest)[1] if rest and not self.is_over(position) else position
 
     def reshaped(self, position: Position, shape: BatchShape, is_asked_for: bool = False) -> Position:
         """The same place, for another rank or split. Another global batch gets a warning, unless it was asked for."""
         self.curriculum.check_files()
         step, batcher, source = position
-        saved = batcher.encode()
-        if is_asked_for and not batcher.in_step:
-            saved["global_batch_size"] = shape.total
-        batcher = batcher.resized(shape).decode(saved, source, self.curriculum.messenger, True)
+        messenger = Messenger(is_silent=True) if is_asked_for else self.curriculum.messenger
+        batcher = batcher.resized(shape).decode(batcher.encode(), source, messenger, True)
         return self._paced(Position(step, batcher, source))
 
     def decode(self, saved: Mapping[str, Any], strict: bool, saved_under: Curriculum) -> Position:

@@ -48,10 +48,10 @@ class DeepSpeedSource(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "DeepSpeedSource":
-        return cls.at(curriculum, Origin(rng_state, step))
+        return cls.from_origin(curriculum, Origin(rng_state, step))
 
     @classmethod
-    def at(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
+    def from_origin(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
         if curriculum.num_samples > MAX_SAMPLES:
             raise _too_large(curriculum, f"over its limit of {MAX_SAMPLES:,}")
         folder, orders = curriculum.cache.folder, []
@@ -70,7 +70,7 @@ class DeepSpeedSource(NamedTuple):
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedSource":
         journal, difficulties = Journal.parse(saved["journal"]), curriculum.in_order(saved["current_difficulties"])
-        source = cls.at(curriculum, journal.origin)._replayed(journal, step)
+        source = cls.from_origin(curriculum, journal.origin)._replayed(journal, step)
         if saved["np_rng_state"] not in (None, source.rng_state) or source.draws.tolist() != saved["cluster_draws"]:
             raise CheckpointError(
                 'Replaying the "deepspeed" order does not reach the saved state: the index differs, or NumPy '
@@ -98,6 +98,14 @@ class DeepSpeedSource(NamedTuple):
     @property
     def left_in_pass(self) -> int:
         return 0
+
+    @property
+    def pool_size(self) -> int:
+        return self.clusters.pool_size
+
+    def at(self, thresholds: Thresholds) -> "DeepSpeedSource":
+        """Each of DeepSpeed's steps is a take, and nothing moves between them."""
+        return self
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "DeepSpeedSource":
         raise CheckpointError(

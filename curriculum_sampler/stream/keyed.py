@@ -108,14 +108,22 @@ class KeyedSource(NamedTuple):
     def left_in_pass(self) -> int:
         return max(0, self.curriculum.num_samples - int(self.block.draws.sum()) - self.used)
 
+    @property
+    def pool_size(self) -> int:
+        return self.block.clusters.pool_size
+
+    @property
+    def rng_state(self) -> RngState:
+        return advanced(self.block.rng_state, self.used)
+
     def begin_epoch(self) -> "KeyedSource":
         if not self.epoch_is_a_pass:
             return self
-        rng_state, age = advanced(self.block.rng_state, self.used), self.block.age + self.used
+        rng_state, age = self.rng_state, self.block.age + self.used
         return self._replace(block=_Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state, age=age), used=0)
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
-        source = self._under(thresholds)
+        source = self.at(thresholds)
         block, used = source.block, source.used
         if used + count > len(block.picks) or block.slots is not slots or not len(block.ids):
             block, used = source._work_out(count), 0
@@ -125,7 +133,7 @@ class KeyedSource(NamedTuple):
         return block.ids[first : first + read], KeyedSource(*source[:4], block, used + count, source.has_own_cuts)
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
-        source, left = self._under(thresholds), count * steps
+        source, left = self.at(thresholds), count * steps
         while left:
             if source.used == len(source.block.picks):
                 source = source._replace(block=source._work_out(min(left, _BLOCK_SLOTS)), used=0)
@@ -140,7 +148,7 @@ class KeyedSource(NamedTuple):
         draws = now.draws - np.bincount(picks, minlength=len(now.draws))
         return self._read(now._replace(draws=draws, picks=picks), count, slots)
 
-    def _under(self, thresholds: Thresholds) -> "KeyedSource":
+    def at(self, thresholds: Thresholds) -> "KeyedSource":
         before = self.block.clusters
         if thresholds.values == self.difficulties and before.pool_size and not self.has_own_cuts:
             return self

@@ -127,7 +127,7 @@ class OnceSource(NamedTuple):
         legs = *self.whole.earlier_legs, self._here()
         return {
             "order": "once",
-            "np_rng_state": advanced(self.whole.rng_state, legs[-1].slots),
+            "np_rng_state": self.rng_state,
             "current_difficulties": dict(self.difficulties),
             "cluster_sizes": legs[-1].clusters.sizes.tolist(),
             "legs": [
@@ -142,7 +142,7 @@ class OnceSource(NamedTuple):
         rises = is_rising([*leg.clusters.history[-1:], curriculum.cuts(curriculum.difficulties(step + 1))])
         if (rises and leg.slots == leg.seen) or not curriculum.filters:
             return source._replace(whole=_without(whole, whole.excluded))
-        return source._next_leg(advanced(whole.rng_state, leg.slots))
+        return source._next_leg(self.rng_state)
 
     def _next_leg(self, rng_state: RngState) -> "OnceSource":
         whole = self.whole
@@ -163,8 +163,19 @@ class OnceSource(NamedTuple):
     def left_in_pass(self) -> int:
         return max(0, self.whole.size - self.leg.slots - self.used)
 
+    @property
+    def pool_size(self) -> int:
+        return self.leg.clusters.pool_size
+
+    @property
+    def rng_state(self) -> RngState:
+        return advanced(self.whole.rng_state, self.leg.slots + self.used)
+
+    def at(self, thresholds: Thresholds) -> "OnceSource":
+        return self._under(thresholds, 0)
+
     def begin_epoch(self) -> "OnceSource":
-        rng_state = advanced(self.whole.rng_state, self.leg.slots + self.used)
+        rng_state = self.rng_state
         whole = _without(self.whole._replace(rng_state=rng_state, earlier_legs=()), None)
         return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
 

@@ -44,7 +44,17 @@ class Source(Protocol):
     def left_in_pass(self) -> int:
         """Where an epoch is a pass, the ids that it has still to give. Further ones are repeats from its start."""
 
+    @property
+    def pool_size(self) -> int:
+        """The samples that the thresholds in force admit."""
+
+    @property
+    def rng_state(self) -> RngState: ...
+
     def begin_epoch(self) -> "Source": ...
+
+    def at(self, thresholds: Thresholds) -> "Source":
+        """Under these thresholds, for a step that takes no ids."""
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "Source"]:
         """Move on by `count` ids, and read those in `slots`, which ascend; None is all."""

@@ -16,10 +16,11 @@ _already_said: set[str] = set()
 class Messenger:
     fallback_rank: int = 0
     wording: Mapping[str, str] = field(default_factory=dict)  # an adapter's keywords in place of ours
+    is_silent: bool = False
 
     @property
     def speaks(self) -> bool:
-        return global_rank(self.fallback_rank) == 0
+        return not self.is_silent and global_rank(self.fallback_rank) == 0
 
     def info(self, message: str) -> None:
         if self.speaks:

@@ -29,6 +29,7 @@ from support import (
     scores,
     stages,
     take,
+    with_budget,
 )
 
 ROUNDS = 30_000 if STRESS else 1500
@@ -108,7 +109,12 @@ def configs():
 
 def states():
     runs = []
-    for sampler in [make(kind, order=order) for kind in KINDS for order in ORDERS] + list(map(make, NEW_KINDS)):
+    budgets = [
+        CurriculumSampler(with_budget(cost=cost), 60, None, 2, lengths=scores("b")) for cost in ("packed", "padded")
+    ]
+    for sampler in (
+        budgets + [make(kind, order=order) for kind in KINDS for order in ORDERS] + list(map(make, NEW_KINDS))
+    ):
         take(sampler, 19)
         runs.append((sampler, sampler.state_dict(), take(sampler, 5)))
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, CurriculumLoader
 
-from matrix import ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
+from matrix import BUDGET, ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
 from ranks import skip_compiling_deepspeed
 from support import flat, take
 
@@ -149,6 +149,20 @@ def _():
     seen = take(resumed("saved", loader=loader)[1])
     expect_warnings("under a new schedule")
     assert seen == changed(SIZE, 6, 20, 3, 2)
+
+
+@row("`dynamic_batching`", ranks=BOTH)
+def _():
+    def new():
+        return CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), num_workers=1)
+
+    accelerator, loader = start(loader=new())
+    run = take(sampler_of(BUDGET, SIZE, None, 2))
+    assert (take(loader, 3), len(loader)) == (run[:3], len(run))
+    save(accelerator, "saved")
+    accelerator, loader = resumed("saved", loader=new())
+    assert rows(accelerator.skip_first_batches(loader, 3)) == run[3:] != run[:-3]
+    assert sorted(accelerator.gather_for_metrics(flat(run), use_gather_object=True)) == DATA
 
 
 @row("`skip_first_batches`", ranks=BOTH)

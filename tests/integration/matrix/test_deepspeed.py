@@ -7,9 +7,9 @@ import torch
 
 from curriculum_sampler import CheckpointError
 
-from matrix import ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
+from matrix import BUDGET, ONE_PASS, RAMP, SLOWER, Matrix, changed, data_for, expect_warnings, rank, sampler_of, stream
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import scores, take
+from support import scores, take, with_budget
 
 MATRIX = Matrix("DeepSpeed", "deepspeed")
 SIZE, BOTH = 96, (1, 2)
@@ -26,7 +26,7 @@ def start(size=SIZE, model=None, keywords=None, **settings):
     model = model or torch.nn.Linear(1, 1)
     usual = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
     usual["optimizer"] = {"type": "Adam", "params": {"torch_adam": True}}
-    given = {"training_data": range(size), "scores": {"a": scores("a", size)}, **(keywords or {})}
+    given = {"training_data": range(size), **data_for(RAMP | settings, size), **(keywords or {})}
     engine, _, loader, _ = initialize(
         model=model, model_parameters=model.parameters(), config=RAMP | usual | settings, **given
     )
@@ -97,6 +97,60 @@ def _():
     engine.load_checkpoint("saved")
     expect_warnings("under a new schedule")
     assert train(engine, loader, 99) == changed(SIZE, 6, 20, 4, 2)
+
+
+@row("`dynamic_batching`", ranks=BOTH, restarts=True)
+def _(restarted):
+    run = stream(BUDGET, SIZE, 99, None, 2, total_steps=15)
+    exact(restarted, run, keywords={"total_steps": 15}, zero_optimization={"stage": 1}, **BUDGET)
+
+
+@row("the same with DeepSpeed's keys, `metrics_path` and `lr_scaling_method`")
+def _():
+    from deepspeed.runtime.data_pipeline.data_sampling.data_analyzer import DataAnalyzer
+
+    lengths = scores("lengths", SIZE)
+    metric = {"metric_names": ["seqlen"], "metric_types": ["single_value_per_sample"], "metric_dtypes": [torch.int64]}
+    analyzer = DataAnalyzer(torch.tensor(lengths), metric_functions=[lambda rows: rows], save_path="scored", **metric)
+    analyzer.run_map_reduce()
+    keys = {"metrics_path": "scored", "min_batch_size": 1, "max_batch_size": 5, "sequence_picking_order": "dataloader"}
+    for method, power in (({}, 0), ({"lr_scaling_method": "linear"}, 1), ({"lr_scaling_method": "sqrt"}, 0.5)):
+        settings = with_budget(None, 300, verbose=True, **keys, **method)
+        optimizer = {"type": "SGD", "params": {"lr": 0.01}}
+        engine, loader = start(keywords={"lengths": None, "scores": None}, optimizer=optimizer, **settings)
+        batches, plain = iter(loader), sampler_of(settings, SIZE, 4, 2)
+        for _ in range(4):
+            bias = engine.module.bias.item()
+            assert train(engine, batches, 2) == (step := take(plain, 2))
+            assert bias - engine.module.bias.item() == pytest.approx(0.01 * (sum(map(len, step)) / 8) ** power, 1e-4)
+            assert engine.get_lr() == [0.01]
+
+
+def pipeline(**options):
+    import deepspeed
+
+    class Layer(torch.nn.Linear):
+        def forward(self, rows):
+            self.seen.append(rows[:, 0].tolist())
+            return rows + 0 * super().forward(rows)
+
+    skip_compiling_deepspeed()
+    deepspeed.init_distributed("gloo")
+    Layer.seen, layers = [], [Layer(1, 1), Layer(1, 1)]
+    model = deepspeed.PipelineModule(layers, 2, loss_fn=torch.nn.MSELoss(), partition_method="uniform", **options)
+    data = [(torch.tensor([float(sample)]),) * 2 for sample in range(SIZE)]
+    return start(model=model, keywords={"training_data": data}, **BUDGET)[0], Layer.seen
+
+
+@row("the same in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="mesh")
+def _():
+    engine, seen = pipeline(dynamic_shape=True)
+    for _ in range(5):
+        engine.train_batch()
+    assert seen == stream(BUDGET, SIZE, 10, None, 2, 0, 1, num_epochs=1)
+
+
+row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="mesh")(pipeline)
 
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
-from matrix import ONE_PASS, RAMP, SLOWER, WORLD, Matrix, changed, expect_warnings, rank, sampler_of, stream
+from matrix import BUDGET, ONE_PASS, RAMP, SLOWER, WORLD, Matrix, changed, expect_warnings, rank, sampler_of, stream
 
 MATRIX = Matrix("Lightning", "lightning")
 row = MATRIX.row
@@ -167,6 +167,17 @@ def _():
     run.trainer.fit(run.model)
     assert run.trainer.train_dataloader.sampler.curriculum_step == 32
     expect_warnings("a run of 24 steps in the checkpoint and 32 here")
+
+
+@row("`dynamic_batching`", ranks=BOTH)
+def _():
+    options = {"accumulate_grad_batches": 2, "max_epochs": 2}
+    first, right = fit(lambda: ours(BUDGET, None), **options), stream(BUDGET, SIZE, 99, None, 2, num_epochs=2)
+    assert first.seen == right
+    assert fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/epoch 0", **options).seen == right[len(right) // 2 :]
+    assert (
+        fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/step 1", **options).seen[:6] == right[2:8] != right[:6]
+    )
 
 
 @row("`accumulate_grad_batches`", ranks=BOTH)

@@ -4,7 +4,7 @@ import torch
 
 from curriculum_sampler.testing import assert_resumes
 
-from matrix import RAMP, Matrix, sampler_of, stream
+from matrix import BUDGET, RAMP, Matrix, sampler_of, stream
 
 MATRIX = Matrix("torchdata", "torchdata")
 row = MATRIX.row
@@ -28,6 +28,16 @@ row("`snapshot_every_n_steps`")(lambda: exact(num_workers=1, snapshot_every_n_st
 row("`sampler=` with `batch_size=None`")(lambda: exact(place="sampler", batch_size=None, num_workers=1))
 row("`sampler=` with a `batch_size`", refused="batch_sampler=")(lambda: exact(place="sampler", batch_size=2))
 row("`in_order=False`", refused="in_order")(lambda: exact(num_workers=2, in_order=False))
+
+
+@row("`dynamic_batching`")
+def _():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def new():
+        return StatefulDataLoader(range(40), batch_sampler=sampler_of(BUDGET, 40, None, 2), num_workers=1)
+
+    assert [batch.tolist() for batch in assert_resumes(new, 7)] == stream(BUDGET, 40, 7, None, 2, num_epochs=1)
 
 
 @row("a save on an epoch's last batch, with the loop above", restarts=True)

@@ -11,6 +11,7 @@ import torch
 from curriculum_sampler import CheckpointError, ConfigError
 
 from matrix import (
+    BUDGET,
     ONE_PASS,
     RAMP,
     SLOWER,
@@ -24,7 +25,7 @@ from matrix import (
     with_total_steps,
 )
 from ranks import skip_compiling_deepspeed
-from support import config, flat, metric, scores, take
+from support import config, flat, metric, scores, take, with_budget
 
 MATRIX = Matrix("Transformers", "transformers")
 row = MATRIX.row
@@ -154,6 +155,43 @@ def _():
     expect_warnings("under a new schedule")
     assert seen == changed(SIZE, 6, 16, 4, 2)
     assert train(build(SLOWER), saved(second, 6)) == seen[6:]
+
+
+@row("`dynamic_batching`, with `curriculum_lengths`", ranks=BOTH)
+def _():
+    lengths = scores("lengths", SIZE)
+    rows = [{"ids": sample, "labels": 0, "size": length} for sample, length in enumerate(lengths)]
+    seen = train(first := build(BUDGET, keywords={"curriculum_lengths": lengths}))
+    assert seen == stream(BUDGET, SIZE, 99, None, 2, num_epochs=2)
+    by_column = build(BUDGET, keywords={"curriculum_lengths": "size", "train_dataset": rows})
+    assert train(by_column, saved(first, 3)) == seen[6:] != seen[:-6]
+    for column, named in ((None, "pass curriculum_lengths="), ("sise", "'sise', which is no column.*'size'")):
+        with pytest.raises(ConfigError, match=named):
+            train(build(BUDGET, keywords={"curriculum_lengths": column, "train_dataset": rows}))
+
+
+@row('the cost `"packed"`, with `DataCollatorWithFlattening`', ranks=BOTH)
+def _():
+    from datasets import Dataset
+    from transformers import DataCollatorWithFlattening
+
+    from sequences import tiny_llama
+
+    settings, lengths = with_budget(ONE_PASS, 200, cost="packed"), scores("lengths", SIZE)
+    backwards = Dataset.from_dict({"input_ids": [[sample] * lengths[sample] for sample in range(SIZE)[::-1]]})
+    rows = backwards.select(range(SIZE)[::-1])
+    keywords = {"train_dataset": rows, "curriculum_lengths": "input_ids", "data_collator": DataCollatorWithFlattening()}
+    trainer, seen = build(settings, keywords={"model": tiny_llama(SIZE), **keywords}, eval_strategy="no"), []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(lambda _, given: seen.extend(given[0].tolist()))
+    train(trainer)
+    run = stream(settings, SIZE, 99, None, 2, num_epochs=2)
+    assert seen == [[sample for sample in batch for _ in range(lengths[sample])] for batch in run]
+    assert max(map(len, seen)) == 200
+
+
+@row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")
+def _():
+    train(build(BUDGET, auto_find_batch_size=True, keywords={"curriculum_lengths": scores("lengths", SIZE)}))
 
 
 @row("`dataloader_drop_last`", ranks=BOTH)

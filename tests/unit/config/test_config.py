@@ -26,7 +26,7 @@ def test_shipped_configs_run_from_easy_to_hard(path, made, warned):
     write_index(scores("quality", 1000), "index", "quality")
     sampler = CurriculumSampler(path, 1000)
     first, batches = sampler.current_difficulties, take(sampler)
-    assert len(batches) == sampler.total_steps * 8
+    assert len(batches) == sampler.total_steps * sampler.gradient_accumulation_steps
     assert all(sampler.current_difficulties[name] != first[name] for name in first)
     assert warned(short=True) == []
 
@@ -122,7 +122,7 @@ def test_misspellings_get_the_right_spelling(right, wrong):
         ({"data_sampling": {"total_steps": "40%"}}, "total_steps is '40%'"),
         (config(seed=-1), "seed is -1"),
         (config(epochs=True), "num_epochs is True"),
-        ({"data_sampling": {"dynamic_batching": {"enabled": True}}}, "dynamic_batching: not supported"),
+        ({"data_sampling": {"dynamic_batching": {"enabled": True}}}, "dynamic_batching: max_tokens is missing"),
         ({"data_sampling": {"curriculum_learning": {"enabled": True}}}, "curriculum_metrics has 0"),
         ({"curriculum_learning": {"enabled": True}}, "top level"),
         (7, "config is 7"),
