@@ -36,6 +36,7 @@ stress: $(READY)
 # For 10^8 and 10^9 samples: make bench ARGS=--large
 bench: $(READY)
 	$(BIN)/python benchmarks/sampler.py $(ARGS)
+	$(BIN)/python benchmarks/budget.py $(ARGS)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 

@@ -287,7 +287,9 @@ class _Refill:
             return packed, left
         # Samples that make no batch of their own wait, or a batch would be lost with each window.
         kept = max(overdue, len(weights) - len(weights) % packer.fewest)
-        packed, left = packer.pack_all(weights[:kept], max(share, owed - (to_come + len(weights) - kept) // packer.fewest))
+        packed, left = packer.pack_all(
+            weights[:kept], max(share, owed - (to_come + len(weights) - kept) // packer.fewest)
+        )
         return packed, [*left, *range(kept, len(weights))]
 
     def _owed(self) -> int:

@@ -115,7 +115,7 @@ def _():
     analyzer.run_map_reduce()
     keys = {"metrics_path": "scored", "min_batch_size": 1, "max_batch_size": 5, "sequence_picking_order": "dataloader"}
     for method, power in (({}, 0), ({"lr_scaling_method": "linear"}, 1), ({"lr_scaling_method": "sqrt"}, 0.5)):
-        settings = with_budget(None, 300, verbose=True, **keys, **method)
+        settings = with_budget(None, 300, verbose=True, **keys, **method) | {"gradient_clipping": 0}
         optimizer = {"type": "SGD", "params": {"lr": 0.01}}
         engine, loader = start(keywords={"lengths": None, "scores": None}, optimizer=optimizer, **settings)
         batches, plain = iter(loader), sampler_of(settings, SIZE, 4, 2)
@@ -142,7 +142,7 @@ def pipeline(**options):
     return start(model=model, keywords={"training_data": data}, **BUDGET)[0], Layer.seen
 
 
-@row("the same in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="mesh")
+@row("the same in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="pipeline")
 def _():
     engine, seen = pipeline(dynamic_shape=True)
     for _ in range(5):
@@ -150,7 +150,7 @@ def _():
     assert seen == stream(BUDGET, SIZE, 10, None, 2, 0, 1, num_epochs=1)
 
 
-row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="mesh")(pipeline)
+row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="pipeline")(pipeline)
 
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)

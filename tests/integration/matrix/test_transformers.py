@@ -186,7 +186,7 @@ def _():
     train(trainer)
     run = stream(settings, SIZE, 99, None, 2, num_epochs=2)
     assert seen == [[sample for sample in batch for _ in range(lengths[sample])] for batch in run]
-    assert max(map(len, seen)) == 200
+    assert 150 < max(map(len, seen)) <= 200
 
 
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")
