@@ -152,6 +152,29 @@ def once(bench: Bench, large_size: int) -> None:
         row(title, duration(repeated(lambda s=settings: resume(s, large_size, state), times)), "", "")
 
 
+def mixtures(bench: Bench) -> None:
+    size = 10**7
+    for count, metrics in ((20, ()), (1000, ()), (20, (PERCENTILE,)), (1000, (PERCENTILE,))):
+        config = bench.config(size, *metrics, ramp=100) if metrics else {"data_sampling": {}}
+        config["data_sampling"]["mixture"] = {"weights": {f"s{number}": 1 + number % 7 for number in range(count)}}
+        mixed = CurriculumSampler(config, size, BATCH, sources={f"s{n}": size // count for n in range(count)})
+        our_time, keyed = per_step(endless(mixed), ours(bench.config(size, PERCENTILE), size))
+        compare(f"a step of {count:,} sources{', each with 100 clusters' * bool(metrics)}", our_time, "keyed", keyed)
+    for count in (20, 1000):
+        sources = {f"s{number}": 10**9 // count for number in range(count)}
+        saved = CurriculumSampler(None, None, BATCH, sources=sources)
+        saved.skip(5000)
+
+        def first_batch(state: dict | None, sources: dict = sources) -> None:
+            fresh = CurriculumSampler(None, None, BATCH, sources=sources)
+            if state is not None:
+                fresh.load_state_dict(state)
+            next(iter(fresh))
+
+        times = (duration(repeated(partial(first_batch, state))) for state in (None, saved.state_dict()))
+        row(f"{count:,} sources of 10^9 samples in all: first batch; resume", "; ".join(times), "", "")
+
+
 def resume(config: dict, size: int, state: dict) -> None:
     fresh = CurriculumSampler(config, size, BATCH)
     fresh.load_state_dict(state, allow_changes=["schedule"] * (state["order"] == "once"))
@@ -267,6 +290,7 @@ def main() -> None:
         start_deepspeed(bench.folder)
         steps(bench)
         once(bench, 10**8 if large else 10**7)
+        mixtures(bench)
         two_metrics(bench, 10**6, with_stock=True)
         two_metrics(bench, 10**8 if large else 10**7, with_stock=False)
         start_up(bench, 10**8 if large else 10**7)

@@ -62,6 +62,11 @@ def show(value: object) -> str:
         return "a huge number"
 
 
+def printable(text: str) -> str:
+    """Users' text on one line, with no control character that a terminal would obey or XML would refuse."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest right spelling, else all of them."""
     known = list(choices)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
 from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
 from curriculum_sampler.stream.cursor import Position
-from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.dataset import Joined, dataset_size
 from curriculum_sampler.support.seeding import SeededBatches, as_is, seed_for
 
 PostProcess: TypeAlias = Callable[[Any, dict[str, Any]], Any]
@@ -32,6 +32,7 @@ class CurriculumLoader:
     It wraps a DataLoader instead of being one, since frameworks rebuild DataLoaders and shard them again.
 
     Args:
+        dataset: A map-style one. For a mixture, also a dict with each source's own.
         post_process: `(batch, state) -> batch`, run in this process with the sampler state of that very batch.
         seed_batches: Seed `random`, NumPy and torch for each batch while it is read and collated.
     """
@@ -49,6 +50,7 @@ class CurriculumLoader:
     ) -> None:
         if not isinstance(sampler, CurriculumSampler):
             raise ConfigError(f"sampler is {show(sampler)}.", "Give a CurriculumSampler.")
+        dataset = _joined(dataset, sampler)
         if (size := dataset_size(dataset)) != sampler.num_samples:
             raise ConfigError(
                 f"The dataset has {size} samples, but the sampler is for {sampler.num_samples}.", "Pass len(dataset)."
@@ -85,13 +87,36 @@ class CurriculumLoader:
         recover: bool | None = None,
         allow_changes: Collection[str] | None = None,
     ) -> None:
-        changes = (
-            {} if allow_changes is None else {"allow_changes": allow_changes}
-        )  # an older subclass has no such keyword
+        # An older subclass has no such keyword.
+        changes = {} if allow_changes is None else {"allow_changes": allow_changes}
         self.sampler.load_state_dict(state_dict, strict, recover=recover, **changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetcher": None}
+
+
+def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
+    """Unless it is no dict of datasets. One with a key per sample is a dataset itself."""
+    layout = sampler.cursor.curriculum.layout
+    if not isinstance(datasets, Mapping) or (len(datasets) == sampler.num_samples and 0 in datasets):
+        return datasets
+    if layout is None:
+        if len(datasets) == sampler.num_samples:
+            return datasets
+        raise ConfigError(
+            f"The dataset is a dict of {show(list(datasets))}, but the sampler has {sampler.num_samples} samples and "
+            "no sources.",
+            "For a mixture, give the sampler this dict as sources=.",
+        )
+    parts = {layout.number_of(name, "The dict of datasets"): each for name, each in datasets.items()}
+    for number, name in enumerate(layout.names):
+        if (size := dataset_size(parts.setdefault(number, ()))) != layout.listed[name]:
+            raise ConfigError(
+                f"The dict of datasets has {size:,} samples of source {name!r}, and the sampler "
+                f"{layout.listed[name]:,}.",
+                "Give the sampler this dict as sources=.",
+            )
+    return Joined([parts[number] for number in range(len(parts))], layout.locate)
 
 
 class _Requests:

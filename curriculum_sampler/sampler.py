@@ -13,9 +13,9 @@ from curriculum_sampler.config.batch import BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, whole_number
-from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.coverage import short_run_warning
-from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.pool.mixture import open_curriculum
 from curriculum_sampler.stream.batcher import Batcher
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.support.callers import callers_in, refuse_second_split
@@ -31,12 +31,13 @@ class CurriculumSampler:
 
     Args:
         config: A path or dict: a whole DeepSpeed config, or its `data_efficiency` section. None is a plain shuffle.
-        num_samples: The dataset's size.
+        num_samples: The dataset's size. A mixture's sources can supply it.
         micro_batch_size, gradient_accumulation_steps: In place of the config's batch keys.
         rank, world_size: Data-parallel. By default from torch.distributed, else the launcher, else 0 and 1.
         scores: One number per sample for a metric, in place of its index files.
         seed, num_epochs, drop_last: In place of the config's `seed`, `num_epochs` and `dataloader_drop_last`.
         lengths: Each sample's tokens, in place of `dynamic_batching.metrics_path`. Without a budget they are counted.
+        sources: For a mixture: the sizes (or datasets) by name, in the dataset's order, or one label per sample.
         total_steps: In place of the config's. It ends the run, inside an epoch if need be.
         strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
     """
@@ -50,7 +51,7 @@ class CurriculumSampler:
     def __init__(
         self,
         config: ConfigLike,
-        num_samples: int,
+        num_samples: int | None = None,
         micro_batch_size: int | None = None,
         gradient_accumulation_steps: int | None = None,
         rank: int | None = None,
@@ -64,6 +65,7 @@ class CurriculumSampler:
         recover: bool = False,
         total_steps: int | None = None,
         lengths: Any = None,
+        sources: Any = None,
         allow_changes: Collection[str] = (),
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
@@ -78,7 +80,9 @@ class CurriculumSampler:
             "recover": recover,
         }
         self._loads = 0  # counted, so that iterators notice them
-        self._build(settings, whole_number("num_samples", num_samples, 1, MAX_SAMPLES), scores, lengths)
+        if sources is None and settings.mixture is None:
+            whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
+        self._build(settings, num_samples, scores, lengths, sources)
         curriculum = self.cursor.curriculum
         self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, curriculum))
         budget = self.cursor.budget
@@ -91,13 +95,14 @@ class CurriculumSampler:
                 f"{settings.source} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
                 f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
             )
-        if not curriculum.filters_by_custom_schedule and curriculum.order != "once":  # so that an empty pool fails now
-            curriculum.admit(NO_CLUSTERS, 1, self.current_difficulties)
+        self.cursor.check_start()
 
-    def _build(self, settings: Settings, num_samples: int, scores: Any, lengths: Any, job: Job | None = None) -> None:
+    def _build(
+        self, settings: Settings, size: int | None, scores: Any, lengths: Any, sources: Any, job: Job | None = None
+    ) -> None:
         self._placement, shape = self._place(settings, self._followed, job)
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
-        curriculum = Curriculum(settings, num_samples, scores, messenger, lengths)
+        curriculum = open_curriculum(settings, size, scores, messenger, lengths, sources)
         self.cursor = Cursor(curriculum, shape, self._followed.get("framework_steps"))
 
     def _place(self, settings: Settings, followed: Mapping[str, Any], job: Job | None) -> tuple[Placement, BatchShape]:
@@ -160,7 +165,7 @@ class CurriculumSampler:
 
     @property
     def _is_cut_short(self) -> bool:
-        return self.cursor.total_steps is not None and self.cursor.is_over(self.cursor.position)
+        return self.cursor.is_cut_short(self.cursor.position)
 
     @property
     def num_epochs(self) -> int:
@@ -223,6 +228,18 @@ class CurriculumSampler:
     def current_difficulties(self) -> dict[str, Number]:
         """The thresholds of the last batch. Before the first, those of step 1, or a custom schedule's minimum."""
         return dict(self.cursor.position.source.difficulties)
+
+    @property
+    def current_weights(self) -> dict[str, float]:
+        """Each source's share in the last batch's step, or else in step 1. Empty without a mixture."""
+        source = self.cursor.position.blended
+        return {} if source is None else source.weights
+
+    @property
+    def consumed_by_source(self) -> dict[str, int]:
+        """As `consumed_samples`, for each source. Empty without a mixture."""
+        position = self.cursor.position
+        return {} if position.blended is None else position.blended.given_by_source(position.batcher.held)
 
     @property
     def micro_batch_size(self) -> int:
@@ -289,7 +306,8 @@ class CurriculumSampler:
             strict: False accepts a state from another seed, schedule or dataset: it keeps the step and the
                 generator, and starts new passes.
             recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
-            allow_changes: With "schedule", go on under this config's schedules, each cluster from its place.
+            allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
+                "mixture", under its weights and sources, each from its place.
         """
         if state_dict is None and callers_in("torchdata.", within=3):  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
@@ -322,6 +340,7 @@ class CurriculumSampler:
             arguments.pop("num_samples"),
             arguments.pop("scores"),
             arguments.pop("lengths", None),
+            arguments.pop("sources", None),
             pickled["job"],
         )
         self.cursor.curriculum.set_custom_schedules(pickled["schedules"])
@@ -360,7 +379,7 @@ class SamplerIterator:
             sampler._placement.require_rank()
             sampler._warn_if_short()
             self._epoch, self._loads = sampler.epoch, sampler._loads
-            if cursor.is_over(cursor.position):
+            if cursor.is_over(cursor.position) and not cursor.is_dry(cursor.position):
                 steps = cursor.total_steps
                 run, key = (f"{steps} steps", "total_steps") if steps else (f"{cursor.num_epochs} epochs", "num_epochs")
                 sampler.messenger.warn_once(
@@ -368,6 +387,11 @@ class SamplerIterator:
                 )
         self._stopped = self._stopped or not self.reaches(sampler.cursor.position)
         if self._stopped:
+            if sampler.cursor.is_dry(sampler.cursor.position):
+                sampler.cursor.curriculum.warn_once(
+                    f"The run ends after step {sampler.curriculum_step:,}: the sources that have a weight have reached "
+                    "their max_epochs, and cannot fill another step. Raise those to go on."
+                )
             raise StopIteration
 
     def reaches(self, position: Position) -> bool:

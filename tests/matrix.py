@@ -22,7 +22,7 @@ from curriculum_sampler import ConfigError, CurriculumSampler, one_pass
 from curriculum_sampler.support import messages
 
 from ranks import launch, new_warnings
-from support import ROOT, config, metric, scores, take, with_budget
+from support import MIXTURE, ROOT, config, metric, scores, take, with_budget, with_mixture
 
 # The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
 RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
@@ -30,6 +30,7 @@ ONE_PASS = one_pass("a", seed=1234)
 # What RAMP's checkpoints go on under, with allow_changes.
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
 BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
+MIXED = with_mixture(RAMP, **MIXTURE)
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 
 
@@ -39,8 +40,10 @@ def sampler_of(settings, size, *shape, **options):
 
 def data_for(settings, size):
     """The sampler's keywords that describe the data."""
-    has_budget = settings and "dynamic_batching" in settings["data_efficiency"]["data_sampling"]
-    return {"scores": {"a": scores("a", size)}} | ({"lengths": scores("lengths", size)} if has_budget else {})
+    sampling = settings["data_efficiency"]["data_sampling"] if settings else {}
+    data = {"scores": {"a": scores("a", size)}}
+    data |= {"lengths": scores("lengths", size)} if "dynamic_batching" in sampling else {}
+    return data | ({"sources": {"x": size - size // 3, "y": size // 3}} if "mixture" in sampling else {})
 
 
 def stream(settings, size, count, *shape, **options):

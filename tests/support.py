@@ -67,6 +67,12 @@ def with_budget(whole=None, max_tokens=200, **keys):
     return whole
 
 
+def with_mixture(whole=None, **keys):
+    whole = copy.deepcopy(whole) or {"data_efficiency": {"enabled": True, "data_sampling": {"enabled": True}}}
+    whole["data_efficiency"]["data_sampling"]["mixture"] = keys
+    return whole
+
+
 def scores(name, size=60):
     """Whole scores from 1 to 100, the same on every NumPy."""
     generator = random.Random(name)
@@ -93,10 +99,14 @@ NEW_KINDS = {
     "window": ({"a": metric(window=25)}, "keyed"),
     "two windows": ({"a": metric(low=60, window=65), "b": QUANTILE | {"min_difficulty": 0.7, "window": 0.75}}, "keyed"),
     "anneal": ({"a": lines([1, "30%", "100%"], [20, 100, 30], easy="high")}, "keyed"),
+    "mixture": ({"a": QUANTILE}, "keyed"),
+    "mixture, once": ({"a": QUANTILE}, "once"),
 }
+MIXTURE = {"weights": {"x": 1, "y": 2}, "stages": [{"from_step": 4, "ramp_steps": 3, "weights": {"x": 3, "y": 1}}]}
 
 
 def make(kind="value", size=60, micro=4, accumulation=2, rank=0, world_size=1, cls=CurriculumSampler, **settings):
+    is_mixed = isinstance(kind, str) and "mixture" in kind
     if isinstance(kind, str) and kind in NEW_KINDS:
         kind, settings["order"] = NEW_KINDS[kind]
     metrics = KINDS[kind] if isinstance(kind, str) else kind
@@ -104,7 +114,9 @@ def make(kind="value", size=60, micro=4, accumulation=2, rank=0, world_size=1, c
     options = {key: settings.pop(key) for key in ("total_steps", "allow_changes", "drop_last") if key in settings}
     if metrics is None:
         return cls(None, *shape, num_epochs=settings.get("epochs", 3), seed=settings.get("seed"), **options)
-    return cls(config(metrics, **settings), *shape, scores={name: scores(name, size) for name in metrics}, **options)
+    whole = with_mixture(config(metrics, **settings), **MIXTURE) if is_mixed else config(metrics, **settings)
+    options |= {"sources": ["xy"[sample % 3 == 0] for sample in range(size)]} if is_mixed else {}
+    return cls(whole, *shape, scores={name: scores(name, size) for name in metrics}, **options)
 
 
 def batches(source):

@@ -6,6 +6,7 @@ from typing import Any
 
 from curriculum_sampler.errors import OVERRIDE, CheckpointError, ConfigError, mismatch_error, show, suggest
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.layout import listing
 
 CHANGES = ("schedule", "mixture")
 # These say what a metric's thresholds mean, so they are no part of its schedule.
@@ -23,44 +24,77 @@ def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
     return frozenset(listed)
 
 
-def schedule_changes(saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str]) -> list[str]:
-    """From a decoded state. Any other difference is an error, and so are these unless they are allowed."""
+def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str]) -> dict[str, list[str]]:
+    """From a decoded state, by the word that allows them. Any other difference is an error, as are those not allowed.
+
+    The sources of a mixture check their own sizes and scores.
+    """
     there, here = saved["fingerprint"], curriculum.fingerprint
+    is_mixed = "mixture" in there and "mixture" in here
+    labels = {"seed": "the seed"} | ({} if is_mixed else {"num_samples": "the dataset's size (num_samples)"})
     refused = [
         f"{label} is {there[key]} in the checkpoint and {here[key]} here"
-        for key, label in (("seed", "the seed"), ("num_samples", "the dataset's size (num_samples)"))
+        for key, label in labels.items()
         if there[key] != here[key]
     ]
     refused += _order_faults(saved["source"]["order"], curriculum)
+    changes = {"schedule": [], "mixture": list(_mixture_changes(there["mixture"], here["mixture"])) if is_mixed else []}
     old, new = json.loads(there["schedules"]), json.loads(here["schedules"])
-    if old.keys() != new.keys():
+    if old.keys() != new.keys() and not changes["mixture"]:
         raise mismatch_error(
             [*refused, f"the scheduled metrics are {list(old)} in the checkpoint and {list(new)} here"]
         )
-    changes: list[str] = []
-    for name in old:
+    for name in filter(new.__contains__, old):
         before, now = _MEANING | old[name], _MEANING | new[name]
         for key in before | now:
             if before.get(key) != now.get(key):
-                (refused if key in _MEANING else changes).append(
+                (refused if key in _MEANING else changes["schedule"]).append(
                     f"the schedule of {name!r} has {key} {show(before.get(key))} in the checkpoint and "
                     f"{show(now.get(key))} here"
                 )
+    changes = {word: found for word, found in changes.items() if found}
     if changes and curriculum.has_shares and (run := saved["cursor"]["run_steps"]) not in (0, curriculum.run_steps):
-        changes.append(f"shares are of a run of {run:,} steps in the checkpoint and {curriculum.run_steps:,} here")
+        changes[max(changes)].append(
+            f"shares are of a run of {run:,} steps in the checkpoint and {curriculum.run_steps:,} here"
+        )
     old, new = json.loads(there["indexes"]), json.loads(here["indexes"])
     refused += [f"the index (scores) of {name!r} has other content" for name in old if old[name] != new.get(name)]
+    listed = [each for found in changes.values() for each in found]
     if refused or (changes and saved["source"]["order"] == "deepspeed" and "schedule" not in allowed):
-        raise mismatch_error(refused + changes)
-    if changes and "schedule" not in allowed:
-        remedy = 'To go on under the new schedule, each cluster from its place, load with allow_changes={"schedule"}.'
-        raise CheckpointError(mismatch_error(changes).cause, f"{remedy} {OVERRIDE}")
+        raise mismatch_error(refused + listed)
+    if changes.keys() - allowed:
+        words = ", ".join(f'"{word}"' for word in changes)
+        remedy = (
+            f"To go on under the new {' and '.join(changes)}, each cluster from its place, load with allow_changes="
+        )
+        raise CheckpointError(mismatch_error(listed).cause, f"{remedy}{{{words}}}. {OVERRIDE}")
     return changes
+
+
+def _mixture_changes(saved: str, own: str) -> Iterator[str]:
+    if saved == own:
+        return
+    old, new = json.loads(saved), json.loads(own)
+    for names, others, verdict in ((old, new, "is gone"), (new, old, "is new")):
+        if changed := sorted({*names["sources"]} - {*others["sources"]}):
+            yield f"source {listing(changed)} {verdict}"
+    if old["sources"] == new["sources"]:
+        if old["layout"] != new["layout"]:
+            sizes = zip(old["sources"], old["sizes"], new["sizes"], strict=True)
+            resized = listing(name for name, before, now in sizes if before != now)
+            yield f"source {resized} has another size" if resized else "the sources lie elsewhere in the dataset"
+        if old["weights"] != new["weights"]:
+            yield "the mixture's weights differ"
+    for key, label in (("unit", "unit"), ("stages", "[from_step, ramp_steps]"), ("caps", "max_epochs, in samples,")):
+        if old[key] != new[key]:
+            yield f"the mixture's {label} is {show(old[key])} in the checkpoint and {show(new[key])} here"
 
 
 def _order_faults(saved: str, curriculum: Curriculum) -> Iterator[str]:
     """A run keeps the order of its checkpoint, where that order keeps what the config asks for."""
-    if saved != curriculum.order and "once" in (saved, curriculum.order):
+    if saved != curriculum.order and "mixture" in (saved, curriculum.order):
+        yield f"only {'the checkpoint' if saved == 'mixture' else 'this run'} is a mixture of sources"
+    elif saved != curriculum.order and "once" in (saved, curriculum.order):
         yield f'the order is "{saved}" in the checkpoint and "{curriculum.order}" here'
     elif saved == "deepspeed":
         yield from deepspeed_order_faults(curriculum)

@@ -26,7 +26,7 @@ _checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
 # What the parts have, and this format has no key for.
 _UNSAID: dict[str, Any] = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
-_UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0}
+_UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0, "samples": ()}
 
 
 def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -38,14 +38,18 @@ for _name, _classes in _RETIRED_CLASSES.items():
 def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
     """The arguments that make this curriculum again, from any working directory."""
     config, scores = curriculum.settings.whole.model_dump(exclude_unset=True), {}
-    learning = config.get("data_efficiency", {}).get("data_sampling", {}).get("curriculum_learning", {})
+    sampling = config.get("data_efficiency", {}).get("data_sampling", {})
+    learning = sampling.get("curriculum_learning", {})
     learning["data_cluster_path"] = curriculum.cache.folder and str(curriculum.cache.folder)
-    for each in curriculum.filters:
+    metrics = dict(learning.get("curriculum_metrics", {}))
+    for source, keys in (sampling.get("mixture") or {}).get("sources", {}).items():
+        metrics |= {f"{source}/{name}": each for name, each in (keys.get("curriculum_metrics") or {}).items()}
+    for each in getattr(curriculum, "given_filters", curriculum.filters):
         if each.index.paths is None:
             scores[each.name] = each.index.scores()
         else:
-            metric = learning["curriculum_metrics"][each.name]
-            metric["index_to_sample_path"], metric["index_to_metric_path"] = each.index.paths
+            metrics[each.name]["index_to_sample_path"], metrics[each.name]["index_to_metric_path"] = each.index.paths
+    layout = getattr(curriculum, "layout", None)
     lengths = getattr(curriculum, "lengths", None)  # which 5077cd1 did not have
     if lengths is not None and lengths.folder is not None:
         config["data_efficiency"]["data_sampling"]["dynamic_batching"]["metrics_path"], lengths = lengths.folder, None
@@ -54,6 +58,7 @@ def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
         "num_samples": curriculum.num_samples,
         "scores": scores,
         "lengths": lengths and lengths.values,
+        "sources": layout and layout.as_argument(),
     }
 
 

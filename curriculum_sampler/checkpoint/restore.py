@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
-from curriculum_sampler.checkpoint.fingerprint import deepspeed_order_faults, schedule_changes
+from curriculum_sampler.checkpoint.fingerprint import changes_from, deepspeed_order_faults
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.search import find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
@@ -40,8 +40,8 @@ def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
 def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
     curriculum, saved = cursor.curriculum, envelope.decode(state)
     try:
-        changes = schedule_changes(saved, curriculum, allowed)
-        saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if changes else curriculum
+        changes = changes_from(saved, curriculum, allowed)
+        saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if "schedule" in changes else curriculum
         position = cursor.decode(saved, strict, saved_under)
     except CheckpointError as mismatch:
         if strict:
@@ -51,8 +51,8 @@ def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: 
     else:
         if changes:
             curriculum.messenger.warn(
-                f"The run goes on after step {position.step:,} under a new schedule, and every cluster keeps its "
-                f"place: {'; '.join(changes)}."
+                f"The run goes on after step {position.step:,} under a new {' and '.join(changes)}, and every cluster "
+                f"keeps its place: {'; '.join(each for found in changes.values() for each in found)}."
             )
         if (order := saved["source"]["order"]) != curriculum.order:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from curriculum_sampler import __version__
 from curriculum_sampler.cli import analyze, batches, index, inspect, plan, recover
-from curriculum_sampler.cli.common import printable
-from curriculum_sampler.errors import CurriculumError
+from curriculum_sampler.errors import CurriculumError, printable
 
 _EXIT_CODES = "Exit codes: 0 done, 1 bad input or a failed check, 2 wrong usage."
 

@@ -15,6 +15,10 @@ def _step_range(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _listed(ids: list[int], sources: dict[int, str]) -> str:
+    return " ".join(f"{cell(sources[sample])}:{sample}" if sources else str(sample) for sample in ids)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="the run's config")
     parser.add_argument("--steps", required=True, type=_step_range, help="a step or a range, from 1, inclusive: 70-72")
@@ -35,14 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
             print(json.dumps(batch))
             continue
         title = f"step {batch['step']}" + (f" ({cell(batch['difficulties'])})" if batch["difficulties"] else "")
+        names = dict(zip(batch["indices"], batch.get("sources", ()), strict=False))
         if arguments.sample is not None:
             print(title)
         elif "micro_batches" in batch:
             print(f"{title}:")
             for ids, tokens in zip(batch["micro_batches"], batch["tokens"], strict=True):
-                print(f"  {len(ids)} samples, {tokens:,} tokens: {' '.join(map(str, ids))}")
+                print(f"  {len(ids)} samples, {tokens:,} tokens: {_listed(ids, names)}")
         else:
-            print(f"{title}: {' '.join(map(str, batch['indices']))}")
+            print(f"{title}: {_listed(batch['indices'], names)}")
     if not found and not arguments.json:
         print("No step in that range saw the sample.")
     return 0

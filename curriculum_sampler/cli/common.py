@@ -9,17 +9,12 @@ from typing import Any
 from curriculum_sampler.analysis.records import FORMATS
 from curriculum_sampler.checkpoint.fingerprint import CHANGES
 from curriculum_sampler.config.values import MAX_MAGNITUDE
-from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.errors import ConfigError, printable, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.report.inspection import describe_index
 from curriculum_sampler.report.starter import STARTERS, starter_config
 from curriculum_sampler.support.files import atomic_file
 from curriculum_sampler.support.ranks import global_rank
-
-
-def printable(text: str) -> str:
-    """Users' text on one line, with no control character that a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def cell(value: object) -> str:

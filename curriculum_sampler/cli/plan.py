@@ -4,7 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from curriculum_sampler.cli.common import add_size_flags, print_table, printable, sizes
+from curriculum_sampler.cli.common import add_size_flags, print_table, sizes
+from curriculum_sampler.errors import printable
 from curriculum_sampler.report.mistakes import with_unit
 from curriculum_sampler.report.planning import plan
 
@@ -37,28 +38,65 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_plan(result: dict[str, Any]) -> None:
-    stages, units = result["stages"], result["units"]
-    longest = max(range(len(stages)), key=lambda place: stages[place]["last_step"] - stages[place]["first_step"])
-    widest, narrowest = (pick(range(len(stages)), key=lambda place: stages[place]["pool_size"]) for pick in (max, min))
-    spread = (row * (len(stages) - 1) // (_SPREAD_ROWS - 1) for row in range(_SPREAD_ROWS))
-    shown = [stages[place] for place in sorted({longest, widest, narrowest, *spread})]
-    has_budget, usage = "max_tokens" in result, _USAGE if "fill" in stages[0] else {}
+    has_budget = "max_tokens" in result
     step = (
         f"{result['batches_per_step']:,} x {result['max_tokens']:,} tokens"
         if has_budget
         else f"{result['global_batch_size']:,}"
     )
     print(
-        f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} "
-        f"({result['epochs']:,.2f} epochs). Showing {len(shown)} of {len(stages):,} stages.\n"
+        f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} ({result['epochs']:,.2f} epochs).",
+        end="",
     )
+    if "mixture" not in result or result["units"]:
+        _print_stages(result)
+    else:
+        print()
+    if "mixture" in result:
+        _print_mixture(result["mixture"])
+    easiest = "The easiest samples of the most repeated source" if "mixture" in result else "The easiest samples"
+    print(
+        f"\n{easiest} (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
+        f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."
+    )
+    if has_budget:
+        is_padded = result["cost"] == "padded" and "real_share" in result
+        real = f", and {result['real_share']:.1%} of the padded tokens are real" if is_padded else ""
+        print(
+            f"A step has {result['samples_per_step']:,.1f} samples and {result['tokens_per_step']:,.0f} tokens on "
+            f"average. They fill {result['fill']:.1%} of the budget{real}."
+        )
+    for warning in result["warnings"]:
+        print(f"warning: {printable(warning)}")
+
+
+def _print_mixture(mixture: dict[str, Any]) -> None:
+    parts = [(f"{stage['first_step']}-{stage['last_step']}", stage["sources"]) for stage in mixture["stages"]]
+    rows: list[list[str]] = [["steps", "source", f"share of {mixture['unit']}", "samples", "tokens", "passes"]]
+    for steps, sources in parts + [("all", mixture["sources"])] * (len(parts) > 1):
+        for name, each in sources.items():
+            tokens = "" if each["tokens"] is None else f"{each['tokens']:,}"
+            rows.append([steps, name, f"{each['share']:.1%}", f"{each['samples']:,}", tokens, f"{each['passes']:,.2f}"])
+            steps = ""
+    print()
+    print_table(rows if rows[1][4] else [row[:4] + row[5:] for row in rows])
+
+
+def _print_stages(result: dict[str, Any]) -> None:
+    stages, units = result["stages"], result["units"]
+    longest = max(range(len(stages)), key=lambda place: stages[place]["last_step"] - stages[place]["first_step"])
+    widest, narrowest = (pick(range(len(stages)), key=lambda place: stages[place]["pool_size"]) for pick in (max, min))
+    spread = (row * (len(stages) - 1) // (_SPREAD_ROWS - 1) for row in range(_SPREAD_ROWS))
+    shown = [stages[place] for place in sorted({longest, widest, narrowest, *spread})]
+    usage, clusters = _USAGE if "fill" in stages[0] else {}, ["clusters"] * ("clusters" in stages[0])
+    print(f" Showing {len(shown)} of {len(stages):,} stages.\n")
     rows = [
         [
             f"{stage['first_step']}-{stage['last_step']}{'*' * stage['runs_ahead']}",
             *(with_unit(threshold, units[name]) for name, threshold in stage["difficulties"].items()),
             f"{stage['pool_size']:,}",
             f"{stage['pool_share']:.1%}",
-            stage["clusters"],
+            *(stage[key] for key in clusters),
             f"{stage['easiest_visits']:,.1f}",
             f"{stage['never_seen_share']:.1%}",
             *(format(stage[key], style) for key, style in usage.values()),
@@ -66,18 +104,6 @@ def _print_plan(result: dict[str, Any]) -> None:
         for stage in shown
     ]
     names = [name if unit == "value" else f"{name} ({unit})" for name, unit in units.items()]
-    print_table([["steps", *names, "pool", "share", "clusters", "easiest visits", "unseen", *usage], *rows])
+    print_table([["steps", *names, "pool", "share", *clusters, "easiest visits", "unseen", *usage], *rows])
     if any(stage["runs_ahead"] for stage in shown):
         print("\n* Ahead of the schedule, which admits too few unseen samples for a step.")
-    print(
-        f"\nThe easiest samples (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
-        f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."
-    )
-    if has_budget:
-        real = f", and {result['real_share']:.1%} of the padded tokens are real" if result["cost"] == "padded" else ""
-        print(
-            f"A step has {result['samples_per_step']:,.1f} samples and {result['tokens_per_step']:,.0f} tokens on "
-            f"average. They fill {result['fill']:.1%} of the budget{real}."
-        )
-    for warning in result["warnings"]:
-        print(f"warning: {printable(warning)}")

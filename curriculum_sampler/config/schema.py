@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError, model_valida
 # Pickles of 5077cd1 look for these three classes here.
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig
+from curriculum_sampler.config.mixture import MixtureConfig, SourceConfig, StageConfig
 from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
 from curriculum_sampler.errors import show, suggest
 
@@ -28,17 +29,39 @@ class CurriculumLearning(Section):
             return {**raw, "curriculum_metrics": {}}
         return raw
 
+
+class DataSampling(Section):
+    enabled: StrictBool = False
+    num_epochs: Count = 1000
+    total_steps: Count | None = None
+    num_workers: Natural = 0
+    pin_memory: StrictBool = False
+    curriculum_learning: CurriculumLearning = CurriculumLearning()
+    dynamic_batching: DynamicBatching = DynamicBatching()
+    mixture: MixtureConfig | None = None
+
+    def own_metrics(self) -> list[dict[str, MetricConfig]]:
+        """Of each source that has some."""
+        mixture = self.mixture
+        return [mixture.own_metrics(name) or {} for name in mixture.sources] if mixture and mixture.enabled else []
+
+    def all_metrics(self) -> dict[str, MetricConfig]:
+        own = {name: metric for each in self.own_metrics() for name, metric in each.items()}
+        return self.curriculum_learning.curriculum_metrics | own
+
     @model_validator(mode="after")
-    def _check_metric_count(self) -> "CurriculumLearning":
-        if self.enabled and not 1 <= len(self.curriculum_metrics) <= MAX_METRICS:
-            raise ValueError(
-                f"curriculum_metrics has {len(self.curriculum_metrics)} entries.", f"Give 1 to {MAX_METRICS}."
-            )
+    def _check_metric_count(self) -> "DataSampling":
+        learning = self.curriculum_learning
+        counts = [len(each) for each in (learning.curriculum_metrics, *self.own_metrics())]
+        if max(counts) > MAX_METRICS or (learning.enabled and not any(counts)):
+            raise ValueError(f"curriculum_metrics has {max(counts)} entries.", f"Give 1 to {MAX_METRICS}.")
+        if len(self.all_metrics()) < sum(counts):
+            raise ValueError('two metrics go by one name of the form "source/metric".', "Rename one of them.")
         return self
 
     @model_validator(mode="after")
-    def _check_that_once_only_rises(self) -> "CurriculumLearning":
-        for name, metric in self.curriculum_metrics.items() if self.order == "once" else ():
+    def _check_that_once_only_rises(self) -> "DataSampling":
+        for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
             faults = {
                 'has schedule_type "custom"': metric.schedule_type == "custom",
                 f"has a window of {metric.window}": metric.window is not None,
@@ -52,16 +75,6 @@ class CurriculumLearning(Section):
                 )
         return self
 
-
-class DataSampling(Section):
-    enabled: StrictBool = False
-    num_epochs: Count = 1000
-    total_steps: Count | None = None
-    num_workers: Natural = 0
-    pin_memory: StrictBool = False
-    curriculum_learning: CurriculumLearning = CurriculumLearning()
-    dynamic_batching: DynamicBatching = DynamicBatching()
-
     def additions(self) -> Iterator[str]:
         """The settings that DeepSpeed and format 1 do not have."""
         metrics = self.curriculum_learning.curriculum_metrics
@@ -73,6 +86,8 @@ class DataSampling(Section):
             yield "total_steps"
         if self.dynamic_batching.enabled:
             yield "dynamic_batching"
+        if self.mixture is not None and self.mixture.enabled:
+            yield "mixture"
 
 
 class DataEfficiency(Section):
@@ -105,6 +120,13 @@ _SECTION_UNDER: dict[object, type[BaseModel]] = {
     "curriculum_learning": CurriculumLearning,
     "schedule_config": ScheduleConfig,
     "dynamic_batching": DynamicBatching,
+    "mixture": MixtureConfig,
+}
+# Their entries go by the user's names, or by number.
+_SECTIONS_IN: dict[object, type[BaseModel]] = {
+    "curriculum_metrics": MetricConfig,
+    "sources": SourceConfig,
+    "stages": StageConfig,
 }
 
 
@@ -114,8 +136,8 @@ def explain(failure: ValidationError) -> list[tuple[str, str]]:
     for error in sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden"):
         *parents, key = error["loc"]
         where, value = ".".join(str(part)[:80] for part in error["loc"]), error["input"]
-        in_metric = parents[-2:-1] == ["curriculum_metrics"]
-        section = MetricConfig if in_metric else _SECTION_UNDER.get(parents[-1] if parents else None, WholeConfig)
+        *_, outer, inner = None, None, *parents
+        section = _SECTIONS_IN.get(outer) or _SECTION_UNDER.get(inner, WholeConfig)
         if error["type"] == "extra_forbidden":
             faults.append((f"{where} is not a known key.", suggest(key, section.model_fields)))
         elif error["type"] == "missing":

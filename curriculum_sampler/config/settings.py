@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig, explain
 from curriculum_sampler.config.values import MAX_MAGNITUDE, MAX_SEED
 from curriculum_sampler.errors import ConfigError, show, whole_number
@@ -40,10 +42,22 @@ class Settings:
     def learning(self) -> CurriculumLearning:
         return self.sampling.curriculum_learning
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, MetricConfig]:
-        """Empty when the curriculum is off."""
-        return self.learning.curriculum_metrics
+        """Empty when the curriculum is off. A source's own go by "source/metric"."""
+        return self.sampling.all_metrics()
+
+    @property
+    def mixture(self) -> MixtureConfig | None:
+        return self.sampling.mixture if self.sampling.mixture and self.sampling.mixture.enabled else None
+
+    def alone(self, metrics: dict[str, MetricConfig]) -> "Settings":
+        """For one source of a mixture."""
+        learning = self.learning.model_copy(update={"curriculum_metrics": metrics})
+        section = DataEfficiency.model_construct(
+            data_sampling=DataSampling.model_construct(curriculum_learning=learning)
+        )
+        return Settings(self.source, WholeConfig.model_construct(data_efficiency=section))
 
     @property
     def budget(self) -> DynamicBatching | None:
@@ -95,6 +109,8 @@ class Settings:
             )
         if {"enabled", "curriculum_metrics"} & self.learning.model_fields_set == {"curriculum_metrics"}:
             found.append('curriculum_learning has metrics but no "enabled": true, so this is a plain shuffle.')
+        if self.metrics and "enabled" in self.learning.model_fields_set and not self.learning.enabled:
+            found.append(f"curriculum_learning is off, but the sources' own metrics {show(list(self.metrics))} apply.")
         if self.budget is None and self.sampling.dynamic_batching.max_tokens:
             found.append('dynamic_batching has max_tokens but no "enabled": true, so batches have a fixed size.')
         if self.budget is not None and self.budget.sequence_picking_order == "seqlen":
@@ -141,7 +157,11 @@ def load_settings(config: ConfigLike, source: str = "config") -> Settings:
         further = [" ".join(fault) for fault in others[:_MAX_FURTHER_FAULTS]]
         further += [f"({len(others) - len(further)} more faults follow.)"] * (len(others) > len(further))
         raise ConfigError(f"{source}: {cause}", " ".join([remedy, *further])) from None
-    return settings if settings.metrics else replace(settings, ignored=_ignored(config or {}))
+    if key := next((key for key in ("mixture", "dynamic_batching") if _is_ours((config or {}).get(key))), None):
+        return replace(
+            settings, ignored=f"{key} is not read at the top level. Move it into data_efficiency.data_sampling."
+        )
+    return settings if settings.metrics or settings.mixture else replace(settings, ignored=_ignored(config or {}))
 
 
 def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -164,6 +184,11 @@ def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
         key == "enabled" or _resembles(key, "data_sampling") for key in others
     )
     return {**config, "data_efficiency": others} if is_section else dict(config)
+
+
+def _is_ours(section: object) -> bool:
+    """Whether it has the keys of a mixture or a budget."""
+    return isinstance(section, Mapping) and bool(section.keys() & {"weights", "stages", "max_tokens"})
 
 
 def _ignored(config: Mapping[str, Any]) -> str:

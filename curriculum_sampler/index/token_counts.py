@@ -58,8 +58,8 @@ def open_counts(folder: str) -> TokenCounts:
 
 
 def _checked(source: str, values: Array) -> tuple[int, str]:
-    """The longest, and a digest that does not depend on the dtype."""
-    longest, digests = 0, []
+    """The longest, and a digest."""
+    longest = 0
     for start, piece in pieces(values):
         high = piece.max().item()
         if not 0 <= piece.min().item() <= high <= MAX_LENGTH or (piece.dtype.kind == "f" and (piece % 1).any()):
@@ -70,5 +70,11 @@ def _checked(source: str, values: Array) -> tuple[int, str]:
                 f"Give whole numbers of tokens, from 0 to {MAX_LENGTH:,}.",
             )
         longest = max(longest, int(high))
-        digests.append(digest(piece.astype("<u2" if high < 2**16 else "<u4", copy=False)))
-    return longest, digest(*digests)
+    return longest, digest_of_counts(values)
+
+
+def digest_of_counts(values: Array) -> str:
+    """It does not depend on the dtype."""
+    return digest(
+        *(digest(part.astype("<u2" if part.max() < 2**16 else "<u4", copy=False)) for _, part in pieces(values))
+    )

@@ -79,7 +79,7 @@ class AcceleratedLoader(Skippable):
         if (plugin := accelerator.state.deepspeed_plugin) and plugin.is_auto("train_micro_batch_size_per_gpu"):
             # Accelerate looks for this size only in DataLoaders.
             plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = self.batch_size
-        if self._accumulation == 1 < self._own_shape.accumulation and self.sampler.current_difficulties:
+        if self._accumulation == 1 < self._own_shape.accumulation and not self.sampler.cursor.curriculum.is_plain:
             self.sampler.messenger.warn(
                 f"gradient_accumulation_steps is {self._own_shape.accumulation} in the sampler and 1 in Accelerate, so "
                 "curriculum steps are optimizer steps only if your loop accumulates by itself."
@@ -94,7 +94,7 @@ class AcceleratedLoader(Skippable):
             return
         self._accumulation, own = accumulation, self._binding.gathered(accumulation, self._gathering)
         # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
-        if sampler.current_difficulties or sampler.cursor.budget or len(sampler) % own == 0:
+        if not sampler.cursor.curriculum.is_plain or sampler.cursor.budget or len(sampler) % own == 0:
             self._binding.follow_accumulation(own)
 
     @property

@@ -15,29 +15,43 @@ def is_hugging_face_dataset(dataset: object) -> bool:
     return "datasets" in sys.modules and isinstance(dataset, getattr(sys.modules["datasets"], "Dataset", ()))
 
 
-def column_lengths(dataset: Any, column: str) -> Any:
-    """The column's numbers, or the length of each of its lists of tokens."""
+def with_columns_read(dataset: Any, scores: Any, lengths: Any, sources: Any) -> dict[str, Any]:
+    """The sampler's arguments, with what each column holds in place of its name."""
+    if isinstance(scores, Mapping):
+        scores = {
+            name: _column(dataset, given, "curriculum_scores") if isinstance(given, str) else given
+            for name, given in scores.items()
+        }
+    if isinstance(lengths, str):
+        lengths = _column(dataset, lengths, "curriculum_lengths", counts_tokens=True)
+    if isinstance(column := sources, str):
+        sources = _column(dataset, column, "curriculum_sources")
+        names = getattr(dataset.features[column], "names", None) if is_hugging_face_dataset(dataset) else None
+        if names is not None:  # a ClassLabel, in which -1 is no label
+            sources = [names[label] if label >= 0 else None for label in sources.tolist()]
+    return {"scores": scores, "lengths": lengths, "sources": sources}
+
+
+def _column(dataset: Any, column: str, keyword: str, counts_tokens: bool = False) -> Any:
     if not is_hugging_face_dataset(dataset):
-        return [_length(dataset[number], column, number) for number in range(len(dataset))]
-    _check_name(column, dataset.column_names)
+        values = []
+        for number in range(len(dataset)):
+            row = dataset[number]
+            _check_name(column, keyword, list(map(str, row)) if isinstance(row, Mapping) else [], f"row {number}")
+            value = row[column].tolist() if getattr(row[column], "ndim", None) == 0 else row[column]
+            values.append(np.shape(value)[-1] if counts_tokens and np.ndim(value) else value)
+        return values
+    _check_name(column, keyword, dataset.column_names, "the training set")
     import pyarrow.compute
 
     parts = []
     for table in dataset.with_format("arrow").select_columns(column).iter(_ROWS_AT_ONCE):
-        values = table[column]
-        values = pyarrow.compute.list_value_length(values) if hasattr(values.type, "value_field") else values
-        parts.append(values.to_numpy())
+        is_list = counts_tokens and hasattr(table[column].type, "value_field")
+        parts.append((pyarrow.compute.list_value_length(table[column]) if is_list else table[column]).to_numpy())
     return np.concatenate(parts)
 
 
-def _length(row: object, column: str, number: int) -> Any:
-    _check_name(column, list(map(str, row)) if isinstance(row, Mapping) else [], f"row {number}")
-    value = row[column]  # type: ignore[index]
-    value = value.tolist() if getattr(value, "ndim", None) == 0 else value
-    return np.shape(value)[-1] if isinstance(value, list | tuple) or hasattr(value, "ndim") else value
-
-
-def _check_name(column: str, known: list[str], where: str = "the training set") -> None:
+def _check_name(column: str, keyword: str, known: list[str], where: str) -> None:
     if column not in known:
-        remedy = suggest(column, known) if known else "Give one number per sample in its place."
-        raise ConfigError(f"curriculum_lengths is {show(column)}, which is no column of {where}.", remedy)
+        remedy = suggest(column, known) if known else "Give one value per sample in its place."
+        raise ConfigError(f"{keyword} has {show(column)}, which is no column of {where}.", remedy)

@@ -31,9 +31,9 @@ _WORDING = {
     "To go on regardless, load with strict=False": "To start a new run from these weights, pass load_module_only=True "
     "to load_checkpoint. To go on regardless, load with strict=False",
     "load with strict=False": "pass strict=False to initialize or attach",
-    'load with allow_changes={"schedule"}': 'pass allow_changes={"schedule"} to initialize or attach',
+    "load with allow_changes=": "give initialize or attach allow_changes=",
 }
-_SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "lengths", "allow_changes")
+_SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "lengths", "sources", "allow_changes")
 
 
 def initialize(
@@ -43,6 +43,7 @@ def initialize(
     recover: bool = False,
     total_steps: int | None = None,
     lengths: Any = None,
+    sources: Any = None,
     allow_changes: Collection[str] = (),
     **kwargs: Any,
 ) -> tuple[Any, Any, "EngineLoader | None", Any]:
@@ -58,7 +59,9 @@ def initialize(
         elif isinstance(config, dict) and "data_efficiency" in config:  # DeepSpeed writes defaults into it
             arguments[key] = {**config, "data_efficiency": copy.deepcopy(config["data_efficiency"])}
     engine, optimizer, _, lr_scheduler = deepspeed.initialize(**arguments)
-    options = dict(zip(_SAMPLER_OPTIONS, (scores, strict, recover, total_steps, lengths, allow_changes), strict=True))
+    options = dict(
+        zip(_SAMPLER_OPTIONS, (scores, strict, recover, total_steps, lengths, sources, allow_changes), strict=True)
+    )
     return engine, optimizer, attach(engine, dataset, **options), lr_scheduler
 
 
@@ -78,6 +81,7 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
         loader = _build_loader(engine, dataset, options)
         state = loader.state_dict()
         budget = {key: state.get("batcher", {}).get(key) for key in ("lengths", "max_tokens", "plan")}
+        budget |= {f"the sources' {key}": state.get("source", {}).get(key) for key in ("scores", "lengths")}
         return {**state["fingerprint"], **budget, "order": state["order"], "batches": len(loader)}
 
     # The one collective: ranks compute the stream alone, so they must start from the same things.
@@ -148,8 +152,12 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
     settings = load_settings({**engine._config._param_dict, "train_batch_size": None}, "DeepSpeed's config")
     shape = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps(), rank, world_size
     own_options = {key: options.pop(key) for key in _SAMPLER_OPTIONS if key in options}
+    size = dataset_size(dataset)
+    is_mixed = settings.mixture is not None or own_options.get("sources") is not None
+    if is_mixed and isinstance(dataset, Mapping) and all(isinstance(name, str) for name in dataset):
+        size, own_options["sources"] = sum(map(dataset_size, dataset.values())), dataset
     with counting_steps():
-        sampler = EngineSampler(settings, dataset_size(dataset), *shape, **own_options)
+        sampler = EngineSampler(settings, size, *shape, **own_options)
     if sampler.cursor.budget and _is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape:
         raise ConfigError(
             "dynamic_batching gives micro-batches of many shapes, and this pipeline's buffers have one.",
@@ -178,10 +186,10 @@ def _check_ranks_agree(by_rank: dict[int, dict[str, Any]]) -> None:
     with_data = [(rank, values) for rank, values in by_rank.items() if values]
     for rank, values in with_data[1:]:
         first_rank, first = with_data[0]
-        if key := next((key for key in first if first[key] != values[key]), None):
+        if key := next((key for key in first if first[key] != values.get(key)), None):
             raise ConfigError(
-                f"The ranks disagree on {key} ({first[key]} on rank {first_rank}, {values[key]} on rank {rank}), so "
-                "they would draw different batches.",
+                f"The ranks disagree on {key} ({first[key]} on rank {first_rank}, {values.get(key)} on rank {rank}), "
+                "so they would draw different batches.",
                 "Give every rank the same config, dataset and index.",
             )
 

@@ -8,9 +8,9 @@ loaders before Lightning has rebuilt and measured them, so for the time of a fit
 import copy
 import sys
 from functools import partial
-from operator import eq
 from typing import Any, ClassVar
 
+from curriculum_sampler.checkpoint.fingerprint import CHANGES
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.integrations.binding import counting_steps, require_floor
@@ -129,8 +129,7 @@ class FollowTrainer:
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         for loader in self._loaders:
-            cursor = loader.sampler.cursor
-            trainer.should_stop |= cursor.total_steps is not None and cursor.is_over(loader.binding.position)
+            trainer.should_stop |= loader.sampler.cursor.is_cut_short(loader.binding.position)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:
@@ -162,12 +161,13 @@ def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
         return
     unfollowed = None if earlier.binding.follows_accumulation else loader.own_shape
     # Under the same config, only the run's length can have moved the schedules, as in a second `fit`.
-    settings = (each.sampler.cursor.curriculum.settings.metrics for each in (earlier, loader))
-    options = {"allow_changes": ["schedule"]} if sampler.cursor.curriculum.has_shares and eq(*settings) else {}
+    old, new = (each.sampler.cursor.curriculum.settings for each in (earlier, loader))
+    is_same = (old.metrics, old.mixture) == (new.metrics, new.mixture)
+    options = {"allow_changes": CHANGES} if sampler.cursor.curriculum.has_shares and is_same else {}
     try:
         loader.binding.load(sampler, earlier.binding.state_dict(), None, unfollowed, **options)
     except CheckpointError as error:
-        if sampler.current_difficulties:  # a plain shuffle of other data has nothing to carry
+        if not sampler.cursor.curriculum.is_plain:  # a plain shuffle of other data has nothing to carry
             sampler.messenger.warn_once(
                 f"Lightning has reloaded its training loader, and the new sampler starts at step 1. {error}"
             )

@@ -15,7 +15,7 @@ from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import ConfigError, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
-from curriculum_sampler.integrations.columns import column_lengths, is_hugging_face_dataset
+from curriculum_sampler.integrations.columns import is_hugging_face_dataset, with_columns_read
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
@@ -30,6 +30,7 @@ _WORDING = {
     "strict=False:": "curriculum_strict=False:",
     "pass scores=": "pass curriculum_scores=",
     "pass lengths=": "pass curriculum_lengths=",
+    "pass sources=": "pass curriculum_sources=",
     "Call set_custom_curriculum_learning_schedule(": "Pass curriculum_schedules=",
     ") before the first batch": " to the trainer",
     "call sampler.skip(steps)": "call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
@@ -114,8 +115,10 @@ class CurriculumTrainerMixin:
 
     Args:
         curriculum_config: As `CurriculumSampler`'s config. None is a plain shuffle.
-        curriculum_scores, curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
+        curriculum_scores: The sampler's `scores`. In place of a metric's numbers it takes the name of a column.
+        curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
         curriculum_lengths: The sampler's `lengths`, or the name of a column that holds each row's length or tokens.
+        curriculum_sources: The sampler's `sources`, or the name of a column of labels.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
     """
@@ -130,15 +133,19 @@ class CurriculumTrainerMixin:
         curriculum_strict: bool = True,
         curriculum_allow_changes: Collection[str] = (),
         curriculum_lengths: Any = None,
+        curriculum_sources: Any = None,
         **kwargs: Any,
     ) -> None:
         require_floor(transformers)
         require_floor(accelerate)
         super().__init__(*args, **kwargs)
         self._curriculum_settings = load_settings(curriculum_config)
-        self._curriculum_options = {"scores": curriculum_scores, "strict": curriculum_strict}
-        self._curriculum_options["allow_changes"] = curriculum_allow_changes
-        self._curriculum_lengths = curriculum_lengths
+        self._curriculum_options = {"strict": curriculum_strict, "allow_changes": curriculum_allow_changes}
+        self._curriculum_data = {
+            "scores": curriculum_scores,
+            "lengths": curriculum_lengths,
+            "sources": curriculum_sources,
+        }
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
         self.add_callback(CurriculumState())
@@ -173,7 +180,7 @@ class CurriculumTrainerMixin:
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         )
         batches = sampler.cursor.position.batcher.steps_per_epoch * args.gradient_accumulation_steps
-        if args.dataloader_drop_last and not sampler.current_difficulties and not sampler.cursor.budget:
+        if args.dataloader_drop_last and sampler.cursor.curriculum.is_plain and not sampler.cursor.budget:
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / args.gradient_accumulation_steps) * args.gradient_accumulation_steps
@@ -199,10 +206,9 @@ class CurriculumTrainerMixin:
         settings = self._curriculum_settings.overridden(
             num_epochs=MAX_STEPS, drop_last=args.dataloader_drop_last or None
         )
-        lengths = self._curriculum_lengths
-        lengths = column_lengths(self.train_dataset, lengths) if isinstance(lengths, str) else lengths
+        options: Any = with_columns_read(self.train_dataset, **self._curriculum_data) | self._curriculum_options
         with speaking(_WORDING), counting_steps():
-            sampler = CurriculumSampler(settings, size, *shape, lengths=lengths, **self._curriculum_options)
+            sampler = CurriculumSampler(settings, size, *shape, **options)
             sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
         sampler.whole_run = True
         return sampler
@@ -218,8 +224,10 @@ class CurriculumTrainerMixin:
 
     def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and (loader := _our_loader(self.callback_handler.train_dataloader)) is not None:
-            difficulties = loader.binding.position.source.difficulties
-            logs.update({f"difficulty/{name}": value for name, value in difficulties.items()})
+            position = loader.binding.position
+            logs.update({f"difficulty/{name}": value for name, value in position.source.difficulties.items()})
+            if position.blended is not None:
+                logs.update({f"weight/{name}": share for name, share in position.blended.weights.items()})
         super().log(logs, *args, **kwargs)  # type: ignore[misc]
 
 

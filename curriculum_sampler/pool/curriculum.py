@@ -8,20 +8,23 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig, are_in_order
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError, IndexFileError, mismatch_error, show, suggest, whole_number
 from curriculum_sampler.index.token_counts import counts_from_array, open_counts
-from curriculum_sampler.pool.clusters import Clusters, Cuts, Grouping, OneMetric
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, Grouping, OneMetric
 from curriculum_sampler.pool.filters import Filter, open_filter
 from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
 from curriculum_sampler.pool.schedules import Ramp, build_schedule, first_step_where
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.messages import Messenger
+
+if TYPE_CHECKING:
+    from curriculum_sampler.pool.layout import Layout
 
 MAX_SAMPLES = 2**48
 MAX_STEPS = 2**62
@@ -36,6 +39,9 @@ ScheduleFunctions: TypeAlias = Mapping[str, Callable[[int], Any]]
 class Curriculum:
     """Its shares are those of an endless run, until `in_run` gives a copy that knows better."""
 
+    layout: "Layout | None" = None  # of a mixture's sources
+    may_run_dry = False  # whether the samples can run out before the run's end
+
     def __init__(
         self,
         settings: Settings,
@@ -43,17 +49,24 @@ class Curriculum:
         scores: Mapping[str, Any] | None,
         messenger: Messenger,
         lengths: Any = None,
+        source_name: str | None = None,
     ) -> None:
         """With `num_samples` None, the dataset's size is taken from the index."""
         self.settings = settings
         self.messenger = messenger
         self.metrics, self.order = settings.metrics, settings.order
         self.is_plain = not self.metrics
-        self.has_shares = any(metric.shares for metric in self.metrics.values())
+        self.shares = [
+            f"metric {name!r} has {key} {show(share)}"
+            for name, metric in self.metrics.items()
+            for key, share in metric.shares.items()
+        ]
+        self._of_source, self._said = "" if source_name is None else f" of source {source_name!r}", set[str]()
         self.additions = settings.additions + ["lengths"] * (lengths is not None)
         settings.refuse_under_deepspeed_order(self.additions)
         folder = settings.budget and settings.budget.metrics_path
         self.lengths = counts_from_array(lengths) if lengths is not None else open_counts(folder) if folder else None
+        self.lengths_fingerprint = self.lengths.fingerprint if self.lengths else ""
         if num_samples is not None:
             num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
         scores = {} if scores is None else scores
@@ -61,9 +74,10 @@ class Curriculum:
         # By name, so that the order of the config's entries does not matter.
         self.filters = [
             open_filter(name, metric, scores.get(name), settings.source)
-            for name, metric in sorted(self.metrics.items())
+            for name, metric in sorted(settings.learning.curriculum_metrics.items())
             if metric.filters
         ]
+        self.given_filters = self.filters  # those whose scores the user gave
         if num_samples is None and self.lengths is not None:
             num_samples = len(self.lengths.values)
         if num_samples is None and not self.filters:
@@ -72,8 +86,8 @@ class Curriculum:
         for each in self.filters:
             if len(each.index) != self.num_samples:
                 raise IndexFileError(
-                    f"Metric {each.name!r}: {each.index.source} covers {len(each.index)} samples, but the dataset has "
-                    f"{self.num_samples}.",
+                    f"Metric {each.name!r}: {each.index.source} covers {len(each.index)} samples, but the dataset"
+                    f"{self._of_source} has {self.num_samples}.",
                     "Score the dataset that you train on.",
                 )
         if self.lengths is not None:
@@ -81,14 +95,24 @@ class Curriculum:
         self.custom_functions: dict[str, Callable[[int], Any]] = {}
         folder = settings.learning.data_cluster_path
         self.cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
-        self._index_files = [file for each in self.filters for file in each.index.files]
-        self._index_files += self.lengths.files if self.lengths else ()
+        self.index_files = [file for each in self.filters for file in each.index.files]
+        self.index_files += self.lengths.files if self.lengths else ()
         # Now, so that a run whose index is later harmed can still save. The keys are fixed, so metrics are JSON text.
         indexes = {each.name: each.index.fingerprint(each.by_value, each.goes_by_ties) for each in self.filters}
         self.fingerprint: dict[str, Any] = {"seed": settings.seed, "num_samples": self.num_samples, "schedules": ""}
         self.fingerprint["indexes"] = json.dumps(indexes, sort_keys=True)
         self.run_steps, self.is_frameworks_run = MAX_STEPS, False
         self._schedule({name: metric.in_run(MAX_STEPS) for name, metric in self.metrics.items()})
+
+    @property
+    def has_shares(self) -> bool:
+        return bool(self.shares)
+
+    def warn_once(self, message: str) -> None:
+        """For what a loader that reads ahead may come upon twice."""
+        if message not in self._said:
+            self._said.add(message)
+            self.messenger.warn(message)
 
     def _schedule(self, metrics: dict[str, MetricConfig]) -> None:
         self.metrics, functions = metrics, self.custom_functions
@@ -103,10 +127,12 @@ class Curriculum:
         }
         self.fingerprint = {**self.fingerprint, "schedules": json.dumps(schedules, sort_keys=True)}
 
-    def _with_schedules(self, metrics: dict[str, MetricConfig]) -> "Curriculum":
+    def with_schedules(self, metrics: Mapping[str, MetricConfig], functions: ScheduleFunctions) -> "Curriculum":
+        """A copy, under those of `metrics` that it has."""
         other = copy.copy(self)
         vars(other).pop("grouping", None)
-        other._schedule(metrics)
+        other.custom_functions = dict(functions)
+        other._schedule({name: metrics.get(name, own) for name, own in self.metrics.items()})
         return other
 
     def in_run(self, run_steps: int, is_frameworks: bool) -> "Curriculum":
@@ -123,7 +149,7 @@ class Curriculum:
                         f"this run of {run_steps:,} steps.",
                         "Give the steps in rising order.",
                     )
-        other = self._with_schedules(metrics)
+        other = self.with_schedules(metrics, self.custom_functions)
         other.run_steps, other.is_frameworks_run = run_steps, is_frameworks
         return other
 
@@ -134,13 +160,13 @@ class Curriculum:
             schedule_config = {key: keys.pop(key) for key in SCHEDULE_KEYS[keys["schedule_type"]]}
             # Shares of a short run may have become equal steps, which nobody may write.
             metrics[name] = MetricConfig.model_construct(**keys, schedule_config=ScheduleConfig(**schedule_config))
-        other = self._with_schedules({name: metrics[name] for name in self.metrics})
+        other = self.with_schedules(metrics, self.custom_functions)
         vars(other).pop("epoch_size", None)
         return other
 
     def check_files(self) -> None:
         """Call it before anything that reads an index."""
-        for file in self._index_files + self.cache.in_use:
+        for file in self.index_files + self.cache.in_use:
             file.check()
 
     def _check_metric_names(self, argument: str, by_metric: object) -> None:
@@ -148,7 +174,7 @@ class Curriculum:
             raise ConfigError(f"{argument} is {show(by_metric)}.", "Give a dict with an entry per metric name.")
         for name in by_metric:
             # With the curriculum off they are ignored, so that one script also runs the baseline.
-            if name not in self.metrics and not self.is_plain:
+            if name not in self.metrics and self.metrics:
                 raise ConfigError(
                     f"{argument} names {show(name)}, which is no metric of {self.settings.source}.",
                     suggest(name, self.metrics),
@@ -156,7 +182,7 @@ class Curriculum:
 
     def set_custom_schedules(self, functions: ScheduleFunctions) -> None:
         self._check_metric_names("The custom schedule", functions)
-        if self.is_plain:
+        if not self.metrics:
             return
         for name, function in functions.items():
             if not callable(function):
@@ -260,10 +286,24 @@ class Curriculum:
         widen = " Or widen the window." * self.has_window
         raise self._empty_pool(f"at step {step}", difficulties, f"{remedy}, or the schedule at that step.{widen}")
 
+    def check_first_pool(self, difficulties: Difficulties) -> None:
+        """So that an empty pool fails before the first batch."""
+        if self.order == "once":
+            self.epoch_size  # noqa: B018
+        elif not self.filters_by_custom_schedule:
+            self.admit(NO_CLUSTERS, 1, difficulties)
+
+    def to_portable(self, ids: list[int]) -> list[int]:
+        """Ids as a state holds them."""
+        return ids
+
+    def from_portable(self, ids: list[int], saved_source: Mapping[str, Any]) -> list[int]:
+        return ids
+
     def _empty_pool(self, when: str, difficulties: Difficulties, remedy: str) -> ConfigError:
         reasons = "; ".join(each.describe(difficulties[each.name]) for each in self.filters)
         overlap = ", and no sample passes all of them" if len(self.filters) > 1 else ""
-        return ConfigError(f"The pool is empty {when}: {reasons}{overlap}.", remedy)
+        return ConfigError(f"The pool{self._of_source} is empty {when}: {reasons}{overlap}.", remedy)
 
     def check_clusters(self, rebuilt: Clusters, cuts: Cuts, saved_sizes: list[int]) -> Clusters:
         """Clusters rebuilt from a state's history, under its last cuts, which need not have made a difference."""

@@ -95,7 +95,7 @@ class Filter:
 
 def open_filter(name: str, config: MetricConfig, scores: Any, source: str) -> Filter:
     if scores is not None:
-        return Filter(name, config, index_from_scores(scores, name))
+        return Filter(name, config, scores if isinstance(scores, Index) else index_from_scores(scores, name))
 
     def path_under(key: str) -> str:
         path: str | None = getattr(config, key)

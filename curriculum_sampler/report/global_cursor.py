@@ -1,21 +1,19 @@
 """A cursor over whole global batches, for reports: sizes come from the index and the config unless they are given."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.pool.curriculum import Curriculum, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import ScheduleFunctions
+from curriculum_sampler.pool.mixture import open_curriculum
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Placement
 
-FLAG_WORDING = {
-    'load with allow_changes={"schedule"}': 'load with allow_changes={"schedule"} (here: --allow-changes schedule)'
-}
+FLAG_WORDING = {"load with allow_changes=": "pass --allow-changes WORD here, and in Python load with allow_changes="}
 
 
 def open_cursor(
@@ -29,6 +27,7 @@ def open_cursor(
     messenger: Messenger | None = None,
     framework_steps: int | None = None,
     lengths: Any = None,
+    sources: Any = None,
 ) -> Cursor:
     """A cursor that takes one sample, or under a budget one micro-batch, at a time, so any saved state fits it.
 
@@ -36,7 +35,13 @@ def open_cursor(
     count of steps.
     """
     saved = state if state is not None and is_ours(state) else None
-    if saved and num_samples is None and not any(metric.filters for metric in settings.metrics.values()):
+    is_mixed = sources is not None or settings.mixture is not None
+    if (
+        saved
+        and num_samples is None
+        and not is_mixed
+        and not any(metric.filters for metric in settings.metrics.values())
+    ):
         num_samples = saved["fingerprint"]["num_samples"]
     total = settings.whole.train_batch_size if global_batch_size is None else global_batch_size
     if settings.budget is not None:
@@ -46,8 +51,8 @@ def open_cursor(
             total = saved["global_batch_size"]
         else:
             total = _derive_global_batch(settings, 1 if world_size is None else world_size)
-    curriculum = Curriculum(settings, num_samples, scores, messenger or Messenger(), lengths)
-    curriculum.cache = replace(curriculum.cache, writable=False)
+    curriculum = open_curriculum(settings, num_samples, scores, messenger or Messenger(), lengths, sources)
+    curriculum.cache.writable = False
     curriculum.set_custom_schedules(schedules or {})
     if saved and curriculum.has_shares and (run := decode(saved)["cursor"])["is_frameworks_run"]:
         framework_steps = run["run_steps"]

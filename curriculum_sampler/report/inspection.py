@@ -37,6 +37,7 @@ def inspect(
     scores: Mapping[str, Any] | None = None,
     total_steps: int | None = None,
     lengths: Any = None,
+    sources: Any = None,
     allow_changes: Collection[str] = (),
 ) -> dict[str, Any]:
     """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
@@ -58,7 +59,16 @@ def inspect(
         return report
     listener, settings = _Listener(), load_settings(config).overridden(total_steps=total_steps)
     cursor = open_cursor(
-        settings, num_samples, global_batch_size, world_size, scores, None, state, listener, lengths=lengths
+        settings,
+        num_samples,
+        global_batch_size,
+        world_size,
+        scores,
+        None,
+        state,
+        listener,
+        lengths=lengths,
+        sources=sources,
     )
     try:
         with speaking(FLAG_WORDING):
@@ -116,6 +126,10 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     # Under a budget, these stand for the global batch size.
     keys = [key for key in ("consumed_tokens", "max_tokens", "batches_per_step") if parts["batcher"].get(key)]
     sizes = {key: parts["batcher"][key] for key in keys + ["global_batch_size"] * ("max_tokens" not in keys)}
+    source = parts["source"]
+    if state["order"] == "mixture":
+        sizes["drawn_by_source"] = dict(zip(source["names"], source["given"], strict=True))
+        sizes["weights"] = dict(zip(source["names"], source["shares"], strict=True))
     if state.get("journal") and (files := Journal.parse(state["journal"]).origin.files):
         notes.append(f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path.")
     return {
@@ -126,7 +140,7 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
         "consumed_samples": state["consumed_samples"],
         **sizes,
         "difficulties": dict(state["current_difficulties"]),
-        "clusters": len(parts["source"]["cluster_sizes"]),
+        **({"clusters": len(source["cluster_sizes"])} if "cluster_sizes" in source else {}),
         "resumes_exactly": not is_legacy,
         "notes": notes,
     }

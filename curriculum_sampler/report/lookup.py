@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.checkpoint.files import read_state
 from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.restore import restore
@@ -31,18 +33,20 @@ def batches(
     schedules: ScheduleFunctions | None = None,
     total_steps: int | None = None,
     lengths: Any = None,
+    sources: Any = None,
     allow_changes: Collection[str] = (),
 ) -> Iterator[dict[str, Any]]:
     """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it.
 
-    Under a token budget, each also has its `micro_batches` and their `tokens`.
+    Under a token budget, each also has its `micro_batches` and their `tokens`. Under a mixture, it has the
+    `weights` in force, and in `sources` the source of each id.
     """
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings = load_settings(config).overridden(total_steps=total_steps)
     state = None if checkpoint is None else read_state(checkpoint)[1]
     cursor = open_cursor(
-        settings, num_samples, global_batch_size, world_size, scores, schedules, state, lengths=lengths
+        settings, num_samples, global_batch_size, world_size, scores, schedules, state, lengths=lengths, sources=sources
     )
     for warning in settings.warnings() + (cursor.budget.notes if cursor.budget else []):
         cursor.curriculum.messenger.warn(warning)
@@ -64,7 +68,12 @@ def batches(
         raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
     position = cursor.skipped(position, position.batcher.batches_left_in_step + (first - 1 - position.step) * total)
     for step in range(first, last + 1):
-        epoch, details = position.batcher.epoch, {}
+        if cursor.is_dry(position):
+            raise ConfigError(
+                f"The run ends at step {position.step}, before step {last}.",
+                "Ask for earlier steps, or raise max_epochs.",
+            )
+        epoch, details = position.batcher.epoch, dict[str, Any]()
         if budget is None:
             ids, position = cursor.peek(position, total)
             ids = ids if slots is None else [ids[slot] for slot in slots]
@@ -73,6 +82,9 @@ def batches(
             parts = parts if slots is None else [parts[slot] for slot in slots]
             ids = [each for part in parts for each in part]
             details = {"micro_batches": parts, "tokens": [int(budget.lengths[part].sum(dtype="i8")) for part in parts]}
+        if (layout := cursor.curriculum.layout) is not None and position.blended is not None:
+            details["sources"] = [layout.names[number] for number in layout.sources_of(np.array(ids)).tolist()]
+            details["weights"] = position.blended.weights
         if sample is None or sample in ids:
             difficulties = dict(position.source.difficulties)
             yield {"step": step, "epoch": epoch, "indices": ids, "difficulties": difficulties, **details}

@@ -25,6 +25,17 @@ def _draws(stage: Mapping[str, Any], batch: float) -> float:
     return float((stage["last_step"] - stage["first_step"] + 1) * stage.get("samples_per_step", batch))
 
 
+def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterator[str]:
+    reached, final = (curriculum.fixed_difficulties(step) for step in (plan["steps"], LAST_STEP))
+    for name, unit in plan["units"].items():
+        if reached[name] != final[name]:
+            yield (
+                f"The ramp of {name!r} is longer than the run: after {plan['steps']:,} steps it is at "
+                f"{with_unit(reached[name], unit)}, not {with_unit(final[name], unit)}. Shorten the schedule or train "
+                "longer."
+            )
+
+
 def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome) -> Iterator[str]:
     stages, size, batch = plan["stages"], curriculum.num_samples, plan["samples_per_step"]
     is_turned = bool(curriculum.filters) and all(each.config.sign < 0 for each in curriculum.filters)
@@ -37,16 +48,7 @@ def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome)
             f"{start_wider if is_first else 'Widen the schedule there, or the window'}."
         )
     final, units = curriculum.fixed_difficulties(LAST_STEP), plan["units"]
-    for name, metric in curriculum.metrics.items():
-        if (
-            metric.schedule_type != "custom"
-            and (reached := curriculum.fixed_difficulties(plan["steps"])[name]) != final[name]
-        ):
-            yield (
-                f"The ramp of {name!r} is longer than the run: after {plan['steps']:,} steps it is at "
-                f"{with_unit(reached, units[name])}, not {with_unit(final[name], units[name])}. Shorten the schedule "
-                "or train longer."
-            )
+    yield from unfinished_ramps(curriculum, plan)
     for each in curriculum.filters:
         thresholds, sign, unit = (
             [stage["difficulties"][each.name] for stage in stages],

@@ -14,11 +14,13 @@ from curriculum_sampler.pool.coverage import Outcome, Stage, expected
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.report.global_cursor import open_cursor
-from curriculum_sampler.report.mistakes import find_mistakes, unit_of
+from curriculum_sampler.report.mistakes import find_mistakes, unfinished_ramps, unit_of
+from curriculum_sampler.report.mixture_plan import plan_mixture
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
 from curriculum_sampler.report.usage import Estimator, Usage, thresholds_in_force
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.support.messages import Messenger
 
 # Up to these, the run is drawn and counted. Beyond them, visits are expected values.
 _EXACT_STEPS, _EXACT_DRAWS = 30_000, 3_000_000
@@ -39,6 +41,7 @@ def plan(
     exact: bool | None = None,
     plot: PathLike | None = None,
     lengths: Any = None,
+    sources: Any = None,
 ) -> dict[str, Any]:
     """The figures of a run of `steps` (by default, the config's), with a stage per set of thresholds in force.
 
@@ -50,14 +53,42 @@ def plan(
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
     with speaking({"Set total_steps or": "Pass --steps, set total_steps or"}):
         cursor = open_cursor(
-            settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps, lengths
+            settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps, lengths, sources
         )
     curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
-    steps, is_once = min(steps or MAX_STEPS, cursor.steps_left(cursor.position)), curriculum.order == "once"
+    steps = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
     if exact is None:
         is_short = steps <= _EXACT_STEPS and steps * batcher.samples_per_step <= _EXACT_DRAWS
         exact = is_short and curriculum.num_samples <= 2**30
-    stages, whole = [], Usage()
+    result: dict[str, Any] = {
+        "num_samples": curriculum.num_samples,
+        "global_batch_size": None if budget else cursor.shape.total,
+        "samples_per_step": cursor.shape.total,
+        "steps": steps,
+        "exact": exact,
+        "order": settings.order,
+        "units": {name: unit_of(metric) for name, metric in curriculum.metrics.items()},
+    }
+    if budget is not None:
+        result |= {"max_tokens": budget.max_tokens, "cost": budget.keys.cost, "batches_per_step": cursor.shape.total}
+    if curriculum.layout is None:
+        _plan_one_source(cursor, result)
+    else:
+        cursor.check_start()
+        curriculum.messenger = Messenger(is_silent=True)  # what the run would warn of is in the result
+        result |= plan_mixture(cursor, steps, exact)
+        result["warnings"] += unfinished_ramps(curriculum, result)
+    result |= {key: result["stages"][-1][key] for key in ("easiest_visits", "never_seen_share")}
+    result["epochs"] = result["steps"] / batcher.steps_per_epoch
+    result["warnings"] = settings.warnings() + (budget.notes if budget else []) + result["warnings"]
+    if plot is not None:
+        draw_plan(curriculum, result, plot)
+    return result
+
+
+def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
+    curriculum, budget, steps, exact = cursor.curriculum, cursor.budget, result["steps"], result["exact"]
+    stages, whole, is_once = [], Usage(), curriculum.order == "once"
     for outcome, usage in _outcomes(cursor, steps, exact):
         first, last, difficulties, clusters, _ = outcome.stage
         stages.append(
@@ -77,27 +108,8 @@ def plan(
             whole.add(usage, (last - first + 1) * cursor.shape.total / usage.batches)
             # An estimate of the "once" order knows whole epochs only.
             stages[-1] |= usage.figures(budget, cursor.shape.total) if exact or not is_once else {}
-    result = {
-        "num_samples": curriculum.num_samples,
-        "global_batch_size": None if budget else cursor.shape.total,
-        "samples_per_step": cursor.shape.total,
-        "steps": steps,
-        "epochs": steps / batcher.steps_per_epoch,
-        "exact": exact,
-        "order": curriculum.order,
-        "units": {name: unit_of(metric) for name, metric in curriculum.metrics.items()},
-        "easiest_visits": stages[-1]["easiest_visits"],
-        "never_seen_share": stages[-1]["never_seen_share"],
-        "stages": stages,
-    }
-    if budget is not None:
-        result |= {"max_tokens": budget.max_tokens, "cost": budget.keys.cost, "batches_per_step": cursor.shape.total}
-        result |= whole.figures(budget, cursor.shape.total)
-    notes = settings.warnings() + (budget.notes if budget else [])
-    result["warnings"] = notes + list(find_mistakes(curriculum, result, outcome))
-    if plot is not None:
-        draw_plan(curriculum, result, plot)
-    return result
+    result |= {"stages": stages} | ({} if budget is None else whole.figures(budget, cursor.shape.total))
+    result["warnings"] = list(find_mistakes(curriculum, result, outcome))
 
 
 def _outcomes(cursor: Cursor, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:

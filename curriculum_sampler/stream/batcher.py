@@ -5,7 +5,8 @@ from fractions import Fraction
 from typing import Any, Protocol
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.stream.source import Source, Thresholds
+from curriculum_sampler.stream.source import Blended, Source, Thresholds
+from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
 
@@ -64,6 +65,13 @@ class Batcher(Protocol):
     def most_skipped_samples(self) -> int:
         """What `skip` passes over in minutes."""
 
+    @property
+    def held(self) -> Array:
+        """Under a mixture, the ids that it has taken and not handed out, for all ranks."""
+
+    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+        """Whether a source that may run dry has enough for a step."""
+
     def at_start(self) -> "Batcher": ...
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["Batcher", Source]:
@@ -79,13 +87,13 @@ class Batcher(Protocol):
         """The same counts under another split. To hand out batches, it must `decode` first."""
 
     def encode(self) -> dict[str, Any]:
-        """Its `kind`, the batcher's keys in `format_2.SUMMARY`, and its own."""
+        """Its `kind`, the batcher's keys in `format_2.SUMMARY`, the ids that it keeps as `samples`, and its own."""
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
         """The source without what this batcher, at the saved place, has given up on."""
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "Batcher":
-        """A batcher like this one at the saved place, where `source` stands already."""
+        """A batcher like this one at the saved place, where `source` stands already. An id of -1 is gone."""
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "Batcher":
         """At the end of a step that any batcher has saved, for a source that starts new passes."""
@@ -94,6 +102,6 @@ class Batcher(Protocol):
 def skip_by_drawing(batcher: Batcher, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
     """For a batcher that has to know the ids."""
     for step in range(thresholds.step, thresholds.step + steps):
-        batcher, source = batcher.draw(source, Thresholds(step, thresholds.values))
+        batcher, source = batcher.draw(source, thresholds._replace(step=step))
         batcher = batcher.hand_out(batcher.shape.accumulation)[1]
     return batcher, source

@@ -38,11 +38,8 @@ class Budget:
         most = min(keys.max_batch_size or self.max_tokens, self.max_tokens)
         self.packer = Packer(self.max_tokens, keys.cost == "padded", max(1, keys.min_batch_size), most)
         self.is_pass = curriculum.is_plain or curriculum.order == "once"
-        share = (
-            max(_SMALLEST_WINDOW, curriculum.epoch_size // _WINDOWS_PER_PASS)
-            if curriculum.order == "once"
-            else math.inf
-        )
+        is_once = curriculum.settings.order == "once"
+        share = max(_SMALLEST_WINDOW, curriculum.epoch_size // _WINDOWS_PER_PASS) if is_once else math.inf
         self.lookahead = keys.lookahead or int(min(DEFAULT_LOOKAHEAD, share))
         self.notes: list[str] = []
         is_roomy = curriculum.lengths.longest * self.packer.fewest <= self.max_tokens
@@ -59,7 +56,7 @@ class Budget:
             weight = lengths.sum(dtype=np.int64) + len(lengths) - np.count_nonzero(lengths)
             self.samples += len(lengths)
             self.tokens += int(weight if is_roomy else self.packer.weights(lengths).sum())
-        self.fingerprint = curriculum.lengths.fingerprint
+        self.fingerprint = curriculum.lengths_fingerprint
         self._steps: dict[int, int] = {}
 
     def _check_long_samples(self, admitted: Array | None) -> None:

@@ -5,23 +5,22 @@ can peek as far ahead as it likes. Only `commit` and `seek` move the cursor.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
 from curriculum_sampler.stream.batcher import Batcher
 from curriculum_sampler.stream.budget import Budget
-from curriculum_sampler.stream.deepspeed import DeepSpeedSource
 from curriculum_sampler.stream.fixed import FixedBatcher
 from curriculum_sampler.stream.generator import RngState, seed_state
-from curriculum_sampler.stream.keyed import KeyedSource
-from curriculum_sampler.stream.once import OnceSource
-from curriculum_sampler.stream.source import Source, Thresholds
+from curriculum_sampler.stream.mixture import MixtureSource
+from curriculum_sampler.stream.orders import ORDERS
+from curriculum_sampler.stream.source import Blended, Source, Thresholds
 from curriculum_sampler.stream.tokens import TokenBatcher
 from curriculum_sampler.support.messages import Messenger
 
-ORDERS: dict[str, type[Source]] = {"keyed": KeyedSource, "once": OnceSource, "deepspeed": DeepSpeedSource}
+SOURCES: dict[str, type[Source]] = {**ORDERS, "mixture": MixtureSource}
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
 MAX_SKIP_STEPS = 10**7
@@ -36,7 +35,13 @@ class Position(NamedTuple):
         curriculum = self.source.curriculum
         cursor = {"curriculum_step": self.step, "run_steps": curriculum.run_steps if curriculum.has_shares else 0}
         cursor["is_frameworks_run"] = curriculum.is_frameworks_run
-        return {"cursor": cursor, "batcher": self.batcher.encode(), "source": self.source.encode()}
+        batcher = self.batcher.encode()
+        batcher["samples"] = curriculum.to_portable(batcher["samples"])
+        return {"cursor": cursor, "batcher": batcher, "source": self.source.encode()}
+
+    @property
+    def blended(self) -> Blended | None:
+        return None if self.source.curriculum.layout is None else cast(Blended, self.source)
 
 
 class Cursor:
@@ -45,15 +50,25 @@ class Cursor:
     def __init__(self, curriculum: Curriculum, shape: BatchShape, framework_steps: int | None = None) -> None:
         settings = curriculum.settings
         self.num_epochs, self.total_steps = settings.sampling.num_epochs, settings.sampling.total_steps
-        self.framework_steps = framework_steps
+        self.framework_steps, self._may_run_dry = framework_steps, curriculum.may_run_dry
         self.budget = None if settings.budget is None else Budget(curriculum, settings.budget)
         batcher = FixedBatcher.new(curriculum, shape) if self.budget is None else TokenBatcher.new(self.budget, shape)
-        source = ORDERS[curriculum.order].start(curriculum, 0, seed_state(settings.seed))
+        source = SOURCES[curriculum.order].start(curriculum, 0, seed_state(settings.seed))
         self.position = self._paced(Position(0, batcher, source))
 
     @property
     def curriculum(self) -> Curriculum:
         return self.position.source.curriculum
+
+    def check_start(self) -> None:
+        """So that a run with no first step fails when it is made."""
+        self.curriculum.check_first_pool(self.position.source.difficulties)
+        is_custom = any(metric.schedule_type == "custom" for metric in self.curriculum.metrics.values())
+        if not is_custom and self.is_dry(self.position):
+            raise ConfigError(
+                f"{self.curriculum.settings.source}: the sources' max_epochs leave too few samples for one step.",
+                "Raise them, or make a step smaller.",
+            )
 
     def run_steps(self, position: Position) -> int | None:
         """The length of the run, if anyone has given it."""
@@ -69,17 +84,16 @@ class Cursor:
         if not before.has_shares:
             return position
         if run_steps is None:
-            name, metric = next(each for each in before.settings.metrics.items() if each[1].shares)
-            key, share = next(iter(metric.shares.items()))
             raise ConfigError(
-                f"{before.settings.source}: metric {name!r} has {key} {show(share)}, a share of the run, but the run "
-                "has no length.",
+                f"{before.settings.source}: {before.shares[0]}, a share of the run, but the run has no length.",
                 "Set total_steps or num_epochs, or give steps in place of shares.",
             )
         if (curriculum := before.in_run(run_steps, run_steps == self.framework_steps)) is before:
             return position
         if step == 0:
-            return Position(0, batcher, ORDERS[curriculum.order].start(curriculum, 0, source.encode()["np_rng_state"]))
+            return Position(
+                0, batcher, SOURCES[curriculum.order].start(curriculum, 0, seed_state(before.settings.seed))
+            )
         curriculum.messenger.warn(
             f"The run now has {run_steps:,} steps, not {before.run_steps:,}, so the config's shares of it are other "
             f"steps. It goes on after step {step:,} under those, and every cluster keeps its place."
@@ -92,7 +106,10 @@ class Cursor:
         step = saved["cursor"]["curriculum_step"]
         if source.curriculum is not curriculum:
             source = batcher.settled(saved["batcher"], source).rescheduled(curriculum, step)
-        return Position(step, batcher.decode(saved["batcher"], source, curriculum.messenger, strict), source)
+        held = {"samples": curriculum.from_portable(saved["batcher"]["samples"], saved["source"])}
+        return Position(
+            step, batcher.decode({**saved["batcher"], **held}, source, curriculum.messenger, strict), source
+        )
 
     @property
     def shape(self) -> BatchShape:
@@ -122,12 +139,23 @@ class Cursor:
             raise
 
     def is_over(self, position: Position) -> bool:
-        if self.total_steps is None:
-            return position.batcher.epoch >= self.num_epochs
-        return position.step >= self.total_steps and not position.batcher.in_step
+        return (self.total_steps is None and position.batcher.epoch >= self.num_epochs) or self.is_cut_short(position)
+
+    def is_cut_short(self, position: Position) -> bool:
+        """Whether the run ends here, wherever that is in its epoch."""
+        if self.total_steps is not None and position.step >= self.total_steps:
+            return not position.batcher.in_step
+        return self._may_run_dry and self.is_dry(position)
+
+    def is_dry(self, position: Position) -> bool:
+        step, batcher, source = position
+        if not self._may_run_dry or batcher.in_step:
+            return False
+        thresholds = Thresholds(step + 1, source.curriculum.difficulties(step + 1))
+        return not batcher.can_draw(cast(Blended, source), thresholds)
 
     def steps_left(self, position: Position) -> int:
-        """Those that have not begun."""
+        """Those that have not begun, unless the samples run out sooner."""
         if self.total_steps is not None:
             return max(0, self.total_steps - position.step)
         batcher = position.batcher
@@ -176,6 +204,10 @@ class Cursor:
                     "the way.",
                     "Start from a checkpoint near that step, or skip in several calls.",
                 )
+            if self._may_run_dry:  # so each step must be looked at
+                while position.step < step + steps and not self.is_over(position):
+                    position = self.peek(position, batcher.shape.accumulation)[1]
+                break
             for first, last, difficulties in source.curriculum.stretches(step + 1, step + steps):
                 batcher, source = batcher.skip(source, Thresholds(first, difficulties), last - first + 1)
             position, wanted = Position(step + steps, batcher, source), wanted - steps
@@ -191,7 +223,7 @@ class Cursor:
 
     def decode(self, saved: Mapping[str, Any], strict: bool, saved_under: Curriculum) -> Position:
         """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
-        source = ORDERS[saved["source"]["order"]].decode(
+        source = SOURCES[saved["source"]["order"]].decode(
             saved_under, saved["cursor"]["curriculum_step"], saved["source"]
         )
         return self._rescheduled(saved, self.position.batcher, source, self.curriculum, strict)
@@ -202,4 +234,4 @@ class Cursor:
         return Position(step, self.position.batcher.restart(saved_batcher, source), source)
 
     def _new_source(self, step: int, rng_state: RngState) -> Source:
-        return ORDERS[self.curriculum.order].start(self.curriculum, step, rng_state)
+        return SOURCES[self.curriculum.order].start(self.curriculum, step, rng_state)

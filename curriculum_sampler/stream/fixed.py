@@ -9,7 +9,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, mismatch_error
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.batcher import Batcher, skip_by_drawing
-from curriculum_sampler.stream.source import Source, Thresholds
+from curriculum_sampler.stream.source import Blended, Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
@@ -19,7 +19,15 @@ _COUNTS = ("consumed_samples", "epoch", "epoch_samples", "step_samples")
 class Sizes:
     """What stays the same from step to step. An epoch is measured by `num_samples`."""
 
-    def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool, lengths: Array | None = None) -> None:
+    def __init__(
+        self,
+        shape: BatchShape,
+        num_samples: int,
+        drop_last: bool,
+        lengths: Array | None = None,
+        keeps_ids: bool = False,
+    ) -> None:
+        self.keeps_ids = keeps_ids  # of a whole step, for a source that cannot recall its last take
         self.shape, self.num_samples, self.drop_last, self.lengths = shape, num_samples, drop_last, lengths
         self.total, self.stride = shape.total, shape.stride
         self.own_slots = None if shape.world_size == 1 else shape.own_slots()
@@ -43,11 +51,13 @@ class FixedBatcher(NamedTuple):
     own_ids: Array = np.zeros(0, np.int64)  # of the last step
     surplus: int = 0  # what this epoch's pass has more than others, since a change of schedule
     tokens: _Tokens = _Tokens()
+    step_ids: Array = np.zeros(0, np.int64)  # where it keeps them
 
     @classmethod
     def new(cls, curriculum: Curriculum, shape: BatchShape) -> "FixedBatcher":
         lengths = None if curriculum.lengths is None else curriculum.lengths.values
-        return cls(Sizes(shape, curriculum.epoch_size, curriculum.settings.whole.dataloader_drop_last, lengths))
+        drop_last = curriculum.settings.whole.dataloader_drop_last
+        return cls(Sizes(shape, curriculum.epoch_size, drop_last, lengths, curriculum.layout is not None))
 
     def at_start(self) -> "FixedBatcher":
         return FixedBatcher(self.sizes)
@@ -98,18 +108,31 @@ class FixedBatcher(NamedTuple):
     def most_skipped_samples(self) -> int:
         return 10**10 if self.sizes.lengths is None else 10**9
 
-    def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
-        sizes, consumed, epoch, in_epoch, _, _, surplus, tokens = self
-        slots = sizes.own_slots if sizes.lengths is None else None  # a count of tokens needs the other ranks' ids too
-        ids, source = (source if in_epoch else source.begin_epoch()).take(thresholds, sizes.total, slots)
-        if sizes.lengths is not None:
-            ids, tokens = self._counted(ids, sizes.lengths, self.consumed_tokens)
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens), source
+    @property
+    def held(self) -> Array:
+        return self.step_ids[self.in_step :] if self.in_step else self.step_ids[:0]
 
-    def _counted(self, ids: Array, lengths: Array, tokens_before: int) -> tuple[Array, _Tokens]:
+    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+        return source.left_in_run(thresholds) >= self.sizes.total
+
+    def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
+        sizes, consumed, epoch, in_epoch, _, _, surplus, tokens, step_ids = self
+        source = source if in_epoch else source.begin_epoch()
+        if sizes.lengths is None and not sizes.keeps_ids:
+            ids, source = source.take(thresholds, sizes.total, sizes.own_slots)
+        else:  # which needs the other ranks' ids too
+            step_ids, source = source.take(thresholds, sizes.total, None)
+            ids, tokens = self._counted(step_ids, self.consumed_tokens)
+        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens, step_ids), source
+
+    def _counted(self, ids: Array, tokens_before: int) -> tuple[Array, _Tokens]:
         """This rank's share of a whole step, and that step's tokens."""
-        slots, by_slot = self.sizes.own_slots, lengths.take(ids).cumsum(dtype=np.int64)
-        return ids if slots is None else ids[slots], _Tokens(tokens_before, int(by_slot[-1]), by_slot)
+        slots, lengths = self.sizes.own_slots, self.sizes.lengths
+        own_ids = ids if slots is None else ids[slots]
+        if lengths is None:
+            return own_ids, _Tokens()
+        by_slot = lengths.take(ids).cumsum(dtype=np.int64)
+        return own_ids, _Tokens(tokens_before, int(by_slot[-1]), by_slot)
 
     def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
         shape = self.sizes.shape
@@ -129,18 +152,19 @@ class FixedBatcher(NamedTuple):
                 epoch, in_epoch = epoch + 1 + (passed - left) // per_epoch, (passed - left) % per_epoch * total
             surplus = self.surplus if passed < left else 0
             self = FixedBatcher(self.sizes, self.consumed + passed * total, epoch, in_epoch, surplus=surplus)
-            thresholds, steps = Thresholds(thresholds.step + passed, thresholds.values), steps - passed
+            thresholds, steps = thresholds._replace(step=thresholds.step + passed), steps - passed
         return self, source
 
     def _consume(self, samples: int) -> "FixedBatcher":
-        sizes, consumed, epoch, in_epoch, in_step, own_ids, surplus, tokens = self
+        sizes, consumed, epoch, in_epoch, in_step, own_ids, surplus, tokens, step_ids = self
         in_epoch, in_step = in_epoch + samples, (in_step + samples) % sizes.total
         if in_step == 0 and in_epoch >= sizes.epoch_goal + surplus:
             epoch, in_epoch, surplus = epoch + 1, 0, 0
-        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids, surplus, tokens)
+        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids, surplus, tokens, step_ids)
 
     def resized(self, shape: BatchShape) -> "FixedBatcher":
-        return self._replace(sizes=Sizes(shape, self.sizes.num_samples, self.sizes.drop_last, self.sizes.lengths))
+        old = self.sizes
+        return self._replace(sizes=Sizes(shape, old.num_samples, old.drop_last, old.lengths, old.keeps_ids))
 
     def encode(self) -> dict[str, Any]:
         return {
@@ -153,6 +177,7 @@ class FixedBatcher(NamedTuple):
             "step_samples": self.in_step,
             "global_batch_size": self.sizes.total,
             "drop_last": self.sizes.drop_last,
+            "samples": self.step_ids.tolist() if self.in_step and self.sizes.keeps_ids else [],
         }
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
@@ -189,12 +214,14 @@ class FixedBatcher(NamedTuple):
         if not is_inside_step:
             return after._consume(0)
         consumed, epoch, in_epoch, in_step = (saved[key] for key in _COUNTS)
-        if sizes.lengths is None:
-            own_ids, tokens = source.last_taken(sizes.total, sizes.own_slots), _Tokens()
-        else:
-            own_ids, tokens = self._counted(source.last_taken(sizes.total, None), sizes.lengths, 0)
+        if sizes.lengths is None and not sizes.keeps_ids:
+            own_ids = source.last_taken(sizes.total, sizes.own_slots)
+            return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus)
+        step_ids = np.maximum(saved["samples"], 0) if sizes.keeps_ids else source.last_taken(sizes.total, None)
+        own_ids, tokens = self._counted(step_ids, 0)
+        if sizes.lengths is not None:
             tokens = tokens._replace(before_step=saved["consumed_tokens"] - int(tokens.by_slot[in_step - 1]))
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus, tokens)
+        return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus, tokens, step_ids)
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
         after = self._after_step(saved)._consume(0) if saved["step_samples"] else self._after_step(saved)
@@ -229,4 +256,9 @@ class FixedBatcher(NamedTuple):
                 f"(micro-batch {shape.micro} x {shape.world_size} ranks).",
                 "Use the earlier sizes or a checkpoint from the end of a step, or load with strict=False to skip those "
                 "samples.",
+            )
+        if -1 in saved["samples"][saved["step_samples"] :]:
+            raise CheckpointError(
+                "The sampler state was saved in the middle of a step, whose rest has samples of a source that is gone.",
+                "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
             )

@@ -64,3 +64,15 @@ class Source(Protocol):
 
     def last_taken(self, count: int, slots: Array | None) -> Array:
         """The ids of the take that led here, for a run that resumes inside a step."""
+
+
+class Blended(Source, Protocol):
+    """What a source offers besides, where its curriculum has a layout of sources."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The shares that were in force at the last move."""
+
+    def given_by_source(self, held: Array) -> dict[str, int]: ...
+
+    def left_in_run(self, thresholds: Thresholds) -> int: ...

@@ -21,7 +21,7 @@ from curriculum_sampler.stream.budget import Budget
 from curriculum_sampler.stream.generator import first_draw
 from curriculum_sampler.stream.packing import Batches
 from curriculum_sampler.stream.permutation import derive
-from curriculum_sampler.stream.source import Source, Thresholds
+from curriculum_sampler.stream.source import Blended, Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
@@ -121,6 +121,22 @@ class TokenBatcher(NamedTuple):
     def most_skipped_samples(self) -> int:
         return 10**9
 
+    @property
+    def held(self) -> Array:
+        undelivered = self.queue.batches[self.start + self.in_step if self.in_step else self.end :]
+        return np.array([*chain.from_iterable(undelivered), *self.queue.waiting], np.int64)
+
+    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+        budget, per_step = self.plan.budget, self.plan.per_step
+        if len(self.queue.batches) - self.end >= per_step:
+            return True
+        if (
+            source.left_in_run(thresholds)
+            >= (2 * len(budget.lengths) if budget.skips else 0) + per_step * budget.packer.most
+        ):
+            return True
+        return len(_Refill(self, source.at(thresholds), thresholds).queue().batches) >= per_step
+
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["TokenBatcher", Source]:
         plan, queue, goal, _, start, *counts = self
         source = source.at(thresholds)
@@ -182,15 +198,16 @@ class TokenBatcher(NamedTuple):
         if saved["lengths"] != budget.fingerprint:
             raise mismatch_error(["the samples have other lengths"])
         edges = list(accumulate(saved["batch_sizes"], initial=0))
-        batches = [list(saved["samples"][first:last]) for first, last in pairwise(edges)]
-        queue = _queued(budget, batches, list(saved["samples"][edges[-1] :]), _Progress(*saved["pass"]))
+        parts = (saved["samples"][first:last] for first, last in pairwise([*edges, len(saved["samples"])]))
+        *batches, waiting = ([sample for sample in part if sample >= 0] for part in parts)
+        queue = _queued(budget, batches, waiting, _Progress(*saved["pass"]))
         goal, end, in_step, steps_done, dealt = saved["counts"]
         counts = (saved[key] for key in ("epoch", "epoch_samples", "consumed_samples", "consumed_tokens"))
         batcher = TokenBatcher(plan, queue, goal, 0, end, in_step, steps_done, *counts, dealt)  # type: ignore[call-arg]
         before, now = (saved["max_tokens"], saved["batches_per_step"]), (budget.max_tokens, plan.per_step)
         if before != now:
             change = "A step was {1} micro-batches of {0} tokens, and is now {3} of {2}.".format(*before, *now)
-        elif list(saved["plan"]) != budget.signature(plan.per_step):
+        elif list(saved["plan"]) != budget.signature(plan.per_step) or -1 in saved["samples"]:
             change = "The settings of dynamic_batching have changed, or the samples that an epoch holds."
         elif in_step % plan.shape.world_size:
             change = (
@@ -230,14 +247,14 @@ class _Refill:
     """Works out a batcher's next queue, of a step's batches or more."""
 
     def __init__(self, batcher: TokenBatcher, source: Source, thresholds: Thresholds) -> None:
-        self.source, self.goal = source, batcher.goal
+        self.source, self.goal, self._is_dry = source, batcher.goal, False
         self._batcher, self._thresholds, self._budget = batcher, thresholds, batcher.plan.budget
         self._batches, self._progress = batcher.queue.batches[batcher.end :], batcher.queue.progress
 
     def queue(self) -> _Queue:
         budget, per_step = self._budget, self._batcher.plan.per_step
         waiting = np.array(self._batcher.queue.waiting, np.int64)
-        while len(self._batches) < per_step:
+        while len(self._batches) < per_step and not self._is_dry:
             if self._progress.is_over:
                 self.source, self._progress = self.source.begin_epoch(), _Progress(self._progress.number + 1)
             if budget.is_pass:
@@ -245,9 +262,16 @@ class _Refill:
             else:
                 count = budget.count_from_pool(self.source.pool_size, len(waiting))
             ids, weights = budget.window(waiting, count, self._take, per_step)
-            packed, left = (
-                self._paced(weights, len(waiting)) if budget.is_pass else budget.packer.pack_most(weights, len(waiting))
-            )
+            if budget.is_pass:
+                packed, left = self._paced(weights, len(waiting))
+            elif self._is_dry:  # all that is left is spread over whole steps
+                ids = np.array([*chain.from_iterable(self._batches), *ids], np.int64)
+                weights, self._batches = budget.weights(ids), []
+                packed, left = budget.packer.pack_all(
+                    weights, -(-budget.packer.fewest_batches(weights) // per_step) * per_step
+                )
+            else:
+                packed, left = budget.packer.pack_most(weights, len(waiting))
             key = np.array([first_draw(self.source.rng_state)], np.uint64)
             order, listed = np.argsort(derive(key, np.arange(len(packed))), kind="stable"), ids.tolist()
             self._batches += [[listed[place] for place in packed[number]] for number in order.tolist()]
@@ -259,6 +283,7 @@ class _Refill:
         if not count:
             return np.zeros(0, np.int64)
         ids, self.source = self.source.take(self._thresholds, count, None)
+        self._is_dry = len(ids) < count
         return ids
 
     def _paced(self, weights: Array, overdue: int) -> tuple[Batches, list[int]]:

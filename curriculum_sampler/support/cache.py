@@ -20,7 +20,7 @@ _DIGEST_END = 32
 _HEADER_START = 40
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cache:
     folder: Path | None
     messenger: Messenger

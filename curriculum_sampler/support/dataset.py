@@ -1,9 +1,13 @@
 """What the loader and the analyzer ask of a map-style dataset."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.support.files import Array
 
 
 def dataset_size(dataset: Any) -> int:
@@ -19,3 +23,25 @@ def dataset_size(dataset: Any) -> int:
 def fetch_samples(dataset: Any, ids: list[int]) -> Any:
     fetch_many = getattr(dataset, "__getitems__", None)
     return fetch_many(ids) if fetch_many else [dataset[sample] for sample in ids]
+
+
+class Joined:
+    """Datasets as one. `locate` gives the dataset's number and the local id for each of an array of ids."""
+
+    def __init__(self, parts: list[Any], locate: Callable[[Array], tuple[Array, Array]]) -> None:
+        self._parts, self._locate = parts, locate
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def __getitem__(self, sample: int) -> Any:
+        return self.__getitems__([range(len(self))[sample]])[0]
+
+    def __getitems__(self, ids: list[int]) -> list[Any]:
+        numbers, local_ids = self._locate(np.array(ids, np.int64))
+        samples: list[Any] = [None] * len(ids)
+        for number in np.unique(numbers).tolist():
+            slots = np.flatnonzero(numbers == number)
+            for slot, sample in zip(slots, fetch_samples(self._parts[number], local_ids[slots].tolist()), strict=True):
+                samples[slot] = sample
+        return samples

@@ -50,6 +50,11 @@ def test_the_demo():
     assert "Final weights: bit-identical" in python(ROOT / "examples" / "demo.py").stdout
 
 
+def test_the_mixture_example():
+    printed = python(ROOT / "examples" / "mixture.py").stdout
+    assert "step 500: web 20%, code 40%, math 40%; the best 20% of each" in printed
+
+
 def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "curriculum_sampler", source / "curriculum_sampler")

@@ -16,6 +16,7 @@ from curriculum_sampler.checkpoint.files import read_state
 from ranks import launch
 from support import (
     KINDS,
+    MIXTURE,
     NEW_KINDS,
     ORDERS,
     QUANTILE,
@@ -30,6 +31,7 @@ from support import (
     stages,
     take,
     with_budget,
+    with_mixture,
 )
 
 ROUNDS = 30_000 if STRESS else 1500
@@ -92,6 +94,9 @@ def configs():
     newer = config({"a": QUANTILE, "b": lines([1, "50%"], [70, 100])}, order="once", train_batch_size=8)
     newer["data_efficiency"]["data_sampling"]["total_steps"] = 30
     choices = [settings, newer, config({"a": QUANTILE | {"window": 0.5}, "b": metric(low=90)}, train_batch_size=8)]
+
+    sources = {"x": {"num_samples": 40, "max_epochs": 2}, "y": {"num_samples": 20}}
+    choices.append(with_mixture(settings, sources=sources, **MIXTURE))
 
     def attempt(draw):
         given, settings = Path("c.json"), draw.choice(choices)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, CurriculumLoader
 
-from matrix import BUDGET, ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
+from matrix import BUDGET, MIXED, ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
 from ranks import skip_compiling_deepspeed
 from support import flat, take
 
@@ -163,6 +163,18 @@ def _():
     accelerator, loader = resumed("saved", loader=new())
     assert rows(accelerator.skip_first_batches(loader, 3)) == run[3:] != run[:-3]
     assert sorted(accelerator.gather_for_metrics(flat(run), use_gather_object=True)) == DATA
+
+
+@row("a `mixture`, and a dict of datasets", ranks=BOTH)
+def _():
+    def new():
+        return CurriculumLoader({"y": DATA[60:], "x": DATA[:60]}, sampler(MIXED), num_workers=1)
+
+    accelerator, loader = start(loader=new())
+    run = right(len(loader), settings=MIXED)
+    assert take(loader, 5) == run[:5]
+    save(accelerator, "saved")
+    assert rows(resumed("saved", loader=new())[1]) == run[5:] != run[:-5]
 
 
 @row("`skip_first_batches`", ranks=BOTH)

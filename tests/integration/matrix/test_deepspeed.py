@@ -7,7 +7,20 @@ import torch
 
 from curriculum_sampler import CheckpointError
 
-from matrix import BUDGET, ONE_PASS, RAMP, SLOWER, Matrix, changed, data_for, expect_warnings, rank, sampler_of, stream
+from matrix import (
+    BUDGET,
+    MIXED,
+    ONE_PASS,
+    RAMP,
+    SLOWER,
+    Matrix,
+    changed,
+    data_for,
+    expect_warnings,
+    rank,
+    sampler_of,
+    stream,
+)
 from ranks import new_warnings, skip_compiling_deepspeed
 from support import scores, take, with_budget
 
@@ -91,7 +104,7 @@ def _():
     engine, loader = start()
     train(engine, loader, 6)
     engine.save_checkpoint("saved")
-    with pytest.raises(CheckpointError, match="pass allow_changes=.* to initialize"):
+    with pytest.raises(CheckpointError, match="give initialize or attach allow_changes="):
         start(**SLOWER)[0].load_checkpoint("saved")
     engine, loader = start(keywords={"allow_changes": {"schedule"}, "total_steps": 20}, **SLOWER)
     engine.load_checkpoint("saved")
@@ -151,6 +164,12 @@ def _():
 
 
 row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="pipeline")(pipeline)
+
+
+@row("a `mixture`", ranks=BOTH, restarts=True)
+def _(restarted):
+    datasets = {"training_data": {"x": range(64), "y": range(64, SIZE)}, "sources": None}
+    exact(restarted, stream(MIXED, SIZE, 30, 4, 2), keywords=datasets, **MIXED)
 
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)

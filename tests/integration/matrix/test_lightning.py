@@ -11,7 +11,22 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
-from matrix import BUDGET, ONE_PASS, RAMP, SLOWER, WORLD, Matrix, changed, expect_warnings, rank, sampler_of, stream
+from matrix import (
+    BUDGET,
+    MIXED,
+    ONE_PASS,
+    RAMP,
+    SLOWER,
+    WORLD,
+    Matrix,
+    changed,
+    expect_warnings,
+    rank,
+    sampler_of,
+    stream,
+)
+from ranks import new_warnings
+from support import with_mixture
 
 MATRIX = Matrix("Lightning", "lightning")
 row = MATRIX.row
@@ -178,6 +193,21 @@ def _():
     assert (
         fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/step 1", **options).seen[:6] == right[2:8] != right[:6]
     )
+
+
+@row("a `mixture`", ranks=BOTH)
+def _():
+    first = fit(lambda: ours(MIXED))
+    assert first.seen == right(per_rank(24), settings=MIXED)
+    assert fit(lambda: ours(MIXED), resume=f"{first.folder}/epoch 0").seen == first.seen[per_rank(8) :]
+
+
+@row("the same, when `max_epochs` of its sources end the run")
+def _():
+    capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
+    run = fit(lambda: ours(capped))
+    assert (run.seen, run.trainer.global_step) == (right(99, settings=capped), 12)
+    assert all("max_epochs" in each for each in new_warnings())
 
 
 @row("`accumulate_grad_batches`", ranks=BOTH)

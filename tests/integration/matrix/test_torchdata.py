@@ -4,7 +4,7 @@ import torch
 
 from curriculum_sampler.testing import assert_resumes
 
-from matrix import BUDGET, RAMP, Matrix, sampler_of, stream
+from matrix import BUDGET, MIXED, RAMP, Matrix, sampler_of, stream
 
 MATRIX = Matrix("torchdata", "torchdata")
 row = MATRIX.row
@@ -38,6 +38,16 @@ def _():
         return StatefulDataLoader(range(40), batch_sampler=sampler_of(BUDGET, 40, None, 2), num_workers=1)
 
     assert [batch.tolist() for batch in assert_resumes(new, 7)] == stream(BUDGET, 40, 7, None, 2, num_epochs=1)
+
+
+@row("a `mixture`")
+def _():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def new():
+        return StatefulDataLoader(range(40), batch_sampler=sampler_of(MIXED, 40, 2, 2), num_workers=1)
+
+    assert [batch.tolist() for batch in assert_resumes(new, 9)] == stream(MIXED, 40, 9, 2, 2)
 
 
 @row("a save on an epoch's last batch, with the loop above", restarts=True)

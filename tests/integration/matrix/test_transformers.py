@@ -12,6 +12,7 @@ from curriculum_sampler import CheckpointError, ConfigError
 
 from matrix import (
     BUDGET,
+    MIXED,
     ONE_PASS,
     RAMP,
     SLOWER,
@@ -24,8 +25,8 @@ from matrix import (
     stream,
     with_total_steps,
 )
-from ranks import skip_compiling_deepspeed
-from support import config, flat, metric, scores, take, with_budget
+from ranks import new_warnings, skip_compiling_deepspeed
+from support import config, flat, metric, scores, take, with_budget, with_mixture
 
 MATRIX = Matrix("Transformers", "transformers")
 row = MATRIX.row
@@ -192,6 +193,27 @@ def _():
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")
 def _():
     train(build(BUDGET, auto_find_batch_size=True, keywords={"curriculum_lengths": scores("lengths", SIZE)}))
+
+
+@row("a `mixture`, with `curriculum_sources`", ranks=BOTH)
+def _():
+    from datasets import Dataset
+
+    columns = {"ids": range(SIZE), "labels": [0] * SIZE, "from": ["x"] * 40 + ["y"] * 20}
+    seen = train(first := build(MIXED, keywords={"curriculum_sources": {"x": 40, "y": 20}}))
+    assert seen == right(len(seen), settings=MIXED)
+    assert [entry["weight/x"] for entry in first.state.log_history if "loss" in entry][::6][:2] == [1 / 3, 0.75]
+    for rows in (Dataset.from_dict(columns), Dataset.from_dict(columns).class_encode_column("from")):
+        by_column = build(MIXED, keywords={"curriculum_sources": "from", "train_dataset": rows})
+        assert train(by_column, saved(first, 3)) == seen[6:] != seen[:-6]
+
+
+@row("the same, when `max_epochs` of its sources end the run")
+def _():
+    capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
+    trainer = build(capped, keywords={"curriculum_sources": {"x": 40, "y": 20}})
+    assert (train(trainer), trainer.state.global_step) == (right(99, settings=capped), 11)
+    assert all("max_epochs" in each for each in new_warnings())
 
 
 @row("`dataloader_drop_last`", ranks=BOTH)

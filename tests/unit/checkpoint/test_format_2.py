@@ -63,4 +63,8 @@ def test_inspect_finds_it_in_a_larger_checkpoint(kind, tmp_path):
     take(sampler, 6)
     torch.save({"loops": [{"loader": sampler.state_dict()}]}, tmp_path / "all.pt")
     report = inspect(tmp_path / "all.pt")
-    assert (report["written_by"][-8:], report["step"], report["order"]) == ("format 2", 3, NEW_KINDS[kind][1])
+    assert (report["written_by"][-8:], report["step"], report["order"]) == (
+        "format 2",
+        3,
+        "mixture" if "mixture" in kind else NEW_KINDS[kind][1],
+    )

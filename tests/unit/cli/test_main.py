@@ -42,7 +42,7 @@ def test_inspect_and_batches_take_a_changed_schedule(command):
     (settings,) = whole["data_efficiency"]["data_sampling"]["curriculum_learning"]["curriculum_metrics"].values()
     settings["schedule_config"]["total_curriculum_step"] = "30%"
     Path("c.json").write_text(json.dumps(whole))
-    assert "--allow-changes schedule" in command("inspect", "state.json", "--config", "c.json", code=1)
+    assert "pass --allow-changes" in command("inspect", "state.json", "--config", "c.json", code=1)
     options = ["--allow-changes", "schedule", "--total-steps", 50, "--json"]
     report = json.loads(command("inspect", "state.json", "--config", "c.json", *options))
     assert (report["loads"], report["resumes_exactly"], "and 15 here" in report["notes"][0]) == (True, False, True)

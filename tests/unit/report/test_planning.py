@@ -101,7 +101,7 @@ def test_too_many_stages_are_refused_before_any_is_worked_out():
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("kind", [*NEW_KINDS, "slow"])
+@pytest.mark.parametrize("kind", [*(kind for kind in NEW_KINDS if "mixture" not in kind), "slow"])
 def test_a_plan_knows_the_newer_kinds_of_run(kind, drop_last):
     metrics, order = NEW_KINDS.get(kind) or ({"a": metric(low=0, total_curriculum_step="90%")}, "once")
     counted, estimated = (

@@ -1,0 +1,76 @@
+"""The keys of `mixture`: sources, and their weights over the run."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, model_validator
+
+from curriculum_sampler.config.metric import MetricConfig, are_in_order
+from curriculum_sampler.config.values import Natural, Number, Positive, Section, Step, StepOrZero, plain_number
+from curriculum_sampler.errors import show
+
+MAX_SOURCES = 2**16
+
+
+def source_name(label: object) -> Any:
+    """An integer goes by its digits, as it must in JSON."""
+    return str(int(label)) if isinstance(label, numbers.Integral) else label
+
+
+def _by_name(raw: object) -> object:
+    return {source_name(key): value for key, value in raw.items()} if isinstance(raw, Mapping) else raw
+
+
+def _weight(value: object) -> Number:
+    if (number := plain_number(value)) < 0:
+        raise ValueError("Give a weight of 0 or more.")
+    return number
+
+
+Weights = Annotated[dict[str, Annotated[Number, PlainValidator(_weight)]], BeforeValidator(_by_name)]
+
+
+class SourceConfig(Section):
+    num_samples: Natural | None = None
+    max_epochs: Positive | None = None
+    curriculum_metrics: dict[str, MetricConfig] | None = None  # None is the config's, and {} is none
+
+
+class StageConfig(Section):
+    from_step: Step
+    ramp_steps: StepOrZero = 0
+    weights: Weights
+
+
+class MixtureConfig(Section):
+    enabled: StrictBool = True
+    unit: Literal["samples", "tokens"] = "samples"
+    sources: Annotated[dict[str, SourceConfig], BeforeValidator(_by_name)] = Field(default_factory=dict)
+    weights: Weights | None = None
+    stages: list[StageConfig] = Field(default_factory=list)
+
+    def all_weights(self) -> Iterator[tuple[str, dict[str, Number]]]:
+        """Each set of weights, and its key."""
+        if self.weights is not None:
+            yield "weights", self.weights
+        yield from ((f"stages.{number}.weights", stage.weights) for number, stage in enumerate(self.stages))
+
+    def shares(self) -> Iterator[tuple[str, str]]:
+        """The keys that hold a share of the run, and what they hold."""
+        for number, stage in enumerate(self.stages):
+            yield from ((f"stages.{number}.{key}", value) for key, value in stage if isinstance(value, str))
+
+    def own_metrics(self, source: str) -> dict[str, MetricConfig] | None:
+        """Under the names that they have outside their source."""
+        own = self.sources[source].curriculum_metrics if source in self.sources else None
+        return None if own is None else {f"{source}/{name}": metric for name, metric in own.items()}
+
+    @model_validator(mode="after")
+    def _check(self) -> "MixtureConfig":
+        for key, weights in self.all_weights():
+            if not any(weights.values()):
+                raise ValueError(f"{key} is {show(weights)}, so all weights are 0.", "Give a source a weight above 0.")
+        if not are_in_order(steps := [stage.from_step for stage in self.stages], strictly=True):
+            raise ValueError(f"the stages' from_step is {show(steps)}.", "Give the stages in rising order.")
+        return self

@@ -1,0 +1,112 @@
+"""What each source of a mixture gives over a run, slice by slice: counted on the stream, or expected."""
+
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.pool.blend import normalised
+from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.coverage import Stage, expected
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.support.files import Array
+
+_MOST_STRETCHES, _EVEN_SLICES, _SLICES_PER_RAMP = 256, 64, 16
+
+
+class Slice(NamedTuple):
+    """The arrays have a value per source."""
+
+    first: int
+    last: int
+    difficulties: Difficulties
+    samples: Array
+    tokens: Array
+    seen: Array  # so far
+    easiest_visits: Array  # so far, to each sample of the source's first pool
+
+
+def slices(curriculum: MixedCurriculum, steps: int) -> list[tuple[int, int]]:
+    firsts = {first for first, _, _ in islice(curriculum.stretches(1, steps), _MOST_STRETCHES + 1)}
+    if len(firsts) > _MOST_STRETCHES:
+        firsts = {1 + steps * part // _MOST_STRETCHES for part in range(_MOST_STRETCHES)}
+    firsts |= {1 + steps * part // _EVEN_SLICES for part in range(_EVEN_SLICES)}
+    for stage in curriculum.blend.stages:
+        firsts |= {stage.first + stage.ramp * part // _SLICES_PER_RAMP for part in range(_SLICES_PER_RAMP + 1)}
+    edges = [*sorted(first for first in firsts if first <= steps), steps + 1]
+    return [(first, following - 1) for first, following in pairwise(edges)]
+
+
+def counted(cursor: Cursor, curriculum: MixedCurriculum, steps: int) -> Iterator[Slice]:
+    layout, position, count = curriculum.layout, cursor.position, len(curriculum.layout.names)
+    is_seen, is_easiest = np.zeros(layout.size, bool), np.ones(layout.size, bool)
+    first_pools, seen, visits = np.maximum(1, layout.sizes), np.zeros(count), np.zeros(count)
+    for number, member in curriculum.members.items():
+        clusters = member.grouping.widen(NO_CLUSTERS, member.cuts(member.difficulties(1)))
+        if clusters.pool_size:
+            is_easiest[layout.rows(number)], first_pools[number] = False, clusters.pool_size
+            is_easiest[layout.ids(np.full(clusters.pool_size, number), clusters.pool().astype(np.int64))] = True
+    for first, last in slices(curriculum, steps):
+        drawn: list[Array] = []
+        while position.step < last and not cursor.is_over(position):
+            step_ids, position = cursor.peek(position, cursor.shape.accumulation)
+            drawn.append(np.array(step_ids))
+        if not drawn:
+            return
+        sources = layout.sources_of(ids := np.concatenate(drawn))
+        seen = seen + np.bincount(layout.sources_of(np.unique(ids[~is_seen[ids]])), minlength=count)
+        visits, is_seen[ids] = visits + np.bincount(sources, is_easiest[ids], count) / first_pools, True
+        lengths = np.zeros(len(ids)) if curriculum.lengths is None else curriculum.lengths.values.take(ids)
+        amounts = np.bincount(sources, minlength=count), np.bincount(sources, lengths, count)
+        yield Slice(first, position.step, position.source.difficulties, *amounts, seen, visits)
+
+
+def estimated(cursor: Cursor, curriculum: MixedCurriculum, steps: int) -> list[Slice]:
+    """Each source's samples are taken to have its mean length, whatever the thresholds."""
+    sizes = np.maximum(1, curriculum.layout.sizes)
+    means = np.zeros(len(sizes)) if curriculum.tokens is None else np.maximum(1, curriculum.tokens / sizes)
+    spans = list(_expected_samples(cursor, curriculum, steps, means))
+    drawn = np.cumsum([samples for _, _, samples in spans], axis=0)
+    seen, visits = np.minimum(drawn, sizes), drawn / sizes
+    for number, member in curriculum.members.items():
+        if member.order == "once":
+            seen[:, number] = np.minimum(drawn[:, number], member.epoch_size)
+            visits[:, number] = drawn[:, number] / member.epoch_size
+        elif len(active := np.flatnonzero([samples[number] for _, _, samples in spans])):
+            seen[:, number] = visits[:, number] = 0
+            own = [(spans[at][0], spans[at][1], spans[at][2][number]) for at in active]
+            for at, outcome in zip(active, expected(_stages(member, own)), strict=True):
+                seen[at:, number], visits[at:, number] = outcome.seen, outcome.easiest_visits
+    return [
+        Slice(first, last, curriculum.difficulties(first), samples, samples * means, seen[at], visits[at])
+        for at, (first, last, samples) in enumerate(spans)
+    ]
+
+
+def _stages(member: Curriculum, spans: list[tuple[int, int, float]]) -> Iterator[Stage]:
+    clusters = NO_CLUSTERS
+    for first, last, samples in spans:
+        clusters = member.admit(clusters, first, difficulties := member.difficulties(first))
+        yield Stage(first, last, difficulties, clusters, samples / (last - first + 1))
+
+
+def _expected_samples(
+    cursor: Cursor, curriculum: MixedCurriculum, steps: int, means: Array
+) -> Iterator[tuple[int, int, Array]]:
+    blend, budget, left = curriculum.blend, cursor.budget, curriculum.blend.caps.astype(float)
+    for first, last in slices(curriculum, steps):
+        shares = (blend.shares_at(first) + blend.shares_at(last)) / 2
+        samples, to_go = np.zeros(len(left)), float(last - first + 1)
+        while to_go and (rates := normalised((shares / means if blend.by_tokens else shares) * (left > 0))).any():
+            per_epoch = cursor.position.batcher.steps_per_epoch
+            rates *= cursor.shape.total if budget is None else budget.tokens / per_epoch / (rates @ means)
+            lasts = np.divide(left, rates, out=np.full(len(left), np.inf), where=rates > 0)
+            span = min(to_go, float(lasts.min()))
+            samples, left, to_go = samples + span * rates, np.where(lasts <= span, 0, left - span * rates), to_go - span
+        if (end := int(last - to_go + 1e-9) if to_go else last) >= first:
+            yield first, end, samples
+        if to_go:
+            return

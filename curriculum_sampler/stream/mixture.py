@@ -1,0 +1,189 @@
+"""A Source made of Sources. Quotas say how many of a take's ids each gives, and a raw draw per slot says where."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from curriculum_sampler.pool.blend import normalised
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.stream.generator import RngState, advanced, first_draw, new_generator
+from curriculum_sampler.stream.members import Members
+from curriculum_sampler.stream.quotas import by_cost, debts, sums_by_source, whole_samples
+from curriculum_sampler.stream.source import Thresholds
+from curriculum_sampler.support.files import Array
+
+_SOURCE_BITS = np.uint64(2**16 - 1)
+
+
+class MixtureSource(NamedTuple):
+    members: Members
+    generator: np.random.Generator
+    rng_state: RngState
+    difficulties: Difficulties
+    shares: Array  # those of the last move
+    credit: Array
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "MixtureSource":
+        mixed, step_in_force = cast(MixedCurriculum, curriculum), max(1, step)
+        members = Members.start(mixed, step, first_draw(rng_state), {})
+        difficulties, shares = curriculum.fixed_difficulties(step_in_force), mixed.blend.shares_at(step_in_force)
+        return cls(members, new_generator(), advanced(rng_state, 1), difficulties, shares, np.zeros(len(shares)))
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "MixtureSource":
+        mixed = cast(MixedCurriculum, curriculum)
+        members, names = Members.decode(mixed, step, saved), mixed.layout.names
+        difficulties = {**curriculum.fixed_difficulties(max(1, step)), **saved["current_difficulties"]}
+        shares, credit = mixed.blend.shares_at(max(1, step)), np.zeros(len(names))
+        if (list(saved["names"]), saved["unit"]) == (names, mixed.config.unit) and step:
+            shares, credit = np.array(saved["shares"], float), np.array(saved["credit"], float)
+        return cls(members, new_generator(), saved["np_rng_state"], curriculum.in_order(difficulties), shares, credit)
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "order": "mixture",
+            "np_rng_state": advanced(self.rng_state, 0),
+            "current_difficulties": dict(self.difficulties),
+            "unit": self.curriculum.config.unit,
+            "shares": self.shares.tolist(),
+            "credit": self.credit.tolist(),
+            **self.members.encode(),
+        }
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "MixtureSource":
+        return self._replace(members=self.members.rescheduled(cast(MixedCurriculum, curriculum), step))
+
+    @property
+    def curriculum(self) -> MixedCurriculum:
+        return self.members.curriculum
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return False
+
+    @property
+    def left_in_pass(self) -> int:
+        return 0
+
+    @property
+    def pool_size(self) -> int:
+        sizes = self.curriculum.layout.sizes.copy()
+        for number, source in self.members.filtering.items():
+            sizes[number] = source.pool_size
+        return int(sizes[self.shares > 0].sum())
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return self.curriculum.layout.by_name(self.shares)
+
+    def given_by_source(self, held: Array) -> dict[str, int]:
+        """Less those that a batcher still holds."""
+        layout, members = self.curriculum.layout, self.members
+        undelivered = np.bincount(layout.sources_of(held), minlength=len(layout.names))
+        return layout.by_name(members.given - members.skipped - undelivered)
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        """The ids that the sources with a weight may still give."""
+        return sum((self.curriculum.blend.caps - self.members.given)[self._shares(thresholds) > 0].tolist())
+
+    def begin_epoch(self) -> "MixtureSource":
+        return self
+
+    def at(self, thresholds: Thresholds) -> "MixtureSource":
+        shares = self._shares(thresholds)
+        return self._replace(difficulties=self._hardest(thresholds, self.members, shares, ()), shares=shares)
+
+    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "MixtureSource"]:
+        """It gives fewer if the sources run out."""
+        in_turn, counts, source = self._moved(thresholds, count)
+        # Sorting the draws shuffles the sources' numbers in their low bits. A source's ids keep their order.
+        self.generator.bit_generator.state = self.rng_state
+        draws = self.generator.bit_generator.random_raw(len(in_turn)) & ~_SOURCE_BITS
+        draws |= np.arange(len(counts), dtype=np.uint64).repeat(counts)
+        draws.sort()
+        ids = np.empty_like(in_turn)
+        ids[draws.astype(np.uint8 if len(counts) <= 256 else np.uint16).argsort(kind="stable")] = in_turn
+        return ids if slots is None else ids[slots], source
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "MixtureSource":
+        for step in range(thresholds.step, thresholds.step + steps):
+            self = self._moved(thresholds._replace(step=step), count, reads=False)[2]
+        return self
+
+    def last_taken(self, count: int, slots: Array | None) -> Array:
+        raise NotImplementedError("A take may span passes and sources that are gone, so the batcher keeps its ids.")
+
+    def _shares(self, thresholds: Thresholds) -> Array:
+        blend = self.curriculum.blend
+        shares = blend.shares_at(thresholds.step)
+        if blend.has_caps and (is_spent := self.members.given >= blend.caps).any():
+            return normalised(np.where(is_spent, 0, shares))
+        return shares
+
+    def _moved(self, thresholds: Thresholds, count: int, reads: bool = True) -> tuple[Array, Array, "MixtureSource"]:
+        curriculum, members, shares = self.curriculum, self.members, self._shares(thresholds)
+        blend, budget = curriculum.blend, curriculum.settings.budget
+        most = (shares > 0) * count
+        room = np.maximum(blend.caps - members.given, 0) if blend.has_caps else None
+        if room is not None:
+            count = min(count, int(np.minimum(most, room, out=most).sum()))
+        if not blend.by_tokens and not (budget and budget.too_long == "skip"):
+            counts = whole_samples(owed := debts(self.credit, shares, count, room), count, most)
+            if reads or members.filtering:
+                ids, ahead, members = members.take(thresholds, counts)
+            else:
+                ids, ahead, members = counts[:0], [], members._replace(given=members.given + counts)
+            credit = owed - counts
+        else:
+            counts = self._counts_by_cost(thresholds, shares, count, most)
+            ids, ahead, members = members.take(thresholds, counts)
+            paid = sums_by_source(costs := self._costs(ids), counts)
+            members = members._replace(skipped=members.skipped + sums_by_source(costs == 0, counts))
+            room = None if room is None else np.where(counts == room, paid, np.inf)
+            credit = debts(self.credit, shares, int(paid.sum()), room) - paid
+        if blend.has_caps:
+            self._warn_of_caps(members, counts)
+        difficulties = self._hardest(thresholds, members, shares, ahead)
+        rng_state = advanced(self.rng_state, count)
+        return ids, counts, MixtureSource(members, self.generator, rng_state, difficulties, shares, credit)
+
+    def _costs(self, ids: Array) -> Array:
+        """In the mixture's unit. A sample that the batcher will skip counts for nothing."""
+        curriculum, budget = self.curriculum, self.curriculum.settings.budget
+        lengths = np.ones_like(ids) if curriculum.lengths is None else curriculum.lengths.values.take(ids)
+        costs = np.maximum(lengths.astype(np.int64), 1) if curriculum.blend.by_tokens else np.ones_like(ids)
+        return np.where(lengths > (budget.max_tokens or 0), 0, costs) if budget and budget.too_long == "skip" else costs
+
+    def _counts_by_cost(self, thresholds: Thresholds, shares: Array, count: int, most: Array) -> Array:
+        """It looks at each source's next samples, and at more of them wherever all were chosen."""
+        offered, left = np.minimum(most, (2 * count * shares).astype(np.int64) + 2), self.curriculum.blend.caps
+        while True:
+            costs = self._costs(self.members.take(thresholds, offered)[0])
+            counts = by_cost(self.credit, shares, count, offered, costs, offered >= left - self.members.given)
+            if not (is_short := (counts == offered) & (offered < most)).any():
+                return counts
+            offered = np.where(is_short, np.minimum(most, 4 * offered), offered)
+
+    def _hardest(
+        self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
+    ) -> Difficulties:
+        if self.curriculum.settings.order != "once":
+            return thresholds.values
+        hardest, metrics = dict(thresholds.values), self.curriculum.metrics
+        for difficulties in (*ahead, *(each.difficulties for n, each in members.filtering.items() if shares[n])):
+            for name, value in difficulties.items():
+                if metrics[name].sign * (value - hardest[name]) > 0:
+                    hardest[name] = value
+        return hardest
+
+    def _warn_of_caps(self, members: Members, counts: Array) -> None:
+        curriculum = self.curriculum
+        for number in np.flatnonzero((members.given >= curriculum.blend.caps) & (counts > 0)).tolist():
+            name = curriculum.layout.names[number]
+            curriculum.warn_once(
+                f"Source {name!r} has given its max_epochs of {curriculum.config.sources[name].max_epochs} "
+                f"({members.given[number]:,} samples), so its weight passes to the others."
+            )
