@@ -14,7 +14,8 @@ NAMES, FLAGS, BATCHES = (json.loads((RECORD / f"{name}.json").read_text()) for n
 
 
 def check_accepts_the_same_calls(released, function):
-    today = parameters(function)
+    required = {name for name, _, default in released if default is None}  # which may since have gained a default
+    today = [[name, kind, None if name in required else default] for name, kind, default in parameters(function)]
     by_place = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
     assert today[: len(by_place)] == by_place
     assert [each for each in released if each not in today] == []
