@@ -37,15 +37,17 @@ stress: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/sampler.py $(ARGS)
 	$(BIN)/python benchmarks/budget.py $(ARGS)
+	$(BIN)/python benchmarks/feedback.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 
 # These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
+# TRL's floor is the release that CI has.
 OLDEST := accelerate==1.9.0 deepspeed==0.16.9 lightning==2.4.0 transformers==4.57.6
 OLDEST += datasets==4.0.0 huggingface_hub==0.36.2 tokenizers==0.22.2  # what that Transformers needs
 test-oldest: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-build-isolation --target .venv/oldest $(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile tests/integration/matrix
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile tests/integration/matrix --ignore tests/integration/matrix/test_trl.py
 
 test-deepspeed-0.19.6: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/deepspeed-0.19.6 deepspeed==0.19.6

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -75,6 +75,12 @@ class CurriculumLoader:
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
+
+    def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        self.sampler.report(values, step, group)
+
+    def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        self.sampler.set_weights(weights, step, group)
 
     def state_dict(self) -> dict[str, Any]:
         return self.sampler.state_dict()
@@ -153,7 +159,7 @@ class _LoaderIterator:
         self._loader = loader
         self._span = SamplerIterator(loader.sampler)
         self._batches: Iterator[Any] | None = None
-        self._ahead: deque[Position | Exception] = deque()
+        self._walk: _Walk | None = None
         self._expected: Position | None = None
 
     def __iter__(self) -> "_LoaderIterator":
@@ -162,6 +168,7 @@ class _LoaderIterator:
     def __next__(self) -> Any:
         loader, sampler = self._loader, self._loader.sampler
         self._span.stop_if_done()
+        sampler.cursor.reader = None
         before, culprit = sampler.cursor.position, "The dataset, collate_fn or worker_init_fn"
         try:
             batch, after = self._fetch(before)
@@ -187,10 +194,11 @@ class _LoaderIterator:
     def _fetch(self, position: Position) -> tuple[Any, Position]:
         loader, sampler = self._loader, self._loader.sampler
         prefetcher = loader._prefetcher = loader._prefetcher or _Prefetcher(loader)
-        if self._batches is None or position is not self._expected or prefetcher.serving is not self._ahead:
+        walk = self._walk
+        is_running = position is self._expected and prefetcher.serving is walk
+        if walk is None or self._batches is None or not (is_running and walk.catch_up(position, self._batches)):
             self._batches = None
-            prefetcher.serving = self._ahead = deque()
-            prefetcher.requests.source = _walk(loader, self._span, position, self._ahead)
+            prefetcher.serving = prefetcher.requests.source = self._walk = walk = _Walk(loader, self._span, position)
             if prefetcher.own_generator is not None:
                 prefetcher.own_generator.manual_seed(_batch_seed(sampler, position))
             # The workers' seed is drawn on the default device, which must be the generator's.
@@ -200,26 +208,67 @@ class _LoaderIterator:
         try:
             batch = next(self._batches)
         except StopIteration:
-            if self._ahead and isinstance(self._ahead[0], Exception):
-                raise self._ahead[0] from self._ahead[0].__cause__
+            if walk.error is not None and not walk.ahead:
+                raise walk.error from walk.error.__cause__
             raise
-        return batch, cast(Position, self._ahead.popleft())
+        return batch, walk.ahead.popleft().after
 
 
-def _walk(
-    loader: CurriculumLoader, span: SamplerIterator, position: Position, ahead: deque[Position | Exception]
-) -> Iterator[Any]:
-    """Requests for the workers. Walks ahead of the sampler, and notes where each batch will leave it."""
-    sampler, seeded = loader.sampler, loader._seed_batches
-    while span.reaches(position):
+class _Request(NamedTuple):
+    before: Position
+    edits: int  # of the feedback, when it was made
+    ids: list[int]
+    after: Position
+
+
+class _Walk:
+    """Requests for the workers. It walks ahead of the sampler, and notes where each batch will leave it."""
+
+    def __init__(self, loader: CurriculumLoader, span: SamplerIterator, position: Position) -> None:
+        self._sampler, self._is_seeded, self._span = loader.sampler, loader._seed_batches, span
+        self._position, self._is_over = position, False
+        self.ahead: deque[_Request] = deque()
+        self.error: Exception | None = None
+
+    def __iter__(self) -> "_Walk":
+        return self
+
+    def __next__(self) -> Any:
+        before = self._position
         try:
-            ids, after = sampler.cursor.peek(position)
+            self._is_over = self._is_over or not self._span.reaches(before)
+            ids, self._position = ([], before) if self._is_over else self._sampler.cursor.peek(before)
         except Exception as error:  # it belongs to a later batch, so it waits its turn
-            ahead.append(error)
-            return
-        ahead.append(after)
-        yield (ids, _batch_seed(sampler, position)) if seeded else ids
-        position = after
+            self.error, self._is_over = error, True
+        if self._is_over:
+            raise StopIteration
+        self.ahead.append(_Request(before, _edits(before), ids if before.pace is None else ids.copy(), self._position))
+        return (ids, _batch_seed(self._sampler, before)) if self._is_seeded else ids
+
+    def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
+        """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""
+        if position.pace is None:
+            return True
+        if not self.ahead:
+            self._position = position
+            return not self._is_over
+        if (first := self.ahead[0]).before is position and first.edits == _edits(position):
+            return True
+        ids, after = self._sampler.cursor.peek(position)
+        if ids == first.ids:
+            self.ahead[0] = first._replace(after=after)
+            return True
+        # Each outdated batch that is taken from the workers makes room for a new request.
+        self._position, self._is_over, self.error = position, False, None
+        for _ in range(len(self.ahead)):
+            with suppress(Exception):  # a fault in a sample that training never gets
+                next(batches)
+            self.ahead.popleft()
+        return True
+
+
+def _edits(position: Position) -> int:
+    return 0 if position.pace is None else position.pace.log.edits
 
 
 def _batch_seed(sampler: CurriculumSampler, position: Position) -> int:

@@ -8,17 +8,19 @@ from typing import Any
 from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.pickles import curriculum_arguments, upgrade
-from curriculum_sampler.checkpoint.restore import restore
-from curriculum_sampler.config.batch import BatchShape, resolve_batch
+from curriculum_sampler.checkpoint.restore import add_late_feedback, restore
+from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.coverage import short_run_warning
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.pool.mixture import open_curriculum
+from curriculum_sampler.stream import reporting
 from curriculum_sampler.stream.batcher import Batcher
 from curriculum_sampler.stream.cursor import Cursor, Position
-from curriculum_sampler.support.callers import callers_in, refuse_second_split
+from curriculum_sampler.stream.prefetch import ForeignReader
+from curriculum_sampler.support.callers import callers_in, lookahead_of_caller, refuse_second_split
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
 
@@ -38,6 +40,8 @@ class CurriculumSampler:
         seed, num_epochs, drop_last: In place of the config's `seed`, `num_epochs` and `dataloader_drop_last`.
         lengths: Each sample's tokens, in place of `dynamic_batching.metrics_path`. Without a budget they are counted.
         sources: For a mixture: the sizes (or datasets) by name, in the dataset's order, or one label per sample.
+        num_generations: For GRPO. A step's one batch has each prompt this many times in a row, and is given
+            `gradient_accumulation_steps` times.
         total_steps: In place of the config's. It ends the run, inside an epoch if need be.
         strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
     """
@@ -67,6 +71,7 @@ class CurriculumSampler:
         lengths: Any = None,
         sources: Any = None,
         allow_changes: Collection[str] = (),
+        num_generations: int | None = None,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
         if (steps := FRAMEWORK_STEPS.get()) is not None:
@@ -79,6 +84,8 @@ class CurriculumSampler:
             "strict": strict,
             "recover": recover,
         }
+        if num_generations is not None:
+            self.arguments["num_generations"] = whole_number("num_generations", num_generations, 1, MAX_GLOBAL_BATCH)
         self._loads = 0  # counted, so that iterators notice them
         if sources is None and settings.mixture is None:
             whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
@@ -90,7 +97,11 @@ class CurriculumSampler:
             self.messenger.warn(warning)
         if budget and budget.keys.verbose:
             self.messenger.info(budget.describe(self.gradient_accumulation_steps * self.world_size))
-        if not budget and settings.whole.train_batch_size not in (None, "auto", self.global_batch_size):
+        if not (budget or num_generations) and settings.whole.train_batch_size not in (
+            None,
+            "auto",
+            self.global_batch_size,
+        ):
             self.messenger.warn(
                 f"{settings.source} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
                 f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
@@ -103,7 +114,10 @@ class CurriculumSampler:
         self._placement, shape = self._place(settings, self._followed, job)
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
         curriculum = open_curriculum(settings, size, scores, messenger, lengths, sources)
-        self.cursor = Cursor(curriculum, shape, self._followed.get("framework_steps"))
+        if generations := self.arguments.get("num_generations"):
+            curriculum.additions = [*curriculum.additions, "groups of generations"]
+            settings.refuse_under_deepspeed_order(curriculum.additions)
+        self.cursor = Cursor(curriculum, shape, self._followed.get("framework_steps"), generations)
 
     def _place(self, settings: Settings, followed: Mapping[str, Any], job: Job | None) -> tuple[Placement, BatchShape]:
         sizes = {**self.arguments, **followed}
@@ -270,7 +284,25 @@ class CurriculumSampler:
 
     def __iter__(self) -> "SamplerIterator":
         refuse_second_split(self.world_size)
-        return SamplerIterator(self)
+        if self.cursor.position.pace is None:
+            return SamplerIterator(self)
+        reader = ForeignReader(lookahead) if (lookahead := lookahead_of_caller()) else None
+        if reader is not None and self.cursor.curriculum.adaptive:
+            reader.check(self.cursor)
+        return SamplerIterator(self, reader)
+
+    def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        """Give each named `adaptive` metric a reward or a loss. It counts `feedback_delay` steps after its step.
+
+        Args:
+            step: By default, that of the last batch delivered. One step's reports are averaged.
+            group: With torch.distributed, every rank of this group (by default, all) calls, and their mean counts.
+        """
+        reporting.report(self.bind(), values, step, group)
+
+    def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        """As `report`, for a mixture's weights. They hold until set again, and a source that is left out is paused."""
+        reporting.set_weights(self.bind(), weights, step, group)
 
     def set_epoch(self, epoch: int) -> None:
         """Accepted for frameworks that call it. The sampler counts its own epochs, so this changes nothing."""
@@ -285,6 +317,7 @@ class CurriculumSampler:
         cursor, steps = self.bind(), whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
         goal = self.curriculum_step + steps
         cursor.seek(cursor.skipped(cursor.position, steps * cursor.shape.accumulation))
+        cursor.reader = None
         if self.curriculum_step < goal:
             self.messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
 
@@ -319,7 +352,7 @@ class CurriculumSampler:
         allowed = allowed_changes(changes, self.cursor.curriculum)
         self.cursor.seek(restore(self.cursor, state_dict, strict, recover, allowed))
         if self.state_dict() != before:
-            self._loads += 1
+            self._loads, self.cursor.reader = self._loads + 1, None
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -356,8 +389,8 @@ class CurriculumSampler:
 class SamplerIterator:
     """Runs to the end of the epoch that the sampler is in at its first batch, or that a later load puts it in."""
 
-    def __init__(self, sampler: CurriculumSampler) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: CurriculumSampler, reader: ForeignReader | None = None) -> None:
+        self._sampler, self._reader = sampler, reader
         self._epoch: int | None = None
         self._loads = sampler._loads
         self._stopped = False
@@ -367,9 +400,14 @@ class SamplerIterator:
 
     def __next__(self) -> list[int]:
         cursor = self._sampler.cursor
-        self.stop_if_done()
-        ids, after = cursor.peek(cursor.position)
-        cursor.commit(after)
+        cursor.reader, before = self._reader, cursor.position.step
+        try:
+            self.stop_if_done()
+            ids, after = cursor.peek(cursor.position)
+            cursor.commit(after)
+        finally:
+            if self._reader is not None:
+                self._reader.note_request(before, cursor.position.step)
         return ids
 
     def stop_if_done(self) -> None:
@@ -401,9 +439,11 @@ class SamplerIterator:
 
     # StatefulDataLoader saves these beside the sampler's state. Restored at an epoch's end, it prefetches from an
     # iterator that it then throws away, which must not take batches from the next epoch.
-    def state_dict(self) -> dict[str, bool]:
-        begun = self._epoch is not None and self._loads == self._sampler._loads
-        return {"stopped": self._stopped or (begun and not self.reaches(self._sampler.cursor.position))}
+    def state_dict(self) -> dict[str, Any]:
+        cursor, begun = self._sampler.cursor, self._epoch is not None and self._loads == self._sampler._loads
+        late = {} if self._reader is None else {"late_feedback": self._reader.open_entries(cursor)}
+        return {"stopped": self._stopped or (begun and not self.reaches(cursor.position)), **late}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        add_late_feedback(self._sampler.cursor.position, state_dict.get("late_feedback"))
         self._stopped = bool(state_dict.get("stopped", False))

@@ -13,6 +13,7 @@ import traceback
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ from curriculum_sampler import ConfigError, CurriculumSampler, one_pass
 from curriculum_sampler.support import messages
 
 from ranks import launch, new_warnings
-from support import MIXTURE, ROOT, config, metric, scores, take, with_budget, with_mixture
+from support import MIXTURE, ROOT, adaptive, batches, config, metric, reward_at, scores, take, with_budget, with_mixture
 
 # The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
 RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
@@ -31,6 +32,7 @@ ONE_PASS = one_pass("a", seed=1234)
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
 BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
 MIXED = with_mixture(RAMP, **MIXTURE)
+PACED = config({"a": adaptive()}, epochs=99)
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 
 
@@ -49,6 +51,21 @@ def data_for(settings, size):
 def stream(settings, size, count, *shape, **options):
     """The plain sampler's micro-batches."""
     return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
+
+
+def own_reward(step):
+    """Two ranks differ, and their mean is `reward_at`."""
+    return reward_at(step) + (rank() - 0.5) * (WORLD - 1)
+
+
+def paced(size, count, *shape, settings=PACED, **options):
+    """The plain sampler's micro-batches, with a report after each."""
+    sampler, run = sampler_of(settings, size, *shape, **options), []
+    for batch in islice(batches(sampler), count):
+        run.append(batch)
+        sampler.report({"a": reward_at(sampler.curriculum_step)})
+    assert run != stream(settings, size, count, *shape, **options)
+    return run
 
 
 def changed(size, done, total_steps, *shape):

@@ -49,6 +49,21 @@ def lines(step, difficulty, kind="value", difficulty_step=5, **extra):
     return metric(kind, min(difficulty), max(difficulty), "piecewise_linear", **points, **extra)
 
 
+def adaptive(kind="value", low=20, high=100, target=0.5, gain=40, difficulty_step=5, **extra):
+    return metric(kind, low, high, "adaptive", target=target, gain=gain, difficulty_step=difficulty_step, **extra)
+
+
+def with_delay(whole, delay):
+    whole = copy.deepcopy(whole)
+    whole["data_efficiency"]["data_sampling"]["feedback_delay"] = delay
+    return whole
+
+
+def reward_at(step):
+    """It moves the usual adaptive level up and down, at nearly every step."""
+    return (1, 0.75, 1, 0.25, 0.875, 0, 1)[step % 7]
+
+
 def paths(folder, name):
     return {f"index_to_{part}_path": f"{folder}/{name}/{name}_index_to_{part}" for part in ("sample", "metric")}
 
@@ -150,8 +165,9 @@ def snapshot(folder):
 
 
 def environment(**extra):
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1"}
     search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
-    return {**os.environ, "PYTHONPATH": search, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **extra}
+    return {**os.environ, "PYTHONPATH": search, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **quiet, **extra}
 
 
 def python(*arguments, cwd=None, code=0, **variables):

@@ -7,6 +7,7 @@ from typing import Any
 from curriculum_sampler.errors import OVERRIDE, CheckpointError, ConfigError, mismatch_error, show, suggest
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.layout import listing
+from curriculum_sampler.stream.pace import has_set_weights
 
 CHANGES = ("schedule", "mixture")
 # These say what a metric's thresholds mean, so they are no part of its schedule.
@@ -52,6 +53,12 @@ def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: froz
                     f"the schedule of {name!r} has {key} {show(before.get(key))} in the checkpoint and "
                     f"{show(now.get(key))} here"
                 )
+    then, delay = saved["cursor"]["feedback_delay"], curriculum.settings.sampling.feedback_delay
+    if then not in (0, delay) and (saved["cursor"]["levels"] or has_set_weights(saved["cursor"])):
+        word = "schedule" if saved["cursor"]["levels"] else "mixture"
+        changes[word].append(f"feedback_delay is {then} in the checkpoint and {delay} here")
+    if outdates_set_weights(saved, curriculum):
+        changes["mixture"].append("the config's weights replace those that set_weights gave")
     changes = {word: found for word, found in changes.items() if found}
     if changes and curriculum.has_shares and (run := saved["cursor"]["run_steps"]) not in (0, curriculum.run_steps):
         changes[max(changes)].append(
@@ -69,6 +76,14 @@ def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: froz
         )
         raise CheckpointError(mismatch_error(listed).cause, f"{remedy}{{{words}}}. {OVERRIDE}")
     return changes
+
+
+def outdates_set_weights(saved: Mapping[str, Any], curriculum: Curriculum) -> bool:
+    """Whether the config has other sources or weights than the run that set its own."""
+    if not has_set_weights(saved["cursor"]) or "mixture" not in curriculum.fingerprint:
+        return False
+    old, new = (json.loads(each["mixture"]) for each in (saved["fingerprint"], curriculum.fingerprint))
+    return any(old[key] != new[key] for key in ("sources", "weights", "unit"))
 
 
 def _mixture_changes(saved: str, own: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ import xxhash
 from curriculum_sampler.checkpoint.integrity import check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state, is_plausible, keyed_generators
 from curriculum_sampler.stream.generator import RngState, seed_state
+from curriculum_sampler.stream.pace import no_feedback
 
 _COUNTERS = ("consumed_samples", "curriculum_step", "epoch", "epoch_samples", "step_samples", "global_batch_size")
 _LISTS = ("cluster_cuts", "cluster_sizes", "cluster_keys", "cluster_draws")
@@ -26,7 +27,7 @@ _checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
 # What the parts have, and this format has no key for.
 _UNSAID: dict[str, Any] = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
-_UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0, "samples": ()}
+_UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0, "samples": (), **no_feedback()}
 
 
 def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:

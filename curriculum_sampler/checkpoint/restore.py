@@ -3,14 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import FiniteFloat, PositiveInt, TypeAdapter, ValidationError
+
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
-from curriculum_sampler.checkpoint.fingerprint import changes_from, deepspeed_order_faults
+from curriculum_sampler.checkpoint.fingerprint import changes_from, deepspeed_order_faults, outdates_set_weights
+from curriculum_sampler.checkpoint.integrity import damaged
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
-from curriculum_sampler.checkpoint.search import find_state, is_stateful_dataloaders
+from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.stream.generator import RngState, seed_state
+from curriculum_sampler.stream.pace import no_feedback, without_set_weights
+
+_LATE_FEEDBACK = TypeAdapter(
+    list[tuple[int, list[tuple[str, FiniteFloat, PositiveInt]], list[tuple[str, FiniteFloat]]]]
+)
 
 
 def restore(
@@ -42,12 +50,14 @@ def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: 
     try:
         changes = changes_from(saved, curriculum, allowed)
         saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if "schedule" in changes else curriculum
+        if outdates_set_weights(saved, curriculum):
+            saved["cursor"] = without_set_weights(saved["cursor"])
         position = cursor.decode(saved, strict, saved_under)
     except CheckpointError as mismatch:
         if strict:
             raise
         step, rng_state = saved["cursor"]["curriculum_step"], saved["source"]["np_rng_state"]
-        position = _restart(cursor, mismatch, step, saved["batcher"], rng_state)
+        position = _restart(cursor, mismatch, step, saved["batcher"], rng_state, saved["cursor"])
     else:
         if changes:
             curriculum.messenger.warn(
@@ -70,18 +80,23 @@ def _from_deepspeeds(cursor: Cursor, state: Mapping[str, Any], strict: bool, rec
     except CheckpointError as mismatch:
         if strict or recover:
             raise
-        return _restart(cursor, mismatch, theirs.step, batcher_state(cursor, theirs), theirs.rng_state)
+        return _restart(cursor, mismatch, theirs.step, batcher_state(cursor, theirs), theirs.rng_state, no_feedback())
 
 
 def _restart(
-    cursor: Cursor, mismatch: CheckpointError, step: int, batcher: Mapping[str, Any], rng_state: RngState | None
+    cursor: Cursor,
+    mismatch: CheckpointError,
+    step: int,
+    batcher: Mapping[str, Any],
+    rng_state: RngState | None,
+    pace: Mapping[str, Any],
 ) -> Position:
     curriculum = cursor.curriculum
-    rest = " The rest of the saved step is skipped." if batcher["step_samples"] else ""
+    rest = " The rest of the saved step is skipped." if batcher["step_samples"] or batcher.get("repeats_left") else ""
     curriculum.messenger.warn(
         f"strict=False: keeping the step and the generator, starting new passes.{rest} {mismatch.cause}"
     )
-    return cursor.restarted(step, batcher, rng_state or seed_state(curriculum.settings.seed))
+    return cursor.restarted(step, batcher, rng_state or seed_state(curriculum.settings.seed), pace)
 
 
 def _from_stateful_dataloader(
@@ -94,9 +109,26 @@ def _from_stateful_dataloader(
         return cursor.position
     since = whole_number("_steps_since_snapshot", state.get("_steps_since_snapshot", 0), 0, 2**31)
     position = restore(cursor, inner, strict, recover, allowed)
+    add_late_feedback(position, find_late_feedback(state))
     if since and state.get("_snapshot", {}).get("_snapshot_step") != position.batcher.batches_done_in_epoch:
         messenger.warn(
             f"This StatefulDataLoader was {since} batches past its snapshot of the sampler, and does not say how large "
             "they were. The resume is exact only with the same micro-batch size and number of ranks."
         )
     return cursor.skipped(position, since)
+
+
+def add_late_feedback(position: Position, entries: object) -> None:
+    """torchdata takes a sampler's state when it asks for a batch. What came until it saved is kept beside that."""
+    if position.pace is None or not entries:
+        return
+    try:
+        checked = _LATE_FEEDBACK.validate_python(entries)
+    except ValidationError:
+        raise damaged(f"late_feedback is {show(entries)}") from None
+    layout = position.source.curriculum.layout
+    known = () if layout is None else layout.numbers
+    position.pace.log.restore(
+        [step, [*map(list, reports)], [*map(list, shares)] * all(name in known for name, _ in shares)]
+        for step, reports, shares in checked
+    )

@@ -1,6 +1,6 @@
 """Finding a sampler state inside a larger one, since every framework nests it in its own way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # Keys that only a sampler's state has. A training script's own checkpoint may well have `np_rng_state` or `epoch`.
@@ -13,6 +13,14 @@ _MAX_DEPTH = 10
 
 def find_state(content: object) -> Mapping[str, Any] | None:
     """The outermost one."""
+    return _find(content, _MARKS)
+
+
+def find_late_feedback(content: object) -> object:
+    return (_find(content, [{"late_feedback"}]) or {}).get("late_feedback")
+
+
+def _find(content: object, marks: Sequence[set[str]]) -> Mapping[str, Any] | None:
     level, seen = [content], set()
     for _ in range(_MAX_DEPTH):
         deeper: list[object] = []
@@ -20,7 +28,7 @@ def find_state(content: object) -> Mapping[str, Any] | None:
             if not isinstance(node, Mapping | list | tuple) or id(node) in seen:
                 continue
             seen.add(id(node))
-            if isinstance(node, Mapping) and any(all(key in node for key in mark) for mark in _MARKS):
+            if isinstance(node, Mapping) and any(all(key in node for key in mark) for mark in marks):
                 return node
             deeper += node.values() if isinstance(node, Mapping) else node
         level = deeper

@@ -54,20 +54,37 @@ def _print_plan(result: dict[str, Any]) -> None:
         print()
     if "mixture" in result:
         _print_mixture(result["mixture"])
+    if "known_steps" in result:
+        _print_levels(result)
+    else:
+        _print_totals(result)
+    for label, texts in (("note", result["notes"]), ("warning", result["warnings"])):
+        for text in texts:
+            print(f"{label}: {printable(text)}")
+
+
+def _print_levels(result: dict[str, Any]) -> None:
+    for name, levels in result["levels"].items():
+        if levels[0]["admits"] is not None:
+            print()
+            rows = [[with_unit(each["threshold"], result["units"][name]), f"{each['admits']:,}"] for each in levels]
+            print_table([[f"if {name} is at", "it admits"], *rows])
+    print()
+
+
+def _print_totals(result: dict[str, Any]) -> None:
     easiest = "The easiest samples of the most repeated source" if "mixture" in result else "The easiest samples"
     print(
         f"\n{easiest} (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
         f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."
     )
-    if has_budget:
+    if "max_tokens" in result:
         is_padded = result["cost"] == "padded" and "real_share" in result
         real = f", and {result['real_share']:.1%} of the padded tokens are real" if is_padded else ""
         print(
             f"A step has {result['samples_per_step']:,.1f} samples and {result['tokens_per_step']:,.0f} tokens on "
             f"average. They fill {result['fill']:.1%} of the budget{real}."
         )
-    for warning in result["warnings"]:
-        print(f"warning: {printable(warning)}")
 
 
 def _print_mixture(mixture: dict[str, Any]) -> None:

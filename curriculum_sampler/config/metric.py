@@ -27,6 +27,8 @@ class ScheduleConfig(Section):
     difficulty: list[Difficulty] | None = None
     max_step: list[StepOrZero] | None = None
     step: list[StepOrZero] | None = None
+    target: Difficulty | None = None
+    gain: Difficulty | None = None
 
 
 SCHEDULE_KEYS = {
@@ -34,6 +36,7 @@ SCHEDULE_KEYS = {
     "fixed_root": ("total_curriculum_step", "difficulty_step", "root_degree"),
     "fixed_discrete": ("difficulty", "max_step"),
     "piecewise_linear": ("step", "difficulty", "difficulty_step"),
+    "adaptive": ("target", "gain", "difficulty_step"),
     "custom": (),
 }
 _STEP_KEYS = ("total_curriculum_step", "max_step", "step")
@@ -62,12 +65,17 @@ class MetricConfig(Section):
     window: Positive | None = None
     min_difficulty: Difficulty
     max_difficulty: Difficulty
-    schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete", "piecewise_linear", "custom"]
+    schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete", "piecewise_linear", "adaptive", "custom"]
     schedule_config: ScheduleConfig = ScheduleConfig()
 
     @property
     def filters(self) -> bool:
         return self.clustering_type == "schedule_based"
+
+    @property
+    def is_foreseeable(self) -> bool:
+        """Whether the config alone gives its thresholds."""
+        return self.schedule_type not in ("adaptive", "custom")
 
     @property
     def sign(self) -> int:
@@ -107,8 +115,8 @@ class MetricConfig(Section):
 
     def additions(self) -> Iterator[str]:
         """The settings that DeepSpeed and format 1 do not have."""
-        for key, value in (("difficulty_type", "quantile"), ("easy", "high"), ("schedule_type", "piecewise_linear")):
-            if getattr(self, key) == value:
+        for key in ("difficulty_type", "easy", "schedule_type"):
+            if (value := getattr(self, key)) in ("quantile", "high", "piecewise_linear", "adaptive"):
                 yield f'{key} "{value}"'
         if self.window is not None:
             yield "window"
@@ -132,6 +140,10 @@ class MetricConfig(Section):
             )
         if self.schedule_type == "piecewise_linear":
             self._check_steps("step", 0, "Give one point or more, each with a step and a difficulty.")
+        if self.schedule_values.get("gain") == 0:
+            raise ValueError(
+                "gain is 0, so the level would never move.", "Give a gain above 0 for a reward, or below 0 for a loss."
+            )
         return self
 
     def _check_thresholds(self) -> None:

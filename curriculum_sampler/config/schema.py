@@ -14,6 +14,7 @@ from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalP
 from curriculum_sampler.errors import show, suggest
 
 MAX_METRICS = 32
+MAX_FEEDBACK_DELAY = 10_000
 
 
 class CurriculumLearning(Section):
@@ -34,6 +35,7 @@ class DataSampling(Section):
     enabled: StrictBool = False
     num_epochs: Count = 1000
     total_steps: Count | None = None
+    feedback_delay: Count = 2
     num_workers: Natural = 0
     pin_memory: StrictBool = False
     curriculum_learning: CurriculumLearning = CurriculumLearning()
@@ -60,10 +62,16 @@ class DataSampling(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_delay(self) -> "DataSampling":
+        if self.feedback_delay > MAX_FEEDBACK_DELAY:
+            raise ValueError(f"feedback_delay is {self.feedback_delay}.", f"Give 1 to {MAX_FEEDBACK_DELAY:,} steps.")
+        return self
+
+    @model_validator(mode="after")
     def _check_that_once_only_rises(self) -> "DataSampling":
         for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
             faults = {
-                'has schedule_type "custom"': metric.schedule_type == "custom",
+                f'has schedule_type "{metric.schedule_type}"': not metric.is_foreseeable,
                 f"has a window of {metric.window}": metric.window is not None,
                 f"has a schedule that falls (difficulty {show(metric.schedule_config.difficulty)})": metric.falls,
             }

@@ -151,6 +151,12 @@ class AcceleratedLoader(Skippable):
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
 
+    def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        self.loader.report(values, step, group)
+
+    def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        self.loader.set_weights(weights, step, group)
+
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
 
@@ -199,7 +205,7 @@ class AcceleratedLoader(Skippable):
             cursor.seek(cursor.skipped(cursor.position, distance))
             return
         # The stream runs one way, so going back means walking from its start, which must be the way it came.
-        start = Cursor(cursor.curriculum, cursor.shape, cursor.framework_steps).position
+        start = Cursor(cursor.curriculum, cursor.shape, cursor.framework_steps, cursor.generations).position
         done = cursor.position.step * cursor.shape.accumulation - cursor.position.batcher.batches_left_in_step
         earlier = cursor.skipped(start, done + distance)
         if cursor.skipped(earlier, -distance).encode() != cursor.position.encode():

@@ -25,6 +25,7 @@ from curriculum_sampler.stream.cursor import Position
 
 # The oldest releases on which `make test-oldest` passes.
 FLOORS = {"accelerate": "1.9.0", "deepspeed": "0.16.9", "lightning": "2.4.0", "transformers": "4.57.6"}
+FLOORS["trl"] = "1.20.0"
 # Where a framework calls `load_state_dict`, nobody can pass it a keyword.
 LOADED_FOR_YOU = {f"load with {key}=": f"make the sampler with {key}=" for key in ("strict", "allow_changes")}
 
@@ -171,6 +172,11 @@ class Binding:
         """After the last batch that was trained on."""
         self._settle()
         return self._ahead[0] if self._ahead else self.sampler.bind().position
+
+    def step_after(self, batches: int) -> int:
+        """The step of the last batch that was trained on, or of one that many later which is fetched."""
+        self._settle()
+        return (self._ahead[batches] if batches < len(self._ahead) else self.sampler.cursor.position).step
 
     def rewind(self) -> None:
         """For when the framework drops what it has fetched ahead."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, show, suggest
 
 _ROWS_AT_ONCE = 4096
@@ -30,6 +31,32 @@ def with_columns_read(dataset: Any, scores: Any, lengths: Any, sources: Any) -> 
         if names is not None:  # a ClassLabel, in which -1 is no label
             sources = [names[label] if label >= 0 else None for label in sources.tolist()]
     return {"scores": scores, "lengths": lengths, "sources": sources}
+
+
+def check_rows_follow(move: str, is_packed: bool, settings: Settings, scores: Any, lengths: Any, sources: Any) -> None:
+    """Once a trainer has moved rows, only a column still says what belongs to each. Packing keeps none of ours."""
+    scores, budget = scores if isinstance(scores, Mapping) else {}, settings.budget
+    given = {
+        f'curriculum_scores={{{name!r}: "COLUMN"}}': (f"the scores of {name!r}", scores.get(name))
+        for name, metric in settings.metrics.items()
+        if metric.filters
+    }
+    if sources is not None or settings.mixture is not None:
+        given['curriculum_sources="COLUMN"'] = "the sources", sources
+    if not isinstance(lengths, str) and (lengths is not None or (budget and budget.metrics_path)):
+        given['curriculum_lengths="input_ids"'] = "the lengths", lengths
+    for keyword, (what, value) in given.items():
+        if is_packed:
+            raise ConfigError(
+                f"{move}, so {what} belong to no row that is trained on.",
+                'Turn packing off, and fill batches with our token budget: dynamic_batching with the cost "packed", '
+                f"and padding_free=True. A column, as in {keyword}, then follows its rows.",
+            )
+        if not isinstance(value, str):
+            raise ConfigError(
+                f"{move}, and {what} go by row number, so they would land on other rows.",
+                f"Put them into a column of the dataset, and pass {keyword}.",
+            )
 
 
 def _column(dataset: Any, column: str, keyword: str, counts_tokens: bool = False) -> Any:

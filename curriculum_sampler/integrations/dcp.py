@@ -11,7 +11,7 @@ from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.files import PathLike
 
-_TORCHDATA_COUNTS = ("_iterator_finished", "_steps_since_snapshot", "_snapshot_step")
+_TORCHDATA_KEYS = ("_iterator_finished", "_steps_since_snapshot", "_snapshot_step", "late_feedback")
 
 
 def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) -> None:
@@ -41,7 +41,7 @@ def _template(paths: Collection[tuple[Any, ...]], key: str) -> dict[str, Any]:
         return {}
     template: dict[str, Any] = {}
     for path in below:
-        if path[: len(home)] == home or path[-1] in _TORCHDATA_COUNTS:
+        if path[: len(home)] == home or path[-1] in _TORCHDATA_KEYS:
             node = template
             for name in path[:-1]:
                 node = node.setdefault(name, {})

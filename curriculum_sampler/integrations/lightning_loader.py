@@ -11,7 +11,7 @@ from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.pool.curriculum import MAX_STEPS
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.support.dataset import fetch_samples
 
 _DATALOADER_OPTIONS = (
@@ -70,6 +70,29 @@ class _Rows:
         return self.dataset[ids] if self.takes_lists else fetch_samples(self.dataset, ids)
 
 
+@dataclass(frozen=True)
+class _InTraining:
+    """Beside a loader with no length, Lightning fetches a batch ahead of the one that a report is about."""
+
+    owner: "FitLoader"
+
+    def delivered_step(self, cursor: Cursor) -> int:
+        owner, loop = self.owner, self.owner.trainer.fit_loop
+        if hasattr(loop._data_fetcher, "iterator_wrapper"):
+            return cursor.position.step
+        progress = loop.epoch_loop.batch_progress.current
+        is_in_batch = progress.started > progress.processed
+        if not is_in_batch and owner.saved_at is owner.binding.position:
+            cursor.curriculum.warn_once(
+                "Lightning saved a checkpoint before this batch's feedback came, so a resume from it would differ. "
+                "Give feedback in training_step."
+            )
+        return owner.binding.step_after(int(is_in_batch))
+
+    def check(self, cursor: Cursor) -> None:
+        """A delay that is too short shows at the first report."""
+
+
 class FitLoader:
     """Lightning's epochs are windows on the stream: each goes on where training stands, for as long as Lightning's.
 
@@ -82,6 +105,7 @@ class FitLoader:
         self.binding = binding = Binding(sampler, "Lightning", trained=self._trained)
         self._strayed: tuple[Position, Position] | None = None  # from where to where someone else has iterated
         self.is_cycling = False
+        self.saved_at: Position | None = None
         self.loaded: list[Any] = []  # the states that the callback has dealt with
         self._steps = self._batches = 0
         placement = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
@@ -113,6 +137,7 @@ class FitLoader:
 
     def release(self) -> None:
         self.go_back()
+        self.sampler.cursor.reader = None
         self.sampler.cursor.num_epochs = self.sampler.cursor.curriculum.settings.sampling.num_epochs
 
     def _trained(self) -> int:
@@ -154,7 +179,8 @@ class FitLoader:
 
     def state_dict(self) -> dict[str, Any]:
         self.return_from_stray()
-        is_ahead = self.binding.position is not self.sampler.cursor.position
+        self.saved_at = self.binding.position
+        is_ahead = self.saved_at is not self.sampler.cursor.position
         return self.loader.state_dict() | (self.binding.state_dict() if is_ahead else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -198,4 +224,6 @@ class _Window:
         if trainer.lightning_module.automatic_optimization:  # a callback may change it from epoch to epoch
             owner.binding.follow_batch(cursor.shape.micro, trainer.accumulate_grad_batches)
         self._delivered += 1
-        return owner.binding.fetch(self._batches)
+        batch = owner.binding.fetch(self._batches)
+        cursor.reader = _InTraining(owner)
+        return batch

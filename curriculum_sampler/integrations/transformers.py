@@ -11,12 +11,13 @@ from accelerate.utils import broadcast_object_list, send_to_device
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
-from curriculum_sampler.integrations.columns import is_hugging_face_dataset, with_columns_read
+from curriculum_sampler.integrations.columns import check_rows_follow, is_hugging_face_dataset, with_columns_read
 from curriculum_sampler.integrations.skipping import Skippable
+from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
@@ -33,6 +34,7 @@ _WORDING = {
     "pass sources=": "pass curriculum_sources=",
     "Call set_custom_curriculum_learning_schedule(": "Pass curriculum_schedules=",
     ") before the first batch": " to the trainer",
+    "Call sampler.report at each step": "Pass curriculum_signal to the trainer",
     "call sampler.skip(steps)": "call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
 }
 
@@ -65,7 +67,7 @@ class _TrainerLoader(Skippable, CurriculumLoader):
         return iter(self)
 
 
-def _our_loader(loader: Any) -> _TrainerLoader | None:
+def our_loader(loader: Any) -> _TrainerLoader | None:
     loader = getattr(loader, "dl", loader)  # under DeepSpeed's adapter for sequence parallelism
     return loader if isinstance(loader, _TrainerLoader) else None
 
@@ -81,12 +83,12 @@ class CurriculumState(TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {}, "sampler": saved}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.loader = loader = _our_loader(kwargs["train_dataloader"])
+        self.loader = loader = our_loader(kwargs["train_dataloader"])
         if loader is None:
             raise ConfigError(
                 "The training loader is not the curriculum's.", "Put CurriculumTrainerMixin first among the bases."
             )
-        binding, accumulation = loader.binding, loader.sampler.gradient_accumulation_steps
+        binding, accumulation = loader.binding, args.gradient_accumulation_steps
         binding.trained = lambda: state.global_step * accumulation
         binding.follow_seed(broadcast_object_list([loader.seed])[0])  # scripts may give each rank a seed of its own
         # At step 0 the entry is not from a checkpoint, but from this trainer's last run.
@@ -97,7 +99,7 @@ class CurriculumState(TrainerCallback, ExportableState):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """A callback may have ended the last epoch inside a step."""
-        if self.loader is not None and _our_loader(kwargs["train_dataloader"]) is kwargs["train_dataloader"]:
+        if self.loader is not None and our_loader(kwargs["train_dataloader"]) is kwargs["train_dataloader"]:
             self.loader.binding.rewind()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -119,9 +121,12 @@ class CurriculumTrainerMixin:
         curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
         curriculum_lengths: The sampler's `lengths`, or the name of a column that holds each row's length or tokens.
         curriculum_sources: The sampler's `sources`, or the name of a column of labels.
+        curriculum_signal: For `adaptive` metrics: "loss", a function of the step, or a dict of these by metric.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
     """
+
+    _moved_rows: tuple[str, bool] | None = None  # how TRL has moved the training set's rows, and if by packing
 
     def __init__(
         self: Any,
@@ -134,6 +139,7 @@ class CurriculumTrainerMixin:
         curriculum_allow_changes: Collection[str] = (),
         curriculum_lengths: Any = None,
         curriculum_sources: Any = None,
+        curriculum_signal: Signal | None = None,
         **kwargs: Any,
     ) -> None:
         require_floor(transformers)
@@ -148,7 +154,28 @@ class CurriculumTrainerMixin:
         }
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
+        self.signal_reporter = None if curriculum_signal is None else SignalReporter(curriculum_signal)
+        self.callback_handler.callbacks[:0] = filter(None, [self.signal_reporter])
         self.add_callback(CurriculumState())
+
+    def _prepare_dataset(self: Any, dataset: Any, processing_class: Any, args: Any, *rest: Any, **named: Any) -> Any:
+        """TRL's hook. It is here so that the guard holds for whoever mixes this class with any of TRL's trainers."""
+        prepared = super()._prepare_dataset(dataset, processing_class, args, *rest, **named)  # type: ignore[misc]
+        if named.get("dataset_name", rest[-1] if rest else None) != "train" or not is_hugging_face_dataset(dataset):
+            return prepared
+        if getattr(args, "packing", False):
+            self._moved_rows = "packing=True joins the rows", True
+        elif getattr(args, "shuffle_dataset", False):
+            self._moved_rows = "shuffle_dataset=True moves the rows", False
+        elif len(prepared) != len(dataset):
+            self._moved_rows = f"TRL has filtered {len(dataset):,} rows to {len(prepared):,} (see max_length)", False
+        return prepared
+
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        if self.signal_reporter is not None:
+            self.signal_reporter.loss += loss
+        return loss
 
     def get_train_dataloader(self: Any) -> Any:
         args, dataset, collator = self.args, self.train_dataset, self.data_collator
@@ -166,6 +193,8 @@ class CurriculumTrainerMixin:
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Training")
         sampler = self._curriculum_sampler(size)
+        if self.signal_reporter is not None:
+            self.signal_reporter.check(sampler)
         loader = _TrainerLoader(
             dataset,
             sampler,
@@ -179,36 +208,61 @@ class CurriculumTrainerMixin:
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         )
-        batches = sampler.cursor.position.batcher.steps_per_epoch * args.gradient_accumulation_steps
-        if args.dataloader_drop_last and sampler.cursor.curriculum.is_plain and not sampler.cursor.budget:
+        cursor, accumulation, own = (
+            sampler.cursor,
+            args.gradient_accumulation_steps,
+            sampler.gradient_accumulation_steps,
+        )
+        batches = cursor.position.batcher.steps_per_epoch * own
+        if args.dataloader_drop_last and cursor.curriculum.is_plain and not (cursor.budget or cursor.generations):
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
-            batches = math.ceil(whole / args.gradient_accumulation_steps) * args.gradient_accumulation_steps
+            batches = math.ceil(whole / accumulation) * accumulation
         loader.attach(self.accelerator, args.seed if args.data_seed is None else args.data_seed, batches)
-        per_epoch = batches // args.gradient_accumulation_steps
-        loader.binding.follow_run(
-            args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-        )
+        # Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short.
+        per_epoch = math.ceil(batches / accumulation)
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+        loader.binding.follow_run(-(-(steps // per_epoch * batches + steps % per_epoch * accumulation) // own))
         return loader
 
-    def _curriculum_sampler(self: Any, size: int) -> CurriculumSampler:
-        args, micro = self.args, self._train_batch_size
-        rank, world_size = data_parallel_placement(self.accelerator)
-        if self.accelerator.split_batches and self._curriculum_settings.budget is None:
+    def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
+        """For subclasses: how the sampler's batches are shaped."""
+        args, micro, (_, world_size) = self.args, self._train_batch_size, data_parallel_placement(self.accelerator)
+        if hasattr(args, "steps_per_generation"):
+            raise ConfigError(
+                f"{type(self).__name__} needs each prompt several times, and CurriculumTrainerMixin gives it once.",
+                "Use CurriculumGRPOTrainer, CurriculumRLOOTrainer or CurriculumGroupsMixin, from "
+                "curriculum_sampler.integrations.trl.",
+            )
+        if self.accelerator.split_batches and settings.budget is None:
             if micro % world_size:
                 raise ConfigError(
                     f"split_batches is on, and {world_size} ranks cannot share a batch of {micro}.",
                     f"Make per_device_train_batch_size a multiple of {world_size}.",
                 )
             micro //= world_size
+        return {
+            "micro_batch_size": micro,
+            "gradient_accumulation_steps": args.gradient_accumulation_steps,
+            "drop_last": args.dataloader_drop_last or None,
+        }
+
+    def _curriculum_sampler(self: Any, size: int) -> CurriculumSampler:
+        rank, world_size = data_parallel_placement(self.accelerator)
         gathering = gathering_ranks(self.accelerator)
-        shape = micro, args.gradient_accumulation_steps, rank // gathering, world_size // gathering
-        settings = self._curriculum_settings.overridden(
-            num_epochs=MAX_STEPS, drop_last=args.dataloader_drop_last or None
-        )
-        options: Any = with_columns_read(self.train_dataset, **self._curriculum_data) | self._curriculum_options
+        settings, data = self._curriculum_settings.overridden(num_epochs=MAX_STEPS), dict(self._curriculum_data)
+        is_tokenized = "input_ids" in (getattr(self.train_dataset, "column_names", None) or ())
+        if settings.budget and not settings.budget.metrics_path and data["lengths"] is None and is_tokenized:
+            data["lengths"] = "input_ids"
+        if self._moved_rows is not None:
+            move, is_packed = self._moved_rows
+            check_rows_follow(move, is_packed, settings, **data)
+        if not settings.metrics:  # so that a baseline needs no column
+            data["scores"] = None
+        options = self.sampler_keywords(settings) | with_columns_read(self.train_dataset, **data)
+        options |= {"rank": rank // gathering, "world_size": world_size // gathering, **self._curriculum_options}
         with speaking(_WORDING), counting_steps():
-            sampler = CurriculumSampler(settings, size, *shape, **options)
+            sampler = CurriculumSampler(settings, size, **options)
             sampler.set_custom_curriculum_learning_schedule(self._curriculum_schedules)
         sampler.whole_run = True
         return sampler
@@ -223,7 +277,7 @@ class CurriculumTrainerMixin:
         return dataloader
 
     def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and (loader := _our_loader(self.callback_handler.train_dataloader)) is not None:
+        if "loss" in logs and (loader := our_loader(self.callback_handler.train_dataloader)) is not None:
             position = loader.binding.position
             logs.update({f"difficulty/{name}": value for name, value in position.source.difficulties.items()})
             if position.blended is not None:

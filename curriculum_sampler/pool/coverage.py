@@ -80,7 +80,7 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float
 
 
 def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
-    if curriculum.order != "keyed" or not curriculum.filters or curriculum.filters_by_custom_schedule:
+    if curriculum.order != "keyed" or not curriculum.filters or not curriculum.has_foreseeable_pool:
         return None
     # A pool that stays for a whole pass is seen whole.
     last_pass, names = steps - int(curriculum.num_samples // batch), [each.name for each in curriculum.filters]

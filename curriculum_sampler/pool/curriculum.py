@@ -18,7 +18,7 @@ from curriculum_sampler.index.token_counts import counts_from_array, open_counts
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, Grouping, OneMetric
 from curriculum_sampler.pool.filters import Filter, open_filter
 from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
-from curriculum_sampler.pool.schedules import Ramp, build_schedule, first_step_where
+from curriculum_sampler.pool.schedules import Adaptive, Ramp, build_schedule, first_step_where
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.messages import Messenger
@@ -120,6 +120,7 @@ class Curriculum:
         self.has_window = any(each.config.window is not None for each in self.filters)
         self._schedules = {name: build_schedule(name, each, functions.get(name)) for name, each in metrics.items()}
         self.ramps = {name: schedule for name, schedule in self._schedules.items() if isinstance(schedule, Ramp)}
+        self.adaptive = {name: each for name, each in self._schedules.items() if isinstance(each, Adaptive)}
         schedules = {
             name: {**metric.model_dump(include=_FINGERPRINTED_KEYS), **metric.schedule_values}
             | metric.model_dump(include={"easy", "window"}, exclude_defaults=True)  # format 1 has neither
@@ -197,6 +198,7 @@ class Curriculum:
         self._schedule(self.metrics)
 
     def difficulties(self, step: int) -> Difficulties:
+        """An adaptive metric is at its start here. The cursor knows its level."""
         return {name: schedule(step) for name, schedule in self._schedules.items()}
 
     def fixed_difficulties(self, step: int) -> Difficulties:
@@ -230,6 +232,8 @@ class Curriculum:
         """The most that a metric's schedule may admit."""
         if metric.config.schedule_type == "custom":
             return self.num_samples
+        if metric.name in self.adaptive:
+            return max(map(metric.cut, (metric.config.min_difficulty, metric.config.max_difficulty)))
         schedule, values = self._schedules[metric.name], metric.config.schedule_values
         corners = [LAST_STEP, *values.get("step", ()), *values.get("max_step", ())]
         return max(metric.cut(schedule(step)) for step in corners)
@@ -252,8 +256,8 @@ class Curriculum:
         return (step for step, _ in groupby(heapq.merge([first], *changes)))
 
     @property
-    def filters_by_custom_schedule(self) -> bool:
-        return any(each.config.schedule_type == "custom" for each in self.filters)
+    def has_foreseeable_pool(self) -> bool:
+        return all(each.config.is_foreseeable for each in self.filters)
 
     @cached_property
     def grouping(self) -> Grouping:
@@ -266,7 +270,7 @@ class Curriculum:
         return Intersection(self.filters, self._rising_course(), self.cache, excluded)
 
     def _rising_course(self) -> list[Cuts]:
-        if self.filters_by_custom_schedule or self.has_window:
+        if not self.has_foreseeable_pool or self.has_window:
             return []
         changes = self._change_steps([each.name for each in self.filters], 1, MAX_STEPS)
         if len(steps := list(islice(changes, MAX_PLANNED_CHANGES + 1))) > MAX_PLANNED_CHANGES:
@@ -290,7 +294,7 @@ class Curriculum:
         """So that an empty pool fails before the first batch."""
         if self.order == "once":
             self.epoch_size  # noqa: B018
-        elif not self.filters_by_custom_schedule:
+        elif all(each.config.schedule_type != "custom" for each in self.filters):
             self.admit(NO_CLUSTERS, 1, difficulties)
 
     def to_portable(self, ids: list[int]) -> list[int]:

@@ -14,6 +14,7 @@ from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
 
 # Lets a ramp that lands on a fractional multiple, such as 3 x 0.1, count as having reached it.
 _FLOAT_SLACK = 1e-9
+_EXACT_SLACK = Fraction(str(_FLOAT_SLACK))
 
 
 class Schedule(Protocol):
@@ -130,6 +131,31 @@ class Stages:
         return (step + 1 for step in self.last_steps if first <= step < last)
 
 
+class Adaptive:
+    """`adaptive`: reports move a level, which the position holds. As a schedule, it is where that level starts."""
+
+    def __init__(self, metric: MetricConfig) -> None:
+        self._grid, self._metric = Grid(metric), metric
+        self._target, self._gain = metric.schedule_values["target"], metric.schedule_values["gain"]
+        self._start = self.threshold(metric.easiest)
+
+    def __call__(self, step: int) -> Number:
+        return self._start
+
+    def change_steps(self, first: int, last: int) -> Iterator[int]:
+        return iter(())
+
+    def bounded(self, level: Number) -> Number:
+        return min(max(level, self._metric.min_difficulty), self._metric.max_difficulty)
+
+    def moved(self, level: Number, mean: float) -> Number:
+        return self.bounded(level + self._grid.sign * self._gain * (mean - self._target))
+
+    def threshold(self, level: Number) -> Number:
+        """With slack, since ten moves of 0.1 add up to less than 1."""
+        return self._grid.rounded(Fraction(level) + self._grid.sign * self._grid.unit * _EXACT_SLACK)
+
+
 @dataclass(frozen=True)
 class Custom:
     metric: str
@@ -168,6 +194,8 @@ def build_schedule(name: str, metric: MetricConfig, function: Callable[[int], An
     """For a metric whose shares are steps by now."""
     if metric.schedule_type == "custom":
         return Custom(name, metric.difficulty_type == "quantile", function)
+    if metric.schedule_type == "adaptive":
+        return Adaptive(metric)
     if metric.schedule_type == "fixed_discrete":
         return Stages(metric.schedule_values["difficulty"], metric.schedule_values["max_step"])
     return Lines(metric) if metric.schedule_type == "piecewise_linear" else Ramp(metric)

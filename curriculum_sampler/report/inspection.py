@@ -130,6 +130,10 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     if state["order"] == "mixture":
         sizes["drawn_by_source"] = dict(zip(source["names"], source["given"], strict=True))
         sizes["weights"] = dict(zip(source["names"], source["shares"], strict=True))
+    if (pace := parts["cursor"])["levels"] or pace["pending"]:
+        sizes |= {"levels": dict(pace["levels"]), "steps_with_pending_feedback": len(pace["pending"])}
+    if left := parts["batcher"].get("repeats_left"):
+        notes.append(f"It was saved inside a step whose prompts come {left} more times, so it needs the same sizes.")
     if state.get("journal") and (files := Journal.parse(state["journal"]).origin.files):
         notes.append(f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path.")
     return {

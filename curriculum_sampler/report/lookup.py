@@ -12,6 +12,7 @@ from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.report.feedback import check_batches_are_known
 from curriculum_sampler.report.global_cursor import FLAG_WORDING, open_cursor
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.ranks import Placement
@@ -66,6 +67,7 @@ def batches(
     if last > (end := position.step + cursor.steps_left(position)):
         key = "num_epochs" if cursor.total_steps is None else "total_steps"
         raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
+    check_batches_are_known(position, last)
     position = cursor.skipped(position, position.batcher.batches_left_in_step + (first - 1 - position.step) * total)
     for step in range(first, last + 1):
         if cursor.is_dry(position):

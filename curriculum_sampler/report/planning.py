@@ -13,6 +13,7 @@ from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.coverage import Outcome, Stage, expected
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
 from curriculum_sampler.pool.intersection import is_rising
+from curriculum_sampler.report.feedback import beyond_known_steps, known_steps, notes_on_weights
 from curriculum_sampler.report.global_cursor import open_cursor
 from curriculum_sampler.report.mistakes import find_mistakes, unfinished_ramps, unit_of
 from curriculum_sampler.report.mixture_plan import plan_mixture
@@ -45,7 +46,8 @@ def plan(
 ) -> dict[str, Any]:
     """The figures of a run of `steps` (by default, the config's), with a stage per set of thresholds in force.
 
-    `steps` is what shares are shares of, unless the config has `total_steps`.
+    `steps` is what shares are shares of, unless the config has `total_steps`. With an adaptive metric, the stages end
+    at `known_steps`, and what depends on reports is None.
     """
     if plot is not None:
         check_plot_path(plot)
@@ -56,7 +58,8 @@ def plan(
             settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps, lengths, sources
         )
     curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
-    steps = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
+    whole_run = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
+    steps = known_steps(curriculum, whole_run)
     if exact is None:
         is_short = steps <= _EXACT_STEPS and steps * batcher.samples_per_step <= _EXACT_DRAWS
         exact = is_short and curriculum.num_samples <= 2**30
@@ -68,6 +71,7 @@ def plan(
         "exact": exact,
         "order": settings.order,
         "units": {name: unit_of(metric) for name, metric in curriculum.metrics.items()},
+        "notes": notes_on_weights(curriculum),
     }
     if budget is not None:
         result |= {"max_tokens": budget.max_tokens, "cost": budget.keys.cost, "batches_per_step": cursor.shape.total}
@@ -79,6 +83,8 @@ def plan(
         result |= plan_mixture(cursor, steps, exact)
         result["warnings"] += unfinished_ramps(curriculum, result)
     result |= {key: result["stages"][-1][key] for key in ("easiest_visits", "never_seen_share")}
+    if steps < whole_run:
+        result |= beyond_known_steps(curriculum, result, whole_run)
     result["epochs"] = result["steps"] / batcher.steps_per_epoch
     result["warnings"] = settings.warnings() + (budget.notes if budget else []) + result["warnings"]
     if plot is not None:

@@ -21,10 +21,13 @@ def check_plot_path(path: PathLike) -> None:
 
 
 def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
+    plan = {**plan, "steps": plan.get("known_steps", plan["steps"])}
     matplotlib = require("matplotlib", "plot", "--plot")
     # Metric names are text, even with dollar signs in them.
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = _figure(curriculum, plan)
+        if "known_steps" in plan:
+            figure.suptitle(f"Only the steps up to {plan['steps']:,} are known: the rest depend on reports.")
         try:
             with atomic_file(Path(path)) as file:
                 figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)

@@ -118,7 +118,7 @@ class DeepSpeedSource(NamedTuple):
         return self
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "DeepSpeedSource"]:
-        after = self.stepped(thresholds.step, self.rounded(*thresholds), count, read=True)
+        after = self.stepped(thresholds.step, self.rounded(thresholds.step, thresholds.values), count, read=True)
         return after.last_taken(count, slots), after
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "DeepSpeedSource":

@@ -68,7 +68,7 @@ class KeyedSource(NamedTuple):
         source = cls(
             curriculum, new_generator(), Tables(), difficulties, _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
         )
-        if step == 0 or curriculum.is_plain or curriculum.filters_by_custom_schedule:
+        if step == 0 or curriculum.is_plain or not curriculum.has_foreseeable_pool:
             return source
         return source._regrouped(difficulties, curriculum.grouping.widen(NO_CLUSTERS, curriculum.cuts(difficulties)))
 
@@ -152,7 +152,7 @@ class KeyedSource(NamedTuple):
         before = self.block.clusters
         if thresholds.values == self.difficulties and before.pool_size and not self.has_own_cuts:
             return self
-        clusters = self.curriculum.admit(before, *thresholds)
+        clusters = self.curriculum.admit(before, thresholds.step, thresholds.values)
         if self.has_own_cuts:
             self = self._replace(has_own_cuts=clusters.cuts != self.curriculum.cuts(thresholds.values))
         if clusters is before:

@@ -118,7 +118,7 @@ class MixtureSource(NamedTuple):
 
     def _shares(self, thresholds: Thresholds) -> Array:
         blend = self.curriculum.blend
-        shares = blend.shares_at(thresholds.step)
+        shares = blend.shares_at(thresholds.step) if thresholds.shares is None else thresholds.shares
         if blend.has_caps and (is_spent := self.members.given >= blend.caps).any():
             return normalised(np.where(is_spent, 0, shares))
         return shares

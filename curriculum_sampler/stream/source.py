@@ -11,6 +11,7 @@ from curriculum_sampler.support.files import Array
 class Thresholds(NamedTuple):
     step: int
     values: Difficulties
+    shares: Array | None = None  # by source's number, where weights were set in place of the config's
 
 
 class Source(Protocol):

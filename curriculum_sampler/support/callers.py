@@ -2,25 +2,53 @@
 
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from curriculum_sampler.errors import ConfigError
 
 _BATCH_SAMPLERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _LIGHTNING_SHARDERS = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
 
-def callers_in(module: str | tuple[str, ...], within: int = 8) -> list[Any]:
-    """The `self`, or None, of each of the nearest calls that runs code of `module`. Your own call counts as one."""
+def callers_in(module: str | tuple[str, ...], within: int = 8, name: str = "self") -> list[Any]:
+    """A variable, or None, of each of the nearest calls that runs code of `module`. Your own call counts as one."""
     found, frame = [], sys._getframe(1)
     for _ in range(within):
         if str(frame.f_globals.get("__name__")).startswith(module):
-            found.append(frame.f_locals.get("self"))
+            found.append(frame.f_locals.get(name))
         caller: FrameType | None = frame.f_back
         if caller is None:
             break
         frame = caller
     return found
+
+
+class Lookahead(NamedTuple):
+    loader: str
+    batches: int
+    is_countable: bool  # whether the sampler is asked once for each batch that is delivered
+    snapshot_interval: int
+
+
+def lookahead_of_caller() -> Lookahead | None:
+    """For a sampler's `__iter__`: how far the loader that calls it reads ahead of training, if at all."""
+    loaders = [each for each in callers_in(_LOADERS, within=12) if hasattr(each, "_num_workers")]
+    is_accelerates = any(type(each).__name__.startswith("DataLoader") for each in callers_in("accelerate.data", 14))
+    # A loader's iterator asks for the sampler's before it has noted its own prefetch_factor.
+    given = [each for each in callers_in(_LOADERS, within=12, name="loader") if hasattr(each, "prefetch_factor")]
+    options = [(each.num_workers, each.prefetch_factor, getattr(each, "snapshot_every_n_steps", 1)) for each in given]
+    options += [
+        (each._num_workers, getattr(each, "_prefetch_factor", 0), getattr(each, "_snapshot_interval", 1))
+        for each in loaders
+    ]
+    workers, factor, interval = options[0] if options else (0, 0, 1)
+    if not (batches := workers * (factor or 0) + is_accelerates):
+        return None
+    kind = "StatefulDataLoader" if callers_in("torchdata.", within=12) else "DataLoader"
+    name = f"{kind}{' of Accelerate' * is_accelerates} (num_workers={workers}, prefetch_factor={factor})"
+    is_countable = bool(callers_in(_LOADERS, within=3)) and not (is_accelerates and workers)
+    return Lookahead(name, batches, is_countable, (interval or 1) if workers else 1)
 
 
 def refuse_second_split(world_size: int) -> None:

@@ -1,5 +1,6 @@
 """The code in the README, the docs and the examples, run as a reader would run it."""
 
+import ast
 import os
 import re
 import shutil
@@ -53,6 +54,16 @@ def test_the_demo():
 def test_the_mixture_example():
     printed = python(ROOT / "examples" / "mixture.py").stdout
     assert "step 500: web 20%, code 40%, math 40%; the best 20% of each" in printed
+
+
+def test_the_bandit_example():
+    given = ast.literal_eval(python(ROOT / "examples" / "bandit.py").stdout.splitlines()[-1])
+    assert given["hard"] > 3 * given["easy"] > 3 * given["noise"]
+
+
+def test_the_grpo_example():
+    levels = re.findall(r"level (\d)", python(ROOT / "examples" / "grpo_arithmetic.py", 100).stdout)
+    assert levels[0] == "1" < levels[-1]
 
 
 def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):

@@ -7,11 +7,26 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from curriculum_sampler import CheckpointError, CurriculumLoader
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
-from matrix import BUDGET, MIXED, ONE_PASS, RAMP, SLOWER, Matrix, changed, expect_warnings, rank, sampler_of, stream
+from matrix import (
+    BUDGET,
+    MIXED,
+    ONE_PASS,
+    PACED,
+    RAMP,
+    SLOWER,
+    Matrix,
+    changed,
+    expect_warnings,
+    own_reward,
+    paced,
+    rank,
+    sampler_of,
+    stream,
+)
 from ranks import skip_compiling_deepspeed
-from support import flat, take
+from support import flat, take, with_delay
 
 MATRIX = Matrix("Accelerate", "accelerate")
 row = MATRIX.row
@@ -175,6 +190,38 @@ def _():
     assert take(loader, 5) == run[:5]
     save(accelerator, "saved")
     assert rows(resumed("saved", loader=new())[1]) == run[5:] != run[:-5]
+
+
+@row("an `adaptive` metric, with `loader.report`", ranks=BOTH)
+def _():
+    def train(accelerator, loader):
+        seen = []
+        for batch in loader:
+            seen.append(batch.tolist())
+            loader.report({"a": own_reward(loader.sampler.curriculum_step)})
+            if len(seen) == 7:
+                save(accelerator, "saved")
+        return seen
+
+    seen = train(*start(loader=CurriculumLoader(DATA, sampler(PACED), num_workers=2)))
+    assert seen == paced(SIZE, len(seen), 3, 2)
+    assert train(*resumed("saved", loader=CurriculumLoader(DATA, sampler(PACED)))) == seen[7:]
+
+
+@row("the same, with `accelerator.prepare` of a `DataLoader`")
+def _():
+    def train(delay, workers=0):
+        own, seen = sampler(with_delay(PACED, delay), 1), []
+        loader = DataLoader(DATA, batch_sampler=own, num_workers=workers)
+        for step, batch in enumerate(accelerator_with().prepare(loader), 1):
+            seen.append(batch.tolist())
+            own.report({"a": own_reward(step)})
+        return seen
+
+    assert train(2) == paced(SIZE, 30, 3, 1)
+    for arguments, named in (((1,), "of Accelerate.*feedback_delay to 2"), ((9, 1), "Pass step=")):
+        with pytest.raises(ConfigError, match=named):
+            train(*arguments)
 
 
 @row("`skip_first_batches`", ranks=BOTH)

@@ -11,12 +11,15 @@ from matrix import (
     BUDGET,
     MIXED,
     ONE_PASS,
+    PACED,
     RAMP,
     SLOWER,
     Matrix,
     changed,
     data_for,
     expect_warnings,
+    own_reward,
+    paced,
     rank,
     sampler_of,
     stream,
@@ -170,6 +173,19 @@ row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,
 def _(restarted):
     datasets = {"training_data": {"x": range(64), "y": range(64, SIZE)}, "sources": None}
     exact(restarted, stream(MIXED, SIZE, 30, 4, 2), keywords=datasets, **MIXED)
+
+
+@row("an `adaptive` metric, with `loader.report`", ranks=BOTH, restarts=True)
+def _(restarted):
+    (engine, loader), seen = start(**PACED), []
+    if restarted:
+        engine.load_checkpoint("saved")
+    while engine.global_steps < 15:
+        seen += train(engine, [next(loader)], 1)
+        loader.report({"a": own_reward(loader.sampler.curriculum_step)})
+        if len(seen) == 6 and not restarted:
+            engine.save_checkpoint("saved")
+    assert seen == paced(SIZE, 30, 4, 2)[6 * restarted :]
 
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)

@@ -15,12 +15,15 @@ from matrix import (
     BUDGET,
     MIXED,
     ONE_PASS,
+    PACED,
     RAMP,
     SLOWER,
     WORLD,
     Matrix,
     changed,
     expect_warnings,
+    own_reward,
+    paced,
     rank,
     sampler_of,
     stream,
@@ -208,6 +211,31 @@ def _():
     run = fit(lambda: ours(capped))
     assert (run.seen, run.trainer.global_step) == (right(99, settings=capped), 12)
     assert all("max_epochs" in each for each in new_warnings())
+
+
+@row("an `adaptive` metric, with `report` in a step or a hook", ranks=BOTH)
+def _():
+    def report(self, *_):
+        self.loader.report({"a": own_reward(self.trainer.fit_loop.epoch_loop.batch_progress.total.ready)})
+
+    def new(hook, wrap, **options):
+        def loader(module):
+            module.loader = ours(PACED)
+            return wrap(module.loader)
+
+        return fit(loader, {hook: report}, **options)
+
+    for hook, wrap in (
+        ("on_before_backward", lambda loader: loader),
+        ("on_before_backward", beside(Unsized(11), "min_size")),
+        ("on_train_batch_end", beside(Unsized(11), "min_size")),
+    ):
+        first = new(hook, wrap)
+        assert first.seen == paced(SIZE, per_rank(24), 4, 1)
+        for name, cut in (("step 3", 3), ("epoch 0", per_rank(8))) if hook == "on_before_backward" else ():
+            rest = new(hook, wrap, resume=f"{first.folder}/{name}", save=False).seen
+            assert rest[:8] == first.seen[cut:][:8]
+    expect_warnings("Give feedback in training_step")
 
 
 @row("`accumulate_grad_batches`", ranks=BOTH)

@@ -1,10 +1,14 @@
 """The options of torchdata's StatefulDataLoader. The rows run in a process of their own."""
 
+import pickle
+
 import torch
 
+from curriculum_sampler import CurriculumLoader
 from curriculum_sampler.testing import assert_resumes
 
-from matrix import BUDGET, MIXED, RAMP, Matrix, sampler_of, stream
+from matrix import BUDGET, MIXED, PACED, RAMP, Matrix, paced, sampler_of, stream
+from support import reward_at, with_delay
 
 MATRIX = Matrix("torchdata", "torchdata")
 row = MATRIX.row
@@ -48,6 +52,39 @@ def _():
         return StatefulDataLoader(range(40), batch_sampler=sampler_of(MIXED, 40, 2, 2), num_workers=1)
 
     assert [batch.tolist() for batch in assert_resumes(new, 9)] == stream(MIXED, 40, 9, 2, 2)
+
+
+def with_feedback(delay, workers=2, state=None, is_ours=False, **options):
+    """The batches to the end of the second epoch, and the state after each."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    sampler, run, states = sampler_of(with_delay(PACED, delay), 40, 4, 2, num_epochs=2), [], []
+    loader = StatefulDataLoader(range(40), batch_sampler=sampler, num_workers=workers, **options)
+    loader = CurriculumLoader(range(40), sampler) if is_ours else loader
+    if state is not None:
+        loader.load_state_dict(pickle.loads(state))
+    while sampler.epoch < 2:
+        for batch in loader:
+            run.append(batch.tolist())
+            sampler.report({"a": reward_at(sum(run[-1]))})
+            states.append(pickle.dumps(loader.state_dict()))
+    return run, states
+
+
+@row("feedback, with a `feedback_delay` that covers the workers' look-ahead")
+def _():
+    (run, states), (alone, _) = with_feedback(3), with_feedback(3, 0)
+    assert run == alone != paced(40, 20, 4, 2, settings=with_delay(PACED, 3))
+    for done, state in enumerate(states[:-1], 1):
+        assert with_feedback(3, state=state)[0] == with_feedback(3, state=state, is_ours=True)[0] == run[done:]
+
+
+row("the same, with a shorter one", refused="StatefulDataLoader.*4 batches.*feedback_delay to 3")(
+    lambda: with_feedback(2)
+)
+row("the same, with `snapshot_every_n_steps`", refused="snapshot_every_n_steps")(
+    lambda: with_feedback(9, snapshot_every_n_steps=2)
+)
 
 
 @row("a save on an epoch's last batch, with the loop above", restarts=True)

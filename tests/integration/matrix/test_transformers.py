@@ -14,19 +14,22 @@ from matrix import (
     BUDGET,
     MIXED,
     ONE_PASS,
+    PACED,
     RAMP,
     SLOWER,
     WORLD,
     Matrix,
     changed,
     expect_warnings,
+    own_reward,
+    paced,
     rank,
     sampler_of,
     stream,
     with_total_steps,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import config, flat, metric, scores, take, with_budget, with_mixture
+from support import adaptive, config, flat, metric, scores, take, with_budget, with_mixture
 
 MATRIX = Matrix("Transformers", "transformers")
 row = MATRIX.row
@@ -214,6 +217,29 @@ def _():
     trainer = build(capped, keywords={"curriculum_sources": {"x": 40, "y": 20}})
     assert (train(trainer), trainer.state.global_step) == (right(99, settings=capped), 11)
     assert all("max_epochs" in each for each in new_warnings())
+
+
+@row("an `adaptive` metric, with a function as `curriculum_signal`", ranks=BOTH)
+def _():
+    seen = train(first := build(PACED, keywords={"curriculum_signal": own_reward}, dataloader_num_workers=2))
+    assert seen == paced(SIZE, len(seen), 4, 2)
+    assert train(build(PACED, keywords={"curriculum_signal": {"a": own_reward}}), saved(first, 3)) == seen[6:]
+    for settings, signal, named in ((RAMP, "loss", "adaptive metrics are"), (PACED, "reward", "'reward'.*a function")):
+        with pytest.raises(ConfigError, match=named):
+            train(build(settings, keywords={"curriculum_signal": signal}))
+    train(build(None, keywords={"curriculum_signal": "loss"}, max_steps=2))
+    train(build(PACED, max_steps=53, save_strategy="no"))
+    expect_warnings("Pass curriculum_signal to the trainer")
+
+
+@row('the same, with `"loss"`', ranks=BOTH)
+def _():
+    settings = config({"a": adaptive(target=9, gain=-0.5, difficulty_step=1)})
+    seen = train(first := build(settings, keywords={"curriculum_signal": "loss"}))
+    logs = [entry for entry in first.state.log_history if "loss" in entry]
+    levels = list(itertools.accumulate((0.5 * (9 - entry["loss"]) for entry in logs), initial=20))
+    assert [entry["difficulty/a"] for entry in logs] == [20, *map(int, levels[:-2])] != [20] * len(logs)
+    assert train(build(settings, keywords={"curriculum_signal": "loss"}), saved(first, 3)) == seen[6:]
 
 
 @row("`dataloader_drop_last`", ranks=BOTH)

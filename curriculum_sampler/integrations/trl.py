@@ -1,0 +1,108 @@
+"""TRL: its trainers with the keywords of `CurriculumTrainerMixin`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import trl
+from trl.trainer.dpo_trainer import DPOTrainer
+from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.rloo_trainer import RLOOTrainer
+from trl.trainer.sft_trainer import SFTTrainer
+
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.integrations.binding import require_floor
+from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin, our_loader
+from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.messages import Messenger
+
+
+class _OnTRL(CurriculumTrainerMixin):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_floor(trl)
+        super().__init__(*args, **kwargs)
+
+
+class CurriculumGroupsMixin(_OnTRL):
+    """For subclasses of GRPOTrainer and RLOOTrainer. A curriculum step is one generation, however often it is used.
+
+    Unless there is a `curriculum_signal`, each generation's mean reward is reported to the adaptive metrics.
+    """
+
+    _left_at: object = None  # the batcher, as the last fetch left it
+    _first_step = 0  # the curriculum step in which TRL's count of micro-batches was 0
+
+    def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
+        args, repeats = self.args, self.args.steps_per_generation * self.num_iterations
+        if not args.shuffle_dataset:
+            Messenger().warn_once("shuffle_dataset=False has no effect: the curriculum decides the order.")
+        if self.accelerator.split_batches:
+            raise ConfigError(
+                "split_batches would make batches of another size than generation_batch_size.", "Set it to False."
+            )
+        at_once, delay = -(-args.gradient_accumulation_steps // repeats), settings.sampling.feedback_delay
+        if at_once > delay and any(metric.schedule_type == "adaptive" for metric in settings.metrics.values()):
+            raise ConfigError(
+                f"The Trainer fetches the prompts of {at_once} generations at once, before the first has a reward, and "
+                f"feedback_delay is {delay}.",
+                f"Raise feedback_delay to {at_once}, or raise steps_per_generation.",
+            )
+        return {
+            "micro_batch_size": self._train_batch_size * args.steps_per_generation,
+            "gradient_accumulation_steps": repeats,
+            "num_generations": self.num_generations,
+            # TRL drops an epoch's last few prompts, but "once" promises every sample.
+            "drop_last": settings.order != "once" or args.dataloader_drop_last or None,
+        }
+
+    @property
+    def _sampler_in_training(self: Any) -> CurriculumSampler | None:
+        loader = our_loader(self.callback_handler.train_dataloader)
+        return None if loader is None else loader.sampler
+
+    def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """TRL generates by its own count. After a resume, a skip or a cut, that is put in phase with the stream."""
+        cursor = self._sampler_in_training.bind()
+        if (batcher := cursor.position.batcher) is not self._left_at:
+            repeats, left = cursor.shape.accumulation, batcher.batches_left_in_step
+            count = self.state.global_step * self.args.gradient_accumulation_steps
+            self._step, self._buffered_inputs = count + (-left - count) % repeats, None
+            self._first_step = cursor.position.step + (not left) - self._step // repeats
+        fetched = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
+        self._left_at = cursor.position.batcher
+        return fetched
+
+    def _prepare_inputs(self: Any, generation_batch: Any) -> Any:
+        # Without this flag, TRL sets its count anew from the optimizer's, which short steps put out of phase.
+        before, self.args.ignore_data_skip = self.args.ignore_data_skip, True
+        try:
+            return super()._prepare_inputs(generation_batch)  # type: ignore[misc]
+        finally:
+            self.args.ignore_data_skip = before
+
+    def _generate_and_score_completions(self: Any, *args: Any, **kwargs: Any) -> Any:
+        scored = super()._generate_and_score_completions(*args, **kwargs)  # type: ignore[misc]
+        sampler = self._sampler_in_training
+        if self.model.training and sampler is not None and self.signal_reporter is None:
+            cycles, phase = divmod(self._step, sampler.gradient_accumulation_steps)
+            # A resume inside a cycle generates again, for a step whose reward is in the checkpoint.
+            if (adaptive := sampler.cursor.curriculum.adaptive) and phase == 0:
+                reward = self._metrics["train"]["reward"][-1]
+                sampler.report(dict.fromkeys(adaptive, reward), self._first_step + cycles)
+        return scored
+
+
+class CurriculumSFTTrainer(_OnTRL, SFTTrainer):
+    """An SFTTrainer with the keywords of `CurriculumTrainerMixin`."""
+
+
+class CurriculumDPOTrainer(_OnTRL, DPOTrainer):
+    """A DPOTrainer with the keywords of `CurriculumTrainerMixin`."""
+
+
+class CurriculumGRPOTrainer(CurriculumGroupsMixin, GRPOTrainer):
+    """A GRPOTrainer with the keywords of `CurriculumTrainerMixin`."""
+
+
+class CurriculumRLOOTrainer(CurriculumGroupsMixin, RLOOTrainer):
+    """An RLOOTrainer with the keywords of `CurriculumTrainerMixin`."""

@@ -1,0 +1,285 @@
+"""The options of TRL's trainers. The rows run in processes of their own. Sample n begins with "wn"."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+from curriculum_sampler import CheckpointError, ConfigError
+
+from matrix import ONE_PASS, PACED, RAMP, WORLD, Matrix, expect_warnings, paced, rank, sampler_of, stream
+from ranks import new_warnings
+from support import flat, reward_at, scores, take, with_budget, with_delay
+
+MATRIX = Matrix("TRL", "trl")
+row = MATRIX.row
+SIZE, BOTH = 24, (1, 2)
+LEVELS, BY_COLUMN, BY_NUMBER = scores("a", SIZE).tolist(), {"a": "level"}, {"a": scores("a", SIZE)}
+folders = (f"run {number}" for number in itertools.count())
+
+
+def text_of(sample):
+    return " ".join([f"w{sample}"] * (1 + sample % 5))
+
+
+def build(kind, columns, curriculum=RAMP, stock=False, keywords=None, **options):
+    import torch
+    import trl
+    from accelerate import PartialState
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from curriculum_sampler.integrations import trl as ours
+
+    from sequences import tiny_llama
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(SIZE)} | {"<end>": SIZE}, unk_token="<end>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
+    torch.manual_seed(0)
+    with PartialState(cpu=True).main_process_first():
+        if not Path(model := "model").exists():
+            tiny_llama(SIZE + 1).save_pretrained(model)
+            tokenizer.save_pretrained(model)
+    usual = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "use_cpu": True, "bf16": False, "save_steps": 3}
+    usual |= {"logging_steps": 1, "disable_tqdm": True, "report_to": [], "gradient_checkpointing": False}
+    rows = Dataset.from_list([{"level": LEVELS[n], "number": n, **columns(n)} for n in range(SIZE)])
+    given = {
+        "model": model,
+        "processing_class": tokenizer,
+        "train_dataset": rows,
+        "eval_dataset": rows.select(range(4)),
+    }
+    given |= {} if stock else {"curriculum_config": curriculum, "curriculum_scores": BY_COLUMN}
+    arguments = getattr(trl, f"{kind}Config")(next(folders), **usual | options)
+    cls = getattr(trl, f"{kind}Trainer") if stock else getattr(ours, f"Curriculum{kind}Trainer")
+    return cls(args=arguments, **given | (keywords or {}))
+
+
+def sft(*arguments, **options):
+    return build("SFT", lambda n: {"text": text_of(n)}, *arguments, **options)
+
+
+def dpo(*arguments, **options):
+    return build("DPO", lambda n: {"prompt": text_of(n), "chosen": " w0", "rejected": " w1"}, *arguments, **options)
+
+
+def groups(*arguments, kind="GRPO", keywords=None, **options):
+    """Its reward is `reward_at` the sum of all ranks' prompts, and 99 in evaluation."""
+
+    def reward(number, **_):
+        import torch
+
+        if not trainer.model.training:
+            return [99.0] * len(number)
+        trainer.generated.append(number)
+        return [reward_at(int(trainer.accelerator.gather(torch.tensor(number)).sum()) // 2)] * len(number)
+
+    options = {"num_generations": 2, "max_completion_length": 2, **options}
+    keywords = {"reward_funcs": reward, **(keywords or {})}
+    trainer = build(kind, lambda n: {"prompt": text_of(n)}, *arguments, keywords=keywords, **options)
+    trainer.generated = []
+    return trainer
+
+
+def train(trainer, resume=None):
+    """The ids of each micro-batch that the loader gave."""
+    seen, step = [], trainer.training_step
+
+    def noted(model, inputs, *rest):
+        if isinstance(inputs, list):
+            seen.append([each["number"] for each in inputs])
+        elif "position_ids" in inputs:
+            seen.append(inputs["input_ids"][inputs["position_ids"] == 0].tolist())
+        else:
+            seen.append(inputs["input_ids"][:, 0].tolist())
+        return step(model, inputs, *rest)
+
+    trainer.training_step = noted
+    trainer.train(resume)
+    del trainer.training_step
+    trainer.accelerator.wait_for_everyone()
+    return seen
+
+
+def saved(trainer, step):
+    return f"{trainer.args.output_dir}/checkpoint-{step}"
+
+
+def in_groups(count, prompts, repeats, settings=RAMP, reports=False, **options):
+    """From the plain sampler's batches of prompts: this rank's rows, in each repeat."""
+    sampler, run = sampler_of(settings, SIZE, prompts, 1, 0, 1, **{"drop_last": True, **options}), []
+    while len(run) < count:
+        (ids,) = take(sampler, 1)
+        if reports:
+            sampler.report({"a": reward_at(sum(ids))})
+        share = 2 * prompts // WORLD
+        run += [[sample for sample in ids for _ in range(2)][rank() * share :][:share]] * repeats
+    return run[:count]
+
+
+def course(trainer):
+    return [(entry["step"], entry.get("learning_rate"), entry["epoch"]) for entry in trainer.state.log_history]
+
+
+@row("`SFTTrainer`", ranks=BOTH)
+def _():
+    seen = train(first := sft())
+    assert seen == stream(RAMP, SIZE, 12 // WORLD, 4, 1)
+    assert train(sft(keywords={"curriculum_scores": BY_NUMBER}), saved(first, 3)) == seen[3:] != seen[:-3]
+    train(plain := sft(None)), train(stock := sft(stock=True))
+    assert course(plain) == course(stock)
+    with pytest.raises(ConfigError, match="'levle', which is no column.*'level'"):
+        train(sft(keywords={"curriculum_scores": {"a": "levle"}}))
+
+
+def follows_its_rows(trainer):
+    numbers, seen = list(trainer.train_dataset["number"]), train(trainer)
+    run = stream(RAMP, len(numbers), len(seen), 4, 1, scores={"a": [LEVELS[n] for n in numbers]})
+    assert numbers != list(range(SIZE))
+    assert [batch[:4] for batch in seen] == [[numbers[place] for place in batch] for batch in run]
+
+
+@row("`shuffle_dataset` under SFT, or rows that `max_length` drops, with columns")
+def _():
+    follows_its_rows(sft(shuffle_dataset=True))
+    follows_its_rows(dpo(max_length=5))
+
+
+@row("the same, with scores, lengths or sources by row number", refused="filtered 24 rows to 20.*COLUMN")
+def _():
+    for keywords, named in (
+        ({"curriculum_scores": BY_NUMBER}, "scores of 'a'.*curriculum_scores=.'a': .COLUMN"),
+        ({"curriculum_scores": None}, "scores of 'a'"),
+        ({"curriculum_lengths": LEVELS}, "curriculum_lengths=.input_ids"),
+        ({"curriculum_sources": {"x": SIZE}}, "curriculum_sources=.COLUMN"),
+    ):
+        with pytest.raises(ConfigError, match=f"shuffle_dataset=True.*{named}"):
+            train(sft(shuffle_dataset=True, keywords=keywords))
+    train(dpo(max_length=5, keywords={"curriculum_scores": BY_NUMBER}))
+
+
+@row("`packing`, with scores or sources", refused="packing=True.*dynamic_batching")
+def _():
+    assert train(sft(None, packing=True, max_length=8))
+    train(sft(packing=True, max_length=8))
+
+
+@row("`dynamic_batching`, with `padding_free`", ranks=BOTH)
+def _():
+    settings, lengths = with_budget(ONE_PASS, 16, cost="packed"), [2 + n % 5 for n in range(SIZE)]
+    seen = train(sft(settings, padding_free=True, max_length=None))
+    assert seen == stream(settings, SIZE, 99, lengths=lengths, num_epochs=2)
+
+
+@row("`DPOTrainer`, also with `precompute_ref_log_probs`", ranks=BOTH)
+def _():
+    seen = train(first := dpo())
+    assert seen == [batch * 2 for batch in stream(RAMP, SIZE, 12 // WORLD, 4, 1)]
+    assert train(dpo(), saved(first, 3)) == seen[3:] != seen[:-3]
+    assert WORLD > 1 or train(dpo(precompute_ref_log_probs=True)) == seen
+
+
+@row("`GRPOTrainer` and `RLOOTrainer`: `num_generations`, `num_iterations`", ranks=BOTH)
+def _():
+    for kind in ("GRPO", "RLOO"):
+        options = {"kind": kind, "num_iterations": 2, "per_device_train_batch_size": 4 // WORLD, "max_steps": 30}
+        seen = train(first := groups(**options))
+        assert seen == in_groups(30, 2, 2)
+        assert (first.generated, first.callback_handler.train_dataloader.sampler.curriculum_step) == (seen[::2], 15)
+        assert train(second := groups(**options), saved(first, 27)) == seen[27:] != seen[:3]
+        assert second.generated == seen[27:29]
+
+
+@row("a group that spans ranks", ranks=(2,))
+def _():
+    assert train(groups(per_device_train_batch_size=3, max_steps=5)) == in_groups(5, 3, 1)
+
+
+@row("`steps_per_generation`, `generation_batch_size`, `gradient_accumulation_steps`")
+def _():
+    for prompts, repeats, accumulation in ((5, 5, 2), (3, 3, 5), (2, 2, 2)):
+        options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": accumulation, "save_steps": 1}
+        options |= {"generation_batch_size": 2 * prompts, "num_iterations": repeats // prompts}
+        seen = train(first := groups(**options))
+        assert (seen, first.generated) == (
+            in_groups(2 * (SIZE // prompts) * repeats, prompts, repeats),
+            seen[::repeats],
+        )
+        rest = train(second := groups(**options), saved(first, first.state.global_step - 3))
+        assert rest == seen[-len(rest) :] != seen[: len(rest)]
+        assert second.generated == first.generated[-len(second.generated) :]
+        if accumulation == 5:
+            train(plain := groups(None, **options)), train(stock := groups(stock=True, **options))
+            assert course(plain) == course(stock)
+
+
+@row('the `"once"` order, and shares of the run')
+def _():
+    seen = train(groups(ONE_PASS, per_device_train_batch_size=10, num_iterations=2, num_train_epochs=1))
+    assert seen == in_groups(10, 5, 2, ONE_PASS, drop_last=False)
+    assert set(flat(seen)) == set(range(SIZE))
+
+
+@row("an `adaptive` metric", ranks=BOTH)
+def _():
+    for kind, accumulation, repeats in (("GRPO", 1, 2), ("RLOO", 2, 1)):
+        options = {"kind": kind, "per_device_train_batch_size": 4 // WORLD, "max_steps": 16 // accumulation}
+        options |= {"num_iterations": repeats, "steps_per_generation": 1, "gradient_accumulation_steps": accumulation}
+        options |= {"eval_strategy": "steps", "eval_steps": 2, "dataloader_num_workers": accumulation - 1}
+        seen = train(first := groups(PACED, **options))
+        assert seen == in_groups(16, 2, repeats, PACED, reports=True) != in_groups(16, 2, repeats, PACED)
+        second = groups(PACED, **options)
+        assert train(second, saved(first, 3)) == seen[3 * accumulation :]
+        states = [each.callback_handler.train_dataloader.state_dict() for each in (first, second)]
+        assert states[0] == states[1]
+
+
+@row("the same, with `curriculum_signal`")
+def _():
+    seen = train(groups(PACED, keywords={"curriculum_signal": reward_at}, max_steps=9))
+    assert [batch[::2] for batch in seen] == paced(SIZE, 9, 2, 1)
+
+
+@row("the same, with more generations in an optimizer step than `feedback_delay`", refused="feedback_delay to 3")
+def _():
+    options = {"gradient_accumulation_steps": 3, "steps_per_generation": 1, "max_steps": 3}
+    assert train(groups(with_delay(PACED, 3), **options)) == in_groups(9, 2, 1, with_delay(PACED, 3), reports=True)
+    train(groups(PACED, **options))
+
+
+@row("a second `train()`, and a checkpoint inside a cycle of other sizes")
+def _():
+    seen = train(first := groups(num_iterations=2, max_steps=7))
+    first.generated.clear()
+    assert (train(first, saved(first, 3)), first.generated) == (seen[3:], [seen[3], seen[4], seen[6]])
+    with pytest.raises(CheckpointError, match="inside a step of 2 prompts, given 2 times"):
+        train(groups(num_iterations=3, max_steps=7), saved(first, 3))
+    new_warnings()
+
+
+@row("`shuffle_dataset=False` under GRPO")
+def _():
+    assert train(groups(shuffle_dataset=False, max_steps=3)) == in_groups(3, 2, 1)
+    expect_warnings("shuffle_dataset=False has no effect")
+
+
+@row("`dynamic_batching` or `split_batches` under GRPO", refused="dynamic_batching")
+def _():
+    with pytest.raises(ConfigError, match="split_batches"):
+        train(groups(accelerator_config={"split_batches": True}))
+    train(groups(with_budget(RAMP), keywords={"curriculum_lengths": LEVELS}))
+
+
+@row("`CurriculumTrainerMixin` on `GRPOTrainer`", refused="CurriculumGroupsMixin")
+def _():
+    import trl
+
+    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+
+    trl.MixedTrainer, trl.MixedConfig = type("Mine", (CurriculumTrainerMixin, trl.GRPOTrainer), {}), trl.GRPOConfig
+    train(groups(kind="Mixed", stock=True))
+
+
+test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
