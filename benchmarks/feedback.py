@@ -43,9 +43,9 @@ class Slow:
     def __len__(self) -> int:
         return SIZE
 
-    def __getitems__(self, ids: list[int]) -> list[int]:
-        time.sleep(0.01)
-        return ids
+    def __getitem__(self, sample: int) -> int:
+        time.sleep(0.001)
+        return sample
 
 
 def reading_again(delay: int) -> None:
