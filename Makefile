@@ -40,6 +40,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/feedback.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
+	$(BIN)/python benchmarks/reading.py
 
 # These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
 # TRL's floor is the release that CI has.

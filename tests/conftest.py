@@ -10,6 +10,7 @@ from curriculum_sampler.support import messages
 
 from support import DEEPSPEED_MADE, TOO_SHORT
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

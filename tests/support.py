@@ -165,9 +165,8 @@ def snapshot(folder):
 
 
 def environment(**extra):
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1"}
     search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
-    return {**os.environ, "PYTHONPATH": search, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **quiet, **extra}
+    return {**os.environ, "PYTHONPATH": search, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **extra}
 
 
 def python(*arguments, cwd=None, code=0, **variables):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.analysis.identity import code_digest
-from curriculum_sampler.analysis.run import start_run
+from curriculum_sampler.analysis.run import read_chunk, start_run
+from curriculum_sampler.analysis.samples import INDEX_FIELD_WARNING
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.dataset import dataset_size, fetch_samples
-from curriculum_sampler.support.files import PathLike, digest
+from curriculum_sampler.support.files import Array, PathLike, digest
+from curriculum_sampler.support.messages import Messenger
 
 _WANTED_CHUNKS = 64
 _LARGEST_CHUNK = 2**16
@@ -49,10 +52,39 @@ def analyze(
     samples = min(size // _WANTED_CHUNKS, _LARGEST_CHUNK)
     length = batch_size * max(samples // batch_size, _FEWEST_BATCHES_PER_CHUNK)
     chunks = (Chunk(range(start, min(start + length, size))) for start in range(0, size, length))
-    scorer = Scorer(_Batches(dataset, collate_fn), metrics, batch_size)
-    settings = digest(list(map(str, metrics)), batch_size, version or code_digest(list(metrics.values())))
+    scorer = _NotingIndexField(_Batches(dataset, collate_fn), metrics, batch_size)
+    settings = digest([*map(str, metrics), "index field"], batch_size, version or code_digest(list(metrics.values())))
     with start_run(list(metrics), output_dir, num_workers, overwrite, progress, distributed) as run:
-        return run.publish(run.process(scorer, settings, chunks, "Scoring", size))
+        files = run.process(scorer, settings, chunks, "Scoring", size)
+        if run.team.rank == 0:
+            _compare_index_field(files, len(metrics))
+        return run.publish(files)
+
+
+def _compare_index_field(files: list[Path], number: int) -> None:
+    start = 0
+    for file in files:
+        (stated,) = read_chunk(file, number)
+        if (differs := (stated != -1) & (stated != np.arange(start, start + len(stated)))).any():
+            place = int(differs.argmax())
+            Messenger().warn_once(INDEX_FIELD_WARNING.format(sample=start + place, index=stated[place]))
+            return
+        start += len(stated)
+
+
+@dataclass(frozen=True)
+class _NotingIndexField(Scorer):
+    """After the scores, a chunk gets each sample's `index` field, or -1. Workers and ranks hand it on that way."""
+
+    def score(self, chunk: Chunk, ids: range, batch: Any) -> list[Array]:
+        stated: Array = np.full(len(ids), -1, np.int8)
+        with suppress(Exception):  # it is no field of ours, and may hold anything
+            if isinstance(batch, Mapping | list) and "index" in (
+                batch if isinstance(batch, Mapping) else batch[0].keys()
+            ):
+                field = batch["index"] if isinstance(batch, Mapping) else [row["index"] for row in batch]
+                stated = np.asarray(field).astype(np.int64, casting="same_kind").reshape(len(ids), -1)[:, 0]
+        return [*super().score(chunk, ids, batch), stated]
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,27 @@
 """Indexes from data files: by built-in metrics, or from scores computed elsewhere."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from curriculum_sampler.analysis import text_metrics
+from curriculum_sampler.analysis.chat import Chat
+from curriculum_sampler.analysis.columns import Wanted
 from curriculum_sampler.analysis.model_loss import ModelLoss
-from curriculum_sampler.analysis.records import open_corpus, records_of
+from curriculum_sampler.analysis.paths import listed
+from curriculum_sampler.analysis.records import HEAD_ROWS, Corpus, open_corpus, records_of
 from curriculum_sampler.analysis.run import read_chunk, start_run
+from curriculum_sampler.analysis.samples import SampleReader, sample_chunks
+from curriculum_sampler.analysis.score_files import ScoreColumn, gap_filler, joined_scores, read_npy
 from curriculum_sampler.analysis.scoring import Metric, Scorer
 from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, composed, text_of
-from curriculum_sampler.errors import AnalysisError, ConfigError, IndexFileError, show, suggest
-from curriculum_sampler.index.scores import checked_scores
-from curriculum_sampler.index.writer import write_index
+from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
+from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
+from curriculum_sampler.pool.curriculum import MAX_SAMPLES
 from curriculum_sampler.support.files import PathLike, digest
+from curriculum_sampler.support.messages import Messenger
 
 METRICS = {
     "seqlen": "sequence length: tokens, or words without a tokenizer",
@@ -34,7 +37,6 @@ _TEXT_METRICS = {
     "flesch": text_metrics.flesch_difficulty,
 }
 _BATCH_SIZE = 256
-_NUMBER = re.compile(r"[-+]?(?:(\d+)|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def analyze_files(
     metrics: Sequence[str],
     output_dir: PathLike,
     *,
-    column: str | None = None,
+    column: str | Sequence[str] | None = None,
     tokenizer: str | None = None,
     model: str | None = None,
     device: str | None = None,
@@ -72,23 +74,37 @@ def analyze_files(
         raise ConfigError(
             "A model cannot be shared with workers.", "Leave --num-workers out; for more GPUs use torchrun."
         )
-    corpus = open_corpus(data, ("text", "input_ids") if column is None else (column,), file_format, encoding)
+    corpus = open_corpus(data, Wanted.of(column), file_format, encoding)
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
         tokens = Tokenizer(tokenizer or model)
+        if column is None and corpus.columns:
+            Messenger().info(f"Scoring the columns {corpus.columns}.")
         functions: dict[str, Metric] = {name: _EachText(score) for name, score in _TEXT_METRICS.items()}
         functions["seqlen"] = tokens.lengths
-        identities: list[object] = [names, tokens.identity]
+        identities: list[object] = [names, tokens.identity, _chat_template(corpus, tokens)]
         if model is not None:
             functions["loss"] = loss = ModelLoss(model, tokens, device)
             identities.append(loss.identity)
         if "voc" in names:
             counter = TokenCounter(tokens)
-            files = run.process(counter, digest("counts", tokens.identity), corpus.chunks(), "Counting tokens", None)
+            files = run.process(
+                counter, digest("counts", identities[1:3]), sample_chunks(corpus), "Counting tokens", None
+            )
             functions["voc"] = rarity = Rarity(tokens, map(read_chunk, files))
             identities.append(rarity.identity)
         scorer = Scorer(records_of, {name: functions[name] for name in names}, 32 if model else _BATCH_SIZE)
-        chunks = corpus.chunks(most_records=512) if model else corpus.chunks()
+        chunks = sample_chunks(corpus, most_records=512) if model else sample_chunks(corpus)
         return run.publish(run.process(scorer, digest(identities), chunks, "Scoring", None))
+
+
+def _chat_template(corpus: Corpus, tokens: Tokenizer) -> object:
+    """The template that the corpus's chats are counted under, if any."""
+    head = (record for _, _, record in islice(corpus.records(SampleReader), HEAD_ROWS))
+    if tokens.template is None or not any(isinstance(record, Chat) for record in head):
+        return None
+    if not tokens.template.source:
+        Messenger().warn_once("The tokenizer has no chat template, so a chat's tokens are those of its text alone.")
+    return tokens.template.source
 
 
 def index_scores(
@@ -101,35 +117,37 @@ def index_scores(
     encoding: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    labels: Sequence[str] | None = None,
+    missing: str | None = None,
+    easy: str = "low",
+    id_column: str | None = None,
+    data: PathLike | Sequence[PathLike] | None = None,
+    num_samples: int | None = None,
 ) -> Path:
-    """`curriculum-sampler index`: index an `.npy` file or a column of numbers, and return the index's folder."""
-    paths = [Path(scores)] if not isinstance(scores, Sequence) or isinstance(scores, str) else list(map(Path, scores))
-    if len(paths) == 1 and paths[0].suffix.lower() == ".npy":
-        return write_index(_read_npy(paths[0], name), output_dir, name, overwrite=overwrite)
-    corpus = open_corpus(paths, ("score" if column is None else column,), file_format, encoding)
+    """`curriculum-sampler index`: index an `.npy` file or a column of scores, and return the index's folder.
+
+    Args:
+        labels: The names that the column holds, from easy to hard. The lowest score is 0.
+        missing: "easiest" or "hardest": a gap gets the score of that end, which `easy` tells.
+        id_column: Says which sample a score is for: by its row number, or by the same column of the files `data`.
+        num_samples: The dataset's size, where its last row numbers may have no score.
+    """
+    paths, fill = listed(scores), gap_filler(missing, easy)
+    labels = labels.split(",") if isinstance(labels, str) else labels
+    labels = labels[::-1] if labels and easy == "high" else labels
+    num_samples = None if num_samples is None else whole_number("--num-samples", num_samples, 1, MAX_SAMPLES)
+    if id_column is None and (data is not None or num_samples is not None):
+        raise ConfigError("--data and --num-samples are for a join.", "Pass --id-column too, or leave them out.")
+    if len(paths) == 1 and Path(paths[0]).suffix.lower() == ".npy":
+        if labels is not None or id_column is not None:
+            raise ConfigError(f"{paths[0]} is one array of scores.", "Leave --labels and --id-column out.")
+        return write_index(read_npy(Path(paths[0]), name, fill), output_dir, name, overwrite=overwrite)
+    columns = [each for each in ("score" if column is None else column, id_column) if each is not None]
+    source = ScoreColumn(open_corpus(paths, Wanted.of(columns), file_format, encoding), labels, fill)
+    if id_column is not None:
+        check_replaceable(index_folder(output_dir, name), overwrite)
+        dataset = None if data is None else open_corpus(data, Wanted.of(id_column), None, encoding)
+        return write_index(joined_scores(source, dataset, num_samples), output_dir, name, overwrite=overwrite)
     with start_run([name], output_dir, 0, overwrite, progress, distributed=False) as run:
-        scorer = Scorer(records_of, {name: _parse_numbers}, batch_size=4096)
-        return run.publish(run.process(scorer, digest("scores"), corpus.chunks(2**16), "Reading", None))[name]
-
-
-def _read_npy(path: Path, name: str) -> Any:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # NumPy's header parser raises many kinds
-        raise AnalysisError(f"Cannot read {path} ({error}).", "Save an array of numbers with numpy.save.") from None
-    try:
-        return checked_scores(array, name)
-    except IndexFileError as error:
-        raise AnalysisError(f"{path}: {error.cause}", error.remedy) from None
-
-
-def _parse_numbers(records: list[Any]) -> list[int | float]:
-    return [_parse_number(record) for record in records]
-
-
-def _parse_number(record: Any) -> int | float:
-    if isinstance(record, int | float):
-        return record
-    if isinstance(record, str | Decimal) and (match := _NUMBER.fullmatch(str(record).strip())):
-        return int(match[0]) if match[1] else float(match[0])
-    raise ValueError(f"{show(record)} is not a number. Write it with a decimal point, and no separators or units")
+        scorer, chunks = Scorer(records_of, {name: list}, batch_size=4096), source.corpus.chunks(source.reading, 2**16)
+        return run.publish(run.process(scorer, digest("scores"), chunks, "Reading", None))[name]

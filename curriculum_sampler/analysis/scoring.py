@@ -46,13 +46,13 @@ class Scorer:
         for ids in self._batches(chunk):
             batch = self._load(chunk, ids)
             digests.append(data_digest(batch))
-            scores.append(self._score(chunk, ids, batch))
+            scores.append(self.score(chunk, ids, batch))
         return digest(digests), [np.concatenate(parts) for parts in zip(*scores, strict=True)]
 
     def confirms(self, chunk: Chunk, kept: list[Array]) -> bool:
         """Score the first batch again: a function may depend on things that no digest sees, such as a file."""
         ids = next(self._batches(chunk))
-        fresh = self._score(chunk, ids, self._load(chunk, ids))
+        fresh = self.score(chunk, ids, self._load(chunk, ids))
         return all(np.array_equal(new, old[: len(ids)]) for new, old in zip(fresh, kept, strict=True))
 
     def _load(self, chunk: Chunk, ids: range) -> Any:
@@ -65,7 +65,7 @@ class Scorer:
                 "Fix the sample; for samples of unequal length, pass collate_fn, such as collate_fn=list.",
             ) from error
 
-    def _score(self, chunk: Chunk, ids: range, batch: Any) -> list[Array]:
+    def score(self, chunk: Chunk, ids: range, batch: Any) -> list[Array]:
         return [self._apply(name, metric, chunk, ids, batch) for name, metric in self.metrics.items()]
 
     def _apply(self, name: str, metric: Metric, chunk: Chunk, ids: range, batch: Any) -> Array:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 
 _WORD = re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
-_SENTENCE_END = re.compile(r"[.!?]+(?=[\s\"')\u201d]|$)")
+_SENTENCE_END = re.compile(r"[.!?](?=[\s\"')\u201d]|$)")
 _VOWEL_GROUP = re.compile("[aeiouy]+")
 # The e of "make", "makes" and "walked", but not of "table", "boxes" or "wanted".
 _SILENT_E = re.compile(r"(?:[^aeiouyl]e|[aeiouyl]les?|[^aeiouylsxzcgh]es|[^aeiouytd]ed)$")

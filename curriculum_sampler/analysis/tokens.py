@@ -1,20 +1,24 @@
 """Records as texts or tokens, and the metrics that count tokens."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from curriculum_sampler.analysis.chat import Chat, ChatTemplate
 from curriculum_sampler.analysis.records import records_of
 from curriculum_sampler.analysis.scoring import Chunk, Scorer
 from curriculum_sampler.errors import AnalysisError, require, show
 from curriculum_sampler.support.files import Array, digest
 
 _COUNTING_BATCH = 256
+_MAYBE_MARKS = re.compile(r"[^\w\x00-\x7f]{32,}")
 
 
 def load_tokenizer(name: str) -> Any:
@@ -36,6 +40,8 @@ def load_tokenizer(name: str) -> Any:
 
 
 def text_of(record: Any) -> str:
+    if isinstance(record, Chat):
+        return record.text
     if record is None or isinstance(record, str):
         return record or ""
     raise TypeError(f"it needs text, but the record is {show(record)}")
@@ -43,7 +49,14 @@ def text_of(record: Any) -> str:
 
 def composed(text: str) -> str:
     """One spelling for an accented letter, however the file stores it. A tokenizer gets the text as it is."""
-    return unicodedata.normalize("NFC", text)
+    return text if text.isascii() else unicodedata.normalize("NFC", _MAYBE_MARKS.sub(_in_canonical_order, text))
+
+
+def _in_canonical_order(run: re.Match[str]) -> str:
+    """`normalize` would sort a run of combining marks itself, in quadratic time."""
+    decomposed = "".join(unicodedata.normalize("NFD", char) for char in run[0])
+    groups = groupby(decomposed, lambda char: unicodedata.combining(char) > 0)
+    return "".join("".join(sorted(group, key=unicodedata.combining)) for _, group in groups)
 
 
 class Tokenizer:
@@ -52,6 +65,7 @@ class Tokenizer:
     def __init__(self, name: str | None) -> None:
         self._tokenizer = None if name is None else load_tokenizer(name)
         self.identity = None if self._tokenizer is None else digest(self._tokenizer.to_str())
+        self.template = None if name is None else ChatTemplate(name)
         self._last: tuple[object, list[Array]] = None, []
 
     def __call__(self, records: list[Any]) -> list[Array]:
@@ -60,11 +74,16 @@ class Tokenizer:
         return self._last[1]
 
     def lengths(self, records: list[Any]) -> list[int]:
-        if self._tokenizer is None and all(isinstance(record, str) for record in records):
-            return [len(record.split()) for record in records]
+        if self._tokenizer is None and all(isinstance(record, str | Chat) for record in records):
+            return [len(text_of(record).split()) for record in records]
         return [len(tokens) for tokens in self(records)]
 
     def _tokenize(self, records: list[Any]) -> list[Array]:
+        if (template := self.template) is not None:
+            records = [
+                template.tokens(record) if isinstance(record, Chat) and template.source else record
+                for record in records
+            ]
         texts = [text_of(record) for record in records if not isinstance(record, list | np.ndarray)]
         if self._tokenizer is None:
             encoded = (np.array([_word_id(word) for word in composed(text).split()], np.int64) for text in texts)

@@ -2,7 +2,9 @@
 
 import argparse
 
+from curriculum_sampler.analysis.columns import Wanted
 from curriculum_sampler.analysis.files import METRICS, analyze_files
+from curriculum_sampler.analysis.records import open_corpus
 from curriculum_sampler.cli.common import add_indexing_flags, indexing_options, print_indexes
 
 
@@ -11,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="+",
         metavar="DATA",
-        help="files or globs: JSON Lines, text or CSV (also gzipped), Parquet, save_to_disk, Megatron's .bin/.idx",
+        help="files or globs: JSON, JSON Lines, text or CSV (also compressed), Parquet, Arrow, save_to_disk, Megatron",
     )
     listing = "; ".join(f"{name} ({meaning})" for name, meaning in METRICS.items())
     parser.add_argument("--metric", required=True, action="extend", nargs="+", help=f"one or more of: {listing}")
@@ -24,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     metrics = [name.strip() for given in arguments.metric for name in given.split(",")]
-    options = {key: getattr(arguments, key) for key in ("tokenizer", "model", "device", "num_workers")}
-    print_indexes(
-        analyze_files(arguments.data, metrics, arguments.output, **options, **indexing_options(arguments)), arguments
-    )
+    options = {key: getattr(arguments, key) for key in ("column", "tokenizer", "model", "device", "num_workers")}
+    folders = analyze_files(arguments.data, metrics, arguments.output, **options, **indexing_options(arguments))
+    corpus = open_corpus(arguments.data, Wanted.of(arguments.column), arguments.file_format, arguments.encoding)
+    print_indexes(folders, arguments, corpus.columns)
     return 0

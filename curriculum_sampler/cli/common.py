@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curriculum_sampler.analysis.records import FORMATS
+from curriculum_sampler.analysis.paths import FORMATS
 from curriculum_sampler.checkpoint.fingerprint import CHANGES
 from curriculum_sampler.config.values import MAX_MAGNITUDE
 from curriculum_sampler.errors import ConfigError, printable, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.report.inspection import describe_index
 from curriculum_sampler.report.starter import STARTERS, starter_config
-from curriculum_sampler.support.files import atomic_file
+from curriculum_sampler.support.files import atomic_file, partial_path
 from curriculum_sampler.support.ranks import global_rank
 
 
@@ -62,7 +62,11 @@ def run_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets a folder per metric")
-    parser.add_argument("--column", help="the column to read (default: text or input_ids; for `index`, score)")
+    parser.add_argument(
+        "--column",
+        action="append",
+        help="a name or a dotted path; may be repeated (default: a usual layout; for `index`, score)",
+    )
     parser.add_argument("--format", choices=FORMATS, dest="file_format", help="default: by the file's name")
     parser.add_argument("--encoding", help="of text files without a BOM (default: UTF-8)")
     parser.add_argument("--write-config", type=Path, metavar="FILE", help="also save the printed config")
@@ -82,12 +86,28 @@ def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
     config = arguments.write_config
     if arguments.num_epochs is not None:
         whole_number("--num-epochs", arguments.num_epochs, 1, MAX_MAGNITUDE)
-    if config is not None and config.exists() and not arguments.overwrite:
-        raise ConfigError(f"{config} already exists.", "Choose another name for the config, or pass --overwrite.")
-    return {key: getattr(arguments, key) for key in ("column", "file_format", "encoding", "overwrite", "progress")}
+    if config is not None:
+        _check_config_path(config, arguments.overwrite)
+    return {key: getattr(arguments, key) for key in ("file_format", "encoding", "overwrite", "progress")}
 
 
-def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace) -> None:
+def _check_config_path(path: Path, overwrite: bool) -> None:
+    """Before the work, so that no analysis ends in this."""
+    try:
+        if path.is_dir():
+            raise ConfigError(f"--write-config is {path}, which is a folder.", "Name a file.")
+        if path.exists() and not overwrite:
+            raise ConfigError(f"{path} already exists.", "Choose another name for the config, or pass --overwrite.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (probe := partial_path(path)).write_bytes(b"{}")
+        probe.unlink()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write the config {path}: {error.strerror}.", "Choose another --write-config."
+        ) from None
+
+
+def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace, columns: Sequence[str] = ()) -> None:
     """Each metric's quantiles, and a config that uses the new files."""
     if global_rank(0) != 0:
         return
@@ -95,14 +115,15 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace) ->
     reports = {name: describe_index(index) for name, index in indexes.items()}
     config = starter_config(indexes, arguments.output, arguments.starter, arguments.easy, arguments.num_epochs)
     if arguments.write_config is not None:
-        arguments.write_config.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(arguments.write_config) as file:
             file.write(json.dumps(config, indent=2).encode() + b"\n")
     if arguments.json:
-        print(json.dumps({"metrics": reports, "config": config}))
+        print(json.dumps({"metrics": reports, "config": config, "columns": list(columns)}))
         return
     first = next(iter(reports.values()))
-    print(f"Indexed {first['samples']:,} samples in {cell(arguments.output)}. Quantiles ({arguments.easy} is easy):\n")
+    taken = f", from the column{'s' * (len(columns) > 1)} {cell(list(columns))}" * bool(columns)
+    print(f"Indexed {first['samples']:,} samples in {cell(arguments.output)}{taken}.", end=" ")
+    print(f"Quantiles ({arguments.easy} is easy):\n")
     print_table(
         [["metric", *first["quantiles"]], *([name, *each["quantiles"].values()] for name, each in reports.items())]
     )

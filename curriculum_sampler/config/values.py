@@ -1,5 +1,6 @@
 """The kinds of value that a config holds. A validator's ValueError is the remedy."""
 
+import math
 import numbers
 import os
 import re
@@ -18,8 +19,15 @@ _SHARE = re.compile(r"\s*([0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*%\s*")
 
 def plain_number(value: object) -> Number:
     """A Python int where the value is whole, else a float, so that 8 and 8.0 are the same setting."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or value != value
+        or value in (math.inf, -math.inf)
+    ):
         raise ValueError("Give a finite number, without quotes.")
+    if not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
+        raise ValueError(f"Give a number of at most {MAX_MAGNITUDE:.1e} in size.")
     if isinstance(value, numbers.Integral):
         return int(value)
     number = float(value)
@@ -43,7 +51,7 @@ def step_in_run(step: int | str, run_steps: int) -> int:
 def _positive(value: object) -> Number:
     number = plain_number(value)
     if number < 1e-12:
-        raise ValueError("Give a number above 0.")
+        raise ValueError("Give a number above 0." if number <= 0 else "Give a number of 1e-12 or more.")
     return number
 
 

@@ -21,7 +21,8 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 MAX_ROW_SIZE = 2**31 - 1
 
-# DeepSpeed 0.13.3 gave codes 6 to 8 new meanings. Today's meaning comes first; the widths tell them apart.
+# DeepSpeed 0.13.3 gave codes 6 to 8 new meanings. Today's meaning comes first, and the widths tell it from the earlier
+# ones, which are also Megatron's. Only Megatron's 7, float32, is as wide as today's: see `_are_floats`.
 _DTYPES = {
     1: ["u1"],
     2: ["i1"],
@@ -83,7 +84,7 @@ class Rows:
                 )
 
 
-def open_rows(path: PathLike) -> Rows:
+def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
     prefix = prefix_of(path)
     files = watch(f"{prefix}.idx"), watch(f"{prefix}.bin")
     table, data = (file.data for file in files)
@@ -102,16 +103,32 @@ def open_rows(path: PathLike) -> Rows:
     if rows == 0 or offsets[0] != 0 or sizes[-1] < 0:
         raise IndexFileError(f"{prefix}.idx is empty or damaged: it lists {rows:,} rows.", REBUILD)
     lengths = {dtype: int(offsets[-1]) + int(sizes[-1]) * np.dtype(dtype).itemsize for dtype in _DTYPES[code]}
-    for dtype, length in lengths.items():
-        if length == len(data) and length % np.dtype(dtype).itemsize == 0:
-            opened = Rows(prefix, data.view(dtype), sizes, offsets, files)
+    fitting = [
+        dtype for dtype, length in lengths.items() if length == len(data) and length % np.dtype(dtype).itemsize == 0
+    ]
+    for dtype in fitting:  # several fit if the last row is empty, and then only the table tells
+        is_float = may_hold_floats and code == 7 and dtype == "<u4" and _are_floats(data, prefix)
+        opened = Rows(prefix, data.view("<f4" if is_float else dtype), sizes, offsets, files)
+        try:
             opened.check_table(whole=False)
+        except IndexFileError:
+            if dtype == fitting[-1]:
+                raise
+        else:
             return opened
     raise IndexFileError(
         f"{prefix}.bin is truncated or belongs to another index: it has {len(data):,} bytes, and {prefix}.idx "
         f"describes {lengths[_DTYPES[code][0]]:,}.",
         REBUILD,
     )
+
+
+def _are_floats(data: Array, prefix: str) -> bool:
+    """Read as a float32, an integer under 2^29 is next to nothing. Neither analyzer writes floats in this format."""
+    sizes = np.abs(spot_check(data.view("<f4")))
+    sizes = sizes[np.isfinite(sizes) & (sizes != 0)]
+    is_an_analyzers = any(Path(prefix).parent.glob("*_index_to_sample_percentile_merged.idx"))
+    return bool(len(sizes) and sizes.max() < 1e15 and np.median(sizes) > 1e-12 and not is_an_analyzers)
 
 
 def watch(path: str) -> WatchedFile:

@@ -193,7 +193,7 @@ def open_scores(prefix: str, whole: bool = False) -> tuple[Array, tuple[WatchedF
     """A file with one score per row: an `.npy` of floats, or a pair of DeepSpeed's."""
     if Path(f"{prefix}.npy").exists() and not Path(f"{prefix}.idx").exists():
         return _open_floats(f"{prefix}.npy"), (watch(f"{prefix}.npy"),)
-    rows = open_rows(prefix)
+    rows = open_rows(prefix, may_hold_floats=True)
     if whole:
         rows.check_table(whole=True)
     if len(rows.data) != len(rows):

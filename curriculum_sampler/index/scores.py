@@ -1,15 +1,23 @@
 """Scores as people hold them (lists, arrays, tensors), as one checked NumPy array."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.errors import IndexFileError, show
+from curriculum_sampler.errors import AnalysisError, IndexFileError, show
+from curriculum_sampler.index.score_text import ScoreParser
 from curriculum_sampler.support.files import Array, pieces
+
+
+def _whole_column(scores: Any) -> Any:
+    """A column of a `datasets.Dataset` in one read. NumPy would ask for it row by row, which takes minutes."""
+    return scores[:] if hasattr(scores, "column_name") and hasattr(scores, "source") else scores
 
 
 def to_numbers(scores: Any) -> Array:
     """One number per sample. Raises ValueError with a description of what is there instead."""
+    scores = _whole_column(scores)
     if isinstance(scores, list | tuple) and scores and hasattr(scores[0], "detach"):
         scores = [score.tolist() if hasattr(score, "tolist") else score for score in scores]
     elif hasattr(scores, "detach"):
@@ -41,9 +49,34 @@ def first_nan(scores: Array) -> int | None:
     return None
 
 
+def _is_written(scores: Any) -> bool:
+    """Whether there are texts, decimals or nulls among them."""
+    if isinstance(scores, list | tuple):
+        return not {str, np.str_, Decimal, type(None)}.isdisjoint(map(type, scores))
+    return getattr(getattr(scores, "dtype", None), "kind", "") in ("O", "U") and getattr(scores, "ndim", 0) == 1
+
+
+def _parsed(scores: Any, metric: str) -> list[int | float]:
+    parse, found = ScoreParser(), list[int | float]()
+    for sample, value in enumerate(scores):
+        try:
+            number = parse(value)
+        except AnalysisError:
+            number = None
+        if number is None:
+            raise IndexFileError(
+                f"The scores of metric {metric!r} are not all numbers, written in one way: sample {sample} has "
+                f"{show(value)}.",
+                "Give every sample a number, or use `curriculum-sampler index` with --labels or --missing.",
+            )
+        found.append(number)
+    return found
+
+
 def checked_scores(scores: Any, metric: str) -> Array:
+    scores = _whole_column(scores)
     try:
-        array = to_numbers(scores)
+        array = to_numbers(_parsed(scores, metric) if _is_written(scores) else scores)
     except ValueError as error:
         raise IndexFileError(f"The scores of metric {metric!r} have {error}.", "Give one number per sample.") from None
     if len(array) == 0:

@@ -177,7 +177,7 @@ class Custom:
         except (ValueError, RuntimeError):
             raise ConfigError(
                 f"The custom schedule of metric {self.metric!r} returned {show(value)} at step {step}.",
-                "Return one finite number.",
+                "Return one finite number, of at most 9.2e+18 in size.",
             ) from None
         if self.is_quantile and not 0 <= number <= 1:
             raise ConfigError(

@@ -68,10 +68,14 @@ def durable_file(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that appears under `path` whole, or not at all."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    partial = partial_path(path)
     try:
         with durable_file(partial) as file:
             yield file

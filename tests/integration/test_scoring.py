@@ -1,13 +1,14 @@
 """The analyzer beside Hugging Face's libraries and DeepSpeed's writer, and under torchrun."""
 
 import gzip
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from curriculum_sampler import analyze
+from curriculum_sampler import analyze, write_index
 
 from ranks import free_port, launch
 from support import index_bytes, python, stored_scores
@@ -28,6 +29,9 @@ def _in_scratch(tmp_path, monkeypatch):
         ("json", "jsonl.gz", '{"text": "a"}\n\n{"text": null}\r\n{"text": "b\u2028c"}\n  \n{"text": "d e f"}'),
         ("csv", "csv", 'id,text\n1,a\n\n  \n,\n2,"b\n\nc"\r\n3,d e f\n\n'),
         ("csv", "csv", 'text\na\n\n""\n \n" "\nb c\n'),
+        ("json", "json", '[{"id": 1}, {"text": "a"},\n{"text": null}, {"text": "b c"}]'),
+        ("json", "jsonl", '{"id": 1}\n{"text": "a"}\n{"id": 2}'),
+        ("csv", "csv", 'id,text\n1,"a" b\n2,c "d" e\n'),
     ],
 )
 def test_ids_are_the_row_numbers_of_load_dataset(command, builder, suffix, content):
@@ -39,6 +43,75 @@ def test_ids_are_the_row_numbers_of_load_dataset(command, builder, suffix, conte
         rows = datasets.load_dataset(builder, data_files=files, split="train", cache_dir="cache")
         command("analyze", *files, "--metric", "seqlen", "--output", number)
         assert stored_scores(str(number), "seqlen") == [len((row["text"] or "").split()) for row in rows]
+
+
+@pytest.mark.parametrize("pattern", ["data/**/*.json", "data/*/*.json", "data/**", "data/__*/*.json", "data/*"])
+def test_a_glob_takes_the_files_that_load_dataset_takes(command, pattern):
+    import datasets
+
+    names = ["a.json", "B.json", "x/a.json", "x-1/a.json", "x.json", "x/y/a.json", "x/__a.json", "dataset_info.json"]
+    names += ["__MACOSX/a.json", "x/__pycache__/a.json", ".cache/a.json", "x/._a.json", "README.md", "../far/a.json"]
+    for words, name in enumerate(names, 1):
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).write_text(json.dumps({"text": "w " * words}))
+    Path("data/link").symlink_to("../far")
+    Path("data/link.json").symlink_to("../far/a.json")
+    rows = datasets.load_dataset("json", data_files=pattern, split="train", cache_dir="cache")
+    command("analyze", pattern, "--metric", "seqlen", "--output", "out")
+    assert stored_scores("out", "seqlen") == [len(text.split()) for text in rows["text"]]
+
+
+def test_token_ids_as_datasets_writes_them_to_a_csv(command, capsys):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"input_ids": [list(range(count)) for count in (5, 20, 500, 2000)]})
+    rows.select(range(3)).to_csv("d.csv")
+    command("analyze", "d.csv", "--metric", "seqlen", "--output", "out")
+    assert stored_scores("out", "seqlen") == [5, 20, 500]
+    rows.to_csv("d.csv")
+    capsys.readouterr()
+    assert "cut short" in command("analyze", "d.csv", "--metric", "voc", "--output", "out", code=1)
+
+
+def test_a_column_of_a_dataset_as_scores():
+    import datasets
+
+    rows = datasets.Dataset.from_list([{"n": n, "level": f"Level {n}", "meta": {"n": n}} for n in range(50)]).shuffle(1)
+    for column in (rows["n"], rows["level"], rows["meta"]["n"], rows.with_format("torch")["n"]):
+        write_index(column, "out", "a", overwrite=True)
+        assert stored_scores("out", "a") == list(rows["n"])
+
+
+def test_chat_lengths_are_those_that_trl_trains_on(command, warned):
+    import datasets
+    from transformers import AutoTokenizer
+    from trl import SFTConfig, SFTTrainer
+
+    from sequences import tiny_llama
+
+    def says(*texts):
+        return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.save_pretrained("bare")
+    tokenizer.chat_template = (
+        "{{ tools or '' }}{% for m in messages %}{{ '<' + m.role + '>' + m.content }}\n{% endfor %}"
+    )
+    tokenizer.save_pretrained("tokenizer")
+    for rows in (
+        [{"messages": says("Hi", "Hello there"), "tools": tools} for tools in (None, '[{"name": "find"}]')],
+        [{"prompt": says("Hi"), "completion": says("", "Hello there")[1:]}],
+    ):
+        Path("d.json").write_text(json.dumps(rows))
+        command("analyze", "d.json", "--metric", "seqlen", "--tokenizer", "tokenizer", "--output", "o", "--overwrite")
+        arguments, dataset = SFTConfig("run", use_cpu=True, bf16=False), datasets.Dataset.from_list(rows)
+        trainer = SFTTrainer(tiny_llama(9), arguments, train_dataset=dataset, processing_class=tokenizer)
+        assert stored_scores("o", "seqlen") == list(map(len, trainer.train_dataset["input_ids"]))
+    Path("d.json").write_text(json.dumps([{"messages": says([{"type": "text", "text": "Hi"}], None)}]))
+    for folder in ("tokenizer", "bare"):
+        command("analyze", "d.json", "--metric", "seqlen", "--tokenizer", folder, "--output", f"by {folder}")
+    assert stored_scores("by tokenizer", "seqlen") == [len(tokenizer.apply_chat_template(says("Hi", ""))["input_ids"])]
+    assert (stored_scores("by bare", "seqlen"), "no chat template" in warned()[0]) == ([1], True)
 
 
 def test_parquet_saved_folders_and_dataset_objects(command):

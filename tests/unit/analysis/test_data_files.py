@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import unicodedata
 from pathlib import Path
 
@@ -37,6 +39,10 @@ def _in_scratch(tmp_path, monkeypatch):
         ("d.csv", as_csv()),
         ("d.csv", "\n" + as_csv(";", " Text ") + "\n  \n"),
         ("d.tsv", as_csv("\t").rstrip()),
+        ("d.csv", "sep=;\n" + as_csv(";")),
+        ("d.csv.gz", "Our data;\n;\n" + as_csv(";")),
+        ("d.json", "\n" + json.dumps([{"id": 2**70} | ({"text": text} if text else {}) for text in TEXTS], indent=1)),
+        ("d.json.bz2", json.dumps(TEXTS, ensure_ascii=False)),
     ],
 )
 @pytest.mark.parametrize(
@@ -46,6 +52,8 @@ def _in_scratch(tmp_path, monkeypatch):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: unicodedata.normalize("NFD", text).encode("utf-16"),
         lambda text: gzip.compress(text.encode("utf-8-sig")),
+        lambda text: bz2.compress(text.encode("utf-32")),
+        lambda text: lzma.compress(text.encode()),
     ],
 )
 def test_files_as_people_save_them(command, name, text, save):
@@ -61,9 +69,17 @@ def test_files_as_people_save_them(command, name, text, save):
     ("name", "content", "message"),
     [
         ("d.jsonl", b'{"text": "a"}\n\n{"text": \n', "d.jsonl, line 3 is not a JSON object"),
-        ("d.json", b'[\n{"text": "a"}]', "line 1 is not a JSON object"),
+        ("d.json", b'[\n{"text": "a"}, {"te', "not a valid JSON array after row 1"),
+        ("d.json", b'[{"text": "a"}, {"text": NaN}]', "write null for NaN"),
+        ("d.json", b'[{"text": "caf\xe9"}]', "not valid utf-8"),
+        ("d.json", b'{\n"rows": []}', "line 1 is not a JSON object"),
+        ("d.csv", b"A title\ntext\na\n", "line 1 ('A title') lacks the column, but line 2 has it"),
+        ("d.csv", b"id,kind\n1,text\n", "line 1 ('id,kind') lacks the column"),
+        ("d.tsv", b'id\ttext\n1\t"open\n2\tsaid "hi"\n', "line 2 is not valid CSV"),
+        ("d.tsv", b'id\ttext\n1\t"open', "line 2 is not valid CSV"),
+        ("d.txt.xz", lzma.compress(b"a\n" * 99)[:-9], "d.txt.xz"),
+        ("d.txt.zst", b"\x28\xb5\x2f\xfd junk", "d.txt.zst"),
         ("d.jsonl", b'{"body": "a", "id": 1}', "columns are: 'body', 'id'"),
-        ("d.jsonl", b'{"text": "a"}\n{"id": 1}', "line 2 has no column named 'text'"),
         ("d.jsonl", b'{"text": "a"}\n\n{"text": 7}', "sample 1 (d.jsonl, line 3)"),
         ("d.csv", b"text\na, b\n", "line 2 has 2 fields"),
         ("d.csv", b'text\na\n"open\nb\n', "line 3 is not valid CSV"),
@@ -116,10 +132,26 @@ def test_scores_from_elsewhere(command):
         assert report["metrics"]["loss"]["quantiles"]["100%"] == 7
 
 
-@pytest.mark.parametrize("bad", ["1,5", "", "nan", "12%", "1_0"])
+@pytest.mark.parametrize("bad", ["1,2,3", "3-4", "", "nan", "12%", "1_0"])
 def test_a_bad_score_is_named_with_its_line(command, bad):
     Path("s.csv").write_text(f"id;score\n0;1\n1;{bad}\n")
     assert "sample 1 (s.csv, line 3)" in command("index", "s.csv", "--output", "out", code=1)
+
+
+def test_the_limit_is_on_the_record_and_not_on_its_line(command):
+    Path("d.jsonl").write_text(json.dumps({"input_ids": [50000] * 3_000_000}))
+    command("analyze", "d.jsonl", "--metric", "seqlen", "--output", "out")
+    assert stored_scores("out", "seqlen") == [3_000_000]
+    Path("d.jsonl").write_text(json.dumps({"text": "a" * (MAX_RECORD_SIZE + 1)}))
+    assert "line 1: the record is over" in command("analyze", "d.jsonl", "--metric", "voc", "--output", "out", code=1)
+
+
+@pytest.mark.parametrize("path", ["d.txt/c.json", ".", "c" * 250])
+def test_a_config_that_cannot_be_written_fails_first(command, path):
+    Path("d.txt").write_text("a")
+    options = ["--output", "out", "--write-config", path, "--overwrite"]
+    assert "--write-config" in command("analyze", "d.txt", "--metric", "seqlen", *options, code=1)
+    assert not Path("out").exists()
 
 
 def test_a_pickled_array_is_not_loaded(command):

@@ -2,12 +2,16 @@ import gzip
 import inspect
 import json
 import math
+import unicodedata
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 from curriculum_sampler import analyze_files
 from curriculum_sampler.analysis.text_metrics import compression_ratio, flesch_difficulty, mtld, syllables, words_of
+from curriculum_sampler.analysis.tokens import composed
 
 from support import stored_scores
 
@@ -27,6 +31,16 @@ def test_hand_worked_values(tmp_path):
     # Forwards, "a a" ends a factor and "b c" adds none. Backwards, 3 of 4 words are distinct.
     assert mtld("A a, b c") == pytest.approx((4 / 1 + 4 / (0.25 / 0.28)) / 2)
     assert flesch_difficulty("The cat sat. On a table!") == pytest.approx(-(206.835 - 1.015 * 6 / 2 - 84.6 * 7 / 6))
+
+
+@given(st.lists(st.text("\u0301\u0316\u0327\u0f73\u0344\u034f\u2260\u0b47\u0b3e", max_size=90), max_size=3))
+def test_long_runs_of_marks_compose_as_unicode_says(runs):
+    text = "\u00e7".join(run * 4 for run in runs)
+    assert composed(text) == unicodedata.normalize("NFC", text)
+
+
+def test_runs_of_stops_end_one_sentence():
+    assert flesch_difficulty("Go... now?! a...b") == pytest.approx(1.015 * 4 / 3 + 84.6 - 206.835)
 
 
 def test_syllables():

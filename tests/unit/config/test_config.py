@@ -242,3 +242,17 @@ def test_the_short_form_is_a_config_that_can_be_saved(tmp_path):
 def test_points_beyond_the_bounds_get_a_warning(warned):
     assert build(config({"a": lines([1, 9], [90, 20]) | {"max_difficulty": 50}}), 4).current_difficulties == {"a": 50}
     assert "points at [90]" in warned()[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        ({"high": 1e308}, "at most 9.2e"),
+        ({"high": float("inf")}, "finite"),
+        ({"difficulty_step": 1e-300}, "1e-12 or more"),
+        ({"difficulty_step": 0}, "above 0"),
+    ],
+)
+def test_the_advice_fits_the_number(keys, advice):
+    with pytest.raises(ConfigError, match=advice):
+        build(config({"a": metric(**keys)}), 4)

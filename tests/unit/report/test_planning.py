@@ -1,6 +1,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -137,3 +138,9 @@ def test_steps_are_the_run_unless_the_config_has_total_steps():
     sampling["total_steps"] = 20
     assert [plan(whole, steps, scores=given)["steps"] for steps in (None, 80, 15)] == [20, 20, 15]
     assert plan(whole, 15, scores=given)["stages"][-1]["first_step"] == 10
+
+
+def test_a_control_character_in_a_name_leaves_the_svg_whole(tmp_path):
+    name = "a\x01\x1b<b>"
+    plan(config({name: metric()}), 9, global_batch_size=4, scores={name: range(50)}, plot=tmp_path / "plan.svg")
+    assert "svg" in ElementTree.parse(tmp_path / "plan.svg").getroot().tag

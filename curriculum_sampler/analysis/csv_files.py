@@ -1,0 +1,95 @@
+"""Rows of CSV and TSV, as (line, row). Quotes and blank lines are read as `datasets.load_dataset` reads them."""
+
+import csv
+from collections.abc import Iterator
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from curriculum_sampler.analysis.columns import Wanted
+from curriculum_sampler.analysis.text_files import MAX_ROW_SIZE, lines, row_too_large
+from curriculum_sampler.errors import AnalysisError, show
+from curriculum_sampler.support.messages import Messenger
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 10
+
+
+class SemicolonRow(dict[str, str]):
+    """Spreadsheets write semicolons where the comma is the decimal mark."""
+
+
+def read_csv(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE + 2))
+    start, delimiter = _find_header(path, wanted, encoding)
+    rows = _rows(path, dropwhile(lambda line: line[0] < start, lines(path, encoding)), delimiter)
+    number, header = next(rows, (0, None))
+    if header is None:
+        return
+    if (keys := wanted.keys_among(header)) is None:
+        raise wanted.not_found(f"{path}, line {number} (the header)", header)
+    places, kind = [(key, header.index(key)) for key in keys], SemicolonRow if delimiter == ";" else dict
+    for number, row in rows:
+        if len(row) != len(header):
+            raise AnalysisError(
+                f"{path}, line {number} has {len(row)} fields, but the header has {len(header)}.",
+                f"Put quotes around a field that holds a line break or the delimiter {delimiter!r}.",
+            )
+        yield number, kind([(key, row[place]) for key, place in places])
+
+
+def _find_header(path: Path, wanted: Wanted, encoding: str | None) -> tuple[int, str]:
+    """Its line and its delimiter. Excel's `sep=` line and a title may stand above it."""
+    choices = "\t" + _DELIMITERS if ".tsv" in [suffix.lower() for suffix in path.suffixes] else _DELIMITERS
+    first, are_titles = None, True
+    for number, line in islice((each for each in lines(path, encoding) if not each[1].isspace()), _MOST_TITLE_LINES):
+        hint = line.strip('"\n ')
+        if first is None and hint.lower().startswith("sep=") and hint[4:] and len(set(hint[4:])) == 1:
+            choices = hint[4]
+            continue
+        split = {choice: next(csv.reader([line], delimiter=choice), []) for choice in choices}
+        delimiter = max(split, key=lambda choice: len(split[choice]))
+        cells, first = split[delimiter], first or (number, delimiter, line.strip())
+        if wanted.keys_among(cells) is None:
+            are_titles &= line.startswith("#") or sum(map(bool, cells)) <= 1
+        elif number == first[0]:
+            return number, delimiter
+        elif are_titles and len(cells) > 1:
+            Messenger().warn_once(
+                f"{path}: the header is on line {number}, and what stands above it is left out. To get the same ids "
+                "from datasets.load_dataset, give it skiprows."
+            )
+            return number, delimiter
+        else:
+            raise AnalysisError(
+                f"{path}, line {first[0]} ({show(first[2])}) lacks the column, but line {number} has it.",
+                "If a title stands above the header, delete it. Else choose a --column of the first line.",
+            )
+    return first[:2] if first else (0, ",")
+
+
+def _rows(path: Path, numbered: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """A stray quote is let pass within one line. Across lines it would swallow rows, so there it is an error."""
+    start, size, taken, is_open = 0, 0, list[str](), False
+
+    def feed() -> Iterator[str]:
+        nonlocal start, size, is_open
+        for number, line in numbered:
+            if not taken:
+                if line.isspace() and delimiter not in line:
+                    continue
+                start, size = number, 0
+            if (size := size + len(line)) > MAX_ROW_SIZE + 1:
+                raise row_too_large(f"{path}, line {start} (is a quote left open?)")
+            taken.append(line)
+            yield line
+        is_open = bool(taken)
+
+    try:
+        for row in csv.reader(feed(), delimiter=delimiter):
+            if is_open or len(taken) > 1:
+                list(csv.reader(taken, delimiter=delimiter, strict=True))
+            taken.clear()
+            yield start, row
+    except csv.Error as error:
+        raise AnalysisError(f"{path}, line {start} is not valid CSV ({error}).", "Check its quotes.") from None
