@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit lint format stress bench test-oldest test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: demo test test-unit lint format stress bench evidence test-oldest test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -41,6 +41,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 	$(BIN)/python benchmarks/reading.py
+
+# Delete .venv/evidence to start over.
+evidence: $(READY)
+	$(PIP) scikit-learn
+	$(BIN)/python benchmarks/evidence.py .venv/evidence
 
 # These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
 # TRL's floor is the release that CI has.

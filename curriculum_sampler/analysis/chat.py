@@ -15,7 +15,7 @@ _SAID = ("reasoning_content", "thinking", "content", "text", "parts", "tool_call
 
 
 def as_message(raw: Any) -> dict[str, Any]:
-    if not isinstance(raw, Mapping) or not raw.keys() & {"role", *_SHAREGPT_KEYS, *_SAID}:
+    if not isinstance(raw, dict) or not raw.keys() & {"role", *_SHAREGPT_KEYS, *_SAID}:
         raise AnalysisError(f"{show(raw)} is no chat message.", "Give each a role and a content, or choose a --column.")
     if raw.keys() & {"role", "content"}:
         return dict(raw)
@@ -27,9 +27,9 @@ def _said(node: Any) -> Iterator[str]:
     if isinstance(node, list):
         for item in node:
             yield from _said(item)
-    elif isinstance(node, Mapping):
-        for key in _SAID:
-            yield from _said(node.get(key))
+    elif isinstance(node, dict):
+        for key in filter(node.__contains__, _SAID):
+            yield from _said(node[key])
         if (arguments := node.get("arguments", node.get("input"))) is not None:  # a call of a tool
             compact = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"), default=float)
             yield from _said([node.get("name"), arguments if isinstance(arguments, str) else compact])
@@ -46,7 +46,7 @@ class Chat:
     messages: list[dict[str, Any]]
     options: dict[str, Any] = field(default_factory=dict)  # for the template
 
-    @property
+    @cached_property
     def text(self) -> str:
         return "\n".join(_said(self.messages))
 

@@ -4,8 +4,9 @@ import argparse
 import json
 import re
 
-from curriculum_sampler.cli.common import add_run_flags, add_size_flags, cell, run_options, sizes
+from curriculum_sampler.cli.common import add_run_flags, add_size_flags, run_options, sizes
 from curriculum_sampler.report.lookup import batches
+from curriculum_sampler.report.table import cell
 
 
 def _step_range(text: str) -> tuple[int, int]:

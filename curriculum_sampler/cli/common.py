@@ -9,29 +9,13 @@ from typing import Any
 from curriculum_sampler.analysis.paths import FORMATS
 from curriculum_sampler.checkpoint.fingerprint import CHANGES
 from curriculum_sampler.config.values import MAX_MAGNITUDE
-from curriculum_sampler.errors import ConfigError, printable, whole_number
+from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.report.inspection import describe_index
 from curriculum_sampler.report.starter import STARTERS, starter_config
+from curriculum_sampler.report.table import cell, print_table
 from curriculum_sampler.support.files import atomic_file, partial_path
 from curriculum_sampler.support.ranks import global_rank
-
-
-def cell(value: object) -> str:
-    if isinstance(value, Mapping):
-        return ", ".join(f"{cell(key)} {cell(each)}" for key, each in value.items()) or "none"
-    if isinstance(value, list):
-        return ", ".join(map(cell, value)) or "none"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.6g}" if isinstance(value, float) else printable("unknown" if value is None else str(value))
-
-
-def print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [[cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)))
 
 
 def add_size_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,9 @@
 import argparse
 import json
 
-from curriculum_sampler.cli.common import add_run_flags, add_size_flags, cell, run_options, sizes
+from curriculum_sampler.cli.common import add_run_flags, add_size_flags, run_options, sizes
 from curriculum_sampler.report.inspection import inspect
+from curriculum_sampler.report.table import cell
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,11 @@ import argparse
 import json
 from typing import Any
 
-from curriculum_sampler.cli.common import add_size_flags, print_table, sizes
+from curriculum_sampler.cli.common import add_size_flags, sizes
 from curriculum_sampler.errors import printable
 from curriculum_sampler.report.mistakes import with_unit
 from curriculum_sampler.report.planning import plan
+from curriculum_sampler.report.table import print_table
 
 _SPREAD_ROWS = 12
 _USAGE = {

@@ -3,8 +3,9 @@
 import argparse
 import json
 
-from curriculum_sampler.cli.common import add_size_flags, cell, sizes
+from curriculum_sampler.cli.common import add_size_flags, sizes
 from curriculum_sampler.report.recovery import recover
+from curriculum_sampler.report.table import cell
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

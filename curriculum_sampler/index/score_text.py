@@ -16,7 +16,7 @@ _WITH_COMMA = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+),\d+(?:e[-+]?\d+
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _IN_WORDS = re.compile(r"((?:[^\W\d]\D*?)?)((?:(?<!\w)[-+])?\d+(?:[.,]\d+)?)(\D*)")
 _DIGIT = re.compile(r"\d")
-_GAPS = {"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "+nan", "null", "none"}
+_GAPS = {"", "?", "-", "na", "n/a", "#n/a", "#div/0!", "<na>", "nan", "-nan", "+nan", "null", "none"}
 _LONGEST_INTEGER = 20
 
 
@@ -54,7 +54,7 @@ class ScoreParser:
         if (number := self._number(text, has_decimal_commas)) is not None:
             self._check_like("unit", "", text)
             return number
-        if not _DIGIT.search(text):
+        if not _DIGIT.search(text) or is_a_gap(text):
             return None
         if (match := _IN_WORDS.fullmatch(text)) and (number := self._number(match[2], has_decimal_commas)) is not None:
             self._check_like("unit", _folded(match[3]), text)

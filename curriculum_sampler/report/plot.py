@@ -1,6 +1,7 @@
-"""A plan as a picture: scores, thresholds and the pool."""
+"""Pictures: a plan's scores, thresholds and pool, and a comparison's curves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,13 @@ def check_plot_path(path: PathLike) -> None:
         raise ConfigError(f"The plot's name is {path}.", "End it in .png or .svg.")
 
 
-def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
-    plan = {**plan, "steps": plan.get("known_steps", plan["steps"])}
+@contextmanager
+def _drawing(path: PathLike, width: float, height: float) -> Iterator[Any]:
     matplotlib = require("matplotlib", "plot", "--plot")
     # Metric names are text, even with dollar signs in them.
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = _figure(curriculum, plan)
-        if "known_steps" in plan:
-            figure.suptitle(f"Only the steps up to {plan['steps']:,} are known: the rest depend on reports.")
+        figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(width, height), layout="constrained")
+        yield figure
         try:
             with atomic_file(Path(path)) as file:
                 figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
@@ -35,9 +35,34 @@ def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -
             raise ConfigError(f"Cannot write the plot {path}: {error.strerror}.", "Choose another path.") from None
 
 
-def _figure(curriculum: Curriculum, plan: Mapping[str, Any]) -> Any:
-    rows = max(1, len(curriculum.metrics))
-    figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 3.2 * rows), layout="constrained")
+def draw_comparison(result: Mapping[str, Any], path: PathLike) -> None:
+    with _drawing(path, 7, 4) as figure:
+        axes = figure.add_subplot(title=f"The curriculum: {result['verdict']}", xlabel="cost", ylabel="value")
+        draw_curves(axes, result)
+
+
+def draw_curves(axes: Any, result: Mapping[str, Any]) -> None:
+    """Each seed faintly, and their mean. A run that has ended stays at its last value."""
+    for (name, arm), colour in zip(result["arms"].items(), (_BLUE, "#1a202c", "#38a169", _ORANGE), strict=False):
+        curves = [np.array(each).T for each in arm["curves"]]
+        costs = np.linspace(max(each[0, 0] for each in curves), max(each[0, -1] for each in curves), 400)
+        for each in curves:
+            axes.plot(*each, color=colour, alpha=0.15, linewidth=0.8)
+        mean = np.mean([np.interp(costs, *each) for each in curves], axis=0)
+        axes.plot(costs, mean, color=colour, label=name if name == "shuffle" else f"{name}, {arm['speedup']:.2f}x")
+    axes.axhline(result["arms"]["shuffle"]["last_value"], color="#718096", linestyle=":", linewidth=1)
+    axes.legend()
+
+
+def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
+    plan, rows = {**plan, "steps": plan.get("known_steps", plan["steps"])}, max(1, len(curriculum.metrics))
+    with _drawing(path, 12, 3.2 * rows) as figure:
+        _draw_plan(figure, curriculum, plan, rows)
+        if "known_steps" in plan:
+            figure.suptitle(f"Only the steps up to {plan['steps']:,} are known: the rest depend on reports.")
+
+
+def _draw_plan(figure: Any, curriculum: Curriculum, plan: Mapping[str, Any], rows: int) -> Any:
     if "mixture" in plan:
         figure.set_figheight(3.2 * (len(curriculum.metrics) + 1))
         if not curriculum.metrics:

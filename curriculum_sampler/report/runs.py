@@ -1,0 +1,96 @@
+"""The runs of a comparison: checking what `train` yields, and keeping each finished curve."""
+
+import json
+import math
+import numbers
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.report.arms import ArmSampler
+from curriculum_sampler.support.files import PathLike, atomic_file, digest
+from curriculum_sampler.support.messages import Messenger
+
+Train: TypeAlias = Callable[[Any, int], Iterable[tuple[Any, Any]]]
+Points: TypeAlias = list[list[float]]
+
+
+class Runs:
+    """A run's file is named by all that decides its batches, so another config finds none of them."""
+
+    def __init__(self, train: Train, folder: PathLike | None) -> None:
+        self._train, self._folder = train, None if folder is None else Path(folder)
+        self._finished: dict[str, Points] = {}
+        if self._folder is not None:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self._folder).close()
+            except OSError as error:
+                raise ConfigError(f"Cannot write to {folder}: {error.strerror}.", "Choose another folder.") from None
+
+    def curve(self, sampler: ArmSampler, seed: int) -> Points:
+        shape = sampler.micro_batch_size, sampler.gradient_accumulation_steps, sampler.num_epochs, sampler.total_steps
+        name = f"{sampler.arm}, seed {seed}, {digest(sampler.state_dict(), shape)[:16]}.json"
+        if (points := self._kept(name)) is None:
+            self._finished[name] = points = checked(self._train(sampler, seed), f"In arm {sampler.arm!r}, seed {seed}")
+            if self._folder is not None:
+                self._write(self._folder, name)
+        return points
+
+    def _kept(self, name: str) -> Points | None:
+        if self._folder is None or not (path := self._folder / name).exists():
+            return None
+        try:
+            return checked(json.loads(path.read_bytes()), str(path))
+        except (ValueError, ConfigError):
+            Messenger().warn(f"{path} is damaged, so that run is made again.")
+            return None
+
+    def _write(self, folder: Path, name: str) -> None:
+        if Messenger().speaks:
+            with atomic_file(folder / name) as file:
+                file.write(json.dumps(self._finished[name]).encode())
+
+    def rescue(self) -> str:
+        """After a failure: where the finished runs are, as a sentence."""
+        if not self._finished or not Messenger().speaks:
+            return ""
+        folder = self._folder or Path(tempfile.mkdtemp(prefix="curriculum-compare-"))
+        for name in self._finished if self._folder is None else ():
+            self._write(folder, name)
+        return f"The finished runs are kept: go on with folder={str(folder)!r}."
+
+
+def checked(pairs: object, where: str) -> Points:
+    if not isinstance(pairs, Iterable):
+        raise ConfigError(f"{where}, train returned {show(pairs)}.", "Make it yield (cost, value) pairs.")
+    if not (points := list(_points(pairs, where))):
+        raise ConfigError(f"{where}, train yields nothing.", "Yield a (cost, value) pair at each validation.")
+    if not points[-1][0]:
+        raise ConfigError(f"{where}, every cost is 0.", "Yield the steps, tokens or seconds so far.")
+    return points
+
+
+def _points(pairs: Iterable[Any], where: str) -> Iterator[list[float]]:
+    before = 0.0
+    for pair in pairs:
+        try:
+            cost, value = (each.item() if hasattr(each, "item") else each for each in pair)
+        except (TypeError, ValueError, RuntimeError):
+            cost = value = None
+        if not isinstance(cost, numbers.Real) or not isinstance(value, numbers.Real):
+            raise ConfigError(f"{where}, train yields {show(pair)}.", "Yield a pair of numbers: (cost, value).")
+        if not (math.isfinite(cost) and math.isfinite(value)):
+            raise ConfigError(
+                f"{where}, train yields NaN or an infinity: {show((cost, value))}.",
+                "If the run has diverged, lower its learning rate, or return at that point.",
+            )
+        if float(cost) < before:
+            raise ConfigError(
+                f"{where}, the cost falls from {before:g} to {float(cost):g}.",
+                "Yield the steps, tokens or seconds so far, in all.",
+            )
+        before = float(cost)
+        yield [before, float(value)]
