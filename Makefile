@@ -31,7 +31,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 stress: $(READY)
-	STRESS=1 $(BIN)/python -m pytest tests/integration/test_crashes.py tests/integration/test_mutations.py
+	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py)
 
 # For 10^8 and 10^9 samples: make bench ARGS=--large
 bench: $(READY)
@@ -61,4 +61,4 @@ test-deepspeed-0.19.6: $(READY)
 
 test-numpy-1.26: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/numpy-1.26 "numpy==1.26.*"
-	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/test_format_1.py
+	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/test_format_1.py tests/unit/checkpoint/test_format_2_frozen.py

@@ -95,7 +95,7 @@ def digits(wrong_share: float, config: dict | None = None, batch: int = 32) -> T
 
 
 def parity(bits: int = 32, relevant: int = 6, steps: int = 8000) -> Task:
-    """The parity of a few of the bits. A fiftieth of the strings have few set bits; the test strings are uniform."""
+    """The parity of a few of the bits. A fiftieth of the training strings have few set bits."""
     generator = torch.Generator().manual_seed(0)
     density = torch.where(torch.arange(42_000) < 800, 0.05, 0.5)[:, None]
     strings = (torch.rand(42_000, bits, generator=generator) < density).long()
@@ -121,7 +121,7 @@ def _text() -> tuple[list[list[int]], list[list[int]]]:
 
 
 def language_model(config: dict | None) -> Task:
-    """16 seconds of training. A budget of 1,024 padded tokens, against shuffled batches of 4, which may reach as many."""
+    """16 seconds under a budget of 1,024 padded tokens, against shuffled batches of 4, which may reach as many."""
     rows, held_out = _text()
 
     def run(sampler: CurriculumSampler, seed: int, rate: float) -> Iterator[tuple[float, float]]:

@@ -110,11 +110,11 @@ def steps(bench: Bench) -> None:
         )
         compare(f"a step, 10^7 samples, {title} clusters", keyed, "DeepSpeed", theirs)
         compare('the same in the "deepspeed" order', same, "DeepSpeed", theirs)
-    ids, places = np.arange(size, dtype=np.uint32), iter(np.random.default_rng(0).integers(size, size=(3000, BATCH)))
-    step, floor = per_step(
-        ours(bench.config(size, PERCENTILE), size), (ids.take(p).tolist() for p in endless(list(places)))
-    )
+    ids, places = np.arange(size, dtype=np.uint32), list(np.random.default_rng(0).integers(size, size=(3000, BATCH)))
+    step, floor = per_step(ours(bench.config(size, PERCENTILE), size), (ids.take(p).tolist() for p in endless(places)))
     compare("a step of 100 clusters, against the floor", step, "gathering 1,024 ids into a list", floor)
+    step, floor = per_step(ours(None, size), (ids.take(p).tolist() for p in endless(places)))
+    compare("a step of a plain shuffle, against the floor", step, "the same", floor)
     plain = BatchSampler(DistributedSampler(range(size), 1, 0), BATCH, False)
     epoch = len(plain)
     our_epoch, torch_epoch = (

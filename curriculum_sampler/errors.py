@@ -33,6 +33,10 @@ class AnalysisError(CurriculumError):
     """A dataset cannot be read or scored."""
 
 
+class MissingExtraError(CurriculumError, ModuleNotFoundError):
+    """An optional dependency is not installed."""
+
+
 OVERRIDE = "To go on regardless, load with strict=False, which keeps the step and the generator and starts new passes."
 
 
@@ -104,12 +108,21 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
     return number
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
-    """Import an optional dependency, or say how to get it."""
+@contextmanager
+def needing(extra: str, purpose: str = "This adapter") -> Iterator[None]:
+    """Around the import of an optional dependency, to say how to get it."""
     try:
-        return import_module(module)
+        yield
     except ImportError as error:
-        package = module.partition(".")[0]
-        raise CurriculumError(
-            f"{purpose} needs {package} ({error}).", f"Run `pip install {package}`, or install the {extra!r} extra."
-        ) from error
+        package = (error.name or extra).partition(".")[0]
+        missing = MissingExtraError(
+            f"{purpose} needs {package} ({error}).",
+            f'Install the {extra!r} extra: run `pip install ".[{extra}]"` in a clone of curriculum-sampler.',
+        )
+        missing.name = error.name
+        raise missing from error
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    with needing(extra, purpose):
+        return import_module(module)

@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple, TypeAlias, cast
 
-import torch
-from torch.utils.data import DataLoader, default_collate
+from curriculum_sampler.errors import ConfigError, needing, show, stop_iteration_error
 
-from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
+with needing("torch", "CurriculumLoader"):
+    import torch
+    from torch.utils.data import DataLoader, default_collate
+
 from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
 from curriculum_sampler.stream.cursor import Position
 from curriculum_sampler.support.dataset import Joined, dataset_size

@@ -27,7 +27,7 @@ from support import MIXTURE, ROOT, adaptive, batches, config, metric, reward_at,
 
 # The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
 RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
-ONE_PASS = one_pass("a", seed=1234)
+ONE_PASS = one_pass("a", start=0.1, ramp="40%", seed=1234)
 # What RAMP's checkpoints go on under, with allow_changes.
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
 BUDGET = with_budget(ONE_PASS, 200, lookahead=24)

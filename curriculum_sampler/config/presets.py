@@ -9,8 +9,8 @@ from curriculum_sampler.errors import ConfigError, show
 def one_pass(
     *metrics: str,
     easy: str = "low",
-    start: float = 0.1,
-    ramp: int | str = "40%",
+    start: float = 0.5,
+    ramp: int | str = "20%",
     num_epochs: int = 1,
     seed: int | None = None,
 ) -> dict[str, Any]:

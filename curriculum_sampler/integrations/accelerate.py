@@ -5,11 +5,13 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import accelerate
-from accelerate.utils import send_to_device
+from curriculum_sampler.errors import ConfigError, needing
+
+with needing("accelerate"):
+    import accelerate
+    from accelerate.utils import send_to_device
 
 from curriculum_sampler.checkpoint.files import read_json_state, read_torch, write_json_state
-from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.binding import Binding, require_floor
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader

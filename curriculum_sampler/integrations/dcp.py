@@ -5,7 +5,10 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from torch.distributed import checkpoint
+from curriculum_sampler.errors import needing
+
+with needing("torch"):
+    from torch.distributed import checkpoint
 
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler

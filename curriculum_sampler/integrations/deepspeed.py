@@ -12,12 +12,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import deepspeed
+from curriculum_sampler.errors import ConfigError, needing
+
+with needing("deepspeed"):
+    import deepspeed
 
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
-from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess

@@ -1,7 +1,10 @@
 """The callback that every Trainer of `lightning.pytorch` gets through the package's entry point."""
 
-from lightning.pytorch import Callback
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from curriculum_sampler.errors import needing
+
+with needing("lightning"):
+    from lightning.pytorch import Callback
+    from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 from curriculum_sampler.integrations.lightning_callback import FollowTrainer
 

@@ -1,7 +1,10 @@
 """The callback that every Trainer of `pytorch_lightning` gets through the package's entry point."""
 
-from pytorch_lightning import Callback
-from pytorch_lightning.utilities.combined_loader import CombinedLoader
+from curriculum_sampler.errors import needing
+
+with needing("lightning"):
+    from pytorch_lightning import Callback
+    from pytorch_lightning.utilities.combined_loader import CombinedLoader
 
 from curriculum_sampler.integrations.lightning_callback import FollowTrainer
 

@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import accelerate
-import transformers
-from accelerate.utils import broadcast_object_list, send_to_device
-from transformers import Trainer, TrainerCallback
-from transformers.trainer_callback import ExportableState
+from curriculum_sampler.errors import ConfigError, needing, speaking
+
+with needing("transformers"):
+    import accelerate
+    import transformers
+    from accelerate.utils import broadcast_object_list, send_to_device
+    from transformers import Trainer, TrainerCallback
+    from transformers.trainer_callback import ExportableState
 
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
-from curriculum_sampler.errors import ConfigError, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
 from curriculum_sampler.integrations.columns import check_rows_follow, is_hugging_face_dataset, with_columns_read

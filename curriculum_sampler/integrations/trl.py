@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-import trl
-from trl.trainer.dpo_trainer import DPOTrainer
-from trl.trainer.grpo_trainer import GRPOTrainer
-from trl.trainer.rloo_trainer import RLOOTrainer
-from trl.trainer.sft_trainer import SFTTrainer
+from curriculum_sampler.errors import ConfigError, needing
+
+with needing("trl"):
+    import trl
+    from trl.trainer.dpo_trainer import DPOTrainer
+    from trl.trainer.grpo_trainer import GRPOTrainer
+    from trl.trainer.rloo_trainer import RLOOTrainer
+    from trl.trainer.sft_trainer import SFTTrainer
 
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.binding import require_floor
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin, our_loader
 from curriculum_sampler.sampler import CurriculumSampler

@@ -5,8 +5,7 @@ never does is measured the other way round, by the shuffle's cost to reach what 
 The logs of these have a t interval.
 
 That target flatters the shuffle, which always reaches it, where an equal arm misses it half the time. So the interval
-is widened to 1 unless a test that treats both alike agrees: on their last values, or on their costs to reach the worse
-of the two.
+is widened to 1 unless a test that treats both alike agrees: on their last values, or on their mean values over the run.
 """
 
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ Curve: TypeAlias = Array
 CONFIDENCE = 0.95
 # For each of the two even tests, so that together they err less often than the interval may.
 _EVEN_CONFIDENCE = 0.98
+_POINTS = 1000
 
 
 def statistics() -> Any:
@@ -37,22 +37,21 @@ def cost_to_reach(curve: Curve, target: float) -> float | None:
 
 def judge(arm: Sequence[Curve], shuffle: Sequence[Curve]) -> dict[str, Any]:
     """From the curves of the same seeds."""
-    speedups, reached, even, gaps = [], 0, [], []
+    speedups, reached, leads, gaps = [], 0, [], []
     for own, other in zip(arm, shuffle, strict=True):
-        worse = max(own[-1, 1], other[-1, 1])
-        ours, theirs = (cost_to_reach(curve, worse) or np.nan for curve in (own, other))
-        even.append(np.log(theirs / ours))
+        costs = np.linspace(max(own[0, 0], other[0, 0]), max(own[-1, 0], other[-1, 0]), _POINTS)
+        leads.append((np.interp(costs, *other.T) - np.interp(costs, *own.T)).mean())
         gaps.append(other[-1, 1] - own[-1, 1])
         if (cost := cost_to_reach(own, other[-1, 1])) is None:
-            speedups.append(min(1.0, theirs / float(own[-1, 0])))
+            speedups.append(min(1.0, (cost_to_reach(other, own[-1, 1]) or np.nan) / float(own[-1, 0])))
         else:
             speedups.append((cost_to_reach(other, other[-1, 1]) or np.nan) / cost)
             reached += 1
     logs = np.log(speedups)
     low, high = np.exp(_interval(logs, CONFIDENCE)).tolist()
-    by_cost, by_end = (_interval(np.array(each), _EVEN_CONFIDENCE) for each in (even, gaps))
-    low = low if by_cost[0] > 0 or by_end[0] > 0 else min(low, 1.0)
-    high = high if by_cost[1] < 0 or by_end[1] < 0 else max(high, 1.0)
+    by_mean, by_end = (_interval(np.array(each), _EVEN_CONFIDENCE) for each in (leads, gaps))
+    low = low if by_mean[0] > 0 or by_end[0] > 0 else min(low, 1.0)
+    high = high if by_mean[1] < 0 or by_end[1] < 0 else max(high, 1.0)
     return {
         "speedup": float(np.clip(np.exp(logs.mean()), low, high)),
         "interval": [low, high],

@@ -44,7 +44,9 @@ class _Block(NamedTuple):
     def after(self, used: int) -> "_Block":
         """The place that `used` slots lead to. States are often saved at every step, so it counts on from the last."""
         draws = self.draws
-        if used and self.counted:
+        if len(draws) == 1:
+            draws = draws + used
+        elif used and self.counted:
             since, draws = self.counted[0] if self.counted[0][0] <= used else (0, draws)
             if since < used:
                 draws = draws + np.bincount(self.picks[since:used], minlength=len(draws))
@@ -178,6 +180,8 @@ class KeyedSource(NamedTuple):
         limit = min(max(_BLOCK_SLOTS, _SLOTS_PER_CLUSTER * len(place.clusters)), _MOST_SLOTS)
         overdue = place.age - place.lifespan
         takes = max(1, min(-overdue if overdue < 0 else 3 * overdue + count, limit) // count)
+        if len(place.clusters) == 1:  # the generator moves on as ever, but its draws decide nothing
+            return place._replace(picks=np.zeros(takes * count, np.uint8))
         lottery = place.lottery or Lottery(place.clusters)
         picks = lottery.pick(self._raw(place.rng_state, takes * count))
         return place._replace(lottery=lottery, picks=picks, counted=[(0, place.draws)])

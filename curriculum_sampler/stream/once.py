@@ -54,8 +54,8 @@ class _Leg(NamedTuple):
         if len(ends) == 1 or not count:
             return np.zeros(count, np.int64)
         first -= self.clusters.pool_size - int(ends[-1])
-        keys = derive(np.array([self.key], np.uint64), np.array([2 * len(ends) + 1])).repeat(count)
-        return ends.searchsorted(permute(np.arange(first, first + count), ends[-1:].repeat(count), keys), "right")
+        keys = derive(np.array([self.key], np.uint64), np.array([2 * len(ends) + 1]))
+        return ends.searchsorted(permute(np.arange(first, first + count), ends[-1:], keys), "right")
 
     def read(self, picks: Array, count: int, slots: Array | None, tables: Tables) -> Array:
         keys = derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))

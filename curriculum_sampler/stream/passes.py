@@ -24,6 +24,8 @@ def read_picks(
     counts_passes: bool = True,
 ) -> Array:
     """The ids in `slots` of each take of `count` picks. Without `counts_passes`, every pass is like the first."""
+    if len(clusters) == 1 and int(draws[0]) % clusters.pool_size + len(picks) <= clusters.pool_size:
+        return _read_one_pass(clusters, keys, int(draws[0]), len(picks), count, slots, counts_passes)
     # On narrow integers NumPy's stable sort is a radix sort.
     queue = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
     taken = np.bincount(picks, minlength=len(clusters))
@@ -58,3 +60,14 @@ def read_picks(
     in_slot_order = np.empty_like(ids)
     in_slot_order[queue] = ids
     return in_slot_order
+
+
+def _read_one_pass(
+    clusters: Clusters, keys: Array, drawn: int, length: int, count: int, slots: Array | None, counts_passes: bool
+) -> Array:
+    """The same where all picks are of the one cluster and stay within its pass, as in a plain shuffle."""
+    passes, first = divmod(drawn, clusters.pool_size)
+    places = np.arange(first, first + length, 1 if slots is None else count)
+    places = places if slots is None else np.add.outer(places, slots).ravel()
+    ids = permute(places, clusters.sizes, derive(keys, np.array([passes * counts_passes])))
+    return ids if clusters.layout is None else clusters.layout.take(ids)

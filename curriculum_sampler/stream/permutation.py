@@ -39,10 +39,15 @@ def _derive_upper_bits(keys: Array, counters: Array) -> Array:
 
 
 def permute(places: Array, sizes: Array, keys: Array) -> Array:
-    """Where each place goes under the permutation of its size and key. Places and sizes are int64, keys uint64."""
+    """Where each place goes under the permutation of its size and key. Places and sizes are int64, keys uint64.
+
+    One size and one key may stand for all places, which is about twice as quick.
+    """
     tiny = sizes <= SORTED_UP_TO
     if not tiny.any():
         return _by_feistel(places, sizes, keys)
+    if len(sizes) < len(places):
+        return np.asarray(tiny_tables(sizes, keys)[0][0].take(places), np.int64)
     result = np.empty_like(places)
     result[tiny] = _by_sorting(places[tiny], sizes[tiny], keys[tiny])
     if not tiny.all():
@@ -112,9 +117,13 @@ def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:
         # The lowest bits of a product depend on little of its input, so neither half uses them.
         low ^= np.right_shift(hash_of(high), drop, out=spare)
         high += np.right_shift(hash_of(low), np.uint32(4), out=spare)
-        high %= high_count
+        if len(sizes) == 1:  # NumPy divides by one number in SIMD, but takes no remainder that way
+            high -= np.multiply(np.floor_divide(high, high_count[0], out=spare), high_count[0], out=spare)
+        else:
+            high %= high_count
     result: Array = (high.astype(np.int64) << low_bits) | low
     outside = np.flatnonzero(result >= sizes)
     if len(outside):
-        result[outside] = _by_feistel(result[outside], sizes[outside], keys[outside])
+        own = (sizes, keys) if len(sizes) == 1 else (sizes[outside], keys[outside])
+        result[outside] = _by_feistel(result[outside], *own)
     return result

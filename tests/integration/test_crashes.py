@@ -20,6 +20,7 @@ from curriculum_sampler.checkpoint.files import write_json_state
 from curriculum_sampler.pool.intersection import Intersection
 from curriculum_sampler.support.progress_bars import progress_bar
 
+from features import FEATURES, build, drive
 from ranks import launch, new_warnings
 from support import ORDERS, STRESS, TWO, batches, config, index_bytes, make, metric, paths, scores, snapshot, take
 
@@ -89,6 +90,37 @@ def on_ranks_kill_training(order):
 @pytest.mark.parametrize("order", ORDERS)
 def test_sigkill_during_training(tmp_path, order):
     assert launch(on_ranks_kill_training, 1, tmp_path, order)[0] > 1
+
+
+def on_ranks_kill_each_feature():
+    places = set()
+    for name, feature in FEATURES.items():
+        path, run = Path(f"{name}.json"), drive(build(*feature), 400)
+
+        def resumed(path=path, feature=feature):
+            sampler, saved = build(*feature), json.loads(path.read_text()) if path.exists() else {"done": 0}
+            if saved["done"]:
+                sampler.load_state_dict(saved["sampler"])
+            return sampler, saved["done"]
+
+        def train(path=path, resumed=resumed):
+            sampler, done = resumed()
+            while done < 390 and drive(sampler, 1):
+                write_json_state({"sampler": sampler.state_dict(), "done": (done := done + 1)}, path)
+
+        for moment in itertools.islice(moments(0.02), KILLS // 10):
+            killed_after(time_of(resumed) + moment, train)
+            sampler, done = resumed()
+            assert drive(sampler, 9) == run[done : done + 9], (name, done)
+            assert done == 0 or run[done : done + 9] != run[:9]
+            places.add((name, done))
+            if done + 9 >= min(390, len(run)):
+                path.unlink()
+    return len(places)
+
+
+def test_sigkill_under_each_feature_of_format_2(tmp_path):
+    assert launch(on_ranks_kill_each_feature, 1, tmp_path)[0] > len(FEATURES)
 
 
 def two_metric_sampler(size=200_000, cache="cache"):

@@ -23,10 +23,10 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, made):
-    """Shell blocks first, then the Python blocks as one script, in a folder with an index and old checkpoints."""
-    for folder in ("configs", "examples"):
-        shutil.copytree(ROOT / folder, made / folder)
+def test_page(page, tmp_path, monkeypatch):
+    """Shell blocks first, then the Python blocks as one script, in an empty folder but for the examples they run."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = environment(PATH=path, GLOO_SOCKET_IFNAME="lo", PET_MASTER_PORT=str(free_port()))
     for block in blocks(page, "bash"):
@@ -43,8 +43,12 @@ def test_page(page, made):
 def test_links_lead_somewhere():
     assert len(PAGES) >= 7
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for target in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()):
+            name, _, anchor = target.partition("#")
+            path = page.parent / name if name else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
 
 
 def test_the_demo():

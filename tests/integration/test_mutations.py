@@ -13,6 +13,7 @@ import pytest
 from curriculum_sampler import CurriculumError, CurriculumSampler, write_index
 from curriculum_sampler.checkpoint.files import read_state
 
+from features import FEATURES, build, drive
 from ranks import launch
 from support import (
     KINDS,
@@ -22,6 +23,7 @@ from support import (
     QUANTILE,
     STRESS,
     TWO,
+    adaptive,
     config,
     lines,
     make,
@@ -31,6 +33,7 @@ from support import (
     stages,
     take,
     with_budget,
+    with_delay,
     with_mixture,
 )
 
@@ -97,6 +100,7 @@ def configs():
 
     sources = {"x": {"num_samples": 40, "max_epochs": 2}, "y": {"num_samples": 20}}
     choices.append(with_mixture(settings, sources=sources, **MIXTURE))
+    choices.append(with_delay(config({"a": adaptive(window=40), "b": metric(low=90)}, train_batch_size=8), 3))
 
     def attempt(draw):
         given, settings = Path("c.json"), draw.choice(choices)
@@ -121,6 +125,9 @@ def states():
         budgets + [make(kind, order=order) for kind in KINDS for order in ORDERS] + list(map(make, NEW_KINDS))
     ):
         take(sampler, 19)
+        runs.append((sampler, sampler.state_dict(), take(sampler, 5)))
+    for feature in FEATURES.values():
+        drive(sampler := build(*feature), 19)
         runs.append((sampler, sampler.state_dict(), take(sampler, 5)))
 
     def attempt(draw):

@@ -1,12 +1,14 @@
 import ast
 import pickle
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 import curriculum_sampler
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
 
-from support import ROOT, config, make, metric
+from support import ROOT, config, make, metric, python
 
 
 def test_every_error_is_raised_with_a_remedy():
@@ -45,3 +47,32 @@ def test_a_path_with_a_full_stop_is_not_cut_short(tmp_path):
     (tmp_path / "v1. final.json").write_text('{"seed": 1}')
     with pytest.raises(ConfigError, match=r"v1\. final\.json has no batch size\. Pass --global-batch-size"):
         curriculum_sampler.plan(tmp_path / "v1. final.json", num_samples=8)
+
+
+def test_an_adapter_without_its_framework_names_the_extra(tmp_path):
+    """In a Python that has only the package's own dependencies."""
+    for name in (
+        "numpy",
+        "pydantic",
+        "pydantic_core",
+        "annotated_types",
+        "typing_extensions",
+        "typing_inspection",
+        "hjson",
+        "xxhash",
+        "tqdm",
+        "packaging",
+    ):
+        origin = Path(find_spec(name).origin)
+        origin = origin.parent if origin.stem == "__init__" else origin
+        (tmp_path / origin.name).symlink_to(origin)
+    extras = {name: name for name in ("accelerate", "deepspeed", "transformers", "trl", "lightning")}
+    extras |= {"pytorch_lightning": "lightning", "dcp": "torch"}
+    script = f"""
+for name in {list(extras)}:
+    try:
+        __import__("curriculum_sampler.integrations." + name)
+    except ModuleNotFoundError as error:
+        print(error.remedy.split("'")[1])
+"""
+    assert python("-S", "-c", script, PYTHONPATH=f"{tmp_path}:{ROOT}").stdout.split() == list(extras.values())

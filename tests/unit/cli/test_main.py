@@ -28,7 +28,7 @@ def test_the_one_pass_starter_sees_every_sample_best_first(command):
     assert "high is easy" in command(*options, "--starter", "one-pass", "--easy", "high", "--num-epochs", 2)
     run = take(CurriculumSampler("c.json", 1003, 17))
     assert sorted(flat(run)) == sorted([*range(1003)] * 2)
-    assert quality[run[0]].min() > 0.85
+    assert quality[run[0]].min() > 0.45
     assert "quality (quantile)" in command("plan", "c.json", "--global-batch-size", 17, "--fail-on-warning")
     printed = command("batches", "c.json", "--steps", 70, "--global-batch-size", 17, "--json")
     assert json.loads(printed)["indices"] == run[69]

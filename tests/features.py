@@ -1,0 +1,97 @@
+"""A run for each feature of format 2. As a script, it records those that fixtures/format-2 lacks."""
+
+import json
+from itertools import islice
+
+from curriculum_sampler import CurriculumSampler
+from curriculum_sampler.config.settings import load_settings
+
+from support import (
+    MIXTURE,
+    QUANTILE,
+    TESTS,
+    adaptive,
+    batches,
+    config,
+    lines,
+    metric,
+    reward_at,
+    scores,
+    with_budget,
+    with_delay,
+    with_mixture,
+)
+
+FOLDER = TESTS / "fixtures" / "format-2"
+SIZE, SAVED_AFTER, RECORDED = 400, 37, 45
+SIZES, LABELS = {"x": 300, "y": 100}, ["xy"[sample % 4 == 0] for sample in range(SIZE)]
+ONCE, SLOW = config({"a": QUANTILE}, order="once", epochs=2), metric(low=5, total_curriculum_step=90, difficulty_step=1)
+OWN = {"y": {"curriculum_metrics": {"b": metric(low=50)}}}
+
+# A config, and the sampler's keywords. "before" is the run that this one took over from, after 10 micro-batches.
+FEATURES = {
+    "once": (config({"a": SLOW}, order="once"), {}),
+    "once-two-metrics": (config({"a": QUANTILE, "b": metric(high=90)}, order="once"), {"drop_last": True}),
+    "once-rescheduled": (config({"a": SLOW}, order="once"), {"before": (config(order="once"), {})}),
+    "windows": (config({"a": metric(low=60, window=65), "b": QUANTILE | {"min_difficulty": 0.7, "window": 0.75}}), {}),
+    "anneal": (config({"a": lines([1, "30%", "100%"], [20, 100, 30], easy="high")}), {"total_steps": 45}),
+    "window-rescheduled": (config({"a": SLOW}), {"before": (config({"a": metric(window=25)}), {})}),
+    "counted-tokens": (None, {"lengths": True}),
+    "budget-packed": (with_budget(cost="packed", max_tokens=400), {"lengths": True}),
+    "budget-padded-once": (with_budget(ONCE, 400, lookahead=48, max_batch_size=9), {"lengths": True}),
+    "budget-keyed-skipping": (with_budget(config(), 90, lookahead=32, too_long="skip"), {"lengths": True}),
+    "mixture": (with_mixture(sources={"y": {"max_epochs": 1}}, **MIXTURE), {"sources": LABELS}),
+    "mixture-once-own-metrics": (with_mixture(ONCE, sources=OWN, **MIXTURE), {"sources": SIZES}),
+    "mixture-tokens-budget": (
+        with_budget(with_mixture(config(), unit="tokens", **MIXTURE), 300, lookahead=32),
+        {"sources": LABELS, "lengths": True},
+    ),
+    "mixture-changed": (
+        with_mixture(weights={"z": 1, "x": 2}),
+        {"sources": {"z": 100, "x": 300}, "before": (with_mixture(**MIXTURE), {"sources": SIZES})},
+    ),
+    "adaptive": (with_delay(config({"a": adaptive(window=30)}), 3), {}),
+    "set-weights": (with_mixture(config({"a": adaptive(easy="high", low=0, high=70)})), {"sources": SIZES}),
+    "groups": (config({"a": adaptive()}), {"num_generations": 2}),
+}
+
+
+def build(settings, options, rank=0, world_size=1):
+    """Two ranks make the same step as one."""
+    options, shape = dict(options), (12 // world_size, 2)
+    before, data = (
+        options.pop("before", None),
+        {"a": scores("a", SIZE), "b": scores("b", SIZE), "y/b": scores("b", 100)},
+    )
+    options["scores"] = {name: data[name] for name in load_settings(settings).metrics}
+    options["lengths"] = scores("lengths", SIZE) if options.get("lengths") else None
+    sampler = CurriculumSampler(settings, SIZE, *shape, rank, world_size, **options)
+    if before is not None:
+        drive(first := build(*before), 10)
+        sampler.load_state_dict(first.state_dict(), allow_changes={"schedule", "mixture"})
+    return sampler
+
+
+def give_feedback(sampler, number):
+    if sampler.cursor.curriculum.adaptive:
+        sampler.report({"a": reward_at(number)})
+        if sampler.current_weights and number % 3 == 0:
+            sampler.set_weights({"x": 1 + number % 4, "y": number % 5})
+
+
+def drive(sampler, count):
+    seen = []
+    for batch in islice(batches(sampler), count):
+        seen.append(batch)
+        give_feedback(sampler, sampler.curriculum_step)
+    return seen
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, (settings, options) in FEATURES.items():
+        if not (path := FOLDER / f"{name}.json").exists():
+            drive(sampler := build(settings, options), SAVED_AFTER)
+            record = {"config": settings, "options": options, "len": len(sampler), "state": sampler.state_dict()}
+            record |= {"batches": drive(sampler, RECORDED), "last_state": sampler.state_dict()}
+            path.write_text(json.dumps(record, separators=(",", ":")) + "\n")
