@@ -22,10 +22,10 @@ from curriculum_sampler import compare, one_pass
 from curriculum_sampler.report.arms import Arms
 from curriculum_sampler.report.plot import draw_curves
 
-# By family, whose tasks share their shuffle. The slowest comes first.
+# By family, whose tasks share their shuffle. Those in seconds do not, since a machine's speed drifts.
 TASKS = {
-    "text": {
-        "language model: budget alone": partial(language_model, None),
+    "budget": {"language model: budget alone": partial(language_model, None)},
+    "short first": {
         "language model: budget, short first": partial(
             language_model, one_pass("score", start=0.1, ramp=100, num_epochs=99)
         ),

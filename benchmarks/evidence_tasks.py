@@ -110,7 +110,7 @@ def parity(bits: int = 32, relevant: int = 6, steps: int = 8000) -> Task:
         schedule_config={"difficulty": [0.02, 1], "max_step": [200]},
     )
     arguments = {"num_samples": 40_000, "micro_batch_size": 128, "scores": {"score": strings[:40_000].sum(1)}}
-    return Task(run, config, arguments, (0.003, 0.01, 0.03), runs_to_its_end=False)
+    return Task(run, config, arguments, (0.003, 0.01, 0.03, 0.1), runs_to_its_end=False)
 
 
 @cache
@@ -144,7 +144,7 @@ def language_model(config: dict | None) -> Task:
     lengths = list(map(len, rows))
     arguments = {"num_samples": len(rows), "micro_batch_size": 4, "lengths": lengths, "scores": {"score": lengths}}
     options = {"baseline": {"data_sampling": {"num_epochs": 99}}}
-    return Task(run, config, arguments, (0.001, 0.002, 0.004), "seconds", "loss", options, (100,))
+    return Task(run, config, arguments, (0.001, 0.002, 0.004, 0.008), "seconds", "loss", options, (100,))
 
 
 def policy(longest: int = 16, symbols: int = 8, steps: int = 1500) -> Task:

@@ -160,11 +160,12 @@ class CurriculumTrainerMixin:
         self.callback_handler.callbacks[:0] = filter(None, [self.signal_reporter])
         self.add_callback(CurriculumState())
 
-    def _prepare_dataset(self: Any, dataset: Any, processing_class: Any, args: Any, *rest: Any, **named: Any) -> Any:
+    def _prepare_dataset(self: Any, *given: Any, **named: Any) -> Any:
         """TRL's hook. It is here so that the guard holds for whoever mixes this class with any of TRL's trainers."""
-        prepared = super()._prepare_dataset(dataset, processing_class, args, *rest, **named)  # type: ignore[misc]
-        if named.get("dataset_name", rest[-1] if rest else None) != "train" or not is_hugging_face_dataset(dataset):
+        prepared = super()._prepare_dataset(*given, **named)  # type: ignore[misc]
+        if len(given) < 3 or not is_hugging_face_dataset(given[0]) or named.get("dataset_name", given[-1]) != "train":
             return prepared
+        dataset, _, args, *_ = given
         if getattr(args, "packing", False):
             self._moved_rows = "packing=True joins the rows", True
         elif getattr(args, "shuffle_dataset", False):

@@ -152,6 +152,11 @@ class GroupBatcher(NamedTuple):
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "GroupBatcher":
         left, cycle = saved.get("repeats_left", 0), None
+        if left and -1 in saved["samples"]:
+            raise CheckpointError(
+                "The sampler state was saved inside a step that has prompts of a source that is gone.",
+                "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
+            )
         if left and (len(saved["samples"]), saved["repeats"]) == (self.samples_per_step, self.shape.accumulation):
             cycle = _Cycle(list(saved["samples"]), left, saved["epoch"], saved["epoch_samples"])
         elif left or saved["step_samples"]:

@@ -53,3 +53,14 @@ def test_other_sizes_inside_a_cycle():
 def test_rows_that_make_no_whole_groups():
     with pytest.raises(ConfigError, match="5 rows.*num_generations 2"):
         make("keyed", 5, num_generations=2)
+
+
+def test_a_source_that_is_dropped_inside_a_cycle():
+    first, second = (
+        CurriculumSampler(None, None, 8, 2, sources=s, num_generations=2) for s in ({"x": 9, "y": 9}, {"x": 9})
+    )
+    take(first, 1)
+    with pytest.raises(CheckpointError, match="a source that is gone"):
+        second.load_state_dict(first.state_dict(), allow_changes={"mixture"})
+    second.load_state_dict(first.state_dict(), strict=False, allow_changes={"mixture"})
+    assert min(map(min, take(second, 4))) >= 0
