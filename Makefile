@@ -16,6 +16,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: lint
+	$(BIN)/python -m compileall -q curriculum_sampler tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-unit: $(READY)

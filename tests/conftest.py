@@ -11,6 +11,7 @@ from curriculum_sampler.support import messages
 from support import DEEPSPEED_MADE, TOO_SHORT
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer
+os.environ["OMP_NUM_THREADS"] = "1"  # two workers share the cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

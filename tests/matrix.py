@@ -165,7 +165,14 @@ class Matrix:
                 result
                 for restarted in [False, True][: 1 + restarts]
                 for result in launch(
-                    on_ranks, world, folder, file, *key, restarted, launcher=world > 1 or bool(row.apart)
+                    on_ranks,
+                    world,
+                    folder,
+                    file,
+                    *key,
+                    restarted,
+                    launcher=world > 1 or bool(row.apart),
+                    preloaded=True,
                 )
             ]
         outcomes = [failures[row.option] for failures in self._failures[key] if row.option in failures]

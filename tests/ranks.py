@@ -2,6 +2,7 @@
 
 import json
 import logging
+import multiprocessing
 import os
 import runpy
 import socket
@@ -9,11 +10,50 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 from support import TOO_SHORT, environment
 
 WARNINGS = []
+
+# Importing these takes a new interpreter longer than most tests take. None of them reads a rank while it loads.
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["torch", "torch._dynamo", "transformers.trainer"])
+
+
+class _Forked(_SERVER.Process):
+    """A new process, forked from a server that has imported the libraries and done nothing else."""
+
+    def __init__(self, call, folder, env, log):
+        super().__init__()
+        self.given = call, str(folder), env, log
+        self.start()
+
+    def run(self):
+        import numpy as np
+        import torch
+
+        call, folder, env, log = self.given
+        multiprocessing.set_start_method("fork", force=True)
+        for stream in (1, 2):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(env)
+        np.random.seed()
+        torch.seed()
+        try:
+            main(*call)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self):
+        self.join()
 
 
 def free_port():
@@ -22,7 +62,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(function, world_size, folder, *arguments, launcher=True):
+def launch(function, world_size, folder, *arguments, launcher=True, preloaded=False):
     """Each rank's result of `function(*arguments)`, run in `folder`."""
     with tempfile.TemporaryDirectory() as scratch:
         job = {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size), "MASTER_PORT": str(free_port())}
@@ -33,7 +73,11 @@ def launch(function, world_size, folder, *arguments, launcher=True):
             with Path(scratch, f"{rank}.log").open("w") as log:
                 env = environment(GLOO_SOCKET_IFNAME="lo", **(variables if launcher else {}))
                 processes.append(
-                    subprocess.Popen([sys.executable, __file__, *call], cwd=folder, env=env, stdout=log, stderr=log)
+                    _Forked(call, folder, env, log.name)
+                    if preloaded
+                    else subprocess.Popen(
+                        [sys.executable, __file__, *call], cwd=folder, env=env, stdout=log, stderr=log
+                    )
                 )
         deadline = time.monotonic() + 400
         while None in (codes := [p.poll() for p in processes]) and not any(codes) and time.monotonic() < deadline:

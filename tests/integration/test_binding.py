@@ -80,7 +80,7 @@ def test_the_floors_are_the_same_everywhere():
         (ROOT / name).read_text() for name in ("Makefile", "pyproject.toml", "docs/frameworks.md")
     )
     for name, floor in FLOORS.items():
-        assert f"{name}=={floor} " in makefile.replace("\n", " ")
+        assert f"{name}=={floor} " in (makefile + (ROOT / "constraints.txt").read_text()).replace("\n", " ")
         assert set(re.findall(f'"{name}>=(.*?)"', metadata)) == {floor.removesuffix(".0")}
         assert re.search(rf"\| {name} \| {floor} \|", page, re.IGNORECASE)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from curriculum_sampler import ConfigError, CurriculumSampler, write_index
 from curriculum_sampler.checkpoint.files import read_state
 
-from ranks import launch, new_warnings, skip_compiling_deepspeed
+import ranks
+from ranks import new_warnings, skip_compiling_deepspeed
 from support import TWO, config, flat, metric, paths, scores, take
 
+launch = partial(ranks.launch, preloaded=True)
 SIZE = 400
 DATA = torch.utils.data.TensorDataset(torch.arange(SIZE))
 CASES = {

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 
 from curriculum_sampler import CurriculumLoader, CurriculumSampler
 
-from ranks import launch, new_warnings
+import ranks
+from ranks import new_warnings
 from support import config, python, scores, take
 
+launch = partial(ranks.launch, preloaded=True)
 SIZE = 48
 DATA = list(range(SIZE))
 

@@ -1,13 +1,17 @@
 """The real Trainer. The `on_ranks` function runs in processes of its own."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from curriculum_sampler import CurriculumSampler
 
-from ranks import launch, new_warnings
+import ranks
+from ranks import new_warnings
 from support import config, flat, scores, take
 
+launch = partial(ranks.launch, preloaded=True)
 SIZE = 48
 ROWS = [{"input_ids": [sample + 1] * (1 + sample % 5), "unused": "text"} for sample in range(SIZE)]
 SCORES = {"a": scores("a", SIZE)}
