@@ -1,8 +1,8 @@
 """The runs of a comparison: checking what `train` yields, and keeping each finished curve."""
 
 import json
-import math
 import numbers
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,13 +16,18 @@ from curriculum_sampler.support.messages import Messenger
 Train: TypeAlias = Callable[[Any, int], Iterable[tuple[Any, Any]]]
 Points: TypeAlias = list[list[float]]
 
+_MOST_UNKNOWN_STEPS = 100_000
+
 
 class Runs:
-    """A run's file is named by all that decides its batches, so another config finds none of them."""
+    """A run's file is named by its config and data, so another config finds none of them.
+
+    A custom schedule is a function, which has no such name. The file holds a digest of the values that the run used.
+    """
 
     def __init__(self, train: Train, folder: PathLike | None) -> None:
         self._train, self._folder = train, None if folder is None else Path(folder)
-        self._finished: dict[str, Points] = {}
+        self._finished: dict[str, Any] = {}  # each file's content, by its name
         if self._folder is not None:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -33,20 +38,27 @@ class Runs:
     def curve(self, sampler: ArmSampler, seed: int) -> Points:
         shape = sampler.micro_batch_size, sampler.gradient_accumulation_steps, sampler.num_epochs, sampler.total_steps
         name = f"{sampler.arm}, seed {seed}, {digest(sampler.state_dict(), shape)[:16]}.json"
-        if (points := self._kept(name)) is None:
-            self._finished[name] = points = checked(self._train(sampler, seed), f"In arm {sampler.arm!r}, seed {seed}")
+        points = self._kept(name, sampler)
+        if points is None:
+            points = checked(self._train(sampler, seed), f"In arm {sampler.arm!r}, seed {seed}")
+            self._finished[name] = _content(points, sampler)
             if self._folder is not None:
                 self._write(self._folder, name)
         return points
 
-    def _kept(self, name: str) -> Points | None:
+    def _kept(self, name: str, sampler: ArmSampler) -> Points | None:
         if self._folder is None or not (path := self._folder / name).exists():
             return None
         try:
-            return checked(json.loads(path.read_bytes()), str(path))
-        except (ValueError, ConfigError):
+            content = json.loads(path.read_bytes())
+            if not sampler.cursor.curriculum.custom_functions:
+                return checked(content, str(path))
+            if isinstance(content, dict) and content["thresholds"] == _thresholds_digest(sampler, content["steps"]):
+                return checked(content["curve"], str(path))
+            Messenger().warn(f"{path} may be from another custom schedule, so that run is made again.")
+        except (ValueError, KeyError, TypeError, ConfigError):
             Messenger().warn(f"{path} is damaged, so that run is made again.")
-            return None
+        return None
 
     def _write(self, folder: Path, name: str) -> None:
         if Messenger().speaks:
@@ -61,6 +73,19 @@ class Runs:
         for name in self._finished if self._folder is None else ():
             self._write(folder, name)
         return f"The finished runs are kept: go on with folder={str(folder)!r}."
+
+
+def _content(points: Points, sampler: ArmSampler) -> Any:
+    if not sampler.cursor.curriculum.custom_functions:
+        return points
+    # A `train` that works on a copy leaves the sampler at its start, and may have run to its end.
+    cursor = sampler.cursor
+    steps = sampler.curriculum_step or min(cursor.steps_left(cursor.position), _MOST_UNKNOWN_STEPS)
+    return {"curve": points, "steps": steps, "thresholds": _thresholds_digest(sampler, steps)}
+
+
+def _thresholds_digest(sampler: ArmSampler, steps: int) -> str:
+    return digest([sampler.cursor.curriculum.difficulties(step) for step in range(1, steps + 1)])
 
 
 def checked(pairs: object, where: str) -> Points:
@@ -82,9 +107,9 @@ def _points(pairs: Iterable[Any], where: str) -> Iterator[list[float]]:
             cost = value = None
         if not isinstance(cost, numbers.Real) or not isinstance(value, numbers.Real):
             raise ConfigError(f"{where}, train yields {show(pair)}.", "Yield a pair of numbers: (cost, value).")
-        if not (math.isfinite(cost) and math.isfinite(value)):
+        if not (_fits_a_float(cost) and _fits_a_float(value)):
             raise ConfigError(
-                f"{where}, train yields NaN or an infinity: {show((cost, value))}.",
+                f"{where}, train yields NaN or an infinity, or a number too large for a float: {show((cost, value))}.",
                 "If the run has diverged, lower its learning rate, or return at that point.",
             )
         if float(cost) < before:
@@ -94,3 +119,8 @@ def _points(pairs: Iterable[Any], where: str) -> Iterator[list[float]]:
             )
         before = float(cost)
         yield [before, float(value)]
+
+
+def _fits_a_float(number: Any) -> bool:
+    """`math.isfinite` would fail on a huge integer."""
+    return bool(abs(number) <= sys.float_info.max)

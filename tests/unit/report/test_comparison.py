@@ -154,6 +154,8 @@ def test_a_killed_comparison_goes_on(tmp_path, warned):
         ([], "yields nothing"),
         (None, "returned None"),
         ([(1, float("nan"))], "NaN"),
+        ([(10**400, 1)], "too large for a float"),
+        ([(1, -(10**400))], "too large for a float"),
         ([(2, 1), (1, 1)], "falls from 2 to 1"),
         ([(0, 1)], "every cost is 0"),
         ([0.5], "yields 0.5"),
@@ -181,3 +183,22 @@ def test_a_bad_run_is_named_and_loses_no_other(pairs, named, tmp_path, monkeypat
 def test_bad_arguments_fail_before_any_training(options, named):
     with pytest.raises(ConfigError, match=named):
         run(lambda sampler, seed: pytest.fail("it trains"), **options)
+
+
+def test_a_folder_notices_a_changed_custom_schedule(tmp_path):
+    trained = []
+
+    def train(sampler, seed):
+        trained.append(sampler.arm)
+        yield 1, max(flat(take(sampler, 9)))
+
+    def hardest_seen(schedule):
+        trained.clear()
+        whole = config({"a": metric(schedule="custom")})
+        result = run(train, whole, seeds=3, folder=tmp_path, schedules={"a": schedule})
+        return result["arms"]["curriculum"]["last_value"]
+
+    assert hardest_seen(lambda step: 20) == 20
+    assert (hardest_seen(lambda step: 20 if step < 10 else 1 / 0), trained) == (20, [])
+    assert hardest_seen(lambda step: 20 if step < 5 else 150) > 100
+    assert set(trained) == {"curriculum", "random scores", "reversed"}
