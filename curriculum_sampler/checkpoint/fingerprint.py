@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from curriculum_sampler.errors import OVERRIDE, CheckpointError, ConfigError, mismatch_error, show, suggest
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.layout import listing
+from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.stream.members import changed_sources
 from curriculum_sampler.stream.pace import has_set_weights
 
 CHANGES = ("schedule", "mixture")
@@ -28,10 +30,12 @@ def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
 def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str]) -> dict[str, list[str]]:
     """From a decoded state, by the word that allows them. Any other difference is an error, as are those not allowed.
 
-    The sources of a mixture check their own sizes and scores.
+    A source's changed data comes first, since that also moves the natural weights and an epoch's length.
     """
     there, here = saved["fingerprint"], curriculum.fingerprint
     is_mixed = "mixture" in there and "mixture" in here
+    if is_mixed and (faults := changed_sources(cast(MixedCurriculum, curriculum), saved["source"])):
+        raise mismatch_error(faults)
     labels = {"seed": "the seed"} | ({} if is_mixed else {"num_samples": "the dataset's size (num_samples)"})
     refused = [
         f"{label} is {there[key]} in the checkpoint and {here[key]} here"
@@ -95,9 +99,7 @@ def _mixture_changes(saved: str, own: str) -> Iterator[str]:
             yield f"source {listing(changed)} {verdict}"
     if old["sources"] == new["sources"]:
         if old["layout"] != new["layout"]:
-            sizes = zip(old["sources"], old["sizes"], new["sizes"], strict=True)
-            resized = listing(name for name, before, now in sizes if before != now)
-            yield f"source {resized} has another size" if resized else "the sources lie elsewhere in the dataset"
+            yield "the sources lie elsewhere in the dataset"
         if old["weights"] != new["weights"]:
             yield "the mixture's weights differ"
     for key, label in (("unit", "unit"), ("stages", "[from_step, ramp_steps]"), ("caps", "max_epochs, in samples,")):

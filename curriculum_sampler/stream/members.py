@@ -24,8 +24,7 @@ from curriculum_sampler.support.files import Array
 
 # What a state holds per source, as a list for each.
 _COLUMNS = ("names", "sizes", "scores", "lengths", "given", "skipped", "places")
-
-
+_MOST_FAULTS = 5
 _BLOCK_IDS, _MOST_TAKES = 2**14, 15
 
 
@@ -65,23 +64,9 @@ class Members(NamedTuple):
 
     @classmethod
     def decode(cls, curriculum: MixedCurriculum, step: int, saved: Mapping[str, Any]) -> "Members":
-        rows = [*zip(*(saved[key] for key in _COLUMNS), strict=True), *saved["absent"]]
-        known, faults = {row[0]: list(row) for row in rows}, []
-        for number, (name, size) in enumerate(
-            zip(curriculum.layout.names, curriculum.layout.sizes.tolist(), strict=True)
-        ):
-            if name not in known:
-                continue
-            _, old_size, scores, lengths, *_ = known[name]
-            if old_size != size:
-                faults.append(f"source {name!r} has {old_size:,} samples in the checkpoint and {size:,} here")
-            elif scores != curriculum.score_digests[number]:
-                faults.append(f"source {name!r} has other scores or metrics, or another order")
-            elif lengths != curriculum.length_digests[number] and lengths and curriculum.lengths is not None:
-                faults.append(f"source {name!r} has other lengths")
-        if faults:
-            raise mismatch_error(faults[:5])
-        return cls.start(curriculum, step, saved["key"], known)
+        if faults := changed_sources(curriculum, saved):
+            raise mismatch_error(faults)
+        return cls.start(curriculum, step, saved["key"], _saved_rows(saved))
 
     def encode(self) -> dict[str, Any]:
         curriculum, places = self.curriculum, [""] * len(self.given)
@@ -124,6 +109,31 @@ class Members(NamedTuple):
         ends, shifts = self.given + lengths, lengths.cumsum() - lengths - self.given
         passes, places = np.divmod(np.arange(lengths.sum()) - shifts.repeat(lengths), sizes := sizes.repeat(lengths))
         return _Block(ends, shifts, permute(places, sizes, derive(self.keys.repeat(lengths), passes)))
+
+
+def _saved_rows(saved: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The columns of each source that a state knows, by its name."""
+    present = zip(*(saved[key] for key in _COLUMNS), strict=True)
+    return {row[0]: list(row) for row in (*present, *saved["absent"])}
+
+
+def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
+    """What differs in the data of the first few sources that cannot go on from a state."""
+    rows = _saved_rows(saved)
+    faults = []
+    for number, name in enumerate(curriculum.layout.names):
+        if name not in rows:
+            continue
+        old = dict(zip(_COLUMNS, rows[name], strict=True))
+        size = curriculum.layout.listed[name]
+        both_have_lengths = old["lengths"] and curriculum.lengths is not None
+        if old["sizes"] != size:
+            faults.append(f"source {name!r} has {old['sizes']:,} samples in the checkpoint and {size:,} here")
+        elif old["scores"] != curriculum.score_digests[number]:
+            faults.append(f"source {name!r} has other scores or metrics, or another order")
+        elif both_have_lengths and old["lengths"] != curriculum.length_digests[number]:
+            faults.append(f"source {name!r} has other lengths")
+    return faults[:_MOST_FAULTS]
 
 
 def _decoded(member: Curriculum, step: int, place: str) -> Source:

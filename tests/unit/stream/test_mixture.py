@@ -312,6 +312,14 @@ def test_a_source_that_changed_is_refused_by_name():
         assert (sampler.curriculum_step, len(take(sampler, 9))) == (3, 9)
 
 
+@pytest.mark.parametrize("allowed", [(), {"mixture"}])
+def test_changed_lengths_are_not_blamed_on_the_natural_weights(allowed):
+    longer = column("lengths", SIZES) + (labels_of(SIZES) == "math")
+    changed = build(unit="tokens", options={"lengths": longer})
+    with pytest.raises(CheckpointError, match="would differ: source 'math' has other lengths\\. To go on regardless"):
+        changed.load_state_dict(build(unit="tokens").state_dict(), allow_changes=allowed)
+
+
 def test_a_huge_mixture_keeps_nothing_per_sample():
     sampler = CurriculumSampler(None, None, 64, sources={f"s{number}": 10**12 for number in range(20)})
     assert max(flat(take(sampler, 5))) > 10**13 and len(json.dumps(sampler.state_dict())) < 4000
