@@ -20,7 +20,12 @@ from curriculum_sampler.stream import reporting
 from curriculum_sampler.stream.batcher import Batcher
 from curriculum_sampler.stream.cursor import Cursor, Position
 from curriculum_sampler.stream.prefetch import ForeignReader
-from curriculum_sampler.support.callers import callers_in, lookahead_of_caller, refuse_second_split
+from curriculum_sampler.support.callers import (
+    callers_in,
+    lookahead_of_caller,
+    make_caller_copy_its_states,
+    refuse_second_split,
+)
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
 
@@ -286,6 +291,7 @@ class CurriculumSampler:
         refuse_second_split(self.world_size)
         if self.cursor.position.pace is None:
             return SamplerIterator(self)
+        make_caller_copy_its_states()
         reader = ForeignReader(lookahead) if (lookahead := lookahead_of_caller()) else None
         if reader is not None and self.cursor.curriculum.adaptive:
             reader.check(self.cursor)

@@ -1,6 +1,9 @@
 """Knowing which framework is calling. Only where it offers no hook, and not knowing would mean wrong batches."""
 
+import copy
 import sys
+import weakref
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -49,6 +52,22 @@ def lookahead_of_caller() -> Lookahead | None:
     name = f"{kind}{' of Accelerate' * is_accelerates} (num_workers={workers}, prefetch_factor={factor})"
     is_countable = bool(callers_in(_LOADERS, within=3)) and not (is_accelerates and workers)
     return Lookahead(name, batches, is_countable, (interval or 1) if workers else 1)
+
+
+def make_caller_copy_its_states() -> None:
+    """For a sampler's `__iter__`: a StatefulDataLoader that calls it will hand out copies of its snapshot.
+
+    That snapshot goes on filling with reports, and torchdata has no hook for the moment at which it is saved.
+    """
+    for iterator in callers_in("torchdata.", within=12):
+        if hasattr(iterator, "_take_snapshot"):
+            # A strong reference would keep the workers alive until the garbage collector runs.
+            iterator.state_dict = partial(_copied_state, weakref.ref(iterator))
+
+
+def _copied_state(reference: "weakref.ref[Any]") -> Any:
+    iterator: Any = reference()
+    return copy.deepcopy(type(iterator).state_dict(iterator))
 
 
 def refuse_second_split(world_size: int) -> None:

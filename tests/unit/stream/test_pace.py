@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 
@@ -179,6 +180,24 @@ def test_a_dataloader_whose_look_ahead_the_delay_covers(persistent):
             seen.append(batch.tolist())
             sampler.report({"a": reward_at((len(seen) + 1) // 2)})
     assert seen == run(alone, 60)
+
+
+def test_a_state_from_torchdata_holds_the_reports_before_it_and_no_later_one():
+    def opened():
+        sampler = make(delay=3)
+        return sampler, StatefulDataLoader(range(SIZE), batch_sampler=sampler, num_workers=1)
+
+    sampler, loader = opened()
+    states, texts = [], []
+    for number, _ in enumerate(islice(loader, 8)):
+        sampler.report({"a": reward_at(number // 2 + 1)})
+        states.append(loader.state_dict())
+        texts.append(json.dumps(states[-1]))
+    assert [json.dumps(state) for state in states] == texts
+    resumed, alone = make(delay=3), make(delay=3)
+    resumed.load_state_dict(states[4])
+    run(alone, 5)
+    assert resumed.state_dict() == alone.state_dict()
 
 
 def test_a_dataloader_that_reads_too_far_is_refused():
