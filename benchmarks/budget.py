@@ -46,6 +46,66 @@ def fullness() -> None:
         )
 
 
+def plans() -> dict[str, dict]:
+    """The keys of data_sampling, for runs of one epoch. Those with "%" know their length, and the others do not."""
+
+    def curriculum(order: str, schedule_type: str, window: float | None = None, **schedule: object) -> dict:
+        metric = {"difficulty_type": "quantile", "min_difficulty": 0.1, "max_difficulty": 1, "window": window}
+        metric |= {"schedule_type": schedule_type, "schedule_config": {"difficulty_step": 0.01, **schedule}}
+        return {"curriculum_learning": {"enabled": True, "order": order, "curriculum_metrics": {"score": metric}}}
+
+    sources = {"a": {"num_samples": 60_000}, "b": {"num_samples": 40_000}}
+    ramp = {"from_step": "10%", "ramp_steps": "80%", "weights": {"a": 1, "b": 9}}
+    return {
+        "still: a plain shuffle": {},
+        "still: a mixture": {"mixture": {"sources": sources, "weights": {"a": 1, "b": 1}}},
+        "a ramp over 80%": curriculum("keyed", "fixed_linear", total_curriculum_step="80%"),
+        "a ramp over 3,000 steps": curriculum("keyed", "fixed_linear", total_curriculum_step=3000),
+        'the same, under "once"': curriculum("once", "fixed_linear", total_curriculum_step=3000),
+        "the same, keyed with a window": curriculum("keyed", "fixed_linear", 0.3, total_curriculum_step=3000),
+        'an anneal under "once"': curriculum("once", "piecewise_linear", step=["50%", "100%"], difficulty=[1, 0.2]),
+        "a mix that ramps": {"mixture": {"sources": sources, "weights": {"a": 9, "b": 1}, "stages": [ramp]}},
+        "set_weights at every step": {"mixture": {"sources": sources}},
+        "an adaptive level on random rewards": curriculum("keyed", "adaptive", 0.3, target=0.5, gain=0.1),
+    }
+
+
+def fullness_under_plans() -> None:
+    lengths = log_normal(100_000).astype(np.int64)
+    row("plan", "packed: budget used", "padded: real", "padded: budget used", "a step, packed", "a step, padded")
+    for title, keys in plans().items():
+        packed, packed_seconds = follow(title, keys, "packed", lengths)
+        padded, padded_seconds = follow(title, keys, "padded", lengths)
+        padded_tokens = lengths[np.concatenate(padded)].sum()
+        row(
+            title,
+            f"{lengths[np.concatenate(packed)].sum() / len(packed) / BUDGET:.2%}",
+            f"{padded_tokens / sum(len(batch) * lengths[batch].max() for batch in padded):.1%}",
+            f"{padded_tokens / len(padded) / BUDGET:.1%}",
+            duration(packed_seconds / len(packed)),
+            duration(padded_seconds / len(padded)),
+        )
+
+
+def follow(title: str, keys: dict, cost: str, lengths: np.ndarray) -> tuple[list[list[int]], float]:
+    """An epoch's batches, and the time that they took."""
+    noise = np.random.default_rng(1)
+    budget = {"enabled": True, "max_tokens": BUDGET, "cost": cost}
+    config = {"enabled": True, "data_sampling": {"enabled": True, "num_epochs": 1, "dynamic_batching": budget, **keys}}
+    sampler = CurriculumSampler(config, len(lengths), lengths=lengths, scores={"score": noise.random(len(lengths))})
+    epoch = []
+
+    def run() -> None:
+        for batch in sampler:
+            epoch.append(batch)
+            if "adaptive" in title:
+                sampler.report({"score": noise.random()})
+            if "set_weights" in title:
+                sampler.set_weights({"a": noise.random(), "b": noise.random()})
+
+    return epoch, cpu_seconds(run)
+
+
 def against_deepspeed() -> None:
     with quiet():
         from deepspeed.runtime.data_pipeline.data_sampling.variable_batch_size_and_lr import batch_by_seqlens
@@ -112,6 +172,7 @@ def main() -> None:
     print_versions("numpy", "torch", "deepspeed", "transformers")
     torch.set_num_threads(1)
     fullness()
+    fullness_under_plans()
     against_deepspeed()
     start_up(10**8 if large else 10**7)
     training()

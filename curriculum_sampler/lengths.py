@@ -1,6 +1,8 @@
 """Length curricula, as `post_process` hooks: the difficulty of a metric is the sequence length."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, suggest
+from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.nested import Leaf, is_values, leaves, map_leaves
 
 _MASK = "attention_mask"
 # What a padding-free batch says of its samples, as the starts of these keys: where each begins, and the longest.
 _BOUNDS, _LONGEST = ("cu_seq_lens", "cu_seqlens"), ("max_length_", "max_seqlen")
+_CUTS_MADE: ContextVar[set[Truncation]] = ContextVar("cuts_made")
 
 
 def truncate(metric: str, keys: Collection[Any] | None = None) -> Callable[[Any, Mapping[str, Any]], Any]:
@@ -31,6 +35,22 @@ def reshape(metric: str, keys: Collection[Any] | None = None) -> Callable[[Any, 
     Entries with one value per row, such as class labels, are repeated to match. Otherwise as `truncate`.
     """
     return _Shorten(metric, keys, keep_all_tokens=True)
+
+
+def truncation_of(hook: object) -> Truncation | None:
+    """What a `post_process` is known to do to lengths."""
+    return Truncation(hook.metric, hook.keep_all_tokens) if isinstance(hook, _Shorten) else None
+
+
+@contextmanager
+def noting_cuts() -> Iterator[set[Truncation]]:
+    """Collects those that are made in here, also from inside a function of the user's."""
+    cuts = set[Truncation]()
+    token = _CUTS_MADE.set(cuts)
+    try:
+        yield cuts
+    finally:
+        _CUTS_MADE.reset(token)
 
 
 @dataclass(frozen=True)
@@ -64,6 +84,7 @@ class _Shorten:  # pickled loaders name this class and its fields
         rows, width = model.value.shape[:2]
         if length >= width:
             return batch
+        _CUTS_MADE.get(set()).add(Truncation(self.metric, self.keep_all_tokens))
         bounds = next((leaf for leaf in entries if str(leaf.key).startswith(_BOUNDS)), None)
         if bounds is not None and (self.keep_all_tokens or rows > 1 or bounds.value[-1] != width):
             raise ConfigError(

@@ -11,8 +11,11 @@ with needing("torch", "CurriculumLoader"):
     import torch
     from torch.utils.data import DataLoader, default_collate
 
+from curriculum_sampler.lengths import noting_cuts, truncation_of
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
-from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.dataset import Joined, dataset_size
 from curriculum_sampler.support.seeding import SeededBatches, as_is, seed_for
 
@@ -68,11 +71,33 @@ class CurriculumLoader:
         self._options = {"num_workers": sampling.num_workers, "pin_memory": sampling.pin_memory, **options}
         self._prefetcher: _Prefetcher | None = _Prefetcher(self)  # made now, so that a bad keyword fails now
 
+    @property
+    def post_process(self) -> PostProcess | None:
+        hook: PostProcess | None = vars(self)["post_process"]  # the name under which pickles hold it
+        return hook
+
+    @post_process.setter
+    def post_process(self, hook: PostProcess | None) -> None:
+        had_hook = vars(self).get("post_process") is not None
+        vars(self)["post_process"] = hook
+        if hook is not None or had_hook:
+            self._tell_sampler_of_cuts()
+
+    def _tell_sampler_of_cuts(self) -> None:
+        """Of a function of the user's nothing is known, so the sampler keeps what its config or checkpoint says."""
+        truncation, lengths = truncation_of(self.post_process), self.sampler.cursor.curriculum.lengths
+        if truncation is None and self.post_process is not None:
+            return
+        if truncation is not None and truncation.is_reshaped and not (lengths and lengths.are_all_equal):
+            truncation = None
+        self.sampler.follow_truncation(truncation)
+
     def __len__(self) -> int:
         self.was_measured = True
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        self._tell_sampler_of_cuts()  # a checkpoint may have come with others
         return _LoaderIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
@@ -127,6 +152,20 @@ def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
     return Joined([parts[number] for number in range(len(parts))], layout.locate)
 
 
+def _warn_of_uncounted_cuts(curriculum: Curriculum, cuts: set[Truncation]) -> None:
+    for cut in cuts - {curriculum.rules.truncation}:
+        if curriculum.if_it_cuts(cut) is None:
+            continue
+        if cut.is_reshaped:
+            remedy = "Give reshape itself as post_process, on rows of one length, or count the batch's tokens yourself."
+        else:
+            remedy = f'Give truncate itself as post_process, or set data_sampling.truncated_by to "{cut.metric}".'
+        curriculum.warn_once(
+            f"post_process cuts samples by {cut.metric!r}, but the sampler's token counts and budget go by their whole "
+            f"lengths. {remedy}"
+        )
+
+
 class _Requests:
     """The DataLoader's sampler, which cannot be replaced once it is set. Its source can."""
 
@@ -177,7 +216,9 @@ class _LoaderIterator:
             sampler.cursor.commit(after)
             if loader.post_process is not None:
                 culprit = "post_process"
-                batch = loader.post_process(batch, sampler.state_dict())
+                with noting_cuts() as cuts:
+                    batch = loader.post_process(batch, sampler.state_dict())
+                _warn_of_uncounted_cuts(sampler.cursor.curriculum, cuts)
         except BaseException as error:
             # The batch was not delivered. Another try starts from it again, with new workers.
             sampler.cursor.commit(before)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
+from fractions import Fraction
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import encode
@@ -16,10 +17,13 @@ from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.coverage import short_run_warning
 from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.pool.mixture import open_curriculum
+from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream import reporting
 from curriculum_sampler.stream.batcher import Batcher
-from curriculum_sampler.stream.cursor import Cursor, Position
+from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.prefetch import ForeignReader
+from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.callers import (
     callers_in,
     lookahead_of_caller,
@@ -31,6 +35,11 @@ from curriculum_sampler.support.ranks import Job, Placement
 
 # Set by an adapter around code that makes a sampler: its framework's count of steps, or MAX_STEPS if that is to follow.
 FRAMEWORK_STEPS: ContextVar[int | None] = ContextVar("framework_steps", default=None)
+
+
+def _framework_run(followed: Mapping[str, Any]) -> FrameworkRun | None:
+    steps = followed.get("framework_steps")
+    return None if steps is None else FrameworkRun(steps, followed.get("framework_epochs"))
 
 
 class CurriculumSampler:
@@ -101,7 +110,9 @@ class CurriculumSampler:
         for warning in settings.warnings() + (budget.notes if budget else []):
             self.messenger.warn(warning)
         if budget and budget.keys.verbose:
-            self.messenger.info(budget.describe(self.gradient_accumulation_steps * self.world_size))
+            self.messenger.info(
+                budget.describe(self.gradient_accumulation_steps * self.world_size, self._batcher.steps_per_epoch)
+            )
         if not (budget or num_generations) and settings.whole.train_batch_size not in (
             None,
             "auto",
@@ -122,7 +133,7 @@ class CurriculumSampler:
         if generations := self.arguments.get("num_generations"):
             curriculum.additions = [*curriculum.additions, "groups of generations"]
             settings.refuse_under_deepspeed_order(curriculum.additions)
-        self.cursor = Cursor(curriculum, shape, self._followed.get("framework_steps"), generations)
+        self.cursor = Cursor(curriculum, shape, _framework_run(self._followed), generations)
 
     def _place(self, settings: Settings, followed: Mapping[str, Any], job: Job | None) -> tuple[Placement, BatchShape]:
         sizes = {**self.arguments, **followed}
@@ -168,10 +179,17 @@ class CurriculumSampler:
             cursor.seek(cursor.reshaped(cursor.position, shape, is_asked_for="rank" not in sizes))
         self._followed, self._placement = followed, placement
 
-    def follow_run(self, steps: int | None) -> None:
+    def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
         """For adapters: the framework's count of steps, which the config's shares are then shares of."""
-        self.bind().follow_run(steps)
-        self._followed = {**self._followed, "framework_steps": steps}
+        cursor = self.bind()
+        epochs = Fraction(steps, cursor.position.batcher.steps_per_epoch) if steps and is_in_epochs else None
+        followed = {**self._followed, "framework_steps": steps, "framework_epochs": epochs}
+        cursor.follow_run(_framework_run(followed))
+        self._followed = followed
+
+    def follow_truncation(self, truncation: Truncation | None) -> None:
+        """For loaders: how they cut samples. Without a cut of theirs, the config's `truncated_by` holds."""
+        self.cursor.follow_truncation(truncation or self.cursor.curriculum.configured_truncation)
 
     @property
     def messenger(self) -> Messenger:
@@ -346,7 +364,8 @@ class CurriculumSampler:
                 generator, and starts new passes.
             recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
             allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
-                "mixture", under its weights and sources, each from its place.
+                "mixture", under its weights and sources, each from its place. With "format", under the corrected
+                rules, where the checkpoint's format had a fault.
         """
         if state_dict is None and callers_in("torchdata.", within=3):  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
@@ -365,6 +384,8 @@ class CurriculumSampler:
             "arguments": self.arguments | curriculum_arguments(self.cursor.curriculum),
             "state": self.state_dict(),
             "job": self._placement.job,
+            "keeps_old_batches": self.cursor.curriculum.rules.keeps_old_batches,
+            "truncation": tuple(self.cursor.curriculum.rules.truncation or ()),
             "schedules": self.cursor.curriculum.custom_functions,
             "attributes": {key: vars(self)[key] for key in vars(self).keys() - {"arguments", "_placement", "cursor"}},
         }
@@ -383,6 +404,9 @@ class CurriculumSampler:
             pickled["job"],
         )
         self.cursor.curriculum.set_custom_schedules(pickled["schedules"])
+        if truncation := pickled.get("truncation"):
+            self.follow_truncation(Truncation(*truncation))
+        keeps_old_batches = pickled.get("keeps_old_batches", True)
         try:
             self.cursor.seek(restore(self.cursor, pickled["state"]))
         except CheckpointError as error:
@@ -390,6 +414,9 @@ class CurriculumSampler:
                 f"This pickled or copied sampler cannot go on here. {error.cause}",
                 "Put its files back as they were, and use the same number of ranks. Or make a new sampler.",
             ) from None
+        curriculum = self.cursor.curriculum
+        if not keeps_old_batches:  # a copy is no load
+            curriculum.rules = curriculum.rules._replace(keeps_old_batches=False)
 
 
 class SamplerIterator:

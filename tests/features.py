@@ -1,4 +1,4 @@
-"""A run for each feature of format 2. As a script, it records those that fixtures/format-2 lacks."""
+"""A run for each feature of formats 2 and 3. As a script, it records those that fixtures/format-2 lacks."""
 
 import json
 from itertools import islice
@@ -20,6 +20,8 @@ from support import (
     with_budget,
     with_delay,
     with_mixture,
+    with_sampling_keys,
+    with_short_steps,
 )
 
 FOLDER = TESTS / "fixtures" / "format-2"
@@ -29,7 +31,7 @@ ONCE, SLOW = config({"a": QUANTILE}, order="once", epochs=2), metric(low=5, tota
 OWN = {"y": {"curriculum_metrics": {"b": metric(low=50)}}}
 
 # A config, and the sampler's keywords. "before" is the run that this one took over from, after 10 micro-batches.
-FEATURES = {
+FORMAT_2 = {
     "once": (config({"a": SLOW}, order="once"), {}),
     "once-two-metrics": (config({"a": QUANTILE, "b": metric(high=90)}, order="once"), {"drop_last": True}),
     "once-rescheduled": (config({"a": SLOW}, order="once"), {"before": (config(order="once"), {})}),
@@ -54,6 +56,34 @@ FEATURES = {
     "set-weights": (with_mixture(config({"a": adaptive(easy="high", low=0, high=70)})), {"sources": SIZES}),
     "groups": (config({"a": adaptive()}), {"num_generations": 2}),
 }
+ANNEAL = lines([1, 10, 30], [100, 100, 30])
+CUT = metric(low=20, high=80, total_curriculum_step=24, clustering_type="single_cluster")
+FORMAT_3 = {
+    "short": (with_short_steps(ONCE), {"lengths": True}),
+    "short-capped": (
+        with_short_steps(with_mixture(sources={"x": {"max_epochs": 2}, "y": {"max_epochs": 2.1}})),
+        {"sources": LABELS},
+    ),
+    "once-falling": (config({"a": ANNEAL, "b": metric(low=70, window=75)}, order="once"), {}),
+    "once-falling-rescheduled": (config({"a": ANNEAL}, order="once"), {"before": (config(order="once"), {})}),
+    "budget-feedback": (
+        with_budget(with_mixture(config({"a": adaptive(window=40)}), unit="tokens"), 300),
+        {"sources": LABELS, "lengths": True},
+    ),
+    "budget-once-falling-truncated": (
+        with_sampling_keys(with_budget(config({"a": ANNEAL, "b": CUT}, order="once"), 300), truncated_by="b"),
+        {"lengths": True},
+    ),
+    "budget-once-mixture": (
+        with_budget(with_mixture(ONCE, sources={"y": {"max_epochs": 1}}, **MIXTURE), 300, cost="packed"),
+        {"sources": SIZES, "lengths": True},
+    ),
+    "budget-resized-shares": (
+        with_budget(config({"a": QUANTILE}, order="once"), 500),
+        {"lengths": True, "before": (with_budget(config({"a": QUANTILE}, order="once"), 200), {"lengths": True})},
+    ),
+}
+FEATURES = FORMAT_2 | FORMAT_3
 
 
 def build(settings, options, rank=0, world_size=1):
@@ -89,7 +119,7 @@ def drive(sampler, count):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for name, (settings, options) in FEATURES.items():
+    for name, (settings, options) in FORMAT_2.items():
         if not (path := FOLDER / f"{name}.json").exists():
             drive(sampler := build(settings, options), SAVED_AFTER)
             record = {"config": settings, "options": options, "len": len(sampler), "state": sampler.state_dict()}

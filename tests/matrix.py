@@ -23,7 +23,20 @@ from curriculum_sampler import ConfigError, CurriculumSampler, one_pass
 from curriculum_sampler.support import messages
 
 from ranks import launch, new_warnings
-from support import MIXTURE, ROOT, adaptive, batches, config, metric, reward_at, scores, take, with_budget, with_mixture
+from support import (
+    MIXTURE,
+    ROOT,
+    adaptive,
+    batches,
+    config,
+    metric,
+    reward_at,
+    scores,
+    take,
+    with_budget,
+    with_mixture,
+    with_short_steps,
+)
 
 # The threshold moves at nearly every step, so a step that is counted wrongly shows in the ids.
 RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs=99)
@@ -32,6 +45,7 @@ ONE_PASS = one_pass("a", start=0.1, ramp="40%", seed=1234)
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
 BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
 MIXED = with_mixture(RAMP, **MIXTURE)
+SHORT = with_short_steps(ONE_PASS)
 PACED = config({"a": adaptive()}, epochs=99)
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 

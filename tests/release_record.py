@@ -27,6 +27,7 @@ ADAPTERS = {
     "lightning": ["CurriculumCallback"],
     "pytorch_lightning": ["CurriculumCallback"],
     "transformers": ["CurriculumTrainer", "CurriculumTrainerMixin", "CurriculumState"],
+    "trl": [f"Curriculum{name}" for name in ("SFTTrainer", "DPOTrainer", "GRPOTrainer", "RLOOTrainer", "GroupsMixin")],
 }
 # Pickles open their index by its whole path. This stands for the folder of the format-1 fixtures.
 FOLDER_MARK = b"FORMAT-1"

@@ -53,10 +53,14 @@ def adaptive(kind="value", low=20, high=100, target=0.5, gain=40, difficulty_ste
     return metric(kind, low, high, "adaptive", target=target, gain=gain, difficulty_step=difficulty_step, **extra)
 
 
-def with_delay(whole, delay):
-    whole = copy.deepcopy(whole)
-    whole["data_efficiency"]["data_sampling"]["feedback_delay"] = delay
+def with_sampling_keys(whole, **keys):
+    whole = copy.deepcopy(whole) or {"data_efficiency": {"enabled": True, "data_sampling": {"enabled": True}}}
+    whole["data_efficiency"]["data_sampling"].update(keys)
     return whole
+
+
+def with_delay(whole, delay):
+    return with_sampling_keys(whole, feedback_delay=delay)
 
 
 def reward_at(step):
@@ -77,15 +81,15 @@ def config(metrics=None, *, epochs=3, seed=1234, order=None, cache=None, workers
 
 
 def with_budget(whole=None, max_tokens=200, **keys):
-    whole = copy.deepcopy(whole) or {"data_efficiency": {"enabled": True, "data_sampling": {"enabled": True}}}
-    whole["data_efficiency"]["data_sampling"]["dynamic_batching"] = {"enabled": True, "max_tokens": max_tokens, **keys}
-    return whole
+    return with_sampling_keys(whole, dynamic_batching={"enabled": True, "max_tokens": max_tokens, **keys})
 
 
 def with_mixture(whole=None, **keys):
-    whole = copy.deepcopy(whole) or {"data_efficiency": {"enabled": True, "data_sampling": {"enabled": True}}}
-    whole["data_efficiency"]["data_sampling"]["mixture"] = keys
-    return whole
+    return with_sampling_keys(whole, mixture=keys)
+
+
+def with_short_steps(whole=None):
+    return with_sampling_keys(whole, last_step="short")
 
 
 def scores(name, size=60):

@@ -6,17 +6,19 @@ A format's module has `KINDS`, `encode`, `is_intact` and `decode`. Every format 
 from collections.abc import Mapping
 from typing import Any
 
-from curriculum_sampler.checkpoint import format_1, format_2
+from curriculum_sampler.checkpoint import format_1, format_2, format_3
 from curriculum_sampler.checkpoint.integrity import damaged
 from curriculum_sampler.errors import CheckpointError, show
-from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.stream.position import Position
 
-FORMATS = {1: format_1, 2: format_2}
+FORMATS = {1: format_1, 2: format_2, 3: format_3}
 FORMAT_VERSION = max(FORMATS)
 
 
 def encode(position: Position) -> dict[str, Any]:
     curriculum, parts = position.source.curriculum, position.encode()
+    if curriculum.rules.is_corrected:
+        return format_3.encode(dict(curriculum.fingerprint), parts)
     if curriculum.additions or parts["source"].get("own_cuts"):
         return format_2.encode(dict(curriculum.fingerprint), parts)
     return format_1.encode(dict(curriculum.fingerprint), parts)
@@ -26,7 +28,7 @@ def decode(state: Mapping[str, Any]) -> dict[str, Any]:
     """The fingerprint and each part's state, from a state that is intact."""
     check_intact(state)
     parts: dict[str, Any] = FORMATS[state["format_version"]].decode(state)
-    return {"fingerprint": state["fingerprint"], **parts}
+    return {"format_version": state["format_version"], "fingerprint": state["fingerprint"], **parts}
 
 
 def is_ours(state: Mapping[str, Any]) -> bool:

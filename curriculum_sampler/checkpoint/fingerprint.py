@@ -11,7 +11,7 @@ from curriculum_sampler.pool.mixture import MixedCurriculum
 from curriculum_sampler.stream.members import changed_sources
 from curriculum_sampler.stream.pace import has_set_weights
 
-CHANGES = ("schedule", "mixture")
+CHANGES = ("schedule", "mixture", "format")
 # These say what a metric's thresholds mean, so they are no part of its schedule.
 _MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
 

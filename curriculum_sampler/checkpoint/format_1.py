@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from curriculum_sampler.checkpoint import format_2
 from curriculum_sampler.checkpoint.integrity import check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state, is_plausible, keyed_generators
 from curriculum_sampler.stream.generator import RngState, seed_state
@@ -28,6 +29,7 @@ _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexe
 # What the parts have, and this format has no key for.
 _UNSAID: dict[str, Any] = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
 _UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0, "samples": (), **no_feedback()}
+_UNSAID |= {field: value for fields in format_2.UNSAID.values() for field, value in fields.items()}
 
 
 def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -20,10 +20,18 @@ SUMMARY: dict[str, dict[str, type]] = {
 }
 KINDS: dict[str, type] = {key: kind for kinds in SUMMARY.values() for key, kind in kinds.items()}
 KINDS |= {**dict.fromkeys((*SUMMARY, "fingerprint"), Mapping), "checksum": str}
+# The fields of each part that this format has no key for, and what they are in its runs.
+UNSAID: dict[str, dict[str, Any]] = {
+    "cursor": {"shift": 0, "truncation": None},
+    "batcher": {"steering": None},
+}
 
 
-def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    state = {"format_version": 2, "fingerprint": fingerprint}
+def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]], version: int = 2) -> dict[str, Any]:
+    for part, fields in UNSAID.items():
+        for field in fields:
+            parts[part].pop(field, None)
+    state = {"format_version": version, "fingerprint": fingerprint}
     state |= {key: parts[part][key] for part, keys in SUMMARY.items() for key in keys} | parts
     # The source keeps its own generator, so that a legacy one at the top loses nothing. They must not be one object.
     state["np_rng_state"] = advanced(parts["source"]["np_rng_state"], 0)
@@ -35,7 +43,7 @@ def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dic
 def decode(state: Mapping[str, Any]) -> dict[str, Any]:
     source = {**state["source"], "current_difficulties": state["current_difficulties"]}
     source["np_rng_state"] = check_rng_state(source["np_rng_state"], "np_rng_state")
-    return {"cursor": state["cursor"], "batcher": state["batcher"], "source": source}
+    return {"source": source} | {part: {**state[part], **fields} for part, fields in UNSAID.items()}
 
 
 def is_intact(state: Mapping[str, Any]) -> bool:
@@ -49,4 +57,6 @@ def is_intact(state: Mapping[str, Any]) -> bool:
 
 def _checksum(state: Mapping[str, Any]) -> str:
     covered = {key: state[key] for key in KINDS if key != "checksum"}
+    if state["format_version"] != 2:
+        covered["format_version"] = state["format_version"]
     return xxhash.xxh3_64_hexdigest(json.dumps(covered, sort_keys=True, default=dict).encode())

@@ -12,9 +12,11 @@ from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_r
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
-from curriculum_sampler.stream.cursor import Cursor, Position
+from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.generator import RngState, seed_state
 from curriculum_sampler.stream.pace import no_feedback, without_set_weights
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.run_length import step_size
 
 _LATE_FEEDBACK = TypeAdapter(
     list[tuple[int, list[tuple[str, FiniteFloat, PositiveInt]], list[tuple[str, FiniteFloat]]]]
@@ -46,13 +48,14 @@ def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
 
 
 def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
-    curriculum, saved = cursor.curriculum, envelope.decode(state)
+    saved, builder = envelope.decode(state), cursor.builder
+    curriculum = builder.curriculum_of(saved, cursor.curriculum)
     try:
         changes = changes_from(saved, curriculum, allowed)
         saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if "schedule" in changes else curriculum
         if outdates_set_weights(saved, curriculum):
             saved["cursor"] = without_set_weights(saved["cursor"])
-        position = cursor.decode(saved, strict, saved_under)
+        position = builder.decode(saved, cursor.shape, strict, saved_under, curriculum)
     except CheckpointError as mismatch:
         if strict:
             raise
@@ -66,9 +69,21 @@ def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: 
             )
         if (order := saved["source"]["order"]) != curriculum.order:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
+        position = _carried_on(cursor, position, saved, bool(changes), "format" in allowed)
     if is_global_rng_state(state["np_rng_state"]):
         curriculum.messenger.warn_once(OUR_LEGACY_WARNING)
     return position
+
+
+def _carried_on(
+    cursor: Cursor, position: Position, saved: Mapping[str, Any], is_replanned: bool, wants_corrections: bool
+) -> Position:
+    """A load that changes the plan or the step has other batches anyway, so it takes the corrections too."""
+    now = position.encode()
+    is_resized = step_size(saved["batcher"]) != step_size(now["batcher"])
+    if is_replanned or saved["cursor"]["truncation"] != now["cursor"]["truncation"]:
+        position = position._replace(batcher=position.batcher.replanned())
+    return cursor.builder.carried_on(position, is_replanned or is_resized or wants_corrections, is_resized)
 
 
 def _from_deepspeeds(cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
@@ -96,7 +111,8 @@ def _restart(
     curriculum.messenger.warn(
         f"strict=False: keeping the step and the generator, starting new passes.{rest} {mismatch.cause}"
     )
-    return cursor.restarted(step, batcher, rng_state or seed_state(curriculum.settings.seed), pace)
+    rng_state = rng_state or seed_state(curriculum.settings.seed)
+    return cursor.builder.restarted(cursor.position, step, batcher, rng_state, pace)
 
 
 def _from_stateful_dataloader(

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 
-from curriculum_sampler.cli.common import add_run_flags, add_size_flags, run_options, sizes
+from curriculum_sampler.cli.common import add_generations_flag, add_run_flags, add_size_flags, run_options, sizes
 from curriculum_sampler.report.lookup import batches
 from curriculum_sampler.report.table import cell
 
@@ -24,10 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="the run's config")
     parser.add_argument("--steps", required=True, type=_step_range, help="a step or a range, from 1, inclusive: 70-72")
     parser.add_argument("--rank", type=int, help="only this rank's samples (with --world-size)")
-    parser.add_argument("--micro-batch-size", type=int, metavar="N", help="with --rank (default: the config's)")
+    parser.add_argument(
+        "--micro-batch-size", type=int, metavar="N", help="with --rank, or for short last steps (default: the config's)"
+    )
     parser.add_argument("--checkpoint", metavar="PATH", help="start from this saved state")
     parser.add_argument("--sample", type=int, metavar="ID", help="only the steps that saw this sample")
     add_size_flags(parser)
+    add_generations_flag(parser)
     add_run_flags(parser)
 
 
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         names = dict(zip(batch["indices"], batch.get("sources", ()), strict=False))
         if arguments.sample is not None:
             print(title)
-        elif "micro_batches" in batch:
+        elif "tokens" in batch:
             print(f"{title}:")
             for ids, tokens in zip(batch["micro_batches"], batch["tokens"], strict=True):
                 print(f"  {len(ids)} samples, {tokens:,} tokens: {_listed(ids, names)}")

@@ -24,8 +24,15 @@ def add_size_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", type=int, metavar="N", help="the run's data-parallel ranks")
 
 
+def add_generations_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--num-generations", type=int, metavar="N", help="GRPO's rows per prompt; the global batch is one generation's"
+    )
+
+
 def sizes(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: getattr(arguments, key) for key in ("num_samples", "global_batch_size", "world_size")}
+    keys = ("num_samples", "global_batch_size", "world_size", "num_generations")
+    return {key: getattr(arguments, key) for key in keys if key in arguments}
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +42,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="WHAT",
-        help=f"what may differ from the checkpoint: {' or '.join(CHANGES)}",
+        help=f"what may differ from the checkpoint: {', '.join(CHANGES)}",
     )
 
 

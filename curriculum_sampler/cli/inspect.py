@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from curriculum_sampler.cli.common import add_run_flags, add_size_flags, run_options, sizes
+from curriculum_sampler.cli.common import add_generations_flag, add_run_flags, add_size_flags, run_options, sizes
 from curriculum_sampler.report.inspection import inspect
 from curriculum_sampler.report.table import cell
 
@@ -12,6 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="an index's folder or file, a saved state, or a checkpoint folder")
     parser.add_argument("--config", help="also say whether this config can load the checkpoint, and what differs")
     add_size_flags(parser)
+    add_generations_flag(parser)
     add_run_flags(parser)
 
 

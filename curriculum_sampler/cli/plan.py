@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from curriculum_sampler.cli.common import add_size_flags, sizes
+from curriculum_sampler.cli.common import add_generations_flag, add_size_flags, sizes
 from curriculum_sampler.errors import printable
 from curriculum_sampler.report.mistakes import with_unit
 from curriculum_sampler.report.planning import plan
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--exact", action="store_const", const=True, help="count visits even in a long run")
     parser.add_argument("--fail-on-warning", action="store_true", help="exit with 1 if there is a warning")
     add_size_flags(parser)
+    add_generations_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -77,7 +78,8 @@ def _print_totals(result: dict[str, Any]) -> None:
     easiest = "The easiest samples of the most repeated source" if "mixture" in result else "The easiest samples"
     print(
         f"\n{easiest} (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
-        f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'})."
+        f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'}). "
+        f"{result['repeats']:,} of the draws are repeats."
     )
     if "max_tokens" in result:
         is_padded = result["cost"] == "padded" and "real_share" in result
@@ -117,11 +119,12 @@ def _print_stages(result: dict[str, Any]) -> None:
             *(stage[key] for key in clusters),
             f"{stage['easiest_visits']:,.1f}",
             f"{stage['never_seen_share']:.1%}",
+            f"{stage['repeats']:,}",
             *(format(stage[key], style) for key, style in usage.values()),
         ]
         for stage in shown
     ]
     names = [name if unit == "value" else f"{name} ({unit})" for name, unit in units.items()]
-    print_table([["steps", *names, "pool", "share", *clusters, "easiest visits", "unseen", *usage], *rows])
+    print_table([["steps", *names, "pool", "share", *clusters, "easiest visits", "unseen", "repeats", *usage], *rows])
     if any(stage["runs_ahead"] for stage in shown):
         print("\n* Ahead of the schedule, which admits too few unseen samples for a step.")

@@ -15,6 +15,7 @@ from curriculum_sampler.config.values import (
     Step,
     StepOrZero,
     share_of,
+    shifted_steps,
     step_in_run,
 )
 from curriculum_sampler.errors import show
@@ -103,6 +104,21 @@ class MetricConfig(Section):
             self.sign * (late - early) < 0 for early, late in pairwise(self.schedule_values.get("difficulty", ()))
         )
 
+    @property
+    def can_exclude(self) -> bool:
+        """Whether a sample that it has admitted may be shut out again."""
+        return self.filters and (self.window is not None or self.falls or not self.is_foreseeable)
+
+    @property
+    def can_admit_more(self) -> bool:
+        """Whether it may admit a sample that it did not admit the step before."""
+        points = self.schedule_values.get("difficulty")
+        if points is None:
+            moves = self.schedule_type == "custom" or self.min_difficulty < self.max_difficulty
+            return self.filters and moves
+        rises = any(self.sign * (late - early) > 0 for early, late in pairwise(points))
+        return self.filters and (rises or (self.falls and self.window is not None))
+
     def in_run(self, run_steps: int) -> "MetricConfig":
         """With steps in place of shares."""
         steps = {
@@ -111,6 +127,15 @@ class MetricConfig(Section):
             else step_in_run(value, run_steps)
             for key, value in self.shares.items()
         }
+        return self.model_copy(update={"schedule_config": self.schedule_config.model_copy(update=steps)})
+
+    def shifted(self, written: "MetricConfig", shift: int) -> "MetricConfig":
+        """With those of its listed steps moved that are shares in `written`."""
+        lists = {key: given for key, given in written.shares.items() if isinstance(given, list)}
+        points = lists.get("step")
+        if points and points[0] in (0, 1) and isinstance(points[1], str):  # a line from the start of the data
+            lists["step"] = ["0%", *points[1:]]
+        steps = {key: shifted_steps(given, self.schedule_values[key], shift) for key, given in lists.items()}
         return self.model_copy(update={"schedule_config": self.schedule_config.model_copy(update=steps)})
 
     def additions(self) -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, StrictBool, ValidationError, model_validator
+from pydantic import BaseModel, Field, StrictBool, StrictStr, ValidationError, model_validator
 
 # Pickles of 5077cd1 look for these three classes here.
 from curriculum_sampler.config.budget import DynamicBatching
@@ -35,6 +35,8 @@ class DataSampling(Section):
     enabled: StrictBool = False
     num_epochs: Count = 1000
     total_steps: Count | None = None
+    last_step: Literal["fill", "short"] = "fill"
+    truncated_by: StrictStr | None = None
     feedback_delay: Count = 2
     num_workers: Natural = 0
     pin_memory: StrictBool = False
@@ -68,20 +70,34 @@ class DataSampling(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_that_once_only_rises(self) -> "DataSampling":
+    def _check_that_once_knows_its_thresholds(self) -> "DataSampling":
         for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
-            faults = {
-                f'has schedule_type "{metric.schedule_type}"': not metric.is_foreseeable,
-                f"has a window of {metric.window}": metric.window is not None,
-                f"has a schedule that falls (difficulty {show(metric.schedule_config.difficulty)})": metric.falls,
-            }
-            if fault := next(filter(faults.get, faults), None):
+            if not metric.is_foreseeable:
                 raise ValueError(
-                    f'order is "once", and metric {name!r} {fault}. To visit every sample, that order must know the '
-                    "thresholds ahead, and none may shut a sample out again.",
-                    'Use a fixed schedule that never falls and no window, or set order to "keyed".',
+                    f'order is "once", and metric {name!r} has schedule_type "{metric.schedule_type}". To know what '
+                    "it has seen, that order must know the thresholds ahead.",
+                    'Use a fixed schedule, or set order to "keyed".',
                 )
         return self
+
+    @model_validator(mode="after")
+    def _check_truncating_metric(self) -> "DataSampling":
+        metrics = self.all_metrics()
+        # With the curriculum off it is ignored, so that one config also runs the baseline.
+        if metrics and self.truncated_by not in (None, *metrics):
+            raise ValueError(
+                f"truncated_by is {show(self.truncated_by)}, which is no metric.", suggest(self.truncated_by, metrics)
+            )
+        return self
+
+    def newer_than_format_2(self) -> Iterator[str]:
+        if self.last_step == "short":
+            yield 'last_step "short"'
+        if self.truncated_by is not None and self.all_metrics():
+            yield "truncated_by"
+        for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
+            if metric.falls or metric.window is not None:
+                yield f'a fall or a window under order "once" (metric {name!r})'
 
     def additions(self) -> Iterator[str]:
         """The settings that DeepSpeed and format 1 do not have."""
@@ -96,6 +112,7 @@ class DataSampling(Section):
             yield "dynamic_batching"
         if self.mixture is not None and self.mixture.enabled:
             yield "mixture"
+        yield from self.newer_than_format_2()
 
 
 class DataEfficiency(Section):
@@ -165,6 +182,7 @@ def explain(failure: ValidationError) -> list[tuple[str, str]]:
 
 _REMEDIES = {
     "bool_type": "Give true or false, without quotes.",
+    "string_type": "Give a name, in quotes.",
     "model_type": "Give a section in braces.",
     "dict_type": "Give a section in braces.",
     "list_type": "Give a list in brackets.",

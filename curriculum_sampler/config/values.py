@@ -4,7 +4,9 @@ import math
 import numbers
 import os
 import re
+from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
@@ -46,6 +48,12 @@ def share_of(step: str) -> Fraction:
 def step_in_run(step: int | str, run_steps: int) -> int:
     """A step as it is, and a share of the run rounded down, to at least 1."""
     return step if isinstance(step, int) else max(1, int(share_of(step) * run_steps))
+
+
+def shifted_steps(written: Sequence[int | str], steps: Sequence[int], shift: int) -> list[int]:
+    """`steps`, which were written so, with those that are shares moved. None comes before an earlier one."""
+    moved = (step + shift if isinstance(given, str) else step for given, step in zip(written, steps, strict=True))
+    return list(accumulate(moved, max))
 
 
 def _positive(value: object) -> Number:

@@ -1,6 +1,7 @@
 """The length of each sample in tokens, from an array or from the analyzer's files."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ class TokenCounts:
     fingerprint: str
     folder: str | None = None
     files: tuple[WatchedFile, ...] = ()
+
+    @cached_property
+    def are_all_equal(self) -> bool:
+        return bool(self.values.min() == self.longest)
 
     def check_size(self, num_samples: int) -> None:
         if len(self.values) != num_samples:

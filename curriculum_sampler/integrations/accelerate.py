@@ -15,7 +15,6 @@ from curriculum_sampler.checkpoint.files import read_json_state, read_torch, wri
 from curriculum_sampler.integrations.binding import Binding, require_floor
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader
-from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.callers import callers_in
 
 _prepared: "weakref.WeakKeyDictionary[Any, list[AcceleratedLoader]]" = weakref.WeakKeyDictionary()
@@ -96,7 +95,8 @@ class AcceleratedLoader(Skippable):
             return
         self._accumulation, own = accumulation, self._binding.gathered(accumulation, self._gathering)
         # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
-        if not sampler.cursor.curriculum.is_plain or sampler.cursor.budget or len(sampler) % own == 0:
+        cursor = sampler.cursor
+        if not cursor.curriculum.is_plain or cursor.has_uneven_batches or len(sampler) % own == 0:
             self._binding.follow_accumulation(own)
 
     @property
@@ -112,7 +112,7 @@ class AcceleratedLoader(Skippable):
         """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
         cursor = self.sampler.cursor
         filled = len(self) * self.total_batch_size - cursor.curriculum.epoch_size
-        is_pass = cursor.position.source.epoch_is_a_pass and cursor.budget is None
+        is_pass = cursor.position.source.epoch_is_a_pass and not cursor.has_uneven_batches
         return self.total_batch_size - filled if is_pass and 0 < filled < self.total_batch_size else 0
 
     def __len__(self) -> int:
@@ -207,7 +207,7 @@ class AcceleratedLoader(Skippable):
             cursor.seek(cursor.skipped(cursor.position, distance))
             return
         # The stream runs one way, so going back means walking from its start, which must be the way it came.
-        start = Cursor(cursor.curriculum, cursor.shape, cursor.framework_steps, cursor.generations).position
+        start = cursor.builder.start(cursor.curriculum, cursor.shape)
         done = cursor.position.step * cursor.shape.accumulation - cursor.position.batcher.batches_left_in_step
         earlier = cursor.skipped(start, done + distance)
         if cursor.skipped(earlier, -distance).encode() != cursor.position.encode():

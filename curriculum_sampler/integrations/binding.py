@@ -21,7 +21,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, CurriculumError, speaking
 from curriculum_sampler.pool.curriculum import MAX_STEPS
 from curriculum_sampler.sampler import FRAMEWORK_STEPS, CurriculumSampler
-from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.stream.position import Position
 
 # The oldest releases on which `make test-oldest` passes.
 FLOORS = {"accelerate": "1.9.0", "deepspeed": "0.16.9", "lightning": "2.4.0", "transformers": "4.57.6"}
@@ -47,6 +47,17 @@ def counting_steps(steps: int | None = MAX_STEPS) -> Iterator[None]:
         yield
     finally:
         FRAMEWORK_STEPS.reset(token)
+
+
+def steps_per_epoch_after_load(sampler: CurriculumSampler, state: Any) -> int:
+    """For a framework that counts its steps before it loads. A budget of format 2 may have had fewer in an epoch."""
+    cursor = sampler.bind()
+    position = cursor.position
+    is_format_2 = isinstance(state, Mapping) and state.get("format_version") == 2
+    if is_format_2 and "format" not in sampler.arguments["allow_changes"]:
+        rules = cursor.curriculum.rules._replace(keeps_old_batches=True)
+        position = cursor.builder.start(cursor.curriculum.under(rules), cursor.shape)
+    return position.batcher.steps_per_epoch
 
 
 class Binding:
@@ -119,10 +130,15 @@ class Binding:
         return accumulation // math.gcd(accumulation, ranks)
 
     def check_gathering(self, ranks: int) -> None:
-        if ranks > 1 and (budget := self.sampler.cursor.budget) is not None and budget.packer.is_padded:
+        cursor = self.sampler.cursor
+        if ranks == 1 or not cursor.has_uneven_batches:
+            return
+        gather = f"{ranks} sequence-parallel ranks gather batches with as many rows each"
+        if cursor.budget is None:
+            raise ConfigError(f'{gather}, and last_step "short" may give each another number.', 'Set it to "fill".')
+        if cursor.budget.packer.is_padded:
             raise ConfigError(
-                f"{ranks} sequence-parallel ranks gather batches with as many rows each, and dynamic_batching with the "
-                'cost "padded" gives each another number.',
+                f'{gather}, and dynamic_batching with the cost "padded" gives each another number.',
                 'Use the cost "packed", with a collator that makes one row.',
             )
 
@@ -133,11 +149,14 @@ class Binding:
         if self._takes_seed and self.sampler.curriculum_step == 0:
             self.sampler.cursor.reseed(seed)
 
-    def follow_run(self, steps: int | None) -> None:
-        """The framework's count of optimizer steps, or None if it has none. `total_steps` wins over it."""
+    def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
+        """The framework's count of optimizer steps, or None if it has none. `total_steps` wins over it.
+
+        With `is_in_epochs`, the framework goes on for that much data, even if the size of a step changes.
+        """
         sampler, own = self.sampler, self.sampler.cursor.total_steps
         with speaking(self.wording):
-            sampler.follow_run(steps)
+            sampler.follow_run(steps, is_in_epochs)
         if own is not None and steps not in (None, own):
             sampler.messenger.warn_once(
                 f"total_steps is {own:,}, and {self._framework} counts on {steps:,}. The run ends with the first of "

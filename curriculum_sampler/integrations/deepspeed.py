@@ -160,9 +160,11 @@ def _build_loader(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineL
         size, own_options["sources"] = sum(map(dataset_size, dataset.values())), dataset
     with counting_steps():
         sampler = EngineSampler(settings, size, *shape, **own_options)
-    if sampler.cursor.budget and _is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape:
+    has_one_shape = _is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape
+    if has_one_shape and sampler.cursor.has_uneven_batches:
+        culprit = "dynamic_batching" if settings.budget else 'last_step "short"'
         raise ConfigError(
-            "dynamic_batching gives micro-batches of many shapes, and this pipeline's buffers have one.",
+            f"{culprit} gives micro-batches of many shapes, and this pipeline's buffers have one.",
             "Make the PipelineModule with dynamic_shape=True.",
         )
     sampler.whole_run = sampler.whole_run or _is_pipeline(engine)  # a pipeline never starts a second iteration

@@ -10,12 +10,11 @@ import sys
 from functools import partial
 from typing import Any, ClassVar
 
-from curriculum_sampler.checkpoint.fingerprint import CHANGES
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.integrations.binding import counting_steps, require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of
-from curriculum_sampler.stream.cursor import Position
+from curriculum_sampler.stream.position import Position
 
 # In a checkpoint: per loader, whether its steps are Lightning's.
 _MARK = "curriculum_sampler_follows_accumulation"
@@ -83,6 +82,8 @@ class FollowTrainer:
                 _carry_over(earlier, loader)
             self._loaders = loaders
             self._load_pending(trainer)
+            for loader in loaders:
+                loader.keep_length_of_loaded_run()
         return combined if is_combined else combined.iterables
 
     def _undo_trials(self) -> None:
@@ -163,7 +164,7 @@ def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
     # Under the same config, only the run's length can have moved the schedules, as in a second `fit`.
     old, new = (each.sampler.cursor.curriculum.settings for each in (earlier, loader))
     is_same = (old.metrics, old.mixture) == (new.metrics, new.mixture)
-    options = {"allow_changes": CHANGES} if sampler.cursor.curriculum.has_shares and is_same else {}
+    options = {"allow_changes": ("schedule", "mixture")} if sampler.cursor.curriculum.has_shares and is_same else {}
     try:
         loader.binding.load(sampler, earlier.binding.state_dict(), None, unfollowed, **options)
     except CheckpointError as error:

@@ -11,7 +11,8 @@ from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.pool.curriculum import MAX_STEPS
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream.cursor import Cursor, Position
+from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.dataset import fetch_samples
 
 _DATALOADER_OPTIONS = (
@@ -115,7 +116,7 @@ class FitLoader:
         self.own_shape = sampler.bind().shape
         if trainer.lightning_module.automatic_optimization:
             binding.follow_accumulation(trainer.accumulate_grad_batches)
-        self._length = sampler.cursor.position.batcher.steps_per_epoch * sampler.gradient_accumulation_steps
+        self._length = self._batches_per_epoch()
         self.follow_run_length()
 
     def follow_run_length(self) -> None:
@@ -133,7 +134,7 @@ class FitLoader:
         if batches_per_epoch is not None and trainer.max_epochs not in (None, -1, 1000):
             batches = min(batches_per_epoch, limit) if isinstance(limit, int) else int(batches_per_epoch * limit)
             counts.append(max(1, -(-trainer.max_epochs * batches // self.sampler.gradient_accumulation_steps)))
-        self.binding.follow_run(min(counts, default=None))
+        self.binding.follow_run(min(counts, default=None), is_in_epochs=trainer.max_steps <= 0)
 
     def release(self) -> None:
         self.go_back()
@@ -186,6 +187,14 @@ class FitLoader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if not any(state_dict is each for each in self.loaded):
             self.binding.load(self.loader, state_dict, self.trainer.ckpt_path)
+
+    def keep_length_of_loaded_run(self) -> None:
+        """Before Lightning measures it. A budget of format 2 may have had fewer steps in an epoch."""
+        if self.sampler.cursor.budget is not None:
+            self._length = self._batches_per_epoch()
+
+    def _batches_per_epoch(self) -> int:
+        return self.sampler.cursor.position.batcher.steps_per_epoch * self.sampler.gradient_accumulation_steps
 
 
 class _Window:

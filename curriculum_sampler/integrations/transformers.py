@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.errors import ConfigError, needing, speaking
@@ -11,12 +12,14 @@ with needing("transformers"):
     import accelerate
     import transformers
     from accelerate.utils import broadcast_object_list, send_to_device
-    from transformers import Trainer, TrainerCallback
+    from transformers import Trainer, TrainerCallback, TrainerState
+    from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
 
+from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
-from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
+from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor, steps_per_epoch_after_load
 from curriculum_sampler.integrations.columns import check_rows_follow, is_hugging_face_dataset, with_columns_read
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
@@ -24,6 +27,7 @@ from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.numbers import divided_up
 
 _WORDING = {
     "load with strict=False": "pass curriculum_strict=False",
@@ -129,6 +133,7 @@ class CurriculumTrainerMixin:
     """
 
     _moved_rows: tuple[str, bool] | None = None  # how TRL has moved the training set's rows, and if by packing
+    _state_to_resume: Mapping[str, Any] | None = None
 
     def __init__(
         self: Any,
@@ -174,6 +179,16 @@ class CurriculumTrainerMixin:
             self._moved_rows = f"TRL has filtered {len(dataset):,} rows to {len(prepared):,} (see max_length)", False
         return prepared
 
+    def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """No public hook sees the checkpoint before the Trainer has counted its steps."""
+        file = Path(kwargs.get("resume_from_checkpoint") or "", TRAINER_STATE_NAME)
+        if kwargs.get("resume_from_checkpoint") and file.is_file():
+            self._state_to_resume = find_state(TrainerState.load_from_json(str(file)).stateful_callbacks)
+        try:
+            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._state_to_resume = None
+
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
         if self.signal_reporter is not None:
@@ -216,7 +231,7 @@ class CurriculumTrainerMixin:
             args.gradient_accumulation_steps,
             sampler.gradient_accumulation_steps,
         )
-        batches = cursor.position.batcher.steps_per_epoch * own
+        batches = steps_per_epoch_after_load(sampler, self._state_to_resume) * own
         if args.dataloader_drop_last and cursor.curriculum.is_plain and not (cursor.budget or cursor.generations):
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
@@ -225,7 +240,11 @@ class CurriculumTrainerMixin:
         # Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short.
         per_epoch = math.ceil(batches / accumulation)
         steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-        loader.binding.follow_run(-(-(steps // per_epoch * batches + steps % per_epoch * accumulation) // own))
+        micro_batches = steps // per_epoch * batches + steps % per_epoch * accumulation
+        # The Trainer ends at its count of steps, whatever their size. Only a corrected format keeps it to its epochs.
+        was_format_2 = (self._state_to_resume or {}).get("format_version") == 2
+        is_corrected = was_format_2 and "format" in sampler.arguments["allow_changes"]
+        loader.binding.follow_run(divided_up(micro_batches, own), is_in_epochs=is_corrected and args.max_steps <= 0)
         return loader
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.config.mixture import MixtureConfig
-from curriculum_sampler.config.values import Number, exact, step_in_run
+from curriculum_sampler.config.values import Number, exact, shifted_steps, step_in_run
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.layout import Layout, listing
 from curriculum_sampler.support.files import Array
@@ -44,8 +44,10 @@ class _Stage(NamedTuple):
 
 
 class Blend:
-    def __init__(self, config: MixtureConfig, layout: Layout, natural: Array, run_steps: int, source: str) -> None:
-        """`natural` is each source's amount, in the config's unit."""
+    def __init__(
+        self, config: MixtureConfig, layout: Layout, natural: Array, run_steps: int, shift: int, source: str
+    ) -> None:
+        """`natural` is each source's amount, in the config's unit. `shift` moves the stages that begin at a share."""
         self.by_tokens = config.unit == "tokens"
         given = [shares_of(weights, layout, f"{source}: mixture.{key}") for key, weights in config.all_weights()]
         mentioned = {name for _, weights in config.all_weights() for name in weights}
@@ -55,11 +57,14 @@ class Blend:
                 "Give every source a weight, if only 0.",
             )
         opening = normalised(natural.astype(float)) if config.weights is None else given.pop(0)
-        self.stages, self._firsts = [_Stage(1, 0, opening, opening)], [1]
-        for stage, shares in zip(config.stages, given, strict=True):
-            first, ramp = (step_in_run(steps, run_steps) for steps in (stage.from_step, stage.ramp_steps))
+        self.stages = [_Stage(1, 0, opening, opening)]
+        self._later_firsts: list[int] = []
+        written = [stage.from_step for stage in config.stages]
+        firsts = shifted_steps(written, [step_in_run(step, run_steps) for step in written], shift)
+        for stage, first, shares in zip(config.stages, firsts, given, strict=True):
+            ramp = step_in_run(stage.ramp_steps, run_steps)
             self.stages.append(_Stage(first, ramp, self.shares_at(first - 1), shares))
-            self._firsts.append(first)
+            self._later_firsts.append(first)
         self.caps = np.full(len(layout.names), NO_CAP)
         for name, each in config.sources.items():
             if each.max_epochs is not None:
@@ -68,5 +73,7 @@ class Blend:
 
     def shares_at(self, step: int) -> Array:
         """A ramp has made its first move at `from_step`, and arrives at its last step, as a schedule's does."""
-        first, ramp, before, shares = self.stages[max(0, bisect.bisect_right(self._firsts, step) - 1)]
-        return shares if step + 1 >= first + ramp else before + (shares - before) * ((step + 1 - first) / ramp)
+        first, ramp, before, shares = self.stages[bisect.bisect_right(self._later_firsts, step)]
+        if not ramp or step + 1 >= first + ramp:
+            return shares
+        return np.asarray(before + (shares - before) * ((step + 1 - first) / ramp))

@@ -114,6 +114,9 @@ class Grouping(Protocol):
     def count(self, cuts: Cuts) -> int:
         """The size of the pool."""
 
+    def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
+        """A flag per cluster, under cuts that split none of them."""
+
     def check(self, ids: Array) -> None:
         """Refuse ids that no sound layout holds."""
 
@@ -148,6 +151,9 @@ class OneMetric:
     def count(self, cuts: Cuts) -> int:
         start, end = self._bounds(cuts)
         return end - start
+
+    def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
+        return self._clusters((), cuts, clusters.edges).admitted
 
     def check(self, ids: Array) -> None:
         if self.metric is not None:  # a large index was checked only in spots

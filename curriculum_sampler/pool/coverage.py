@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     easiest_visits: float  # so far, and on average, to the samples of the first pool
     seen: float
     admitted: int  # at any time so far
+    draws: float | None = None  # so far, where they were counted
 
 
 def expected(stages: Iterable[Stage]) -> Iterator[Outcome]:
@@ -55,10 +56,38 @@ def expected(stages: Iterable[Stage]) -> Iterator[Outcome]:
         yield Outcome(stage, easiest_visits, float(clusters.sizes @ (1 - unseen)), int(clusters.sizes @ (visits > 0)))
 
 
+def expected_unseen_first(stages: Iterable[Stage]) -> Iterator[Outcome]:
+    """As `expected`, where a stage draws the admitted samples that were never seen before it repeats any."""
+    before = NO_CLUSTERS
+    unseen, visits, is_first, was_admitted = np.zeros((4, 0))  # per cluster; `unseen` is a share of it
+    for stage in stages:
+        clusters = stage.clusters
+        if clusters is not before:
+            unseen = clusters.inherit(unseen, 1)
+            visits = clusters.inherit(visits)
+            was_admitted = clusters.inherit(was_admitted)
+            is_first = clusters.inherit(is_first) if len(before) else clusters.admitted * 1.0
+        before = clusters
+        draws = (stage.last - stage.first + 1) * stage.batch
+        available = float(clusters.pool_sizes @ unseen)
+        newly_seen = clusters.admitted * unseen * (min(1, draws / available) if available else 0)
+        unseen = unseen - newly_seen
+        visits = visits + newly_seen + clusters.admitted * (max(0, draws - available) / clusters.pool_size)
+        was_admitted = np.maximum(was_admitted, clusters.admitted)
+        first_sizes = clusters.sizes * is_first
+        easiest_visits = float(first_sizes @ visits / first_sizes.sum())
+        yield Outcome(stage, easiest_visits, float(clusters.sizes @ (1 - unseen)), int(clusters.sizes @ was_admitted))
+
+
+def expected_in_order(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterator[Outcome]:
+    """For a curriculum that does not run ahead."""
+    return (expected_unseen_first if curriculum.order == "once" else expected)(stages)
+
+
 def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float, admitted: int) -> str | None:
     """It tells a run that is shorter than the data from one that spends its steps on repeats."""
     size, draws = curriculum.num_samples, round(steps * batch)
-    if curriculum.order == "once":  # which would have run ahead to them all
+    if curriculum.runs_ahead:  # and would have reached them all
         admitted = curriculum.epoch_size
     if admitted - seen <= _UNSEEN_SHARE * size:
         return None
@@ -73,9 +102,13 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float
         causes.append(
             f"about {max(0, draws - round(seen)):,} of the {draws:,} draws of its {steps:,} steps are repeats"
         )
-        can_be_once = not curriculum.has_window and not any(each.falls for each in curriculum.metrics.values())
-        once = 'Set "order" to "once", which repeats none, or t' if can_be_once and curriculum.order != "once" else "T"
-        remedies.append(f"{once}rain longer (num_epochs) or shorten the ramp.")
+        if curriculum.order == "once" or not all(metric.is_foreseeable for metric in curriculum.metrics.values()):
+            remedies.append("Admit more samples sooner, or train longer (num_epochs).")
+        else:
+            remedies.append(
+                'Set "order" to "once", which repeats no sample while an admitted one is unseen, or train longer '
+                "(num_epochs) or shorten the ramp."
+            )
     return f"{1 - seen / size:.1%} of the data is never seen: {', and '.join(causes)}. {' '.join(remedies)}"
 
 

@@ -10,6 +10,8 @@ from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig, are_in_order
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
@@ -18,7 +20,9 @@ from curriculum_sampler.index.token_counts import counts_from_array, open_counts
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, Grouping, OneMetric
 from curriculum_sampler.pool.filters import Filter, open_filter
 from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
-from curriculum_sampler.pool.schedules import Adaptive, Ramp, build_schedule, first_step_where
+from curriculum_sampler.pool.rules import Rules
+from curriculum_sampler.pool.schedules import Adaptive, Ramp, Schedule, build_schedule, first_step_where
+from curriculum_sampler.pool.truncation import LengthLimit, Truncation
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.messages import Messenger
@@ -41,6 +45,8 @@ class Curriculum:
 
     layout: "Layout | None" = None  # of a mixture's sources
     may_run_dry = False  # whether the samples can run out before the run's end
+    rules = Rules()
+    shift = 0  # the steps by which a change of batch size has moved the config's shares of the run
 
     def __init__(
         self,
@@ -103,6 +109,12 @@ class Curriculum:
         self.fingerprint["indexes"] = json.dumps(indexes, sort_keys=True)
         self.run_steps, self.is_frameworks_run = MAX_STEPS, False
         self._schedule({name: metric.in_run(MAX_STEPS) for name, metric in self.metrics.items()})
+        self.rules = Rules(truncation=self.configured_truncation)
+
+    @property
+    def configured_truncation(self) -> Truncation | None:
+        metric = self.settings.sampling.truncated_by
+        return None if metric is None else self.if_it_cuts(Truncation(metric))
 
     @property
     def has_shares(self) -> bool:
@@ -118,7 +130,14 @@ class Curriculum:
         self.metrics, functions = metrics, self.custom_functions
         self.filters = [replace(each, config=metrics[each.name]) for each in self.filters]
         self.has_window = any(each.config.window is not None for each in self.filters)
-        self._schedules = {name: build_schedule(name, each, functions.get(name)) for name, each in metrics.items()}
+        self.can_exclude = any(metric.can_exclude for metric in metrics.values())
+        self._falling = {name for name, metric in metrics.items() if metric.falls}
+        self._timed, self._schedules = dict(metrics), dict[str, Schedule]()
+        for name, metric in metrics.items():
+            shift = self.shift if self.shift and self.settings.metrics[name].shares else 0
+            if shift:
+                self._timed[name] = metric.shifted(self.settings.metrics[name], shift)
+            self._schedules[name] = build_schedule(name, self._timed[name], functions.get(name), shift)
         self.ramps = {name: schedule for name, schedule in self._schedules.items() if isinstance(schedule, Ramp)}
         self.adaptive = {name: each for name, each in self._schedules.items() if isinstance(each, Adaptive)}
         schedules = {
@@ -128,17 +147,27 @@ class Curriculum:
         }
         self.fingerprint = {**self.fingerprint, "schedules": json.dumps(schedules, sort_keys=True)}
 
-    def with_schedules(self, metrics: Mapping[str, MetricConfig], functions: ScheduleFunctions) -> "Curriculum":
+    def with_schedules(
+        self, metrics: Mapping[str, MetricConfig], functions: ScheduleFunctions, shift: int = 0
+    ) -> "Curriculum":
         """A copy, under those of `metrics` that it has."""
         other = copy.copy(self)
         vars(other).pop("grouping", None)
         other.custom_functions = dict(functions)
+        other.shift = shift
         other._schedule({name: metrics.get(name, own) for name, own in self.metrics.items()})
         return other
 
-    def in_run(self, run_steps: int, is_frameworks: bool) -> "Curriculum":
-        """With the config's shares as steps of a run of this length."""
-        if run_steps == self.run_steps:
+    def under(self, rules: Rules) -> "Curriculum":
+        if rules == self.rules:
+            return self
+        other = copy.copy(self)
+        other.rules = rules
+        return other
+
+    def in_run(self, run_steps: int, is_frameworks: bool, shift: int = 0) -> "Curriculum":
+        """With the config's shares as steps of a run of this length, moved by `shift`."""
+        if (run_steps, shift) == (self.run_steps, self.shift):
             self.is_frameworks_run = is_frameworks
             return self
         metrics = {name: metric.in_run(run_steps) for name, metric in self.settings.metrics.items()}
@@ -150,7 +179,7 @@ class Curriculum:
                         f"this run of {run_steps:,} steps.",
                         "Give the steps in rising order.",
                     )
-        other = self.with_schedules(metrics, self.custom_functions)
+        other = self.with_schedules(metrics, self.custom_functions, shift)
         other.run_steps, other.is_frameworks_run = run_steps, is_frameworks
         return other
 
@@ -217,10 +246,15 @@ class Curriculum:
             cuts += [self.num_samples - each.retired(difficulties[each.name]) for each in self.filters]
         return tuple(cuts) or (self.num_samples,)
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether an epoch visits each sample that is ever admitted, and hurries the schedules if it has to."""
+        return self.order == "once" and not self.can_exclude
+
     @cached_property
     def epoch_size(self) -> int:
-        """The samples that an epoch is measured by: under "once" those that are ever admitted, else all."""
-        if self.order != "once":
+        """The samples that an epoch is measured by: where it runs ahead, those that are ever admitted, else all."""
+        if not self.runs_ahead:
             return self.num_samples
         cuts = self.cuts(final := self.difficulties(LAST_STEP))
         is_simple = sum(cut < self.num_samples for cut in cuts) <= 1
@@ -228,15 +262,67 @@ class Curriculum:
             return size
         raise self._empty_pool("to the end of the schedules", final, "Raise max_difficulty.")
 
+    def schedule_of(self, name: str) -> Schedule:
+        return self._schedules[name]
+
+    def threshold_bounds(self, name: str) -> tuple[Number, Number] | None:
+        """The lowest and the highest that a schedule may give. None for a custom one."""
+        metric = self._timed[name]
+        if metric.schedule_type == "custom":
+            return None
+        if name in self.adaptive:
+            return metric.min_difficulty, metric.max_difficulty
+        corners = [1, LAST_STEP, *metric.schedule_values.get("step", ()), *metric.schedule_values.get("max_step", ())]
+        thresholds = list(map(self._schedules[name], corners))
+        return min(thresholds), max(thresholds)
+
+    def last_change(self, name: str) -> int:
+        """A step from which a fixed schedule stands still."""
+        values = self._timed[name].schedule_values
+        ends = [values.get("total_curriculum_step", 0), *values.get("step", ()), *values.get("max_step", ())]
+        return int(max(ends)) + 1
+
     def widest_cut(self, metric: Filter) -> int:
         """The most that a metric's schedule may admit."""
-        if metric.config.schedule_type == "custom":
-            return self.num_samples
-        if metric.name in self.adaptive:
-            return max(map(metric.cut, (metric.config.min_difficulty, metric.config.max_difficulty)))
-        schedule, values = self._schedules[metric.name], metric.config.schedule_values
-        corners = [LAST_STEP, *values.get("step", ()), *values.get("max_step", ())]
-        return max(metric.cut(schedule(step)) for step in corners)
+        bounds = self.threshold_bounds(metric.name)
+        return self.num_samples if bounds is None else max(map(metric.cut, bounds))
+
+    def admits(self, ids: Array, difficulties: Difficulties) -> Array:
+        """A flag for each."""
+        flags = np.ones(len(ids), bool)
+        for each in self.filters:
+            flags &= each.admits(ids, difficulties[each.name])
+        return flags
+
+    def hardest(self, first: Difficulties, *others: Difficulties) -> Difficulties:
+        """For each metric, its hardest threshold among these. One that falls keeps its first."""
+        hardest = dict(first)
+        for difficulties in others:
+            for name, value in difficulties.items():
+                if value != hardest[name] and name not in self._falling:
+                    hardest[name] = (max if self.metrics[name].sign > 0 else min)(value, hardest[name])
+        return hardest
+
+    def length_limit(self, difficulties: Difficulties) -> LengthLimit | None:
+        truncation = self.rules.truncation
+        if truncation is None:
+            return None
+        return LengthLimit(max(1, int(difficulties[truncation.metric])), truncation.is_reshaped)
+
+    def longest_limit(self) -> LengthLimit | None:
+        """What a budget can count on at every step."""
+        truncation = self.rules.truncation
+        if truncation is None or truncation.is_reshaped or not self.rules.is_corrected:
+            return None
+        bounds = self.threshold_bounds(truncation.metric)
+        return None if bounds is None else LengthLimit(max(1, int(bounds[1])))
+
+    def if_it_cuts(self, truncation: Truncation | None) -> Truncation | None:
+        """None for a truncation that can change no count of tokens."""
+        if truncation is None or self.lengths is None or truncation.metric not in self.metrics:
+            return None
+        bounds = self.threshold_bounds(truncation.metric)
+        return truncation if bounds is None or bounds[0] < self.lengths.longest else None
 
     def ever_admitted(self) -> Array | None:
         """Flags for the samples within every metric's widest cut, or None for all."""
@@ -272,11 +358,16 @@ class Curriculum:
     def _rising_course(self) -> list[Cuts]:
         if not self.has_foreseeable_pool or self.has_window:
             return []
-        changes = self._change_steps([each.name for each in self.filters], 1, MAX_STEPS)
-        if len(steps := list(islice(changes, MAX_PLANNED_CHANGES + 1))) > MAX_PLANNED_CHANGES:
-            return []
-        course = [cuts for cuts, _ in groupby(self.cuts(self.fixed_difficulties(step)) for step in steps)]
+        course = self.course(1, MAX_PLANNED_CHANGES) or []
         return course if is_rising(course) else []
+
+    def course(self, first: int, most_changes: int) -> list[Cuts] | None:
+        """The cuts of fixed schedules in turn, from a step on. None if they change too often."""
+        changes = self._change_steps([each.name for each in self.filters], first, MAX_STEPS)
+        steps = list(islice(changes, most_changes + 1))
+        if len(steps) > most_changes:
+            return None
+        return [cuts for cuts, _ in groupby(self.cuts(self.fixed_difficulties(step)) for step in steps)]
 
     def admit(self, before: Clusters, step: int, difficulties: Difficulties) -> Clusters:
         """The clusters under new thresholds: `before` itself, if they make the same cuts. An empty pool is an error."""
@@ -285,14 +376,23 @@ class Curriculum:
         clusters = before if cuts == before.cuts else self.grouping.refine(before, cuts)
         if clusters.pool_size:
             return clusters
+        raise self.empty_pool_at(step, difficulties)
+
+    def empty_pool_at(self, step: int, difficulties: Difficulties) -> ConfigError:
         is_turned = all(each.config.sign < 0 for each in self.filters)
         remedy = "Lower max_difficulty" if is_turned else "Raise min_difficulty"
         widen = " Or widen the window." * self.has_window
-        raise self._empty_pool(f"at step {step}", difficulties, f"{remedy}, or the schedule at that step.{widen}")
+        return self._empty_pool(f"at step {step}", difficulties, f"{remedy}, or the schedule at that step.{widen}")
+
+    def warn_of_another_pass(self) -> None:
+        self.warn_once(
+            f"Every sample{self._of_source} that the thresholds admit has been seen, so those start another pass. To "
+            "repeat none, admit more of them, or end the run sooner."
+        )
 
     def check_first_pool(self, difficulties: Difficulties) -> None:
         """So that an empty pool fails before the first batch."""
-        if self.order == "once":
+        if self.runs_ahead:
             self.epoch_size  # noqa: B018
         elif all(each.config.schedule_type != "custom" for each in self.filters):
             self.admit(NO_CLUSTERS, 1, difficulties)

@@ -6,12 +6,15 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number, exact
 from curriculum_sampler.errors import ConfigError, IndexFileError
+from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.index.high_first import HighFirst
 from curriculum_sampler.index.reader import Index, index_from_scores, open_index, open_with_siblings
-from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.files import Array, pieces
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,24 @@ class Filter:
     def order(self) -> Array | HighFirst:
         """The ids from easy to hard."""
         return HighFirst(self.index) if self.is_high_first else self.index.ids
+
+    @cached_property
+    def _places(self) -> Array:
+        """Each sample's place in the order."""
+        self.index.check_all_ids()
+        places = np.empty(len(self.index), smallest_dtype(0, len(self.index)))
+        for start, piece in pieces(places):
+            end = start + len(piece)
+            places[self.order[start:end].astype(np.intp)] = np.arange(start, end)
+        return places
+
+    def admits(self, ids: Array, threshold: Number) -> Array:
+        """A flag for each. Unless all samples are admitted, the first call reads the whole index."""
+        retired, cut = self.retired(threshold), self.cut(threshold)
+        if not len(ids) or cut - retired == len(self.index):
+            return np.ones(len(ids), bool)
+        places = self._places.take(ids)
+        return np.asarray((retired <= places) & (places < cut))
 
     def cut(self, threshold: Number | Fraction) -> int:
         size = len(self.index)

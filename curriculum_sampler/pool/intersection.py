@@ -141,6 +141,12 @@ class Intersection:
         planned = self._on_course(cuts)
         return int(np.count_nonzero(self._within(cuts)) if planned is None else planned.edges[-1])
 
+    def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
+        if clusters.layout is None:
+            return clusters.admitted
+        first_members = clusters.layout.take(clusters.edges[:-1])
+        return np.asarray(self._within(cuts)[first_members])
+
     def check(self, ids: Array) -> None:
         """Nothing to do: the indexes were checked whole before the layout was built."""
 

@@ -9,6 +9,7 @@ import numpy as np
 from curriculum_sampler.config.metric import MetricConfig, are_in_order
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.config.values import step_in_run
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.index.token_counts import digest_of_counts
 from curriculum_sampler.pool.blend import NO_CAP, Blend
@@ -86,8 +87,11 @@ class MixedCurriculum(Curriculum):
 
     def _blend(self, run_steps: int) -> None:
         natural = self.layout.sizes if self.tokens is None or self.config.unit == "samples" else self.tokens
-        self.blend = blend = Blend(self.config, self.layout, natural, run_steps, self.settings.source)
-        stages = [[stage.first, stage.ramp] for stage in blend.stages[1:]]
+        self.blend = blend = Blend(self.config, self.layout, natural, run_steps, self.shift, self.settings.source)
+        stages = [
+            [step_in_run(stage.from_step, run_steps), step_in_run(stage.ramp_steps, run_steps)]
+            for stage in self.config.stages
+        ]
         if run_steps < MAX_STEPS and not are_in_order(firsts := [first for first, _ in stages], strictly=False):
             raise ConfigError(
                 f"{self.settings.source}: the stages' from_step is {show([s.from_step for s in self.config.stages])}, "
@@ -108,15 +112,16 @@ class MixedCurriculum(Curriculum):
     def _schedule(self, metrics: dict[str, MetricConfig]) -> None:
         super()._schedule(metrics)
         self.members = {
-            number: member.with_schedules(metrics, self.custom_functions) for number, member in self.members.items()
+            number: member.with_schedules(metrics, self.custom_functions, self.shift)
+            for number, member in self.members.items()
         }
 
     def as_saved(self, schedules: str) -> Curriculum:
         """Each source's state has its own schedules."""
         return self
 
-    def in_run(self, run_steps: int, is_frameworks: bool) -> Curriculum:
-        other: Any = super().in_run(run_steps, is_frameworks)
+    def in_run(self, run_steps: int, is_frameworks: bool, shift: int = 0) -> Curriculum:
+        other: Any = super().in_run(run_steps, is_frameworks, shift)
         if other is not self:
             other._blend(run_steps)
         return other  # type: ignore[no-any-return]
@@ -132,6 +137,16 @@ class MixedCurriculum(Curriculum):
         for number, member in self.members.items():
             if (own := member.ever_admitted()) is not None:
                 flags[self.layout.rows(number)] = own
+        return flags
+
+    def admits(self, ids: Array, difficulties: Difficulties) -> Array:
+        flags = np.ones(len(ids), bool)
+        if not self.members or not len(ids):
+            return flags
+        sources, local_ids = self.layout.locate(ids)
+        for number in self.members.keys() & set(sources.tolist()):
+            is_own = sources == number
+            flags[is_own] = self.members[number].admits(local_ids[is_own], difficulties)
         return flags
 
     def to_portable(self, ids: list[int]) -> list[int]:

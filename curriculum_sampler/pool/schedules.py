@@ -71,8 +71,10 @@ class Grid:
 class Ramp:
     """`fixed_linear` and `fixed_root`: a multiple of `difficulty_step` on a curve from the easy end to the hard one."""
 
-    def __init__(self, metric: MetricConfig) -> None:
+    def __init__(self, metric: MetricConfig, origin: int = 0) -> None:
+        """It begins after the step `origin`."""
         values, self._grid = metric.schedule_values, Grid(metric)
+        self._origin = origin
         self._length = values["total_curriculum_step"]
         self._exponent = 1.0 / values.get("root_degree", 1)
         self._unit = values["difficulty_step"]
@@ -83,6 +85,7 @@ class Ramp:
     def rounded_down(self, step: int) -> Number:
         """The multiple at or below the curve, even if that is below the minimum."""
         grid = self._grid
+        step = max(0, step - self._origin)
         try:
             # The order of these float operations is DeepSpeed's; another order rounds differently.
             curve = (step / self._length) ** self._exponent * (grid.high - grid.low) + grid.low
@@ -190,12 +193,14 @@ class Custom:
         return iter(range(first + 1, last + 1))
 
 
-def build_schedule(name: str, metric: MetricConfig, function: Callable[[int], Any] | None = None) -> Schedule:
-    """For a metric whose shares are steps by now."""
+def build_schedule(
+    name: str, metric: MetricConfig, function: Callable[[int], Any] | None = None, origin: int = 0
+) -> Schedule:
+    """For a metric whose shares are steps by now. A ramp begins after the step `origin`."""
     if metric.schedule_type == "custom":
         return Custom(name, metric.difficulty_type == "quantile", function)
     if metric.schedule_type == "adaptive":
         return Adaptive(metric)
     if metric.schedule_type == "fixed_discrete":
         return Stages(metric.schedule_values["difficulty"], metric.schedule_values["max_step"])
-    return Lines(metric) if metric.schedule_type == "piecewise_linear" else Ramp(metric)
+    return Lines(metric) if metric.schedule_type == "piecewise_linear" else Ramp(metric, origin)

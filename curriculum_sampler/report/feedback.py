@@ -7,11 +7,11 @@ import numpy as np
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.layout import listing
-from curriculum_sampler.stream.cursor import Position
 from curriculum_sampler.stream.pace import has_set_weights
+from curriculum_sampler.stream.position import Position
 
 _LEVELS_SHOWN = 11
-_OF_THE_WHOLE_RUN = ("easiest_visits", "never_seen_share")
+_OF_THE_WHOLE_RUN = ("easiest_visits", "never_seen_share", "repeats")
 _OF_A_BUDGET = ("samples_per_step", "tokens_per_step", "fill", "real_share")
 
 

@@ -1,7 +1,7 @@
 """A cursor over whole global batches, for reports: sizes come from the index and the config unless they are given."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
@@ -10,17 +10,26 @@ from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.pool.mixture import open_curriculum
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Placement
 
 FLAG_WORDING = {"load with allow_changes=": "pass --allow-changes WORD here, and in Python load with allow_changes="}
 
 
+class Sizes(NamedTuple):
+    """Those that a command was given."""
+
+    num_samples: int | None = None
+    global_batch_size: int | None = None
+    world_size: int | None = None
+    micro_batch_size: int | None = None
+    num_generations: int | None = None
+
+
 def open_cursor(
     settings: Settings,
-    num_samples: int | None,
-    global_batch_size: int | None,
-    world_size: int | None,
+    sizes: Sizes,
     scores: Mapping[str, Any] | None = None,
     schedules: ScheduleFunctions | None = None,
     state: Mapping[str, Any] | None = None,
@@ -29,35 +38,85 @@ def open_cursor(
     lengths: Any = None,
     sources: Any = None,
 ) -> Cursor:
-    """A cursor that takes one sample, or under a budget one micro-batch, at a time, so any saved state fits it.
+    """A cursor on one rank, with micro-batches as small as they can be, so that any saved state fits it.
 
     It writes no cache. One of our own states, if given, supplies the sizes that nothing else does, and a framework's
     count of steps.
     """
-    saved = state if state is not None and is_ours(state) else None
+    saved = decode(state) if state is not None and is_ours(state) else None
+    num_samples = sizes.num_samples
     is_mixed = sources is not None or settings.mixture is not None
-    if (
-        saved
-        and num_samples is None
-        and not is_mixed
-        and not any(metric.filters for metric in settings.metrics.values())
-    ):
+    has_index = any(metric.filters for metric in settings.metrics.values())
+    if saved and num_samples is None and not is_mixed and not has_index:
         num_samples = saved["fingerprint"]["num_samples"]
-    total = settings.whole.train_batch_size if global_batch_size is None else global_batch_size
-    if settings.budget is not None:
-        total = _batches_per_step(settings, global_batch_size, world_size, saved)
-    elif total is None or total == "auto":
-        if saved and world_size is None:
-            total = saved["global_batch_size"]
-        else:
-            total = _derive_global_batch(settings, 1 if world_size is None else world_size)
+    shape, generations = _shape(settings, sizes, saved and saved["batcher"])
     curriculum = open_curriculum(settings, num_samples, scores, messenger or Messenger(), lengths, sources)
     curriculum.cache.writable = False
     curriculum.set_custom_schedules(schedules or {})
-    if saved and curriculum.has_shares and (run := decode(saved)["cursor"])["is_frameworks_run"]:
-        framework_steps = run["run_steps"]
-    shape = BatchShape(1, whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH))
-    return Cursor(curriculum, shape, framework_steps)
+    if generations is not None:
+        settings.refuse_under_deepspeed_order(["groups of generations"])
+    if saved and curriculum.has_shares and saved["cursor"]["is_frameworks_run"]:
+        framework_steps = saved["cursor"]["run_steps"]
+    return Cursor(curriculum, shape, None if framework_steps is None else FrameworkRun(framework_steps), generations)
+
+
+def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> tuple[BatchShape, int | None]:
+    """Also the generations per prompt, if the run has groups."""
+    if saved and "repeats" in saved and sizes.num_generations is None:  # then each prompt is shown once
+        prompts = sizes.global_batch_size or saved["global_batch_size"]
+        return BatchShape(whole_number("The global batch size", prompts, 1, MAX_GLOBAL_BATCH), saved["repeats"]), 1
+    if settings.budget is not None:
+        total = _batches_per_step(settings, sizes.global_batch_size, sizes.world_size, saved)
+    elif sizes.num_generations is not None:
+        total = _rows_per_generation(settings, sizes, saved)
+    else:
+        total = _global_batch(settings, sizes, saved)
+    total = whole_number("The global batch size", total, 1, MAX_GLOBAL_BATCH)
+    if sizes.num_generations is not None:
+        generations = whole_number("num_generations", sizes.num_generations, 1, MAX_GLOBAL_BATCH)
+        return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
+    if settings.budget is not None or settings.sampling.last_step != "short":
+        return BatchShape(1, total), None
+    micro = _micro_batch_of_short_steps(settings, sizes, total)
+    return BatchShape(micro, total // micro), None
+
+
+def _global_batch(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> int:
+    if sizes.global_batch_size is not None:
+        return sizes.global_batch_size
+    if isinstance(settings.whole.train_batch_size, int):
+        return settings.whole.train_batch_size
+    if saved and sizes.world_size is None:
+        return int(saved["global_batch_size"])
+    return _configured_shape(settings, sizes).total
+
+
+def _rows_per_generation(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> int:
+    """The config's accumulation repeats them."""
+    if sizes.global_batch_size is not None:
+        return sizes.global_batch_size
+    if saved and sizes.world_size is None:
+        return int(saved["global_batch_size"] * sizes.num_generations)
+    keys = settings.whole
+    if isinstance(keys.train_batch_size, int) and isinstance(keys.gradient_accumulation_steps, int):
+        return keys.train_batch_size // keys.gradient_accumulation_steps
+    return _configured_shape(settings, sizes).stride
+
+
+def _micro_batch_of_short_steps(settings: Settings, sizes: Sizes, total: int) -> int:
+    """It decides whether the last two steps of an epoch share their samples."""
+    keys = settings.whole
+    micro = keys.train_micro_batch_size_per_gpu if sizes.micro_batch_size is None else sizes.micro_batch_size
+    if micro in (None, "auto"):
+        accumulation = keys.gradient_accumulation_steps if isinstance(keys.gradient_accumulation_steps, int) else 1
+        micro = max(1, total // (accumulation * (sizes.world_size or 1)))
+    micro = whole_number("--micro-batch-size", micro, 1, MAX_GLOBAL_BATCH)
+    if total % micro:
+        raise ConfigError(
+            f"A global batch of {total} cannot be split into micro-batches of {micro}.",
+            "Give the run's own batch sizes and --world-size.",
+        )
+    return micro
 
 
 def _batches_per_step(
@@ -68,7 +127,7 @@ def _batches_per_step(
             f"The global batch size is given as {global_batch_size}, but under dynamic_batching it varies.",
             "Leave it out. A step is gradient_accumulation_steps x --world-size micro-batches.",
         )
-    if saved and world_size is None and (count := decode(saved)["batcher"].get("batches_per_step")):
+    if saved and world_size is None and (count := saved.get("batches_per_step")):
         return int(count)
     keys = settings.whole
     if (
@@ -81,8 +140,9 @@ def _batches_per_step(
     return shape.accumulation * shape.world_size
 
 
-def _derive_global_batch(settings: Settings, world_size: int) -> int:
+def _configured_shape(settings: Settings, sizes: Sizes) -> BatchShape:
+    world_size = 1 if sizes.world_size is None else sizes.world_size
     try:
-        return resolve_batch(settings, None, None, *Placement(0, world_size).current()).total
+        return resolve_batch(settings, None, None, *Placement(0, world_size).current())
     except ConfigError as error:
         raise ConfigError(error.cause, "Pass --global-batch-size.") from None

@@ -18,7 +18,8 @@ from curriculum_sampler.errors import CheckpointError, ConfigError, speaking
 from curriculum_sampler.index.audit import check_against_siblings
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.report.global_cursor import FLAG_WORDING, open_cursor
+from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_cursor
+from curriculum_sampler.stream.corrections import KEEPS_ITS_BATCHES
 from curriculum_sampler.stream.journal import Journal
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
@@ -39,6 +40,7 @@ def inspect(
     lengths: Any = None,
     sources: Any = None,
     allow_changes: Collection[str] = (),
+    num_generations: int | None = None,
 ) -> dict[str, Any]:
     """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
     if (prefix := _index_prefix(path)) is not None:
@@ -58,29 +60,20 @@ def inspect(
     if config is None:
         return report
     listener, settings = _Listener(), load_settings(config).overridden(total_steps=total_steps)
-    cursor = open_cursor(
-        settings,
-        num_samples,
-        global_batch_size,
-        world_size,
-        scores,
-        None,
-        state,
-        listener,
-        lengths=lengths,
-        sources=sources,
-    )
+    sizes = Sizes(num_samples, global_batch_size, world_size, None, num_generations)
+    cursor = open_cursor(settings, sizes, scores, None, state, listener, lengths=lengths, sources=sources)
     try:
         with speaking(FLAG_WORDING):
             position = restore(cursor, state, allowed=allowed_changes(allow_changes, cursor.curriculum))
     except CheckpointError as error:
         return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
+    doubts = [note for note in listener.heard if not note.startswith(KEEPS_ITS_BATCHES)]
     notes = listener.heard or (report["notes"] if is_ours(state) else [])
     return {
         **report,
         "epoch": position.batcher.epoch,
         "loads": True,
-        "resumes_exactly": listener.heard == unknown_key_notes(state),
+        "resumes_exactly": doubts == unknown_key_notes(state),
         "notes": notes,
     }
 

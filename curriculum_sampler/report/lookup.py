@@ -13,8 +13,10 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
 from curriculum_sampler.report.feedback import check_batches_are_known
-from curriculum_sampler.report.global_cursor import FLAG_WORDING, open_cursor
-from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_cursor
+from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.fixed import delivered_lengths
+from curriculum_sampler.support.files import Array, PathLike
 from curriculum_sampler.support.ranks import Placement
 
 
@@ -36,24 +38,23 @@ def batches(
     lengths: Any = None,
     sources: Any = None,
     allow_changes: Collection[str] = (),
+    num_generations: int | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it.
 
     Under a token budget, each also has its `micro_batches` and their `tokens`. Under a mixture, it has the
-    `weights` in force, and in `sources` the source of each id.
+    `weights` in force, and in `sources` the source of each id. With `num_generations`, `indices` are the rows of one
+    generation, and `prompts` has each of them once.
     """
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings = load_settings(config).overridden(total_steps=total_steps)
     state = None if checkpoint is None else read_state(checkpoint)[1]
-    cursor = open_cursor(
-        settings, num_samples, global_batch_size, world_size, scores, schedules, state, lengths=lengths, sources=sources
-    )
+    sizes = Sizes(num_samples, global_batch_size, world_size, micro_batch_size, num_generations)
+    cursor = open_cursor(settings, sizes, scores, schedules, state, lengths=lengths, sources=sources)
     for warning in settings.warnings() + (cursor.budget.notes if cursor.budget else []):
         cursor.curriculum.messenger.warn(warning)
-    total, budget = cursor.shape.total, cursor.budget
-    micro_batch_size = 1 if budget else micro_batch_size  # so that a slot is a micro-batch
-    slots = None if rank is None else _rank_shape(settings, total, micro_batch_size, rank, world_size).own_slots()
+    slots = None if rank is None else _own_slots(cursor, micro_batch_size, rank, world_size)
     if sample is not None:
         whole_number("The sample", sample, 0, cursor.curriculum.num_samples - 1)
     allowed = allowed_changes(allow_changes, cursor.curriculum)
@@ -68,7 +69,8 @@ def batches(
         key = "num_epochs" if cursor.total_steps is None else "total_steps"
         raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
     check_batches_are_known(position, last)
-    position = cursor.skipped(position, position.batcher.batches_left_in_step + (first - 1 - position.step) * total)
+    to_skip = position.batcher.batches_left_in_step + (first - 1 - position.step) * cursor.shape.accumulation
+    position = cursor.skipped(position, to_skip)
     for step in range(first, last + 1):
         if cursor.is_dry(position):
             raise ConfigError(
@@ -76,20 +78,36 @@ def batches(
                 "Ask for earlier steps, or raise max_epochs.",
             )
         epoch, details = position.batcher.epoch, dict[str, Any]()
-        if budget is None:
-            ids, position = cursor.peek(position, total)
-            ids = ids if slots is None else [ids[slot] for slot in slots]
-        else:
+        if cursor.has_uneven_batches:
             parts, position = cursor.peek_step(position)
             parts = parts if slots is None else [parts[slot] for slot in slots]
             ids = [each for part in parts for each in part]
-            details = {"micro_batches": parts, "tokens": [int(budget.lengths[part].sum(dtype="i8")) for part in parts]}
+            details["micro_batches"] = parts
+            if cursor.budget is not None:
+                details["tokens"] = [int(delivered_lengths(position.source, np.array(part)).sum()) for part in parts]
+        else:
+            ids, position = cursor.peek(position, cursor.shape.accumulation)
+            if cursor.generations is not None:
+                ids = ids[: cursor.shape.micro]
+                details["prompts"] = ids[:: cursor.generations]
+            ids = ids if slots is None else [ids[slot] for slot in slots]
         if (layout := cursor.curriculum.layout) is not None and position.blended is not None:
             details["sources"] = [layout.names[number] for number in layout.sources_of(np.array(ids)).tolist()]
             details["weights"] = position.blended.weights
         if sample is None or sample in ids:
             difficulties = dict(position.source.difficulties)
             yield {"step": step, "epoch": epoch, "indices": ids, "difficulties": difficulties, **details}
+
+
+def _own_slots(cursor: Cursor, micro: int | None, rank: int, world_size: int | None) -> Array:
+    """A rank's places among a step's samples, or among its micro-batches where those differ in size."""
+    settings, shape = cursor.curriculum.settings, cursor.shape
+    if cursor.has_uneven_batches:
+        return _rank_shape(settings, shape.accumulation, 1, rank, world_size).own_slots()
+    if cursor.generations is not None:
+        rows_per_rank = max(1, shape.micro // (world_size or 1))
+        return _rank_shape(settings, shape.micro, rows_per_rank, rank, world_size).own_slots()
+    return _rank_shape(settings, shape.total, micro, rank, world_size).own_slots()
 
 
 def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, world_size: int | None) -> BatchShape:

@@ -73,5 +73,7 @@ def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome)
             f"Heavy repetition early: by step {early[-1]['last_step']:,} the easiest samples are repeated "
             f"{visits:,.0f} times ({evenly:,.1f} in a plain shuffle). {start_wider} or shorten the ramp."
         )
-    if warning := unseen_warning(curriculum, plan["steps"], batch, end.seen, end.admitted):
+    if warning := unseen_warning(
+        curriculum, plan["steps"], batch if end.draws is None else end.draws / plan["steps"], end.seen, end.admitted
+    ):
         yield warning

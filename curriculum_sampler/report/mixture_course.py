@@ -8,10 +8,12 @@ import numpy as np
 
 from curriculum_sampler.pool.blend import normalised
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
-from curriculum_sampler.pool.coverage import Stage, expected
+from curriculum_sampler.pool.coverage import Stage, expected_in_order
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.fixed import delivered_lengths
 from curriculum_sampler.support.files import Array
 
 _MOST_STRETCHES, _EVEN_SLICES, _SLICES_PER_RAMP = 256, 64, 16
@@ -51,37 +53,57 @@ def counted(cursor: Cursor, curriculum: MixedCurriculum, steps: int) -> Iterator
             is_easiest[layout.ids(np.full(clusters.pool_size, number), clusters.pool().astype(np.int64))] = True
     for first, last in slices(curriculum, steps):
         drawn: list[Array] = []
+        lengths: list[Array] = []
         while position.step < last and not cursor.is_over(position):
             step_ids, position = cursor.peek(position, cursor.shape.accumulation)
             drawn.append(np.array(step_ids))
+            lengths.append(delivered_lengths(position.source, drawn[-1]))
         if not drawn:
             return
         sources = layout.sources_of(ids := np.concatenate(drawn))
         seen = seen + np.bincount(layout.sources_of(np.unique(ids[~is_seen[ids]])), minlength=count)
         visits, is_seen[ids] = visits + np.bincount(sources, is_easiest[ids], count) / first_pools, True
-        lengths = np.zeros(len(ids)) if curriculum.lengths is None else curriculum.lengths.values.take(ids)
-        amounts = np.bincount(sources, minlength=count), np.bincount(sources, lengths, count)
+        amounts = np.bincount(sources, minlength=count), np.bincount(sources, np.concatenate(lengths), count)
         yield Slice(first, position.step, position.source.difficulties, *amounts, seen, visits)
 
 
+class _MeanLengths:
+    """Of each source's samples, as they are cut at a step."""
+
+    def __init__(self, curriculum: MixedCurriculum) -> None:
+        self._curriculum = curriculum
+        self._by_limit: dict[LengthLimit | None, Array] = {}
+
+    def __call__(self, step: int) -> Array:
+        curriculum, layout = self._curriculum, self._curriculum.layout
+        if curriculum.lengths is None:
+            return np.zeros(len(layout.names))
+        limit = curriculum.length_limit(curriculum.difficulties(step))
+        if limit not in self._by_limit:
+            lengths = (curriculum.lengths.values[layout.rows(number)] for number in range(len(layout.names)))
+            tokens = np.array([limited(each, limit).sum(dtype=np.int64) for each in lengths])
+            self._by_limit[limit] = np.maximum(1, tokens / np.maximum(1, layout.sizes))
+        return self._by_limit[limit]
+
+
 def estimated(cursor: Cursor, curriculum: MixedCurriculum, steps: int) -> list[Slice]:
-    """Each source's samples are taken to have its mean length, whatever the thresholds."""
+    """Each source's samples are taken to have its mean length, whatever the thresholds admit."""
     sizes = np.maximum(1, curriculum.layout.sizes)
-    means = np.zeros(len(sizes)) if curriculum.tokens is None else np.maximum(1, curriculum.tokens / sizes)
-    spans = list(_expected_samples(cursor, curriculum, steps, means))
+    means_at = _MeanLengths(curriculum)
+    spans = list(_expected_samples(cursor, curriculum, steps, means_at))
     drawn = np.cumsum([samples for _, _, samples in spans], axis=0)
     seen, visits = np.minimum(drawn, sizes), drawn / sizes
     for number, member in curriculum.members.items():
-        if member.order == "once":
+        if member.runs_ahead:
             seen[:, number] = np.minimum(drawn[:, number], member.epoch_size)
             visits[:, number] = drawn[:, number] / member.epoch_size
         elif len(active := np.flatnonzero([samples[number] for _, _, samples in spans])):
             seen[:, number] = visits[:, number] = 0
             own = [(spans[at][0], spans[at][1], spans[at][2][number]) for at in active]
-            for at, outcome in zip(active, expected(_stages(member, own)), strict=True):
+            for at, outcome in zip(active, expected_in_order(member, _stages(member, own)), strict=True):
                 seen[at:, number], visits[at:, number] = outcome.seen, outcome.easiest_visits
     return [
-        Slice(first, last, curriculum.difficulties(first), samples, samples * means, seen[at], visits[at])
+        Slice(first, last, curriculum.difficulties(first), samples, samples * means_at(first), seen[at], visits[at])
         for at, (first, last, samples) in enumerate(spans)
     ]
 
@@ -94,11 +116,12 @@ def _stages(member: Curriculum, spans: list[tuple[int, int, float]]) -> Iterator
 
 
 def _expected_samples(
-    cursor: Cursor, curriculum: MixedCurriculum, steps: int, means: Array
+    cursor: Cursor, curriculum: MixedCurriculum, steps: int, means_at: _MeanLengths
 ) -> Iterator[tuple[int, int, Array]]:
     blend, budget, left = curriculum.blend, cursor.budget, curriculum.blend.caps.astype(float)
     for first, last in slices(curriculum, steps):
         shares = (blend.shares_at(first) + blend.shares_at(last)) / 2
+        means = means_at(first)
         samples, to_go = np.zeros(len(left)), float(last - first + 1)
         while to_go and (rates := normalised((shares / means if blend.by_tokens else shares) * (left > 0))).any():
             per_epoch = cursor.position.batcher.steps_per_epoch

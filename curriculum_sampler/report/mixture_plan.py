@@ -24,9 +24,7 @@ def plan_mixture(cursor: Cursor, steps: int, exact: bool) -> dict[str, Any]:
     result = {
         "steps": end.last,
         "samples_per_step": sum(each["samples"] for each in whole["sources"].values()) / end.last,
-        "stages": [
-            _threshold_stage(curriculum, list(part)) for _, part in groupby(course, lambda each: each.difficulties)
-        ],
+        "stages": list(_threshold_stages(curriculum, course)),
         "mixture": {
             "unit": curriculum.config.unit,
             "stages": [_figures(curriculum, list(part)) for _, part in by_stage],
@@ -60,6 +58,16 @@ def _figures(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict[str, An
     named = {key: layout.by_name(values) for key, values in columns.items()}
     sources = {name: {key: named[key][name] for key in columns} for name in layout.listed}
     return {"first_step": part[0].first, "last_step": part[-1].last, "sources": sources}
+
+
+def _threshold_stages(curriculum: MixedCurriculum, course: Sequence[Slice]) -> Iterator[dict[str, Any]]:
+    draws = 0.0
+    repeats = 0
+    for _, slices in groupby(course, lambda each: each.difficulties):
+        part = list(slices)
+        draws += sum(float(each.samples.sum()) for each in part)
+        earlier_repeats, repeats = repeats, max(repeats, round(draws - float(part[-1].seen.sum())))
+        yield _threshold_stage(curriculum, part) | {"repeats": repeats - earlier_repeats}
 
 
 def _threshold_stage(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict[str, Any]:

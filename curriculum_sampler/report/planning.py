@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
-from curriculum_sampler.pool.coverage import Outcome, Stage, expected
+from curriculum_sampler.pool.coverage import Outcome, Stage, expected_in_order
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.report.feedback import beyond_known_steps, known_steps, notes_on_weights
-from curriculum_sampler.report.global_cursor import open_cursor
+from curriculum_sampler.report.global_cursor import Sizes, open_cursor
 from curriculum_sampler.report.mistakes import find_mistakes, unfinished_ramps, unit_of
 from curriculum_sampler.report.mixture_plan import plan_mixture
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
 from curriculum_sampler.report.usage import Estimator, Usage, thresholds_in_force
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.fixed import delivered_lengths
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 
@@ -43,19 +45,25 @@ def plan(
     plot: PathLike | None = None,
     lengths: Any = None,
     sources: Any = None,
+    num_generations: int | None = None,
 ) -> dict[str, Any]:
     """The figures of a run of `steps` (by default, the config's), with a stage per set of thresholds in force.
 
     `steps` is what shares are shares of, unless the config has `total_steps`. With an adaptive metric, the stages end
-    at `known_steps`, and what depends on reports is None.
+    at `known_steps`, and what depends on reports is None. With `num_generations`, samples are counted in prompts.
     """
     if plot is not None:
         check_plot_path(plot)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
     with speaking({"Set total_steps or": "Pass --steps, set total_steps or"}):
-        cursor = open_cursor(
-            settings, num_samples, global_batch_size, world_size, scores, schedules, None, None, steps, lengths, sources
+        sizes = Sizes(num_samples, global_batch_size, world_size, None, num_generations)
+        cursor = open_cursor(settings, sizes, scores, schedules, None, None, steps, lengths, sources)
+    if cursor.generations is not None:  # whose batches only repeat these
+        cursor = Cursor(
+            cursor.curriculum,
+            BatchShape(1, int(cursor.position.batcher.samples_per_step)),
+            cursor.builder.framework_run,
         )
     curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
     whole_run = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
@@ -83,6 +91,7 @@ def plan(
         result |= plan_mixture(cursor, steps, exact)
         result["warnings"] += unfinished_ramps(curriculum, result)
     result |= {key: result["stages"][-1][key] for key in ("easiest_visits", "never_seen_share")}
+    result["repeats"] = sum(stage["repeats"] for stage in result["stages"])
     if steps < whole_run:
         result |= beyond_known_steps(curriculum, result, whole_run)
     result["epochs"] = result["steps"] / batcher.steps_per_epoch
@@ -94,9 +103,13 @@ def plan(
 
 def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
     curriculum, budget, steps, exact = cursor.curriculum, cursor.budget, result["steps"], result["exact"]
-    stages, whole, is_once = [], Usage(), curriculum.order == "once"
+    stages, whole, is_once = [], Usage(), curriculum.runs_ahead
+    draws = 0.0
+    repeats = 0
     for outcome, usage in _outcomes(cursor, steps, exact):
-        first, last, difficulties, clusters, _ = outcome.stage
+        first, last, difficulties, clusters, batch = outcome.stage
+        draws = draws + (last - first + 1) * batch if outcome.draws is None else outcome.draws
+        earlier_repeats, repeats = repeats, max(repeats, round(draws - outcome.seen))
         stages.append(
             {
                 "first_step": first,
@@ -108,6 +121,7 @@ def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
                 "clusters": int(clusters.admitted.sum()),
                 "easiest_visits": outcome.easiest_visits,
                 "never_seen_share": max(0.0, 1 - outcome.seen / curriculum.num_samples),
+                "repeats": repeats - earlier_repeats,
             }
         )
         if budget is not None:
@@ -120,28 +134,32 @@ def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
 
 def _outcomes(cursor: Cursor, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:
     curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
-    estimator, is_once = None if budget is None else Estimator(budget, cursor.shape.total), curriculum.order == "once"
+    estimator = None if budget is None else Estimator(budget, cursor.shape.total)
 
-    def usage_of(clusters: Clusters) -> Usage:
+    def usage_of(clusters: Clusters, difficulties: Difficulties) -> Usage:
         if budget is None or estimator is None:
             return Usage()
-        return estimator.of_a_pass(clusters, batcher.steps_per_epoch) if budget.is_pass else estimator.of(clusters)
+        if budget.is_pass:
+            return estimator.of_a_pass(clusters, batcher.steps_per_epoch)
+        return estimator.of(clusters, curriculum.length_limit(difficulties))
 
-    def batch_of(clusters: Clusters) -> float:
+    def batch_of(clusters: Clusters, difficulties: Difficulties) -> float:
         if budget is None or budget.is_pass or exact:
             return float(batcher.samples_per_step)
-        return float(usage_of(clusters).figures(budget, cursor.shape.total)["samples_per_step"])
+        return float(usage_of(clusters, difficulties).figures(budget, cursor.shape.total)["samples_per_step"])
 
-    if not is_once:
-        outcomes = expected(_stages(curriculum, steps, curriculum.stretches(1, steps), batch_of))
+    if not curriculum.runs_ahead:
+        outcomes = expected_in_order(curriculum, _stages(curriculum, steps, curriculum.stretches(1, steps), batch_of))
     elif exact:
-        course = (thresholds_in_force if budget else _run_ahead)(cursor, steps)
+        course = (thresholds_in_force if cursor.has_uneven_batches else _run_ahead)(cursor, steps)
         outcomes = (
             Outcome(stage, 0, 0, curriculum.epoch_size) for stage in _stages(curriculum, steps, course, batch_of)
         )
     else:
         outcomes = _expected_once(cursor, _stages(curriculum, steps, _run_ahead(cursor, steps), batch_of))
-    return _counted(cursor, outcomes) if exact else ((each, usage_of(each.stage.clusters)) for each in outcomes)
+    if exact:
+        return _counted(cursor, outcomes)
+    return ((each, usage_of(each.stage.clusters, each.stage.difficulties)) for each in outcomes)
 
 
 def _run_ahead(cursor: Cursor, steps: int) -> Iterator[tuple[int, int, Difficulties]]:
@@ -164,7 +182,7 @@ def _stages(
     curriculum: Curriculum,
     steps: int,
     stretches: Iterator[tuple[int, int, Difficulties]],
-    batch_of: Callable[[Clusters], float],
+    batch_of: Callable[[Clusters, Difficulties], float],
 ) -> Iterator[Stage]:
     curriculum.difficulties(1)  # fails at once if a custom schedule is not set
     if steps > _MAX_CUSTOM_STEPS and any(metric.schedule_type == "custom" for metric in curriculum.metrics.values()):
@@ -184,38 +202,40 @@ def _stages(
             )
     clusters = NO_CLUSTERS
     for (first, difficulties), (following, _) in pairwise([*listed, (steps + 1, {})]):
-        if curriculum.order == "once":  # whose clusters begin anew with each epoch
+        if curriculum.runs_ahead:  # so its clusters begin anew with each epoch
             now = curriculum.cuts(difficulties)
             rises = is_rising([clusters.cuts or now, now])
             clusters = curriculum.grouping.widen(clusters if rises else NO_CLUSTERS, now)
         else:
             clusters = curriculum.admit(clusters, first, difficulties)
-        yield Stage(first, following - 1, difficulties, clusters, batch_of(clusters))
+        yield Stage(first, following - 1, difficulties, clusters, batch_of(clusters, difficulties))
 
 
 def _counted(cursor: Cursor, estimates: Iterator[Outcome]) -> Iterator[tuple[Outcome, Usage]]:
     position, budget = cursor.position, cursor.budget
     seen, easiest = np.zeros((2, cursor.curriculum.num_samples), bool)
-    seen_count = easiest_count = easiest_draws = 0
-    for stage, _, _, admitted in estimates:
+    seen_count = easiest_count = easiest_draws = draws = 0
+    for estimate in estimates:
+        stage = estimate.stage
         if stage.first == 1:
             easiest[stage.clusters.pool()], easiest_count = True, stage.clusters.pool_size
         usage, ids = Usage(), list[int]()
         for step in range(stage.first, stage.last + 1):
             if budget is None:
-                more, position = cursor.peek(position, cursor.shape.total)
+                more, position = cursor.peek(position, cursor.shape.accumulation)
                 ids += more
             else:
                 batches, position = cursor.peek_step(position)
                 for batch in batches:
-                    usage.add_batch(budget.lengths.take(batch), budget)
+                    usage.add_batch(delivered_lengths(position.source, np.array(batch)), budget)
                     ids += batch
             if step == stage.last or len(ids) >= 2**18:
                 drawn, ids = np.array(ids), []
+                draws += len(drawn)
                 easiest_draws += int(easiest[drawn].sum())
                 seen_count += len(np.unique(drawn[~seen[drawn]]))
                 seen[drawn] = True
-        yield Outcome(stage, easiest_draws / easiest_count, seen_count, admitted), usage
+        yield Outcome(stage, easiest_draws / easiest_count, seen_count, estimate.admitted, draws), usage
 
 
 def _expected_once(cursor: Cursor, stages: Iterator[Stage]) -> Iterator[Outcome]:

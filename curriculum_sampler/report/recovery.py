@@ -10,7 +10,7 @@ from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError
 from curriculum_sampler.pool.curriculum import ScheduleFunctions
-from curriculum_sampler.report.global_cursor import open_cursor
+from curriculum_sampler.report.global_cursor import Sizes, open_cursor
 from curriculum_sampler.support.files import PathLike
 
 
@@ -37,7 +37,7 @@ def recover(
             )
         if not overwrite:
             raise CheckpointError(f"{output} already exists.", "Choose another output, or pass --overwrite.")
-    cursor = open_cursor(load_settings(config), num_samples, global_batch_size, world_size, scores, schedules)
+    cursor = open_cursor(load_settings(config), Sizes(num_samples, global_batch_size, world_size), scores, schedules)
     recovered = encode(restore(cursor, state, recover=True))
     if output is not None:
         write_json_state(recovered, Path(output))

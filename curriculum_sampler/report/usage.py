@@ -8,6 +8,7 @@ import numpy as np
 
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.pool.curriculum import Difficulties
+from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.budget import Budget
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.generator import new_generator
@@ -53,7 +54,10 @@ class Estimator:
         self._bits = new_generator().bit_generator
         self._tried: tuple[int, int, Usage] | None = None  # a pool's bounds in the layout, and its usage
 
-    def of(self, clusters: Clusters) -> Usage:
+    def of(self, clusters: Clusters, limit: LengthLimit | None = None) -> Usage:
+        if limit != self._budget.limit:
+            self._budget = self._budget.cut_to(limit)
+            self._tried = None
         retired = int(clusters.edges[clusters.admitted.argmax()])
         if (
             self._tried is None
@@ -79,7 +83,7 @@ class Estimator:
             packed, left = budget.packer.pack_most(weights, len(waiting))
             waiting = ids[left]
             for batch in packed:
-                usage.add_batch(budget.lengths.take(ids[batch]), budget)
+                usage.add_batch(limited(budget.lengths.take(ids[batch]), budget.limit), budget)
         return usage
 
     def of_a_pass(self, clusters: Clusters, steps: int) -> Usage:

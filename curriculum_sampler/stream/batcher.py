@@ -52,6 +52,10 @@ class Batcher(Protocol):
         """Those that have not begun."""
 
     @property
+    def steps_into_run(self) -> int:
+        """The steps that would have led to this place in the data, had all of them been of today's size."""
+
+    @property
     def batches_done_in_epoch(self) -> int: ...
 
     @property
@@ -85,6 +89,9 @@ class Batcher(Protocol):
 
     def resized(self, shape: BatchShape) -> "Batcher":
         """The same counts under another split. To hand out batches, it must `decode` first."""
+
+    def replanned(self) -> "Batcher":
+        """For when the plan is no longer the one under which it has drawn what it holds."""
 
     def encode(self) -> dict[str, Any]:
         """Its `kind`, the batcher's keys in `format_2.SUMMARY`, the ids that it keeps as `samples`, and its own."""

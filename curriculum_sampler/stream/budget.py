@@ -6,6 +6,7 @@ Under "once" the trial is also run from easy to hard, since windows of like leng
 trial knows no seed and no schedule, and uses integers only, so a run has the same `len` wherever it resumes.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -15,9 +16,11 @@ import numpy as np
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.packing import Packer
+from curriculum_sampler.pool.truncation import LengthLimit, limited
+from curriculum_sampler.stream.packing import Packer, TrimmingPacker
 from curriculum_sampler.stream.permutation import derive, permute
 from curriculum_sampler.support.files import Array, pieces
+from curriculum_sampler.support.numbers import divided_up
 
 DEFAULT_LOOKAHEAD = 2048
 # A window's batches come in any order, so by default a curriculum's window is a small part of its data, but not tiny.
@@ -27,23 +30,31 @@ _DEVIATIONS = 5
 
 
 class Budget:
+    limit: LengthLimit | None = None  # of one step, where that cuts samples shorter than `lengths` has them
+
     def __init__(self, curriculum: Curriculum, keys: DynamicBatching) -> None:
         if curriculum.lengths is None:
             raise ConfigError(
                 f"{curriculum.settings.source}: dynamic_batching needs each sample's length, and has no metrics_path.",
                 "Add it, or pass lengths=.",
             )
-        self.curriculum, self.keys, self.lengths = curriculum, keys, curriculum.lengths.values
+        self.curriculum = curriculum
+        self.keys = keys
+        self.whole_lengths = self.lengths = curriculum.lengths.values
+        longest = curriculum.lengths.longest
+        if (limit := curriculum.longest_limit()) is not None and limit.tokens < longest:
+            longest = limit.tokens
+            self.lengths = np.minimum(self.whole_lengths, longest)
         self.max_tokens, self.skips = keys.max_tokens or 0, keys.too_long == "skip"
         most = min(keys.max_batch_size or self.max_tokens, self.max_tokens)
         self.packer = Packer(self.max_tokens, keys.cost == "padded", max(1, keys.min_batch_size), most)
-        self.is_pass = curriculum.is_plain or curriculum.order == "once"
+        self.is_pass = curriculum.is_plain or curriculum.runs_ahead
         is_once = curriculum.settings.order == "once"
         share = max(_SMALLEST_WINDOW, curriculum.epoch_size // _WINDOWS_PER_PASS) if is_once else math.inf
         self.lookahead = keys.lookahead or int(min(DEFAULT_LOOKAHEAD, share))
         self.notes: list[str] = []
-        is_roomy = curriculum.lengths.longest * self.packer.fewest <= self.max_tokens
-        admitted = None if is_roomy and curriculum.order != "once" else curriculum.ever_admitted()
+        is_roomy = longest * self.packer.fewest <= self.max_tokens
+        admitted = None if is_roomy and not curriculum.runs_ahead else curriculum.ever_admitted()
         if not is_roomy:
             self._check_long_samples(admitted)
         # Flags for the samples that an epoch is measured by, their number and their weight. None flags all.
@@ -58,6 +69,7 @@ class Budget:
             self.tokens += int(weight if is_roomy else self.packer.weights(lengths).sum())
         self.fingerprint = curriculum.lengths_fingerprint
         self._steps: dict[int, int] = {}
+        self._lost: dict[int, int] = {}
 
     def _check_long_samples(self, admitted: Array | None) -> None:
         fewest, policy = self.packer.fewest, self.keys.too_long
@@ -69,9 +81,10 @@ class Budget:
         found = f"{count:,} in all" if count > 1 else "the only one"
         over = f"Sample {sample} has {self.lengths[sample]} tokens, over max_tokens {self.max_tokens} ({found})"
         if count and policy == "error":
-            raise ConfigError(
-                f"{over}.", 'Raise max_tokens, shorten such samples, or set too_long to "skip" or "alone".'
-            )
+            remedy = 'Raise max_tokens, shorten such samples, or set too_long to "skip" or "alone".'
+            if self.curriculum.metrics and self.curriculum.rules.truncation is None:
+                remedy += " If they will be cut to a metric's threshold, name it in data_sampling.truncated_by."
+            raise ConfigError(f"{over}.", remedy)
         if fewest > 1 and is_crowded[sample := int(is_crowded.argmax())]:
             raise ConfigError(
                 f"min_batch_size is {fewest}, but that many like sample {sample}, with {self.lengths[sample]} tokens, "
@@ -81,13 +94,62 @@ class Budget:
         if count and self.skips:
             self.notes.append(f'{over}. As too_long is "skip", {count:,} of the samples will never be trained on.')
 
-    def signature(self, batches_per_step: int) -> list[int | str]:
-        """All that the packing and an epoch's plan depend on."""
-        packer, plan = self.packer, (self.samples, self.tokens, self.steps_per_epoch(batches_per_step))
-        return [self.keys.cost, self.keys.too_long, self.lookahead, packer.fewest, packer.most, *plan]
+    @property
+    def signature(self) -> list[int | str]:
+        """All that the packing depends on."""
+        keys, packer = self.keys, self.packer
+        return [keys.cost, keys.too_long, self.lookahead, packer.fewest, packer.most, self.samples, self.tokens]
 
-    def describe(self, batches_per_step: int) -> str:
-        steps = self.steps_per_epoch(batches_per_step)
+    def cut_to(self, limit: LengthLimit | None) -> "Budget":
+        other = copy.copy(self)
+        other.limit = limit
+        return other
+
+    def batches_lost_to(self, window: int) -> int:
+        """How many more an epoch may need in windows of this many samples. It packs the same samples both ways."""
+        if window not in self._lost:
+            whole = min(self.samples, self.even_count(self.curriculum.epoch_size, 0))
+            length = whole * max(2, divided_up(max(_TRIAL_WINDOWS * window, _TRIAL_SAMPLES), whole))
+            lost = max(self._lost_in(self.weights(ids), whole, window) for ids in self._trial_orders(length, whole))
+            scatter = math.isqrt(divided_up(self.samples, window))
+            self._lost[window] = max(0, lost) + 2 + scatter
+        return self._lost[window]
+
+    def _lost_in(self, weights: Array, whole: int, window: int) -> int:
+        packer = TrimmingPacker(**vars(self.packer)) if self.packer.is_padded else self.packer
+        in_whole = sum(packer.fewest_batches(weights[at : at + whole]) for at in range(0, len(weights), whole))
+        in_short, waiting = 0, weights[:0]
+        for at in range(0, len(weights), window):
+            both = np.concatenate([waiting, weights[at : at + window]])
+            packed, left = packer.pack_most(both, len(waiting))
+            in_short += len(packed)
+            waiting = both[left]
+        return divided_up((in_short + 1 - in_whole) * self.samples, len(weights))
+
+    def heaviest_mean(self, curriculum: Curriculum) -> int:
+        """About the mean weight of a sample: in all, or in a metric's first pool, whichever is more."""
+        means = [divided_up(self.tokens, self.samples)]
+        first = curriculum.fixed_difficulties(1)
+        for each in curriculum.filters:
+            places = np.arange(_SMALLEST_WINDOW) * each.cut(first[each.name]) // _SMALLEST_WINDOW
+            ids = each.order.take(places)
+            each.index.check_range(ids)
+            means.append(divided_up(int(self.weights(ids).sum()), len(ids)))
+        return max(means)
+
+    def fits_one_window(self, per_step: int) -> bool:
+        is_under_two_steps = (
+            self.tokens < 2 * per_step * self.max_tokens and self.samples < 2 * per_step * self.packer.most
+        )
+        return self.is_pass and (self.curriculum.epoch_size <= self.lookahead or is_under_two_steps)
+
+    def all_too_long(self) -> ConfigError:
+        return ConfigError(
+            f"Every sample in the pool is over max_tokens {self.max_tokens}.",
+            "Raise max_tokens, or let the schedule admit shorter samples.",
+        )
+
+    def describe(self, batches_per_step: int, steps: int) -> str:
         return (
             f"An epoch has {steps:,} steps of {batches_per_step} micro-batches, with {self.samples / steps:,.1f} "
             f"samples a step on average. They use {self.tokens / (steps * batches_per_step * self.max_tokens):.1%} of "
@@ -98,7 +160,7 @@ class Budget:
         return ids[self.lengths.take(ids) <= self.max_tokens] if self.skips else ids
 
     def weights(self, ids: Array) -> Array:
-        return self.packer.weights(self.lengths.take(ids))
+        return self.packer.weights(limited(self.lengths.take(ids), self.limit))
 
     def even_count(self, left: int, waiting: int) -> int:
         """What to draw so that the rest of a pass makes windows of one size, and no small last one."""
@@ -122,16 +184,17 @@ class Budget:
             if missing <= 0 or len(ids) >= wanted * self.packer.most or len(drawn) < count:
                 return ids, weights
             if fruitless > 4 * len(self.lengths) + _SMALLEST_WINDOW:
-                raise ConfigError(
-                    f"Every sample in the pool is over max_tokens {self.max_tokens}.",
-                    "Raise max_tokens, or let the schedule admit shorter samples.",
-                )
+                raise self.all_too_long()
             by_mean = -(-missing * len(ids) // tokens) if tokens else 1
             count = max(1, fruitless, min(by_mean, len(ids), wanted * self.packer.most - len(ids)))
 
+    def most_steps(self, batches_per_step: int) -> int:
+        """That an epoch has samples for."""
+        return self.samples // self.packer.fewest // batches_per_step
+
     def steps_per_epoch(self, batches_per_step: int) -> int:
         if batches_per_step not in self._steps:
-            most = self.samples // self.packer.fewest // batches_per_step
+            most = self.most_steps(batches_per_step)
             if not most:
                 raise ConfigError(
                     f"A step has {batches_per_step} micro-batches (accumulation x ranks) of {self.packer.fewest} or "
@@ -143,10 +206,7 @@ class Budget:
 
     def _batches(self, per_step: int) -> int:
         size = self.curriculum.epoch_size
-        is_under_two_steps = (
-            self.tokens < 2 * per_step * self.max_tokens and self.samples < 2 * per_step * self.packer.most
-        )
-        if self.is_pass and (size <= self.lookahead or is_under_two_steps):
+        if self.fits_one_window(per_step):
             return self.packer.fewest_batches(
                 self.weights(np.arange(size) if self._held is None else np.flatnonzero(self._held))
             )
@@ -163,7 +223,7 @@ class Budget:
         passes, places = np.divmod(np.arange(length), size)
         shuffled = permute(places, np.full(length, size), derive(np.zeros(length, np.uint64), passes))
         yield shuffled if held is None else np.flatnonzero(held).take(shuffled)
-        for each in self.curriculum.filters if self.curriculum.order == "once" else ():
+        for each in self.curriculum.filters if self.curriculum.runs_ahead else ():
             end = self.curriculum.widest_cut(each)
             runs = length // window
             starts = np.arange(runs) * (end - window) // (runs - 1)

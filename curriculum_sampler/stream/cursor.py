@@ -4,48 +4,22 @@ Positions are immutable, and the next one is a pure function of the last. So a s
 can peek as far ahead as it likes. Only `commit` and `seek` move the cursor.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties
-from curriculum_sampler.stream.batcher import Batcher
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.budget import Budget
-from curriculum_sampler.stream.fixed import FixedBatcher
-from curriculum_sampler.stream.generator import RngState, seed_state
-from curriculum_sampler.stream.groups import GroupBatcher
-from curriculum_sampler.stream.mixture import MixtureSource
-from curriculum_sampler.stream.orders import ORDERS
-from curriculum_sampler.stream.pace import Pace, no_feedback, without_set_weights
-from curriculum_sampler.stream.source import Blended, Source, Thresholds
-from curriculum_sampler.stream.tokens import TokenBatcher
+from curriculum_sampler.stream.builder import Builder
+from curriculum_sampler.stream.pace import Pace
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.run_length import FrameworkRun
+from curriculum_sampler.stream.source import Blended, Thresholds
 from curriculum_sampler.support.messages import Messenger
-
-SOURCES: dict[str, type[Source]] = {**ORDERS, "mixture": MixtureSource}
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
 MAX_SKIP_STEPS = 10**7
-
-
-class Position(NamedTuple):
-    step: int  # the last that was begun
-    batcher: Batcher
-    source: Source
-    pace: Pace | None = None  # in a run that can take feedback
-
-    def encode(self) -> dict[str, dict[str, Any]]:
-        curriculum = self.source.curriculum
-        cursor = {"curriculum_step": self.step, "run_steps": curriculum.run_steps if curriculum.has_shares else 0}
-        cursor["is_frameworks_run"] = curriculum.is_frameworks_run
-        cursor |= no_feedback() if self.pace is None else self.pace.encode(curriculum, self.step)
-        batcher = self.batcher.encode()
-        batcher["samples"] = curriculum.to_portable(batcher["samples"])
-        return {"cursor": cursor, "batcher": batcher, "source": self.source.encode()}
-
-    @property
-    def blended(self) -> Blended | None:
-        return None if self.source.curriculum.layout is None else cast(Blended, self.source)
 
 
 class Reader(Protocol):
@@ -59,35 +33,36 @@ class Reader(Protocol):
 
 
 class Cursor:
-    """`framework_steps` is a framework's count for the run, or MAX_STEPS while that is to come. It ends nothing."""
-
     reader: Reader | None = None
 
     def __init__(
         self,
         curriculum: Curriculum,
         shape: BatchShape,
-        framework_steps: int | None = None,
+        framework_run: FrameworkRun | None = None,
         generations: int | None = None,
     ) -> None:
-        settings = curriculum.settings
-        self.num_epochs, self.total_steps = settings.sampling.num_epochs, settings.sampling.total_steps
-        self.framework_steps, self._may_run_dry = framework_steps, curriculum.may_run_dry
-        self.budget, self.generations = None, generations
-        batcher: Batcher
-        if generations is not None:
-            batcher = GroupBatcher.new(curriculum, shape, generations)
-        elif settings.budget is not None:
-            self.budget = Budget(curriculum, settings.budget)
-            batcher = TokenBatcher.new(self.budget, shape)
-        else:
-            batcher = FixedBatcher.new(curriculum, shape)
-        source = SOURCES[curriculum.order].start(curriculum, 0, seed_state(settings.seed))
-        self.position = self._in_run(Position(0, batcher, source, Pace.decode(curriculum, 0, no_feedback(), {})))
+        sampling = curriculum.settings.sampling
+        self.num_epochs = sampling.num_epochs
+        self.total_steps = sampling.total_steps
+        self.generations = generations
+        self.builder = Builder(framework_run, generations)
+        self._may_run_dry = curriculum.may_run_dry
+        self.position = self.builder.start(curriculum, shape)
 
     @property
     def curriculum(self) -> Curriculum:
         return self.position.source.curriculum
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.builder.budget(self.curriculum)
+
+    @property
+    def has_uneven_batches(self) -> bool:
+        """Whether micro-batches may differ in their number of samples."""
+        settings = self.curriculum.settings
+        return settings.budget is not None or settings.sampling.last_step == "short"
 
     def check_start(self) -> None:
         """So that a run with no first step fails when it is made."""
@@ -101,43 +76,7 @@ class Cursor:
 
     def run_steps(self, position: Position) -> int | None:
         """The length of the run, if anyone has given it."""
-        sampling = position.source.curriculum.settings.sampling
-        if (given := self.total_steps or self.framework_steps) or "num_epochs" not in sampling.model_fields_set:
-            return given
-        return min(sampling.num_epochs * position.batcher.steps_per_epoch, MAX_STEPS)
-
-    def _in_run(self, position: Position) -> Position:
-        """With the config's shares as steps of the run that this position's batcher makes."""
-        step, batcher, source, pace = position
-        before, run_steps = source.curriculum, self.run_steps(position)
-        if not before.has_shares:
-            return position
-        if run_steps is None:
-            raise ConfigError(
-                f"{before.settings.source}: {before.shares[0]}, a share of the run, but the run has no length.",
-                "Set total_steps or num_epochs, or give steps in place of shares.",
-            )
-        if (curriculum := before.in_run(run_steps, run_steps == self.framework_steps)) is before:
-            return position
-        if step == 0:
-            source = SOURCES[curriculum.order].start(curriculum, 0, seed_state(before.settings.seed))
-            return position._replace(source=source)
-        curriculum.messenger.warn(
-            f"The run now has {run_steps:,} steps, not {before.run_steps:,}, so the config's shares of it are other "
-            f"steps. It goes on after step {step:,} under those, and every cluster keeps its place."
-        )
-        return self._rescheduled(position.encode(), batcher, source, curriculum, True)._replace(pace=pace)
-
-    def _rescheduled(
-        self, saved: Mapping[str, Any], batcher: Batcher, source: Source, curriculum: Curriculum, strict: bool
-    ) -> Position:
-        step = saved["cursor"]["curriculum_step"]
-        if source.curriculum is not curriculum:
-            source = batcher.settled(saved["batcher"], source).rescheduled(curriculum, step)
-        held = {"samples": curriculum.from_portable(saved["batcher"]["samples"], saved["source"])}
-        return Position(
-            step, batcher.decode({**saved["batcher"], **held}, source, curriculum.messenger, strict), source
-        )
+        return self.builder.run(self.curriculum).true_steps(position)
 
     @property
     def shape(self) -> BatchShape:
@@ -146,7 +85,7 @@ class Cursor:
     def commit(self, position: Position) -> None:
         """Move to a position that `peek` gave, once its batch is delivered."""
         if position.pace is not None and position.step > self.position.step:
-            position.pace.log.count_step(self.curriculum)
+            position.pace.log.watch.note_step(position.source, position.batcher.samples_in_step)
         self.position = position
 
     def seek(self, position: Position) -> None:
@@ -160,16 +99,22 @@ class Cursor:
         curriculum = self.curriculum
         curriculum.settings = curriculum.settings.overridden(seed=seed)
         curriculum.fingerprint = {**curriculum.fingerprint, "seed": seed}
-        pace = self.position.pace if self.position.step == 0 else Pace.decode(curriculum, 0, no_feedback(), {})
-        self.position = Position(0, self.position.batcher.at_start(), self._new_source(0, seed_state(seed)), pace)
+        pace = self.position.pace if self.position.step == 0 else None
+        self.position = self.builder.start(curriculum, self.shape, pace)
 
-    def follow_run(self, framework_steps: int | None) -> None:
-        before, self.framework_steps = self.framework_steps, framework_steps
+    def follow_run(self, framework_run: FrameworkRun | None) -> None:
+        builder, before = self.builder, self.builder.framework_run
+        builder.framework_run = framework_run
         try:
-            self.position = self._in_run(self.position)
+            self.position = builder.in_new_run(self.position)
         except ConfigError:
-            self.framework_steps = before
+            builder.framework_run = before
             raise
+
+    def follow_truncation(self, truncation: Truncation | None) -> None:
+        truncation = self.curriculum.if_it_cuts(truncation)
+        if truncation != self.curriculum.rules.truncation:
+            self.seek(self.builder.truncating(self.position, truncation))
 
     def is_over(self, position: Position) -> bool:
         return (self.total_steps is None and position.batcher.epoch >= self.num_epochs) or self.is_cut_short(position)
@@ -255,29 +200,8 @@ class Cursor:
     def reshaped(self, position: Position, shape: BatchShape, is_asked_for: bool = False) -> Position:
         """The same place, for another rank or split. Another global batch gets a warning, unless it was asked for."""
         self.curriculum.check_files()
-        _, batcher, source, _ = position
         messenger = Messenger(is_silent=True) if is_asked_for else self.curriculum.messenger
-        batcher = batcher.resized(shape).decode(batcher.encode(), source, messenger, True)
-        return self._in_run(position._replace(batcher=batcher))
-
-    def decode(self, saved: Mapping[str, Any], strict: bool, saved_under: Curriculum) -> Position:
-        """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
-        source = SOURCES[saved["source"]["order"]].decode(
-            saved_under, saved["cursor"]["curriculum_step"], saved["source"]
-        )
-        position = self._rescheduled(saved, self.position.batcher, source, self.curriculum, strict)
-        return position._replace(pace=Pace.decode(self.curriculum, position.step, saved["cursor"], source.difficulties))
-
-    def restarted(
-        self, step: int, saved_batcher: Mapping[str, Any], rng_state: RngState, saved_pace: Mapping[str, Any]
-    ) -> Position:
-        """After `step`, with every pass still to begin, in the config's order and at its weights."""
-        source, pace = self._new_source(step, rng_state), without_set_weights(saved_pace)
-        batcher = self.position.batcher.restart(saved_batcher, source)
-        return Position(step, batcher, source, Pace.decode(self.curriculum, step, pace, {}))
-
-    def _new_source(self, step: int, rng_state: RngState) -> Source:
-        return SOURCES[self.curriculum.order].start(self.curriculum, step, rng_state)
+        return self.builder.reshaped(position, shape, messenger)
 
 
 def _thresholds(

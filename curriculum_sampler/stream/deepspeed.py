@@ -100,6 +100,18 @@ class DeepSpeedSource(NamedTuple):
         return 0
 
     @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def recalls_last_take(self) -> bool:
+        return True
+
+    @property
+    def ever_admitted(self) -> int:
+        return int(self.clusters.edges[-1])
+
+    @property
     def pool_size(self) -> int:
         return self.clusters.pool_size
 

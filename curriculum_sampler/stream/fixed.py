@@ -8,26 +8,20 @@ import numpy as np
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, mismatch_error
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.truncation import limited
 from curriculum_sampler.stream.batcher import Batcher, skip_by_drawing
 from curriculum_sampler.stream.source import Blended, Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
 _COUNTS = ("consumed_samples", "epoch", "epoch_samples", "step_samples")
+_NO_IDS = np.zeros(0, np.int64)
 
 
 class Sizes:
     """What stays the same from step to step. An epoch is measured by `num_samples`."""
 
-    def __init__(
-        self,
-        shape: BatchShape,
-        num_samples: int,
-        drop_last: bool,
-        lengths: Array | None = None,
-        keeps_ids: bool = False,
-    ) -> None:
-        self.keeps_ids = keeps_ids  # of a whole step, for a source that cannot recall its last take
+    def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool, lengths: Array | None = None) -> None:
         self.shape, self.num_samples, self.drop_last, self.lengths = shape, num_samples, drop_last, lengths
         self.total, self.stride = shape.total, shape.stride
         self.own_slots = None if shape.world_size == 1 else shape.own_slots()
@@ -51,13 +45,13 @@ class FixedBatcher(NamedTuple):
     own_ids: Array = np.zeros(0, np.int64)  # of the last step
     surplus: int = 0  # what this epoch's pass has more than others, since a change of schedule
     tokens: _Tokens = _Tokens()
-    step_ids: Array = np.zeros(0, np.int64)  # where it keeps them
+    step_ids: Array = _NO_IDS  # of all ranks, for a source that cannot recall its last take
 
     @classmethod
     def new(cls, curriculum: Curriculum, shape: BatchShape) -> "FixedBatcher":
         lengths = None if curriculum.lengths is None else curriculum.lengths.values
         drop_last = curriculum.settings.whole.dataloader_drop_last
-        return cls(Sizes(shape, curriculum.epoch_size, drop_last, lengths, curriculum.layout is not None))
+        return cls(Sizes(shape, curriculum.epoch_size, drop_last, lengths))
 
     def at_start(self) -> "FixedBatcher":
         return FixedBatcher(self.sizes)
@@ -93,6 +87,10 @@ class FixedBatcher(NamedTuple):
         return max(0, -((begun - self.surplus - self.sizes.epoch_goal) // self.sizes.total))
 
     @property
+    def steps_into_run(self) -> int:
+        return (self.epoch + 1) * self.steps_per_epoch - self.steps_left_in_epoch
+
+    @property
     def batches_done_in_epoch(self) -> int:
         return self.in_epoch // self.sizes.stride
 
@@ -116,22 +114,23 @@ class FixedBatcher(NamedTuple):
         return source.left_in_run(thresholds) >= self.sizes.total
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
-        sizes, consumed, epoch, in_epoch, _, _, surplus, tokens, step_ids = self
+        sizes, consumed, epoch, in_epoch, _, _, surplus, tokens, _ = self
         source = source if in_epoch else source.begin_epoch()
-        if sizes.lengths is None and not sizes.keeps_ids:
+        if sizes.lengths is None and source.recalls_last_take:
             ids, source = source.take(thresholds, sizes.total, sizes.own_slots)
-        else:  # which needs the other ranks' ids too
-            step_ids, source = source.take(thresholds, sizes.total, None)
-            ids, tokens = self._counted(step_ids, self.consumed_tokens)
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens, step_ids), source
+            return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens), source
+        step_ids, source = source.take(thresholds, sizes.total, None)
+        ids, tokens = self._counted(step_ids, source, self.consumed_tokens)
+        kept_ids = _NO_IDS if source.recalls_last_take else step_ids
+        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens, kept_ids), source
 
-    def _counted(self, ids: Array, tokens_before: int) -> tuple[Array, _Tokens]:
+    def _counted(self, ids: Array, source: Source, tokens_before: int) -> tuple[Array, _Tokens]:
         """This rank's share of a whole step, and that step's tokens."""
-        slots, lengths = self.sizes.own_slots, self.sizes.lengths
+        slots = self.sizes.own_slots
         own_ids = ids if slots is None else ids[slots]
-        if lengths is None:
+        if self.sizes.lengths is None:
             return own_ids, _Tokens()
-        by_slot = lengths.take(ids).cumsum(dtype=np.int64)
+        by_slot = delivered_lengths(source, ids).cumsum(dtype=np.int64)
         return own_ids, _Tokens(tokens_before, int(by_slot[-1]), by_slot)
 
     def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
@@ -164,7 +163,10 @@ class FixedBatcher(NamedTuple):
 
     def resized(self, shape: BatchShape) -> "FixedBatcher":
         old = self.sizes
-        return self._replace(sizes=Sizes(shape, old.num_samples, old.drop_last, old.lengths, old.keeps_ids))
+        return self._replace(sizes=Sizes(shape, old.num_samples, old.drop_last, old.lengths))
+
+    def replanned(self) -> "FixedBatcher":
+        return self
 
     def encode(self) -> dict[str, Any]:
         return {
@@ -177,15 +179,14 @@ class FixedBatcher(NamedTuple):
             "step_samples": self.in_step,
             "global_batch_size": self.sizes.total,
             "drop_last": self.sizes.drop_last,
-            "samples": self.step_ids.tolist() if self.in_step and self.sizes.keeps_ids else [],
+            "samples": self.step_ids.tolist() if self.in_step else [],
         }
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
         return source if saved["epoch_samples"] else source.begin_epoch()
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "FixedBatcher":
-        if saved["kind"] != "fixed":
-            raise mismatch_error(["its batches have a budget of tokens, and here dynamic_batching is not enabled"])
+        check_fixed_size(saved)
         sizes, total = self.sizes, saved["global_batch_size"]
         try:
             self.check_remainder(saved)
@@ -197,11 +198,7 @@ class FixedBatcher(NamedTuple):
             messenger.warn(
                 f"strict=False: the last {total - saved['step_samples']} samples of the saved step are skipped."
             )
-        if total != sizes.total and saved["consumed_samples"]:
-            messenger.warn(
-                f"The global batch size changed from {total} to {sizes.total}. The run goes on from the same step and "
-                "the same place in every cluster, but its batches now differ."
-            )
+        warn_of_another_size(saved, sizes.total, messenger)
         if self._had_other_epochs(saved):
             messenger.warn(
                 f"drop_last is {sizes.drop_last} here, and was {not sizes.drop_last} in the checkpoint's run. Epochs "
@@ -214,11 +211,12 @@ class FixedBatcher(NamedTuple):
         if not is_inside_step:
             return after._consume(0)
         consumed, epoch, in_epoch, in_step = (saved[key] for key in _COUNTS)
-        if sizes.lengths is None and not sizes.keeps_ids:
+        if sizes.lengths is None and source.recalls_last_take:
             own_ids = source.last_taken(sizes.total, sizes.own_slots)
             return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus)
-        step_ids = np.maximum(saved["samples"], 0) if sizes.keeps_ids else source.last_taken(sizes.total, None)
-        own_ids, tokens = self._counted(step_ids, 0)
+        step_ids = saved_step_ids(saved, source)
+        own_ids, tokens = self._counted(step_ids, source, 0)
+        step_ids = _NO_IDS if source.recalls_last_take else step_ids
         if sizes.lengths is not None:
             tokens = tokens._replace(before_step=saved["consumed_tokens"] - int(tokens.by_slot[in_step - 1]))
         return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus, tokens, step_ids)
@@ -228,7 +226,7 @@ class FixedBatcher(NamedTuple):
         return (after._replace(in_epoch=0) if source.epoch_is_a_pass else after)._consume(0)
 
     def _after_step(self, saved: Mapping[str, Any]) -> "FixedBatcher":
-        left = -saved["step_samples"] % saved["global_batch_size"]
+        left = -saved["step_samples"] % (saved.get("step_size") or saved["global_batch_size"])
         counts = saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left
         if self.sizes.lengths is None:
             return FixedBatcher(self.sizes, *counts)
@@ -249,6 +247,11 @@ class FixedBatcher(NamedTuple):
         """A state from the middle of a step needs the same global batch, and a rest that the ranks can share."""
         shape, total = self.sizes.shape, saved["global_batch_size"]
         left = total - saved["step_samples"]
+        if saved["step_samples"] and saved.get("step_size", total) != total:
+            raise CheckpointError(
+                'The sampler state was saved in the middle of a short step, and last_step is "fill" here.',
+                'Use "short" or a checkpoint from the end of a step, or load with strict=False to skip its rest.',
+            )
         if saved["step_samples"] and (total != shape.total or left % shape.stride):
             raise CheckpointError(
                 f"The sampler state was saved in the middle of a step, with {left} samples left of a global batch of "
@@ -257,8 +260,42 @@ class FixedBatcher(NamedTuple):
                 "Use the earlier sizes or a checkpoint from the end of a step, or load with strict=False to skip those "
                 "samples.",
             )
-        if -1 in saved["samples"][saved["step_samples"] :]:
-            raise CheckpointError(
-                "The sampler state was saved in the middle of a step, whose rest has samples of a source that is gone.",
-                "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
-            )
+        check_rest_has_its_sources(saved)
+
+
+def check_fixed_size(saved: Mapping[str, Any]) -> None:
+    if saved["kind"] != "fixed":
+        raise mismatch_error(["its batches have a budget of tokens, and here dynamic_batching is not enabled"])
+    if "repeats" in saved:
+        raise mismatch_error(["it was saved with num_generations, which repeats each prompt, and here there is none"])
+
+
+def warn_of_another_size(saved: Mapping[str, Any], total: int, messenger: Messenger) -> None:
+    if saved["global_batch_size"] != total and saved["consumed_samples"]:
+        messenger.warn(
+            f"The global batch size changed from {saved['global_batch_size']} to {total}. The run goes on from the "
+            "same step and the same place in every cluster, but its batches now differ."
+        )
+
+
+def check_rest_has_its_sources(saved: Mapping[str, Any]) -> None:
+    if -1 in saved["samples"][saved["step_samples"] :]:
+        raise CheckpointError(
+            "The sampler state was saved in the middle of a step, whose rest has samples of a source that is gone.",
+            "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
+        )
+
+
+def saved_step_ids(saved: Mapping[str, Any], source: Source) -> Array:
+    """Of a step that is not done. One that was delivered may be of a source that is gone."""
+    if len(saved["samples"]):
+        return np.asarray(np.maximum(saved["samples"], 0))
+    return source.last_taken(saved["global_batch_size"], None)
+
+
+def delivered_lengths(source: Source, ids: Array) -> Array:
+    """Under the thresholds in force. Without lengths, each is 0."""
+    curriculum = source.curriculum
+    if curriculum.lengths is None:
+        return np.zeros(len(ids), np.int64)
+    return limited(curriculum.lengths.values.take(ids), curriculum.length_limit(source.difficulties))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import CheckpointError, ConfigError
+from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.batcher import Batcher
 from curriculum_sampler.stream.fixed import FixedBatcher
@@ -52,6 +52,12 @@ class GroupBatcher(NamedTuple):
                 "fixed size.",
                 "Turn it off.",
             )
+        if curriculum.settings.sampling.last_step == "short":
+            raise ConfigError(
+                f'{curriculum.settings.source} has last_step "short", but groups of generations need as many rows on '
+                "every rank.",
+                'Set it to "fill".',
+            )
         return cls(shape, generations, FixedBatcher.new(curriculum, _prompts_shape(shape, generations)))
 
     def at_start(self) -> "GroupBatcher":
@@ -92,6 +98,10 @@ class GroupBatcher(NamedTuple):
     @property
     def steps_left_in_epoch(self) -> int:
         return self.inner.steps_left_in_epoch if self.epoch == self.inner.epoch else 0
+
+    @property
+    def steps_into_run(self) -> int:
+        return self.inner.steps_into_run
 
     @property
     def batches_done_in_epoch(self) -> int:
@@ -140,6 +150,9 @@ class GroupBatcher(NamedTuple):
         inner = self.inner.resized(_prompts_shape(shape, self.generations))
         return GroupBatcher(shape, self.generations, inner, cycle)
 
+    def replanned(self) -> "GroupBatcher":
+        return self
+
     def encode(self) -> dict[str, Any]:
         """A fixed batcher's state at the end of this step, so that the commands read it as one."""
         saved = self.inner.encode() | {"repeats": self.shape.accumulation, "repeats_left": self.in_step}
@@ -151,7 +164,9 @@ class GroupBatcher(NamedTuple):
         return self.inner.settled(saved, source)
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "GroupBatcher":
-        left, cycle = saved.get("repeats_left", 0), None
+        if "repeats" not in saved:
+            raise mismatch_error([f"it was saved without num_generations, which is {self.generations} here"])
+        left, cycle = saved["repeats_left"], None
         if left and -1 in saved["samples"]:
             raise CheckpointError(
                 "The sampler state was saved inside a step that has prompts of a source that is gone.",
@@ -159,16 +174,17 @@ class GroupBatcher(NamedTuple):
             )
         if left and (len(saved["samples"]), saved["repeats"]) == (self.samples_per_step, self.shape.accumulation):
             cycle = _Cycle(list(saved["samples"]), left, saved["epoch"], saved["epoch_samples"])
-        elif left or saved["step_samples"]:
+        elif left:
             cause = (
                 f"The sampler state was saved inside a step of {saved['global_batch_size']} prompts, given "
-                f"{saved.get('repeats', 1)} times. Here a step has {self.samples_per_step}, given "
+                f"{saved['repeats']} times. Here a step has {self.samples_per_step}, given "
                 f"{self.shape.accumulation} times."
             )
             raise CheckpointError(
                 cause, "Use the earlier sizes or a checkpoint from the end of a step, or load with strict=False."
             )
-        return self._replace(inner=self.inner.decode(saved, source, messenger, strict), cycle=cycle)
+        of_prompts = {key: value for key, value in saved.items() if key != "repeats"}
+        return self._replace(inner=self.inner.decode(of_prompts, source, messenger, strict), cycle=cycle)
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "GroupBatcher":
         return GroupBatcher(self.shape, self.generations, self.inner.restart(saved, source))

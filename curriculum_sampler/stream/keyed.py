@@ -111,6 +111,18 @@ class KeyedSource(NamedTuple):
         return max(0, self.curriculum.num_samples - int(self.block.draws.sum()) - self.used)
 
     @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def recalls_last_take(self) -> bool:
+        return True
+
+    @property
+    def ever_admitted(self) -> int:
+        return int(self.block.clusters.edges[-1])
+
+    @property
     def pool_size(self) -> int:
         return self.block.clusters.pool_size
 

@@ -17,8 +17,9 @@ from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.pool.mixture import MixedCurriculum
 from curriculum_sampler.stream.generator import seed_state
-from curriculum_sampler.stream.orders import ORDERS
+from curriculum_sampler.stream.orders import ORDERS, rescheduled
 from curriculum_sampler.stream.permutation import derive, permute
+from curriculum_sampler.stream.reserve import Reserve
 from curriculum_sampler.stream.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 
@@ -45,6 +46,7 @@ class Members(NamedTuple):
     filtering: dict[int, Source]  # never changed in place
     absent: list[list[Any]]  # the columns of each source that has left the mixture, for when it comes back
     block: _Block | None = None
+    reserve: Reserve | None = None  # for the time of one call
 
     @classmethod
     def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, list[Any]]) -> "Members":
@@ -79,11 +81,34 @@ class Members(NamedTuple):
         return {"key": self.key, "absent": absent, **dict(zip(_COLUMNS, map(list, columns), strict=True))}
 
     def rescheduled(self, curriculum: MixedCurriculum, step: int) -> "Members":
-        moved = {number: each.rescheduled(curriculum.members[number], step) for number, each in self.filtering.items()}
+        moved = {number: rescheduled(each, curriculum.members[number], step) for number, each in self.filtering.items()}
         return self._replace(curriculum=curriculum, filtering=moved)
+
+    @property
+    def spent(self) -> Array:
+        """What counts toward each source's cap."""
+        return self.given if self.reserve is None else self.given - self.reserve.counts(len(self.given))
+
+    def at(self, thresholds: Thresholds) -> "Members":
+        """Those that run ahead, as far as they have to under these thresholds."""
+        filtering = {
+            number: source.at(_own(thresholds, source)) if source.epoch_is_a_pass else source
+            for number, source in self.filtering.items()
+        }
+        return self._replace(filtering=filtering)
 
     def take(self, thresholds: Thresholds, counts: Array) -> tuple[Array, list[Difficulties], "Members"]:
         """Each source's ids in turn, and the thresholds of those that ran ahead."""
+        if self.reserve is None:
+            return self._take_new(thresholds, counts)
+        reserved, rest = self.reserve.split(counts)
+        new_counts = counts - reserved.counts(len(counts))
+        new_ids, ahead, moved = self._take_new(thresholds, new_counts)
+        sources = np.concatenate([reserved.sources, np.arange(len(counts)).repeat(new_counts)])
+        ids = np.concatenate([reserved.ids, new_ids])[sources.argsort(kind="stable")]
+        return ids, ahead, moved._replace(reserve=rest)
+
+    def _take_new(self, thresholds: Thresholds, counts: Array) -> tuple[Array, list[Difficulties], "Members"]:
         ends, given, filtering, block = counts.cumsum(), self.given + counts, self.filtering, self.block
         sources, ahead = np.arange(len(counts)).repeat(counts), list[Difficulties]()
         if len(filtering) < len(counts):
@@ -140,13 +165,19 @@ def _decoded(member: Curriculum, step: int, place: str) -> Source:
     schedules, saved = json.loads(place)
     if schedules == member.fingerprint["schedules"]:
         return ORDERS[member.order].decode(member, step, saved)
-    return ORDERS[member.order].decode(member.as_saved(schedules), step, saved).rescheduled(member, step)
+    return rescheduled(ORDERS[member.order].decode(member.as_saved(schedules), step, saved), member, step)
+
+
+def _own(thresholds: Thresholds, source: Source) -> Thresholds:
+    """Without the metrics of other sources."""
+    if len(thresholds.values) == len(source.difficulties):
+        return thresholds
+    return Thresholds(thresholds.step, source.curriculum.in_order(thresholds.values))
 
 
 def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Difficulties]) -> Source:
     """Where an epoch is a pass, the source begins its next as soon as it needs to."""
-    if len(thresholds.values) != len(source.difficulties):
-        thresholds = Thresholds(thresholds.step, source.curriculum.in_order(thresholds.values))
+    thresholds = _own(thresholds, source)
     if not source.epoch_is_a_pass:
         ids[:], source = source.take(thresholds, len(ids), None)
         return source

@@ -8,9 +8,11 @@ import numpy as np
 from curriculum_sampler.pool.blend import normalised
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.generator import RngState, advanced, first_draw, new_generator
 from curriculum_sampler.stream.members import Members
 from curriculum_sampler.stream.quotas import by_cost, debts, sums_by_source, whole_samples
+from curriculum_sampler.stream.reserve import Reserve
 from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.support.files import Array
 
@@ -69,6 +71,21 @@ class MixtureSource(NamedTuple):
         return 0
 
     @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def recalls_last_take(self) -> bool:
+        return False
+
+    @property
+    def ever_admitted(self) -> int:
+        sizes = self.curriculum.layout.sizes.copy()
+        for number, source in self.members.filtering.items():
+            sizes[number] = source.ever_admitted
+        return int(sizes.sum())
+
+    @property
     def pool_size(self) -> int:
         sizes = self.curriculum.layout.sizes.copy()
         for number, source in self.members.filtering.items():
@@ -79,15 +96,67 @@ class MixtureSource(NamedTuple):
     def weights(self) -> dict[str, float]:
         return self.curriculum.layout.by_name(self.shares)
 
+    def planned_shares(self, thresholds: Thresholds) -> Array:
+        return self.curriculum.blend.shares_at(thresholds.step) if thresholds.shares is None else thresholds.shares
+
     def given_by_source(self, held: Array) -> dict[str, int]:
-        """Less those that a batcher still holds."""
         layout, members = self.curriculum.layout, self.members
         undelivered = np.bincount(layout.sources_of(held), minlength=len(layout.names))
         return layout.by_name(members.given - members.skipped - undelivered)
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
-        """The ids that the sources with a weight may still give."""
-        return sum((self.curriculum.blend.caps - self.members.given)[self._shares(thresholds) > 0].tolist())
+    def left_in_run(self, thresholds: Thresholds, given_back: Array | None = None) -> int:
+        source = self if given_back is None else self._owing(given_back)
+        room = self.curriculum.blend.caps - source.members.spent
+        return sum(room[source._shares(thresholds) > 0].tolist())
+
+    def delivering(self, thresholds: Thresholds, held: Array, is_replanned: bool) -> "MixtureSource":
+        source = self._replace(members=self.members.at(thresholds)) if is_replanned else self
+        if not len(held):
+            return source.at(thresholds)
+        return source._owing(held).at(thresholds)._replace(members=source.members)
+
+    def amounts(self, ids: Array) -> tuple[Array, Array]:
+        return self.curriculum.layout.sources_of(ids), self._costs(ids, self._limit(self.difficulties))
+
+    def debts_without(self, ids: Array) -> Array:
+        return self._debts_without(ids, self.shares, self._limit(self.difficulties))
+
+    def _debts_without(self, ids: Array, shares: Array, limit: LengthLimit | None) -> Array:
+        costs = self._costs(ids, limit)
+        paid = np.zeros(len(shares), np.int64)
+        np.add.at(paid, self.curriculum.layout.sources_of(ids), costs)
+        return np.asarray(self.credit + paid - int(costs.sum()) * shares)
+
+    def given_back(self, ids: Array, shares: Array | None, limit: LengthLimit | None) -> "MixtureSource":
+        caps = self.curriculum.blend.caps
+        has_room = self._owing(ids).members.spent < caps
+        # A source that ran out among these ids was not drawn at its share.
+        if shares is None or (has_room & (shares > 0) & (self.members.given >= caps)).any():
+            return self._replace(credit=np.zeros(len(self.credit)))
+        return self._replace(credit=self._debts_without(ids, normalised(np.where(has_room, shares, 0)), limit))
+
+    def take_after(
+        self, reserve: Reserve, thresholds: Thresholds, count: int
+    ) -> tuple[Array, "MixtureSource", Reserve]:
+        ids, source = self._holding(reserve).take(thresholds, count, None)
+        return ids, source._holding(None), source.members.reserve or reserve
+
+    def lasting_share(self, reserve: Reserve, thresholds: Thresholds, ids: Array, shortfall: float) -> float:
+        holding = self._holding(reserve)
+        sources, amounts = self.amounts(ids)
+        counts = np.bincount(sources, minlength=len(self.credit))
+        given = np.bincount(sources, amounts, len(self.credit))
+        planned = holding._shares(thresholds) * int(amounts.sum())
+        runs_out = holding.members.spent + counts >= self.curriculum.blend.caps
+        is_short = runs_out & (planned - given > shortfall * int(amounts.sum()) + amounts.max(initial=0))
+        return float((given[is_short] / planned[is_short]).min(initial=1))
+
+    def _holding(self, reserve: Reserve | None) -> "MixtureSource":
+        return self._replace(members=self.members._replace(reserve=reserve))
+
+    def _owing(self, ids: Array) -> "MixtureSource":
+        """As if these had been given back."""
+        return self._holding(Reserve(ids, self.curriculum.layout.sources_of(ids), np.zeros(len(ids), bool)))
 
     def begin_epoch(self) -> "MixtureSource":
         return self
@@ -117,9 +186,8 @@ class MixtureSource(NamedTuple):
         raise NotImplementedError("A take may span passes and sources that are gone, so the batcher keeps its ids.")
 
     def _shares(self, thresholds: Thresholds) -> Array:
-        blend = self.curriculum.blend
-        shares = blend.shares_at(thresholds.step) if thresholds.shares is None else thresholds.shares
-        if blend.has_caps and (is_spent := self.members.given >= blend.caps).any():
+        blend, shares = self.curriculum.blend, self.planned_shares(thresholds)
+        if blend.has_caps and (is_spent := self.members.spent >= blend.caps).any():
             return normalised(np.where(is_spent, 0, shares))
         return shares
 
@@ -127,7 +195,7 @@ class MixtureSource(NamedTuple):
         curriculum, members, shares = self.curriculum, self.members, self._shares(thresholds)
         blend, budget = curriculum.blend, curriculum.settings.budget
         most = (shares > 0) * count
-        room = np.maximum(blend.caps - members.given, 0) if blend.has_caps else None
+        room = np.maximum(blend.caps - members.spent, 0) if blend.has_caps else None
         if room is not None:
             count = min(count, int(np.minimum(most, room, out=most).sum()))
         if not blend.by_tokens and not (budget and budget.too_long == "skip"):
@@ -140,7 +208,8 @@ class MixtureSource(NamedTuple):
         else:
             counts = self._counts_by_cost(thresholds, shares, count, most)
             ids, ahead, members = members.take(thresholds, counts)
-            paid = sums_by_source(costs := self._costs(ids), counts)
+            costs = self._costs(ids, self._limit_in_force(thresholds, members, shares, ahead))
+            paid = sums_by_source(costs, counts)
             members = members._replace(skipped=members.skipped + sums_by_source(costs == 0, counts))
             room = None if room is None else np.where(counts == room, paid, np.inf)
             credit = debts(self.credit, shares, int(paid.sum()), room) - paid
@@ -150,19 +219,36 @@ class MixtureSource(NamedTuple):
         rng_state = advanced(self.rng_state, count)
         return ids, counts, MixtureSource(members, self.generator, rng_state, difficulties, shares, credit)
 
-    def _costs(self, ids: Array) -> Array:
+    def _limit(self, difficulties: Difficulties) -> LengthLimit | None:
+        return self.curriculum.length_limit(difficulties) if self.curriculum.rules.is_corrected else None
+
+    def _limit_in_force(
+        self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
+    ) -> LengthLimit | None:
+        """A batcher with a reserve has set the thresholds that its waiting samples need."""
+        if self.curriculum.rules.truncation is None:
+            return None
+        waiting = [] if members.reserve is None else [self.difficulties]
+        return self._limit(self._hardest(thresholds, members, shares, [*ahead, *waiting]))
+
+    def _costs(self, ids: Array, limit: LengthLimit | None) -> Array:
         """In the mixture's unit. A sample that the batcher will skip counts for nothing."""
         curriculum, budget = self.curriculum, self.curriculum.settings.budget
         lengths = np.ones_like(ids) if curriculum.lengths is None else curriculum.lengths.values.take(ids)
-        costs = np.maximum(lengths.astype(np.int64), 1) if curriculum.blend.by_tokens else np.ones_like(ids)
-        return np.where(lengths > (budget.max_tokens or 0), 0, costs) if budget and budget.too_long == "skip" else costs
+        costs = np.ones_like(ids)
+        if curriculum.blend.by_tokens:
+            costs = np.maximum(limited(lengths, limit).astype(np.int64), 1)
+        if budget is None or budget.too_long != "skip":
+            return costs
+        return np.where(limited(lengths, curriculum.longest_limit()) > (budget.max_tokens or 0), 0, costs)
 
     def _counts_by_cost(self, thresholds: Thresholds, shares: Array, count: int, most: Array) -> Array:
         """It looks at each source's next samples, and at more of them wherever all were chosen."""
         offered, left = np.minimum(most, (2 * count * shares).astype(np.int64) + 2), self.curriculum.blend.caps
+        limit = self._limit_in_force(thresholds, self.members, shares, ())
         while True:
-            costs = self._costs(self.members.take(thresholds, offered)[0])
-            counts = by_cost(self.credit, shares, count, offered, costs, offered >= left - self.members.given)
+            costs = self._costs(self.members.take(thresholds, offered)[0], limit)
+            counts = by_cost(self.credit, shares, count, offered, costs, offered >= left - self.members.spent)
             if not (is_short := (counts == offered) & (offered < most)).any():
                 return counts
             offered = np.where(is_short, np.minimum(most, 4 * offered), offered)
@@ -172,18 +258,14 @@ class MixtureSource(NamedTuple):
     ) -> Difficulties:
         if self.curriculum.settings.order != "once":
             return thresholds.values
-        hardest, metrics = dict(thresholds.values), self.curriculum.metrics
-        for difficulties in (*ahead, *(each.difficulties for n, each in members.filtering.items() if shares[n])):
-            for name, value in difficulties.items():
-                if metrics[name].sign * (value - hardest[name]) > 0:
-                    hardest[name] = value
-        return hardest
+        in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
+        return self.curriculum.hardest(thresholds.values, *ahead, *in_force)
 
     def _warn_of_caps(self, members: Members, counts: Array) -> None:
         curriculum = self.curriculum
-        for number in np.flatnonzero((members.given >= curriculum.blend.caps) & (counts > 0)).tolist():
+        for number in np.flatnonzero((members.spent >= curriculum.blend.caps) & (counts > 0)).tolist():
             name = curriculum.layout.names[number]
             curriculum.warn_once(
                 f"Source {name!r} has given its max_epochs of {curriculum.config.sources[name].max_epochs} "
-                f"({members.given[number]:,} samples), so its weight passes to the others."
+                f"({members.spent[number]:,} samples), so its weight passes to the others."
             )

@@ -144,10 +144,15 @@ class OnceSource(NamedTuple):
             return source._replace(whole=_without(whole, whole.excluded))
         return source._next_leg(self.rng_state)
 
-    def _next_leg(self, rng_state: RngState) -> "OnceSource":
+    def seen_flags(self) -> Array:
+        """For each sample, whether this epoch has seen it."""
         whole = self.whole
         seen = np.zeros(self.curriculum.num_samples, bool) if whole.excluded is None else whole.excluded.copy()
-        self.leg.mark_seen(seen, whole.tables)
+        self._here().mark_seen(seen, whole.tables)
+        return seen
+
+    def _next_leg(self, rng_state: RngState) -> "OnceSource":
+        whole, seen = self.whole, self.seen_flags()
         whole = _without(whole._replace(rng_state=rng_state, earlier_legs=(*whole.earlier_legs, self.leg)), seen)
         return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
 
@@ -162,6 +167,18 @@ class OnceSource(NamedTuple):
     @property
     def left_in_pass(self) -> int:
         return max(0, self.whole.size - self.leg.slots - self.used)
+
+    @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def recalls_last_take(self) -> bool:
+        return True
+
+    @property
+    def ever_admitted(self) -> int:
+        return self.pool_size
 
     @property
     def pool_size(self) -> int:

@@ -13,12 +13,12 @@ import numpy as np
 
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.level_watch import LevelWatch
 from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.support.files import Array
 
 # A framework may hold a position from this many steps ago, and go back to it.
 _KEPT_STEPS = 4096
-_PATIENCE = 50
 
 # [step, [[metric, sum, count], ...], [[source, share], ...]]: lists, which torch.distributed.checkpoint keeps whole.
 Entry = list[Any]
@@ -32,7 +32,7 @@ class FeedbackLog:
     def __init__(self, delay: int, entries: Iterable[Entry] = ()) -> None:
         self.delay, self.entries = delay, dict[int, Entry]()
         self.edits = 0  # so that whoever has peeked ahead can tell if that still holds
-        self._heard, self._steps_run = set[str](), 0
+        self.watch = LevelWatch(delay)
         self.restore(entries)
 
     def restore(self, entries: Iterable[Entry]) -> None:
@@ -52,7 +52,7 @@ class FeedbackLog:
             total, count = sums.get(name, (0.0, 0))
             sums[name] = total + value, count + 1
         entry[1] = [[name, *sums[name]] for name in sorted(sums)]
-        self._heard.update(values)
+        self.watch.heard.update(values)
         self.edits += 1
 
     def set_shares(self, step: int, shares: Mapping[str, float]) -> None:
@@ -67,14 +67,6 @@ class FeedbackLog:
         steps = range(after + 1, last + 1)
         listed = steps if last - after <= len(self.entries) else sorted(filter(steps.__contains__, self.entries))
         return [entry for step in listed if (entry := self.entries.get(step)) and (entry[1] or entry[2])]
-
-    def count_step(self, curriculum: Curriculum) -> None:
-        self._steps_run += 1
-        if self._steps_run == _PATIENCE + self.delay and (silent := sorted(curriculum.adaptive.keys() - self._heard)):
-            curriculum.messenger.warn(
-                f"After {self._steps_run} steps, no report has come for the adaptive metric "
-                f"{', '.join(map(repr, silent))}, so its level never moves. Call sampler.report at each step."
-            )
 
 
 class Pace(NamedTuple):

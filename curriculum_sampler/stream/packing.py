@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from curriculum_sampler.pool.schedules import first_step_where
 from curriculum_sampler.support.files import Array
 
 Batches: TypeAlias = list[list[int]]
@@ -124,6 +125,31 @@ class Packer:
         for batch in batches:
             batch += [next(spare) for _ in range(self.fewest - len(batch))]
         return batches, sorted(left_over)
+
+
+@dataclass(frozen=True)
+class TrimmingPacker(Packer):
+    """For padded batches, where windows may be short. Half a batch would else be lost with each."""
+
+    def pack_most(self, weights: Array, overdue: int) -> tuple[Batches, list[int]]:
+        """The last that were drawn wait for the next window, if they would only open one more batch."""
+        count, has_room = self._sorted_batches(weights)
+        kept = len(weights)
+        if has_room and count > 1:
+            most_waiting = len(weights) - overdue
+            waiting = first_step_where(lambda n: self._sorted_batches(weights[:-n])[0] < count, 1, most_waiting)
+            kept -= waiting if waiting <= most_waiting else 0
+        batches, left_over = super().pack_most(weights[:kept], overdue)
+        return batches, [*left_over, *range(kept, len(weights))]
+
+    def _sorted_batches(self, weights: Array) -> tuple[int, bool]:
+        """How many batches sorting gives, and whether the lightest has room left."""
+        ascending = np.sort(weights)
+        count, end = 0, len(weights)
+        while end > 0:
+            end -= min(self.most, self.budget // int(ascending[end - 1]))
+            count += 1
+        return count, end < 0
 
 
 def _split(batches: Batches, count: int) -> Batches:

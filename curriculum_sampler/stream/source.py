@@ -1,10 +1,12 @@
 """What every source of ids offers."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.truncation import LengthLimit
 from curriculum_sampler.stream.generator import RngState
+from curriculum_sampler.stream.reserve import Reserve
 from curriculum_sampler.support.files import Array
 
 
@@ -46,8 +48,20 @@ class Source(Protocol):
         """Where an epoch is a pass, the ids that it has still to give. Further ones are repeats from its start."""
 
     @property
+    def left_before_repeats(self) -> int | None:
+        """The admitted samples that were never seen, if it gives those before any repeat and epochs are no passes."""
+
+    @property
+    def recalls_last_take(self) -> bool:
+        """Whether it has `last_taken`. If not, a batcher keeps the ids of a step that is not done."""
+
+    @property
     def pool_size(self) -> int:
         """The samples that the thresholds in force admit."""
+
+    @property
+    def ever_admitted(self) -> int:
+        """The samples that any thresholds so far have admitted."""
 
     @property
     def rng_state(self) -> RngState: ...
@@ -74,6 +88,47 @@ class Blended(Source, Protocol):
     def weights(self) -> dict[str, float]:
         """The shares that were in force at the last move."""
 
-    def given_by_source(self, held: Array) -> dict[str, int]: ...
+    @property
+    def shares(self) -> Array:
+        """The same, by the sources' numbers."""
 
-    def left_in_run(self, thresholds: Thresholds) -> int: ...
+    def planned_shares(self, thresholds: Thresholds) -> Array:
+        """Before any source has run out."""
+
+    def given_by_source(self, held: Array) -> dict[str, int]:
+        """Less those that a batcher still holds."""
+
+    def left_in_run(self, thresholds: Thresholds, given_back: Array | None = None) -> int:
+        """The ids that the sources with a weight may still give."""
+
+    # The rest serves a batcher that delivers ids later than it takes them.
+
+    def delivering(self, thresholds: Thresholds, held: Array, is_replanned: bool) -> Source:
+        """As `at`, but a source has not run out while some of its ids are held."""
+
+    def amounts(self, ids: Array) -> tuple[Array, Array]:
+        """Each one's source, and what it counts for in the mixture's unit."""
+
+    def debts_without(self, ids: Array) -> Array:
+        """What each source would owe if these ids of the last take had not been drawn."""
+
+    def given_back(self, ids: Array, shares: Array | None, limit: LengthLimit | None) -> Source:
+        """With the debts that it had before it gave these ids, under those shares and that limit. Else with none."""
+
+    def take_after(self, reserve: Reserve, thresholds: Thresholds, count: int) -> tuple[Array, Source, Reserve]:
+        """As `take`, but each source gives from the reserve first. Also what is left of that."""
+
+    def lasting_share(self, reserve: Reserve, thresholds: Thresholds, ids: Array, shortfall: float) -> float:
+        """Of a take that would give these ids, the part before a source runs out and falls short by that much."""
+
+
+def as_blended(source: Source) -> Blended | None:
+    return None if source.curriculum.layout is None else cast(Blended, source)
+
+
+def reporting(source: Source, ran_ahead: Sequence[Difficulties]) -> Source:
+    """The source, with thresholds in force that are at least as hard as these."""
+    if not ran_ahead:
+        return source
+    difficulties = source.curriculum.hardest(source.difficulties, *ran_ahead)
+    return cast(Source, cast(Any, source)._replace(difficulties=difficulties))

@@ -1,10 +1,8 @@
 """The batcher of a token budget.
 
-It draws a window of samples, packs it, shuffles the batches and queues them. A step is the next `accumulation x ranks`
-of the queue, so every rank knows the whole step. A sample is packed in its own window or the next.
-
-Where an epoch is a pass, pass p is paced to end with epoch p, which has a few batches to spare: the last windows are
-packed into more batches than they need. A pass that is late simply goes on into the next epoch.
+It draws a window of samples, packs it, and queues the batches. A step is the next `accumulation x ranks` of the queue,
+so every rank knows the whole step. `refill` makes the queue where nothing but the draw decides it, and `steering` where
+it has to follow a plan.
 """
 
 from collections.abc import Mapping
@@ -18,50 +16,20 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.stream.batcher import Batcher, skip_by_drawing
 from curriculum_sampler.stream.budget import Budget
-from curriculum_sampler.stream.generator import first_draw
-from curriculum_sampler.stream.packing import Batches
-from curriculum_sampler.stream.permutation import derive
+from curriculum_sampler.stream.queue import OPEN, Plan, Progress, Queue, Steering, Stock
+from curriculum_sampler.stream.refill import refilled
 from curriculum_sampler.stream.source import Blended, Source, Thresholds
+from curriculum_sampler.stream.steering import steered
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
 
-_OPEN = 0  # an epoch's steps after a change of budget, until the end of its pass is in sight
-
-
-class Plan:
-    """What stays the same from step to step."""
-
-    def __init__(self, budget: Budget, shape: BatchShape) -> None:
-        self.budget, self.shape, self.per_step = budget, shape, shape.accumulation * shape.world_size
-        self.steps = budget.steps_per_epoch(self.per_step)
-
-
-class _Progress(NamedTuple):
-    """Of the source's pass."""
-
-    number: int = 0
-    samples: int = 0
-    tokens: int = 0
-    is_over: bool = False
-
-
-class _Queue(NamedTuple):
-    batches: Batches  # of ids; never changed in place
-    samples: list[int]  # before each batch, and after the last
-    tokens: list[int]
-    waiting: list[int]  # drawn, and in no batch yet
-    progress: _Progress
-
-
-def _queued(budget: Budget, batches: Batches, waiting: list[int], progress: _Progress) -> _Queue:
-    samples = list(accumulate(map(len, batches), initial=0))
-    lengths = budget.lengths.take(np.fromiter(chain.from_iterable(batches), np.int64, samples[-1]))
-    return _Queue(batches, samples, np.append(0, lengths.cumsum(dtype=np.int64))[samples].tolist(), waiting, progress)
+_OTHER_SETTINGS = "The settings of dynamic_batching have changed, or the samples that an epoch holds."
 
 
 class TokenBatcher(NamedTuple):
     plan: Plan
-    queue: _Queue
+    queue: Queue
     goal: int  # this epoch's steps
     start: int = 0  # the last step that was begun is queue.batches[start:end]
     end: int = 0
@@ -74,11 +42,12 @@ class TokenBatcher(NamedTuple):
     dealt: int = 0  # micro-batches
 
     @classmethod
-    def new(cls, budget: Budget, shape: BatchShape) -> "TokenBatcher":
-        return cls(plan := Plan(budget, shape), _queued(budget, [], [], _Progress()), plan.steps)
+    def new(cls, budget: Budget, shape: BatchShape, is_steered: bool) -> "TokenBatcher":
+        plan = Plan(budget, shape, is_steered)
+        return cls(plan, Queue.empty(), plan.steps)
 
     def at_start(self) -> "TokenBatcher":
-        return self.new(self.plan.budget, self.shape)
+        return TokenBatcher(self.plan, Queue.empty(), self.plan.steps)
 
     @property
     def shape(self) -> BatchShape:
@@ -106,6 +75,15 @@ class TokenBatcher(NamedTuple):
         return max(1, self.goal - self.steps_done) - bool(self.in_step)
 
     @property
+    def steps_into_run(self) -> int:
+        plan, queue = self.plan, self.queue
+        if self.goal != OPEN:
+            return (self.epoch + 1) * plan.steps - self.steps_left_in_epoch
+        undelivered = int(plan.budget.weights(np.array(queue.ids_from(self.end), np.int64)).sum())
+        tokens = queue.progress.number * plan.budget.tokens + queue.progress.tokens - undelivered
+        return round(Fraction(tokens * plan.steps, plan.budget.tokens))
+
+    @property
     def batches_done_in_epoch(self) -> int:
         return self.steps_done * self.shape.accumulation + self.in_step // self.shape.world_size
 
@@ -123,27 +101,25 @@ class TokenBatcher(NamedTuple):
 
     @property
     def held(self) -> Array:
-        undelivered = self.queue.batches[self.start + self.in_step if self.in_step else self.end :]
-        return np.array([*chain.from_iterable(undelivered), *self.queue.waiting], np.int64)
+        first = self.start + self.in_step if self.in_step else self.end
+        return np.array([*self.queue.ids_from(first), *self.queue.steering.reserve], np.int64)
 
     def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
-        budget, per_step = self.plan.budget, self.plan.per_step
-        if len(self.queue.batches) - self.end >= per_step:
-            return True
-        if (
-            source.left_in_run(thresholds)
-            >= (2 * len(budget.lengths) if budget.skips else 0) + per_step * budget.packer.most
-        ):
-            return True
-        return len(_Refill(self, source.at(thresholds), thresholds).queue().batches) >= per_step
+        budget = self.plan.budget
+        plenty = (2 * len(budget.lengths) if budget.skips else 0) + self.plan.per_step * budget.packer.most
+        return source.left_in_run(thresholds) >= plenty or self._stocked(source, thresholds)[0].has_a_step
+
+    def _stocked(self, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
+        stock = Stock(self.plan, self.queue, self.end, self.goal, self.epoch, self.steps_done)
+        return (steered if self.plan.is_steered else refilled)(stock, source, thresholds)
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["TokenBatcher", Source]:
-        plan, queue, goal, _, start, *counts = self
-        source = source.at(thresholds)
-        if len(queue.batches) - start < plan.per_step:
-            refill = _Refill(self, source, thresholds)
-            queue, goal, start, source = refill.queue(), refill.goal, 0, refill.source
-        return TokenBatcher(plan, queue, goal, start, start + plan.per_step, *counts), source
+        stock, source = self._stocked(source, thresholds)
+        queue, limit = stock.queue, source.curriculum.length_limit(source.difficulties)
+        if limit != queue.limit:
+            queue = queue.holding(queue.batches, self.plan.budget, limit)
+        end = stock.first + self.plan.per_step
+        return self._replace(queue=queue, goal=stock.goal, start=stock.first, end=end), source
 
     def hand_out(self, batches: int) -> tuple[list[int], "TokenBatcher"]:
         plan, queue, goal, start, end, in_step, steps_done, epoch, in_epoch, consumed, tokens, dealt = self
@@ -152,7 +128,7 @@ class TokenBatcher(NamedTuple):
         own = queue.batches[first + rank : last : world_size]
         samples = queue.samples[last] - queue.samples[first]
         in_epoch, steps_done = in_epoch + samples, steps_done + (last == end)
-        if last == end and goal != _OPEN and steps_done >= goal:
+        if last == end and goal != OPEN and steps_done >= goal:
             goal, steps_done, epoch, in_epoch = plan.steps, 0, epoch + 1, 0
         totals = consumed + samples, tokens + queue.tokens[last] - queue.tokens[first], dealt + last - first
         after = TokenBatcher(
@@ -164,7 +140,7 @@ class TokenBatcher(NamedTuple):
         return skip_by_drawing(self, source, thresholds, steps)
 
     def resized(self, shape: BatchShape) -> "TokenBatcher":
-        plan = Plan(self.plan.budget, shape)
+        plan = Plan(self.plan.budget, shape, self.plan.is_steered)
         return self._replace(plan=plan, goal=self.goal if self.steps_done or self.in_step else plan.steps)
 
     def encode(self) -> dict[str, Any]:
@@ -180,13 +156,20 @@ class TokenBatcher(NamedTuple):
             "lengths": plan.budget.fingerprint,
             "max_tokens": plan.budget.max_tokens,
             "batches_per_step": plan.per_step,
-            "plan": plan.budget.signature(plan.per_step),
+            "plan": plan.signature,
             "counts": [self.goal, self.end - self.start, self.in_step, self.steps_done, self.dealt],
             "pass": list(queue.progress),
-            # The last step's samples come first, then those that are queued, and then those in no batch.
+            "steering": queue.steering.encode() if plan.is_steered else None,
+            # The last step's samples come first, then those that are queued, those in no batch, and the reserve.
             "batch_sizes": list(map(len, queue.batches[self.start :])),
-            "samples": [*chain.from_iterable(queue.batches[self.start :]), *queue.waiting],
+            "samples": [*queue.ids_from(self.start), *queue.steering.reserve],
         }
+
+    def replanned(self) -> "TokenBatcher":
+        if not self.plan.is_steered:
+            return self
+        steering = self.queue.steering._replace(is_outdated=True)
+        return self._replace(queue=self.queue._replace(steering=steering))
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
         return source
@@ -197,138 +180,72 @@ class TokenBatcher(NamedTuple):
             raise mismatch_error(["its batches have a fixed size, and here dynamic_batching is enabled"])
         if saved["lengths"] != budget.fingerprint:
             raise mismatch_error(["the samples have other lengths"])
-        edges = list(accumulate(saved["batch_sizes"], initial=0))
-        parts = (saved["samples"][first:last] for first, last in pairwise([*edges, len(saved["samples"])]))
-        *batches, waiting = ([sample for sample in part if sample >= 0] for part in parts)
-        queue = _queued(budget, batches, waiting, _Progress(*saved["pass"]))
+        queue = self._decoded_queue(saved, source)
         goal, end, in_step, steps_done, dealt = saved["counts"]
         counts = (saved[key] for key in ("epoch", "epoch_samples", "consumed_samples", "consumed_tokens"))
         batcher = TokenBatcher(plan, queue, goal, 0, end, in_step, steps_done, *counts, dealt)  # type: ignore[call-arg]
-        before, now = (saved["max_tokens"], saved["batches_per_step"]), (budget.max_tokens, plan.per_step)
-        if before != now:
-            change = "A step was {1} micro-batches of {0} tokens, and is now {3} of {2}.".format(*before, *now)
-        elif list(saved["plan"]) != budget.signature(plan.per_step) or -1 in saved["samples"]:
-            change = "The settings of dynamic_batching have changed, or the samples that an epoch holds."
-        elif in_step % plan.shape.world_size:
-            change = (
-                f"{plan.shape.world_size} ranks cannot share the {end - in_step} micro-batches left of the saved step."
-            )
-        else:
+        *packing, steps_before = saved["plan"]
+        change = self._change_of_step(saved, packing, in_step, end)
+        has_other_epochs = steps_before != plan.steps or (goal == OPEN and not source.epoch_is_a_pass)
+        if change is None and not has_other_epochs:
             return batcher
+        keeps_step = change is None and plan.is_steered
         if saved["consumed_samples"]:
-            rest = " The saved step ends where it was saved." * bool(in_step)
-            messenger.warn(f"{change} No sample is lost or repeated, but the batches now differ.{rest}")
-        return batcher._repacking(saved["plan"][-1])
+            rest = " The saved step ends where it was saved." if in_step and not keeps_step else ""
+            messenger.warn(
+                f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}"
+            )
+        return batcher._repacking(steps_before, source, keeps_step).replanned()
 
-    def _repacking(self, steps_before: int) -> "TokenBatcher":
-        """Between steps, with all that is not delivered waiting again."""
-        plan, queue, delivered = self.plan, self.queue, self.in_step or self.end
-        waiting = np.array([*chain.from_iterable(queue.batches[delivered:]), *queue.waiting], np.int64)
-        waiting, progress = plan.budget.usable(waiting).tolist(), queue.progress
-        steps_done, goal = self.steps_done + bool(self.in_step), _OPEN
-        if not plan.budget.is_pass:  # the same share of the epoch is done
-            steps_done, goal = min(plan.steps - 1, -(-steps_done * plan.steps // steps_before)), plan.steps
+    def _change_of_step(self, saved: Mapping[str, Any], packing: list[Any], in_step: int, end: int) -> str | None:
+        """Why the saved batches cannot be handed out here, if so."""
+        plan, world_size = self.plan, self.shape.world_size
+        if (saved["max_tokens"], saved["batches_per_step"]) != (plan.budget.max_tokens, plan.per_step):
+            return (
+                f"A step was {saved['batches_per_step']} micro-batches of {saved['max_tokens']} tokens, and is now "
+                f"{plan.per_step} of {plan.budget.max_tokens}."
+            )
+        if packing != plan.budget.signature or -1 in saved["samples"]:
+            return _OTHER_SETTINGS
+        if in_step % world_size:
+            return f"{world_size} ranks cannot share the {end - in_step} micro-batches left of the saved step."
+        return None
+
+    def _decoded_queue(self, saved: Mapping[str, Any], source: Source) -> Queue:
+        samples = saved["samples"]
+        reserved = saved["steering"]["reserved"] if saved["steering"] else 0
+        edges = [*accumulate(saved["batch_sizes"], initial=0), len(samples) - reserved, len(samples)]
+        parts = ([sample for sample in samples[first:last] if sample >= 0] for first, last in pairwise(edges))
+        *batches, waiting, reserve = parts
+        limit = source.curriculum.length_limit(source.difficulties)
+        queue = Queue.empty().holding(batches, self.plan.budget, limit)
+        steering = Steering.decode(saved["steering"], reserve)
+        return queue._replace(waiting=waiting, progress=Progress(*saved["pass"]), steering=steering)
+
+    def _repacking(self, steps_before: int, source: Source, keeps_step: bool) -> "TokenBatcher":
+        """With all that is not delivered waiting again. Unless it `keeps_step`, one that is under way ends here."""
+        plan, budget, queue = self.plan, self.plan.budget, self.queue
+        in_step = self.in_step if keeps_step else 0
+        delivered = self.end if keeps_step else self.in_step or self.end
+        waiting = budget.usable(np.array(queue.ids_from(delivered), np.int64)).tolist()
+        reserve = budget.usable(np.array(queue.steering.reserve, np.int64)).tolist()
+        progress = queue.progress
+        steps_done = self.steps_done + bool(self.in_step)
+        goal = OPEN
+        if not source.epoch_is_a_pass:  # the same share of the epoch is done
+            steps_done = min(plan.steps - 1, divided_up(steps_done * plan.steps, steps_before))
+            goal = plan.steps
         elif not steps_done and not waiting and (progress.is_over or not progress.samples):
             goal = plan.steps
-        queue = _queued(
-            plan.budget, queue.batches[:delivered], waiting, progress._replace(is_over=progress.is_over and not waiting)
+        steps_done = max(0, steps_done - bool(in_step))
+        queue = queue.holding(queue.batches[:delivered], budget, queue.limit)._replace(
+            waiting=waiting,
+            progress=progress._replace(is_over=progress.is_over and not waiting),
+            steering=queue.steering._replace(reserve=reserve),
         )
-        return self._replace(queue=queue, goal=goal, end=delivered, in_step=0, steps_done=steps_done)
+        return self._replace(queue=queue, goal=goal, end=delivered, in_step=in_step, steps_done=steps_done)
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "TokenBatcher":
         consumed = saved["consumed_samples"] + -saved["step_samples"] % saved["global_batch_size"]
         counts = {"epoch": saved["epoch"], "consumed": consumed, "consumed_tokens": saved["consumed_tokens"]}
-        return self.at_start()._replace(
-            queue=_queued(self.plan.budget, [], [], _Progress(saved["epoch"])), dealt=consumed, **counts
-        )
-
-
-class _Refill:
-    """Works out a batcher's next queue, of a step's batches or more."""
-
-    def __init__(self, batcher: TokenBatcher, source: Source, thresholds: Thresholds) -> None:
-        self.source, self.goal, self._is_dry = source, batcher.goal, False
-        self._batcher, self._thresholds, self._budget = batcher, thresholds, batcher.plan.budget
-        self._batches, self._progress = batcher.queue.batches[batcher.end :], batcher.queue.progress
-
-    def queue(self) -> _Queue:
-        budget, per_step = self._budget, self._batcher.plan.per_step
-        waiting = np.array(self._batcher.queue.waiting, np.int64)
-        while len(self._batches) < per_step and not self._is_dry:
-            if self._progress.is_over:
-                self.source, self._progress = self.source.begin_epoch(), _Progress(self._progress.number + 1)
-            if budget.is_pass:
-                count = budget.even_count(self.source.left_in_pass, len(waiting))
-            else:
-                count = budget.count_from_pool(self.source.pool_size, len(waiting))
-            ids, weights = budget.window(waiting, count, self._take, per_step)
-            if budget.is_pass:
-                packed, left = self._paced(weights, len(waiting))
-            elif self._is_dry:  # all that is left is spread over whole steps
-                ids = np.array([*chain.from_iterable(self._batches), *ids], np.int64)
-                weights, self._batches = budget.weights(ids), []
-                packed, left = budget.packer.pack_all(
-                    weights, -(-budget.packer.fewest_batches(weights) // per_step) * per_step
-                )
-            else:
-                packed, left = budget.packer.pack_most(weights, len(waiting))
-            key = np.array([first_draw(self.source.rng_state)], np.uint64)
-            order, listed = np.argsort(derive(key, np.arange(len(packed))), kind="stable"), ids.tolist()
-            self._batches += [[listed[place] for place in packed[number]] for number in order.tolist()]
-            waiting = ids[left]
-        return _queued(budget, self._batches, waiting.tolist(), self._progress)
-
-    def _take(self, count: int) -> Array:
-        count = min(count, self.source.left_in_pass) if self._budget.is_pass else count
-        if not count:
-            return np.zeros(0, np.int64)
-        ids, self.source = self.source.take(self._thresholds, count, None)
-        self._is_dry = len(ids) < count
-        return ids
-
-    def _paced(self, weights: Array, overdue: int) -> tuple[Batches, list[int]]:
-        """Packs a window of a pass, into more batches than it needs where the pass would else end before its epoch."""
-        budget, packer, plan = self._budget, self._budget.packer, self._batcher.plan
-        number, samples, tokens, _ = self._progress
-        samples, tokens = samples + len(weights) - overdue, tokens + int(weights[overdue:].sum())
-        self._progress = _Progress(number, samples, tokens, self.source.left_in_pass == 0)
-        if self.goal == _OPEN:
-            self._close_epoch(weights)
-        owed = self._owed()
-        if self._progress.is_over:
-            packed, left = packer.pack_all(weights, owed)
-            if number == self._batcher.epoch and (len(packed) > owed or left):
-                budget.curriculum.messenger.warn_once(
-                    f"An epoch's samples do not fit into its {plan.steps:,} steps, so the last few open the next epoch."
-                )
-            return packed, left
-        packed, left = packer.pack_most(weights, overdue)
-        # Its share of what is owed, so long as the rest keeps twice its usual room, and a sample for each batch.
-        here, later = int(weights.sum()), max(0, budget.tokens - tokens)
-        room = 2 * later * plan.steps * plan.per_step // budget.tokens + 2
-        share = min(owed * here // max(1, here + later), owed - room)
-        to_come = max(0, budget.samples - samples)
-        if len(packed) >= max(share, owed - to_come // packer.fewest):
-            return packed, left
-        # Samples that make no batch of their own wait, or a batch would be lost with each window.
-        kept = max(overdue, len(weights) - len(weights) % packer.fewest)
-        packed, left = packer.pack_all(
-            weights[:kept], max(share, owed - (to_come + len(weights) - kept) // packer.fewest)
-        )
-        return packed, [*left, *range(kept, len(weights))]
-
-    def _owed(self) -> int:
-        """The batches that this pass has still to make, to end with its epoch."""
-        batcher, plan = self._batcher, self._batcher.plan
-        if self.goal == _OPEN or (ahead := self._progress.number - batcher.epoch) < 0:
-            return 0
-        return (ahead * plan.steps + self.goal - batcher.steps_done) * plan.per_step - len(self._batches)
-
-    def _close_epoch(self, weights: Array) -> None:
-        batcher, per_step, packer = self._batcher, self._batcher.plan.per_step, self._budget.packer
-        if self._progress.number > batcher.epoch:
-            self.goal = batcher.steps_done + 1
-        elif self._progress.number == batcher.epoch and self._progress.is_over:
-            needed = -(-(len(self._batches) + packer.fewest_batches(weights)) // per_step)
-            possible = (len(self._batches) + len(weights) // packer.fewest) // per_step
-            self.goal = batcher.steps_done + max(1, min(needed, possible))
+        return self.at_start()._replace(queue=Queue.empty(saved["epoch"]), dealt=consumed, **counts)

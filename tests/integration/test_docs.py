@@ -1,8 +1,10 @@
 """The code in the README, the docs and the examples, run as a reader would run it."""
 
 import ast
+import math
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from ranks import free_port
-from support import ROOT, environment, python
+from support import ROOT, environment, flat, python
 
 PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```" in page.read_text()]
 # Set-up, and what the tests and benchmarks are themselves run by.
@@ -58,6 +60,24 @@ def test_the_demo():
 def test_the_mixture_example():
     printed = python(ROOT / "examples" / "mixture.py").stdout
     assert "step 500: web 20%, code 40%, math 40%; the best 20% of each" in printed
+
+
+def test_the_staged_example_trains_on_what_its_config_says():
+    example = runpy.run_path(ROOT / "examples" / "staged_text.py")
+    sources = example["read_sources"]()
+    steps = example["train"](sources).given
+    assert max(len(batch) * max(map(len, batch)) for batch in steps) <= 1024
+    prose = set(sources["prose"])
+    for first in [*range(129), *range(149, 281)]:
+        texts = flat(steps[first : first + 20])
+        share = sum(len(text) for text in texts if text in prose) / sum(map(len, texts))
+        assert share == pytest.approx(0.8 if first < 149 else 0.2, abs=0.05)
+    for texts in map(set, sources.values()):
+        bar = sorted(map(example["variety"], texts), reverse=True)[math.ceil(len(texts) / 4) - 1]
+        early, late = ([text for text in flat(part) if text in texts] for part in (steps[:240], steps[240:]))
+        assert min(map(example["variety"], early)) < bar <= min(map(example["variety"], late))
+        unseen_best = {text for text in texts if example["variety"](text) >= bar} - set(early)
+        assert len(unseen_best & set(late)) == min(len(unseen_best), len(late))
 
 
 def test_the_bandit_example():

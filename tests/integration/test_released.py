@@ -9,8 +9,23 @@ import pytest
 from release_record import FOLDER_MARK, flags, parameters, resolve, summary
 from support import TESTS
 
-RECORD = TESTS / "fixtures" / "released-5077cd1"
-NAMES, FLAGS, BATCHES = (json.loads((RECORD / f"{name}.json").read_text()) for name in ("names", "flags", "batches"))
+RELEASES = ("5077cd1", "d915025")
+
+
+def record_of(release):
+    return TESTS / "fixtures" / f"released-{release}"
+
+
+def entries(kind):
+    """By release and name."""
+    return {
+        f"{release} {name}": value
+        for release in RELEASES
+        for name, value in json.loads((record_of(release) / f"{kind}.json").read_text()).items()
+    }
+
+
+NAMES, FLAGS, BATCHES = map(entries, ("names", "flags", "batches"))
 
 
 def check_accepts_the_same_calls(released, function):
@@ -24,7 +39,7 @@ def check_accepts_the_same_calls(released, function):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_names_and_signatures(name):
-    value = resolve(name)
+    value = resolve(name.partition(" ")[2])
     if not inspect.isclass(value):
         check_accepts_the_same_calls(NAMES[name], value)
         return
@@ -36,7 +51,7 @@ def test_names_and_signatures(name):
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_flags(command):
-    today = flags()[command]
+    today = flags()[command.partition(" ")[2]]
     for flag, released in FLAGS[command].items():
         now = today.pop(flag)
         assert set(released["choices"]) <= set(now["choices"])
@@ -47,7 +62,12 @@ def test_flags(command):
 
 @pytest.mark.parametrize("name", BATCHES)
 def test_pickles_go_on_with_the_same_batches(name):
-    data = (RECORD / f"{name}.pickle").read_bytes().replace(FOLDER_MARK, bytes(TESTS / "fixtures" / "format-1"))
+    release, title = name.split(" ", 1)
+    data = (
+        (record_of(release) / f"{title}.pickle")
+        .read_bytes()
+        .replace(FOLDER_MARK, bytes(TESTS / "fixtures" / "format-1"))
+    )
     loaded = pickle.loads(data)
     again = pickle.loads(pickle.dumps(loaded))
     assert getattr(loaded, "sampler", loaded).curriculum_step == 3
@@ -55,4 +75,4 @@ def test_pickles_go_on_with_the_same_batches(name):
 
 
 def test_the_record_is_whole():
-    assert (len(NAMES), len(FLAGS), len(BATCHES)) == (51, 7, 12)
+    assert (len(NAMES), len(FLAGS), len(BATCHES)) == (51 + 60, 7 + 7, 12 + 12)

@@ -3,11 +3,28 @@
 import copy
 import re
 
+import numpy as np
 import pytest
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 
-from support import KINDS, NEW_KINDS, TOO_SHORT, config, flat, lines, make, metric, scores, stages, take
+from support import (
+    KINDS,
+    NEW_KINDS,
+    TOO_SHORT,
+    batches,
+    config,
+    flat,
+    lines,
+    make,
+    metric,
+    scores,
+    stages,
+    take,
+    through_json,
+    with_budget,
+    with_mixture,
+)
 
 SHARE = {"a": metric(total_curriculum_step="40%", difficulty_step=1)}
 
@@ -100,7 +117,7 @@ def test_a_short_run_gets_one_warning_with_about_the_right_share(kind, warned):
     (warning,) = short(warned)
     assert float(re.search(r"([\d.]+)% of the data is never seen", warning)[1]) == pytest.approx(100 * unseen, abs=2)
     assert "are repeats" in warning
-    assert ('"once"' in warning) == (kind not in ("two falling", "window"))
+    assert '"once"' in warning
 
 
 def test_a_run_that_is_shorter_than_the_data_is_told_so(warned):
@@ -129,3 +146,67 @@ def test_the_deepspeed_order_takes_nothing_new(kind):
     for key, value in (("total_steps", 5), ("allow_changes", ["schedule"])):
         with pytest.raises(ConfigError, match=f"has no {key}"):
             make(order="deepspeed", **{key: value})
+
+
+ONLY_B_LATER = with_mixture(weights={"a": 1, "b": 0}, stages=[{"from_step": "80%", "weights": {"b": 1}}])
+
+
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize(("before", "after", "steps"), [(8, 2, 280), (2, 8, 220)])
+def test_a_stage_stays_at_its_share_of_the_data_when_the_batch_changes(before, after, steps, has_budget):
+    def build(batch):
+        data = {"sources": {"a": 400, "b": 400}, "num_epochs": 1}
+        if has_budget:  # two samples on each rank
+            return CurriculumSampler(with_budget(ONLY_B_LATER, 20), None, None, batch // 2, lengths=[10] * 800, **data)
+        return CurriculumSampler(ONLY_B_LATER, None, batch, **data)
+
+    first, second, third = build(before), build(after), build(after)
+    seen = take(first, 160 if has_budget else 320 // before)
+    second.load_state_dict(first.state_dict())
+    seen += take(second, 8)
+    third.load_state_dict(through_json(second.state_dict()))
+    assert third.total_steps == steps
+    ids = np.array(flat(seen + take(third)))
+    # The stage's first step is the one that ends at 80%.
+    assert ((ids < 400).sum(), len(ids), third.curriculum_step) == (640 - after, 800, steps)
+
+
+@pytest.mark.parametrize("order", ["keyed", "once"])
+@pytest.mark.parametrize("after", [2, 32])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        metric(low=50, total_curriculum_step="80%", difficulty_step=1),
+        lines([1, "50%", "100%"], [60, 100, 70], difficulty_step=1),
+        stages([60, 80, 100], ["30%", "60%"]),
+    ],
+)
+def test_thresholds_go_by_the_data_when_the_batch_changes(schedule, after, order):
+    def threshold_by_samples(sampler):
+        found = {}
+        for _ in batches(sampler):
+            found[sampler.consumed_samples] = sampler.current_difficulties["a"]
+        return found
+
+    first, second, steady = (
+        make({"a": schedule}, 1600, batch, 1, order=order, epochs=2) for batch in (8, after, after)
+    )
+    take(first, 100)
+    second.load_state_dict(first.state_dict())
+    found, right = threshold_by_samples(second), threshold_by_samples(steady)
+    assert found == {samples: threshold for samples, threshold in right.items() if samples > 800}
+
+
+def test_shares_of_total_steps_stay_steps_when_the_batch_changes():
+    first, second = make(SHARE, 600, 4, total_steps=50), make(SHARE, 600, 16, total_steps=50)
+    take(first, 20)
+    second.load_state_dict(first.state_dict())
+    take(second, 2)
+    assert (second.current_difficulties, second.total_steps) == ({"a": 64}, 50)
+
+
+def test_another_number_of_epochs_is_still_another_schedule():
+    first = make(SHARE, 600, 4, epochs=2)
+    take(first, 20)
+    with pytest.raises(CheckpointError, match="allow_changes"):
+        make(SHARE, 600, 2, epochs=1).load_state_dict(first.state_dict())

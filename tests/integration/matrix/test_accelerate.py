@@ -15,6 +15,7 @@ from matrix import (
     ONE_PASS,
     PACED,
     RAMP,
+    SHORT,
     SLOWER,
     Matrix,
     changed,
@@ -151,6 +152,16 @@ def _():
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS, total_steps=5)))
     ends = [(batch.tolist(), accelerator.gradient_state.end_of_dataloader) for batch in loader]
     assert ends == list(zip(take(sampler(ONE_PASS, 2, total_steps=5)), [False] * 9 + [True], strict=True))
+
+
+@row('`last_step: "short"`', ranks=BOTH)
+def a_short_last_step_ends_the_accumulation_and_drops_nothing():
+    accelerator, loader = start(loader=CurriculumLoader(DATA[:85], sampler_of(SHORT, 85, 3)))
+    seen, gathered = [], []
+    for batch in loader:
+        seen.append(batch.tolist())
+        gathered += accelerator.gather_for_metrics(seen[-1], use_gather_object=True)
+    assert (seen, sorted(gathered)) == (take(sampler_of(SHORT, 85, 3, 2)), DATA[:85])
 
 
 @row("`allow_changes`")

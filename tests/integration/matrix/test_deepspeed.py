@@ -13,6 +13,7 @@ from matrix import (
     ONE_PASS,
     PACED,
     RAMP,
+    SHORT,
     SLOWER,
     Matrix,
     changed,
@@ -94,6 +95,13 @@ def _(restarted):
     assert [batch.tolist() for batch in start(**ONE_PASS)[1]] == take(sampler_of(ONE_PASS, SIZE, 4, 2))
 
 
+@row('`last_step: "short"`', ranks=BOTH)
+def a_short_last_step_is_a_step_of_the_engine():
+    engine, loader = start(89, **SHORT)
+    assert train(engine, loader, 99) == take(sampler_of(SHORT, 89, 4, 2))
+    assert (engine.global_steps, loader.sampler.consumed_samples) == (loader.sampler.curriculum_step, 89)
+
+
 @row("a scheduler's `total_num_steps`")
 def _():
     scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": 10, "warmup_num_steps": 2}}
@@ -142,7 +150,7 @@ def _():
             assert engine.get_lr() == [0.01]
 
 
-def pipeline(**options):
+def pipeline(settings=BUDGET, **options):
     import deepspeed
 
     class Layer(torch.nn.Linear):
@@ -155,7 +163,7 @@ def pipeline(**options):
     Layer.seen, layers = [], [Layer(1, 1), Layer(1, 1)]
     model = deepspeed.PipelineModule(layers, 2, loss_fn=torch.nn.MSELoss(), partition_method="uniform", **options)
     data = [(torch.tensor([float(sample)]),) * 2 for sample in range(SIZE)]
-    return start(model=model, keywords={"training_data": data}, **BUDGET)[0], Layer.seen
+    return start(model=model, keywords={"training_data": data}, **settings)[0], Layer.seen
 
 
 @row("the same in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="pipeline")
@@ -167,6 +175,9 @@ def _():
 
 
 row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="pipeline")(pipeline)
+row("short steps in such a pipeline", refused="short.*dynamic_shape", ranks=(2,), apart="pipeline")(
+    lambda: pipeline(SHORT)
+)
 
 
 @row("a `mixture`", ranks=BOTH, restarts=True)

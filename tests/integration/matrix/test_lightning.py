@@ -11,12 +11,14 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
+import faulty_runs
 from matrix import (
     BUDGET,
     MIXED,
     ONE_PASS,
     PACED,
     RAMP,
+    SHORT,
     SLOWER,
     WORLD,
     Matrix,
@@ -29,7 +31,7 @@ from matrix import (
     stream,
 )
 from ranks import new_warnings
-from support import with_mixture
+from support import flat, with_mixture
 
 MATRIX = Matrix("Lightning", "lightning")
 row = MATRIX.row
@@ -162,6 +164,49 @@ def _():
     assert fit(loader, resume=f"{run.folder}/epoch 1", **options).seen == run.seen[per_rank(8) :]
     with pytest.raises(ConfigError, match="a share of the run, but the run has no length"):
         fit(loader, max_epochs=-1)
+
+
+@row("shares of `max_epochs`, when the batch changes")
+def shares_of_epochs_stay_at_their_place_in_the_data():
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+    later = with_mixture(weights={"x": 1, "y": 0}, stages=[{"from_step": "76%", "weights": {"y": 1}}])
+
+    def first_batch_of_y(run):
+        return next(number for number, batch in enumerate(run.seen) if min(batch) >= 22)
+
+    first = fit(lambda: ours(later), max_epochs=4, accumulate_grad_batches=4)
+    again = fit(lambda: ours(later), max_epochs=4, resume=f"{first.folder}/epoch 1")
+    expect_warnings("The global batch size changed from 16 to 4")
+    scheduled = fit(lambda: ours(later), max_epochs=4, callbacks=[GradientAccumulationScheduler({0: 4, 1: 1})])
+    assert (16 + first_batch_of_y(again), first_batch_of_y(scheduled)) == (23, 23)
+
+
+@row('`last_step: "short"`', ranks=BOTH)
+def a_short_last_step_trains_on_each_row_once():
+    first = fit(lambda: ours(SHORT, 5), max_epochs=2)
+    assert first.seen == stream(SHORT, SIZE, 99, 5, num_epochs=2)
+    assert len(flat(first.seen)) == 2 * per_rank(SIZE)
+    assert (
+        fit(lambda: ours(SHORT, 5), max_epochs=2, resume=f"{first.folder}/epoch 0").seen
+        == first.seen[len(first.seen) // 2 :]
+    )
+
+
+@row("a budget's checkpoint of format 2")
+def an_old_budget_keeps_its_batches_and_its_end():
+    def loader():
+        return CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"))
+
+    record, first = faulty_runs.stored("one-pass"), fit(loader, max_epochs=1, max_steps=3)
+    checkpoint = torch.load(path := f"{first.folder}/step 3.ckpt", weights_only=False)
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [record["state"]]
+    torch.save(checkpoint, path)
+    new_warnings()
+    seen = fit(loader, max_epochs=1, resume=f"{first.folder}/step 3", save=False).seen
+    assert seen[: len(record["batches"])] == record["batches"]
+    assert len(seen) == len(record["batches"]) + (version("lightning") < "2.5")
+    expect_warnings('make the sampler with allow_changes={"format"}')
 
 
 @row("`total_steps`")

@@ -8,14 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from curriculum_sampler import CheckpointError, ConfigError
+from curriculum_sampler import CheckpointError, ConfigError, truncate
 
+import faulty_runs
+from faulty_runs import stored
 from matrix import (
     BUDGET,
     MIXED,
     ONE_PASS,
     PACED,
     RAMP,
+    SHORT,
     SLOWER,
     WORLD,
     Matrix,
@@ -134,6 +137,14 @@ def _():
     assert train(build(ONE_PASS, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
 
 
+@row('`last_step: "short"`', ranks=BOTH)
+def a_short_last_step_trains_on_each_row_once():
+    seen = train(first := build(SHORT, size=57, num_train_epochs=1))
+    assert seen == take(sampler_of(SHORT, 57, 4, 2))
+    assert sorted(first.accelerator.gather_for_metrics(flat(seen), use_gather_object=True)) == list(range(57))
+    assert train(build(SHORT, size=57, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
+
+
 @row("shares of the run")
 def _():
     for options in ({"max_steps": 19}, {"num_train_epochs": 2.3}):
@@ -191,6 +202,39 @@ def _():
     run = stream(settings, SIZE, 99, None, 2, num_epochs=2)
     assert seen == [[sample for sample in batch for _ in range(lengths[sample])] for batch in run]
     assert 150 < max(map(len, seen)) <= 200
+
+
+@row("a budget with `truncate` as `curriculum_post_process`")
+def a_budget_holds_more_samples_once_they_are_cut():
+    from sequences import tiny_llama
+
+    cut = metric(low=2, high=8, total_curriculum_step=6, difficulty_step=2, clustering_type="single_cluster")
+    rows = [{"input_ids": [sample] * 8, "labels": [sample] * 8} for sample in range(SIZE)]
+    keywords = {"train_dataset": rows, "curriculum_lengths": "input_ids", "curriculum_post_process": truncate("a")}
+    options = {"gradient_accumulation_steps": 1, "max_steps": 6, "eval_strategy": "no"}
+    trainer = build(with_budget(config({"a": cut}), 24), keywords={"model": tiny_llama(SIZE), **keywords}, **options)
+    shapes = []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(lambda _, given: shapes.append(tuple(given[0].shape)))
+    train(trainer)
+    assert shapes == [(12, 2), (6, 4), (6, 4), (4, 6), (4, 6), (3, 8)]
+
+
+@row("a budget's checkpoint of format 2")
+def an_old_budget_keeps_its_batches_and_its_end():
+    record, options = stored("one-pass"), {"size": 600, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
+    keywords = {"curriculum_lengths": faulty_runs.LENGTHS}
+    train(first := build(faulty_runs.ONE_PASS, keywords=keywords, **options))
+    file = Path(saved(first, 3), "trainer_state.json")
+    content = json.loads(file.read_text())
+    content["stateful_callbacks"]["CurriculumState"]["sampler"] = record["state"]
+    file.write_text(json.dumps(content))
+    assert first.state.max_steps > record["len"]
+    assert train(build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(first, 3)) == record["batches"]
+    expect_warnings('pass curriculum_allow_changes={"format"}')
+    keywords["curriculum_allow_changes"] = {"format"}
+    seen = train(moved := build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(first, 3))
+    assert sorted(flat(record["before"] + seen)[:600]) == list(range(600))
+    assert train(build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(moved, 6)) == seen[3:]
 
 
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")

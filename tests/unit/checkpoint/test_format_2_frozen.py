@@ -11,24 +11,40 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler
 
-from features import FEATURES, FOLDER, SAVED_AFTER, build, drive
+from features import FOLDER, FORMAT_2, SAVED_AFTER, build, drive
 from support import MIXTURE, QUANTILE, config, take, with_budget, with_mixture
 
+# A fresh run of these takes the corrections of format 3.
+CORRECTED = {"budget-keyed-skipping", "mixture-tokens-budget"}
 
-@pytest.mark.parametrize("name", FEATURES)
-def test_stored_checkpoints_go_on_with_the_same_batches(name):
-    stored = json.loads((FOLDER / f"{name}.json").read_text())
-    run, count = stored["batches"], len(stored["batches"])
+
+def record_of(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_stored_checkpoints_go_on_with_the_same_batches(name, warned):
+    stored = record_of(name)
+    run = stored["batches"]
     resumed, fresh = (build(stored["config"], stored["options"]) for _ in range(2))
     resumed.load_state_dict(stored["state"])
-    assert drive(fresh, SAVED_AFTER) != run[:SAVED_AFTER]
+    assert drive(resumed, len(run)) == run != drive(fresh, len(run))
+    assert (resumed.state_dict(), len(resumed)) == (stored["last_state"], stored["len"])
+    assert sum("batches of format 2" in warning for warning in warned()) == (name in CORRECTED)
+
+
+@pytest.mark.parametrize("name", sorted(FORMAT_2.keys() - CORRECTED))
+def test_a_fresh_run_keeps_its_batches_and_its_format(name):
+    stored = record_of(name)
+    fresh = build(stored["config"], stored["options"])
+    drive(fresh, SAVED_AFTER)
     assert (fresh.state_dict(), len(fresh), stored["state"]["format_version"]) == (stored["state"], stored["len"], 2)
-    assert drive(resumed, count) == drive(fresh, count) == run != []
-    assert resumed.state_dict() == fresh.state_dict() == stored["last_state"]
+    assert drive(fresh, len(stored["batches"])) == stored["batches"] != []
+    assert fresh.state_dict() == stored["last_state"]
 
 
 def test_every_stored_file_is_checked():
-    assert {path.stem for path in FOLDER.iterdir()} == FEATURES.keys()
+    assert {path.stem for path in FOLDER.iterdir()} == FORMAT_2.keys()
 
 
 def large(settings, size=3_000_000, **options):

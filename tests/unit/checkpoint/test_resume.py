@@ -222,7 +222,7 @@ def test_a_missing_or_wrong_entry_is_named(key):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (state_after(5) | {"format_version": 3}, "newer.*Upgrade"),
+        (state_after(5) | {"format_version": 4}, "newer.*Upgrade"),
         (state_after(5) | {"consumed_samples": 24}, "checksum"),
         (json.loads(json.dumps(state_after(5)), parse_int=lambda text: int(float(text))), "rounds large integers"),
         ({"model": {}}, "not a sampler state"),

@@ -23,8 +23,9 @@ def test_configs_are_shipped():
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_configs_run_from_easy_to_hard(path, made, warned):
-    write_index(scores("quality", 1000), "index", "quality")
-    sampler = CurriculumSampler(path, 1000)
+    size = 20_000 if path.stem == "quality_anneal" else 1000  # it is for a run that is shorter than its data
+    write_index(scores("quality", size), "index", "quality")
+    sampler = CurriculumSampler(path, size)
     first, batches = sampler.current_difficulties, take(sampler)
     assert len(batches) == sampler.total_steps * sampler.gradient_accumulation_steps
     assert all(sampler.current_difficulties[name] != first[name] for name in first)

@@ -48,5 +48,5 @@ def test_drop_last_is_no_change_where_there_is_nothing_to_drop(warned):
 def test_the_batchers_own_state_records_drop_last(warned):
     saved = with_drop_last(True).cursor.position.encode()
     cursor = with_drop_last(False).cursor
-    cursor.decode(saved, True, cursor.curriculum)
+    cursor.builder.decode(saved, cursor.shape, True, cursor.curriculum, cursor.curriculum)
     assert "drop_last is False here" in warned()[0]

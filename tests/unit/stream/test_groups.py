@@ -1,12 +1,14 @@
 """Repeated groups of prompts, as GRPO takes them."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler, batches, inspect, plan
 
-from support import MIXTURE, config, scores, take, through_json, with_mixture
+from support import MIXTURE, config, flat, scores, take, through_json, with_mixture, with_sampling_keys
 
 SIZE = 23
 KINDS = {"plain": None, "keyed": config(), "once": config(order="once"), "mixture": with_mixture(config(), **MIXTURE)}
@@ -64,3 +66,33 @@ def test_a_source_that_is_dropped_inside_a_cycle():
         second.load_state_dict(first.state_dict(), allow_changes={"mixture"})
     second.load_state_dict(first.state_dict(), strict=False, allow_changes={"mixture"})
     assert min(map(min, take(second, 4))) >= 0
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_num_generations_must_be_on_both_sides_of_a_load(cut):
+    grouped, plain = make("keyed", 4, 2, num_generations=2), make("keyed", 2)
+    for saved, other, named in ((grouped, plain, "saved with num_generations"), (plain, grouped, "without num_gen")):
+        take(saved, cut)
+        with pytest.raises(CheckpointError, match=named):
+            other.load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["plain", "keyed", "once"])
+def test_the_commands_name_the_prompts_of_a_run(kind, tmp_path):
+    sampler = make(kind, 6, 2, num_generations=3)
+    run = take(sampler, 7)
+    (tmp_path / "state.json").write_text(json.dumps(sampler.state_dict()))
+    run += take(sampler, 13)
+    data = {"num_samples": SIZE, "scores": {"a": scores("a", SIZE)}}
+    keys = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}
+    whole = with_sampling_keys(KINDS[kind], num_epochs=3)
+    steps = list(batches(whole, 1, 10, global_batch_size=6, num_generations=3, **data))
+    assert [step["indices"] for step in steps] == run[::2]
+    on_rank = batches(whole | keys, 1, 10, rank=1, world_size=2, num_generations=3, **data)
+    assert [step["indices"] for step in on_rank] == [rows[3:] for rows in run[::2]]
+    from_state = batches(whole, 5, 10, checkpoint=tmp_path / "state.json", **data)
+    assert [step["prompts"] for step in from_state] == [step["prompts"] for step in steps[4:]]
+    assert inspect(tmp_path / "state.json", whole, **data)["resumes_exactly"]
+    planned = plan(whole, 10, global_batch_size=6, num_generations=3, **data)
+    assert planned["samples_per_step"] == 2
+    assert planned["never_seen_share"] == pytest.approx(1 - len(set(flat(run))) / SIZE)

@@ -170,10 +170,7 @@ def test_a_very_fine_ramp_is_searched_and_not_walked():
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        (stages([50, 30, 100], [3, 6]), r"'a' has a schedule that falls \(difficulty \[50, 30, 100\]\).*keyed"),
-        (lines([1, 9], [20, 80], easy="high"), "falls"),
         (metric(schedule="custom"), 'schedule_type "custom".*keyed'),
-        (metric(window=30), "window of 30.*keyed"),
         (metric(low=0, high=0), "pool is empty to the end.*Raise max_difficulty"),
     ],
 )

@@ -249,6 +249,20 @@ def test_one_warning_if_no_report_comes(warned):
     assert "After 52 steps, no report has come for the adaptive metric 'a'" in warning
 
 
+@pytest.mark.parametrize(("reward", "is_stuck"), [(0.3, True), (0.7, False)])
+@pytest.mark.parametrize("noise", [0, 0.4])
+def test_a_level_that_stays_at_its_easy_end_gets_one_warning(reward, is_stuck, noise, warned):
+    level = adaptive("quantile", 0.1, 1, gain=0.1, difficulty_step=0.05)
+    sampler = CurriculumSampler(config({"a": level}, epochs=3), 10_000, 50, scores={"a": range(10_000)})
+    wobble, seen = np.random.default_rng(0), set()
+    for batch in batches(sampler):
+        seen.update(batch)
+        sampler.report({"a": reward + wobble.uniform(-noise, noise)})
+    assert len(seen) == pytest.approx(1000 if is_stuck else 10_000, rel=0.05)
+    assert len(warned()) == is_stuck
+    assert all("1,000 of 10,000 (10% of the data). Lower the target" in warning for warning in warned())
+
+
 @pytest.mark.parametrize(
     ("call", "named"),
     [
