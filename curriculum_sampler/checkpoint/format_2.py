@@ -22,7 +22,7 @@ KINDS: dict[str, type] = {key: kind for kinds in SUMMARY.values() for key, kind 
 KINDS |= {**dict.fromkeys((*SUMMARY, "fingerprint"), Mapping), "checksum": str}
 # The fields of each part that this format has no key for, and what they are in its runs.
 UNSAID: dict[str, dict[str, Any]] = {
-    "cursor": {"shift": 0, "truncation": None},
+    "cursor": {"shift": 0, "truncation": None, "truncated_by": None},
     "batcher": {"steering": None},
 }
 

@@ -88,6 +88,10 @@ class MetricConfig(Section):
         return self.min_difficulty if self.sign > 0 else self.max_difficulty
 
     @property
+    def hardest(self) -> Number:
+        return self.max_difficulty if self.sign > 0 else self.min_difficulty
+
+    @property
     def schedule_values(self) -> dict[str, Any]:
         """The keys of `schedule_config` that this type of schedule reads."""
         return {key: getattr(self.schedule_config, key) for key in SCHEDULE_KEYS[self.schedule_type]}

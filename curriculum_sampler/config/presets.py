@@ -14,7 +14,7 @@ def one_pass(
     num_epochs: int = 1,
     seed: int | None = None,
 ) -> dict[str, Any]:
-    """A config that visits every sample once an epoch, the easy ones sooner.
+    """A config that visits every sample in each epoch, the easy ones sooner.
 
     Args:
         metrics: The names under which the sampler gets its `scores`.

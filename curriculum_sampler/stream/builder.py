@@ -121,7 +121,8 @@ class Builder:
         """This config as the saved run had it: in its format, and with shares in steps of its size."""
         is_corrected = saved["format_version"] >= 3 or _has_new_features(curriculum)
         truncation = curriculum.rules.truncation
-        if truncation is None and saved["cursor"]["truncation"] is not None:  # its loader may be yet to be made
+        was_cut_by_a_loader = saved["cursor"]["truncation"] is not None and saved["cursor"]["truncated_by"] is None
+        if truncation is None and was_cut_by_a_loader:  # which may be yet to be made
             truncation = curriculum.if_it_cuts(Truncation(**saved["cursor"]["truncation"]))
         curriculum = curriculum.under(Rules(is_corrected, not is_corrected, truncation))
         if not curriculum.has_shares:

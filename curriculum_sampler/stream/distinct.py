@@ -7,7 +7,6 @@ A window that holds most of its pool would be sorted into the same groups each t
 its samples among a few more than it needs, which costs a little padding.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,29 +19,29 @@ _SAMPLES_PER_SPARE = 8
 _TINY_WINDOW = 64  # which has few ways to be grouped
 
 
+def packer_for(packer: Packer, ids: Array, key: int | None = None) -> Packer:
+    """For a window of these ids. With a key, its padded groups vary."""
+    return DistinctPacker(**vars(packer), ids=ids.tolist(), key=key) if packer.is_padded else packer
+
+
 @dataclass(frozen=True)
 class DistinctPacker(TrimmingPacker):
     ids: list[int]  # of the window's places
-    key: int
-    varies: bool
-
-    @classmethod
-    def of_window(cls, packer: Packer, ids: Array, key: int, varies: bool) -> "DistinctPacker":
-        return cls(packer.budget, packer.is_padded, packer.fewest, packer.most, ids.tolist(), key, varies)
+    key: int | None
 
     def _pack(self, weights: Array, mixes: bool = True) -> Batches:
         if len(set(self.ids[: len(weights)])) < len(weights):
             return self._pack_copies(weights.tolist())
         batches = super()._pack(weights, mixes)
-        return self._regrouped(batches, weights.tolist()) if self.varies and mixes else batches
+        return self._regrouped(batches, weights.tolist()) if self.key is not None and mixes else batches
 
     def _lots(self, count: int) -> list[int]:
         """A random number for each place."""
-        return list(derive(np.array([self.key], np.uint64), np.arange(count)).tolist())
+        return list(derive(np.array([self.key or 0], np.uint64), np.arange(count)).tolist())
 
     def _spare(self, size: int) -> int:
         least = 2 if len(self.ids) < _TINY_WINDOW else 1
-        return max(least, 1 + size // _SAMPLES_PER_SPARE) if self.varies else 0
+        return 0 if self.key is None else max(least, 1 + size // _SAMPLES_PER_SPARE)
 
     def _regrouped(self, batches: Batches, weights: list[int]) -> Batches:
         """Batches of the same sizes. The lightest chooses first, so whatever it leaves fits all later ones."""
@@ -98,13 +97,3 @@ class DistinctPacker(TrimmingPacker):
             if all(self.ids[place] != self.ids[own] for own in batch):
                 lender.remove(place)
                 batch.append(place)
-
-
-def by_visits(batches: Batches) -> Batches:
-    """The same batches of ids, with those that repeat a sample after those that do not."""
-    visits = Counter[int]()
-    repeats = []
-    for batch in batches:
-        repeats.append(max(visits[sample] for sample in batch))
-        visits.update(batch)
-    return [batches[number] for number in np.argsort(repeats, kind="stable").tolist()]

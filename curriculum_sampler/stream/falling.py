@@ -234,7 +234,7 @@ class FallingSource(NamedTuple):
         ids = np.empty(count, np.int64)
         filled = 0
         while filled < count:
-            picks, after = source._picked(count - filled)
+            picks, after = source._picked(count - filled, thresholds.is_trial)
             ids[filled : filled + len(picks)] = source.leg.read(source.leg.draws, picks, source.tables)
             filled += len(picks)
             source = after
@@ -246,7 +246,7 @@ class FallingSource(NamedTuple):
         for _ in range(steps):
             left = count
             while left:
-                picks, source = source._picked(left)
+                picks, source = source._picked(left, thresholds.is_trial)
                 left -= len(picks)
         return source
 
@@ -262,11 +262,12 @@ class FallingSource(NamedTuple):
         unseen = np.where(self.leg.is_unseen, due, 0)
         return unseen if unseen.any() else due
 
-    def _picked(self, most: int) -> tuple[Array, "FallingSource"]:
+    def _picked(self, most: int, is_trial: bool) -> tuple[Array, "FallingSource"]:
         """The parts of the next slots, as far as these have the same samples to choose from."""
         leg, tickets = self.leg, self._tickets()
         if not tickets.any():
-            self.curriculum.warn_of_another_pass()
+            if not is_trial:
+                self.curriculum.warn_of_another_pass()
             tickets = np.where(self.admitted, leg.parts.sizes, 0)
             leg = leg._replace(due=leg.due + tickets)
         ends = tickets.cumsum()

@@ -111,9 +111,11 @@ class MixtureSource(NamedTuple):
 
     def delivering(self, thresholds: Thresholds, held: Array, is_replanned: bool) -> "MixtureSource":
         source = self._replace(members=self.members.at(thresholds)) if is_replanned else self
-        if not len(held):
+        if not self.curriculum.may_run_dry:
             return source.at(thresholds)
-        return source._owing(held).at(thresholds)._replace(members=source.members)
+        delivered = source._owing(held)
+        self._warn_of_caps(delivered.members, self.planned_shares(thresholds))
+        return delivered.at(thresholds)._replace(members=source.members)
 
     def amounts(self, ids: Array) -> tuple[Array, Array]:
         return self.curriculum.layout.sources_of(ids), self._costs(ids, self._limit(self.difficulties))
@@ -140,6 +142,13 @@ class MixtureSource(NamedTuple):
     ) -> tuple[Array, "MixtureSource", Reserve]:
         ids, source = self._holding(reserve).take(thresholds, count, None)
         return ids, source._holding(None), source.members.reserve or reserve
+
+    def left_in_passes(self) -> Array:
+        sizes = np.maximum(self.curriculum.layout.sizes, 1)
+        left: Array = sizes - self.members.given % sizes
+        for number, source in self.members.filtering.items():
+            left[number] = source.left_in_pass if source.epoch_is_a_pass else source.left_before_repeats
+        return left
 
     def lasting_share(self, reserve: Reserve, thresholds: Thresholds, ids: Array, shortfall: float) -> float:
         holding = self._holding(reserve)
@@ -213,7 +222,7 @@ class MixtureSource(NamedTuple):
             members = members._replace(skipped=members.skipped + sums_by_source(costs == 0, counts))
             room = None if room is None else np.where(counts == room, paid, np.inf)
             credit = debts(self.credit, shares, int(paid.sum()), room) - paid
-        if blend.has_caps:
+        if blend.has_caps and members.reserve is None:  # else `delivering` warns, once they are delivered
             self._warn_of_caps(members, counts)
         difficulties = self._hardest(thresholds, members, shares, ahead)
         rng_state = advanced(self.rng_state, count)
@@ -247,7 +256,7 @@ class MixtureSource(NamedTuple):
         offered, left = np.minimum(most, (2 * count * shares).astype(np.int64) + 2), self.curriculum.blend.caps
         limit = self._limit_in_force(thresholds, self.members, shares, ())
         while True:
-            costs = self._costs(self.members.take(thresholds, offered)[0], limit)
+            costs = self._costs(self.members.take(thresholds._replace(is_trial=True), offered)[0], limit)
             counts = by_cost(self.credit, shares, count, offered, costs, offered >= left - self.members.spent)
             if not (is_short := (counts == offered) & (offered < most)).any():
                 return counts
@@ -261,9 +270,9 @@ class MixtureSource(NamedTuple):
         in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
         return self.curriculum.hardest(thresholds.values, *ahead, *in_force)
 
-    def _warn_of_caps(self, members: Members, counts: Array) -> None:
+    def _warn_of_caps(self, members: Members, wanted: Array) -> None:
         curriculum = self.curriculum
-        for number in np.flatnonzero((members.spent >= curriculum.blend.caps) & (counts > 0)).tolist():
+        for number in np.flatnonzero((members.spent >= curriculum.blend.caps) & (wanted > 0)).tolist():
             name = curriculum.layout.names[number]
             curriculum.warn_once(
                 f"Source {name!r} has given its max_epochs of {curriculum.config.sources[name].max_epochs} "

@@ -21,6 +21,7 @@ class Position(NamedTuple):
             "is_frameworks_run": curriculum.is_frameworks_run,
             "shift": curriculum.shift,
             "truncation": None if curriculum.rules.truncation is None else curriculum.rules.truncation._asdict(),
+            "truncated_by": curriculum.settings.sampling.truncated_by,
         }
         cursor |= no_feedback() if self.pace is None else self.pace.encode(curriculum, self.step)
         batcher = self.batcher.encode()

@@ -14,6 +14,7 @@ class Thresholds(NamedTuple):
     step: int
     values: Difficulties
     shares: Array | None = None  # by source's number, where weights were set in place of the config's
+    is_trial: bool = False  # the move will be thrown away, so it warns of nothing
 
 
 class Source(Protocol):
@@ -117,6 +118,9 @@ class Blended(Source, Protocol):
 
     def take_after(self, reserve: Reserve, thresholds: Thresholds, count: int) -> tuple[Array, Source, Reserve]:
         """As `take`, but each source gives from the reserve first. Also what is left of that."""
+
+    def left_in_passes(self) -> Array:
+        """What each source will give before it repeats a sample, under the "once" order."""
 
     def lasting_share(self, reserve: Reserve, thresholds: Thresholds, ids: Array, shortfall: float) -> float:
         """Of a take that would give these ids, the part before a source runs out and falls short by that much."""

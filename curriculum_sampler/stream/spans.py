@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
 from curriculum_sampler.stream.budget import Budget
+from curriculum_sampler.stream.source import Thresholds
 from curriculum_sampler.support.numbers import divided_up
 
 _LEAST_LAG = 20
@@ -41,11 +42,13 @@ def _window_within(lag: int) -> int:
     return max(_LEAST_LAG - 2, lag * 4 // 5)
 
 
-def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, step: int) -> int | None:
-    """For a window that begins at `step`. None where no rise is to come."""
+def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, thresholds: Thresholds) -> int | None:
+    """For a window that begins under these thresholds. None where no rise is to come."""
+    step = thresholds.step
     rising = {name: metric for name, metric in curriculum.metrics.items() if metric.can_admit_more}
-    if rising.keys() & curriculum.adaptive.keys():
-        return _window_within(_LEAST_LAG)
+    for name in curriculum.adaptive.keys() & rising.keys():
+        if thresholds.values[name] != rising.pop(name).hardest:  # from there it can only fall, which dissolves a queue
+            return _window_within(_LEAST_LAG)
     steps = _window_within(_Timing(budget, per_step).allowed_lag(curriculum, step))
     if not all(metric.is_foreseeable for metric in rising.values()):
         return steps
@@ -58,7 +61,8 @@ def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, step: in
 
 def steps_until_rise(curriculum: Curriculum, step: int) -> int | None:
     """Of fixed schedules."""
-    rises = (_next_rise(curriculum, name, step) for name, metric in curriculum.metrics.items() if metric.can_admit_more)
+    names = (name for name, metric in curriculum.metrics.items() if metric.can_admit_more and metric.is_foreseeable)
+    rises = (_next_rise(curriculum, name, step) for name in names)
     return min((rise - step for rise in rises if rise is not None), default=None)
 
 

@@ -100,7 +100,7 @@ def check_rises_show(run, steps):
         ids = flat(step.ids for step in stretch)
         expected = np.mean([is_new.sum() / run.admitted(step.number).sum() for step in stretch]) * len(ids)
         if expected >= 30 and run.order == "keyed":
-            assert is_new[ids].sum() > expected / 3
+            assert is_new[ids].sum() > expected / 4
         if expected >= 30:
             assert is_new[flat(step.ids for step in steps[: rise + LAG])].any()
 

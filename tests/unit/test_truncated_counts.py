@@ -95,6 +95,14 @@ def test_a_checkpoint_with_a_cut_does_not_overfill_a_loader_without_one():
     assert next(iter(second)).shape == (8, 128)
 
 
+def test_a_resume_without_the_configs_key_counts_whole_samples_again():
+    first = sampler_of(with_sampling_keys(with_budget(RAMP, 1024), truncated_by="a"))
+    second = sampler_of(with_budget(RAMP, 1024))
+    assert len(take(first, 1)[0]) == 64
+    second.load_state_dict(first.state_dict())
+    assert len(take(second, 1)[0]) == 8
+
+
 @pytest.mark.parametrize(
     ("hook", "remedy"),
     [(lambda batch, state: truncate("a")(batch, state), 'truncated_by to "a"'), (reshape("a"), "rows of one length")],

@@ -189,3 +189,26 @@ def test_the_reserve_does_not_grow_while_feedback_swings(cost):
         sizes.append(len(json.dumps(sampler.state_dict()["batcher"])))
     assert max(sizes[600:]) < 1.3 * max(sizes[:600])
     assert Counter(sampler.consumed_by_source) == Counter("ab"[sample // 1000] for sample in flat(seen))
+
+
+@pytest.mark.parametrize("schedule", [metric(low=100), stages([100, 50], [10_000])])
+def test_under_once_a_source_ends_its_pass_before_it_repeats(cost, schedule, warned):
+    settings = with_budget(
+        with_mixture(config({"a": schedule}, order="once"), weights={"a": 3, "b": 1}), 1000, cost=cost
+    )
+    data = {"scores": {"a": scores("a", 10_000)}, "lengths": scores("lengths", 10_000)}
+    sampler = CurriculumSampler(settings, sources=HALVES, **data)
+    from_a = [sample for sample in flat(take(sampler, 300)) if sample < 5000]
+    assert warned() == []
+    from_a += [sample for sample in flat(take(sampler, 100)) if sample < 5000]
+    assert len(set(from_a[:5000])) >= 4998
+
+
+def test_a_cap_is_announced_when_its_last_sample_is_delivered(cost, warned):
+    mixture = with_mixture(weights={"a": 1, "b": 1}, sources={"a": {"max_epochs": 0.04}})
+    sampler = CurriculumSampler(with_budget(mixture, 1000, cost=cost), sources=HALVES, lengths=[100] * 10_000)
+    while sampler.consumed_by_source["a"] < 200:
+        assert warned() == []
+        take(sampler, 1)
+    take(sampler, 1)
+    assert ["'a' has given its max_epochs" in warning for warning in warned()] == [True]

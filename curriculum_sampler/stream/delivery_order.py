@@ -1,10 +1,7 @@
-"""The order in which a mixture's window is delivered, so that each short stretch has the mix of the whole.
+"""The order in which a window's batches are delivered. Each function takes batches of ids, and gives the same ones."""
 
-Batches differ in their mix, and a padded one may be all of one source. Each stands in the line of the source that it
-has most of, beyond that source's share. The next batch is the head of the line that leaves the smallest debts.
-"""
-
-from collections import deque
+from collections import Counter, deque
+from itertools import chain
 
 import numpy as np
 
@@ -18,8 +15,34 @@ _SOURCES_FOLLOWED = 32
 _PARTS = 16
 
 
+def extremes_first(batches: Batches, lengths: Array) -> Batches:
+    """Where scores go with length, what a rise has admitted is all in the widest batch or in the narrowest."""
+    widths = [int(lengths.take(batch).max()) for batch in batches]
+    extremes = dict.fromkeys([int(np.argmax(widths)), int(np.argmin(widths))])
+    others = (batch for number, batch in enumerate(batches) if number not in extremes)
+    return [*(batches[number] for number in extremes), *others]
+
+
+def by_visits(batches: Batches) -> Batches:
+    """Those that repeat a sample come after those that do not."""
+    if len(set(chain.from_iterable(batches))) == sum(map(len, batches)):
+        return batches
+    visits = Counter[int]()
+    repeats = []
+    for batch in batches:
+        repeats.append(max(visits[sample] for sample in batch))
+        visits.update(batch)
+    return [batches[number] for number in np.argsort(repeats, kind="stable").tolist()]
+
+
 def balanced(batches: Batches, sources: Array, amounts: Array, shares: Array, debts: Array) -> Batches:
-    """`sources` and `amounts` are those of the batches' samples, end to end. `shares` and `debts` go by source."""
+    """So that each short stretch has the mix of the whole, though a padded batch may be all of one source.
+
+    A batch stands in the line of the source that it has most of, beyond that source's share. The next batch is the head
+    of the line that leaves the smallest debts.
+
+    `sources` and `amounts` are those of the batches' samples, end to end. `shares` and `debts` go by source.
+    """
     followed = np.argsort(-shares, kind="stable")[:_SOURCES_FOLLOWED]
     column_of_source = np.full(len(shares), len(followed))
     column_of_source[followed] = np.arange(len(followed))
