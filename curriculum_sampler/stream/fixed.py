@@ -169,18 +169,8 @@ class FixedBatcher(NamedTuple):
         return self
 
     def encode(self) -> dict[str, Any]:
-        return {
-            "kind": "fixed",
-            "consumed_samples": self.consumed,
-            "consumed_tokens": self.consumed_tokens,
-            "tokens_in_step": self.tokens.in_step,
-            "epoch": self.epoch,
-            "epoch_samples": self.in_epoch,
-            "step_samples": self.in_step,
-            "global_batch_size": self.sizes.total,
-            "drop_last": self.sizes.drop_last,
-            "samples": self.step_ids.tolist() if self.in_step else [],
-        }
+        step_ids = self.step_ids if self.in_step else _NO_IDS
+        return fixed_size_state(self, self.in_epoch, self.in_step, self.sizes.drop_last, step_ids)
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
         return source if saved["epoch_samples"] else source.begin_epoch()
@@ -261,6 +251,23 @@ class FixedBatcher(NamedTuple):
                 "samples.",
             )
         check_rest_has_its_sources(saved)
+
+
+def fixed_size_state(
+    batcher: Batcher, epoch_samples: int, step_samples: int, drop_last: bool, step_ids: Array
+) -> dict[str, Any]:
+    return {
+        "kind": "fixed",
+        "consumed_samples": batcher.consumed,
+        "consumed_tokens": batcher.consumed_tokens,
+        "tokens_in_step": batcher.tokens_in_step,
+        "epoch": batcher.epoch,
+        "epoch_samples": epoch_samples,
+        "step_samples": step_samples,
+        "global_batch_size": batcher.shape.total,
+        "drop_last": drop_last,
+        "samples": step_ids.tolist(),
+    }
 
 
 def check_fixed_size(saved: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from curriculum_sampler.stream.fixed import (
     check_fixed_size,
     check_rest_has_its_sources,
     delivered_lengths,
+    fixed_size_state,
     saved_step_ids,
     warn_of_another_size,
 )
@@ -217,17 +218,7 @@ class ShortBatcher(NamedTuple):
 
     def encode(self) -> dict[str, Any]:
         """A fixed batcher's keys, so that either can go on from the other, and three of its own."""
-        return {
-            "kind": "fixed",
-            "consumed_samples": self.consumed,
-            "consumed_tokens": self.consumed_tokens,
-            "tokens_in_step": self.step.tokens,
-            "epoch": self.epoch,
-            "epoch_samples": self.in_epoch,
-            "step_samples": self.step.handed_out,
-            "global_batch_size": self.shape.total,
-            "drop_last": False,
-            "samples": self.step.ids.tolist(),
+        return fixed_size_state(self, self.in_epoch, self.step.handed_out, False, self.step.ids) | {
             "step_size": self.step.size,
             "step_slots": self.in_step,
             "step_ends_epoch": bool(self.in_step) and not self.left,
