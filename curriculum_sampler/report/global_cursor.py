@@ -92,14 +92,21 @@ def _global_batch(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | N
 
 
 def _rows_per_generation(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> int:
-    """The config's accumulation repeats them."""
+    """The global batch has them once for each step of the config's accumulation."""
+    keys = settings.whole
+    repeats = keys.gradient_accumulation_steps if isinstance(keys.gradient_accumulation_steps, int) else None
     if sizes.global_batch_size is not None:
-        return sizes.global_batch_size
+        total = whole_number("The global batch size", sizes.global_batch_size, 1, MAX_GLOBAL_BATCH)
+        if total % (repeats or 1):
+            raise ConfigError(
+                f"The global batch size is {total}, which is no multiple of gradient_accumulation_steps {repeats}.",
+                "Give the rows of one generation times that number.",
+            )
+        return total // (repeats or 1)
     if saved and sizes.world_size is None:
         return int(saved["global_batch_size"] * sizes.num_generations)
-    keys = settings.whole
-    if isinstance(keys.train_batch_size, int) and isinstance(keys.gradient_accumulation_steps, int):
-        return keys.train_batch_size // keys.gradient_accumulation_steps
+    if isinstance(keys.train_batch_size, int) and repeats is not None:
+        return keys.train_batch_size // repeats
     return _configured_shape(settings, sizes).stride
 
 

@@ -88,6 +88,7 @@ def test_the_commands_name_the_prompts_of_a_run(kind, tmp_path):
     whole = with_sampling_keys(KINDS[kind], num_epochs=3)
     steps = list(batches(whole, 1, 10, global_batch_size=6, num_generations=3, **data))
     assert [step["indices"] for step in steps] == run[::2]
+    assert list(batches(whole | keys, 1, 10, global_batch_size=12, num_generations=3, **data)) == steps
     on_rank = batches(whole | keys, 1, 10, rank=1, world_size=2, num_generations=3, **data)
     assert [step["indices"] for step in on_rank] == [rows[3:] for rows in run[::2]]
     from_state = batches(whole, 5, 10, checkpoint=tmp_path / "state.json", **data)

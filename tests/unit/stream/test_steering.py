@@ -7,9 +7,22 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from curriculum_sampler import ConfigError, CurriculumSampler
+from curriculum_sampler import ConfigError, CurriculumSampler, write_index
 
-from support import adaptive, config, flat, lines, metric, scores, stages, take, through_json, with_budget, with_mixture
+from support import (
+    adaptive,
+    config,
+    flat,
+    lines,
+    metric,
+    paths,
+    scores,
+    stages,
+    take,
+    through_json,
+    with_budget,
+    with_mixture,
+)
 
 pytestmark = pytest.mark.parametrize("cost", ["padded", "packed"])
 HALVES = {"a": 5000, "b": 5000}
@@ -212,3 +225,15 @@ def test_a_cap_is_announced_when_its_last_sample_is_delivered(cost, warned):
         take(sampler, 1)
     take(sampler, 1)
     assert ["'a' has given its max_epochs" in warning for warning in warned()] == [True]
+
+
+def test_a_custom_schedule_and_a_second_metric_from_files(cost, tmp_path):
+    first, second = scores("a", 3000), scores("b", 3000)
+    write_index(first, tmp_path, "a")
+    custom = metric(schedule="custom", easy="high", **paths(tmp_path, "a"))
+    settings = with_budget(config({"a": custom, "b": stages([100, 50], [30], "percentile")}), 400, cost=cost)
+    sampler = CurriculumSampler(settings, 3000, scores={"b": second}, lengths=scores("lengths", 3000))
+    sampler.set_custom_curriculum_learning_schedule({"a": lambda step: 70 if 10 < step <= 50 else 1})
+    run = take(sampler, 70)
+    assert first[flat(run[10:50])].min() >= 70 > first[flat(run[50:])].min()
+    assert second[flat(run[30:])].max() <= np.sort(second)[1499] < second[flat(run[:30])].max()
