@@ -1,5 +1,6 @@
 """Rows of Parquet, Arrow and Megatron files, as (row number from 1, row)."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from curriculum_sampler.errors import AnalysisError, require
 from curriculum_sampler.index.binidx import open_rows
 
 _BATCH = 256
+_JSON = "arrow.json"
 
 
 def read_arrow(path: Path, wanted: Wanted, is_parquet: bool) -> Iterator[tuple[int, Any]]:
@@ -33,14 +35,27 @@ def read_arrow(path: Path, wanted: Wanted, is_parquet: bool) -> Iterator[tuple[i
             else:
                 keys = keys_in((batches := arrow.ipc.open_stream(source)).schema)
             for batch in batches:
+                holding_json = [key for key in keys if _JSON in str(batch.schema.field(key).type)]
                 for start in range(0, len(batch), _BATCH):
                     for row in batch.select(keys).slice(start, _BATCH).to_pylist():
+                        row |= {key: _with_json_read(row[key], batch.schema.field(key).type) for key in holding_json}
                         number += 1
                         yield number, row
     except (arrow.ArrowException, OSError, ValueError) as error:
         raise AnalysisError(
             f"Cannot read {path} after row {number}: {error}.", "Check that the file is whole."
         ) from None
+
+
+def _with_json_read(value: Any, kind: Any) -> Any:
+    """Arrow gives its JSON type, which is the Json feature of `datasets`, as text."""
+    if getattr(kind, "extension_name", None) == _JSON:
+        return json.loads(value) if isinstance(value, str) else value
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_read(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_json_read(item, kind.field(key).type) for key, item in value.items()}
+    return value
 
 
 def read_megatron(path: Path) -> Iterator[tuple[int, Any]]:

@@ -12,15 +12,36 @@ from curriculum_sampler.errors import AnalysisError, require, show
 _SHAREGPT_KEYS, _SHAREGPT_ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
 # Keys that hold what a message or a part of one says. Roles, ids and images are no text.
 _SAID = ("reasoning_content", "thinking", "content", "text", "parts", "tool_calls", "function_call", "function")
+# A turn holds both sides of an exchange, under one of these pairs of keys.
+_TURNS = (("human", "assistant"), ("human", "gpt"), ("user", "assistant"), ("input", "output"))
+_MEDIA = ("image", "audio", "video", "file")
 
 
-def as_message(raw: Any) -> dict[str, Any]:
-    if not isinstance(raw, dict) or not raw.keys() & {"role", *_SHAREGPT_KEYS, *_SAID}:
+def as_messages(raw: Any) -> list[dict[str, Any]]:
+    """From an item of a chat: a message, or a turn."""
+    keys = raw.keys() if isinstance(raw, dict) else set()
+    if keys & {"role", "content"}:
+        return [_with_usual_parts(raw)]
+    for asks, answers in _TURNS:
+        if keys >= {asks, answers}:
+            said = {"system": raw.get("system"), "user": raw[asks], "assistant": raw[answers]}
+            return [{"role": role, "content": content} for role, content in said.items() if content]
+    if not keys & {*_SHAREGPT_KEYS, *_SAID}:
         raise AnalysisError(f"{show(raw)} is no chat message.", "Give each a role and a content, or choose a --column.")
-    if raw.keys() & {"role", "content"}:
-        return dict(raw)
     message = {_SHAREGPT_KEYS.get(key) or key: value for key, value in raw.items()}
-    return message | {"role": _SHAREGPT_ROLES.get(str(message.get("role")), message.get("role"))}
+    return [_with_usual_parts(message | {"role": _SHAREGPT_ROLES.get(str(message.get("role")), message.get("role"))})]
+
+
+def _with_usual_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return {**message, "content": list(map(_usual_part, content))} if isinstance(content, list) else dict(message)
+
+
+def _usual_part(part: Any) -> Any:
+    """One of the form {type, value} becomes text, as templates know it, unless its value names a file."""
+    if not isinstance(part, dict) or part.get("value") is None or part.get("text") is not None:
+        return part
+    return part if str(part.get("type")).startswith(_MEDIA) else {"type": "text", "text": part["value"]}
 
 
 def _said(node: Any) -> Iterator[str]:

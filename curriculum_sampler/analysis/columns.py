@@ -12,12 +12,12 @@ ABSENT: Any = object()
 # The first that fits is taken.
 USUAL_LAYOUTS = (
     *(("text",), ("input_ids",), ("messages",), ("conversations",), ("conversation",)),
-    ("system", "instruction", "input", "output"),
+    ("system", "history", "instruction", "input", "output"),
     ("instruction", "context", "response"),
     *(("prompt", "completion"), ("prompt", "chosen"), ("chosen",), ("prompt", "response"), ("question", "answer")),
     ("prompt",),
 )
-_OPTIONAL = ("system", "input", "context")
+_OPTIONAL = ("system", "history", "input", "context")
 # What is read beside a column, if it is there.
 _COMPANIONS = ("tools", "chat_template_kwargs", "index")
 

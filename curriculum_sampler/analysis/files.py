@@ -9,6 +9,7 @@ from typing import Any
 from curriculum_sampler.analysis import text_metrics
 from curriculum_sampler.analysis.chat import Chat
 from curriculum_sampler.analysis.columns import Wanted
+from curriculum_sampler.analysis.csv_files import TableForm
 from curriculum_sampler.analysis.model_loss import ModelLoss
 from curriculum_sampler.analysis.paths import listed
 from curriculum_sampler.analysis.records import HEAD_ROWS, Corpus, open_corpus, records_of
@@ -62,6 +63,8 @@ def analyze_files(
     overwrite: bool = False,
     progress: bool = True,
     distributed: bool = True,
+    quoting: bool | None = None,
+    header: bool = True,
 ) -> dict[str, Path]:
     """`curriculum-sampler analyze`: score files with built-in metrics, and return each index's folder."""
     names = list(dict.fromkeys([metrics] if isinstance(metrics, str) else metrics))
@@ -74,7 +77,7 @@ def analyze_files(
         raise ConfigError(
             "A model cannot be shared with workers.", "Leave --num-workers out; for more GPUs use torchrun."
         )
-    corpus = open_corpus(data, Wanted.of(column), file_format, encoding)
+    corpus = open_corpus(data, Wanted.of(column), file_format, encoding, TableForm(quoting, header))
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
         tokens = Tokenizer(tokenizer or model)
         if column is None and corpus.columns:
@@ -123,6 +126,8 @@ def index_scores(
     id_column: str | None = None,
     data: PathLike | Sequence[PathLike] | None = None,
     num_samples: int | None = None,
+    quoting: bool | None = None,
+    header: bool = True,
 ) -> Path:
     """`curriculum-sampler index`: index an `.npy` file or a column of scores, and return the index's folder.
 
@@ -143,10 +148,11 @@ def index_scores(
             raise ConfigError(f"{paths[0]} is one array of scores.", "Leave --labels and --id-column out.")
         return write_index(read_npy(Path(paths[0]), name, fill), output_dir, name, overwrite=overwrite)
     columns = [each for each in ("score" if column is None else column, id_column) if each is not None]
-    source = ScoreColumn(open_corpus(paths, Wanted.of(columns), file_format, encoding), labels, fill)
+    table_form = TableForm(quoting, header)
+    source = ScoreColumn(open_corpus(paths, Wanted.of(columns), file_format, encoding, table_form), labels, fill)
     if id_column is not None:
         check_replaceable(index_folder(output_dir, name), overwrite)
-        dataset = None if data is None else open_corpus(data, Wanted.of(id_column), None, encoding)
+        dataset = None if data is None else open_corpus(data, Wanted.of(id_column), None, encoding, table_form)
         return write_index(joined_scores(source, dataset, num_samples), output_dir, name, overwrite=overwrite)
     with start_run([name], output_dir, 0, overwrite, progress, distributed=False) as run:
         scorer, chunks = Scorer(records_of, {name: list}, batch_size=4096), source.corpus.chunks(source.reading, 2**16)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from curriculum_sampler.analysis import binary_files, csv_files, text_files
 from curriculum_sampler.analysis.columns import ABSENT, Wanted, lookup, paths_in
+from curriculum_sampler.analysis.csv_files import TableForm
 from curriculum_sampler.analysis.paths import Paths, find_files
 from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.analysis.text_files import MAX_RECORD_SIZE, too_large
@@ -26,6 +27,7 @@ class DataFile:
     kind: str
     wanted: Wanted
     encoding: str | None
+    table_form: TableForm
 
     @cached_property
     def _is_array(self) -> bool:
@@ -42,7 +44,7 @@ class DataFile:
         if self.kind == "megatron":
             return binary_files.read_megatron(self.path)
         if self.kind == "csv":
-            return csv_files.read_csv(self.path, self.wanted, self.encoding)
+            return csv_files.read_csv(self.path, self.wanted, self.encoding, self.table_form)
         if self.kind == "text":
             return text_files.read_text(self.path, self.encoding)
         return (text_files.read_json_array if self._is_array else text_files.read_json_lines)(self.path, self.encoding)
@@ -138,5 +140,7 @@ def records_of(chunk: Chunk, ids: range) -> list[Any]:
     return (chunk.records or [])[ids.start - chunk.ids.start : ids.stop - chunk.ids.start]
 
 
-def open_corpus(data: Paths, wanted: Wanted, file_format: str | None, encoding: str | None) -> Corpus:
-    return Corpus([DataFile(path, kind, wanted, encoding) for path, kind in find_files(data, file_format)])
+def open_corpus(
+    data: Paths, wanted: Wanted, file_format: str | None, encoding: str | None, table_form: TableForm
+) -> Corpus:
+    return Corpus([DataFile(path, kind, wanted, encoding, table_form) for path, kind in find_files(data, file_format)])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.analysis.chat import Chat, as_message, text_of_message
+from curriculum_sampler.analysis.chat import Chat, as_messages, text_of_message
 from curriculum_sampler.analysis.columns import ABSENT, lookup, written_out
 from curriculum_sampler.analysis.records import HEAD_ROWS, Corpus, DataFile
 from curriculum_sampler.analysis.scoring import Chunk
@@ -19,7 +19,7 @@ from curriculum_sampler.support.messages import Messenger
 # Lists as a CSV holds them: JSON, or what Python, NumPy or torch prints.
 _WRITTEN_IDS = re.compile(r"\s*(?:tensor\(|array\()?\[([-\d\s,.]*)\](?:,\s*dtype=[\w.]+)?\)?\s*")
 _BARE_IDS = re.compile(r"([-\d\s,]*)")
-_WRITTEN_CHAT = re.compile(r"""\s*\[\s*(?:\]\s*$|\{\s*["'](?:role|content|from|value)["'])""")
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*(?:\]\s*$|\{\s*["'](?:role|content|from|value|human)["'])""")
 _KEEPS_LISTS = "Save the data as JSON Lines or Parquet, which keep lists whole."
 
 INDEX_FIELD_WARNING = (
@@ -80,6 +80,7 @@ class SampleReader:
         values = []
         for name, value, parse in zip(file.columns, file.values_of(row), self._parsers, strict=True):
             value = parse(value) if parse and isinstance(value, str) and value.strip() else value
+            value = _without_pairs(value) if name.casefold() == "history" else value
             values.append(_unpadded(value, name, row) if _is_ids(value) else value)
         if len(values) == 1 and not isinstance(values[0], list):
             return values[0]
@@ -113,6 +114,15 @@ def _parse_chat(text: str) -> Any:
     if not isinstance(messages := written_out(text), list):
         raise AnalysisError(f"the chat {show(text)} was saved as text that is not JSON.", _KEEPS_LISTS)
     return messages
+
+
+def _without_pairs(history: Any) -> Any:
+    """Alpaca's earlier turns are pairs of a question and its answer. A CSV holds them as text."""
+    if isinstance(history, str) and isinstance(pairs := written_out(history), list):
+        history = pairs
+    if isinstance(history, list) and all(isinstance(pair, list) for pair in history):
+        return [text for pair in history for text in pair]
+    return history
 
 
 def _is_ids(value: Any) -> bool:
@@ -173,7 +183,8 @@ def _chat(given: list[tuple[str, Any]], row: Mapping[str, Any], is_usual_layout:
     messages: list[dict[str, Any]] = []
     for name, value in given:
         if _is_chat(value):
-            own = [as_message(each) for each in (value if isinstance(value, list) else [value]) if each is not None]
+            items = value if isinstance(value, list) else [value]
+            own = [message for item in items if item is not None for message in as_messages(item)]
             # Many sets of preferences repeat the prompt at the start of each answer.
             said = list(map(text_of_message, messages)) if is_usual_layout else []
             messages = own if said and said == list(map(text_of_message, own[: len(said)])) else messages + own

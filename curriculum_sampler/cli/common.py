@@ -60,6 +60,12 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--format", choices=FORMATS, dest="file_format", help="default: by the file's name")
     parser.add_argument("--encoding", help="of text files without a BOM (default: UTF-8)")
+    parser.add_argument(
+        "--quoting", action=argparse.BooleanOptionalAction, help="whether quotes in a CSV or TSV enclose fields"
+    )
+    parser.add_argument(
+        "--no-header", action="store_false", dest="header", help="a CSV or TSV has none: its columns are 0, 1, ..."
+    )
     parser.add_argument("--write-config", type=Path, metavar="FILE", help="also save the printed config")
     parser.add_argument(
         "--starter",
@@ -79,7 +85,8 @@ def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
         whole_number("--num-epochs", arguments.num_epochs, 1, MAX_MAGNITUDE)
     if config is not None:
         _check_config_path(config, arguments.overwrite)
-    return {key: getattr(arguments, key) for key in ("file_format", "encoding", "overwrite", "progress")}
+    keys = ("file_format", "encoding", "quoting", "header", "overwrite", "progress")
+    return {key: getattr(arguments, key) for key in keys}
 
 
 def _check_config_path(path: Path, overwrite: bool) -> None:

@@ -139,3 +139,62 @@ def test_an_index_field_that_is_not_the_position(command, warned):
         "Sample 1 has an index field of 2",
         "Sample 31 has an index field of 32",
     ]
+
+
+def part(kind, value):
+    return {"type": kind, "value": value}
+
+
+@pytest.mark.parametrize("name", ["d.jsonl", "d.parquet"])
+@pytest.mark.parametrize(
+    ("rows", "right"),
+    [
+        ([{"messages": [says("user", [part("image_url", "a.jpg"), part("text", "what is it")])]}], [3]),
+        ([{"messages": [says("assistant", [part("reasoning", "it is small"), part("text", "a cat")])]}], [5]),
+        ([{"conversation": [{"human": "one two", "assistant": "three"}, {"human": "four", "assistant": ""}]}], [4]),
+        (
+            [{"instruction": "and now", "output": "No.", "history": pairs} for pairs in ([["is it on", "Yes."]], [])],
+            [7, 3],
+        ),
+    ],
+)
+def test_text_in_parts_turns_and_history_counts(rows, right, name, command):
+    assert lengths(command, save(rows, name))[0] == right
+
+
+@pytest.mark.parametrize("name", ["d.parquet", "saved"])
+def test_a_json_feature_counts_as_what_it_holds(name, command):
+    import datasets
+
+    rows = [
+        {"messages": [ASK, says("assistant", "one")]},
+        {"messages": [says("user", [{"type": "text", "text": "a"}])]},
+    ]
+    table = datasets.Dataset.from_list(rows, datasets.Features({"messages": datasets.List(datasets.Json())}))
+    table.to_parquet(name) if "parquet" in name else table.save_to_disk(name)
+    assert lengths(command, name)[0] == [3, 1]
+
+
+def test_a_table_without_quoting_loses_no_row(command):
+    Path("d.tsv").write_text('first\tsecond\nyes\t"he said\nno\tshe left"\n"up" now\tdown\n')
+    flags = ["analyze", "d.tsv", "--metric", "seqlen", "--column", "first", "--column", "second", "--overwrite"]
+    assert "line 2: a quote joins 2 lines" in (error := command(*flags, "--output", "out", code=1))
+    assert "--no-quoting" in error
+    for flag, right in (("--no-quoting", [3, 3, 3]), ("--quoting", [6, 3])):
+        command(*flags, "--output", "out", flag)
+        assert stored_scores("out", "seqlen") == right
+
+
+def test_a_table_without_a_header(command):
+    Path("d.tsv").write_text("is it, or not, so?\t3\nno\t5\n")
+    command("analyze", "d.tsv", "--metric", "seqlen", "--no-header", "--column", "0", "--output", "out")
+    command("index", "d.tsv", "--no-header", "--column", "1", "--name", "level", "--output", "out")
+    assert (stored_scores("out", "seqlen"), stored_scores("out", "level")) == ([5, 1], [3, 5])
+
+
+def test_a_line_of_other_spaces_is_a_row_as_in_datasets(command):
+    import datasets
+
+    Path("d.csv").write_text("text\none two\n\u00a0\n \n\u3000\nthree\n", encoding="utf-8")
+    assert lengths(command, "d.csv")[0] == [2, 0, 0, 1]
+    assert len(datasets.Dataset.from_csv("d.csv", cache_dir="cache")) == 4
