@@ -234,12 +234,19 @@ class CurriculumSampler:
     @property
     def samples_in_step(self) -> int:
         """In the whole step of the last batch, on all ranks together."""
-        return self.cursor.position.batcher.samples_in_step
+        cursor = self.cursor
+        return (self._in_training if cursor.has_uneven_batches else cursor.position.batcher).samples_in_step
+
+    @property
+    def _in_training(self) -> Batcher:
+        """A loader that is not ours may have read on."""
+        cursor = self.cursor
+        return (cursor.position if cursor.reader is None else cursor.reader.delivered(cursor)).batcher
 
     @property
     def tokens_in_step(self) -> int | None:
         """As `samples_in_step`, without padding. None if the sampler has no lengths."""
-        return None if self.cursor.curriculum.lengths is None else self.cursor.position.batcher.tokens_in_step
+        return None if self.cursor.curriculum.lengths is None else self._in_training.tokens_in_step
 
     @property
     def consumed_tokens(self) -> int | None:
@@ -307,9 +314,11 @@ class CurriculumSampler:
 
     def __iter__(self) -> "SamplerIterator":
         refuse_second_split(self.world_size)
-        if self.cursor.position.pace is None:
+        cursor = self.cursor
+        if cursor.position.pace is not None:
+            make_caller_copy_its_states()
+        elif cursor.curriculum.lengths is None and not cursor.has_uneven_batches:  # so reading ahead changes no figure
             return SamplerIterator(self)
-        make_caller_copy_its_states()
         reader = ForeignReader(lookahead) if (lookahead := lookahead_of_caller()) else None
         if reader is not None and self.cursor.curriculum.adaptive:
             reader.check(self.cursor)
@@ -433,14 +442,14 @@ class SamplerIterator:
 
     def __next__(self) -> list[int]:
         cursor = self._sampler.cursor
-        cursor.reader, before = self._reader, cursor.position.step
+        cursor.reader, before = self._reader, cursor.position
         try:
             self.stop_if_done()
             ids, after = cursor.peek(cursor.position)
             cursor.commit(after)
         finally:
             if self._reader is not None:
-                self._reader.note_request(before, cursor.position.step)
+                self._reader.note_request(before, cursor.position)
         return ids
 
     def stop_if_done(self) -> None:
@@ -474,7 +483,8 @@ class SamplerIterator:
     # iterator that it then throws away, which must not take batches from the next epoch.
     def state_dict(self) -> dict[str, Any]:
         cursor, begun = self._sampler.cursor, self._epoch is not None and self._loads == self._sampler._loads
-        late = {} if self._reader is None else {"late_feedback": self._reader.open_entries(cursor)}
+        reader = None if cursor.position.pace is None else self._reader
+        late = {} if reader is None else {"late_feedback": reader.open_entries(cursor)}
         return {"stopped": self._stopped or (begun and not self.reaches(cursor.position)), **late}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -192,10 +192,10 @@ class Binding:
         self._settle()
         return self._ahead[0] if self._ahead else self.sampler.bind().position
 
-    def step_after(self, batches: int) -> int:
-        """The step of the last batch that was trained on, or of one that many later which is fetched."""
+    def position_after(self, batches: int) -> Position:
+        """That of the last batch that was trained on, or of one that many later which is fetched."""
         self._settle()
-        return (self._ahead[batches] if batches < len(self._ahead) else self.sampler.cursor.position).step
+        return self._ahead[batches] if batches < len(self._ahead) else self.sampler.cursor.position
 
     def rewind(self) -> None:
         """For when the framework drops what it has fetched ahead."""

@@ -77,18 +77,25 @@ class _InTraining:
 
     owner: "FitLoader"
 
+    def delivered(self, cursor: Cursor) -> Position:
+        if hasattr(self.owner.trainer.fit_loop._data_fetcher, "iterator_wrapper"):
+            return cursor.position
+        return self.owner.binding.position_after(int(self._is_in_batch))
+
     def delivered_step(self, cursor: Cursor) -> int:
-        owner, loop = self.owner, self.owner.trainer.fit_loop
-        if hasattr(loop._data_fetcher, "iterator_wrapper"):
-            return cursor.position.step
-        progress = loop.epoch_loop.batch_progress.current
-        is_in_batch = progress.started > progress.processed
-        if not is_in_batch and owner.saved_at is owner.binding.position:
+        owner = self.owner
+        takes_iterator = hasattr(owner.trainer.fit_loop._data_fetcher, "iterator_wrapper")
+        if not takes_iterator and not self._is_in_batch and owner.saved_at is owner.binding.position:
             cursor.curriculum.warn_once(
                 "Lightning saved a checkpoint before this batch's feedback came, so a resume from it would differ. "
                 "Give feedback in training_step."
             )
-        return owner.binding.step_after(int(is_in_batch))
+        return self.delivered(cursor).step
+
+    @property
+    def _is_in_batch(self) -> bool:
+        progress = self.owner.trainer.fit_loop.epoch_loop.batch_progress.current
+        return bool(progress.started > progress.processed)
 
     def check(self, cursor: Cursor) -> None:
         """A delay that is too short shows at the first report."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,30 @@ _WORDING = {
 }
 
 
+@dataclass
+class _Feedback:
+    """Each call of `get_train_dataloader` makes a loader. Feedback to any of them is for the one that is trained on."""
+
+    in_training: CurriculumSampler | None = None
+    first_weights: dict[Any, Any] | None = None  # set before `train`
+
+
 class _TrainerLoader(Skippable, CurriculumLoader):
     """The Trainer counts out each epoch itself, so an iteration must not end before the Trainer stops asking."""
+
+    feedback: "_Feedback"
+
+    def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        self._sampler_for_feedback.set_weights(weights, step, group)
+        if self.feedback.in_training is None:
+            self.feedback.first_weights = dict(weights)
+
+    def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        self._sampler_for_feedback.report(values, step, group)
+
+    @property
+    def _sampler_for_feedback(self) -> CurriculumSampler:
+        return self.sampler if self.feedback.in_training is None else self.feedback.in_training
 
     def attach(self, accelerator: Any, seed: int, batches_per_epoch: int) -> None:
         self.binding, self.seed = Binding(self.sampler, "the Trainer", _WORDING), seed
@@ -101,6 +124,11 @@ class CurriculumState(TrainerCallback, ExportableState):
         if state.global_step:
             saved = state.stateful_callbacks.get(type(self).__name__, {}).get("sampler")
             binding.load(loader, saved, f"of step {state.global_step}")
+        feedback = loader.feedback
+        feedback.in_training = loader.sampler
+        if feedback.first_weights is not None:
+            loader.sampler.set_weights(feedback.first_weights)
+            feedback.first_weights = None
         self.on_step_end(args, state, control)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -161,6 +189,7 @@ class CurriculumTrainerMixin:
         }
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
+        self._curriculum_feedback = _Feedback()
         self.signal_reporter = None if curriculum_signal is None else SignalReporter(curriculum_signal)
         self.callback_handler.callbacks[:0] = filter(None, [self.signal_reporter])
         self.add_callback(CurriculumState())
@@ -175,6 +204,8 @@ class CurriculumTrainerMixin:
             self._moved_rows = "packing=True joins the rows", True
         elif getattr(args, "shuffle_dataset", False):
             self._moved_rows = "shuffle_dataset=True moves the rows", False
+        elif any(base.__name__ == "KTOTrainer" for base in type(self).__mro__):
+            self._moved_rows = "KTOTrainer always shuffles the rows", False
         elif len(prepared) != len(dataset):
             self._moved_rows = f"TRL has filtered {len(dataset):,} rows to {len(prepared):,} (see max_length)", False
         return prepared
@@ -188,6 +219,12 @@ class CurriculumTrainerMixin:
             return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._state_to_resume = None
+            self._curriculum_feedback.in_training = None
+
+    def set_weights(self: Any, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        """As the sampler's. Before `train`, it counts as given at the step from which that starts."""
+        in_training = self._curriculum_feedback.in_training
+        (self.get_train_dataloader() if in_training is None else in_training).set_weights(weights, step, group)
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
@@ -236,6 +273,7 @@ class CurriculumTrainerMixin:
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / accumulation) * accumulation
+        loader.feedback = self._curriculum_feedback
         loader.attach(self.accelerator, args.seed if args.data_seed is None else args.data_seed, batches)
         # Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short.
         per_epoch = math.ceil(batches / accumulation)
@@ -256,6 +294,12 @@ class CurriculumTrainerMixin:
                 "Use CurriculumGRPOTrainer, CurriculumRLOOTrainer or CurriculumGroupsMixin, from "
                 "curriculum_sampler.integrations.trl.",
             )
+        for base in type(self).__mro__:
+            if base.__module__.startswith("trl.") and "get_train_dataloader" in vars(base):
+                raise ConfigError(
+                    f"{base.__name__} makes its training batches in its own way, which the curriculum's would replace.",
+                    "Train it without CurriculumTrainerMixin.",
+                )
         if self.accelerator.split_batches and settings.budget is None:
             if micro % world_size:
                 raise ConfigError(

@@ -14,6 +14,7 @@ with needing("trl"):
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.binding import require_floor
+from curriculum_sampler.integrations.pairs import check_losses_are_per_pair, gathering_uneven_rows, weight_of
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin, our_loader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.messages import Messenger
@@ -100,6 +101,24 @@ class CurriculumSFTTrainer(_OnTRL, SFTTrainer):
 
 class CurriculumDPOTrainer(_OnTRL, DPOTrainer):
     """A DPOTrainer with the keywords of `CurriculumTrainerMixin`."""
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        if loader.sampler.cursor.has_uneven_batches:
+            check_losses_are_per_pair(self.loss_types)
+        return loader
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        sampler = self._curriculum_feedback.in_training
+        mean_loss: Any = super().compute_loss
+        if sampler is None or not sampler.cursor.has_uneven_batches or not model.training:
+            return mean_loss(model, inputs, return_outputs, num_items_in_batch)
+        with gathering_uneven_rows(self.accelerator):
+            result = mean_loss(model, inputs, return_outputs, num_items_in_batch)
+        weight = weight_of(len(inputs["input_ids"]) // 2, sampler)  # the chosen rows stand above the rejected
+        return (result[0] * weight, result[1]) if return_outputs else result * weight
 
 
 class CurriculumGRPOTrainer(CurriculumGroupsMixin, GRPOTrainer):

@@ -25,8 +25,11 @@ MAX_SKIP_STEPS = 10**7
 class Reader(Protocol):
     """Whoever takes batches from the cursor before training gets them."""
 
+    def delivered(self, cursor: "Cursor") -> Position:
+        """After the last batch that training got."""
+
     def delivered_step(self, cursor: "Cursor") -> int:
-        """The step of the last batch that training got."""
+        """Its step, for feedback."""
 
     def check(self, cursor: "Cursor") -> None:
         """Refuse feedback if it is too far ahead for that."""

@@ -1,10 +1,11 @@
-"""Feedback under a loader that reads ahead of training by itself, and so can't read again what a report outdates."""
+"""Following a loader that reads ahead of training by itself, and so can't read again what a report outdates."""
 
 from collections import deque
 
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.pace import Entry
+from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.callers import Lookahead
 
 
@@ -13,19 +14,25 @@ class ForeignReader:
 
     def __init__(self, lookahead: Lookahead) -> None:
         self._lookahead = lookahead
-        self._steps = deque[int](maxlen=lookahead.batches + 1)  # after each request
+        self._positions = deque[Position](maxlen=lookahead.batches + 1)  # after each request
 
-    def note_request(self, before: int, after: int) -> None:
-        self._steps.extend([before] * (self._lookahead.batches + 1) * (not self._steps))
-        self._steps.append(after)
+    def note_request(self, before: Position, after: Position) -> None:
+        if not self._positions:
+            self._positions.extend([before] * self._lookahead.batches)
+        self._positions.append(after)
+
+    def delivered(self, cursor: Cursor) -> Position:
+        return self._delivered(cursor, "Use CurriculumLoader, or count the batch's own tokens and samples.")
 
     def delivered_step(self, cursor: Cursor) -> int:
+        return self._delivered(cursor, "Pass step=, or use CurriculumLoader.").step
+
+    def _delivered(self, cursor: Cursor, remedy: str) -> Position:
         if not self._lookahead.is_countable:
             raise ConfigError(
-                f"This {self._lookahead.loader} reads ahead, and it does not show which batch training has got.",
-                "Pass step=, or use CurriculumLoader.",
+                f"This {self._lookahead.loader} reads ahead, and it does not show which batch training has got.", remedy
             )
-        return self._steps[0] if self._steps else cursor.position.step
+        return self._positions[0] if self._positions else cursor.position
 
     def check(self, cursor: Cursor) -> None:
         loader, batches, _, snapshot_interval = self._lookahead

@@ -3,7 +3,9 @@
 import copy
 import sys
 import weakref
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,15 +18,18 @@ _LIGHTNING_SHARDERS = ("lightning.fabric.utilities.distributed", "lightning_fabr
 
 def callers_in(module: str | tuple[str, ...], within: int = 8, name: str = "self") -> list[Any]:
     """A variable, or None, of each of the nearest calls that runs code of `module`. Your own call counts as one."""
-    found, frame = [], sys._getframe(1)
-    for _ in range(within):
-        if str(frame.f_globals.get("__name__")).startswith(module):
-            found.append(frame.f_locals.get(name))
-        caller: FrameType | None = frame.f_back
-        if caller is None:
-            break
+    frames = islice(_calls_from(sys._getframe(1)), within)
+    return [frame.f_locals.get(name) for frame in frames if str(frame.f_globals.get("__name__")).startswith(module)]
+
+
+def _calls_from(frame: FrameType) -> Iterator[FrameType]:
+    """Outward. A method that a subclass's has called through `super` counts as one call with that."""
+    yield frame
+    while (caller := frame.f_back) is not None:
+        is_same_method = caller.f_code.co_name == frame.f_code.co_name == "__iter__"
+        if not (is_same_method and caller.f_locals.get("self", caller) is frame.f_locals.get("self")):
+            yield caller
         frame = caller
-    return found
 
 
 class Lookahead(NamedTuple):

@@ -255,7 +255,24 @@ def _():
         assert train(by_column, saved(first, 3)) == seen[6:] != seen[:-6]
 
 
-@row("the same, when `max_epochs` of its sources end the run")
+@row("`set_weights`, on the trainer or on a loader that it has made", ranks=BOTH)
+def weights_reach_the_loader_that_is_trained_on():
+    def only_x_after_step_4(state, control):
+        if state.global_step == 4:
+            target().set_weights({"x": 1})
+
+    def target():
+        return trainer.get_train_dataloader() if on_a_loader else trainer
+
+    for on_a_loader in (False, True):  # noqa: B007
+        trainer = build(MIXED, keywords={"curriculum_sources": {"x": 40, "y": 20}}, max_steps=8)
+        target().set_weights({"y": 1})
+        trainer.add_callback(callback(on_step_end=only_x_after_step_4))
+        seen = train(trainer)
+        assert min(flat(seen[2:10])) >= 40 > max(flat(seen[10:]))
+
+
+@row("a mixture whose `max_epochs` end the run")
 def _():
     capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
     trainer = build(capped, keywords={"curriculum_sources": {"x": 40, "y": 20}})

@@ -9,7 +9,7 @@ from curriculum_sampler import CheckpointError, ConfigError
 
 from matrix import ONE_PASS, PACED, RAMP, WORLD, Matrix, expect_warnings, paced, rank, sampler_of, stream
 from ranks import new_warnings
-from support import flat, reward_at, scores, take, with_budget, with_delay
+from support import flat, reward_at, scores, take, with_budget, with_delay, with_short_steps
 
 MATRIX = Matrix("TRL", "trl")
 row = MATRIX.row
@@ -181,6 +181,47 @@ def _():
     assert WORLD > 1 or train(dpo(precompute_ref_log_probs=True)) == seen
 
 
+def first_gradient(trainer):
+    import torch
+    from transformers import TrainerCallback
+
+    gradients = []
+
+    class Noting(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+
+    trainer.add_callback(Noting())
+    return train(trainer), gradients[0]
+
+
+@row('`DPOTrainer` under a budget, or with `last_step: "short"`', ranks=BOTH)
+def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
+    import torch
+
+    options = {"max_steps": 1, "max_grad_norm": 0}
+    _, right = first_gradient(dpo(None, per_device_train_batch_size=SIZE // WORLD, **options))
+    lengths = {"curriculum_lengths": [40] + [2] * (SIZE - 1)}
+    for trainer in (
+        dpo(with_budget(None, 46), keywords=lengths, gradient_accumulation_steps=2 // WORLD, **options),
+        dpo(
+            with_short_steps(),
+            per_device_train_batch_size=6,
+            gradient_accumulation_steps=5 if WORLD == 1 else 7,
+            **options,
+        ),
+    ):
+        seen, gradient = first_gradient(trainer)
+        sizes = trainer.accelerator.gather(torch.tensor(list(map(len, seen))))
+        assert (sizes.sum(), len(sizes.unique())) == (2 * SIZE, 2)
+        assert (gradient - right).norm() < 1e-4 * right.norm()
+
+
+@row("the same, with the loss `aot`, `aot_unpaired` or `sft`", refused="'aot' is no mean over pairs")
+def a_loss_over_the_batch_is_refused():
+    train(dpo(with_short_steps(), loss_type=["sigmoid", "aot"]))
+
+
 @row("`GRPOTrainer` and `RLOOTrainer`: `num_generations`, `num_iterations`", ranks=BOTH)
 def _():
     for kind in ("GRPO", "RLOO"):
@@ -280,6 +321,34 @@ def _():
 
     trl.MixedTrainer, trl.MixedConfig = type("Mine", (CurriculumTrainerMixin, trl.GRPOTrainer), {}), trl.GRPOConfig
     train(groups(kind="Mixed", stock=True))
+
+
+def mixed_into(kind, columns, options=None, **keywords):
+    import trl
+
+    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+
+    trl.MixedTrainer = type("Mine", (CurriculumTrainerMixin, getattr(trl, f"{kind}Trainer")), {})
+    trl.MixedConfig = getattr(trl, f"{kind}Config")
+    return build("Mixed", columns, stock=True, keywords={"curriculum_config": RAMP, **keywords}, **options or {})
+
+
+@row("the mixin on `KTOTrainer`, with scores by row number", refused="KTOTrainer always shuffles.*COLUMN")
+def kto_takes_scores_from_a_column_only():
+    def columns(number):
+        return {"prompt": text_of(number), "completion": " w0", "label": bool(number % 2)}
+
+    options = {"train_sampling_strategy": "random", "loss_type": "apo_zero_unpaired"}
+    trainer = mixed_into("KTO", columns, options, curriculum_scores=BY_COLUMN)
+    ids = next(iter(trainer.get_train_dataloader().sampler))
+    assert max(LEVELS[trainer.train_dataset[place]["number"]] for place in ids) <= 22
+    mixed_into("KTO", columns, options, curriculum_scores=BY_NUMBER).get_train_dataloader()
+
+
+@row("the mixin on a trainer with a loader of its own, such as `DistillationTrainer`", refused="DistillationTrainer")
+def distillation_would_train_on_a_part_of_its_prompts():
+    keywords = {"teacher_model": "model", "curriculum_scores": BY_COLUMN}
+    train(mixed_into("Distillation", lambda number: {"prompt": text_of(number)}, **keywords))
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

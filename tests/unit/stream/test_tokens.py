@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from curriculum_sampler import (
     CheckpointError,
@@ -350,3 +352,35 @@ def test_other_lengths_or_a_fixed_size_are_another_run():
         assert sampler.state_dict() == before
         sampler.load_state_dict(state, strict=False)
         assert (sampler.curriculum_step, sorted(flat(sampler))) == (state["curriculum_step"], list(range(300)))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_the_counts_are_those_of_the_step_that_a_loader_with_workers_has_delivered(kind, accumulation):
+    sampler = build(accumulation=accumulation)
+    loader = kind(range(300), batch_sampler=sampler, num_workers=1)
+    for _ in range(2):
+        run = [(batch.tolist(), (sampler.tokens_in_step, sampler.samples_in_step)) for batch in loader]
+        for number, (_, counts) in enumerate(run):
+            step = flat(ids for ids, _ in run[number - number % accumulation :][:accumulation])
+            assert counts == (LENGTHS[step].sum(), len(step))
+
+
+def test_counts_that_a_wrapper_hides_are_an_error():
+    class Wrapper:
+        def __iter__(self):
+            yield from sampler
+
+    sampler = build()
+    next(iter(DataLoader(range(300), batch_sampler=Wrapper(), num_workers=1)))
+    with pytest.raises(ConfigError, match="does not show which batch.*Use CurriculumLoader"):
+        print(sampler.tokens_in_step)
+
+
+def test_a_subclass_cannot_be_batched_twice_either():
+    class Mine(CurriculumSampler):
+        def __iter__(self):
+            return super().__iter__()
+
+    with pytest.raises(ConfigError, match="batching them again"):
+        next(iter(DataLoader(range(300), sampler=Mine(None, 300, 4), batch_size=2)))

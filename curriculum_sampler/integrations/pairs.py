@@ -1,0 +1,50 @@
+"""DPO on micro-batches that differ in size, as under a token budget or in a short step.
+
+TRL takes the mean over a micro-batch's pairs, and gathers a figure per pair from every rank. Both assume equal sizes.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.sampler import CurriculumSampler
+
+# Each of these mixes the pairs of a micro-batch, so no weight per micro-batch gives the loss of the whole step.
+_LOSSES_OVER_A_BATCH = ("aot", "aot_unpaired", "sft")
+
+
+def check_losses_are_per_pair(loss_types: list[str]) -> None:
+    for loss_type in loss_types:
+        if loss_type in _LOSSES_OVER_A_BATCH:
+            raise ConfigError(
+                f"loss_type {loss_type!r} is no mean over pairs, so it needs micro-batches of one size.",
+                'Use another loss, or batches of a fixed size with last_step "fill".',
+            )
+
+
+def weight_of(pairs: int, sampler: CurriculumSampler) -> float:
+    """For a mean over this many pairs, in a step whose micro-batches are then averaged."""
+    return pairs * sampler.gradient_accumulation_steps * sampler.world_size / sampler.samples_in_step
+
+
+@contextmanager
+def gathering_uneven_rows(accelerator: Any) -> Iterator[None]:
+    """In here, the ranks may give `accelerator.gather` different numbers of rows."""
+    gather: Callable[[Any], Any] = accelerator.gather
+
+    def gather_rows(figures: Any) -> Any:
+        if accelerator.num_processes == 1 or not torch.is_tensor(figures) or figures.ndim != 1:
+            return gather(figures)
+        counts = gather(torch.tensor([len(figures)], device=figures.device)).tolist()
+        padded = torch.nn.functional.pad(figures, (0, max(counts) - len(figures)))
+        by_rank = gather(padded).split(max(counts))
+        return torch.cat([rows[:count] for rows, count in zip(by_rank, counts, strict=True)])
+
+    accelerator.gather = gather_rows
+    try:
+        yield
+    finally:
+        del accelerator.gather
