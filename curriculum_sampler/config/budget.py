@@ -14,6 +14,7 @@ class DynamicBatching(Section):
     enabled: bool = False
     max_tokens: Count | None = None
     cost: Literal["padded", "packed"] = "padded"
+    pad_to_multiple_of: Count = 1
     too_long: Literal["error", "skip", "alone"] = "error"
     lookahead: Count | None = None
     metrics_path: OptionalPath = None
@@ -22,6 +23,11 @@ class DynamicBatching(Section):
     lr_scaling_method: Literal["linear", "sqrt", "none"] | None = None
     sequence_picking_order: Literal["dataloader", "random", "seqlen"] = "dataloader"
     verbose: StrictBool = False
+
+    @property
+    def usable_tokens(self) -> int:
+        """A padded batch costs a multiple of `pad_to_multiple_of`, so the rest of the budget is never used."""
+        return (self.max_tokens or 0) // self.pad_to_multiple_of * self.pad_to_multiple_of
 
     @model_validator(mode="before")
     @classmethod
@@ -41,6 +47,11 @@ class DynamicBatching(Section):
         for key, limit in (("max_tokens", MAX_TOKENS), ("lookahead", MAX_LOOKAHEAD)):
             if (getattr(self, key) or 0) > limit:
                 raise ValueError(f"{key} is {getattr(self, key)}.", f"Give at most {limit:,}.")
+        if self.enabled and not self.usable_tokens:
+            raise ValueError(
+                f"pad_to_multiple_of {self.pad_to_multiple_of} is above max_tokens {self.max_tokens}.",
+                "Raise max_tokens.",
+            )
         if 0 < (self.max_batch_size or 0) < self.min_batch_size:
             raise ValueError(
                 f"min_batch_size {self.min_batch_size} is above max_batch_size {self.max_batch_size}.", "Lower it."

@@ -95,6 +95,8 @@ class DataSampling(Section):
             yield 'last_step "short"'
         if self.truncated_by is not None and self.all_metrics():
             yield "truncated_by"
+        if self.dynamic_batching.pad_to_multiple_of > 1:
+            yield "pad_to_multiple_of"
         for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
             if metric.falls or metric.window is not None:
                 yield f'a fall or a window under order "once" (metric {name!r})'

@@ -99,6 +99,18 @@ class Settings:
             self, whole=whole.model_copy(update={"data_efficiency": section, "dataloader_drop_last": drop_last})
         )
 
+    def padded_to(self, multiple: int) -> "Settings":
+        """A copy with this as the budget's `pad_to_multiple_of`."""
+        keys = self.sampling.dynamic_batching.model_copy(update={"pad_to_multiple_of": multiple})
+        if not keys.usable_tokens:
+            raise ConfigError(
+                f"The collator pads a sample to at least {multiple:,} tokens, and max_tokens is {keys.max_tokens:,}.",
+                "Raise max_tokens, or lower pad_to_multiple_of.",
+            )
+        sampling = self.sampling.model_copy(update={"dynamic_batching": keys})
+        section = self.whole.data_efficiency.model_copy(update={"data_sampling": sampling})
+        return replace(self, whole=self.whole.model_copy(update={"data_efficiency": section}))
+
     def warnings(self) -> list[str]:
         found = [self.ignored] if self.ignored else []
         outer = {"data_efficiency": self.whole.data_efficiency.enabled, "data_sampling": self.sampling.enabled}

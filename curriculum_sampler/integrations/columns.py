@@ -24,13 +24,17 @@ def with_columns_read(dataset: Any, scores: Any, lengths: Any, sources: Any) -> 
             for name, given in scores.items()
         }
     if isinstance(lengths, str):
-        lengths = _column(dataset, lengths, "curriculum_lengths", counts_tokens=True)
+        lengths = lengths_in(dataset, lengths)
     if isinstance(column := sources, str):
         sources = _column(dataset, column, "curriculum_sources")
         names = getattr(dataset.features[column], "names", None) if is_hugging_face_dataset(dataset) else None
         if names is not None:  # a ClassLabel, in which -1 is no label
             sources = [names[label] if label >= 0 else None for label in sources.tolist()]
     return {"scores": scores, "lengths": lengths, "sources": sources}
+
+
+def lengths_in(dataset: Any, column: str) -> Any:
+    return _column(dataset, column, "curriculum_lengths", counts_tokens=True)
 
 
 def check_rows_follow(move: str, is_packed: bool, settings: Settings, scores: Any, lengths: Any, sources: Any) -> None:

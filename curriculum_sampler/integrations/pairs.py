@@ -7,13 +7,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.integrations.columns import lengths_in
 from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.files import Array
+
+ROWS_PER_PAIR = 2
 
 # Each of these mixes the pairs of a micro-batch, so no weight per micro-batch gives the loss of the whole step.
 _LOSSES_OVER_A_BATCH = ("aot", "aot_unpaired", "sft")
+
+
+def pair_lengths(dataset: Any, max_length: int | None) -> Array | None:
+    """What each pair costs: two rows, padded to the longer. There are none where only the collator makes tokens."""
+    if "prompt_ids" not in dataset.column_names:
+        return None
+    longer_answer = np.maximum(lengths_in(dataset, "chosen_ids"), lengths_in(dataset, "rejected_ids"))
+    longer_row = np.clip(lengths_in(dataset, "prompt_ids") + longer_answer, 0, max_length)
+    costs: Array = ROWS_PER_PAIR * longer_row.astype(np.int64)
+    return costs
 
 
 def check_losses_are_per_pair(loss_types: list[str]) -> None:

@@ -21,6 +21,7 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor, steps_per_epoch_after_load
+from curriculum_sampler.integrations.collated import over_budget
 from curriculum_sampler.integrations.columns import check_rows_follow, is_hugging_face_dataset, with_columns_read
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
@@ -58,6 +59,7 @@ class _TrainerLoader(Skippable, CurriculumLoader):
     """The Trainer counts out each epoch itself, so an iteration must not end before the Trainer stops asking."""
 
     feedback: "_Feedback"
+    keeps_old_batches = False  # those of a checkpoint of format 2, even if they are over the budget
 
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         self._sampler_for_feedback.set_weights(weights, step, group)
@@ -89,7 +91,19 @@ class _TrainerLoader(Skippable, CurriculumLoader):
         while not self.sampler.cursor.is_over(self.sampler.cursor.position):
             # A sequence-parallel group trains on its ranks' batches in turn, so each supplies one of the next few.
             batch = [self.binding.fetch(batches) for _ in range(self._gathering)][self._turn]
+            self._measure(batch)
             yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+
+    def _measure(self, batch: Any) -> None:
+        budget = self.sampler.cursor.budget
+        if budget is None or (error := over_budget(batch, budget)) is None:
+            return
+        if not self.keeps_old_batches:
+            raise error
+        self.sampler.messenger.warn_once(
+            f"The collator makes batches of more than max_tokens {budget.keys.max_tokens:,}. "
+            "The run goes on with them, since they are those of its checkpoint. A new run is held to the budget."
+        )
 
     def begin_at(self, number: int) -> Iterator[Any]:
         """The loader is in place already, so nothing is skipped."""
@@ -162,6 +176,7 @@ class CurriculumTrainerMixin:
 
     _moved_rows: tuple[str, bool] | None = None  # how TRL has moved the training set's rows, and if by packing
     _state_to_resume: Mapping[str, Any] | None = None
+    _rows_per_sample = 1  # in a collated batch
 
     def __init__(
         self: Any,
@@ -274,16 +289,36 @@ class CurriculumTrainerMixin:
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / accumulation) * accumulation
         loader.feedback = self._curriculum_feedback
+        loader.keeps_old_batches = self._resumes_format_2
         loader.attach(self.accelerator, args.seed if args.data_seed is None else args.data_seed, batches)
         # Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short.
         per_epoch = math.ceil(batches / accumulation)
         steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
         micro_batches = steps // per_epoch * batches + steps % per_epoch * accumulation
         # The Trainer ends at its count of steps, whatever their size. Only a corrected format keeps it to its epochs.
-        was_format_2 = (self._state_to_resume or {}).get("format_version") == 2
-        is_corrected = was_format_2 and "format" in sampler.arguments["allow_changes"]
+        is_corrected = self._resumes_format_2 and "format" in sampler.arguments["allow_changes"]
         loader.binding.follow_run(divided_up(micro_batches, own), is_in_epochs=is_corrected and args.max_steps <= 0)
         return loader
+
+    @property
+    def _resumes_format_2(self) -> bool:
+        return (self._state_to_resume or {}).get("format_version") == 2
+
+    def _lengths_of_own_rows(self: Any) -> Any:
+        return "input_ids" if "input_ids" in (getattr(self.train_dataset, "column_names", None) or ()) else None
+
+    def _with_collators_padding(self: Any, settings: Settings) -> Settings:
+        """The config's `pad_to_multiple_of` wins, so that a run can move to a device with another default."""
+        keys = settings.budget
+        if keys is None:
+            return settings
+        if "pad_to_multiple_of" in keys.model_fields_set:
+            multiple = keys.pad_to_multiple_of
+        elif self._resumes_format_2 and "format" not in self._curriculum_options["allow_changes"]:
+            multiple = 1  # as its batches were packed
+        else:
+            multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
+        return settings if multiple == 1 else settings.padded_to(multiple * self._rows_per_sample)
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
         """For subclasses: how the sampler's batches are shaped."""
@@ -317,12 +352,12 @@ class CurriculumTrainerMixin:
         rank, world_size = data_parallel_placement(self.accelerator)
         gathering = gathering_ranks(self.accelerator)
         settings, data = self._curriculum_settings.overridden(num_epochs=MAX_STEPS), dict(self._curriculum_data)
-        is_tokenized = "input_ids" in (getattr(self.train_dataset, "column_names", None) or ())
-        if settings.budget and not settings.budget.metrics_path and data["lengths"] is None and is_tokenized:
-            data["lengths"] = "input_ids"
+        settings = self._with_collators_padding(settings)
         if self._moved_rows is not None:
             move, is_packed = self._moved_rows
             check_rows_follow(move, is_packed, settings, **data)
+        if settings.budget and not settings.budget.metrics_path and data["lengths"] is None:
+            data["lengths"] = self._lengths_of_own_rows()
         if not settings.metrics:  # so that a baseline needs no column
             data["scores"] = None
         options = self.sampler_keywords(settings) | with_columns_read(self.train_dataset, **data)

@@ -14,7 +14,13 @@ with needing("trl"):
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.binding import require_floor
-from curriculum_sampler.integrations.pairs import check_losses_are_per_pair, gathering_uneven_rows, weight_of
+from curriculum_sampler.integrations.pairs import (
+    ROWS_PER_PAIR,
+    check_losses_are_per_pair,
+    gathering_uneven_rows,
+    pair_lengths,
+    weight_of,
+)
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin, our_loader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.messages import Messenger
@@ -102,6 +108,11 @@ class CurriculumSFTTrainer(_OnTRL, SFTTrainer):
 class CurriculumDPOTrainer(_OnTRL, DPOTrainer):
     """A DPOTrainer with the keywords of `CurriculumTrainerMixin`."""
 
+    _rows_per_sample = ROWS_PER_PAIR
+
+    def _lengths_of_own_rows(self: Any) -> Any:
+        return pair_lengths(self.train_dataset, self.args.max_length)
+
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
         if loader.sampler.cursor.has_uneven_batches:
@@ -117,7 +128,7 @@ class CurriculumDPOTrainer(_OnTRL, DPOTrainer):
             return mean_loss(model, inputs, return_outputs, num_items_in_batch)
         with gathering_uneven_rows(self.accelerator):
             result = mean_loss(model, inputs, return_outputs, num_items_in_batch)
-        weight = weight_of(len(inputs["input_ids"]) // 2, sampler)  # the chosen rows stand above the rejected
+        weight = weight_of(len(inputs["input_ids"]) // ROWS_PER_PAIR, sampler)
         return (result[0] * weight, result[1]) if return_outputs else result * weight
 
 

@@ -125,7 +125,7 @@ def _expected_samples(
         samples, to_go = np.zeros(len(left)), float(last - first + 1)
         while to_go and (rates := normalised((shares / means if blend.by_tokens else shares) * (left > 0))).any():
             per_epoch = cursor.position.batcher.steps_per_epoch
-            rates *= cursor.shape.total if budget is None else budget.tokens / per_epoch / (rates @ means)
+            rates *= cursor.shape.total if budget is None else budget.real_tokens / per_epoch / (rates @ means)
             lasts = np.divide(left, rates, out=np.full(len(left), np.inf), where=rates > 0)
             span = min(to_go, float(lasts.min()))
             samples, left, to_go = samples + span * rates, np.where(lasts <= span, 0, left - span * rates), to_go - span

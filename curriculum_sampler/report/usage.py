@@ -34,7 +34,8 @@ class Usage:
 
     def add_batch(self, lengths: Array, budget: Budget) -> None:
         tokens = int(lengths.sum(dtype=np.int64))
-        cost = len(lengths) * int(lengths.max()) if budget.packer.is_padded else tokens
+        rows, width = (len(lengths), int(lengths.max())) if budget.packer.is_padded else (1, tokens)
+        cost = rows * (width + -width % budget.keys.pad_to_multiple_of)
         self.add(Usage(1, len(lengths), tokens, cost))
 
     def figures(self, budget: Budget, per_step: int) -> dict[str, Any]:
@@ -89,9 +90,8 @@ class Estimator:
     def of_a_pass(self, clusters: Clusters, steps: int) -> Usage:
         """Its samples and tokens are known, and only its padding is not."""
         budget, tried = self._budget, self.of(clusters)
-        return Usage(
-            steps * self._per_step, budget.samples, budget.tokens, budget.tokens * tried.cost / max(1, tried.tokens)
-        )
+        tokens = budget.real_tokens
+        return Usage(steps * self._per_step, budget.samples, tokens, tokens * tried.cost / max(1, tried.tokens))
 
 
 def thresholds_in_force(cursor: Cursor, steps: int) -> Iterator[tuple[int, int, Difficulties]]:

@@ -45,15 +45,20 @@ class Budget:
         if (limit := curriculum.longest_limit()) is not None and limit.tokens < longest:
             longest = limit.tokens
             self.lengths = np.minimum(self.whole_lengths, longest)
-        self.max_tokens, self.skips = keys.max_tokens or 0, keys.too_long == "skip"
+        self.longest = longest
+        self.max_tokens, self.skips = keys.usable_tokens, keys.too_long == "skip"
         most = min(keys.max_batch_size or self.max_tokens, self.max_tokens)
-        self.packer = Packer(self.max_tokens, keys.cost == "padded", max(1, keys.min_batch_size), most)
+        is_padded = keys.cost == "padded"
+        multiple = keys.pad_to_multiple_of if is_padded else 1  # a packed batch is padded as a whole
+        self.packer = Packer(self.max_tokens, is_padded, max(1, keys.min_batch_size), most, multiple)
+        # The longest of which the fewest samples of a batch fit.
+        self._roomy_length = self.max_tokens // self.packer.fewest // multiple * multiple
         self.is_pass = curriculum.is_plain or curriculum.runs_ahead
         is_once = curriculum.settings.order == "once"
         share = max(_SMALLEST_WINDOW, curriculum.epoch_size // _WINDOWS_PER_PASS) if is_once else math.inf
         self.lookahead = keys.lookahead or int(min(DEFAULT_LOOKAHEAD, share))
         self.notes: list[str] = []
-        is_roomy = longest * self.packer.fewest <= self.max_tokens
+        is_roomy = longest <= self._roomy_length
         admitted = None if is_roomy and not curriculum.runs_ahead else curriculum.ever_admitted()
         if not is_roomy:
             self._check_long_samples(admitted)
@@ -61,12 +66,15 @@ class Budget:
         self._held = admitted if self.is_pass else None
         if not is_roomy and keys.too_long != "alone":
             self._held = (self.lengths <= self.max_tokens) & (True if self._held is None else self._held)
-        self.samples = self.tokens = 0
+        self.samples = self.tokens = self.padding = 0
         for start, lengths in pieces(self.lengths):
             lengths = lengths if self._held is None else lengths[self._held[start : start + len(lengths)]]
             weight = lengths.sum(dtype=np.int64) + len(lengths) - np.count_nonzero(lengths)
             self.samples += len(lengths)
-            self.tokens += int(weight if is_roomy else self.packer.weights(lengths).sum())
+            self.tokens += int(weight if is_roomy and multiple == 1 else self.packer.weights(lengths).sum())
+            if multiple > 1:
+                unpadded = np.minimum(lengths.astype(np.int64), self.max_tokens)
+                self.padding += int((self.packer.weights(lengths) - unpadded).sum())
         self.fingerprint = curriculum.lengths_fingerprint
         self._steps: dict[int, int] = {}
         self._lost: dict[int, int] = {}
@@ -74,12 +82,15 @@ class Budget:
     def _check_long_samples(self, admitted: Array | None) -> None:
         fewest, policy = self.packer.fewest, self.keys.too_long
         is_long = self.lengths > self.max_tokens
-        is_crowded = (self.lengths > self.max_tokens // fewest) & ~(is_long & self.skips)
+        is_crowded = (self.lengths > self._roomy_length) & ~(is_long & self.skips)
         if admitted is not None:
             is_long, is_crowded = is_long & admitted, is_crowded & admitted
         count, sample = int(np.count_nonzero(is_long)), int(is_long.argmax())
         found = f"{count:,} in all" if count > 1 else "the only one"
-        over = f"Sample {sample} has {self.lengths[sample]} tokens, over max_tokens {self.max_tokens} ({found})"
+        limit = f"max_tokens {self.keys.max_tokens}"
+        if (multiple := self.keys.pad_to_multiple_of) > 1:
+            limit += f" once padded to a multiple of {multiple}"
+        over = f"Sample {sample} has {self.lengths[sample]} tokens, over {limit} ({found})"
         if count and policy == "error":
             remedy = 'Raise max_tokens, shorten such samples, or set too_long to "skip" or "alone".'
             if self.curriculum.metrics and self.curriculum.rules.truncation is None:
@@ -88,11 +99,16 @@ class Budget:
         if fewest > 1 and is_crowded[sample := int(is_crowded.argmax())]:
             raise ConfigError(
                 f"min_batch_size is {fewest}, but that many like sample {sample}, with {self.lengths[sample]} tokens, "
-                f"are over max_tokens {self.max_tokens}.",
+                f"are over {limit}.",
                 "Lower min_batch_size or raise max_tokens.",
             )
         if count and self.skips:
             self.notes.append(f'{over}. As too_long is "skip", {count:,} of the samples will never be trained on.')
+
+    @property
+    def real_tokens(self) -> int:
+        """An epoch's, without what `pad_to_multiple_of` adds."""
+        return self.tokens - self.padding
 
     @property
     def signature(self) -> list[int | str]:
@@ -150,10 +166,10 @@ class Budget:
         )
 
     def describe(self, batches_per_step: int, steps: int) -> str:
+        fill = self.real_tokens / (steps * batches_per_step * self.max_tokens)
         return (
             f"An epoch has {steps:,} steps of {batches_per_step} micro-batches, with {self.samples / steps:,.1f} "
-            f"samples a step on average. They use {self.tokens / (steps * batches_per_step * self.max_tokens):.1%} of "
-            "the budget."
+            f"samples a step on average. They use {fill:.1%} of the budget."
         )
 
     def usable(self, ids: Array) -> Array:

@@ -249,7 +249,7 @@ class MixtureSource(NamedTuple):
             costs = np.maximum(limited(lengths, limit).astype(np.int64), 1)
         if budget is None or budget.too_long != "skip":
             return costs
-        return np.where(limited(lengths, curriculum.longest_limit()) > (budget.max_tokens or 0), 0, costs)
+        return np.where(limited(lengths, curriculum.longest_limit()) > budget.usable_tokens, 0, costs)
 
     def _counts_by_cost(self, thresholds: Thresholds, shares: Array, count: int, most: Array) -> Array:
         """It looks at each source's next samples, and at more of them wherever all were chosen."""

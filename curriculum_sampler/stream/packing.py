@@ -1,7 +1,7 @@
 """Packing a window of samples into micro-batches. A batch is a list of places in the window.
 
-A sample's weight is its length, at least 1 and at most the budget, so one that is too long shares with nobody. Only
-integers and stable sorts decide anything here.
+A sample's weight is its padded length, at least 1 and at most the budget, so one that is too long shares with nobody.
+Only integers and stable sorts decide anything here.
 
 Padded batches are runs of the samples sorted by weight, which gives the fewest. A packed batch begins with the longest
 sample that is left, goes on in the order of the draw while any sample would fit, and closes with the longest that do.
@@ -30,9 +30,13 @@ class Packer:
     is_padded: bool
     fewest: int  # samples in a batch; this many always fit
     most: int
+    multiple: int  # that each sample is padded to; the budget is one too
 
     def weights(self, lengths: Array) -> Array:
-        weights: Array = np.minimum(np.maximum(lengths.astype(np.int64), 1), self.budget)
+        padded = np.maximum(lengths.astype(np.int64), 1)
+        if self.multiple > 1:
+            padded += -padded % self.multiple
+        weights: Array = np.minimum(padded, self.budget)
         return weights
 
     def pack_most(self, weights: Array, overdue: int) -> tuple[Batches, list[int]]:

@@ -219,15 +219,19 @@ def a_budget_holds_more_samples_once_they_are_cut():
     assert shapes == [(12, 2), (6, 4), (6, 4), (4, 6), (4, 6), (3, 8)]
 
 
+def plant(state, checkpoint):
+    file = Path(checkpoint, "trainer_state.json")
+    content = json.loads(file.read_text())
+    content["stateful_callbacks"]["CurriculumState"]["sampler"] = state
+    file.write_text(json.dumps(content))
+
+
 @row("a budget's checkpoint of format 2")
 def an_old_budget_keeps_its_batches_and_its_end():
     record, options = stored("one-pass"), {"size": 600, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
     keywords = {"curriculum_lengths": faulty_runs.LENGTHS}
     train(first := build(faulty_runs.ONE_PASS, keywords=keywords, **options))
-    file = Path(saved(first, 3), "trainer_state.json")
-    content = json.loads(file.read_text())
-    content["stateful_callbacks"]["CurriculumState"]["sampler"] = record["state"]
-    file.write_text(json.dumps(content))
+    plant(record["state"], saved(first, 3))
     assert first.state.max_steps > record["len"]
     assert train(build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(first, 3)) == record["batches"]
     expect_warnings('pass curriculum_allow_changes={"format"}')
@@ -235,6 +239,33 @@ def an_old_budget_keeps_its_batches_and_its_end():
     seen = train(moved := build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(first, 3))
     assert sorted(flat(record["before"] + seen)[:600]) == list(range(600))
     assert train(build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(moved, 6)) == seen[3:]
+
+
+@row("the same, where the collator's padding puts it over the budget")
+def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
+    import torch
+
+    def collate(rows):
+        ids = [each["ids"] for each in rows]
+        width = -(-max(faulty_runs.LENGTHS[sample] for sample in ids) // 64) * 64
+        return {"ids": torch.tensor(ids), "labels": torch.zeros(len(ids)), "input_ids": torch.zeros(len(ids), width)}
+
+    def padded():
+        keywords = {"curriculum_lengths": faulty_runs.LENGTHS, "data_collator": collate}
+        options = {"size": 600, "gradient_accumulation_steps": 1, "num_train_epochs": 1, "eval_strategy": "no"}
+        trainer = build(faulty_runs.ONE_PASS, keywords=keywords, **options)
+        trainer.model.register_forward_pre_hook(without_input_ids, with_kwargs=True, prepend=True)
+        return trainer
+
+    def without_input_ids(_, given, named):
+        return given, {key: value for key, value in named.items() if key != "input_ids"}
+
+    collate.pad_to_multiple_of, record = 64, stored("one-pass")
+    first = padded()
+    assert train(first)[3:] != record["batches"]
+    plant(record["state"], saved(first, 3))
+    assert train(padded(), saved(first, 3)) == record["batches"]
+    expect_warnings("batches of format 2", "The collator makes batches of more than max_tokens")
 
 
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")

@@ -173,6 +173,41 @@ def _():
     assert seen == stream(settings, SIZE, 99, lengths=lengths, num_epochs=2)
 
 
+def cells(trainer, checkpoint=None):
+    """The size of `input_ids` in each training pass of the model."""
+    sizes = []
+
+    def note(module, given):
+        if module.training:
+            sizes.append(given[0].numel())
+
+    trainer.model.model.embed_tokens.register_forward_pre_hook(note)
+    trainer.train(checkpoint)
+    return sizes
+
+
+@row("`dynamic_batching`, with `pad_to_multiple_of`")
+def padding_counts_against_the_budget():
+    options = {"pad_to_multiple_of": 4, "num_train_epochs": 1}
+    sizes = cells(first := sft(with_budget(None, 30), **options))
+    assert sum(sizes) >= sum(4 if n % 5 < 3 else 8 for n in range(SIZE))
+    assert 24 <= max(sizes) <= 30
+    moved = sft(with_budget(None, 30, pad_to_multiple_of=4), **options | {"pad_to_multiple_of": 2})
+    assert train(moved, saved(first, 3)) == train(sft(with_budget(None, 30), **options))[3:]
+    flat_rows = sft(with_budget(None, 30, cost="packed"), padding_free=True, max_length=None, **options)
+    assert max(cells(flat_rows)) == 28
+
+
+@row('the cost `"packed"` without `padding_free`', refused="max_tokens is 16.*padding-free")
+def padded_rows_are_over_a_packed_budget():
+    train(sft(with_budget(None, 16, cost="packed")))
+
+
+@row("lengths that leave out what TRL adds, such as EOS", refused="input_ids of .* max_tokens is 12.*own rows")
+def lengths_without_the_end_token_are_over_the_budget():
+    train(sft(with_budget(None, 12), keywords={"curriculum_lengths": [1 + n % 5 for n in range(SIZE)]}))
+
+
 @row("`DPOTrainer`, also with `precompute_ref_log_probs`", ranks=BOTH)
 def _():
     seen = train(first := dpo())
@@ -201,9 +236,9 @@ def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
 
     options = {"max_steps": 1, "max_grad_norm": 0}
     _, right = first_gradient(dpo(None, per_device_train_batch_size=SIZE // WORLD, **options))
-    lengths = {"curriculum_lengths": [40] + [2] * (SIZE - 1)}
+    lengths = {"curriculum_lengths": [280] + [14] * (SIZE - 1)}
     for trainer in (
-        dpo(with_budget(None, 46), keywords=lengths, gradient_accumulation_steps=2 // WORLD, **options),
+        dpo(with_budget(None, 14 * (SIZE - 1)), keywords=lengths, gradient_accumulation_steps=2 // WORLD, **options),
         dpo(
             with_short_steps(),
             per_device_train_batch_size=6,
@@ -215,6 +250,13 @@ def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
         sizes = trainer.accelerator.gather(torch.tensor(list(map(len, seen))))
         assert (sizes.sum(), len(sizes.unique())) == (2 * SIZE, 2)
         assert (gradient - right).norm() < 1e-4 * right.norm()
+
+
+@row("the same, without `curriculum_lengths`")
+def a_pair_costs_both_of_its_rows():
+    for options in ({}, {"pad_to_multiple_of": 4}, {"max_length": 6}):
+        trainer = dpo(with_budget(None, 42), num_train_epochs=1, **options)
+        assert 30 < max(cells(trainer)) <= 42
 
 
 @row("the same, with the loss `aot`, `aot_unpaired` or `sft`", refused="'aot' is no mean over pairs")
