@@ -53,6 +53,7 @@ class _Feedback:
 
     in_training: CurriculumSampler | None = None
     first_weights: dict[Any, Any] | None = None  # set before `train`
+    pools_rewards: bool = False  # as the run did whose checkpoint has no such entry
 
 
 class _TrainerLoader(Skippable, CurriculumLoader):
@@ -123,7 +124,8 @@ class CurriculumState(TrainerCallback, ExportableState):
 
     def state(self) -> dict[str, Any]:
         saved = None if self.loader is None else self.loader.binding.state_dict()
-        return {"args": {}, "attributes": {}, "sampler": saved}
+        pools_rewards = self.loader is not None and self.loader.feedback.pools_rewards
+        return {"args": {}, "attributes": {}, "sampler": saved, "pools_rewards": pools_rewards}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.loader = loader = our_loader(kwargs["train_dataloader"])
@@ -135,10 +137,13 @@ class CurriculumState(TrainerCallback, ExportableState):
         binding.trained = lambda: state.global_step * accumulation
         binding.follow_seed(broadcast_object_list([loader.seed])[0])  # scripts may give each rank a seed of its own
         # At step 0 the entry is not from a checkpoint, but from this trainer's last run.
-        if state.global_step:
-            saved = state.stateful_callbacks.get(type(self).__name__, {}).get("sampler")
-            binding.load(loader, saved, f"of step {state.global_step}")
         feedback = loader.feedback
+        feedback.pools_rewards = False
+        if state.global_step:
+            entry = state.stateful_callbacks.get(type(self).__name__, {})
+            binding.load(loader, entry.get("sampler"), f"of step {state.global_step}")
+            keeps_its_batches = "sampler" in entry and "format" not in loader.sampler.arguments["allow_changes"]
+            feedback.pools_rewards = keeps_its_batches and entry.get("pools_rewards", True)
         feedback.in_training = loader.sampler
         if feedback.first_weights is not None:
             loader.sampler.set_weights(feedback.first_weights)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from curriculum_sampler.errors import ConfigError, needing
 
 with needing("trl"):
@@ -21,6 +23,12 @@ from curriculum_sampler.integrations.pairs import (
     pair_lengths,
     weight_of,
 )
+from curriculum_sampler.integrations.rewards import (
+    check_reward_name,
+    mean_rewards,
+    sources_of_adaptive_metrics,
+    weighted_rewards,
+)
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin, our_loader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.messages import Messenger
@@ -35,11 +43,24 @@ class _OnTRL(CurriculumTrainerMixin):
 class CurriculumGroupsMixin(_OnTRL):
     """For subclasses of GRPOTrainer and RLOOTrainer. A curriculum step is one generation, however often it is used.
 
-    Unless there is a `curriculum_signal`, each generation's mean reward is reported to the adaptive metrics.
+    Unless there is a `curriculum_signal`, each generation's mean reward is reported to the adaptive metrics. A
+    source's own metric hears that of its rows.
+
+    Args:
+        curriculum_reward: The name of the one reward function that counts, in place of the weighted sum of all.
     """
 
     _left_at: object = None  # the batcher, as the last fetch left it
     _first_step = 0  # the curriculum step in which TRL's count of micro-batches was 0
+    _ids_by_step: dict[int, list[int]]  # this rank's, of the last fetch
+
+    def __init__(self: Any, *args: Any, curriculum_reward: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._curriculum_reward = curriculum_reward
+        if curriculum_reward is not None:
+            check_reward_name(curriculum_reward, self.reward_func_names)
+            if self.signal_reporter is not None:
+                raise ConfigError("curriculum_reward and curriculum_signal are both given.", "Leave one out.")
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
         args, repeats = self.args, self.args.steps_per_generation * self.num_iterations
@@ -77,9 +98,14 @@ class CurriculumGroupsMixin(_OnTRL):
             count = self.state.global_step * self.args.gradient_accumulation_steps
             self._step, self._buffered_inputs = count + (-left - count) % repeats, None
             self._first_step = cursor.position.step + (not left) - self._step // repeats
-        fetched = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
+        position = cursor.position
+        batches, num_items = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
         self._left_at = cursor.position.batcher
-        return fetched
+        self._ids_by_step = {}
+        for _ in batches if sources_of_adaptive_metrics(cursor.curriculum) else ():
+            ids, position = cursor.peek(position)
+            self._ids_by_step[position.step] = ids
+        return batches, num_items
 
     def _prepare_inputs(self: Any, generation_batch: Any) -> Any:
         # Without this flag, TRL sets its count anew from the optimizer's, which short steps put out of phase.
@@ -89,16 +115,43 @@ class CurriculumGroupsMixin(_OnTRL):
         finally:
             self.args.ignore_data_skip = before
 
+    def _calculate_rewards(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._rewards_by_function = super()._calculate_rewards(*args, **kwargs)  # type: ignore[misc]
+        return self._rewards_by_function
+
     def _generate_and_score_completions(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_training = self.model.training
         scored = super()._generate_and_score_completions(*args, **kwargs)  # type: ignore[misc]
+        if self.model.training and not is_training:  # as continuous batching leaves it, even in evaluation
+            self.model.eval()
         sampler = self._sampler_in_training
-        if self.model.training and sampler is not None and self.signal_reporter is None:
+        if is_training and sampler is not None and self.signal_reporter is None:
             cycles, phase = divmod(self._step, sampler.gradient_accumulation_steps)
             # A resume inside a cycle generates again, for a step whose reward is in the checkpoint.
-            if (adaptive := sampler.cursor.curriculum.adaptive) and phase == 0:
-                reward = self._metrics["train"]["reward"][-1]
-                sampler.report(dict.fromkeys(adaptive, reward), self._first_step + cycles)
+            if sampler.cursor.curriculum.adaptive and phase == 0:
+                self._report_rewards(sampler, self._first_step + cycles)
         return scored
+
+    def _report_rewards(self: Any, sampler: CurriculumSampler, step: int) -> None:
+        curriculum = sampler.cursor.curriculum
+        ids = self._ids_of_all_ranks(sampler, step) if sources_of_adaptive_metrics(curriculum) else None
+        if self._curriculum_reward is not None:
+            rewards = self._rewards_by_function[:, self.reward_func_names.index(self._curriculum_reward)]
+        elif ids is not None:
+            rewards = weighted_rewards(self._rewards_by_function, self.reward_weights)
+        else:  # as it is logged, after whatever a subclass does to it
+            rewards = torch.tensor(self._metrics["train"]["reward"][-1:], dtype=torch.float64)
+        sampler.report(mean_rewards(curriculum, rewards, ids), step)
+
+    def _ids_of_all_ranks(self: Any, sampler: CurriculumSampler, step: int) -> list[int] | None:
+        if self._curriculum_feedback.pools_rewards:
+            sampler.messenger.warn_once(
+                "This run goes on as its checkpoint began, with each source's level moved by the rewards of all "
+                'sources. To have each hear its own, pass curriculum_allow_changes={"format"}.'
+            )
+            return None
+        own = torch.tensor(self._ids_by_step[step], device=self.accelerator.device)
+        return list(self.accelerator.gather(own).tolist())
 
 
 class CurriculumSFTTrainer(_OnTRL, SFTTrainer):

@@ -67,6 +67,15 @@ class MixedCurriculum(Curriculum):
         self._blend(MAX_STEPS)
         self.may_run_dry = self.blend.has_caps
 
+    def _part_of(self, source: int, scores: Any) -> Any:
+        """A source's own scores may also be given for the whole dataset, as a column is."""
+        size, rows = self.layout.size, self.layout.rows(source)
+        if isinstance(scores, np.ndarray) and scores.shape == (size,):
+            return scores[rows]
+        if isinstance(scores, list) and len(scores) == size:
+            return [scores[row] for row in np.arange(size)[rows]]
+        return scores
+
     def _open_members(self, scores: Mapping[str, Any]) -> list[tuple[int, Curriculum]]:
         members, shared = [], {each.name: self.layout.split(each.index) for each in self.filters}
         self.given_filters = list(self.filters)
@@ -76,7 +85,7 @@ class MixedCurriculum(Curriculum):
             if not (size := self.layout.listed[name]) or not any(metric.filters for metric in metrics.values()):
                 continue
             given = {key: parts[number] for key, parts in shared.items()} if own is None else scores
-            given = {key: given[key] for key in metrics if key in given}
+            given = {key: self._part_of(number, given[key]) for key in metrics if key in given}
             member = Curriculum(self.settings.alone(metrics), size, given, self.messenger, source_name=name)
             member.cache = self.cache
             members.append((number, member))

@@ -1,6 +1,7 @@
 """The options of TRL's trainers. The rows run in processes of their own. Sample n begins with "wn"."""
 
 import itertools
+import json
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from curriculum_sampler import CheckpointError, ConfigError
 
 from matrix import ONE_PASS, PACED, RAMP, WORLD, Matrix, expect_warnings, paced, rank, sampler_of, stream
 from ranks import new_warnings
-from support import flat, reward_at, scores, take, with_budget, with_delay, with_short_steps
+from support import adaptive, flat, reward_at, scores, take, with_budget, with_delay, with_mixture, with_short_steps
 
 MATRIX = Matrix("TRL", "trl")
 row = MATRIX.row
@@ -317,6 +318,72 @@ def _():
         assert train(second, saved(first, 3)) == seen[3 * accumulation :]
         states = [each.callback_handler.train_dataloader.state_dict() for each in (first, second)]
         assert states[0] == states[1]
+
+
+def levels_of(trainer):
+    return trainer.callback_handler.train_dataloader.sampler.current_difficulties
+
+
+def two_sources(**keywords):
+    """Source "odd" is always solved, and "even" never."""
+
+    def solved(number, **_):
+        return [float(each % 2) for each in number]
+
+    own = {name: {"curriculum_metrics": {"a": adaptive(target=0.3)}} for name in ("even", "odd")}
+    keywords |= {"reward_funcs": solved, "curriculum_scores": {"even/a": "level", "odd/a": "level"}}
+    keywords["curriculum_sources"] = ["even", "odd"] * (SIZE // 2)
+    options = {"per_device_train_batch_size": 6 // WORLD, "num_iterations": 2, "max_steps": 16}
+    return groups(with_mixture(None, sources=own), keywords=keywords, **options)
+
+
+@row("the same, with a metric for each source", ranks=BOTH)
+def each_source_hears_its_own_rewards():
+    seen = train(first := two_sources())
+    assert levels_of(first) == {"even/a": 20, "odd/a": 100}
+    assert max(LEVELS[sample] for sample in flat(seen) if sample % 2 == 0) <= 20
+    assert max(LEVELS[sample] for sample in flat(seen) if sample % 2 == 1) > 50
+    assert train(two_sources(), saved(first, 3)) == seen[3:] != seen[:-3]
+
+
+@row("the same, from an older checkpoint whose run pooled the rewards")
+def an_old_run_goes_on_with_the_pooled_reward():
+    seen = train(first := two_sources())
+    file = Path(saved(first, 3), "trainer_state.json")
+    content = json.loads(file.read_text())
+    del content["stateful_callbacks"]["CurriculumState"]["pools_rewards"]
+    file.write_text(json.dumps(content))
+    pooled = train(second := two_sources(), saved(first, 3))
+    assert levels_of(second)["even/a"] > 20
+    expect_warnings("the rewards of all sources")
+    assert train(two_sources(), saved(second, 6)) == pooled[3:]
+    assert train(two_sources(curriculum_allow_changes={"format"}), saved(first, 3)) == seen[3:] != pooled
+
+
+@row("an `adaptive` metric, with `curriculum_reward`")
+def only_the_named_reward_moves_the_level():
+    def well_formed(number, **_):
+        return [1.0] * len(number)
+
+    def correct(number, **_):
+        return [0.0] * len(number)
+
+    for name, level in ((None, 100), ("correct", 20)):
+        keywords = {"reward_funcs": [well_formed, correct], "curriculum_reward": name}
+        train(trainer := groups(PACED, keywords=keywords, max_steps=8))
+        assert levels_of(trainer) == {"a": level}
+    with pytest.raises(ConfigError, match="'corect', which is no reward function.*'correct'"):
+        groups(PACED, keywords=keywords | {"curriculum_reward": "corect"})
+
+
+@row("the same, with `use_transformers_continuous_batching` and evaluation")
+def evaluation_is_not_taken_for_training():
+    options = {"use_transformers_continuous_batching": True, "eval_strategy": "steps", "eval_steps": 2}
+    options["transformers_continuous_batching_config"] = {"num_blocks": 16, "max_batch_tokens": 64}
+    trainer = groups(PACED, keywords={"reward_funcs": lambda number, **_: [0.0] * len(number)}, max_steps=4, **options)
+    trainer.train()
+    assert trainer.callback_handler.train_dataloader.sampler.curriculum_step == 4
+    assert levels_of(trainer) == {"a": 20}
 
 
 @row("the same, with `curriculum_signal`")
