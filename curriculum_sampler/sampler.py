@@ -1,7 +1,8 @@
 """The sampler: this rank's view of the stream, epoch by epoch, and saving and loading."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
@@ -10,6 +11,7 @@ from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.pickles import curriculum_arguments, upgrade
 from curriculum_sampler.checkpoint.restore import add_late_feedback, restore
+from curriculum_sampler.checkpoint.search import saved_run_steps
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
@@ -35,6 +37,8 @@ from curriculum_sampler.support.ranks import Job, Placement
 
 # Set by an adapter around code that makes a sampler: its framework's count of steps, or MAX_STEPS if that is to follow.
 FRAMEWORK_STEPS: ContextVar[int | None] = ContextVar("framework_steps", default=None)
+# Where such samplers are noted, since the adapter may not find each again.
+MADE_FOR_FRAMEWORK: ContextVar["list[CurriculumSampler]"] = ContextVar("made_for_framework")
 
 
 def _framework_run(followed: Mapping[str, Any]) -> FrameworkRun | None:
@@ -123,6 +127,7 @@ class CurriculumSampler:
                 f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
             )
         self.cursor.check_start()
+        MADE_FOR_FRAMEWORK.get([]).append(self)
 
     def _build(
         self, settings: Settings, size: int | None, scores: Any, lengths: Any, sources: Any, job: Job | None = None
@@ -384,9 +389,31 @@ class CurriculumSampler:
         recover = self.arguments["recover"] if recover is None else recover
         changes = self.arguments.get("allow_changes", ()) if allow_changes is None else allow_changes
         allowed = allowed_changes(changes, self.cursor.curriculum)
-        self.cursor.seek(restore(self.cursor, state_dict, strict, recover, allowed))
+        with self._in_run_of(state_dict) if "schedule" not in allowed else nullcontext():
+            self.cursor.seek(restore(self.cursor, state_dict, strict, recover, allowed))
         if self.state_dict() != before:
             self._loads, self.cursor.reader = self._loads + 1, None
+
+    @contextmanager
+    def _in_run_of(self, state_dict: object) -> Iterator[None]:
+        """Where a framework had not given the run's length, at the save or by now, the checkpoint's length counts."""
+        saved, own = saved_run_steps(state_dict), self.cursor.curriculum.run_steps
+        followed = self._followed
+        is_open = self.curriculum_step == 0 and self.cursor.curriculum.has_shares
+        if is_open and saved not in (None, own) and MAX_STEPS in (saved, own):
+            self.follow_run(saved)
+        try:
+            yield
+        except BaseException:
+            if self._followed is not followed:
+                self.cursor.follow_run(_framework_run(followed))
+                self._followed = followed
+            raise
+        if saved == MAX_STEPS and self._followed is not followed:
+            self.messenger.warn(
+                "This checkpoint's run had no length, so the config's shares of the run never come. It goes on like "
+                'that. To have them count, load with allow_changes={"schedule"}.'
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {

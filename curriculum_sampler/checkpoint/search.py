@@ -37,3 +37,12 @@ def _find(content: object, marks: Sequence[set[str]]) -> Mapping[str, Any] | Non
 
 def is_stateful_dataloaders(state: object) -> bool:
     return isinstance(state, Mapping) and "_iterator_finished" in state
+
+
+def saved_run_steps(saved: Any) -> int | None:
+    """The length of a run that has begun and has shares of it."""
+    cursor = (find_state(saved) or {}).get("cursor")
+    if not isinstance(cursor, Mapping) or not cursor.get("curriculum_step"):
+        return None
+    steps = cursor.get("run_steps")
+    return steps if isinstance(steps, int) and steps > 0 else None

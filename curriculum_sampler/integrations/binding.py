@@ -20,7 +20,7 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, CurriculumError, speaking
 from curriculum_sampler.pool.curriculum import MAX_STEPS
-from curriculum_sampler.sampler import FRAMEWORK_STEPS, CurriculumSampler
+from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
 from curriculum_sampler.stream.position import Position
 
 # The oldest releases on which `make test-oldest` passes.
@@ -40,12 +40,17 @@ def require_floor(package: ModuleType) -> None:
 
 
 @contextmanager
-def counting_steps(steps: int | None = MAX_STEPS) -> Iterator[None]:
-    """A sampler that is made in here needs no length of its own. By default, `follow_run` is yet to give the count."""
-    token = FRAMEWORK_STEPS.set(steps)
+def counting_steps(steps: int | None = MAX_STEPS) -> Iterator[list[CurriculumSampler]]:
+    """A sampler that is made in here needs no length of its own. By default, `follow_run` is yet to give the count.
+
+    It gives a list that fills with those samplers.
+    """
+    made: list[CurriculumSampler] = []
+    token, list_token = FRAMEWORK_STEPS.set(steps), MADE_FOR_FRAMEWORK.set(made)
     try:
-        yield
+        yield made
     finally:
+        MADE_FOR_FRAMEWORK.reset(list_token)
         FRAMEWORK_STEPS.reset(token)
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from curriculum_sampler.errors import ConfigError, needing
 
 with needing("deepspeed"):
@@ -22,6 +24,7 @@ from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler, EngineSampler
+from curriculum_sampler.integrations.learning_rate import SCALING_METHODS, EngineRate
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.support.collective import gather_or_fail
 from curriculum_sampler.support.dataset import dataset_size
@@ -64,7 +67,11 @@ def initialize(
     options = dict(
         zip(_SAMPLER_OPTIONS, (scores, strict, recover, total_steps, lengths, sources, allow_changes), strict=True)
     )
-    return engine, optimizer, attach(engine, dataset, **options), lr_scheduler
+    if _scales_rate(engine):
+        EngineRate(engine, group=None)
+    loader = attach(engine, dataset, **options)
+    _group_the_readers(engine, loader)
+    return engine, optimizer, loader, lr_scheduler
 
 
 def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
@@ -74,6 +81,13 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
     `CurriculumLoader`'s keywords, and those of the sampler that `initialize` takes.
     """
     require_floor(deepspeed)
+    if _scales_rate(engine) and _rate_of(engine) is None:
+        if _is_pipeline(engine) and engine.num_stages > 2:
+            raise ConfigError(
+                "lr_scaling_method must reach the middle stages of this pipeline, which attach cannot count on.",
+                "Make the engine with curriculum_sampler.integrations.deepspeed.initialize.",
+            )
+        EngineRate(engine, engine.data_parallel_group)
     loader = None
 
     def build() -> dict[str, Any]:
@@ -98,7 +112,20 @@ class EngineLoader(CurriculumLoader):
     sampler: EngineSampler
     binding: Binding
     tput_timer: Any = None
+    reads_data = True  # which a pipeline's middle stages do not
+    readers: Any = None  # the process group of those that do, unless that is all
     _current: Iterator[Any] | None = None
+
+    def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        if self.reads_data:
+            super().report(values, step, self.readers if group is None else group)
+
+    def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        if self.reads_data:
+            super().set_weights(weights, step, self.readers if group is None else group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"readers": None}
 
     @property
     def data_sampler(self) -> EngineSampler:
@@ -129,6 +156,31 @@ class EngineLoader(CurriculumLoader):
 
 def _is_pipeline(engine: Any) -> bool:
     return isinstance(engine, deepspeed.PipelineEngine)
+
+
+def _scales_rate(engine: Any) -> bool:
+    """From the config, since a rank may have no sampler."""
+    keys = engine._config._param_dict.get("data_efficiency", {}).get("data_sampling", {}).get("dynamic_batching", {})
+    if keys.get("lr_scaling_method") not in SCALING_METHODS or engine.basic_optimizer is None:
+        return False
+    return load_settings({**engine._config._param_dict, "train_batch_size": None}).budget is not None
+
+
+def _rate_of(engine: Any) -> EngineRate | None:
+    owner = getattr(engine._take_model_step, "__self__", None)
+    return owner if isinstance(owner, EngineRate) else None
+
+
+def _group_the_readers(engine: Any, loader: EngineLoader | None) -> None:
+    """Feedback is a collective, in which only the ranks that read data have a step to give it for."""
+    is_middle_stage = _is_pipeline(engine) and not (engine.is_first_stage() or engine.is_last_stage())
+    reads_data = loader is not None and not is_middle_stage
+    by_rank = gather_or_fail(lambda: reads_data, None, ConfigError, "failed")
+    readers = [rank for rank, reads in by_rank.items() if reads]
+    if 0 < len(readers) < len(by_rank):
+        group = torch.distributed.new_group(readers)
+        if loader is not None:
+            loader.reads_data, loader.readers = reads_data, group
 
 
 def _gathering_ranks(engine: Any) -> int:
@@ -211,24 +263,6 @@ def _overriding(engine: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-def _scale_learning_rate(optimizer: Any, sampler: EngineSampler) -> list[Any]:
-    """Only for the time of each update, so that schedulers and checkpoints have the rate that the user set."""
-    rates: list[tuple[dict[str, Any], Any]] = []
-
-    def restore(*_: object) -> None:
-        while rates:
-            group, rate = rates.pop()
-            group["lr"] = rate
-
-    def scale(*_: object) -> None:
-        restore()  # after an update that failed
-        for group in optimizer.param_groups:
-            rates.append((group, group["lr"]))
-            group["lr"] = group["lr"] * sampler.lr_scale
-
-    return [optimizer.register_step_pre_hook(scale), optimizer.register_step_post_hook(restore)]
-
-
 class _Hooks:
     """Stand-ins for methods of one engine.
 
@@ -240,12 +274,9 @@ class _Hooks:
         self._engine = engine
         self._loader: EngineLoader | None = None
         self._originals: dict[str, Any] = {}
-        self._optimizer_hooks: list[Any] = []
 
     def connect(self, loader: EngineLoader | None) -> None:
         engine, self._loader = self._engine, loader
-        for hook in getattr(getattr(engine.save_checkpoint, "__self__", None), "_optimizer_hooks", ()):
-            hook.remove()
         for name in (
             "save_checkpoint",
             "load_checkpoint",
@@ -258,6 +289,8 @@ class _Hooks:
             self._originals[name] = earlier._originals[name] if isinstance(earlier, _Hooks) else method
             setattr(engine, name, getattr(self, name))
         engine.training_dataloader = loader
+        if (rate := _rate_of(engine)) is not None:
+            rate.sampler = None if loader is None else loader.sampler
         if loader is None:
             return
         engine.training_data = loader.dataset
@@ -265,9 +298,6 @@ class _Hooks:
         engine.set_custom_curriculum_learning_schedule = loader.sampler.set_custom_curriculum_learning_schedule
         if _is_pipeline(engine):
             engine.set_dataloader(loader)
-        budget = loader.sampler.cursor.budget
-        if budget and budget.keys.lr_scaling_method in ("linear", "sqrt") and engine.basic_optimizer is not None:
-            self._optimizer_hooks = _scale_learning_rate(engine.basic_optimizer, loader.sampler)
 
     def set_data_post_process_func(self, post_process_func: PostProcess) -> None:
         if self._loader is not None:

@@ -14,6 +14,8 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.integrations.binding import counting_steps, require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of
+from curriculum_sampler.pool.curriculum import MAX_STEPS
+from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.position import Position
 
 # In a checkpoint: per loader, whether its steps are Lightning's.
@@ -52,11 +54,14 @@ class FollowTrainer:
         self.teardown(trainer, pl_module, "fit")
 
     def _stand_in(self, trainer: Any, request: Any) -> Any:
-        with counting_steps():
+        with counting_steps() as made:
             given = request()
         is_combined = isinstance(given, self.combined_loader)
         combined = copy.copy(given) if is_combined else self.combined_loader(given)
         samplers = list(map(sampler_of, combined.flattened))
+        for sampler in made:
+            if sampler not in samplers:
+                _leave_to_itself(sampler)
         if all(sampler is None for sampler in samplers):
             return given
         require_floor(sys.modules[self.combined_loader.__module__.partition(".")[0]])
@@ -143,6 +148,13 @@ class FollowTrainer:
                     "batch is lost, but curriculum steps fall behind optimizer steps. To avoid that, make an epoch "
                     "(see limit_train_batches) a multiple of accumulate_grad_batches."
                 )
+
+
+def _leave_to_itself(sampler: CurriculumSampler) -> None:
+    """One inside a wrapper gets no count from Lightning, so its run is as long as its own config says."""
+    has_begun_without_length = sampler.curriculum_step > 0 and sampler.cursor.curriculum.run_steps == MAX_STEPS
+    if not has_begun_without_length:
+        sampler.follow_run(None)
 
 
 def _batches_per_epoch(loader: FitLoader, combined: Any) -> int | None:

@@ -23,6 +23,7 @@ from curriculum_sampler.integrations.accelerate import data_parallel_placement, 
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor, steps_per_epoch_after_load
 from curriculum_sampler.integrations.collated import over_budget
 from curriculum_sampler.integrations.columns import check_rows_follow, is_hugging_face_dataset, with_columns_read
+from curriculum_sampler.integrations.learning_rate import SCALING_METHODS, scale_each_update
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
@@ -53,6 +54,7 @@ class _Feedback:
 
     in_training: CurriculumSampler | None = None
     first_weights: dict[Any, Any] | None = None  # set before `train`
+    rate_hooks: Collection[Any] = ()  # on the optimizer, for the time of a `train`
     pools_rewards: bool = False  # as the run did whose checkpoint has no such entry
 
 
@@ -145,6 +147,9 @@ class CurriculumState(TrainerCallback, ExportableState):
             keeps_its_batches = "sampler" in entry and "format" not in loader.sampler.arguments["allow_changes"]
             feedback.pools_rewards = keeps_its_batches and entry.get("pools_rewards", True)
         feedback.in_training = loader.sampler
+        budget = loader.sampler.cursor.budget
+        if budget is not None and budget.keys.lr_scaling_method in SCALING_METHODS:
+            feedback.rate_hooks = scale_each_update(kwargs["optimizer"], lambda: loader.sampler.lr_scale)
         if feedback.first_weights is not None:
             loader.sampler.set_weights(feedback.first_weights)
             feedback.first_weights = None
@@ -240,6 +245,8 @@ class CurriculumTrainerMixin:
         finally:
             self._state_to_resume = None
             self._curriculum_feedback.in_training = None
+            for hook in self._curriculum_feedback.rate_hooks:
+                hook.remove()
 
     def set_weights(self: Any, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         """As the sampler's. Before `train`, it counts as given at the step from which that starts."""

@@ -150,6 +150,52 @@ def _():
             assert engine.get_lr() == [0.01]
 
 
+SCALED = with_budget(PACED, 300, lr_scaling_method="linear") | {"gradient_clipping": 0}
+SCALED["optimizer"] = {"type": "SGD", "params": {"lr": 0.01}}
+
+
+@row("the same, and `loader.report`, beside a rank with `training_data=None`", ranks=(2,))
+def a_rank_without_data_takes_the_same_steps():
+    engine, loader = start(keywords={"training_data": None} if rank() else {}, **SCALED)
+    for _ in range(4):
+        bias = engine.module.bias.item()
+        train(engine, [torch.zeros(1)] * 2 if rank() else [next(loader), next(loader)], 2)
+        samples = torch.tensor(0 if rank() else loader.sampler.samples_in_step)
+        torch.distributed.all_reduce(samples)
+        assert bias - engine.module.bias.item() == pytest.approx(0.01 * samples.item() / 16, 1e-4)
+        if loader is not None:
+            loader.report({"a": 1.0})
+    assert rank() or loader.sampler.current_difficulties["a"] > 20
+
+
+@row("the same on three pipeline stages", ranks=(3,), since="0.18", apart="pipeline")
+def a_middle_stage_takes_the_same_steps():
+    import deepspeed
+
+    class Layer(torch.nn.Linear):
+        def forward(self, rows):
+            return rows + self.bias + 0 * self.weight
+
+    def loss(outputs, labels):
+        sizes.append(len(labels))
+        return outputs.mean()
+
+    skip_compiling_deepspeed()
+    deepspeed.init_distributed("gloo")
+    layers, sizes = [Layer(1, 1) for _ in range(3)], []
+    model = deepspeed.PipelineModule(layers, 3, loss_fn=loss, partition_method="uniform", dynamic_shape=True)
+    data = [(torch.tensor([float(sample)]),) * 2 for sample in range(SIZE)]
+    engine, loader = start(model=model, keywords={"training_data": data}, **SCALED)
+    for _ in range(4):
+        bias = layers[rank()].bias.item()
+        engine.train_batch()
+        samples = torch.tensor(sum(sizes[-2:]))
+        torch.distributed.all_reduce(samples)
+        assert bias - layers[rank()].bias.item() == pytest.approx(0.01 * samples.item() / 8, 1e-3)
+        loader.report({"a": 1.0})
+    assert rank() == 1 or loader.sampler.current_difficulties["a"] > 20
+
+
 def pipeline(settings=BUDGET, **options):
     import deepspeed
 
@@ -166,7 +212,7 @@ def pipeline(settings=BUDGET, **options):
     return start(model=model, keywords={"training_data": data}, **settings)[0], Layer.seen
 
 
-@row("the same in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="pipeline")
+@row("`dynamic_batching` in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="pipeline")
 def _():
     engine, seen = pipeline(dynamic_shape=True)
     for _ in range(5):

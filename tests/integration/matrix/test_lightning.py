@@ -31,7 +31,7 @@ from matrix import (
     stream,
 )
 from ranks import new_warnings
-from support import flat, with_mixture
+from support import config, flat, metric, with_mixture
 
 MATRIX = Matrix("Lightning", "lightning")
 row = MATRIX.row
@@ -164,6 +164,43 @@ def _():
     assert fit(loader, resume=f"{run.folder}/epoch 1", **options).seen == run.seen[per_rank(8) :]
     with pytest.raises(ConfigError, match="a share of the run, but the run has no length"):
         fit(loader, max_epochs=-1)
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+    def __len__(self):
+        return len(self.loader)
+
+
+@row("the same, with the loader inside a wrapper of yours")
+def a_hidden_sampler_has_the_length_of_its_own_config():
+    from curriculum_sampler.integrations.binding import counting_steps
+
+    settings = config({"a": metric(total_curriculum_step="40%")}, epochs=3)
+
+    def resumed(state):
+        loader = ours(settings)
+        loader.load_state_dict(state)
+        return Wrapper(loader)
+
+    def epochs(loader, count):
+        return [batch.tolist() for _ in range(count) for batch in loader]
+
+    plain = ours(settings)
+    first, state, rest = epochs(plain, 1), plain.state_dict(), epochs(plain, 2)
+    assert fit(lambda: Wrapper(ours(settings))).seen == first + rest
+    assert fit(lambda: resumed(state), max_epochs=2).seen == rest
+
+    with counting_steps():
+        endless = ours(settings)
+    _, state, rest_without_length = epochs(endless, 1), endless.state_dict(), epochs(endless, 2)
+    assert epochs(resumed(state), 2) == rest_without_length != rest
+    expect_warnings("had no length")
 
 
 @row("shares of `max_epochs`, when the batch changes")

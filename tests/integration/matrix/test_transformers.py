@@ -185,6 +185,31 @@ def _():
             train(build(BUDGET, keywords={"curriculum_lengths": column, "train_dataset": rows}))
 
 
+@row("the same, with `lr_scaling_method`", ranks=BOTH)
+def the_rate_follows_the_samples_of_each_step():
+    import torch
+    from transformers import TrainerCallback
+
+    class Bias(Model):
+        def forward(self, ids, labels=None):
+            return {"loss": 0 * super().forward(ids)["loss"] + self.layer.bias.sum()}
+
+    class Noting(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            biases.append(model.layer.bias.item())
+
+    settings, lengths, biases = with_budget(None, 300, lr_scaling_method="linear"), scores("lengths", SIZE), []
+    options = {"optim": "sgd", "learning_rate": 0.01, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    keywords = {"curriculum_lengths": lengths, "model": Bias(), "callbacks": [Noting()]}
+    seen = train(trainer := build(settings, keywords=keywords, max_steps=4, eval_strategy="no", **options))
+    own_samples = torch.tensor([len(batch) for batch in seen])
+    samples = trainer.accelerator.gather(own_samples).view(WORLD, 4, 2).sum(dim=(0, 2))
+    assert len(samples[:3].unique()) > 1
+    moves = [before - after for before, after in itertools.pairwise(biases)]
+    assert moves == pytest.approx((0.01 * samples[:3] / (8 * WORLD)).tolist(), 1e-3)
+    assert trainer.optimizer.param_groups[0]["lr"] == 0.01
+
+
 @row('the cost `"packed"`, with `DataCollatorWithFlattening`', ranks=BOTH)
 def _():
     from datasets import Dataset
