@@ -19,6 +19,7 @@ with needing("transformers"):
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
+from curriculum_sampler.integrations import preferences
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import Binding, counting_steps, require_floor, steps_per_epoch_after_load
 from curriculum_sampler.integrations.collated import over_budget
@@ -186,7 +187,6 @@ class CurriculumTrainerMixin:
 
     _moved_rows: tuple[str, bool] | None = None  # how TRL has moved the training set's rows, and if by packing
     _state_to_resume: Mapping[str, Any] | None = None
-    _rows_per_sample = 1  # in a collated batch
 
     def __init__(
         self: Any,
@@ -259,6 +259,16 @@ class CurriculumTrainerMixin:
             self.signal_reporter.loss += loss
         return loss
 
+    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        own_loss: Any = super().compute_loss  # type: ignore[misc]
+        sampler, rows = self._curriculum_feedback.in_training, preferences.rows_per_preference(self)
+        if rows is None or sampler is None or not sampler.cursor.has_uneven_batches or not model.training:
+            return own_loss(model, inputs, *args, **kwargs)
+        with preferences.gathering_uneven_rows(self.accelerator):
+            result = own_loss(model, inputs, *args, **kwargs)
+        weight = preferences.weight_of(len(inputs["input_ids"]) // rows, sampler)
+        return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
+
     def get_train_dataloader(self: Any) -> Any:
         args, dataset, collator = self.args, self.train_dataset, self.data_collator
         size = dataset_size(dataset)
@@ -275,6 +285,8 @@ class CurriculumTrainerMixin:
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Training")
         sampler = self._curriculum_sampler(size)
+        if sampler.cursor.has_uneven_batches and preferences.rows_per_preference(self):
+            preferences.check_losses_are_per_pair(getattr(self, "loss_types", []))
         if self.signal_reporter is not None:
             self.signal_reporter.check(sampler)
         loader = _TrainerLoader(
@@ -317,6 +329,8 @@ class CurriculumTrainerMixin:
         return (self._state_to_resume or {}).get("format_version") == 2
 
     def _lengths_of_own_rows(self: Any) -> Any:
+        if preferences.rows_per_preference(self) == preferences.ROWS_PER_PAIR:
+            return preferences.pair_lengths(self.train_dataset, self.args.max_length)
         return "input_ids" if "input_ids" in (getattr(self.train_dataset, "column_names", None) or ()) else None
 
     def _with_collators_padding(self: Any, settings: Settings) -> Settings:
@@ -330,7 +344,9 @@ class CurriculumTrainerMixin:
             multiple = 1  # as its batches were packed
         else:
             multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
-        return settings if multiple == 1 else settings.padded_to(multiple * self._rows_per_sample)
+        return (
+            settings if multiple == 1 else settings.padded_to(multiple * (preferences.rows_per_preference(self) or 1))
+        )
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
         """For subclasses: how the sampler's batches are shaped."""

@@ -11,18 +11,12 @@ with needing("trl"):
     import trl
     from trl.trainer.dpo_trainer import DPOTrainer
     from trl.trainer.grpo_trainer import GRPOTrainer
+    from trl.trainer.reward_trainer import RewardTrainer
     from trl.trainer.rloo_trainer import RLOOTrainer
     from trl.trainer.sft_trainer import SFTTrainer
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.binding import require_floor
-from curriculum_sampler.integrations.pairs import (
-    ROWS_PER_PAIR,
-    check_losses_are_per_pair,
-    gathering_uneven_rows,
-    pair_lengths,
-    weight_of,
-)
 from curriculum_sampler.integrations.rewards import (
     check_reward_name,
     mean_rewards,
@@ -161,28 +155,9 @@ class CurriculumSFTTrainer(_OnTRL, SFTTrainer):
 class CurriculumDPOTrainer(_OnTRL, DPOTrainer):
     """A DPOTrainer with the keywords of `CurriculumTrainerMixin`."""
 
-    _rows_per_sample = ROWS_PER_PAIR
 
-    def _lengths_of_own_rows(self: Any) -> Any:
-        return pair_lengths(self.train_dataset, self.args.max_length)
-
-    def get_train_dataloader(self) -> Any:
-        loader = super().get_train_dataloader()
-        if loader.sampler.cursor.has_uneven_batches:
-            check_losses_are_per_pair(self.loss_types)
-        return loader
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        sampler = self._curriculum_feedback.in_training
-        mean_loss: Any = super().compute_loss
-        if sampler is None or not sampler.cursor.has_uneven_batches or not model.training:
-            return mean_loss(model, inputs, return_outputs, num_items_in_batch)
-        with gathering_uneven_rows(self.accelerator):
-            result = mean_loss(model, inputs, return_outputs, num_items_in_batch)
-        weight = weight_of(len(inputs["input_ids"]) // ROWS_PER_PAIR, sampler)
-        return (result[0] * weight, result[1]) if return_outputs else result * weight
+class CurriculumRewardTrainer(_OnTRL, RewardTrainer):
+    """A RewardTrainer with the keywords of `CurriculumTrainerMixin`."""
 
 
 class CurriculumGRPOTrainer(CurriculumGroupsMixin, GRPOTrainer):

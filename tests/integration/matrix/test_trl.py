@@ -265,6 +265,27 @@ def a_loss_over_the_batch_is_refused():
     train(dpo(with_short_steps(), loss_type=["sigmoid", "aot"]))
 
 
+def assert_one_whole_batch(build_with):
+    options = {"max_steps": 1, "max_grad_norm": 0}
+    _, right = first_gradient(build_with(None, per_device_train_batch_size=SIZE // WORLD, **options))
+    uneven = {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 7}
+    _, gradient = first_gradient(build_with(with_short_steps(), **uneven, **options))
+    assert (gradient - right).norm() < 1e-4 * right.norm()
+
+
+@row("`RewardTrainer`, also under a budget or with short steps", ranks=BOTH)
+def a_reward_model_gets_the_gradient_of_one_batch():
+    def reward(*arguments, **options):
+        def columns(number):
+            return {"chosen": text_of(number), "rejected": "w0 w1"}
+
+        return build("Reward", columns, *arguments, **options)
+
+    assert train(reward()) == [batch + [0] * len(batch) for batch in stream(RAMP, SIZE, 12 // WORLD, 4, 1)]
+    assert_one_whole_batch(reward)
+    assert 30 < max(cells(reward(with_budget(None, 42), num_train_epochs=1))) <= 42
+
+
 @row("`GRPOTrainer` and `RLOOTrainer`: `num_generations`, `num_iterations`", ranks=BOTH)
 def _():
     for kind in ("GRPO", "RLOO"):
@@ -452,6 +473,18 @@ def kto_takes_scores_from_a_column_only():
     ids = next(iter(trainer.get_train_dataloader().sampler))
     assert max(LEVELS[trainer.train_dataset[place]["number"]] for place in ids) <= 22
     mixed_into("KTO", columns, options, curriculum_scores=BY_NUMBER).get_train_dataloader()
+
+
+@row("the same, with a column and short steps", ranks=BOTH)
+def kto_gets_the_gradient_of_one_batch():
+    def kto(curriculum, **options):
+        def columns(number):
+            return {"prompt": text_of(number), "completion": " w0", "label": bool(number % 2)}
+
+        options |= {"train_sampling_strategy": "random", "loss_type": "apo_zero_unpaired"}
+        return mixed_into("KTO", columns, options, curriculum_config=curriculum, curriculum_scores=BY_COLUMN)
+
+    assert_one_whole_batch(kto)
 
 
 @row("the mixin on a trainer with a loader of its own, such as `DistillationTrainer`", refused="DistillationTrainer")
