@@ -3,8 +3,10 @@
 import difflib
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -37,13 +39,53 @@ class MissingExtraError(CurriculumError, ModuleNotFoundError):
     """An optional dependency is not installed."""
 
 
-OVERRIDE = "To go on regardless, load with strict=False, which keeps the step and the generator and starts new passes."
+@dataclass(frozen=True)
+class Wording:
+    """How a remedy names what the user can do. An adapter or a command has its own keywords for some of these."""
+
+    scores_keyword: str = "scores"
+    lengths_keyword: str = "lengths"
+    sources_keyword: str = "sources"
+    strict_keyword: str = "strict"
+    epochs_keyword: str = "num_epochs"
+    total_steps_key: str = "total_steps"
+    load_not_strictly: str = "load with strict=False"
+    load_allowing: str = "load with allow_changes="  # a set of changes follows
+    start_from_weights: str = ""  # a sentence on beginning a new run from a checkpoint's model, if there is a way
+    give_run_length: str = "Set total_steps or num_epochs"
+    give_schedules: str = "Call set_custom_curriculum_learning_schedule({schedules}) before the first batch"
+    give_feedback: str = "Call sampler.report at each step"
+    skip_steps: str = "call sampler.skip(steps)"
+
+
+OWN_WORDING = Wording()
+_spoken = ContextVar("wording", default=OWN_WORDING)
+
+
+@contextmanager
+def speaking(wording: Wording) -> Iterator[None]:
+    """Errors that are raised in here name their remedy in this wording."""
+    token = _spoken.set(wording)
+    try:
+        yield
+    finally:
+        _spoken.reset(token)
+
+
+def wording_in_force() -> Wording:
+    return _spoken.get()
+
+
+def override_remedy() -> str:
+    """For a state that is refused."""
+    wording = wording_in_force()
+    go_on = f"To go on regardless, {wording.load_not_strictly}, which keeps the step and the generator"
+    return f"{wording.start_from_weights} {go_on} and starts new passes.".lstrip()
 
 
 def mismatch_error(differences: list[str]) -> CheckpointError:
-    return CheckpointError(
-        f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}.", OVERRIDE
-    )
+    cause = f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}."
+    return CheckpointError(cause, override_remedy())
 
 
 def stop_iteration_error(culprit: str) -> CurriculumError:
@@ -78,23 +120,6 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Use one of: {', '.join(known)}."
-
-
-def reworded(text: str, wording: Mapping[str, str]) -> str:
-    for ours, theirs in wording.items():
-        text = text.replace(ours, theirs)
-    return text
-
-
-@contextmanager
-def speaking(wording: Mapping[str, str]) -> Iterator[None]:
-    """Errors name their remedy in the keywords of an adapter or a command."""
-    try:
-        yield
-    except CurriculumError as error:
-        error.remedy = reworded(error.remedy, wording)
-        error.args = (f"{error.cause} {error.remedy}",)
-        raise
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -17,21 +17,22 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.coverage import short_run_warning
-from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.pool.mixture import open_curriculum
 from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream import reporting
-from curriculum_sampler.stream.batcher import Batcher
+from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.feedback import reporting
+from curriculum_sampler.stream.feedback.prefetch import ForeignReader
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.prefetch import ForeignReader
 from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.callers import (
-    callers_in,
+    is_loaded_by_torchdata,
     lookahead_of_caller,
     make_caller_copy_its_states,
     refuse_second_split,
 )
+from curriculum_sampler.support.limits import MAX_SAMPLES, MAX_STEPS
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
 
@@ -62,6 +63,7 @@ class CurriculumSampler:
             `gradient_accumulation_steps` times.
         total_steps: In place of the config's. It ends the run, inside an epoch if need be.
         strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
+        framework_steps: For adapters: the framework's count of steps, which the config's shares are shares of.
     """
 
     # For adapters: whether one iteration goes on through all epochs, and who speaks where the job has no global rank.
@@ -90,10 +92,13 @@ class CurriculumSampler:
         sources: Any = None,
         allow_changes: Collection[str] = (),
         num_generations: int | None = None,
+        framework_steps: int | None = None,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
-        if (steps := FRAMEWORK_STEPS.get()) is not None:
-            self._followed = {"framework_steps": steps}
+        if framework_steps is None:
+            framework_steps = FRAMEWORK_STEPS.get()
+        if framework_steps is not None:
+            self._followed = {"framework_steps": framework_steps}
         self.arguments: dict[str, Any] = {
             "micro_batch_size": micro_batch_size,
             "gradient_accumulation_steps": gradient_accumulation_steps,
@@ -123,7 +128,7 @@ class CurriculumSampler:
             self.global_batch_size,
         ):
             self.messenger.warn(
-                f"{settings.source} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
+                f"{settings.origin} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
                 f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
             )
         self.cursor.check_start()
@@ -381,7 +386,7 @@ class CurriculumSampler:
                 "mixture", under its weights and sources, each from its place. With "format", under the corrected
                 rules, where the checkpoint's format had a fault.
         """
-        if state_dict is None and callers_in("torchdata.", within=3):  # saved with a sampler that kept no state
+        if state_dict is None and is_loaded_by_torchdata():  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
             return
         before = self.state_dict()
@@ -412,7 +417,7 @@ class CurriculumSampler:
         if saved == MAX_STEPS and self._followed is not followed:
             self.messenger.warn(
                 "This checkpoint's run had no length, so the config's shares of the run never come. It goes on like "
-                'that. To have them count, load with allow_changes={"schedule"}.'
+                f'that. To have them count, {self.messenger.wording.load_allowing}{{"schedule"}}.'
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -488,7 +493,8 @@ class SamplerIterator:
             self._epoch, self._loads = sampler.epoch, sampler._loads
             if cursor.is_over(cursor.position) and not cursor.is_dry(cursor.position):
                 steps = cursor.total_steps
-                run, key = (f"{steps} steps", "total_steps") if steps else (f"{cursor.num_epochs} epochs", "num_epochs")
+                run = f"{steps} steps" if steps else f"{cursor.num_epochs} epochs"
+                key = sampler.messenger.wording.total_steps_key if steps else "num_epochs"
                 sampler.messenger.warn_once(
                     f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."
                 )

@@ -20,8 +20,8 @@ from curriculum_sampler.analysis.scoring import Metric, Scorer
 from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, composed, text_of
 from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
-from curriculum_sampler.pool.curriculum import MAX_SAMPLES
 from curriculum_sampler.support.files import PathLike, digest
+from curriculum_sampler.support.limits import MAX_SAMPLES
 from curriculum_sampler.support.messages import Messenger
 
 METRICS = {

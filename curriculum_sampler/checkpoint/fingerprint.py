@@ -4,12 +4,20 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
-from curriculum_sampler.errors import OVERRIDE, CheckpointError, ConfigError, mismatch_error, show, suggest
+from curriculum_sampler.errors import (
+    CheckpointError,
+    ConfigError,
+    mismatch_error,
+    override_remedy,
+    show,
+    suggest,
+    wording_in_force,
+)
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.layout import listing
 from curriculum_sampler.pool.mixture import MixedCurriculum
-from curriculum_sampler.stream.members import changed_sources
-from curriculum_sampler.stream.pace import has_set_weights
+from curriculum_sampler.stream.feedback.pace import has_set_weights
+from curriculum_sampler.stream.sources.members import changed_sources
 
 CHANGES = ("schedule", "mixture", "format")
 # These say what a metric's thresholds mean, so they are no part of its schedule.
@@ -75,10 +83,9 @@ def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: froz
         raise mismatch_error(refused + listed)
     if changes.keys() - allowed:
         words = ", ".join(f'"{word}"' for word in changes)
-        remedy = (
-            f"To go on under the new {' and '.join(changes)}, each cluster from its place, load with allow_changes="
-        )
-        raise CheckpointError(mismatch_error(listed).cause, f"{remedy}{{{words}}}. {OVERRIDE}")
+        go_on = f"To go on under the new {' and '.join(changes)}, each cluster from its place"
+        remedy = f"{go_on}, {wording_in_force().load_allowing}{{{words}}}. {override_remedy()}"
+        raise CheckpointError(mismatch_error(listed).cause, remedy)
     return changes
 
 

@@ -10,8 +10,8 @@ import xxhash
 from curriculum_sampler.checkpoint import format_2
 from curriculum_sampler.checkpoint.integrity import check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state, is_plausible, keyed_generators
-from curriculum_sampler.stream.generator import RngState, seed_state
-from curriculum_sampler.stream.pace import no_feedback
+from curriculum_sampler.stream.feedback.pace import no_feedback
+from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 
 _COUNTERS = ("consumed_samples", "curriculum_step", "epoch", "epoch_samples", "step_samples", "global_batch_size")
 _LISTS = ("cluster_cuts", "cluster_sizes", "cluster_keys", "cluster_draws")

@@ -11,7 +11,7 @@ import xxhash
 
 from curriculum_sampler.checkpoint.integrity import check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state
-from curriculum_sampler.stream.generator import advanced
+from curriculum_sampler.stream.shuffle.generator import advanced
 
 SUMMARY: dict[str, dict[str, type]] = {
     "cursor": {"curriculum_step": int},

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from curriculum_sampler.stream.generator import RngState, advanced, seed_state
-from curriculum_sampler.stream.journal import Journal
+from curriculum_sampler.stream.shuffle.generator import RngState, advanced, seed_state
+from curriculum_sampler.stream.sources.journal import Journal
 
 OUR_LEGACY_WARNING = (
     "This legacy checkpoint holds NumPy's global RNG state as np_rng_state, not the sampler's generator. The step and "

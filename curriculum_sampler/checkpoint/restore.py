@@ -13,10 +13,10 @@ from curriculum_sampler.checkpoint.search import find_late_feedback, find_state,
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.generator import RngState, seed_state
-from curriculum_sampler.stream.pace import no_feedback, without_set_weights
+from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import step_size
+from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 
 _LATE_FEEDBACK = TypeAdapter(
     list[tuple[int, list[tuple[str, FiniteFloat, PositiveInt]], list[tuple[str, FiniteFloat]]]]
@@ -109,7 +109,8 @@ def _restart(
     curriculum = cursor.curriculum
     rest = " The rest of the saved step is skipped." if batcher["step_samples"] or batcher.get("repeats_left") else ""
     curriculum.messenger.warn(
-        f"strict=False: keeping the step and the generator, starting new passes.{rest} {mismatch.cause}"
+        f"{curriculum.messenger.wording.strict_keyword}=False: keeping the step and the generator, starting new "
+        f"passes.{rest} {mismatch.cause}"
     )
     rng_state = rng_state or seed_state(curriculum.settings.seed)
     return cursor.builder.restarted(cursor.position, step, batcher, rng_state, pace)

@@ -10,12 +10,12 @@ from curriculum_sampler.config.values import plain_number
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.batchers.fixed import FixedBatcher
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.deepspeed import DeepSpeedSource
-from curriculum_sampler.stream.fixed import FixedBatcher
-from curriculum_sampler.stream.generator import seed_state
-from curriculum_sampler.stream.journal import Origin, read_cluster_file
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.shuffle.generator import seed_state
+from curriculum_sampler.stream.sources.deepspeed import DeepSpeedSource
+from curriculum_sampler.stream.sources.journal import Origin, read_cluster_file
 from curriculum_sampler.support.progress_bars import replay_bar
 
 # A load replays no more than this unless it is asked to recover.

@@ -57,12 +57,12 @@ def resolve_batch(
         needed = [key for key, value in keys.items() if value == "auto" and not (key == _TOTAL and _MICRO in known)]
         if needed:
             raise ConfigError(
-                f'{settings.source}: "auto" stands for {" and ".join(needed)}.',
+                f'{settings.origin}: "auto" stands for {" and ".join(needed)}.',
                 "Write a number there, or pass micro_batch_size and gradient_accumulation_steps.",
             )
         if not known.keys() & {_TOTAL, _MICRO}:
             raise ConfigError(
-                f"{settings.source} has no batch size.", f"Set {_TOTAL} or {_MICRO}, or pass micro_batch_size."
+                f"{settings.origin} has no batch size.", f"Set {_TOTAL} or {_MICRO}, or pass micro_batch_size."
             )
     total = known.get(_TOTAL)
     if total is not None and _MICRO in known:
@@ -73,7 +73,7 @@ def resolve_batch(
     if total is not None and micro * accumulation * world_size != total:
         given = ", ".join(f"{key} {value}" for key, value in known.items())
         raise ConfigError(
-            f"{settings.source}: the batch sizes disagree ({given}, world_size {world_size}).",
+            f"{settings.origin}: the batch sizes disagree ({given}, world_size {world_size}).",
             f"Make {_TOTAL} equal {_MICRO} x {_ACCUMULATION} x world_size, or leave one of the three out.",
         )
     return BatchShape(micro, accumulation, rank, world_size)
@@ -83,12 +83,12 @@ def _budget_shape(settings: Settings, keys: dict[str, Any], rank: int, world_siz
     """Under a budget only the accumulation counts. The sizes, if any, are what a learning rate is scaled against."""
     if keys[_ACCUMULATION] == "auto":
         raise ConfigError(
-            f'{settings.source}: "auto" stands for {_ACCUMULATION}.', f"Write a number there, or pass {_ACCUMULATION}."
+            f'{settings.origin}: "auto" stands for {_ACCUMULATION}.', f"Write a number there, or pass {_ACCUMULATION}."
         )
     has_size = isinstance(keys[_MICRO], int) or isinstance(settings.whole.train_batch_size, int)
     if not has_size and (method := settings.sampling.dynamic_batching.lr_scaling_method) in ("linear", "sqrt"):
         raise ConfigError(
-            f'{settings.source}: lr_scaling_method is "{method}", but there is no batch size to scale against.',
+            f'{settings.origin}: lr_scaling_method is "{method}", but there is no batch size to scale against.',
             f"Set {_TOTAL} to the samples per step that your learning rate is meant for.",
         )
     return BatchShape(keys[_MICRO] if isinstance(keys[_MICRO], int) else 1, keys[_ACCUMULATION] or 1, rank, world_size)

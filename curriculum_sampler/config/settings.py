@@ -26,7 +26,7 @@ _MAX_DEPTH = 6
 
 @dataclass(frozen=True)
 class Settings:
-    source: str  # how messages name the config
+    origin: str  # how messages name the config
     whole: WholeConfig
     ignored: str = ""  # what the config holds that may have been meant as a curriculum
 
@@ -57,7 +57,7 @@ class Settings:
         section = DataEfficiency.model_construct(
             data_sampling=DataSampling.model_construct(curriculum_learning=learning)
         )
-        return Settings(self.source, WholeConfig.model_construct(data_efficiency=section))
+        return Settings(self.origin, WholeConfig.model_construct(data_efficiency=section))
 
     @property
     def budget(self) -> DynamicBatching | None:
@@ -75,7 +75,7 @@ class Settings:
     def refuse_under_deepspeed_order(self, additions: list[str]) -> None:
         if additions and self.order == "deepspeed":
             raise ConfigError(
-                f'{self.source}: order is "deepspeed", which gives DeepSpeed\'s own batches and so has no '
+                f'{self.origin}: order is "deepspeed", which gives DeepSpeed\'s own batches and so has no '
                 f"{', '.join(additions)}.",
                 'Set order to "keyed", or do without.',
             )
@@ -149,26 +149,26 @@ class Settings:
                     f"metric {name!r} is a percentile with max_difficulty {metric.max_difficulty}, not 100. As in "
                     f"DeepSpeed, {metric.max_difficulty} then stands for all of the data."
                 )
-        return [f"{self.source}: {warning}" for warning in found]
+        return [f"{self.origin}: {warning}" for warning in found]
 
 
 ConfigLike: TypeAlias = Settings | Mapping[str, Any] | PathLike | None
 
 
-def load_settings(config: ConfigLike, source: str = "config") -> Settings:
+def load_settings(config: ConfigLike, origin: str = "config") -> Settings:
     if isinstance(config, Settings):
         return config
     if isinstance(config, str | os.PathLike):
-        source, config = os.fspath(config), read_config_file(Path(config))
+        origin, config = os.fspath(config), read_config_file(Path(config))
     elif config is not None and not isinstance(config, Mapping):
         raise ConfigError(f"config is {show(config)}.", "Give a path, a dict, or None for a plain shuffle.")
     try:
-        settings = Settings(source, WholeConfig.model_validate(_as_whole_config(config or {}, source)))
+        settings = Settings(origin, WholeConfig.model_validate(_as_whole_config(config or {}, origin)))
     except ValidationError as failure:
         (cause, remedy), *others = explain(failure)
         further = [" ".join(fault) for fault in others[:_MAX_FURTHER_FAULTS]]
         further += [f"({len(others) - len(further)} more faults follow.)"] * (len(others) > len(further))
-        raise ConfigError(f"{source}: {cause}", " ".join([remedy, *further])) from None
+        raise ConfigError(f"{origin}: {cause}", " ".join([remedy, *further])) from None
     if key := next((key for key in ("mixture", "dynamic_batching") if _is_ours((config or {}).get(key))), None):
         return replace(
             settings, ignored=f"{key} is not read at the top level. Move it into data_efficiency.data_sampling."
@@ -176,20 +176,20 @@ def load_settings(config: ConfigLike, source: str = "config") -> Settings:
     return settings if settings.metrics or settings.mixture else replace(settings, ignored=_ignored(config or {}))
 
 
-def _as_whole_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+def _as_whole_config(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """Tell a whole config from a bare section, and refuse what would silently become a plain shuffle."""
     others = {key: value for key, value in config.items() if key not in WholeConfig.model_fields}
     if "data_efficiency" in config:
         if "data_sampling" in others:
-            raise ConfigError(f"{source}: data_sampling stands beside data_efficiency.", "Move it inside.")
+            raise ConfigError(f"{origin}: data_sampling stands beside data_efficiency.", "Move it inside.")
         return dict(config)
     for key, value in others.items():
         if _resembles(key, "data_efficiency"):
-            raise ConfigError(f"{source}: {show(key)} is not a known key.", "Did you mean 'data_efficiency'?")
+            raise ConfigError(f"{origin}: {show(key)} is not a known key.", "Did you mean 'data_efficiency'?")
         switched_off = isinstance(value, Mapping) and value.get("enabled") is False
         if key in ("curriculum_learning", "curriculum_metrics") and not switched_off:
             raise ConfigError(
-                f"{source}: {key} stands at the top level.",
+                f"{origin}: {key} stands at the top level.",
                 "Metrics belong under data_efficiency.data_sampling.curriculum_learning.curriculum_metrics.",
             )
     is_section = others.keys() <= DataEfficiency.model_fields.keys() or any(

@@ -12,12 +12,12 @@ from curriculum_sampler.support.files import pieces
 
 def check_against_siblings(index: Index) -> list[str]:
     """Compare with the files beside it that repeat its content, and return the names of those that are there."""
-    stem, compared = index.source.removesuffix("_percentile_merged").removesuffix("_index_to_sample"), []
+    stem, compared = index.origin.removesuffix("_percentile_merged").removesuffix("_index_to_sample"), []
     for prefix, check in (
         (f"{stem}_sample_to_metric", _check_scores),
         (f"{stem}_index_to_sample_percentile_merged", _check_ids),
     ):
-        if prefix != index.source and any(Path(prefix + suffix).exists() for suffix in (".idx", ".bin", ".npy")):
+        if prefix != index.origin and any(Path(prefix + suffix).exists() for suffix in (".idx", ".bin", ".npy")):
             check(index, prefix)
             compared.append(Path(prefix).name)
     return compared
@@ -25,7 +25,7 @@ def check_against_siblings(index: Index) -> list[str]:
 
 def _disagreement(index: Index, prefix: str, detail: str) -> IndexFileError:
     return IndexFileError(
-        f"{index.source} and {prefix} disagree, so one of the index's files is damaged: {detail}.", REBUILD
+        f"{index.origin} and {prefix} disagree, so one of the index's files is damaged: {detail}.", REBUILD
     )
 
 

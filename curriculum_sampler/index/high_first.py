@@ -26,7 +26,7 @@ class HighFirst:
         starts = index.offsets[rows] // index.offset_scale
         ends = np.where(rows + 1 < row_count, index.offsets[(rows + 1) % row_count] // index.offset_scale, size)
         if not ((starts >= 0) & (starts <= mirrored) & (mirrored < ends) & (ends <= size)).all():
-            raise IndexFileError(f"{index.source}.idx is damaged: its rows are out of order.", REBUILD)
+            raise IndexFileError(f"{index.origin}.idx is damaged: its rows are out of order.", REBUILD)
         ids: Array = index.ids.take(starts + ends - 1 - mirrored)
         return ids
 

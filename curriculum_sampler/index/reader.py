@@ -27,7 +27,7 @@ from curriculum_sampler.support.watched import WatchedFile
 
 @dataclass(frozen=True)
 class Index:
-    source: str  # how messages name it
+    origin: str  # how messages name it
     ids: Array
     values: Array | None  # the distinct scores, ascending; None when only the order is known
     offsets: Array  # where each value's ids begin, in units of 1 / `offset_scale` of an id
@@ -44,13 +44,13 @@ class Index:
 
     def _known_values(self) -> Array:
         if self.values is None:
-            raise IndexFileError(f"{self.source} was opened without its scores.", "Give index_to_metric_path.")
+            raise IndexFileError(f"{self.origin} was opened without its scores.", "Give index_to_metric_path.")
         return self.values
 
     @property
     def knows_ties(self) -> bool:
         """Whether each row is one score's samples."""
-        return not self.source.endswith("_percentile_merged")
+        return not self.origin.endswith("_percentile_merged")
 
     def count_up_to(self, threshold: Number) -> int:
         """How many samples score `threshold` or less."""
@@ -65,7 +65,7 @@ class Index:
     def _row_start(self, row: int) -> int:
         start = len(self) if row == len(self.offsets) else int(self.offsets[row]) // self.offset_scale
         if not 0 <= start <= len(self):
-            raise IndexFileError(f"{self.source}.idx is damaged: row {row} starts outside the data.", REBUILD)
+            raise IndexFileError(f"{self.origin}.idx is damaged: row {row} starts outside the data.", REBUILD)
         return start
 
     def _row_at(self, place: int) -> int:
@@ -100,7 +100,7 @@ class Index:
         if len(ids) and (ids.max() >= len(self) or (ids.dtype.kind == "i" and ids.min() < 0)):
             wrong = ids.max() if ids.max() >= len(self) else ids.min()
             raise IndexFileError(
-                f"{self.source} holds sample id {wrong}, but has only {len(self):,} entries. It is damaged, or it is "
+                f"{self.origin} holds sample id {wrong}, but has only {len(self):,} entries. It is damaged, or it is "
                 "not an index_to_sample file.",
                 REBUILD,
             )
@@ -112,7 +112,7 @@ class Index:
             seen[piece] = True
         if (distinct := int(np.count_nonzero(seen))) != len(self):
             raise IndexFileError(
-                f"{self.source} is corrupt: its {len(self):,} entries hold only {distinct:,} distinct sample ids, so "
+                f"{self.origin} is corrupt: its {len(self):,} entries hold only {distinct:,} distinct sample ids, so "
                 f"ids are doubled and lost (the first lost is {int(seen.argmin())}). DeepSpeed's DataAnalyzer writes "
                 "such files for dict and tuple samples.",
                 REBUILD,
@@ -122,7 +122,7 @@ class Index:
         ids = np.sort(self._spot_ids)
         self.check_range(ids)
         if (doubled := ids[1:] == ids[:-1]).any():
-            raise IndexFileError(f"{self.source} is corrupt: sample id {ids[doubled.argmax()]} is doubled.", REBUILD)
+            raise IndexFileError(f"{self.origin} is corrupt: sample id {ids[doubled.argmax()]} is doubled.", REBUILD)
 
 
 def index_from_scores(scores: Any, metric: str) -> Index:

@@ -20,7 +20,7 @@ _FILE = "seqlen/seqlen_sample_to_metric"
 
 @dataclass(frozen=True)
 class TokenCounts:
-    source: str  # how messages name them
+    origin: str  # how messages name them
     values: Array
     longest: int
     fingerprint: str
@@ -34,7 +34,7 @@ class TokenCounts:
     def check_size(self, num_samples: int) -> None:
         if len(self.values) != num_samples:
             raise ConfigError(
-                f"{self.source} has {len(self.values):,} entries, but the dataset has {num_samples:,} samples.",
+                f"{self.origin} has {len(self.values):,} entries, but the dataset has {num_samples:,} samples.",
                 "Give one length per sample of the dataset that you train on.",
             )
 
@@ -62,7 +62,7 @@ def open_counts(folder: str) -> TokenCounts:
     return TokenCounts(prefix, values, *_checked(prefix, values), str(Path(folder).absolute()), files)
 
 
-def _checked(source: str, values: Array) -> tuple[int, str]:
+def _checked(origin: str, values: Array) -> tuple[int, str]:
     """The longest, and a digest."""
     longest = 0
     for start, piece in pieces(values):
@@ -71,7 +71,7 @@ def _checked(source: str, values: Array) -> tuple[int, str]:
             wide = piece.astype(np.float64)
             sample = start + int((~((wide >= 0) & (wide <= MAX_LENGTH) & (np.floor(wide) == wide))).argmax())
             raise ConfigError(
-                f"{source} gives sample {sample} a length of {values[sample]}.",
+                f"{origin} gives sample {sample} a length of {values[sample]}.",
                 f"Give whole numbers of tokens, from 0 to {MAX_LENGTH:,}.",
             )
         longest = max(longest, int(high))

@@ -18,16 +18,18 @@ from packaging.version import Version
 from curriculum_sampler.checkpoint.envelope import encode, is_ours
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import ConfigError, CurriculumError, speaking
-from curriculum_sampler.pool.curriculum import MAX_STEPS
+from curriculum_sampler.errors import ConfigError, CurriculumError, Wording, speaking
 from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.limits import MAX_STEPS
 
 # The oldest releases on which `make test-oldest` passes.
 FLOORS = {"accelerate": "1.9.0", "deepspeed": "0.16.9", "lightning": "2.4.0", "transformers": "4.57.6"}
 FLOORS["trl"] = "1.20.0"
 # Where a framework calls `load_state_dict`, nobody can pass it a keyword.
-LOADED_FOR_YOU = {f"load with {key}=": f"make the sampler with {key}=" for key in ("strict", "allow_changes")}
+LOADED_FOR_YOU = Wording(
+    load_not_strictly="make the sampler with strict=False", load_allowing="make the sampler with allow_changes="
+)
 
 
 def require_floor(package: ModuleType) -> None:
@@ -72,7 +74,7 @@ class Binding:
         self,
         sampler: CurriculumSampler,
         framework: str,
-        wording: Mapping[str, str] = LOADED_FOR_YOU,
+        wording: Wording = LOADED_FOR_YOU,
         trained: Callable[[], int] | None = None,
     ) -> None:
         self.sampler, self.wording, self.trained = sampler, wording, trained

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.stream.budget import Budget
+from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.support.numbers import divided_up
 
 

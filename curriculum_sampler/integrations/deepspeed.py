@@ -12,12 +12,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
-from curriculum_sampler.errors import ConfigError, needing
+from curriculum_sampler.errors import ConfigError, Wording, needing
 
 with needing("deepspeed"):
     import deepspeed
+    import torch
 
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.config.file import read_config_file
@@ -32,12 +31,11 @@ from curriculum_sampler.support.messages import Messenger
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
 
-_WORDING = {
-    "To go on regardless, load with strict=False": "To start a new run from these weights, pass load_module_only=True "
-    "to load_checkpoint. To go on regardless, load with strict=False",
-    "load with strict=False": "pass strict=False to initialize or attach",
-    "load with allow_changes=": "give initialize or attach allow_changes=",
-}
+_WORDING = Wording(
+    start_from_weights="To start a new run from these weights, pass load_module_only=True to load_checkpoint.",
+    load_not_strictly="pass strict=False to initialize or attach",
+    load_allowing="give initialize or attach allow_changes=",
+)
 _SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "lengths", "sources", "allow_changes")
 
 

@@ -41,14 +41,14 @@ class EngineRate:
     def __init__(self, engine: Any, group: Any) -> None:
         self._group, self._device = group, engine.device
         self._factor = 1.0
-        self._take_model_step = engine._take_model_step
+        self._engines_step = engine._take_model_step
         # ZeRO updates once for each of a rank's parameter groups, so a collective has no place in the optimizer's hook.
         engine._take_model_step = self._step
         scale_each_update(engine.basic_optimizer, lambda: self._factor)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         self._factor = self._factor_of_furthest_rank()
-        return self._take_model_step(*args, **kwargs)
+        return self._engines_step(*args, **kwargs)
 
     def _factor_of_furthest_rank(self) -> float:
         step, factor = (-1, 1.0) if self.sampler is None else (self.sampler.curriculum_step, self.sampler.lr_scale)

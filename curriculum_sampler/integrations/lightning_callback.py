@@ -14,9 +14,9 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.integrations.binding import counting_steps, require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of
-from curriculum_sampler.pool.curriculum import MAX_STEPS
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.limits import MAX_STEPS
 
 # In a checkpoint: per loader, whether its steps are Lightning's.
 _MARK = "curriculum_sampler_follows_accumulation"

@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.loader import CurriculumLoader
-from curriculum_sampler.pool.curriculum import MAX_STEPS
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.dataset import fetch_samples
+from curriculum_sampler.support.limits import MAX_STEPS
 
 _DATALOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),

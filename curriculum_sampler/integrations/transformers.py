@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from curriculum_sampler.errors import ConfigError, needing, speaking
+from curriculum_sampler.errors import ConfigError, Wording, needing, speaking
 
 with needing("transformers"):
     import accelerate
@@ -28,25 +28,25 @@ from curriculum_sampler.integrations.learning_rate import SCALING_METHODS, scale
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
-from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
-_WORDING = {
-    "load with strict=False": "pass curriculum_strict=False",
-    "load with allow_changes=": "pass curriculum_allow_changes=",
-    "Raise total_steps": "Raise the config's total_steps",
-    "train longer (num_epochs)": "train longer (num_train_epochs)",
-    "strict=False:": "curriculum_strict=False:",
-    "pass scores=": "pass curriculum_scores=",
-    "pass lengths=": "pass curriculum_lengths=",
-    "pass sources=": "pass curriculum_sources=",
-    "Call set_custom_curriculum_learning_schedule(": "Pass curriculum_schedules=",
-    ") before the first batch": " to the trainer",
-    "Call sampler.report at each step": "Pass curriculum_signal to the trainer",
-    "call sampler.skip(steps)": "call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
-}
+_WORDING = Wording(
+    scores_keyword="curriculum_scores",
+    lengths_keyword="curriculum_lengths",
+    sources_keyword="curriculum_sources",
+    strict_keyword="curriculum_strict",
+    epochs_keyword="num_train_epochs",
+    total_steps_key="the config's total_steps",
+    load_not_strictly="pass curriculum_strict=False",
+    load_allowing="pass curriculum_allow_changes=",
+    give_schedules="Pass curriculum_schedules={schedules} to the trainer",
+    give_feedback="Pass curriculum_signal to the trainer",
+    skip_steps="call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
+)
 
 
 @dataclass
@@ -214,7 +214,7 @@ class CurriculumTrainerMixin:
         }
         self._curriculum_schedules = curriculum_schedules or {}
         self._curriculum_post_process = curriculum_post_process
-        self._curriculum_feedback = _Feedback()
+        self.curriculum_feedback = _Feedback()
         self.signal_reporter = None if curriculum_signal is None else SignalReporter(curriculum_signal)
         self.callback_handler.callbacks[:0] = filter(None, [self.signal_reporter])
         self.add_callback(CurriculumState())
@@ -244,13 +244,13 @@ class CurriculumTrainerMixin:
             return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._state_to_resume = None
-            self._curriculum_feedback.in_training = None
-            for hook in self._curriculum_feedback.rate_hooks:
+            self.curriculum_feedback.in_training = None
+            for hook in self.curriculum_feedback.rate_hooks:
                 hook.remove()
 
     def set_weights(self: Any, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         """As the sampler's. Before `train`, it counts as given at the step from which that starts."""
-        in_training = self._curriculum_feedback.in_training
+        in_training = self.curriculum_feedback.in_training
         (self.get_train_dataloader() if in_training is None else in_training).set_weights(weights, step, group)
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -261,7 +261,7 @@ class CurriculumTrainerMixin:
 
     def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         own_loss: Any = super().compute_loss  # type: ignore[misc]
-        sampler, rows = self._curriculum_feedback.in_training, preferences.rows_per_preference(self)
+        sampler, rows = self.curriculum_feedback.in_training, preferences.rows_per_preference(self)
         if rows is None or sampler is None or not sampler.cursor.has_uneven_batches or not model.training:
             return own_loss(model, inputs, *args, **kwargs)
         with preferences.gathering_uneven_rows(self.accelerator):
@@ -312,7 +312,7 @@ class CurriculumTrainerMixin:
             # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
             whole = max(1, size // (sampler.micro_batch_size * sampler.world_size))
             batches = math.ceil(whole / accumulation) * accumulation
-        loader.feedback = self._curriculum_feedback
+        loader.feedback = self.curriculum_feedback
         loader.keeps_old_batches = self._resumes_format_2
         loader.attach(self.accelerator, args.seed if args.data_seed is None else args.data_seed, batches)
         # Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short.

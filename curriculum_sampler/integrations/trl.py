@@ -138,7 +138,7 @@ class CurriculumGroupsMixin(_OnTRL):
         sampler.report(mean_rewards(curriculum, rewards, ids), step)
 
     def _ids_of_all_ranks(self: Any, sampler: CurriculumSampler, step: int) -> list[int] | None:
-        if self._curriculum_feedback.pools_rewards:
+        if self.curriculum_feedback.pools_rewards:
             sampler.messenger.warn_once(
                 "This run goes on as its checkpoint began, with each source's level moved by the rewards of all "
                 'sources. To have each hear its own, pass curriculum_allow_changes={"format"}.'

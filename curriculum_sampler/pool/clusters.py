@@ -1,6 +1,6 @@
 """Clusters: groups of samples that every set of thresholds so far has admitted or refused together.
 
-All ids stand in one array, the layout, and each cluster is a stretch of it; what was never admitted comes last.
+All ids stand in one array, the lineup, and each cluster is a stretch of it; what was never admitted comes last.
 A split happens in place, the admitted part first. A cluster that a falling schedule shuts out keeps its stretch, and
 so its place in its pass. The clusters follow from `history`, the cuts that made a difference, which a state stores.
 """
@@ -28,9 +28,9 @@ _NONE = np.zeros(0, np.int64)
 class Clusters:
     history: tuple[Cuts, ...]
     cuts: Cuts | None  # those in force
-    edges: Array  # cluster c is layout[edges[c]:edges[c + 1]]
+    edges: Array  # cluster c is lineup[edges[c]:edges[c + 1]]
     admitted: Array  # a flag per cluster
-    layout: Array | HighFirst | None  # None when ids stand in ascending order
+    lineup: Array | HighFirst | None  # None when ids stand in ascending order
     split: Array = field(default_factory=lambda: _NONE)  # the earlier clusters that `refine` has just cut, once per cut
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ class Clusters:
 
     def members(self, cluster: int) -> Array:
         start, end = self.edges[cluster : cluster + 2]
-        return np.arange(start, end) if self.layout is None else self.layout[start:end]
+        return np.arange(start, end) if self.lineup is None else self.lineup[start:end]
 
     def pool(self) -> Array:
         return np.concatenate([self.members(cluster) for cluster in np.flatnonzero(self.admitted).tolist()])
@@ -118,12 +118,12 @@ class Grouping(Protocol):
         """A flag per cluster, under cuts that split none of them."""
 
     def check(self, ids: Array) -> None:
-        """Refuse ids that no sound layout holds."""
+        """Refuse ids that no sound lineup holds."""
 
 
 @dataclass(frozen=True)
 class OneMetric:
-    """With one filtering metric or none, the index is the layout, and a cut is an edge."""
+    """With one filtering metric or none, the index is the lineup, and a cut is an edge."""
 
     metric: Filter | None
 
@@ -162,4 +162,4 @@ class OneMetric:
     def _clusters(self, history: tuple[Cuts, ...], cuts: Cuts, edges: Array, split: Array = _NONE) -> Clusters:
         start, end = self._bounds(cuts)
         admitted = (edges[1:] <= end) & (edges[:-1] >= start) if start else edges[1:] <= end
-        return Clusters(history, cuts, edges, admitted, None if self.metric is None else self.metric.order, split)
+        return Clusters(history, cuts, edges, admitted, None if self.metric is None else self.metric.easy_first, split)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
-from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.support.limits import MAX_STEPS
 
 # A smaller share of the data is not worth a warning.
 _UNSEEN_SHARE = 0.01
@@ -102,12 +103,13 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float
         causes.append(
             f"about {max(0, draws - round(seen)):,} of the {draws:,} draws of its {steps:,} steps are repeats"
         )
+        train_longer = f"train longer ({curriculum.messenger.wording.epochs_keyword})"
         if curriculum.order == "once" or not all(metric.is_foreseeable for metric in curriculum.metrics.values()):
-            remedies.append("Admit more samples sooner, or train longer (num_epochs).")
+            remedies.append(f"Admit more samples sooner, or {train_longer}.")
         else:
             remedies.append(
-                'Set "order" to "once", which repeats no sample while an admitted one is unseen, or train longer '
-                "(num_epochs) or shorten the ramp."
+                'Set "order" to "once", which repeats no sample while an admitted one is unseen, '
+                f"or {train_longer} or shorten the ramp."
             )
     return f"{1 - seen / size:.1%} of the data is never seen: {', and '.join(causes)}. {' '.join(remedies)}"
 

@@ -25,13 +25,12 @@ from curriculum_sampler.pool.schedules import Adaptive, Ramp, Schedule, build_sc
 from curriculum_sampler.pool.truncation import LengthLimit, Truncation
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.limits import MAX_SAMPLES, MAX_STEPS
 from curriculum_sampler.support.messages import Messenger
 
 if TYPE_CHECKING:
     from curriculum_sampler.pool.layout import Layout
 
-MAX_SAMPLES = 2**48
-MAX_STEPS = 2**62
 LAST_STEP = 2**80  # beyond every step that a schedule can name, also as a share
 MAX_PLANNED_CHANGES = 2**16
 
@@ -79,7 +78,7 @@ class Curriculum:
         self._check_metric_names("scores", scores)
         # By name, so that the order of the config's entries does not matter.
         self.filters = [
-            open_filter(name, metric, scores.get(name), settings.source)
+            open_filter(name, metric, scores.get(name), settings.origin)
             for name, metric in sorted(settings.learning.curriculum_metrics.items())
             if metric.filters
         ]
@@ -87,12 +86,12 @@ class Curriculum:
         if num_samples is None and self.lengths is not None:
             num_samples = len(self.lengths.values)
         if num_samples is None and not self.filters:
-            raise ConfigError(f"{settings.source} has no index to take the dataset's size from.", "Pass --num-samples.")
+            raise ConfigError(f"{settings.origin} has no index to take the dataset's size from.", "Pass --num-samples.")
         self.num_samples = len(self.filters[0].index) if num_samples is None else num_samples
         for each in self.filters:
             if len(each.index) != self.num_samples:
                 raise IndexFileError(
-                    f"Metric {each.name!r}: {each.index.source} covers {len(each.index)} samples, but the dataset"
+                    f"Metric {each.name!r}: {each.index.origin} covers {len(each.index)} samples, but the dataset"
                     f"{self._of_source} has {self.num_samples}.",
                     "Score the dataset that you train on.",
                 )
@@ -175,7 +174,7 @@ class Curriculum:
             for key, written in metric.shares.items():
                 if isinstance(written, list) and not are_in_order(steps := metrics[name].schedule_values[key], False):
                     raise ConfigError(
-                        f"{self.settings.source}: metric {name!r} has {key} {show(written)}, which is {show(steps)} in "
+                        f"{self.settings.origin}: metric {name!r} has {key} {show(written)}, which is {show(steps)} in "
                         f"this run of {run_steps:,} steps.",
                         "Give the steps in rising order.",
                     )
@@ -206,7 +205,7 @@ class Curriculum:
             # With the curriculum off they are ignored, so that one script also runs the baseline.
             if name not in self.metrics and self.metrics:
                 raise ConfigError(
-                    f"{argument} names {show(name)}, which is no metric of {self.settings.source}.",
+                    f"{argument} names {show(name)}, which is no metric of {self.settings.origin}.",
                     suggest(name, self.metrics),
                 )
 
@@ -329,7 +328,7 @@ class Curriculum:
         limits = [(each, cut) for each in self.filters if (cut := self.widest_cut(each)) < self.num_samples]
         for each, _ in limits:
             each.index.check_all_ids()
-        return within_cuts([each.order[:] for each, _ in limits], [cut for _, cut in limits]) if limits else None
+        return within_cuts([each.easy_first[:] for each, _ in limits], [cut for _, cut in limits]) if limits else None
 
     def stretches(self, first: int, last: int) -> Iterator[tuple[int, int, Difficulties]]:
         """The steps from `first` to `last`, in runs of (first, last, difficulties) over which no schedule moves."""

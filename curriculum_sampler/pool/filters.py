@@ -10,7 +10,7 @@ import numpy as np
 
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number, exact
-from curriculum_sampler.errors import ConfigError, IndexFileError
+from curriculum_sampler.errors import ConfigError, IndexFileError, wording_in_force
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.index.high_first import HighFirst
 from curriculum_sampler.index.reader import Index, index_from_scores, open_index, open_with_siblings
@@ -26,9 +26,9 @@ class Filter:
     def __post_init__(self) -> None:
         if (self.goes_by_ties or self.config.window is not None) and not self.index.knows_ties:
             raise IndexFileError(
-                f"Metric {self.name!r}: {self.index.source} is a percentile_merged file, whose rows mix scores. A "
+                f"Metric {self.name!r}: {self.index.origin} is a percentile_merged file, whose rows mix scores. A "
                 'quantile, a window and "easy": "high" must know which samples tie.',
-                f"Use {self.index.source.removesuffix('_percentile_merged')}.",
+                f"Use {self.index.origin.removesuffix('_percentile_merged')}.",
             )
 
     @property
@@ -44,7 +44,7 @@ class Filter:
         return self.is_high_first or self.config.difficulty_type == "quantile"
 
     @cached_property
-    def order(self) -> Array | HighFirst:
+    def easy_first(self) -> Array | HighFirst:
         """The ids from easy to hard."""
         return HighFirst(self.index) if self.is_high_first else self.index.ids
 
@@ -55,7 +55,7 @@ class Filter:
         places = np.empty(len(self.index), smallest_dtype(0, len(self.index)))
         for start, piece in pieces(places):
             end = start + len(piece)
-            places[self.order[start:end].astype(np.intp)] = np.arange(start, end)
+            places[self.easy_first[start:end].astype(np.intp)] = np.arange(start, end)
         return places
 
     def admits(self, ids: Array, threshold: Number) -> Array:
@@ -102,7 +102,7 @@ class Filter:
         if self.index.values is not None:
             return self.index
         try:
-            return open_with_siblings(self.index.source)
+            return open_with_siblings(self.index.origin)
         except IndexFileError:
             return self.index
 
@@ -114,14 +114,15 @@ class Filter:
         return f"metric {self.name!r} admits {count:,} samples at {kind} threshold {threshold}{easiest}"
 
 
-def open_filter(name: str, config: MetricConfig, scores: Any, source: str) -> Filter:
+def open_filter(name: str, config: MetricConfig, scores: Any, origin: str) -> Filter:
     if scores is not None:
         return Filter(name, config, scores if isinstance(scores, Index) else index_from_scores(scores, name))
 
     def path_under(key: str) -> str:
         path: str | None = getattr(config, key)
         if path is None:
-            raise ConfigError(f"{source}: metric {name!r} has no {key}.", f"Add it, or pass scores={{{name!r}: ...}}.")
+            remedy = f"Add it, or pass {wording_in_force().scores_keyword}={{{name!r}: ...}}."
+            raise ConfigError(f"{origin}: metric {name!r} has no {key}.", remedy)
         return path
 
     sample_path = path_under("index_to_sample_path")

@@ -1,9 +1,9 @@
 """Clusters under several filtering metrics, where a sample must be within every cut. Ids ascend in each cluster.
 
 `_split` defines the result, at the cost of a scan of the dataset per change. When every schedule is fixed and none
-falls, the cuts of the whole run are known, so the same layout is built once, for all of them, and cached.
+falls, the cuts of the whole run are known, so the same lineup is built once, for all of them, and cached.
 
-A split puts the admitted part first. So after any history, the layout is the samples sorted by their verdicts, the
+A split puts the admitted part first. So after any history, the lineup is the samples sorted by their verdicts, the
 earliest verdict first, and a cluster is a run of equal verdicts. That is how a load rebuilds it, 16 verdicts at a time.
 
 A window is one more cut, of the metric's order read from its hard end.
@@ -75,10 +75,10 @@ def _refusals(cuts: Sequence[int], place: int) -> int:
 
 
 class _Staged:
-    """The layout for rising cuts: samples sorted by the first stage that admits them."""
+    """The lineup for rising cuts: samples sorted by the first stage that admits them."""
 
-    def __init__(self, course: Sequence[Cuts], layout: Array, counts: Array) -> None:
-        self._layout = layout
+    def __init__(self, course: Sequence[Cuts], lineup: Array, counts: Array) -> None:
+        self._lineup = lineup
         admits_some = counts[:-1] > 0
         self._history = tuple(cuts for cuts, grows in zip(course, admits_some, strict=True) if grows)
         self._edges = np.append(0, np.cumsum(counts[:-1][admits_some]))
@@ -88,7 +88,7 @@ class _Staged:
         count = self._count_at.get(cuts)
         if count is None:
             return None
-        return Clusters(self._history[:count], cuts, self._edges[: count + 1], np.ones(count, bool), self._layout)
+        return Clusters(self._history[:count], cuts, self._edges[: count + 1], np.ones(count, bool), self._lineup)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,20 +142,20 @@ class Intersection:
         return int(np.count_nonzero(self._within(cuts)) if planned is None else planned.edges[-1])
 
     def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
-        if clusters.layout is None:
+        if clusters.lineup is None:
             return clusters.admitted
-        first_members = clusters.layout.take(clusters.edges[:-1])
+        first_members = clusters.lineup.take(clusters.edges[:-1])
         return np.asarray(self._within(cuts)[first_members])
 
     def check(self, ids: Array) -> None:
-        """Nothing to do: the indexes were checked whole before the layout was built."""
+        """Nothing to do: the indexes were checked whole before the lineup was built."""
 
     @cached_property
     def _easy_first(self) -> list[Array]:
         for each in self.filters:
             if len(each.index) > SMALL:
                 each.index.check_all_ids()
-        return [each.order[:] for each in self.filters]
+        return [each.easy_first[:] for each in self.filters]
 
     def _orders(self, cuts: Cuts) -> list[Array]:
         return [*self._easy_first, *(order[::-1] for order in self._easy_first)][: len(cuts)]
@@ -184,7 +184,7 @@ class Intersection:
         return stages
 
     def _sort_by_stage(self, course: Sequence[Cuts]) -> list[Array]:
-        """The layout, and how many samples each stage admits; the last count is of those never admitted."""
+        """The lineup, and how many samples each stage admits; the last count is of those never admitted."""
         return _sorted_by(self._stages(course), len(course) + 1)
 
     def _sort_by_verdicts(self, history: Sequence[Cuts], rising: int) -> Clusters:
@@ -195,32 +195,32 @@ class Intersection:
             never = 2 ** len(group) - 1
             keys.append((partial(self._label, group, _refusals, np.bitwise_or, never), never))
         size = len(self.filters[0].index)
-        layout = np.arange(size, dtype=smallest_dtype(0, size - 1))
+        lineup = np.arange(size, dtype=smallest_dtype(0, size - 1))
         for key, never in reversed(keys):
-            layout = _gather(layout, _sorted_by(_gather(key(), layout), never + 1)[0])
+            lineup = _gather(lineup, _sorted_by(_gather(key(), lineup), never + 1)[0])
         ends, last_is_cluster = np.zeros(size, bool), False
         for key, never in keys:
-            verdicts = _gather(key(), layout)
+            verdicts = _gather(key(), lineup)
             ends[:-1] |= verdicts[1:] != verdicts[:-1]
             last_is_cluster = last_is_cluster or verdicts[-1] != never
         ends[-1] = last_is_cluster
         edges = np.append(0, np.flatnonzero(ends) + 1)
-        return Clusters(tuple(history), history[-1], edges, self._within(history[-1])[layout[edges[:-1]]], layout)
+        return Clusters(tuple(history), history[-1], edges, self._within(history[-1])[lineup[edges[:-1]]], lineup)
 
     def _split(self, clusters: Clusters, cuts: Cuts) -> Clusters:
         size, count = len(self.filters[0].index), len(clusters)
-        layout = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.layout is None else clusters.layout[:]
-        rest = layout[clusters.edges[-1] :]
+        lineup = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.lineup is None else clusters.lineup[:]
+        rest = lineup[clusters.edges[-1] :]
         if (rest[1:] < rest[:-1]).any():  # it was laid out for a course that the run now leaves
-            layout = np.concatenate([layout[: clusters.edges[-1]], np.sort(rest)])
-        inside = _gather(self._within(cuts), layout)
+            lineup = np.concatenate([lineup[: clusters.edges[-1]], np.sort(rest)])
+        inside = _gather(self._within(cuts), lineup)
         # What was never admitted is one more stretch here. It has no edge of its own, and is no cluster, afterwards.
         has_rest = clusters.edges[-1] < size
         edges = np.append(clusters.edges, size) if has_rest else clusters.edges
         mixed = _mixed_stretches(inside, edges)
-        layout, middles = layout.copy() if len(mixed) else layout, []
+        lineup, middles = lineup.copy() if len(mixed) else lineup, []
         for start, end in zip(edges[mixed].tolist(), edges[mixed + 1].tolist(), strict=True):
-            ids, flags = layout[start:end], inside[start:end]
+            ids, flags = lineup[start:end], inside[start:end]
             kept, refused = ids[flags], ids[~flags]
             ids[: len(kept)], ids[len(kept) :] = kept, refused
             middles.append(start + len(kept))
@@ -230,4 +230,4 @@ class Intersection:
         if has_rest and not admitted[-1]:
             edges, admitted = edges[:-1], admitted[:-1]
         history = clusters.history if len(admitted) == count else (*clusters.history, cuts)
-        return Clusters(history, cuts, edges, admitted, layout, mixed[mixed < count])
+        return Clusters(history, cuts, edges, admitted, lineup, mixed[mixed < count])

@@ -12,11 +12,11 @@ import numpy as np
 
 from curriculum_sampler.config.mixture import MAX_SOURCES, source_name
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
+from curriculum_sampler.errors import ConfigError, show, suggest, whole_number, wording_in_force
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.index.scores import run_starts
-from curriculum_sampler.pool.curriculum import MAX_SAMPLES
 from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.limits import MAX_SAMPLES
 
 _FORMS = 'Give sizes, such as {"web": 6000, "code": 3000}, or one name or integer per sample.'
 
@@ -105,7 +105,7 @@ class Layout:
             starts = run_starts(own_rows := rows[places])[: len(places)]
             values = None if index.values is None else index.values[own_rows[starts]]
             parts.append(
-                Index(f"source {name!r} of {index.source}", local_ids[places].astype(index.ids.dtype), values, starts)
+                Index(f"source {name!r} of {index.origin}", local_ids[places].astype(index.ids.dtype), values, starts)
             )
         return parts
 
@@ -123,16 +123,16 @@ def open_layout(settings: Settings, sources: Any, num_samples: int | None) -> La
     elif lacking := configured.keys() - sizes.keys() if sizes else ["any source"]:
         named = f"source {listing(sorted(lacking))}" if sizes else "its sources"
         raise ConfigError(
-            f"{settings.source}: the mixture does not say where {named} lie{'s' * bool(sizes)} in the dataset.",
-            "Give each source its num_samples, in the dataset's order, or pass sources=.",
+            f"{settings.origin}: the mixture does not say where {named} lie{'s' * bool(sizes)} in the dataset.",
+            f"Give each source its num_samples, in the dataset's order, or pass {wording_in_force().sources_keyword}=.",
         )
     else:
         layout = _from_sizes(sizes)
     for name in configured:
-        layout.number_of(name, f"{settings.source}: mixture.sources")
+        layout.number_of(name, f"{settings.origin}: mixture.sources")
         if sizes.get(name, layout.listed[name]) != layout.listed[name]:
             raise ConfigError(
-                f"{settings.source}: source {name!r} has num_samples {sizes[name]:,}, but {layout.listed[name]:,} "
+                f"{settings.origin}: source {name!r} has num_samples {sizes[name]:,}, but {layout.listed[name]:,} "
                 "samples in sources=.",
                 "Correct it, or leave it out.",
             )

@@ -10,12 +10,13 @@ from curriculum_sampler.config.metric import MetricConfig, are_in_order
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import step_in_run
-from curriculum_sampler.errors import ConfigError, show, whole_number
+from curriculum_sampler.errors import ConfigError, show, whole_number, wording_in_force
 from curriculum_sampler.index.token_counts import digest_of_counts
 from curriculum_sampler.pool.blend import NO_CAP, Blend
-from curriculum_sampler.pool.curriculum import MAX_SAMPLES, MAX_STEPS, Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.pool.layout import Layout, open_layout
 from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.limits import MAX_SAMPLES, MAX_STEPS
 from curriculum_sampler.support.messages import Messenger
 
 
@@ -52,9 +53,9 @@ class MixedCurriculum(Curriculum):
         )
         if self.config.unit == "tokens" and counts is None:
             raise ConfigError(
-                f'{settings.source}: the mixture\'s unit is "tokens", but the samples of {show(list(layout.listed))} '
+                f'{settings.origin}: the mixture\'s unit is "tokens", but the samples of {show(list(layout.listed))} '
                 "have no lengths.",
-                'Set the unit to "samples", or pass lengths=.',
+                f'Set the unit to "samples", or pass {wording_in_force().lengths_keyword}=.',
             )
         self.tokens = None if counts is None else np.array([each.sum(dtype=np.int64) for each in counts])
         # Each source has its own identity, in place of the dataset's, so that the others may change around it.
@@ -96,14 +97,14 @@ class MixedCurriculum(Curriculum):
 
     def _blend(self, run_steps: int) -> None:
         natural = self.layout.sizes if self.tokens is None or self.config.unit == "samples" else self.tokens
-        self.blend = blend = Blend(self.config, self.layout, natural, run_steps, self.shift, self.settings.source)
+        self.blend = blend = Blend(self.config, self.layout, natural, run_steps, self.shift, self.settings.origin)
         stages = [
             [step_in_run(stage.from_step, run_steps), step_in_run(stage.ramp_steps, run_steps)]
             for stage in self.config.stages
         ]
         if run_steps < MAX_STEPS and not are_in_order(firsts := [first for first, _ in stages], strictly=False):
             raise ConfigError(
-                f"{self.settings.source}: the stages' from_step is {show([s.from_step for s in self.config.stages])}, "
+                f"{self.settings.origin}: the stages' from_step is {show([s.from_step for s in self.config.stages])}, "
                 f"which is {show(firsts)} in this run of {run_steps:,} steps.",
                 "Give the stages in rising order.",
             )

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from curriculum_sampler.config.metric import MetricConfig, quantile_remedy
 from curriculum_sampler.config.values import Number, exact, plain_number
-from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
+from curriculum_sampler.errors import ConfigError, show, stop_iteration_error, wording_in_force
 
 # Lets a ramp that lands on a fractional multiple, such as 3 x 0.1, count as having reached it.
 _FLOAT_SLACK = 1e-9
@@ -169,7 +169,7 @@ class Custom:
         if self.function is None:
             raise ConfigError(
                 f"Metric {self.metric!r} has a custom schedule that was never set.",
-                f"Call set_custom_curriculum_learning_schedule({{{self.metric!r}: function}}) before the first batch.",
+                wording_in_force().give_schedules.format(schedules=f"{{{self.metric!r}: function}}") + ".",
             )
         try:
             value = self.function(step)

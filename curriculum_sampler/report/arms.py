@@ -10,7 +10,7 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream.permutation import derive
+from curriculum_sampler.stream.shuffle.permutation import derive
 from curriculum_sampler.support.files import Array
 
 ARMS = ("curriculum", "shuffle", "random scores", "reversed")
@@ -37,7 +37,7 @@ class Arms:
         self._curriculum = CurriculumSampler(self._settings, num_samples, **arguments).cursor.curriculum
         if not self._settings.metrics and baseline is None:
             raise ConfigError(
-                f"{self._settings.source} has no curriculum, so there is nothing to compare with a shuffle.",
+                f"{self._settings.origin} has no curriculum, so there is nothing to compare with a shuffle.",
                 'Give it a metric and "enabled": true, or pass another config as baseline=.',
             )
         self.names = ARMS if self._curriculum.given_filters else ARMS[:2]
@@ -59,7 +59,7 @@ def _without_metrics(settings: Settings) -> Settings:
     sampling.pop("curriculum_learning", None)
     for source in (sampling.get("mixture") or {}).get("sources", {}).values():
         source.pop("curriculum_metrics", None)
-    return load_settings(whole, settings.source)
+    return load_settings(whole, settings.origin)
 
 
 def _dealt_anew(curriculum: Curriculum, seed: int, is_reversed: bool) -> dict[str, Array]:

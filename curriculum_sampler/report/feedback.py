@@ -7,7 +7,7 @@ import numpy as np
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.layout import listing
-from curriculum_sampler.stream.pace import has_set_weights
+from curriculum_sampler.stream.feedback.pace import has_set_weights
 from curriculum_sampler.stream.position import Position
 
 _LEVELS_SHOWN = 11

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.errors import ConfigError, whole_number
+from curriculum_sampler.errors import ConfigError, Wording, whole_number
 from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.pool.mixture import open_curriculum
 from curriculum_sampler.stream.cursor import Cursor
@@ -14,7 +14,7 @@ from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Placement
 
-FLAG_WORDING = {"load with allow_changes=": "pass --allow-changes WORD here, and in Python load with allow_changes="}
+FLAG_WORDING = Wording(load_allowing="pass --allow-changes WORD here, and in Python load with allow_changes=")
 
 
 class Sizes(NamedTuple):

@@ -20,7 +20,7 @@ from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
 from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_cursor
 from curriculum_sampler.stream.corrections import KEEPS_ITS_BATCHES
-from curriculum_sampler.stream.journal import Journal
+from curriculum_sampler.stream.sources.journal import Journal
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 
@@ -81,7 +81,7 @@ def inspect(
 def describe_index(index: Index) -> dict[str, Any]:
     report: dict[str, Any] = {
         "kind": "index",
-        "path": index.source,
+        "path": index.origin,
         "samples": len(index),
         "id_dtype": index.ids.dtype.name,
     }

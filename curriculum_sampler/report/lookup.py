@@ -11,12 +11,13 @@ from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
-from curriculum_sampler.pool.curriculum import MAX_STEPS, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.report.feedback import check_batches_are_known
 from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_cursor
+from curriculum_sampler.stream.batchers.fixed import delivered_lengths
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.fixed import delivered_lengths
 from curriculum_sampler.support.files import Array, PathLike
+from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.ranks import Placement
 
 

@@ -12,8 +12,8 @@ from curriculum_sampler.pool.coverage import Stage, expected_in_order
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.pool.mixture import MixedCurriculum
 from curriculum_sampler.pool.truncation import LengthLimit, limited
+from curriculum_sampler.stream.batchers.fixed import delivered_lengths
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.fixed import delivered_lengths
 from curriculum_sampler.support.files import Array
 
 _MOST_STRETCHES, _EVEN_SLICES, _SLICES_PER_RAMP = 256, 64, 16

@@ -9,10 +9,10 @@ import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import ConfigLike, load_settings
-from curriculum_sampler.errors import ConfigError, speaking, whole_number
+from curriculum_sampler.errors import ConfigError, Wording, speaking, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.coverage import Outcome, Stage, expected_in_order
-from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum, Difficulties, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties, ScheduleFunctions
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.report.feedback import beyond_known_steps, known_steps, notes_on_weights
 from curriculum_sampler.report.global_cursor import Sizes, open_cursor
@@ -20,9 +20,10 @@ from curriculum_sampler.report.mistakes import find_mistakes, unfinished_ramps, 
 from curriculum_sampler.report.mixture_plan import plan_mixture
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
 from curriculum_sampler.report.usage import Estimator, Usage, thresholds_in_force
+from curriculum_sampler.stream.batchers.fixed import delivered_lengths
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.fixed import delivered_lengths
 from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.messages import Messenger
 
 # Up to these, the run is drawn and counted. Beyond them, visits are expected values.
@@ -56,7 +57,7 @@ def plan(
         check_plot_path(plot)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
-    with speaking({"Set total_steps or": "Pass --steps, set total_steps or"}):
+    with speaking(Wording(give_run_length="Pass --steps, set total_steps or num_epochs")):
         sizes = Sizes(num_samples, global_batch_size, world_size, None, num_generations)
         cursor = open_cursor(settings, sizes, scores, schedules, None, None, steps, lengths, sources)
     if cursor.generations is not None:  # whose batches only repeat these

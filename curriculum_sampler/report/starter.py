@@ -56,7 +56,9 @@ def _percentiles(indexes: Mapping[str, Index], easy: str) -> dict[str, Any]:
         }
         filters = [Filter(name, MetricConfig.model_validate(metric), index) for name, index in indexes.items()]
         cuts = [each.cut(start) for each in filters]
-        pool = cuts[0] if len(cuts) == 1 else np.count_nonzero(within_cuts([each.order[:] for each in filters], cuts))
+        pool = (
+            cuts[0] if len(cuts) == 1 else np.count_nonzero(within_cuts([each.easy_first[:] for each in filters], cuts))
+        )
         if pool >= _SMALLEST_FIRST_POOL * size:
             break
     return dict.fromkeys(indexes, metric)

@@ -9,9 +9,9 @@ import numpy as np
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.pool.curriculum import Difficulties
 from curriculum_sampler.pool.truncation import LengthLimit, limited
-from curriculum_sampler.stream.budget import Budget
+from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.generator import new_generator
+from curriculum_sampler.stream.shuffle.generator import new_generator
 from curriculum_sampler.support.files import Array
 
 _TRIAL_WINDOWS = 2
@@ -75,7 +75,7 @@ class Estimator:
             tickets = (self._bits.random_raw(count) % np.uint64(clusters.pool_size)).astype(np.int64)
             cluster = ends.searchsorted(tickets, "right")
             places: Array = clusters.edges[cluster + 1] - (ends[cluster] - tickets)
-            return places if clusters.layout is None else clusters.layout.take(places)
+            return places if clusters.lineup is None else clusters.lineup.take(places)
 
         waiting = np.zeros(0, np.int64)
         for _ in range(_TRIAL_WINDOWS):

@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.rules import Rules
 from curriculum_sampler.pool.truncation import LengthLimit, Truncation
-from curriculum_sampler.stream.batcher import Batcher
-from curriculum_sampler.stream.budget import Budget
+from curriculum_sampler.stream.batchers.batcher import Batcher
+from curriculum_sampler.stream.batchers.budget.budget import Budget
+from curriculum_sampler.stream.batchers.budget.tokens import TokenBatcher
+from curriculum_sampler.stream.batchers.fixed import FixedBatcher
+from curriculum_sampler.stream.batchers.groups import GroupBatcher
+from curriculum_sampler.stream.batchers.short import ShortBatcher
 from curriculum_sampler.stream.corrections import format_2_faults, has_misplaced_shares, keeping_warning
-from curriculum_sampler.stream.fixed import FixedBatcher
-from curriculum_sampler.stream.generator import RngState, seed_state
-from curriculum_sampler.stream.groups import GroupBatcher
-from curriculum_sampler.stream.mixture import MixtureSource
-from curriculum_sampler.stream.orders import ORDERS, Order, rescheduled
-from curriculum_sampler.stream.pace import Pace, no_feedback, without_set_weights
+from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun, RunLength, drift, saved_steps_per_epoch, step_size
-from curriculum_sampler.stream.short import ShortBatcher
-from curriculum_sampler.stream.tokens import TokenBatcher
+from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
+from curriculum_sampler.stream.sources.mixture import MixtureSource
+from curriculum_sampler.stream.sources.orders import ORDERS, Order, rescheduled
 from curriculum_sampler.support.messages import Messenger
 
 SOURCES: dict[str, Order] = {**ORDERS, "mixture": MixtureSource}
@@ -79,8 +79,8 @@ class Builder:
         run_steps = run.in_steps(steps_per_epoch)
         if run_steps is None:
             raise ConfigError(
-                f"{curriculum.settings.source}: {curriculum.shares[0]}, a share of the run, but the run has no length.",
-                "Set total_steps or num_epochs, or give steps in place of shares.",
+                f"{curriculum.settings.origin}: {curriculum.shares[0]}, a share of the run, but the run has no length.",
+                f"{wording_in_force().give_run_length}, or give steps in place of shares.",
             )
         return curriculum.in_run(run_steps, run.is_frameworks, shift)
 
@@ -157,7 +157,7 @@ class Builder:
                 faults.append("the config's shares of the run moved with an earlier change of batch size")
             if not may_correct:
                 if faults:
-                    curriculum.messenger.warn_once(keeping_warning(faults))
+                    curriculum.messenger.warn_once(keeping_warning(faults, curriculum.messenger.wording))
                 return position
             needs_shift = is_resized and curriculum.has_shares and run.epochs is not None and drift(position) != 0
             if faults or needs_shift:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from curriculum_sampler.errors import Wording
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.budget import Budget
+from curriculum_sampler.stream.batchers.budget.budget import Budget
+from curriculum_sampler.stream.batchers.budget.spans import shows_rises_late
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import RunLength, drift
-from curriculum_sampler.stream.spans import shows_rises_late
 
 KEEPS_ITS_BATCHES = "This run goes on with the batches of format 2"
 # A smaller drift is within the rounding of a share.
@@ -45,8 +46,8 @@ def has_misplaced_shares(position: Position, run: RunLength) -> bool:
     return abs(drift(position) - curriculum.shift) > max(1, curriculum.run_steps // _RUN_OVER_DRIFT)
 
 
-def keeping_warning(faults: list[str]) -> str:
+def keeping_warning(faults: list[str], wording: Wording) -> str:
     return (
         f"{KEEPS_ITS_BATCHES}, in which {', and '.join(faults)}. To have that corrected, "
-        'with no sample lost or repeated, load with allow_changes={"format"}.'
+        f'with no sample lost or repeated, {wording.load_allowing}{{"format"}}.'
     )

@@ -10,12 +10,12 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
 from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream.budget import Budget
+from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.builder import Builder
-from curriculum_sampler.stream.pace import Pace
+from curriculum_sampler.stream.feedback.pace import Pace
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun
-from curriculum_sampler.stream.source import Blended, Thresholds
+from curriculum_sampler.stream.sources.source import Blended, Thresholds
 from curriculum_sampler.support.messages import Messenger
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
@@ -73,7 +73,7 @@ class Cursor:
         is_custom = any(metric.schedule_type == "custom" for metric in self.curriculum.metrics.values())
         if not is_custom and self.is_dry(self.position):
             raise ConfigError(
-                f"{self.curriculum.settings.source}: the sources' max_epochs leave too few samples for one step.",
+                f"{self.curriculum.settings.origin}: the sources' max_epochs leave too few samples for one step.",
                 "Raise them, or make a step smaller.",
             )
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from curriculum_sampler.stream.batcher import Batcher
-from curriculum_sampler.stream.pace import Pace, no_feedback
-from curriculum_sampler.stream.source import Blended, Source, as_blended
+from curriculum_sampler.stream.batchers.batcher import Batcher
+from curriculum_sampler.stream.feedback.pace import Pace, no_feedback
+from curriculum_sampler.stream.sources.source import Blended, Source, as_blended
 
 
 class Position(NamedTuple):

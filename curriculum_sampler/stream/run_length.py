@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.pool.curriculum import MAX_STEPS, Curriculum
-from curriculum_sampler.stream.fixed import Sizes
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.batchers.fixed import Sizes
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.limits import MAX_STEPS
 
 
 class FrameworkRun(NamedTuple):

@@ -108,3 +108,8 @@ def _decides_ranks(wrapper: Any) -> bool:
         state = sys.modules["accelerate.state"].AcceleratorState._shared_state
         return any(state.get(key) is not None for key in ("device_mesh", "ds_device_mesh"))
     return bool(getattr(wrapper, "num_processes", 1) > 1)
+
+
+def is_loaded_by_torchdata() -> bool:
+    """For a sampler's `load_state_dict`."""
+    return bool(callers_in("torchdata.", within=4))

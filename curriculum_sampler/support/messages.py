@@ -1,10 +1,9 @@
 """Logging that speaks on global rank 0 only."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from curriculum_sampler.errors import reworded
+from curriculum_sampler.errors import OWN_WORDING, Wording
 from curriculum_sampler.support.ranks import global_rank
 
 logger = logging.getLogger("curriculum_sampler")
@@ -15,7 +14,7 @@ _already_said: set[str] = set()
 @dataclass(frozen=True)
 class Messenger:
     fallback_rank: int = 0
-    wording: Mapping[str, str] = field(default_factory=dict)  # an adapter's keywords in place of ours
+    wording: Wording = OWN_WORDING
     is_silent: bool = False
 
     @property
@@ -28,16 +27,16 @@ class Messenger:
 
     def warn(self, message: str) -> None:
         if self.speaks:
-            logger.warning(reworded(message, self.wording))
+            logger.warning(message)
 
     def warn_once(self, message: str) -> None:
         """Once per process. A rank that stays silent has not used the warning up."""
         if self.speaks and message not in _already_said:
             _already_said.add(message)
-            logger.warning(reworded(message, self.wording))
+            logger.warning(message)
 
     def warn_no_saved_position(self, checkpoint: object) -> None:
         self.warn(
             f"The checkpoint {checkpoint} has no sampler state, so the data position was not restored: a new sampler "
-            "starts over at step 1 of its curriculum. To go on from a later step, call sampler.skip(steps)."
+            f"starts over at step 1 of its curriculum. To go on from a later step, {self.wording.skip_steps}."
         )

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from pathlib import Path
 
 from support import ROOT
 
@@ -76,8 +77,11 @@ def test_nothing_asks_an_order_for_its_type():
 
 
 def test_unit_tests_mirror_the_package():
-    folders = {path.parent.name for path in (ROOT / "tests" / "unit").glob("*/test_*.py")}
-    assert folders == {path.parts[0] for path in TREES if len(path.parts) > 1} - {"integrations"}
+    unit = ROOT / "tests" / "unit"
+    folders = {path.parent.relative_to(unit) for path in unit.rglob("test_*.py")}
+    parts = {Path(path.parts[0]) for path in TREES if len(path.parts) > 1}
+    assert folders <= {path.parent for path in TREES}
+    assert parts - {Path("integrations")} <= {Path(folder.parts[0]) for folder in folders if folder.parts}
 
 
 def test_no_run_has_left_files_among_the_fixtures():

@@ -1,0 +1,1 @@
+"""Batchers: from a source to the micro-batches of each step."""

@@ -1,0 +1,1 @@
+"""The batcher of a token budget, and its parts."""

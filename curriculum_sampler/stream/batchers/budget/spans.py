@@ -1,0 +1,112 @@
+"""How many steps a window may last, so that a rise of the thresholds shows in time.
+
+A rise must show within 5% of the run or 20 steps, whichever is more, and within 20 steps where feedback made it. Only a
+config with shares names its run's length. Any other must give the same batches however long it is run, so it goes by
+the steps that it has made so far.
+"""
+
+from itertools import islice
+from typing import NamedTuple
+
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.batchers.budget.budget import Budget
+from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.support.limits import MAX_STEPS
+from curriculum_sampler.support.numbers import divided_up
+
+_LEAST_LAG = 20
+_RUN_OVER_LAG = 20
+_FIRST_STRETCH = _LEAST_LAG * _RUN_OVER_LAG  # the steps until a run's own length counts
+# After this many changes that admit nothing new, the next is taken for a rise.
+_CHANGES_LOOKED_AT = 64
+
+
+class _Timing(NamedTuple):
+    """What is known of a run's length."""
+
+    budget: Budget
+    per_step: int
+
+    def allowed_lag(self, curriculum: Curriculum, step: int) -> int:
+        known_steps = curriculum.run_steps if curriculum.has_shares else 0
+        if self.budget.is_pass:  # whose `len` cannot depend on the run that is made of it
+            known_steps = min(known_steps, self.budget.steps_per_epoch(self.per_step))
+        return _lag_in_run(max(step, known_steps))
+
+
+def _lag_in_run(steps: int) -> int:
+    return max(_LEAST_LAG, steps // _RUN_OVER_LAG)
+
+
+def _window_within(lag: int) -> int:
+    """The rest of the lag is for the new samples to come up in the next window."""
+    return max(_LEAST_LAG - 2, lag * 4 // 5)
+
+
+def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, thresholds: Thresholds) -> int | None:
+    """For a window that begins under these thresholds. None where no rise is to come."""
+    step = thresholds.step
+    rising = {name: metric for name, metric in curriculum.metrics.items() if metric.can_admit_more}
+    for name in curriculum.adaptive.keys() & rising.keys():
+        if thresholds.values[name] != rising.pop(name).hardest:  # from there it can only fall, which dissolves a queue
+            return _window_within(_LEAST_LAG)
+    steps = _window_within(_Timing(budget, per_step).allowed_lag(curriculum, step))
+    if not all(metric.is_foreseeable for metric in rising.values()):
+        return steps
+    until_rise = steps_until_rise(curriculum, step)
+    if until_rise is None:
+        return None
+    # A long window would make this order run ahead long before it has to.
+    return steps if curriculum.settings.order == "once" else steps + until_rise
+
+
+def steps_until_rise(curriculum: Curriculum, step: int) -> int | None:
+    """Of fixed schedules."""
+    names = (name for name, metric in curriculum.metrics.items() if metric.can_admit_more and metric.is_foreseeable)
+    rises = (_next_rise(curriculum, name, step) for name in names)
+    return min((rise - step for rise in rises if rise is not None), default=None)
+
+
+def _next_rise(curriculum: Curriculum, name: str, step: int) -> int | None:
+    metric, schedule = curriculum.metrics[name], curriculum.schedule_of(name)
+    before = schedule(step)
+    for looked_at, change in enumerate(islice(schedule.change_steps(step, MAX_STEPS), _CHANGES_LOOKED_AT), 1):
+        move = metric.sign * (schedule(change) - before)
+        if move > 0 or (move and metric.window is not None) or looked_at == _CHANGES_LOOKED_AT:
+            return change
+        before = schedule(change)
+    return None
+
+
+def shows_rises_late(budget: Budget, per_step: int, curriculum: Curriculum) -> bool:
+    """Whether whole windows may last too long. It errs toward yes."""
+    if not any(metric.can_admit_more for metric in curriculum.metrics.values()):
+        return False
+    tokens = budget.lookahead * budget.heaviest_mean(curriculum)
+    steps = tokens * budget.steps_per_epoch(per_step) // budget.tokens
+    return 2 * steps > _Timing(budget, per_step).allowed_lag(curriculum, 0)
+
+
+def steps_with_short_windows(budget: Budget, per_step: int) -> int:
+    """The steps of an epoch. A pass needs more of them while its windows are short, since those pack worse."""
+    curriculum, steps = budget.curriculum, budget.steps_per_epoch(per_step)
+    rising = [name for name, metric in curriculum.metrics.items() if metric.can_admit_more]
+    if not budget.is_pass or not rising:
+        return steps
+    longest = _window_within(_lag_in_run(steps if curriculum.has_shares else 0))
+    if steps <= longest:
+        return steps
+    usual_samples = max(1, longest * budget.samples // steps * 3 // 4)  # a window is cut before it lasts too long
+    if usual_samples >= budget.lookahead:
+        return steps
+    lost = budget.batches_lost_to(usual_samples)
+    if not curriculum.has_shares and steps > 2 * _FIRST_STRETCH:
+        moving_steps = min(steps, max(curriculum.last_change(name) for name in rising) + longest)
+        lost = min(lost, divided_up(lost * _losing_steps(moving_steps), steps) + 2)
+    return min(steps + divided_up(lost, per_step), budget.most_steps(per_step))
+
+
+def _losing_steps(moving_steps: int) -> int:
+    """After n such stretches, windows are n times the shortest, and lose an n-th as much."""
+    starts = range(0, moving_steps, _FIRST_STRETCH)
+    return sum(min(_FIRST_STRETCH, moving_steps - start) // max(1, start // _FIRST_STRETCH) for start in starts)

@@ -1,0 +1,239 @@
+"""The windows of format 3: from the reserve first, no longer than the plan allows, and delivered in its mix."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.pool.curriculum import LAST_STEP, Difficulties
+from curriculum_sampler.stream.batchers.budget.delivery_order import (
+    balanced,
+    by_visits,
+    extremes_first,
+    shuffled_within_steps,
+)
+from curriculum_sampler.stream.batchers.budget.distinct import packer_for
+from curriculum_sampler.stream.batchers.budget.packing import Batches
+from curriculum_sampler.stream.batchers.budget.queue import OPEN, Steering, Stock
+from curriculum_sampler.stream.batchers.budget.refill import Refill, shuffled
+from curriculum_sampler.stream.batchers.budget.spans import window_steps
+from curriculum_sampler.stream.batchers.budget.supply import Supply
+from curriculum_sampler.stream.batchers.budget.window_size import WindowSize, WindowSizer
+from curriculum_sampler.stream.shuffle.generator import first_draw
+from curriculum_sampler.stream.shuffle.permutation import derive
+from curriculum_sampler.stream.sources.source import Source, Thresholds, as_blended, reporting
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.numbers import divided_up
+
+# A plan that has just moved may well move again, and most of a longer window would be packed in vain.
+_STEPS_AFTER_A_MOVE = 32
+# A reserve of more look-aheads than this is used up first, or it could grow without end.
+_LARGEST_RATIONED_RESERVE = 2
+_MOST_TOP_UPS = 3
+_MOST_FRUITLESS_WINDOWS = 8
+_MOST_STRANDED_COPIES = 256
+
+
+class _Keys(NamedTuple):
+    packing: int
+    order: int
+    ranks: int
+
+
+class SteeredRefill(Refill):
+    def __init__(self, stock: Stock, source: Source, thresholds: Thresholds, given_back: int) -> None:
+        """The first `given_back` samples of the reserve have just left the queue."""
+        super().__init__(stock, source, thresholds)
+        steering = stock.queue.steering
+        self._curriculum = source.curriculum
+        self._is_pass = source.epoch_is_a_pass
+        self._has_rises = any(metric.can_admit_more for metric in self._curriculum.metrics.values())
+        self._given_back = given_back
+        self._reserve = Supply.of(source, np.array(steering.reserve, np.int64), thresholds).reserve
+        self._packed_under = stock.queue.limit
+        self._thresholds_of_takes: list[Difficulties] = []
+        self._before_repeats: int | None = None
+        self._fruitless_windows = 0
+
+    @property
+    def _supply(self) -> Supply:
+        return Supply(self.source, self._reserve, self.thresholds)
+
+    def result(self) -> tuple[Stock, Source]:
+        stock, source = super().result()
+        blended, queue = as_blended(source), stock.queue
+        shares = [] if blended is None else blended.planned_shares(self.thresholds).tolist()
+        if blended is not None and self.plan.per_step > 1:
+            batches = shuffled_within_steps(queue.batches, self.plan.per_step, self._keys().ranks)
+            queue = queue.holding(batches, self.budget, queue.limit)
+        steering = Steering(self._reserve.ids.tolist(), shares, self._thresholds_to_keep())
+        return stock._replace(queue=queue._replace(steering=steering)), source
+
+    def add_window(self) -> None:
+        overdue = len(self.waiting)
+        batches_before = len(self.batches)
+        self._cut_lengths()
+        count, self._before_repeats = self._size()
+        self._ration_reserve(count)
+        ids, _ = self.budget.window(self.waiting, count, self.take, self.plan.per_step)
+        ids = self._with_debts_paid(ids)
+        ids = self._with_the_rest_of_the_pass(ids) if self._is_pass else self._with_the_rest_of_the_run(ids)
+
+        self.source = reporting(self.source, self._thresholds_to_keep())
+        self._cut_lengths()  # running ahead may have moved the limit
+        if self.is_dry or (not self._is_pass and self.budget.limit != self._packed_under):
+            ids = self.with_the_queue(ids)
+        self._packed_under = self.budget.limit
+
+        keys = self._keys()
+        packed, left = self._packed(ids, overdue, keys.packing)
+        self.waiting = ids[left]
+        self.batches += self._in_order(shuffled(packed, ids, keys.order))
+        self._check_progress(has_new_batches=len(self.batches) > batches_before)
+
+    def take(self, count: int) -> Array:
+        if self._is_pass:
+            count = min(count, self._supply.left_in_pass)
+        if self._before_repeats is not None:
+            count = min(count, self._before_repeats)
+            self._before_repeats -= count
+        ids, supply = self._supply.take(count)
+        self.source = supply.source
+        self._reserve = supply.reserve
+        self._thresholds_of_takes.append(self.source.difficulties)
+        self.is_dry = len(ids) < count
+        return ids
+
+    def share_of_owed(self, weights: Array) -> int:
+        """Where `max_batch_size` fills batches, short samples that are yet to come need more than their tokens say."""
+        by_samples = self.share_by(len(weights), self.progress.samples, self.budget.samples)
+        return min(super().share_of_owed(weights), by_samples)
+
+    def _cut_lengths(self) -> None:
+        if not self._is_pass:
+            self.budget = self.plan.budget.cut_to(self._curriculum.length_limit(self.source.difficulties))
+
+    def _size(self) -> WindowSize:
+        per_step = self.plan.per_step
+        sizer = WindowSizer(self.budget, per_step, self._supply, self.waiting)
+        steps = window_steps(self.budget, per_step, self._curriculum, self.thresholds)
+        if self._is_pass:
+            ends_in_time = steps is not None and self.goal != OPEN and self.owed() <= steps * per_step
+            return sizer.in_pass(None if ends_in_time else steps, self._has_batches_to_spare())
+        if self._given_back:
+            steps = min(steps or _STEPS_AFTER_A_MOVE, _STEPS_AFTER_A_MOVE)
+        return sizer.in_stream(steps)
+
+    def _has_batches_to_spare(self) -> bool:
+        """Whether the pass is on time for its epoch, with all of its margin."""
+        batches = self.plan.steps * self.plan.per_step
+        amounts = (self.budget.tokens, self.progress.tokens), (self.budget.samples, self.progress.samples)
+        return self.goal == OPEN or any(self.owed() * whole >= (whole - done) * batches for whole, done in amounts)
+
+    def _ration_reserve(self, count: int) -> None:
+        """Not where the data ends, since a sample that waited past that would be lost."""
+        is_bounded = 0 < len(self._reserve.ids) <= _LARGEST_RATIONED_RESERVE * self.budget.lookahead
+        if self._has_rises and is_bounded and not self._is_pass and not self._curriculum.may_run_dry:
+            self._reserve = self._supply.rationed(count, self._given_back).reserve
+
+    def _with_debts_paid(self, ids: Array) -> Array:
+        """Quotas in tokens can miss where lengths change within a take. The next window would mend that too late."""
+        for _ in range(_MOST_TOP_UPS):
+            blended = as_blended(self.source)
+            if blended is None or self.is_dry or not len(ids):
+                break
+            _, amounts = blended.amounts(ids)
+            debts = blended.debts_without(ids[:0])[blended.shares > 0]
+            gap = int(np.ptp(debts)) if len(debts) else 0
+            if gap <= 2 * amounts.max():
+                break
+            count = min(len(ids), divided_up(gap * len(ids), int(amounts.sum())))
+            ids = np.concatenate([ids, self.budget.usable(self.take(count))])
+        return ids
+
+    def _with_the_rest_of_the_run(self, ids: Array) -> Array:
+        """If capped sources have too few samples left for a step of their own."""
+        blended = as_blended(self.source)
+        if blended is None or not self._curriculum.may_run_dry or self.is_dry:
+            return ids
+        left = blended.left_in_run(self.thresholds, self._reserve.ids)
+        if left >= self.plan.per_step * self.budget.packer.fewest:
+            return ids
+        self._before_repeats = None
+        ids = np.concatenate([ids, self.budget.usable(self.take(left))])
+        self.is_dry = True
+        return ids
+
+    def _with_the_rest_of_the_pass(self, ids: Array) -> Array:
+        """If only samples are left that a slower schedule has held back since a resume, that has to run ahead."""
+        reserved = self._reserve.ids
+        if self._supply.left_in_pass or not len(reserved):
+            return ids
+        final = self._curriculum.difficulties(LAST_STEP)
+        due = reserved[self._curriculum.admits(reserved, final)]
+        self._reserve = self._reserve.only(np.zeros(len(reserved), bool))
+        if len(due):
+            self._thresholds_of_takes.append(final)
+        return np.concatenate([ids, due])
+
+    def _thresholds_to_keep(self) -> list[Difficulties]:
+        """Under "once", a source that begins a pass goes back to the schedule, while harder samples still wait."""
+        curriculum, before = self._curriculum, self.stock.queue.steering
+        if curriculum.settings.order != "once" or not self._thresholds_of_takes:
+            return []
+        if curriculum.layout is None:
+            has_emptied_reserve = self._is_pass and before.reserve and not len(self._reserve.ids)
+            return [curriculum.hardest(*self._thresholds_of_takes)] if has_emptied_reserve else []
+        needed = curriculum.hardest(*self._thresholds_of_takes, *(before.ran_ahead if before.reserve else ()))
+        return [*before.ran_ahead[-1:], needed]  # a few samples of the last window are in this one
+
+    def _keys(self) -> _Keys:
+        """A window from the reserve alone leaves the generator where it was, so the step counts too."""
+        key = np.array([first_draw(self.source.rng_state)], np.uint64)
+        for counter in (self.thresholds.step, len(self.batches)):
+            key = derive(key, np.array([counter]))
+        return _Keys(*derive(key, np.arange(len(_Keys._fields))).tolist())
+
+    def _packed(self, ids: Array, overdue: int, key: int) -> tuple[Batches, list[int]]:
+        pool_size = self.budget.samples if self._is_pass else self.source.pool_size
+        holds_most_of_pool = 3 * len(ids) > 2 * pool_size
+        packer = packer_for(self.budget.packer, ids, key if holds_most_of_pool else None)
+        weights = self.budget.weights(ids)
+        if self._is_pass:
+            return self.paced(packer, weights, overdue, is_last=not self._supply.left_in_pass)
+        if self.is_dry:
+            return self.in_whole_steps(packer, weights)
+        if self._before_repeats == 0:
+            return packer.pack_all(weights, 0)
+        return packer.pack_most(weights, overdue)
+
+    def _in_order(self, batches: Batches) -> Batches:
+        if not batches:
+            return batches
+        if self._has_rises and self.budget.packer.is_padded and not self._given_back:
+            batches = extremes_first(batches, self.budget.lengths)
+        if not self._is_pass:
+            batches = by_visits(batches)
+        blended = as_blended(self.source)
+        if blended is None:
+            return batches
+        ids = np.fromiter(chain.from_iterable(batches), np.int64)
+        sources, amounts = blended.amounts(ids)
+        debts = blended.debts_without(np.concatenate([ids, self.waiting]))
+        return balanced(batches, sources, amounts, blended.shares, debts)
+
+    def _check_progress(self, has_new_batches: bool) -> None:
+        self._fruitless_windows = 0 if has_new_batches else self._fruitless_windows + 1
+        fewest = self.budget.packer.fewest
+        is_stalled = self._fruitless_windows > _MOST_FRUITLESS_WINDOWS + fewest
+        strands_copies = fewest > 1 and len(self.waiting) > max(self.budget.lookahead, _MOST_STRANDED_COPIES)
+        if self._is_pass or not (is_stalled or strands_copies):
+            return
+        if not len(self.waiting):
+            raise self.budget.all_too_long()
+        raise ConfigError(
+            f"At step {self.thresholds.step:,}, the pool has too few different samples for padded batches of "
+            f"min_batch_size {fewest}: sample {self.waiting[0]} would be in one of them twice.",
+            "Lower min_batch_size, admit more samples, or lower the weight of a tiny source.",
+        )

@@ -1,0 +1,1 @@
+"""Feedback: what reports and set weights make of the plan."""

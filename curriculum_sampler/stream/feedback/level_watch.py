@@ -1,0 +1,66 @@
+"""Warning of an adaptive level that gets no reports, or that they hold at its easy end."""
+
+from dataclasses import dataclass
+
+from curriculum_sampler.stream.sources.source import Source
+
+_PATIENCE = 50  # steps
+# A level is stuck once the run has drawn its pool this often, or as many samples as the dataset has.
+_PASSES_UNTIL_STUCK = 4
+# A step away from the easy end makes up for this many at it, so noise that lifts the level now and then hides nothing.
+_RELIEF = 3
+_ENOUGH_DATA = 0.9
+
+
+@dataclass
+class _Stay:
+    """At the easy end."""
+
+    steps: int = 0
+    samples: int = 0
+
+
+class LevelWatch:
+    """It decides no batch, so a state does not hold it."""
+
+    def __init__(self, delay: int) -> None:
+        self.heard = set[str]()
+        self._patience = _PATIENCE + delay
+        self._steps_run = 0
+        self._stays: dict[str, _Stay] = {}
+        self._reported_stuck = set[str]()
+
+    def note_step(self, source: Source, samples: int) -> None:
+        curriculum = source.curriculum
+        self._steps_run += 1
+        if self._steps_run == self._patience and (silent := sorted(curriculum.adaptive.keys() - self.heard)):
+            curriculum.messenger.warn(
+                f"After {self._steps_run} steps, no report has come for the adaptive metric "
+                f"{', '.join(map(repr, silent))}, so its level never moves. "
+                f"{curriculum.messenger.wording.give_feedback}."
+            )
+        for name in curriculum.adaptive.keys() & self.heard - self._reported_stuck:
+            stay = self._stays.setdefault(name, _Stay())
+            is_at_easy_end = source.difficulties[name] == curriculum.adaptive[name](0)
+            weight = 1 if is_at_easy_end else -_RELIEF
+            stay.steps = max(0, stay.steps + weight)
+            stay.samples = max(0, stay.samples + weight * samples)
+            if stay.steps >= self._patience and curriculum.metrics[name].filters:
+                self._warn_if_stuck(name, stay, source)
+
+    def _warn_if_stuck(self, name: str, stay: _Stay, source: Source) -> None:
+        curriculum, size = source.curriculum, source.curriculum.num_samples
+        if stay.samples < min(size, _PASSES_UNTIL_STUCK * source.pool_size) or source.pool_size > _ENOUGH_DATA * size:
+            return
+        self._reported_stuck.add(name)
+        metric, seen = curriculum.metrics[name], source.ever_admitted
+        target = metric.schedule_values["target"]
+        is_reward = metric.schedule_values["gain"] > 0
+        widen = "raise min_difficulty" if metric.sign > 0 else "lower max_difficulty"
+        curriculum.messenger.warn(
+            f"The adaptive level of {name!r} has stayed at its easy end for {stay.steps:,} steps, since the reports "
+            f"do not {'rise above' if is_reward else 'fall below'} its target of {target}. The run repeats the same "
+            f"{source.pool_size:,} samples, and has seen at most {seen:,} of {size:,} ({seen / size:.0%} of the data). "
+            f"{'Lower' if is_reward else 'Raise'} the target or {widen}. If the scores say nothing of difficulty, use "
+            "a plain shuffle."
+        )

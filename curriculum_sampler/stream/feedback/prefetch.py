@@ -1,0 +1,58 @@
+"""Following a loader that reads ahead of training by itself, and so can't read again what a report outdates."""
+
+from collections import deque
+
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.feedback.pace import Entry
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.callers import Lookahead
+
+
+class ForeignReader:
+    """Such a loader asks for its look-ahead at the start, and then once per batch that it delivers, even at the end."""
+
+    def __init__(self, lookahead: Lookahead) -> None:
+        self._lookahead = lookahead
+        self._positions = deque[Position](maxlen=lookahead.batches + 1)  # after each request
+
+    def note_request(self, before: Position, after: Position) -> None:
+        if not self._positions:
+            self._positions.extend([before] * self._lookahead.batches)
+        self._positions.append(after)
+
+    def delivered(self, cursor: Cursor) -> Position:
+        return self._delivered(cursor, "Use CurriculumLoader, or count the batch's own tokens and samples.")
+
+    def delivered_step(self, cursor: Cursor) -> int:
+        return self._delivered(cursor, "Pass step=, or use CurriculumLoader.").step
+
+    def _delivered(self, cursor: Cursor, remedy: str) -> Position:
+        if not self._lookahead.is_countable:
+            raise ConfigError(
+                f"This {self._lookahead.loader} reads ahead, and it does not show which batch training has got.", remedy
+            )
+        return self._positions[0] if self._positions else cursor.position
+
+    def check(self, cursor: Cursor) -> None:
+        loader, batches, _, snapshot_interval = self._lookahead
+        steps, delay = -(-batches // cursor.shape.accumulation), cursor.curriculum.settings.sampling.feedback_delay
+        if steps >= delay:
+            raise ConfigError(
+                f"This {loader} reads {batches} batches ahead of training, and cannot read them again when feedback "
+                f"outdates them. A feedback_delay of {delay} does not cover that.",
+                f"Use CurriculumLoader, or raise feedback_delay to {steps + 1}.",
+            )
+        if snapshot_interval > 1:
+            raise ConfigError(
+                f"This {loader} has snapshot_every_n_steps {snapshot_interval}, so its state would lack the feedback "
+                "since its last snapshot.",
+                "Leave that keyword out, or use CurriculumLoader.",
+            )
+
+    def open_entries(self, cursor: Cursor) -> list[Entry]:
+        """The log's own entries for the steps that training is yet to report on, so they fill after this call."""
+        step, pace = cursor.position.step, cursor.position.pace
+        if pace is None:
+            return []
+        return [pace.log.entry(at) for at in range(max(0, pace.counted + 1), step + 1)]

@@ -1,0 +1,1 @@
+"""Randomness by integer arithmetic: the generator, permutations and lotteries."""

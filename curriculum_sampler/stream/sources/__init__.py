@@ -1,0 +1,1 @@
+"""Sources: from thresholds and a count to that many ids."""

@@ -1,0 +1,76 @@
+"""What the "deepspeed" order records so that a load can replay it.
+
+Each shuffle starts from the one before, so a cluster's order cannot be worked out from a few numbers. A state
+therefore says where the run began, and at which steps the cuts or the global batch changed.
+"""
+
+import bisect
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.errors import CheckpointError, IndexFileError
+from curriculum_sampler.index.binidx import open_rows
+from curriculum_sampler.pool.clusters import Cuts
+from curriculum_sampler.stream.shuffle.generator import RngState
+from curriculum_sampler.support.files import Array, digest
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a replay begins: the seed, a restart, or DeepSpeed's cluster files."""
+
+    rng_state: RngState
+    step: int = 0
+    history: tuple[Cuts, ...] = ()
+    files: tuple[str, ...] = ()
+    file_digests: tuple[str, ...] = ()
+    draws: tuple[int, ...] = ()
+    pending: tuple[int, ...] = ()
+    # Up to this step DeepSpeed itself ran, which wraps a cluster once at most and may leave a batch short.
+    stock_until: int = 0  # the name is part of format 1
+
+
+@dataclass(frozen=True)
+class Journal:
+    origin: Origin
+    entries: tuple[tuple[int, int, Cuts], ...] = ()  # (first step, global batch, cuts)
+
+    @cached_property
+    def text(self) -> str:
+        return json.dumps({"origin": vars(self.origin), "entries": self.entries}, sort_keys=True)
+
+    @classmethod
+    def parse(cls, text: str) -> "Journal":
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        content = json.loads(text)
+        origin = Origin(**{key: frozen(value) for key, value in content["origin"].items()})
+        return cls(origin, frozen(content["entries"]))
+
+    def until(self, step: int) -> "Journal":
+        return replace(
+            self, entries=self.entries[: bisect.bisect_right(self.entries, step, key=lambda entry: entry[0])]
+        )
+
+
+def read_cluster_file(folder: Path | None, name: str) -> tuple[Array, str]:
+    """A copy of one of DeepSpeed's cluster files, which a stock run may rewrite at any time, and its digest."""
+    if folder is None:
+        raise CheckpointError(
+            f"This run needs DeepSpeed's cluster file {name}.", "Set data_cluster_path to its folder."
+        )
+    try:
+        ids = np.array(open_rows(folder / name).data)
+    except IndexFileError as error:
+        raise CheckpointError(
+            f"This run needs DeepSpeed's cluster file {folder / name}. {error.cause}",
+            "Put it back as it was, or run `curriculum-sampler recover` on DeepSpeed's checkpoint, which needs no "
+            "cluster files.",
+        ) from None
+    return ids, digest(ids.astype("<i8"))

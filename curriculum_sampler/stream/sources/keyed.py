@@ -1,0 +1,205 @@
+"""The keyed order, frozen as format 1. With no curriculum it is a plain shuffle: one cluster, and a new key per epoch.
+
+New clusters take one raw 64-bit draw each as their key, in the lineup's order. Then each slot takes one raw draw, which
+picks a cluster, and gets that cluster's next sample. So the ids do not depend on how many are taken at a time.
+
+NumPy's cost per call outweighs its cost per element, so a block of slots is worked out at once, on the guess that the
+clusters stay as they are. A wrong guess is thrown away; the result never depends on it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, unflattened
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.stream.shuffle.generator import RngState, advanced, new_generator
+from curriculum_sampler.stream.shuffle.lottery import Lottery
+from curriculum_sampler.stream.shuffle.passes import read_picks
+from curriculum_sampler.stream.shuffle.tables import Tables
+from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.support.files import Array
+
+# A block fits the processor's cache, but grows to some slots per cluster, since a tiny one is permuted whole each time.
+_BLOCK_SLOTS, _SLOTS_PER_CLUSTER, _MOST_SLOTS = 2**14, 8, 2**18
+_NOTHING, _NO_KEYS = np.zeros(0, np.int64), np.zeros(0, np.uint64)
+
+
+class _Block(NamedTuple):
+    """A place in the order, and the slots after it that are worked out."""
+
+    clusters: Clusters
+    keys: Array
+    draws: Array  # samples taken from each cluster, over all of its passes
+    rng_state: RngState
+    lifespan: int = 0  # the slots that the previous clusters lasted, which is the guess for these
+    age: int = 0  # the slots that these have lasted
+    lottery: Lottery | None = None
+    picks: Array = _NOTHING  # a cluster per slot
+    slots: Array | None = None  # those of each take that were read
+    ids: Array = _NOTHING
+    counted: list[tuple[int, Array]] | None = None  # the last (slots used, draws) that `after` has worked out
+
+    def after(self, used: int) -> "_Block":
+        """The place that `used` slots lead to. States are often saved at every step, so it counts on from the last."""
+        draws = self.draws
+        if len(draws) == 1:
+            draws = draws + used
+        elif used and self.counted:
+            since, draws = self.counted[0] if self.counted[0][0] <= used else (0, draws)
+            if since < used:
+                draws = draws + np.bincount(self.picks[since:used], minlength=len(draws))
+                self.counted[0] = used, draws
+        rng_state = advanced(self.rng_state, used)
+        return _Block(self.clusters, self.keys, draws, rng_state, self.lifespan, self.age + used, self.lottery)
+
+
+class KeyedSource(NamedTuple):
+    curriculum: Curriculum
+    generator: np.random.Generator
+    tables: Tables
+    difficulties: Difficulties
+    block: _Block
+    used: int = 0  # slots of the block
+    has_own_cuts: bool = False  # since a change of schedule, those in force are not what `difficulties` give
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
+        difficulties = curriculum.fixed_difficulties(max(1, step))
+        source = cls(
+            curriculum, new_generator(), Tables(), difficulties, _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
+        )
+        if step == 0 or curriculum.is_plain or not curriculum.has_foreseeable_pool:
+            return source
+        return source._regrouped(difficulties, curriculum.grouping.widen(NO_CLUSTERS, curriculum.cuts(difficulties)))
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedSource":
+        difficulties, own_cuts = curriculum.in_order(saved["current_difficulties"]), tuple(saved["own_cuts"])
+        cuts = own_cuts or curriculum.cuts(difficulties)
+        clusters = curriculum.grouping.rebuild(unflattened(saved["cluster_cuts"], len(cuts)))
+        clusters = curriculum.check_clusters(clusters, cuts, saved["cluster_sizes"])
+        keys, draws = np.array(saved["cluster_keys"], np.uint64), np.array(saved["cluster_draws"], np.int64)
+        block = _Block(clusters, keys, draws, saved["np_rng_state"])
+        return cls(curriculum, new_generator(), Tables(), difficulties, block, 0, bool(own_cuts))
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "KeyedSource":
+        cuts, place = curriculum.cuts(self.difficulties), self.block.after(self.used)
+        clusters = place.clusters.padded(len(cuts), curriculum.num_samples)
+        block, has_own_cuts = place._replace(clusters=clusters), clusters.cuts not in (None, cuts)
+        return self._replace(curriculum=curriculum, block=block, used=0, has_own_cuts=has_own_cuts)
+
+    def encode(self) -> dict[str, Any]:
+        place = self.block.after(self.used)
+        return {
+            "order": "keyed",
+            "np_rng_state": place.rng_state,
+            "current_difficulties": dict(self.difficulties),
+            **place.clusters.encode(),
+            "cluster_keys": place.keys.tolist(),
+            "cluster_draws": place.draws.tolist(),
+            "own_cuts": list(place.clusters.cuts or ()) if self.has_own_cuts else [],
+        }
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return self.curriculum.is_plain
+
+    @property
+    def left_in_pass(self) -> int:
+        return max(0, self.curriculum.num_samples - int(self.block.draws.sum()) - self.used)
+
+    @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def recalls_last_take(self) -> bool:
+        return True
+
+    @property
+    def ever_admitted(self) -> int:
+        return int(self.block.clusters.edges[-1])
+
+    @property
+    def pool_size(self) -> int:
+        return self.block.clusters.pool_size
+
+    @property
+    def rng_state(self) -> RngState:
+        return advanced(self.block.rng_state, self.used)
+
+    def begin_epoch(self) -> "KeyedSource":
+        if not self.epoch_is_a_pass:
+            return self
+        rng_state, age = self.rng_state, self.block.age + self.used
+        return self._replace(block=_Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state, age=age), used=0)
+
+    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
+        source = self.at(thresholds)
+        block, used = source.block, source.used
+        if used + count > len(block.picks) or block.slots is not slots or not len(block.ids):
+            block, used = source._work_out(count), 0
+            block = block._replace(slots=slots, ids=source._read(block, count, slots))
+        read = count if slots is None else len(slots)
+        first = used * read // count
+        return block.ids[first : first + read], KeyedSource(*source[:4], block, used + count, source.has_own_cuts)
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
+        source, left = self.at(thresholds), count * steps
+        while left:
+            if source.used == len(source.block.picks):
+                source = source._replace(block=source._work_out(min(left, _BLOCK_SLOTS)), used=0)
+            passed = min(left, len(source.block.picks) - source.used)
+            source, left = source._replace(used=source.used + passed), left - passed
+        return source
+
+    def last_taken(self, count: int, slots: Array | None) -> Array:
+        # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.
+        now = self.block.after(self.used)
+        picks = Lottery(now.clusters).pick(self._raw(advanced(now.rng_state, -count), count))
+        draws = now.draws - np.bincount(picks, minlength=len(now.draws))
+        return self._read(now._replace(draws=draws, picks=picks), count, slots)
+
+    def at(self, thresholds: Thresholds) -> "KeyedSource":
+        before = self.block.clusters
+        if thresholds.values == self.difficulties and before.pool_size and not self.has_own_cuts:
+            return self
+        clusters = self.curriculum.admit(before, thresholds.step, thresholds.values)
+        if self.has_own_cuts:
+            self = self._replace(has_own_cuts=clusters.cuts != self.curriculum.cuts(thresholds.values))
+        if clusters is before:
+            return self._replace(difficulties=thresholds.values)
+        return self._regrouped(thresholds.values, clusters)
+
+    def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
+        """Unchanged clusters go on. The others get keys and start a pass."""
+        before = self.block.after(self.used)
+        keys, draws = clusters.inherit(before.keys), clusters.inherit(before.draws)
+        fresh = clusters.fresh(before.clusters)
+        keys[fresh], draws[fresh] = self._raw(before.rng_state, len(fresh)), 0
+        block = _Block(clusters, keys, draws, advanced(before.rng_state, len(fresh)), before.age)
+        return self._replace(difficulties=difficulties, block=block, used=0)
+
+    def _raw(self, rng_state: RngState, count: int) -> Array:
+        self.generator.bit_generator.state = rng_state
+        return self.generator.bit_generator.random_raw(count)
+
+    def _work_out(self, count: int) -> _Block:
+        """The picks of some whole takes. Past the guessed lifespan, blocks start small and grow fourfold."""
+        place = self.block.after(self.used)
+        limit = min(max(_BLOCK_SLOTS, _SLOTS_PER_CLUSTER * len(place.clusters)), _MOST_SLOTS)
+        overdue = place.age - place.lifespan
+        takes = max(1, min(-overdue if overdue < 0 else 3 * overdue + count, limit) // count)
+        if len(place.clusters) == 1:  # the generator moves on as ever, but its draws decide nothing
+            return place._replace(picks=np.zeros(takes * count, np.uint8))
+        lottery = place.lottery or Lottery(place.clusters)
+        picks = lottery.pick(self._raw(place.rng_state, takes * count))
+        return place._replace(lottery=lottery, picks=picks, counted=[(0, place.draws)])
+
+    def _read(self, block: _Block, count: int, slots: Array | None) -> Array:
+        counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
+        ids = read_picks(block.clusters, block.keys, block.draws, block.picks, count, slots, self.tables, counts_passes)
+        self.curriculum.grouping.check(ids)
+        return ids

@@ -1,0 +1,280 @@
+"""A Source made of Sources. Quotas say how many of a take's ids each gives, and a raw draw per slot says where."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from curriculum_sampler.pool.blend import normalised
+from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.pool.truncation import LengthLimit, limited
+from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw, new_generator
+from curriculum_sampler.stream.sources.members import Members
+from curriculum_sampler.stream.sources.quotas import by_cost, debts, sums_by_source, whole_samples
+from curriculum_sampler.stream.sources.reserve import Reserve
+from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.support.files import Array
+
+_SOURCE_BITS = np.uint64(2**16 - 1)
+
+
+class MixtureSource(NamedTuple):
+    members: Members
+    generator: np.random.Generator
+    rng_state: RngState
+    difficulties: Difficulties
+    shares: Array  # those of the last move
+    credit: Array
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "MixtureSource":
+        mixed, step_in_force = cast(MixedCurriculum, curriculum), max(1, step)
+        members = Members.start(mixed, step, first_draw(rng_state), {})
+        difficulties, shares = curriculum.fixed_difficulties(step_in_force), mixed.blend.shares_at(step_in_force)
+        return cls(members, new_generator(), advanced(rng_state, 1), difficulties, shares, np.zeros(len(shares)))
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "MixtureSource":
+        mixed = cast(MixedCurriculum, curriculum)
+        members, names = Members.decode(mixed, step, saved), mixed.layout.names
+        difficulties = {**curriculum.fixed_difficulties(max(1, step)), **saved["current_difficulties"]}
+        shares, credit = mixed.blend.shares_at(max(1, step)), np.zeros(len(names))
+        if (list(saved["names"]), saved["unit"]) == (names, mixed.config.unit) and step:
+            shares, credit = np.array(saved["shares"], float), np.array(saved["credit"], float)
+        return cls(members, new_generator(), saved["np_rng_state"], curriculum.in_order(difficulties), shares, credit)
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "order": "mixture",
+            "np_rng_state": advanced(self.rng_state, 0),
+            "current_difficulties": dict(self.difficulties),
+            "unit": self.curriculum.config.unit,
+            "shares": self.shares.tolist(),
+            "credit": self.credit.tolist(),
+            **self.members.encode(),
+        }
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "MixtureSource":
+        return self._replace(members=self.members.rescheduled(cast(MixedCurriculum, curriculum), step))
+
+    @property
+    def curriculum(self) -> MixedCurriculum:
+        return self.members.curriculum
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return False
+
+    @property
+    def left_in_pass(self) -> int:
+        return 0
+
+    @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def recalls_last_take(self) -> bool:
+        return False
+
+    @property
+    def ever_admitted(self) -> int:
+        sizes = self.curriculum.layout.sizes.copy()
+        for number, source in self.members.filtering.items():
+            sizes[number] = source.ever_admitted
+        return int(sizes.sum())
+
+    @property
+    def pool_size(self) -> int:
+        sizes = self.curriculum.layout.sizes.copy()
+        for number, source in self.members.filtering.items():
+            sizes[number] = source.pool_size
+        return int(sizes[self.shares > 0].sum())
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return self.curriculum.layout.by_name(self.shares)
+
+    def planned_shares(self, thresholds: Thresholds) -> Array:
+        return self.curriculum.blend.shares_at(thresholds.step) if thresholds.shares is None else thresholds.shares
+
+    def given_by_source(self, held: Array) -> dict[str, int]:
+        layout, members = self.curriculum.layout, self.members
+        undelivered = np.bincount(layout.sources_of(held), minlength=len(layout.names))
+        return layout.by_name(members.given - members.skipped - undelivered)
+
+    def left_in_run(self, thresholds: Thresholds, given_back: Array | None = None) -> int:
+        source = self if given_back is None else self._owing(given_back)
+        room = self.curriculum.blend.caps - source.members.spent
+        return sum(room[source._shares(thresholds) > 0].tolist())
+
+    def delivering(self, thresholds: Thresholds, held: Array, is_replanned: bool) -> "MixtureSource":
+        source = self._replace(members=self.members.at(thresholds)) if is_replanned else self
+        if not self.curriculum.may_run_dry:
+            return source.at(thresholds)
+        delivered = source._owing(held)
+        self._warn_of_caps(delivered.members, self.planned_shares(thresholds))
+        return delivered.at(thresholds)._replace(members=source.members)
+
+    def amounts(self, ids: Array) -> tuple[Array, Array]:
+        return self.curriculum.layout.sources_of(ids), self._costs(ids, self._limit(self.difficulties))
+
+    def debts_without(self, ids: Array) -> Array:
+        return self._debts_without(ids, self.shares, self._limit(self.difficulties))
+
+    def _debts_without(self, ids: Array, shares: Array, limit: LengthLimit | None) -> Array:
+        costs = self._costs(ids, limit)
+        paid = np.zeros(len(shares), np.int64)
+        np.add.at(paid, self.curriculum.layout.sources_of(ids), costs)
+        return np.asarray(self.credit + paid - int(costs.sum()) * shares)
+
+    def given_back(self, ids: Array, shares: Array | None, limit: LengthLimit | None) -> "MixtureSource":
+        caps = self.curriculum.blend.caps
+        has_room = self._owing(ids).members.spent < caps
+        # A source that ran out among these ids was not drawn at its share.
+        if shares is None or (has_room & (shares > 0) & (self.members.given >= caps)).any():
+            return self._replace(credit=np.zeros(len(self.credit)))
+        return self._replace(credit=self._debts_without(ids, normalised(np.where(has_room, shares, 0)), limit))
+
+    def take_after(
+        self, reserve: Reserve, thresholds: Thresholds, count: int
+    ) -> tuple[Array, "MixtureSource", Reserve]:
+        ids, source = self._holding(reserve).take(thresholds, count, None)
+        return ids, source._holding(None), source.members.reserve or reserve
+
+    def left_in_passes(self) -> Array:
+        sizes = np.maximum(self.curriculum.layout.sizes, 1)
+        left: Array = sizes - self.members.given % sizes
+        for number, source in self.members.filtering.items():
+            left[number] = source.left_in_pass if source.epoch_is_a_pass else source.left_before_repeats
+        return left
+
+    def lasting_share(self, reserve: Reserve, thresholds: Thresholds, ids: Array, shortfall: float) -> float:
+        holding = self._holding(reserve)
+        sources, amounts = self.amounts(ids)
+        counts = np.bincount(sources, minlength=len(self.credit))
+        given = np.bincount(sources, amounts, len(self.credit))
+        planned = holding._shares(thresholds) * int(amounts.sum())
+        runs_out = holding.members.spent + counts >= self.curriculum.blend.caps
+        is_short = runs_out & (planned - given > shortfall * int(amounts.sum()) + amounts.max(initial=0))
+        return float((given[is_short] / planned[is_short]).min(initial=1))
+
+    def _holding(self, reserve: Reserve | None) -> "MixtureSource":
+        return self._replace(members=self.members._replace(reserve=reserve))
+
+    def _owing(self, ids: Array) -> "MixtureSource":
+        """As if these had been given back."""
+        return self._holding(Reserve(ids, self.curriculum.layout.sources_of(ids), np.zeros(len(ids), bool)))
+
+    def begin_epoch(self) -> "MixtureSource":
+        return self
+
+    def at(self, thresholds: Thresholds) -> "MixtureSource":
+        shares = self._shares(thresholds)
+        return self._replace(difficulties=self._hardest(thresholds, self.members, shares, ()), shares=shares)
+
+    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "MixtureSource"]:
+        """It gives fewer if the sources run out."""
+        in_turn, counts, source = self._moved(thresholds, count)
+        # Sorting the draws shuffles the sources' numbers in their low bits. A source's ids keep their order.
+        self.generator.bit_generator.state = self.rng_state
+        draws = self.generator.bit_generator.random_raw(len(in_turn)) & ~_SOURCE_BITS
+        draws |= np.arange(len(counts), dtype=np.uint64).repeat(counts)
+        draws.sort()
+        ids = np.empty_like(in_turn)
+        ids[draws.astype(np.uint8 if len(counts) <= 256 else np.uint16).argsort(kind="stable")] = in_turn
+        return ids if slots is None else ids[slots], source
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "MixtureSource":
+        for step in range(thresholds.step, thresholds.step + steps):
+            self = self._moved(thresholds._replace(step=step), count, reads=False)[2]
+        return self
+
+    def last_taken(self, count: int, slots: Array | None) -> Array:
+        raise NotImplementedError("A take may span passes and sources that are gone, so the batcher keeps its ids.")
+
+    def _shares(self, thresholds: Thresholds) -> Array:
+        blend, shares = self.curriculum.blend, self.planned_shares(thresholds)
+        if blend.has_caps and (is_spent := self.members.spent >= blend.caps).any():
+            return normalised(np.where(is_spent, 0, shares))
+        return shares
+
+    def _moved(self, thresholds: Thresholds, count: int, reads: bool = True) -> tuple[Array, Array, "MixtureSource"]:
+        curriculum, members, shares = self.curriculum, self.members, self._shares(thresholds)
+        blend, budget = curriculum.blend, curriculum.settings.budget
+        most = (shares > 0) * count
+        room = np.maximum(blend.caps - members.spent, 0) if blend.has_caps else None
+        if room is not None:
+            count = min(count, int(np.minimum(most, room, out=most).sum()))
+        if not blend.by_tokens and not (budget and budget.too_long == "skip"):
+            counts = whole_samples(owed := debts(self.credit, shares, count, room), count, most)
+            if reads or members.filtering:
+                ids, ahead, members = members.take(thresholds, counts)
+            else:
+                ids, ahead, members = counts[:0], [], members._replace(given=members.given + counts)
+            credit = owed - counts
+        else:
+            counts = self._counts_by_cost(thresholds, shares, count, most)
+            ids, ahead, members = members.take(thresholds, counts)
+            costs = self._costs(ids, self._limit_in_force(thresholds, members, shares, ahead))
+            paid = sums_by_source(costs, counts)
+            members = members._replace(skipped=members.skipped + sums_by_source(costs == 0, counts))
+            room = None if room is None else np.where(counts == room, paid, np.inf)
+            credit = debts(self.credit, shares, int(paid.sum()), room) - paid
+        if blend.has_caps and members.reserve is None:  # else `delivering` warns, once they are delivered
+            self._warn_of_caps(members, counts)
+        difficulties = self._hardest(thresholds, members, shares, ahead)
+        rng_state = advanced(self.rng_state, count)
+        return ids, counts, MixtureSource(members, self.generator, rng_state, difficulties, shares, credit)
+
+    def _limit(self, difficulties: Difficulties) -> LengthLimit | None:
+        return self.curriculum.length_limit(difficulties) if self.curriculum.rules.is_corrected else None
+
+    def _limit_in_force(
+        self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
+    ) -> LengthLimit | None:
+        """A batcher with a reserve has set the thresholds that its waiting samples need."""
+        if self.curriculum.rules.truncation is None:
+            return None
+        waiting = [] if members.reserve is None else [self.difficulties]
+        return self._limit(self._hardest(thresholds, members, shares, [*ahead, *waiting]))
+
+    def _costs(self, ids: Array, limit: LengthLimit | None) -> Array:
+        """In the mixture's unit. A sample that the batcher will skip counts for nothing."""
+        curriculum, budget = self.curriculum, self.curriculum.settings.budget
+        lengths = np.ones_like(ids) if curriculum.lengths is None else curriculum.lengths.values.take(ids)
+        costs = np.ones_like(ids)
+        if curriculum.blend.by_tokens:
+            costs = np.maximum(limited(lengths, limit).astype(np.int64), 1)
+        if budget is None or budget.too_long != "skip":
+            return costs
+        return np.where(limited(lengths, curriculum.longest_limit()) > budget.usable_tokens, 0, costs)
+
+    def _counts_by_cost(self, thresholds: Thresholds, shares: Array, count: int, most: Array) -> Array:
+        """It looks at each source's next samples, and at more of them wherever all were chosen."""
+        offered, left = np.minimum(most, (2 * count * shares).astype(np.int64) + 2), self.curriculum.blend.caps
+        limit = self._limit_in_force(thresholds, self.members, shares, ())
+        while True:
+            costs = self._costs(self.members.take(thresholds._replace(is_trial=True), offered)[0], limit)
+            counts = by_cost(self.credit, shares, count, offered, costs, offered >= left - self.members.spent)
+            if not (is_short := (counts == offered) & (offered < most)).any():
+                return counts
+            offered = np.where(is_short, np.minimum(most, 4 * offered), offered)
+
+    def _hardest(
+        self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
+    ) -> Difficulties:
+        if self.curriculum.settings.order != "once":
+            return thresholds.values
+        in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
+        return self.curriculum.hardest(thresholds.values, *ahead, *in_force)
+
+    def _warn_of_caps(self, members: Members, wanted: Array) -> None:
+        curriculum = self.curriculum
+        for number in np.flatnonzero((members.spent >= curriculum.blend.caps) & (wanted > 0)).tolist():
+            name = curriculum.layout.names[number]
+            curriculum.warn_once(
+                f"Source {name!r} has given its max_epochs of {curriculum.config.sources[name].max_epochs} "
+                f"({members.spent[number]:,} samples), so its weight passes to the others."
+            )
