@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from curriculum_sampler.errors import ConfigError, needing
 
 with needing("trl"):
+    import torch
     import trl
     from trl.trainer.dpo_trainer import DPOTrainer
     from trl.trainer.grpo_trainer import GRPOTrainer
