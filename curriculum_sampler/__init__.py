@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from curriculum_sampler.analysis.dataset import analyze
     from curriculum_sampler.analysis.files import analyze_files, index_scores
     from curriculum_sampler.loader import CurriculumLoader
-    from curriculum_sampler.report.comparison import compare
+    from curriculum_sampler.report.compare.comparison import compare
     from curriculum_sampler.report.inspection import inspect
     from curriculum_sampler.report.lookup import batches
     from curriculum_sampler.report.planning import plan
@@ -50,7 +50,7 @@ _LAZY = {
     "analyze_files": "analysis.files",
     "index_scores": "analysis.files",
     "batches": "report.lookup",
-    "compare": "report.comparison",
+    "compare": "report.compare.comparison",
     "inspect": "report.inspection",
     "plan": "report.planning",
     "recover": "report.recovery",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from curriculum_sampler import ConfigError, CurriculumSampler, compare, one_pass, write_index
-from curriculum_sampler.report.speedup import judge
+from curriculum_sampler.report.compare.speedup import judge
 
 from support import config, flat, metric, paths, scores, take, with_budget, with_mixture
 

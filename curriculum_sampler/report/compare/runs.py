@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from curriculum_sampler.errors import ConfigError, show
-from curriculum_sampler.report.arms import ArmSampler
+from curriculum_sampler.report.compare.arms import ArmSampler
 from curriculum_sampler.support.files import PathLike, atomic_file, digest
 from curriculum_sampler.support.messages import Messenger
 

@@ -1,0 +1,1 @@
+"""`compare`: the same training under a curriculum, a shuffle and two controls."""
