@@ -11,7 +11,9 @@ from curriculum_sampler.support.files import Array
 
 MAX_GLOBAL_BATCH = 2**22
 
-_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_TOTAL = "train_batch_size"
+_MICRO = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,17 @@ def resolve_batch(
     settings: Settings, micro: int | None, accumulation: int | None, rank: int, world_size: int
 ) -> BatchShape:
     """Arguments replace the config's keys, and a missing key is derived as DeepSpeed does."""
+    keys = _batch_keys(settings, micro, accumulation)
+    known = {key: value for key, value in keys.items() if isinstance(value, int)}
+    sizes_give_accumulation = known.keys() == {_TOTAL, _MICRO}
+    if settings.budget is not None and not sizes_give_accumulation:
+        return _budget_shape(settings, keys, rank, world_size)
+    _check_enough_is_known(settings.origin, keys, known)
+    return _derived_shape(settings.origin, known, rank, world_size)
+
+
+def _batch_keys(settings: Settings, micro: int | None, accumulation: int | None) -> dict[str, Any]:
+    """Each of the three keys as a number, "auto" or None."""
     keys = {key: getattr(settings.whole, key) for key in (_TOTAL, _MICRO, _ACCUMULATION)}
     if micro is not None:
         keys[_MICRO] = whole_number("micro_batch_size", micro, 1, MAX_GLOBAL_BATCH)
@@ -50,30 +63,34 @@ def resolve_batch(
         keys[_ACCUMULATION] = whole_number(_ACCUMULATION, accumulation, 1, MAX_GLOBAL_BATCH)
     if micro is not None and accumulation is not None:
         keys[_TOTAL] = None
-    known = {key: value for key, value in keys.items() if isinstance(value, int)}
-    if settings.budget is not None and not (_MICRO in known and _TOTAL in known and _ACCUMULATION not in known):
-        return _budget_shape(settings, keys, rank, world_size)
-    if len(known) < 2:
-        needed = [key for key, value in keys.items() if value == "auto" and not (key == _TOTAL and _MICRO in known)]
-        if needed:
-            raise ConfigError(
-                f'{settings.origin}: "auto" stands for {" and ".join(needed)}.',
-                "Write a number there, or pass micro_batch_size and gradient_accumulation_steps.",
-            )
-        if not known.keys() & {_TOTAL, _MICRO}:
-            raise ConfigError(
-                f"{settings.origin} has no batch size.", f"Set {_TOTAL} or {_MICRO}, or pass micro_batch_size."
-            )
-    total = known.get(_TOTAL)
-    if total is not None and _MICRO in known:
-        accumulation = known.get(_ACCUMULATION, total // (known[_MICRO] * world_size))
+    return keys
+
+
+def _check_enough_is_known(origin: str, keys: dict[str, Any], known: dict[str, int]) -> None:
+    if len(known) >= 2:  # any two give the third
+        return
+    needed = [key for key, value in keys.items() if value == "auto"]
+    if _MICRO in known and _TOTAL in needed:
+        needed.remove(_TOTAL)
+    if needed:
+        raise ConfigError(
+            f'{origin}: "auto" stands for {" and ".join(needed)}.',
+            "Write a number there, or pass micro_batch_size and gradient_accumulation_steps.",
+        )
+    if _TOTAL not in known and _MICRO not in known:
+        raise ConfigError(f"{origin} has no batch size.", f"Set {_TOTAL} or {_MICRO}, or pass micro_batch_size.")
+
+
+def _derived_shape(origin: str, known: dict[str, int], rank: int, world_size: int) -> BatchShape:
+    if known.keys() == {_TOTAL, _MICRO}:
+        accumulation = known[_TOTAL] // (known[_MICRO] * world_size)
     else:
         accumulation = known.get(_ACCUMULATION, 1)
-    micro = known.get(_MICRO) or known[_TOTAL] // (accumulation * world_size)
-    if total is not None and micro * accumulation * world_size != total:
+    micro = known[_MICRO] if _MICRO in known else known[_TOTAL] // (accumulation * world_size)
+    if _TOTAL in known and micro * accumulation * world_size != known[_TOTAL]:
         given = ", ".join(f"{key} {value}" for key, value in known.items())
         raise ConfigError(
-            f"{settings.origin}: the batch sizes disagree ({given}, world_size {world_size}).",
+            f"{origin}: the batch sizes disagree ({given}, world_size {world_size}).",
             f"Make {_TOTAL} equal {_MICRO} x {_ACCUMULATION} x world_size, or leave one of the three out.",
         )
     return BatchShape(micro, accumulation, rank, world_size)
@@ -85,10 +102,14 @@ def _budget_shape(settings: Settings, keys: dict[str, Any], rank: int, world_siz
         raise ConfigError(
             f'{settings.origin}: "auto" stands for {_ACCUMULATION}.', f"Write a number there, or pass {_ACCUMULATION}."
         )
-    has_size = isinstance(keys[_MICRO], int) or isinstance(settings.whole.train_batch_size, int)
-    if not has_size and (method := settings.sampling.dynamic_batching.lr_scaling_method) in ("linear", "sqrt"):
+    has_micro = isinstance(keys[_MICRO], int)
+    has_total = isinstance(settings.whole.train_batch_size, int)
+    method = settings.sampling.dynamic_batching.lr_scaling_method
+    if method in ("linear", "sqrt") and not (has_micro or has_total):
         raise ConfigError(
             f'{settings.origin}: lr_scaling_method is "{method}", but there is no batch size to scale against.',
             f"Set {_TOTAL} to the samples per step that your learning rate is meant for.",
         )
-    return BatchShape(keys[_MICRO] if isinstance(keys[_MICRO], int) else 1, keys[_ACCUMULATION] or 1, rank, world_size)
+    micro = keys[_MICRO] if has_micro else 1
+    accumulation = keys[_ACCUMULATION] or 1
+    return BatchShape(micro, accumulation, rank, world_size)

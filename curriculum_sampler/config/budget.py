@@ -27,32 +27,37 @@ class DynamicBatching(Section):
     @property
     def usable_tokens(self) -> int:
         """A padded batch costs a multiple of `pad_to_multiple_of`, so the rest of the budget is never used."""
-        return (self.max_tokens or 0) // self.pad_to_multiple_of * self.pad_to_multiple_of
+        budget = self.max_tokens or 0
+        return budget - budget % self.pad_to_multiple_of
 
     @model_validator(mode="before")
     @classmethod
     def _as_deepspeed_reads_it(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
-        if str(raw.get("enabled", False)).lower() in ("false", "0", "no", "off"):
-            # Its other keys may hold anything. With no flag at all, a budget is kept as a sign, for a warning.
-            return {"max_tokens": 1} if "max_tokens" in raw and "enabled" not in raw else {}
-        is_none = str(raw.get("lr_scaling_method")).lower() == "none"
-        return {**raw, "lr_scaling_method": "none"} if is_none else raw
+        if "max_tokens" in raw and "enabled" not in raw:
+            return {"max_tokens": 1}  # off, with a trace of the budget so that `Settings.warnings` can say so
+        is_off = str(raw.get("enabled", False)).lower() in ("false", "0", "no", "off")
+        if is_off:
+            return {}  # its other keys may hold anything
+        if str(raw.get("lr_scaling_method")).lower() == "none":
+            return {**raw, "lr_scaling_method": "none"}
+        return raw
 
     @model_validator(mode="after")
     def _check(self) -> "DynamicBatching":
         if self.enabled and self.max_tokens is None:
             raise ValueError("max_tokens is missing.", "Give the most tokens that a micro-batch may cost.")
         for key, limit in (("max_tokens", MAX_TOKENS), ("lookahead", MAX_LOOKAHEAD)):
-            if (getattr(self, key) or 0) > limit:
-                raise ValueError(f"{key} is {getattr(self, key)}.", f"Give at most {limit:,}.")
+            value = getattr(self, key)
+            if value is not None and value > limit:
+                raise ValueError(f"{key} is {value}.", f"Give at most {limit:,}.")
         if self.enabled and not self.usable_tokens:
             raise ValueError(
                 f"pad_to_multiple_of {self.pad_to_multiple_of} is above max_tokens {self.max_tokens}.",
                 "Raise max_tokens.",
             )
-        if 0 < (self.max_batch_size or 0) < self.min_batch_size:
+        if self.max_batch_size and self.max_batch_size < self.min_batch_size:
             raise ValueError(
                 f"min_batch_size {self.min_batch_size} is above max_batch_size {self.max_batch_size}.", "Lower it."
             )

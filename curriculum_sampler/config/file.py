@@ -41,13 +41,13 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot read the config {path}: {getattr(error, 'strerror', error)}.", "Check the path."
-        ) from None
+        reason = getattr(error, "strerror", error)
+        raise ConfigError(f"Cannot read the config {path}: {reason}.", "Check the path.") from None
     if len(data) > MAX_CONFIG_BYTES:
         raise ConfigError(f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a config.", "Check the path.")
+    is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf_16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}).", "Save it as UTF-8.") from None
     if "\0" in text:

@@ -1,5 +1,6 @@
 """The keys of one metric: what its thresholds mean, and the schedule that moves them."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -41,6 +42,12 @@ SCHEDULE_KEYS = {
     "custom": (),
 }
 _STEP_KEYS = ("total_curriculum_step", "max_step", "step")
+_THRESHOLD_KEYS = ("min_difficulty", "max_difficulty", "difficulty", "difficulty_step", "window")
+_ADDED_CHOICES = {
+    "difficulty_type": ("quantile",),
+    "easy": ("high",),
+    "schedule_type": ("piecewise_linear", "adaptive"),
+}
 
 
 def quantile_remedy(number: Number) -> str:
@@ -50,11 +57,11 @@ def quantile_remedy(number: Number) -> str:
 
 def are_in_order(steps: Sequence[int | str], strictly: bool) -> bool:
     """Steps are compared with steps and shares with shares. The two meet only in a run of known length."""
-    kinds: tuple[list[Any], ...] = (
-        [step for step in steps if isinstance(step, int)],
-        [share_of(s) for s in steps if isinstance(s, str)],
-    )
-    return all(early < late if strictly else early <= late for kind in kinds for early, late in pairwise(kind))
+    numbered = [step for step in steps if isinstance(step, int)]
+    shares = [share_of(step) for step in steps if isinstance(step, str)]
+    precedes = operator.lt if strictly else operator.le
+    neighbours = [*pairwise(numbered), *pairwise(shares)]
+    return all(precedes(early, late) for early, late in neighbours)
 
 
 class MetricConfig(Section):
@@ -71,6 +78,7 @@ class MetricConfig(Section):
 
     @property
     def filters(self) -> bool:
+        """Whether its thresholds decide which samples are admitted."""
         return self.clustering_type == "schedule_based"
 
     @property
@@ -81,7 +89,7 @@ class MetricConfig(Section):
     @property
     def sign(self) -> int:
         """1 where a greater threshold is a harder one, else -1."""
-        return -1 if (self.easy, self.difficulty_type) == ("high", "value") else 1
+        return -1 if self.easy == "high" and self.difficulty_type == "value" else 1
 
     @property
     def easiest(self) -> Number:
@@ -99,14 +107,17 @@ class MetricConfig(Section):
     @property
     def shares(self) -> dict[str, Any]:
         """The keys of `schedule_config` that hold a share of the run."""
-        steps = {key: value for key, value in self.schedule_values.items() if key in _STEP_KEYS}
-        return {key: value for key, value in steps.items() if any(isinstance(step, str) for step in _listed(value))}
+        return {key: value for key, value in self.schedule_values.items() if key in _STEP_KEYS and _has_share(value)}
 
     @property
     def falls(self) -> bool:
-        return any(
-            self.sign * (late - early) < 0 for early, late in pairwise(self.schedule_values.get("difficulty", ()))
-        )
+        """Whether a listed difficulty is easier than the one before it."""
+        return any(move < 0 for move in self._moves())
+
+    def _moves(self) -> list[Number]:
+        """How much harder each listed difficulty is than the one before it."""
+        difficulties = self.schedule_values.get("difficulty", ())
+        return [self.sign * (late - early) for early, late in pairwise(difficulties)]
 
     @property
     def can_exclude(self) -> bool:
@@ -116,40 +127,51 @@ class MetricConfig(Section):
     @property
     def can_admit_more(self) -> bool:
         """Whether it may admit a sample that it did not admit the step before."""
-        points = self.schedule_values.get("difficulty")
-        if points is None:
-            moves = self.schedule_type == "custom" or self.min_difficulty < self.max_difficulty
-            return self.filters and moves
-        rises = any(self.sign * (late - early) > 0 for early, late in pairwise(points))
-        return self.filters and (rises or (self.falls and self.window is not None))
+        if not self.filters:
+            return False
+        if self.schedule_type == "custom":
+            return True
+        if self.schedule_values.get("difficulty") is None:
+            return self.min_difficulty < self.max_difficulty
+        rises = any(move > 0 for move in self._moves())
+        window_moves_back = self.falls and self.window is not None
+        return rises or window_moves_back
 
     def in_run(self, run_steps: int) -> "MetricConfig":
-        """With steps in place of shares."""
-        steps = {
-            key: [step_in_run(s, run_steps) for s in value]
-            if isinstance(value, list)
-            else step_in_run(value, run_steps)
-            for key, value in self.shares.items()
-        }
-        return self.model_copy(update={"schedule_config": self.schedule_config.model_copy(update=steps)})
+        """A copy with steps in place of shares."""
+        steps: dict[str, Any] = {}
+        for key, value in self.shares.items():
+            if isinstance(value, list):
+                steps[key] = [step_in_run(step, run_steps) for step in value]
+            else:
+                steps[key] = step_in_run(value, run_steps)
+        return self._with_schedule_keys(steps)
 
     def shifted(self, written: "MetricConfig", shift: int) -> "MetricConfig":
-        """With those of its listed steps moved that are shares in `written`."""
-        lists = {key: given for key, given in written.shares.items() if isinstance(given, list)}
-        points = lists.get("step")
-        if points and points[0] in (0, 1) and isinstance(points[1], str):  # a line from the start of the data
-            lists["step"] = ["0%", *points[1:]]
-        steps = {key: shifted_steps(given, self.schedule_values[key], shift) for key, given in lists.items()}
-        return self.model_copy(update={"schedule_config": self.schedule_config.model_copy(update=steps)})
+        """A copy in which each listed step that `written` gives as a share comes `shift` steps later."""
+        steps = {}
+        for key, given in written.shares.items():
+            if not isinstance(given, list):
+                continue
+            if key == "step" and given[0] in (0, 1) and isinstance(given[1], str):
+                given = ["0%", *given[1:]]  # a line from the start of the data moves as a whole
+            steps[key] = shifted_steps(given, self.schedule_values[key], shift)
+        return self._with_schedule_keys(steps)
+
+    def _with_schedule_keys(self, keys: dict[str, Any]) -> "MetricConfig":
+        schedule_config = self.schedule_config.model_copy(update=keys)
+        return self.model_copy(update={"schedule_config": schedule_config})
 
     def additions(self) -> Iterator[str]:
         """The settings that DeepSpeed and format 1 do not have."""
-        for key in ("difficulty_type", "easy", "schedule_type"):
-            if (value := getattr(self, key)) in ("quantile", "high", "piecewise_linear", "adaptive"):
-                yield f'{key} "{value}"'
+        for key, added in _ADDED_CHOICES.items():
+            choice = getattr(self, key)
+            if choice in added:
+                yield f'{key} "{choice}"'
         if self.window is not None:
             yield "window"
-        yield from (f"{key} {show(value)}" for key, value in self.shares.items())
+        for key, value in self.shares.items():
+            yield f"{key} {show(value)}"
 
     @model_validator(mode="before")
     @classmethod
@@ -160,15 +182,18 @@ class MetricConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "MetricConfig":
-        if missing := [key for key, value in self.schedule_values.items() if value is None]:
+        missing = [key for key, value in self.schedule_values.items() if value is None]
+        if missing:
             raise ValueError(f"{self.schedule_type} needs {' and '.join(missing)}.", "Add to schedule_config.")
         self._check_thresholds()
         if self.schedule_type == "fixed_discrete":
-            self._check_steps(
-                "max_step", 1, "Give one max_step fewer than difficulties: the last difficulty has no end."
-            )
+            remedy = "Give one max_step fewer than difficulties: the last difficulty has no end."
+            self._check_step_count("max_step", fewer=1, remedy=remedy)
+            self._check_step_order("max_step", strictly=False)
         if self.schedule_type == "piecewise_linear":
-            self._check_steps("step", 0, "Give one point or more, each with a step and a difficulty.")
+            remedy = "Give one point or more, each with a step and a difficulty."
+            self._check_step_count("step", fewer=0, remedy=remedy)
+            self._check_step_order("step", strictly=True)
         if self.schedule_values.get("gain") == 0:
             raise ValueError(
                 "gain is 0, so the level would never move.", "Give a gain above 0 for a reward, or below 0 for a loss."
@@ -177,16 +202,13 @@ class MetricConfig(Section):
 
     def _check_thresholds(self) -> None:
         if self.difficulty_type == "quantile":
-            values = {**dict(self), **self.schedule_values}
-            for key in ("min_difficulty", "max_difficulty", "difficulty", "difficulty_step", "window"):
-                for number in _listed(values.get(key) or 0):
-                    if not 0 <= number <= 1:
-                        raise ValueError(f"{key} is {show(values[key])}.", quantile_remedy(number))
+            self._check_quantiles()
         if self.min_difficulty > self.max_difficulty:
-            turned = ' Under "easy": "high", a value ramp runs from max_difficulty down.' * (self.sign < 0)
+            remedy = "Lower it."
+            if self.sign < 0:
+                remedy += ' Under "easy": "high", a value ramp runs from max_difficulty down.'
             raise ValueError(
-                f"min_difficulty {self.min_difficulty} is above max_difficulty {self.max_difficulty}.",
-                f"Lower it.{turned}",
+                f"min_difficulty {self.min_difficulty} is above max_difficulty {self.max_difficulty}.", remedy
             )
         if self.difficulty_type == "percentile" and self.max_difficulty <= 0:
             raise ValueError(f"max_difficulty is {self.max_difficulty}.", "For percentiles, use 100.")
@@ -195,12 +217,30 @@ class MetricConfig(Section):
                 f"window is {self.window}, but single_cluster filters nothing.", "Use schedule_based, or no window."
             )
 
-    def _check_steps(self, key: str, fewer: int, remedy: str) -> None:
-        difficulties, steps = self.schedule_values["difficulty"], self.schedule_values[key]
-        if len(difficulties) != len(steps) + fewer or not difficulties:
+    def _check_quantiles(self) -> None:
+        values = dict(self) | self.schedule_values
+        for key in _THRESHOLD_KEYS:
+            if values.get(key) is None:
+                continue
+            for number in _listed(values[key]):
+                if not 0 <= number <= 1:
+                    raise ValueError(f"{key} is {show(values[key])}.", quantile_remedy(number))
+
+    def _check_step_count(self, key: str, fewer: int, remedy: str) -> None:
+        """The list under `key` must have `fewer` entries less than there are difficulties."""
+        difficulties = self.schedule_values["difficulty"]
+        steps = self.schedule_values[key]
+        if not difficulties or len(steps) != len(difficulties) - fewer:
             raise ValueError(f"difficulty has {len(difficulties)} entries and {key} has {len(steps)}.", remedy)
-        if not are_in_order(steps, strictly=not fewer):
+
+    def _check_step_order(self, key: str, strictly: bool) -> None:
+        steps = self.schedule_values[key]
+        if not are_in_order(steps, strictly):
             raise ValueError(f"{key} is {show(steps)}.", "Give the steps in rising order.")
+
+
+def _has_share(steps: Any) -> bool:
+    return any(isinstance(step, str) for step in _listed(steps))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -19,22 +19,26 @@ def source_name(label: object) -> Any:
 
 
 def _by_name(raw: object) -> object:
-    return {source_name(key): value for key, value in raw.items()} if isinstance(raw, Mapping) else raw
+    if not isinstance(raw, Mapping):
+        return raw
+    return {source_name(label): value for label, value in raw.items()}
 
 
 def _weight(value: object) -> Number:
-    if (number := plain_number(value)) < 0:
+    number = plain_number(value)
+    if number < 0:
         raise ValueError("Give a weight of 0 or more.")
     return number
 
 
-Weights = Annotated[dict[str, Annotated[Number, PlainValidator(_weight)]], BeforeValidator(_by_name)]
+_Weight = Annotated[Number, PlainValidator(_weight)]
+Weights = Annotated[dict[str, _Weight], BeforeValidator(_by_name)]
 
 
 class SourceConfig(Section):
     num_samples: Natural | None = None
     max_epochs: Positive | None = None
-    curriculum_metrics: dict[str, MetricConfig] | None = None  # None is the config's, and {} is none
+    curriculum_metrics: dict[str, MetricConfig] | None = None  # None takes the config's; {} has no metric
 
 
 class StageConfig(Section):
@@ -51,26 +55,34 @@ class MixtureConfig(Section):
     stages: list[StageConfig] = Field(default_factory=list)
 
     def all_weights(self) -> Iterator[tuple[str, dict[str, Number]]]:
-        """Each set of weights, and its key."""
+        """Each set of weights, after the key that holds it."""
         if self.weights is not None:
             yield "weights", self.weights
-        yield from ((f"stages.{number}.weights", stage.weights) for number, stage in enumerate(self.stages))
+        for number, stage in enumerate(self.stages):
+            yield f"stages.{number}.weights", stage.weights
 
     def shares(self) -> Iterator[tuple[str, str]]:
         """The keys that hold a share of the run, and what they hold."""
         for number, stage in enumerate(self.stages):
-            yield from ((f"stages.{number}.{key}", value) for key, value in stage if isinstance(value, str))
+            for key, value in stage:
+                if isinstance(value, str):
+                    yield f"stages.{number}.{key}", value
 
     def own_metrics(self, source: str) -> dict[str, MetricConfig] | None:
-        """Under the names that they have outside their source."""
-        own = self.sources[source].curriculum_metrics if source in self.sources else None
-        return None if own is None else {f"{source}/{name}": metric for name, metric in own.items()}
+        """A source's own metrics, each named "source/metric". None if it takes the config's."""
+        if source not in self.sources:
+            return None
+        metrics = self.sources[source].curriculum_metrics
+        if metrics is None:
+            return None
+        return {f"{source}/{name}": metric for name, metric in metrics.items()}
 
     @model_validator(mode="after")
     def _check(self) -> "MixtureConfig":
         for key, weights in self.all_weights():
             if not any(weights.values()):
                 raise ValueError(f"{key} is {show(weights)}, so all weights are 0.", "Give a source a weight above 0.")
-        if not are_in_order(steps := [stage.from_step for stage in self.stages], strictly=True):
+        steps = [stage.from_step for stage in self.stages]
+        if not are_in_order(steps, strictly=True):
             raise ValueError(f"the stages' from_step is {show(steps)}.", "Give the stages in rising order.")
         return self

@@ -19,26 +19,30 @@ def one_pass(
     Args:
         metrics: The names under which the sampler gets its `scores`.
         easy: "low" or "high": which scores come first.
-        start: The share of the samples that is admitted at the first step.
+        start: The fraction of the samples that is admitted at the first step.
         ramp: The step, or the share of the run, by which all are admitted.
         num_epochs: The length of the run, where no framework has a count of its own.
         seed: Without one, a framework's seed or the default decides the order.
     """
     if not metrics or not all(isinstance(name, str) for name in metrics):
         raise ConfigError(f"one_pass got {show(metrics)}.", 'Give the name of each metric, as in one_pass("length").')
-    learning = {"enabled": True, "order": "once"}
-    learning["curriculum_metrics"] = {
-        name: {
-            "difficulty_type": "quantile",
-            "easy": easy,
-            "min_difficulty": start,
-            "max_difficulty": 1,
-            "schedule_type": "fixed_linear",
-            "schedule_config": {"total_curriculum_step": ramp, "difficulty_step": 0.01},
-        }
-        for name in metrics
-    }
-    section: dict[str, Any] = {"enabled": True} if seed is None else {"enabled": True, "seed": seed}
+    ramps = {name: _quantile_ramp(easy, start, ramp) for name in metrics}
+    learning = {"enabled": True, "order": "once", "curriculum_metrics": ramps}
+    section: dict[str, Any] = {"enabled": True}
+    if seed is not None:
+        section["seed"] = seed
     section["data_sampling"] = {"enabled": True, "num_epochs": num_epochs, "curriculum_learning": learning}
-    load_settings({"data_efficiency": section}, "one_pass")
-    return {"data_efficiency": section}
+    config = {"data_efficiency": section}
+    load_settings(config, "one_pass")  # so that a bad argument fails here
+    return config
+
+
+def _quantile_ramp(easy: str, start: float, ramp: int | str) -> dict[str, Any]:
+    return {
+        "difficulty_type": "quantile",
+        "easy": easy,
+        "min_difficulty": start,
+        "max_difficulty": 1,
+        "schedule_type": "fixed_linear",
+        "schedule_config": {"total_curriculum_step": ramp, "difficulty_step": 0.01},
+    }

@@ -1,15 +1,14 @@
 """The keys of the `data_efficiency` section, their types and DeepSpeed's defaults."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, StrictBool, StrictStr, ValidationError, model_validator
+from pydantic import BaseModel, Field, StrictBool, StrictStr, model_validator
 
-# Pickles of 5077cd1 look for these three classes here.
+# Pickles of 5077cd1 look for DynamicBatching, MetricConfig and ScheduleConfig here.
 from curriculum_sampler.config.budget import DynamicBatching
-from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig
-from curriculum_sampler.config.mixture import MixtureConfig, SourceConfig, StageConfig
+from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
+from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
 from curriculum_sampler.errors import show, suggest
 
@@ -26,7 +25,8 @@ class CurriculumLearning(Section):
     @model_validator(mode="before")
     @classmethod
     def _ignore_metrics_when_off(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and raw.get("enabled", False) is False and raw.get("curriculum_metrics"):
+        is_off = isinstance(raw, dict) and raw.get("enabled", False) is False
+        if is_off and raw.get("curriculum_metrics"):
             return {**raw, "curriculum_metrics": {}}
         return raw
 
@@ -45,19 +45,26 @@ class DataSampling(Section):
     mixture: MixtureConfig | None = None
 
     def own_metrics(self) -> list[dict[str, MetricConfig]]:
-        """Of each source that has some."""
-        mixture = self.mixture
-        return [mixture.own_metrics(name) or {} for name in mixture.sources] if mixture and mixture.enabled else []
+        """Each source's own metrics, which may be none."""
+        if self.mixture is None or not self.mixture.enabled:
+            return []
+        return [self.mixture.own_metrics(source) or {} for source in self.mixture.sources]
 
     def all_metrics(self) -> dict[str, MetricConfig]:
-        own = {name: metric for each in self.own_metrics() for name, metric in each.items()}
-        return self.curriculum_learning.curriculum_metrics | own
+        metrics = dict(self.curriculum_learning.curriculum_metrics)
+        for own in self.own_metrics():
+            metrics |= own
+        return metrics
+
+    def _metrics_under_once(self) -> dict[str, MetricConfig]:
+        return self.all_metrics() if self.curriculum_learning.order == "once" else {}
 
     @model_validator(mode="after")
     def _check_metric_count(self) -> "DataSampling":
         learning = self.curriculum_learning
-        counts = [len(each) for each in (learning.curriculum_metrics, *self.own_metrics())]
-        if max(counts) > MAX_METRICS or (learning.enabled and not any(counts)):
+        counts = [len(metrics) for metrics in (learning.curriculum_metrics, *self.own_metrics())]
+        lacks_metrics = learning.enabled and not any(counts)
+        if lacks_metrics or max(counts) > MAX_METRICS:
             raise ValueError(f"curriculum_metrics has {max(counts)} entries.", f"Give 1 to {MAX_METRICS}.")
         if len(self.all_metrics()) < sum(counts):
             raise ValueError('two metrics go by one name of the form "source/metric".', "Rename one of them.")
@@ -71,7 +78,7 @@ class DataSampling(Section):
 
     @model_validator(mode="after")
     def _check_that_once_knows_its_thresholds(self) -> "DataSampling":
-        for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
+        for name, metric in self._metrics_under_once().items():
             if not metric.is_foreseeable:
                 raise ValueError(
                     f'order is "once", and metric {name!r} has schedule_type "{metric.schedule_type}". To know what '
@@ -97,7 +104,7 @@ class DataSampling(Section):
             yield "truncated_by"
         if self.dynamic_batching.pad_to_multiple_of > 1:
             yield "pad_to_multiple_of"
-        for name, metric in self.all_metrics().items() if self.curriculum_learning.order == "once" else ():
+        for name, metric in self._metrics_under_once().items():
             if metric.falls or metric.window is not None:
                 yield f'a fall or a window under order "once" (metric {name!r})'
 
@@ -107,7 +114,8 @@ class DataSampling(Section):
         if metrics and self.curriculum_learning.order == "once":
             yield 'order "once"'
         for name, metric in metrics.items():
-            yield from (f"{each} (metric {name!r})" for each in metric.additions())
+            for addition in metric.additions():
+                yield f"{addition} (metric {name!r})"
         if self.total_steps is not None:
             yield "total_steps"
         if self.dynamic_batching.enabled:
@@ -139,53 +147,3 @@ class WholeConfig(BaseModel):
     gradient_accumulation_steps: BatchKey = None
     dataloader_drop_last: StrictBool = False
     data_efficiency: DataEfficiency = DataEfficiency()
-
-
-_SECTION_UNDER: dict[object, type[BaseModel]] = {
-    "data_efficiency": DataEfficiency,
-    "data_sampling": DataSampling,
-    "curriculum_learning": CurriculumLearning,
-    "schedule_config": ScheduleConfig,
-    "dynamic_batching": DynamicBatching,
-    "mixture": MixtureConfig,
-}
-# Their entries go by the user's names, or by number.
-_SECTIONS_IN: dict[object, type[BaseModel]] = {
-    "curriculum_metrics": MetricConfig,
-    "sources": SourceConfig,
-    "stages": StageConfig,
-}
-
-
-def explain(failure: ValidationError) -> list[tuple[str, str]]:
-    """Each fault's cause, with the key and the value, and its remedy. Misspelt keys come first: they cause others."""
-    faults = []
-    for error in sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden"):
-        *parents, key = error["loc"]
-        where, value = ".".join(str(part)[:80] for part in error["loc"]), error["input"]
-        *_, outer, inner = None, None, *parents
-        section = _SECTIONS_IN.get(outer) or _SECTION_UNDER.get(inner, WholeConfig)
-        if error["type"] == "extra_forbidden":
-            faults.append((f"{where} is not a known key.", suggest(key, section.model_fields)))
-        elif error["type"] == "missing":
-            faults.append((f"{where} is missing.", "Add it."))
-        elif error["type"] == "literal_error":
-            choices = re.findall(r"'(\w+)'", error["ctx"]["expected"])
-            faults.append((f"{where} is {show(value)}.", suggest(value, choices)))
-        elif error["type"] == "value_error" and len(reasons := error["ctx"]["error"].args) == 2:  # from a whole section
-            faults.append((f"{where}: {reasons[0]}", reasons[1]))
-        else:
-            remedy = error["ctx"]["error"] if error["type"] == "value_error" else _REMEDIES.get(error["type"])
-            placeholder = isinstance(value, str) and value[:2].isupper()
-            hint = " Is it an unfilled placeholder?" if placeholder else ""
-            faults.append((f"{where} is {show(value)}.", f"{remedy or error['msg'] + '.'}{hint}"))
-    return faults
-
-
-_REMEDIES = {
-    "bool_type": "Give true or false, without quotes.",
-    "string_type": "Give a name, in quotes.",
-    "model_type": "Give a section in braces.",
-    "dict_type": "Give a section in braces.",
-    "list_type": "Give a list in brackets.",
-}

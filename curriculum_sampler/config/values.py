@@ -16,17 +16,12 @@ Number = int | float
 MAX_MAGNITUDE = 2**63
 MAX_SEED = 2**128
 
-_SHARE = re.compile(r"\s*([0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*%\s*")
+_SHARE = re.compile(r"\s*(?P<percent>[0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*%\s*")
 
 
 def plain_number(value: object) -> Number:
     """A Python int where the value is whole, else a float, so that 8 and 8.0 are the same setting."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or value != value
-        or value in (math.inf, -math.inf)
-    ):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise ValueError("Give a finite number, without quotes.")
     if not abs(value) <= MAX_MAGNITUDE:  # type: ignore[operator]
         raise ValueError(f"Give a number of at most {MAX_MAGNITUDE:.1e} in size.")
@@ -34,6 +29,12 @@ def plain_number(value: object) -> Number:
         return int(value)
     number = float(value)
     return int(number) if number.is_integer() else number
+
+
+def _is_finite(number: object) -> bool:
+    """`math.isfinite` would fail on a huge integer."""
+    is_nan = number != number
+    return not is_nan and number not in (math.inf, -math.inf)
 
 
 def exact(number: Number) -> int | Fraction:
@@ -51,15 +52,20 @@ def step_in_run(step: int | str, run_steps: int) -> int:
 
 
 def shifted_steps(written: Sequence[int | str], steps: Sequence[int], shift: int) -> list[int]:
-    """`steps`, which were written so, with those that are shares moved. None comes before an earlier one."""
-    moved = (step + shift if isinstance(given, str) else step for given, step in zip(written, steps, strict=True))
+    """`steps`, with `shift` added to each that is a share in `written`. No step ends up before an earlier one."""
+    moved = []
+    for given, step in zip(written, steps, strict=True):
+        is_share = isinstance(given, str)
+        moved.append(step + shift if is_share else step)
     return list(accumulate(moved, max))
 
 
 def _positive(value: object) -> Number:
     number = plain_number(value)
+    if number <= 0:
+        raise ValueError("Give a number above 0.")
     if number < 1e-12:
-        raise ValueError("Give a number above 0." if number <= 0 else "Give a number of 1e-12 or more.")
+        raise ValueError("Give a number of 1e-12 or more.")
     return number
 
 
@@ -71,8 +77,9 @@ def _whole(value: object, lowest: int) -> int:
 
 
 def _step(value: object, lowest: int) -> int | str:
-    if isinstance(value, str) and (share := _SHARE.fullmatch(value)):
-        return f"{share[1]}%"
+    share = _SHARE.fullmatch(value) if isinstance(value, str) else None
+    if share:
+        return f"{share['percent']}%"
     try:
         return _whole(value, lowest)
     except ValueError as error:
@@ -87,7 +94,9 @@ def _seed(value: object) -> int:
 
 def _path(value: object) -> str | None:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if path is not None and (not isinstance(path, str) or "\0" in path):
+    if path is None:
+        return None
+    if not isinstance(path, str) or "\0" in path:
         raise ValueError("Give a path.")
     return path or None
 
