@@ -8,11 +8,11 @@ from typing import Any
 
 from curriculum_sampler.analysis import text_metrics
 from curriculum_sampler.analysis.chat import Chat
-from curriculum_sampler.analysis.columns import Wanted
-from curriculum_sampler.analysis.csv_files import TableForm
 from curriculum_sampler.analysis.model_loss import ModelLoss
-from curriculum_sampler.analysis.paths import listed
-from curriculum_sampler.analysis.records import HEAD_ROWS, Corpus, open_corpus, records_of
+from curriculum_sampler.analysis.readers.columns import Wanted
+from curriculum_sampler.analysis.readers.csv_files import TableForm
+from curriculum_sampler.analysis.readers.paths import listed
+from curriculum_sampler.analysis.readers.records import HEAD_ROWS, Corpus, open_corpus, records_of
 from curriculum_sampler.analysis.run import read_chunk, start_run
 from curriculum_sampler.analysis.samples import SampleReader, sample_chunks
 from curriculum_sampler.analysis.score_files import ScoreColumn, gap_filler, joined_scores, read_npy

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.analysis.chat import Chat, as_messages, text_of_message
-from curriculum_sampler.analysis.columns import ABSENT, lookup, written_out
-from curriculum_sampler.analysis.records import HEAD_ROWS, Corpus, DataFile
+from curriculum_sampler.analysis.readers.columns import ABSENT, lookup, written_out
+from curriculum_sampler.analysis.readers.records import HEAD_ROWS, Corpus, DataFile
 from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.errors import AnalysisError, show
 from curriculum_sampler.index.score_text import whole_number_in

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.analysis.csv_files import SemicolonRow
-from curriculum_sampler.analysis.records import Corpus, DataFile
+from curriculum_sampler.analysis.readers.csv_files import SemicolonRow
+from curriculum_sampler.analysis.readers.records import Corpus, DataFile
 from curriculum_sampler.analysis.samples import IndexField
 from curriculum_sampler.errors import AnalysisError, ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.score_text import ScoreParser, is_a_gap, whole_number_in

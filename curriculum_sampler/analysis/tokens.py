@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from curriculum_sampler.analysis.chat import Chat, ChatTemplate
-from curriculum_sampler.analysis.records import records_of
+from curriculum_sampler.analysis.readers.records import records_of
 from curriculum_sampler.analysis.scoring import Chunk, Scorer
 from curriculum_sampler.errors import AnalysisError, require, show
 from curriculum_sampler.support.files import Array, digest

@@ -2,10 +2,10 @@
 
 import argparse
 
-from curriculum_sampler.analysis.columns import Wanted
-from curriculum_sampler.analysis.csv_files import TableForm
 from curriculum_sampler.analysis.files import METRICS, analyze_files
-from curriculum_sampler.analysis.records import open_corpus
+from curriculum_sampler.analysis.readers.columns import Wanted
+from curriculum_sampler.analysis.readers.csv_files import TableForm
+from curriculum_sampler.analysis.readers.records import open_corpus
 from curriculum_sampler.cli.common import add_indexing_flags, indexing_options, print_indexes
 
 

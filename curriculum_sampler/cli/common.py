@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curriculum_sampler.analysis.paths import FORMATS
+from curriculum_sampler.analysis.readers.paths import FORMATS
 from curriculum_sampler.checkpoint.fingerprint import CHANGES
 from curriculum_sampler.config.values import MAX_MAGNITUDE
 from curriculum_sampler.errors import ConfigError, whole_number

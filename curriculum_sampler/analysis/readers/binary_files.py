@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from curriculum_sampler.analysis.columns import Wanted
+from curriculum_sampler.analysis.readers.columns import Wanted
 from curriculum_sampler.errors import AnalysisError, require
 from curriculum_sampler.index.binidx import open_rows
 

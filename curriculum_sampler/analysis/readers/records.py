@@ -8,12 +8,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from curriculum_sampler.analysis import binary_files, csv_files, text_files
-from curriculum_sampler.analysis.columns import ABSENT, Wanted, lookup, paths_in
-from curriculum_sampler.analysis.csv_files import TableForm
-from curriculum_sampler.analysis.paths import Paths, find_files
+from curriculum_sampler.analysis.readers import binary_files, csv_files, text_files
+from curriculum_sampler.analysis.readers.columns import ABSENT, Wanted, lookup, paths_in
+from curriculum_sampler.analysis.readers.csv_files import TableForm
+from curriculum_sampler.analysis.readers.paths import Paths, find_files
+from curriculum_sampler.analysis.readers.text_files import MAX_RECORD_SIZE, too_large
 from curriculum_sampler.analysis.scoring import Chunk
-from curriculum_sampler.analysis.text_files import MAX_RECORD_SIZE, too_large
 from curriculum_sampler.errors import AnalysisError
 
 _CHUNK_RECORDS, _CHUNK_SIZE = 4096, 2**22

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from curriculum_sampler import CurriculumSampler
-from curriculum_sampler.analysis.text_files import MAX_RECORD_SIZE
+from curriculum_sampler.analysis.readers.text_files import MAX_RECORD_SIZE
 
 from support import index_bytes, stored_scores, take
 

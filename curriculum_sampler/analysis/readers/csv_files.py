@@ -6,8 +6,8 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from curriculum_sampler.analysis.columns import Wanted
-from curriculum_sampler.analysis.text_files import MAX_ROW_SIZE, lines, row_too_large
+from curriculum_sampler.analysis.readers.columns import Wanted
+from curriculum_sampler.analysis.readers.text_files import MAX_ROW_SIZE, lines, row_too_large
 from curriculum_sampler.errors import AnalysisError, show
 from curriculum_sampler.support.messages import Messenger
 

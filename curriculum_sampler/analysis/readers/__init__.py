@@ -1,0 +1,1 @@
+"""From paths to files, and from files of any format to rows and their columns."""
