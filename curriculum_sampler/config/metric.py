@@ -60,7 +60,7 @@ def are_in_order(steps: Sequence[int | str], strictly: bool) -> bool:
     numbered = [step for step in steps if isinstance(step, int)]
     shares = [share_of(step) for step in steps if isinstance(step, str)]
     precedes = operator.lt if strictly else operator.le
-    neighbours = [*pairwise(numbered), *pairwise(shares)]
+    neighbours: list[tuple[Any, Any]] = [*pairwise(numbered), *pairwise(shares)]
     return all(precedes(early, late) for early, late in neighbours)
 
 

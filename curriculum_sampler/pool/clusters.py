@@ -8,7 +8,7 @@ so its place in its pass. The clusters follow from `history`, the cuts that made
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -66,12 +66,13 @@ class Clusters:
         return np.arange(start, end) if self.lineup is None else self.lineup[start:end]
 
     def pool(self) -> Array:
-        return np.concatenate([self.members(cluster) for cluster in np.flatnonzero(self.admitted).tolist()])
+        admitted = np.flatnonzero(self.admitted).tolist()
+        return np.concatenate([self.members(cluster) for cluster in admitted])
 
     def inherit(self, earlier: Array, fill: float = 0) -> Array:
-        """From a value per cluster before `refine` to one per cluster now. Those that had no cluster get `fill`."""
-        new = np.full(len(self) - len(earlier) - len(self.split), fill, earlier.dtype)
-        return np.concatenate([*doubled(earlier, self.split), new])
+        """From a value per cluster before `refine` to one per cluster now. A cluster with no parent gets `fill`."""
+        new_count = len(self) - len(earlier) - len(self.split)
+        return np.concatenate([*doubled(earlier, self.split), np.full(new_count, fill, earlier.dtype)])
 
     def fresh(self, before: "Clusters") -> Array:
         """The clusters that `before` did not have, in order: both halves of each split, then those that are new."""
@@ -79,18 +80,21 @@ class Clusters:
         halves = np.add.outer(first_halves, (0, 1)).ravel()
         if len(self.split) > 1:  # the middle part of a cluster that was cut twice is there twice
             halves = halves[np.append(True, halves[1:] != halves[:-1])]
-        return np.concatenate([halves, np.arange(len(before) + len(self.split), len(self))])
+        new = np.arange(len(before) + len(self.split), len(self))
+        return np.concatenate([halves, new])
 
     def padded(self, width: int, size: int) -> "Clusters":
-        """For a run that gains a window: so far, none of its `size` samples was retired."""
-        if self.cuts is None or not (padding := (size,) * (width - len(self.cuts))):
+        """With cuts of `width` numbers, for a run that gains a window. So far none of its `size` samples is retired."""
+        if self.cuts is None or len(self.cuts) >= width:
             return self
-        return replace(self, history=tuple(cuts + padding for cuts in self.history), cuts=self.cuts + padding)
+        padding = tuple(repeat(size, width - len(self.cuts)))
+        history = tuple(cuts + padding for cuts in self.history)
+        return replace(self, history=history, cuts=self.cuts + padding)
 
 
 def unflattened(flat: Sequence[int], width: int) -> list[Cuts]:
     """A history, from what `encode` gave."""
-    return [tuple(flat[at : at + width]) for at in range(0, len(flat), width)]
+    return [tuple(flat[start : start + width]) for start in range(0, len(flat), width)]
 
 
 def doubled(values: Array, places: Array) -> list[Array]:
@@ -98,7 +102,7 @@ def doubled(values: Array, places: Array) -> list[Array]:
     return [values[first : last + 1] for first, last in pairwise([0, *places.tolist(), len(values)])]
 
 
-NO_CLUSTERS = Clusters((), None, np.zeros(1, np.int64), np.zeros(0, bool), None)
+NO_CLUSTERS = Clusters(history=(), cuts=None, edges=np.zeros(1, np.int64), admitted=np.zeros(0, bool), lineup=None)
 
 
 class Grouping(Protocol):
@@ -128,15 +132,24 @@ class OneMetric:
     metric: Filter | None
 
     def _bounds(self, cuts: Cuts) -> tuple[int, int]:
-        return (len(self.metric.index) - cuts[1] if self.metric and len(cuts) > 1 else 0), cuts[0]
+        """The start and end of the pool in the lineup."""
+        if self.metric is None or len(cuts) == 1:
+            return 0, cuts[0]
+        end, not_retired = cuts
+        return len(self.metric.index) - not_retired, end
 
     def refine(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        edges, split = clusters.edges, list[int]()
+        edges = clusters.edges
+        split: list[int] = []
         for bound in self._bounds(cuts):
-            place = int(edges.searchsorted(bound)) if bound else 0
-            if place == len(edges) or edges[place] != bound:
-                split += [place - 1 - len(split)] * (place < len(edges))
-                edges = np.concatenate([edges[:place], [bound], edges[place:]])
+            if bound == 0:  # always an edge
+                continue
+            place = int(edges.searchsorted(bound))
+            if place < len(edges):
+                if edges[place] == bound:
+                    continue
+                split.append(place - 1 - len(split))  # the cluster's number before any split
+            edges = np.concatenate([edges[:place], [bound], edges[place:]])
         history = clusters.history if edges is clusters.edges else (*clusters.history, cuts)
         return self._clusters(history, cuts, edges, np.array(split) if split else _NONE)
 
@@ -145,8 +158,10 @@ class OneMetric:
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:
         if not history:
             return NO_CLUSTERS
-        edges = sorted({0, *(bound for cuts in history for bound in self._bounds(cuts))})
-        return self._clusters(tuple(history), history[-1], np.array(edges, np.int64))
+        edges = {0}
+        for cuts in history:
+            edges.update(self._bounds(cuts))
+        return self._clusters(tuple(history), history[-1], np.array(sorted(edges), np.int64))
 
     def count(self, cuts: Cuts) -> int:
         start, end = self._bounds(cuts)
@@ -161,5 +176,8 @@ class OneMetric:
 
     def _clusters(self, history: tuple[Cuts, ...], cuts: Cuts, edges: Array, split: Array = _NONE) -> Clusters:
         start, end = self._bounds(cuts)
-        admitted = (edges[1:] <= end) & (edges[:-1] >= start) if start else edges[1:] <= end
-        return Clusters(history, cuts, edges, admitted, None if self.metric is None else self.metric.easy_first, split)
+        admitted = edges[1:] <= end
+        if start:
+            admitted &= edges[:-1] >= start
+        lineup = None if self.metric is None else self.metric.easy_first
+        return Clusters(history, cuts, edges, admitted, lineup, split)

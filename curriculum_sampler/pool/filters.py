@@ -24,7 +24,8 @@ class Filter:
     index: Index
 
     def __post_init__(self) -> None:
-        if (self.goes_by_ties or self.config.window is not None) and not self.index.knows_ties:
+        needs_ties = self.goes_by_ties or self.config.window is not None
+        if needs_ties and not self.index.knows_ties:
             raise IndexFileError(
                 f"Metric {self.name!r}: {self.index.origin} is a percentile_merged file, whose rows mix scores. A "
                 'quantile, a window and "easy": "high" must know which samples tie.',
@@ -50,7 +51,7 @@ class Filter:
 
     @cached_property
     def _places(self) -> Array:
-        """Each sample's place in the order."""
+        """Each sample's place in `easy_first`."""
         self.index.check_all_ids()
         places = np.empty(len(self.index), smallest_dtype(0, len(self.index)))
         for start, piece in pieces(places):
@@ -59,34 +60,59 @@ class Filter:
         return places
 
     def admits(self, ids: Array, threshold: Number) -> Array:
-        """A flag for each. Unless all samples are admitted, the first call reads the whole index."""
-        retired, cut = self.retired(threshold), self.cut(threshold)
+        """A flag for each id. Unless all samples are admitted, the first call reads the whole index."""
+        retired = self.retired(threshold)
+        cut = self.cut(threshold)
         if not len(ids) or cut - retired == len(self.index):
             return np.ones(len(ids), bool)
         places = self._places.take(ids)
         return np.asarray((retired <= places) & (places < cut))
 
     def cut(self, threshold: Number | Fraction) -> int:
-        size = len(self.index)
+        """How many samples are no harder than the threshold."""
         if self.by_value:
-            score = threshold if isinstance(threshold, int) else float(threshold)
-            return size - self.index.count_below(score) if self.is_high_first else self.index.count_up_to(score)
+            return self._value_cut(threshold if isinstance(threshold, int) else float(threshold))
         level = threshold if isinstance(threshold, Fraction) else exact(threshold)
         if self.config.difficulty_type == "quantile":
-            return self._ties_at(math.ceil(size * level) - 1)[1] if level > 0 else 0
-        if level >= (top := exact(self.config.max_difficulty)):
+            return self._quantile_cut(level)
+        return self._percentile_cut(level)
+
+    def _value_cut(self, score: Number) -> int:
+        if self.is_high_first:
+            return len(self.index) - self.index.count_below(score)
+        return self.index.count_up_to(score)
+
+    def _quantile_cut(self, quantile: int | Fraction) -> int:
+        """Samples that tie are admitted together."""
+        if quantile <= 0:
+            return 0
+        last_place = math.ceil(len(self.index) * quantile) - 1
+        _, end_of_ties = self._ties_at(last_place)
+        return end_of_ties
+
+    def _percentile_cut(self, percentile: int | Fraction) -> int:
+        """As in DeepSpeed, `max_difficulty` stands for all samples, and each point below it for a whole number."""
+        size = len(self.index)
+        top = exact(self.config.max_difficulty)
+        if percentile >= top:
             return size
-        unit = size // top
-        return max(0, int(unit * level if unit else size * level // top))
+        samples_per_point = size // top
+        cut = samples_per_point * percentile if samples_per_point else size * percentile // top
+        return max(0, int(cut))
 
     def retired(self, threshold: Number) -> int:
         """How many of the easiest the window has passed. The hardest admitted score always stays."""
-        if self.config.window is None or not (cut := self.cut(threshold)):
+        if self.config.window is None:
             return 0
-        easier = exact(threshold) - self.config.sign * exact(self.config.window)
-        return min(self.cut(easier), self._ties_at(cut - 1)[0])
+        cut = self.cut(threshold)
+        if not cut:
+            return 0
+        easy_end = exact(threshold) - self.config.sign * exact(self.config.window)
+        start_of_hardest, _ = self._ties_at(cut - 1)
+        return min(self.cut(easy_end), start_of_hardest)
 
     def _ties_at(self, place: int) -> tuple[int, int]:
+        """The start and end, in `easy_first`, of the samples that have the score at this place."""
         if not self.is_high_first:
             return self.index.ties_at(place)
         size = len(self.index)
@@ -94,11 +120,11 @@ class Filter:
         return size - end, size - start
 
     def score_at(self, place: int, index: Index) -> Number:
-        """At a place from the easy end, in `index_with_scores`."""
+        """The score at a place from the easy end. `index` is what `index_with_scores` gave."""
         return index.score_at(len(index) - 1 - place if self.is_high_first else place)
 
     def index_with_scores(self) -> Index:
-        """For reports. A percentile metric opens no scores to sample, and may have none."""
+        """For reports. A percentile metric samples without its scores, so they are opened here, if they exist."""
         if self.index.values is not None:
             return self.index
         try:
@@ -110,13 +136,15 @@ class Filter:
         index = self.index_with_scores()
         end = "highest" if self.is_high_first else "lowest"
         easiest = "" if index.values is None else f" (its {end} score is {self.score_at(0, index)})"
-        kind, count = self.config.difficulty_type, self.cut(threshold) - self.retired(threshold)
+        kind = self.config.difficulty_type
+        count = self.cut(threshold) - self.retired(threshold)
         return f"metric {self.name!r} admits {count:,} samples at {kind} threshold {threshold}{easiest}"
 
 
 def open_filter(name: str, config: MetricConfig, scores: Any, origin: str) -> Filter:
     if scores is not None:
-        return Filter(name, config, scores if isinstance(scores, Index) else index_from_scores(scores, name))
+        index = scores if isinstance(scores, Index) else index_from_scores(scores, name)
+        return Filter(name, config, index)
 
     def path_under(key: str) -> str:
         path: str | None = getattr(config, key)

@@ -6,14 +6,16 @@ falls, the cuts of the whole run are known, so the same lineup is built once, fo
 A split puts the admitted part first. So after any history, the lineup is the samples sorted by their verdicts, the
 earliest verdict first, and a cluster is a run of equal verdicts. That is how a load rebuilds it, 16 verdicts at a time.
 
-A window is one more cut, of the metric's order read from its hard end.
+A metric's ranking is its ids from easy to hard. A window is one more cut, of that ranking read from its hard end.
 """
 
 import bisect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,16 +29,21 @@ _VERDICTS_PER_SORT = 16  # NumPy sorts integers of this many bits by radix
 
 
 def is_rising(course: Sequence[Cuts]) -> bool:
-    return all(early <= late for pair in pairwise(course) for early, late in zip(*pair, strict=True))
+    """Whether no cut ever falls from one entry to the next."""
+    return all(all(map(operator.le, early, late)) for early, late in pairwise(course))
 
 
-def within_cuts(orders: Sequence[Array], cuts: Sequence[int]) -> Array:
-    """A flag per sample: whether it stands before the cut in every order."""
-    within = np.ones(len(orders[0]), bool)
-    for order, cut in zip(orders, cuts, strict=True):
-        for _, ids in pieces(order[cut:]):
+def within_cuts(rankings: Sequence[Array], cuts: Sequence[int]) -> Array:
+    """A flag per sample: whether it stands before the cut in every ranking."""
+    within = np.ones(len(rankings[0]), bool)
+    for ranking, cut in zip(rankings, cuts, strict=True):
+        for _, ids in pieces(ranking[cut:]):
             within[ids.astype(np.intp)] = False  # NumPy is several times slower on other indices
     return within
+
+
+def _all_ids(size: int) -> Array:
+    return np.arange(size, dtype=smallest_dtype(0, size - 1))
 
 
 def _gather(values: Array, ids: Array) -> Array:
@@ -56,22 +63,44 @@ def _mixed_stretches(flags: Array, edges: Array) -> Array:
     return np.unique(np.searchsorted(edges, np.flatnonzero(changes)) - 1)
 
 
+def _admitted_first(lineup: Array, is_inside: Array, starts: Array, ends: Array) -> list[int]:
+    """Moves the flagged ids to the front of each of these stretches, in place. Returns where the others begin."""
+    middles = []
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        ids = lineup[start:end]
+        flags = is_inside[start:end]
+        kept = ids[flags]
+        refused = ids[~flags]
+        ids[: len(kept)] = kept
+        ids[len(kept) :] = refused
+        middles.append(start + len(kept))
+    return middles
+
+
 def _sorted_by(keys: Array, kinds: int) -> list[Array]:
-    """The stable order of small keys, and the count of each: a counting sort, with little memory beside its result."""
+    """A stable argsort of keys below `kinds`, and the count of each key. It needs little memory beside its result."""
     piece_counts = [np.bincount(piece, minlength=kinds) for _, piece in pieces(keys)]
     counts: Array = np.array(piece_counts).sum(axis=0)
-    order = np.empty(len(keys), smallest_dtype(0, len(keys) - 1))
-    filled = np.cumsum(counts) - counts
-    for (start, piece), here in zip(pieces(keys), piece_counts, strict=True):
-        places = np.repeat(filled - (np.cumsum(here) - here), here) + np.arange(len(piece))
-        order[places] = np.argsort(piece, kind="stable") + start
-        filled += here
-    return [order, counts]
+    by_key = np.empty(len(keys), smallest_dtype(0, len(keys) - 1))
+    next_places = np.cumsum(counts) - counts  # where the next of each key goes
+    for (start, piece), in_piece in zip(pieces(keys), piece_counts, strict=True):
+        starts_in_piece = np.cumsum(in_piece) - in_piece
+        places = np.repeat(next_places - starts_in_piece, in_piece) + np.arange(len(piece))
+        by_key[places] = np.argsort(piece, kind="stable") + start
+        next_places += in_piece
+    return [by_key, counts]
 
 
 def _refusals(cuts: Sequence[int], place: int) -> int:
-    """A bit per cut that refuses this place in an order, the first cut's highest."""
-    return sum((place >= cut) << bit for bit, cut in enumerate(reversed(cuts)))
+    """A bit for each cut, set if it refuses this place in a ranking. The first cut has the highest bit."""
+    return sum(1 << bit for bit, cut in enumerate(reversed(cuts)) if place >= cut)
+
+
+class _SortKey(NamedTuple):
+    """The verdicts of some cuts of a history, as one number per sample."""
+
+    make: Callable[[], Array]  # called at each use, so that only one key is in memory
+    never_admitted: int  # the highest value, that of a sample which all of these cuts refuse
 
 
 class _Staged:
@@ -79,10 +108,12 @@ class _Staged:
 
     def __init__(self, course: Sequence[Cuts], lineup: Array, counts: Array) -> None:
         self._lineup = lineup
-        admits_some = counts[:-1] > 0
-        self._history = tuple(cuts for cuts, grows in zip(course, admits_some, strict=True) if grows)
-        self._edges = np.append(0, np.cumsum(counts[:-1][admits_some]))
-        self._count_at: dict[Cuts, int] = dict(zip(course, np.cumsum(admits_some).tolist(), strict=True))
+        newly_admitted = counts[:-1]  # the last count is of those that no stage admits
+        adds_cluster = newly_admitted > 0
+        self._history = tuple(cuts for cuts, adds in zip(course, adds_cluster, strict=True) if adds)
+        self._edges = np.append(0, np.cumsum(newly_admitted[adds_cluster]))
+        cluster_counts = np.cumsum(adds_cluster).tolist()
+        self._count_at: dict[Cuts, int] = dict(zip(course, cluster_counts, strict=True))
 
     def at(self, cuts: Cuts) -> Clusters | None:
         count = self._count_at.get(cuts)
@@ -103,10 +134,11 @@ class Intersection:
         if self.excluded is not None:
             return _Staged(self.course, *self._sort_by_stage(self.course))
         # Named by all of the content: a fingerprint's spot check could let two indexes share a file.
-        turned = [
-            part for at, each in enumerate(self.filters) if each.is_high_first for part in (at, each.index.offsets)
-        ]
-        name = digest("stages", self.course, *(each.index.ids for each in self.filters), *turned)
+        content: list[object] = [metric.index.ids for metric in self.filters]
+        for number, metric in enumerate(self.filters):
+            if metric.is_high_first:
+                content += [number, metric.index.offsets]
+        name = digest("stages", self.course, *content)
         return _Staged(self.course, *self.cache.fetch(name, lambda: self._sort_by_stage(self.course)))
 
     def _on_course(self, cuts: Cuts) -> Clusters | None:
@@ -124,11 +156,12 @@ class Intersection:
         planned = self._on_course(history[-1])
         if planned is not None and planned.history == tuple(history):
             return planned
-        rising = 1
+        rising = 1  # how many of the first cuts never fall
         while rising < len(history) and is_rising(history[rising - 1 : rising + 1]):
             rising += 1
         if rising == len(history):
-            return _Staged(history, *self._sort_by_stage(history)).at(history[-1]) or NO_CLUSTERS
+            staged = _Staged(history, *self._sort_by_stage(history))
+            return staged.at(history[-1]) or NO_CLUSTERS
         return self._sort_by_verdicts(history, rising)
 
     def widen(self, clusters: Clusters, cuts: Cuts) -> Clusters:
@@ -139,7 +172,9 @@ class Intersection:
 
     def count(self, cuts: Cuts) -> int:
         planned = self._on_course(cuts)
-        return int(np.count_nonzero(self._within(cuts)) if planned is None else planned.edges[-1])
+        if planned is None:
+            return int(np.count_nonzero(self._within(cuts)))
+        return int(planned.edges[-1])
 
     def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
         if clusters.lineup is None:
@@ -152,28 +187,35 @@ class Intersection:
 
     @cached_property
     def _easy_first(self) -> list[Array]:
-        for each in self.filters:
-            if len(each.index) > SMALL:
-                each.index.check_all_ids()
-        return [each.easy_first[:] for each in self.filters]
+        for metric in self.filters:
+            if len(metric.index) > SMALL:
+                metric.index.check_all_ids()
+        return [metric.easy_first[:] for metric in self.filters]
 
-    def _orders(self, cuts: Cuts) -> list[Array]:
-        return [*self._easy_first, *(order[::-1] for order in self._easy_first)][: len(cuts)]
+    @property
+    def _size(self) -> int:
+        return len(self.filters[0].index)
+
+    def _rankings(self, cuts: Cuts) -> list[Array]:
+        """The ranking that each of these cuts applies to."""
+        hard_first = [ranking[::-1] for ranking in self._easy_first]
+        return (self._easy_first + hard_first)[: len(cuts)]
 
     def _within(self, cuts: Cuts) -> Array:
-        within = within_cuts(self._orders(cuts), cuts)
+        within = within_cuts(self._rankings(cuts), cuts)
         return within if self.excluded is None else within & ~self.excluded
 
     def _label(self, course: Sequence[Cuts], label: Callable[..., int], combine: np.ufunc, highest: int) -> Array:
-        """Per sample, `label(a metric's cuts, the sample's place in its order)`, combined over the metrics."""
-        size = len(self.filters[0].index)
-        labels = np.zeros(size, np.min_scalar_type(highest))
-        own = np.empty_like(labels)
-        for order, cuts in zip(self._orders(course[0]), zip(*course, strict=True), strict=True):
-            for start, end in pairwise(sorted({0, *cuts, size})):
-                for _, ids in pieces(order[start:end]):
-                    own[ids.astype(np.intp)] = label(cuts, start)
-            combine(labels, own, out=labels)
+        """Per sample, `label(a ranking's cuts, the sample's place in it)`, combined over the rankings."""
+        labels = np.zeros(self._size, np.min_scalar_type(highest))
+        ranking_labels = np.empty_like(labels)
+        cuts_by_ranking = zip(*course, strict=True)
+        for ranking, cuts in zip(self._rankings(course[0]), cuts_by_ranking, strict=True):
+            # Between two cuts, all places have one label.
+            for start, end in pairwise(sorted({0, *cuts, self._size})):
+                for _, ids in pieces(ranking[start:end]):
+                    ranking_labels[ids.astype(np.intp)] = label(cuts, start)
+            combine(labels, ranking_labels, out=labels)
         return labels
 
     def _stages(self, course: Sequence[Cuts]) -> Array:
@@ -187,47 +229,67 @@ class Intersection:
         """The lineup, and how many samples each stage admits; the last count is of those never admitted."""
         return _sorted_by(self._stages(course), len(course) + 1)
 
-    def _sort_by_verdicts(self, history: Sequence[Cuts], rising: int) -> Clusters:
-        # Each key is made when it is needed, with its value for a sample that it never admits.
-        keys: list[tuple[Callable[[], Array], int]] = [(partial(self._stages, history[:rising]), rising)]
+    def _sort_keys(self, history: Sequence[Cuts], rising: int) -> list[_SortKey]:
+        """The earliest verdicts first. One key serves for all of the first `rising` cuts."""
+        keys = [_SortKey(partial(self._stages, history[:rising]), never_admitted=rising)]
         for first in range(rising, len(history), _VERDICTS_PER_SORT):
             group = history[first : first + _VERDICTS_PER_SORT]
-            never = 2 ** len(group) - 1
-            keys.append((partial(self._label, group, _refusals, np.bitwise_or, never), never))
-        size = len(self.filters[0].index)
-        lineup = np.arange(size, dtype=smallest_dtype(0, size - 1))
-        for key, never in reversed(keys):
-            lineup = _gather(lineup, _sorted_by(_gather(key(), lineup), never + 1)[0])
-        ends, last_is_cluster = np.zeros(size, bool), False
-        for key, never in keys:
-            verdicts = _gather(key(), lineup)
-            ends[:-1] |= verdicts[1:] != verdicts[:-1]
-            last_is_cluster = last_is_cluster or verdicts[-1] != never
-        ends[-1] = last_is_cluster
-        edges = np.append(0, np.flatnonzero(ends) + 1)
-        return Clusters(tuple(history), history[-1], edges, self._within(history[-1])[lineup[edges[:-1]]], lineup)
+            all_refuse = 2 ** len(group) - 1
+            make = partial(self._label, group, _refusals, np.bitwise_or, all_refuse)
+            keys.append(_SortKey(make, never_admitted=all_refuse))
+        return keys
+
+    def _sort_by_verdicts(self, history: Sequence[Cuts], rising: int) -> Clusters:
+        keys = self._sort_keys(history, rising)
+        lineup = _all_ids(self._size)
+        for key in reversed(keys):  # the sorts are stable, so the last one counts most
+            by_key, _ = _sorted_by(_gather(key.make(), lineup), key.never_admitted + 1)
+            lineup = _gather(lineup, by_key)
+            del by_key  # as large as the lineup
+
+        ends_cluster = np.zeros(self._size, bool)
+        for key in keys:
+            verdicts = _gather(key.make(), lineup)
+            ends_cluster[:-1] |= verdicts[1:] != verdicts[:-1]
+            if verdicts[-1] != key.never_admitted:  # the last run is a cluster only if some cuts admitted it
+                ends_cluster[-1] = True
+        edges = np.append(0, np.flatnonzero(ends_cluster) + 1)
+        first_members = lineup[edges[:-1]]
+        admitted = self._within(history[-1])[first_members]
+        return Clusters(tuple(history), history[-1], edges, admitted, lineup)
+
+    def _lineup_to_split(self, clusters: Clusters) -> Array:
+        """With ascending ids in the rest, which is what was never admitted."""
+        if clusters.lineup is None:
+            return _all_ids(self._size)
+        lineup = clusters.lineup[:]
+        rest_start = clusters.edges[-1]
+        rest = lineup[rest_start:]
+        if (rest[1:] < rest[:-1]).any():  # it was sorted for a course that the run now leaves
+            return np.concatenate([lineup[:rest_start], np.sort(rest)])
+        return lineup
 
     def _split(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        size, count = len(self.filters[0].index), len(clusters)
-        lineup = np.arange(size, dtype=smallest_dtype(0, size - 1)) if clusters.lineup is None else clusters.lineup[:]
-        rest = lineup[clusters.edges[-1] :]
-        if (rest[1:] < rest[:-1]).any():  # it was laid out for a course that the run now leaves
-            lineup = np.concatenate([lineup[: clusters.edges[-1]], np.sort(rest)])
-        inside = _gather(self._within(cuts), lineup)
-        # What was never admitted is one more stretch here. It has no edge of its own, and is no cluster, afterwards.
-        has_rest = clusters.edges[-1] < size
-        edges = np.append(clusters.edges, size) if has_rest else clusters.edges
-        mixed = _mixed_stretches(inside, edges)
-        lineup, middles = lineup.copy() if len(mixed) else lineup, []
-        for start, end in zip(edges[mixed].tolist(), edges[mixed + 1].tolist(), strict=True):
-            ids, flags = lineup[start:end], inside[start:end]
-            kept, refused = ids[flags], ids[~flags]
-            ids[: len(kept)], ids[len(kept) :] = kept, refused
-            middles.append(start + len(kept))
-        admitted, edges = (np.concatenate(doubled(each, mixed)) for each in (inside.take(edges[:-1]), edges))
-        second_halves = mixed + np.arange(1, len(mixed) + 1)
-        edges[second_halves], admitted[second_halves - 1], admitted[second_halves] = middles, True, False
+        lineup = self._lineup_to_split(clusters)
+        is_inside = _gather(self._within(cuts), lineup)
+        # The rest is split like any cluster. What stays refused of it is taken off again below.
+        has_rest = clusters.edges[-1] < self._size
+        edges = np.append(clusters.edges, self._size) if has_rest else clusters.edges
+        mixed = _mixed_stretches(is_inside, edges)
+        if len(mixed):
+            lineup = lineup.copy()  # earlier positions still read the old one
+        middles = _admitted_first(lineup, is_inside, edges[mixed], edges[mixed + 1])
+
+        admitted = np.concatenate(doubled(is_inside.take(edges[:-1]), mixed))
+        edges = np.concatenate(doubled(edges, mixed))
+        first_halves = mixed + np.arange(len(mixed))
+        second_halves = first_halves + 1
+        admitted[first_halves] = True
+        admitted[second_halves] = False
+        edges[second_halves] = middles
         if has_rest and not admitted[-1]:
-            edges, admitted = edges[:-1], admitted[:-1]
-        history = clusters.history if len(admitted) == count else (*clusters.history, cuts)
-        return Clusters(history, cuts, edges, admitted, lineup, mixed[mixed < count])
+            edges = edges[:-1]
+            admitted = admitted[:-1]
+
+        history = clusters.history if len(admitted) == len(clusters) else (*clusters.history, cuts)
+        return Clusters(history, cuts, edges, admitted, lineup, split=mixed[mixed < len(clusters)])

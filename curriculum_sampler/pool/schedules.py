@@ -25,21 +25,28 @@ class Schedule(Protocol):
 
 
 def first_step_where(holds: Callable[[int], bool], first: int, last: int) -> int:
-    """For a condition that holds from some step on; `last + 1` if it never does. A near step is found soonest."""
+    """The first step from which a condition holds for good, or `last + 1`. The search is quickest for a near step."""
     reach = 1
     while first + reach <= last and not holds(first + reach - 1):
-        first, reach = first + reach, reach * 2
+        first += reach
+        reach *= 2
     end = min(first + reach, last + 1)
     while first < end:  # `bisect` stops at 2**63
         middle = (first + end) // 2
-        first, end = (first, middle) if holds(middle) else (middle + 1, end)
+        if holds(middle):
+            end = middle
+        else:
+            first = middle + 1
     return first
 
 
 def _monotone_changes(schedule: Schedule, first: int, last: int) -> Iterator[int]:
+    """`change_steps` for a stretch in which the schedule never turns back."""
     final = schedule(last)
-    while (value := schedule(first)) != final:
-        yield (first := first_step_where(lambda step: schedule(step) != value, first + 1, last))
+    change = first
+    while (difficulty := schedule(change)) != final:
+        change = first_step_where(lambda step: schedule(step) != difficulty, change + 1, last)
+        yield change
 
 
 class Grid:
@@ -49,23 +56,28 @@ class Grid:
     """
 
     def __init__(self, metric: MetricConfig) -> None:
-        self.sign, step = metric.sign, metric.schedule_values["difficulty_step"]
-        self.low, self.high = sorted((self.sign * metric.min_difficulty, self.sign * metric.max_difficulty))
-        self.unit = Fraction(str(step))
-        self.is_whole = all(isinstance(number, int) for number in (self.low, self.high, step))
+        difficulty_step = metric.schedule_values["difficulty_step"]
+        self.sign = metric.sign
+        self.low = self.sign * metric.easiest
+        self.high = self.sign * metric.hardest
+        self.unit = Fraction(str(difficulty_step))
+        self.is_whole = all(isinstance(number, int) for number in (self.low, self.high, difficulty_step))
         self._numerator, self._denominator = self.unit.as_integer_ratio()
         self.lowest = self.multiple(math.ceil(exact(self.low) / self.unit))
 
     def multiple(self, units: int) -> Number:
+        """That many times `difficulty_step`, but no more than `high`."""
         if self.is_whole:
             return min(units * self._numerator, self.high)
         return plain_number(min(units * self._numerator / self._denominator, self.high))
 
     def rounded(self, level: Fraction | int) -> Number:
-        """From a level to a threshold, each with its own sign."""
-        if self.sign * level >= exact(self.high):
+        """The threshold for a level. Both are as the config writes them, not negated."""
+        hardness = self.sign * level
+        if hardness >= exact(self.high):
             return self.sign * self.high
-        return self.sign * max(self.multiple(self.sign * level // self.unit), self.lowest)
+        on_grid = self.multiple(hardness // self.unit)
+        return self.sign * max(on_grid, self.lowest)
 
 
 class Ramp:
@@ -73,11 +85,12 @@ class Ramp:
 
     def __init__(self, metric: MetricConfig, origin: int = 0) -> None:
         """It begins after the step `origin`."""
-        values, self._grid = metric.schedule_values, Grid(metric)
+        values = metric.schedule_values
+        self._grid = Grid(metric)
         self._origin = origin
         self._length = values["total_curriculum_step"]
         self._exponent = 1.0 / values.get("root_degree", 1)
-        self._unit = values["difficulty_step"]
+        self._unit: Number = values["difficulty_step"]
 
     def __call__(self, step: int) -> Number:
         return self._grid.sign * max(self.rounded_down(step), self._grid.lowest)
@@ -89,10 +102,15 @@ class Ramp:
         try:
             # The order of these float operations is DeepSpeed's; another order rounds differently.
             curve = (step / self._length) ** self._exponent * (grid.high - grid.low) + grid.low
-            units = math.floor(curve) // self._unit if grid.is_whole else math.floor(curve / self._unit + _FLOAT_SLACK)
+            units = self._units_in(curve)
         except OverflowError:
             return grid.high
         return grid.multiple(units)
+
+    def _units_in(self, curve: float) -> int:
+        if self._grid.is_whole:
+            return int(math.floor(curve) // self._unit)
+        return math.floor(curve / self._unit + _FLOAT_SLACK)
 
     def change_steps(self, first: int, last: int) -> Iterator[int]:
         return _monotone_changes(self, first, last)
@@ -102,21 +120,29 @@ class Lines:
     """`piecewise_linear`: straight lines between points, flat outside them. Of points at one step, the last counts."""
 
     def __init__(self, metric: MetricConfig) -> None:
-        self._grid, self._steps = Grid(metric), metric.schedule_values["step"]
-        self._levels = [exact(each) for each in metric.schedule_values["difficulty"]]
+        self._grid = Grid(metric)
+        self._steps = metric.schedule_values["step"]
+        self._levels = [exact(difficulty) for difficulty in metric.schedule_values["difficulty"]]
 
     def __call__(self, step: int) -> Number:
-        passed = bisect.bisect_right(self._steps, step)
-        level = self._levels[max(0, passed - 1)]
-        if 0 < passed < len(self._steps) and (rise := self._levels[passed] - level):
-            start, end = self._steps[passed - 1 : passed + 1]
-            level += rise * Fraction(step - start, end - start)
-        return self._grid.rounded(level)
+        return self._grid.rounded(self._level(step))
+
+    def _level(self, step: int) -> int | Fraction:
+        following = bisect.bisect_right(self._steps, step)  # the number of the next point
+        if following == 0:
+            return self._levels[0]
+        level = self._levels[following - 1]
+        if following == len(self._steps) or self._levels[following] == level:
+            return level
+        start, end = self._steps[following - 1 : following + 1]
+        rise = self._levels[following] - level
+        return level + rise * Fraction(step - start, end - start)
 
     def change_steps(self, first: int, last: int) -> Iterator[int]:
         corners = sorted({step for step in self._steps if first < step <= last})
         for start, following in pairwise([first, *corners, last + 1]):
-            yield from [start] * (start > first)
+            if start > first:
+                yield start
             yield from _monotone_changes(self, start, following - 1)
 
 
@@ -138,8 +164,10 @@ class Adaptive:
     """`adaptive`: reports move a level, which the position holds. As a schedule, it is where that level starts."""
 
     def __init__(self, metric: MetricConfig) -> None:
-        self._grid, self._metric = Grid(metric), metric
-        self._target, self._gain = metric.schedule_values["target"], metric.schedule_values["gain"]
+        self._grid = Grid(metric)
+        self._metric = metric
+        self._target = metric.schedule_values["target"]
+        self._gain = metric.schedule_values["gain"]
         self._start = self.threshold(metric.easiest)
 
     def __call__(self, step: int) -> Number:
@@ -156,7 +184,8 @@ class Adaptive:
 
     def threshold(self, level: Number) -> Number:
         """With slack, since ten moves of 0.1 add up to less than 1."""
-        return self._grid.rounded(Fraction(level) + self._grid.sign * self._grid.unit * _EXACT_SLACK)
+        slack = self._grid.sign * self._grid.unit * _EXACT_SLACK
+        return self._grid.rounded(Fraction(level) + slack)
 
 
 @dataclass(frozen=True)
@@ -167,10 +196,9 @@ class Custom:
 
     def __call__(self, step: int) -> Number:
         if self.function is None:
-            raise ConfigError(
-                f"Metric {self.metric!r} has a custom schedule that was never set.",
-                wording_in_force().give_schedules.format(schedules=f"{{{self.metric!r}: function}}") + ".",
-            )
+            example = "{" + f"{self.metric!r}: function" + "}"
+            remedy = wording_in_force().give_schedules.format(schedules=example)
+            raise ConfigError(f"Metric {self.metric!r} has a custom schedule that was never set.", f"{remedy}.")
         try:
             value = self.function(step)
         except StopIteration as error:
@@ -196,11 +224,13 @@ class Custom:
 def build_schedule(
     name: str, metric: MetricConfig, function: Callable[[int], Any] | None = None, origin: int = 0
 ) -> Schedule:
-    """For a metric whose shares are steps by now. A ramp begins after the step `origin`."""
+    """The metric must have steps in place of its shares. A ramp begins after the step `origin`."""
     if metric.schedule_type == "custom":
         return Custom(name, metric.difficulty_type == "quantile", function)
     if metric.schedule_type == "adaptive":
         return Adaptive(metric)
     if metric.schedule_type == "fixed_discrete":
         return Stages(metric.schedule_values["difficulty"], metric.schedule_values["max_step"])
-    return Lines(metric) if metric.schedule_type == "piecewise_linear" else Ramp(metric, origin)
+    if metric.schedule_type == "piecewise_linear":
+        return Lines(metric)
+    return Ramp(metric, origin)

@@ -31,9 +31,11 @@ def advanced(rng_state: RngState, draws: int) -> RngState:
 
     `PCG64.advance` would move a generator, and a save from a signal handler may come while that one is drawing.
     """
-    state, increment = rng_state["state"]["state"], rng_state["state"]["inc"]
-    factor, terms = _jump(draws % _PERIOD)
-    return {**rng_state, "state": {"state": (state * factor + increment * terms) % _PERIOD, "inc": increment}}
+    state = rng_state["state"]["state"]
+    increment = rng_state["state"]["inc"]
+    state_factor, increment_factor = _jump(draws % _PERIOD)
+    state = (state * state_factor + increment * increment_factor) % _PERIOD
+    return {**rng_state, "state": {"state": state, "inc": increment}}
 
 
 @lru_cache(maxsize=4096)

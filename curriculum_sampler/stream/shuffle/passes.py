@@ -24,50 +24,83 @@ def read_picks(
     counts_passes: bool = True,
 ) -> Array:
     """The ids in `slots` of each take of `count` picks. Without `counts_passes`, every pass is like the first."""
-    if len(clusters) == 1 and int(draws[0]) % clusters.pool_size + len(picks) <= clusters.pool_size:
-        return _read_one_pass(clusters, keys, int(draws[0]), len(picks), count, slots, counts_passes)
+    if len(clusters) == 1:
+        drawn = int(draws[0])
+        if drawn % clusters.pool_size + len(picks) <= clusters.pool_size:
+            return _read_one_pass(clusters, keys, drawn, len(picks), count, slots, counts_passes)
+
     # On narrow integers NumPy's stable sort is a radix sort.
     queue = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
     taken = np.bincount(picks, minlength=len(clusters))
     first_turns = np.cumsum(taken) - taken
     if slots is None:
-        turns = np.arange(len(queue))
-    else:  # other ranks' slots hold their turns in the queue, but are neither permuted nor read
-        is_own = np.zeros((len(picks) // count, count), bool)
-        is_own[:, slots] = True
-        turns = np.flatnonzero(is_own.ravel().take(queue))
-        queue = queue[turns]
-        taken = np.bincount(picks.take(queue), minlength=len(clusters))
-    # The queue has a run of slots for each cluster that was picked. Most runs stay within their cluster's pass.
+        ids = _read_turns(clusters, keys, draws, np.arange(len(queue)), first_turns, taken, tables, counts_passes)
+        in_slot_order = np.empty_like(ids)
+        in_slot_order[queue] = ids
+        return in_slot_order
+
+    # Other ranks' slots hold their turns in the queue, but are neither permuted nor read.
+    is_own = np.zeros((len(picks) // count, count), bool)
+    is_own[:, slots] = True
+    own_turns = np.flatnonzero(is_own.ravel().take(queue))
+    own_queue = queue[own_turns]
+    own_taken = np.bincount(picks.take(own_queue), minlength=len(clusters))
+    ids = _read_turns(clusters, keys, draws, own_turns, first_turns, own_taken, tables, counts_passes)
+    return ids[np.argsort(own_queue)]
+
+
+def _read_turns(
+    clusters: Clusters,
+    keys: Array,
+    draws: Array,
+    turns: Array,
+    first_turns: Array,
+    taken: Array,
+    tables: Tables,
+    counts_passes: bool,
+) -> Array:
+    """The ids at these turns of the queue. Each cluster's run begins at `first_turns`, and has `taken` of them."""
+    # A value per picked cluster becomes one per turn by `repeat(runs)`.
     picked = np.flatnonzero(taken > 0)
-    runs, own_sizes, own_keys = taken.take(picked), clusters.sizes.take(picked), keys.take(picked)
-    passes, first_places = np.divmod(draws.take(picked), own_sizes)
-    places, sizes = turns + (first_places - first_turns.take(picked)).repeat(runs), own_sizes.repeat(runs)
-    keys = derive(own_keys, passes * counts_passes).repeat(runs)
-    if (places >= sizes).any():
-        further, places = np.divmod(places, sizes)
-        keys = derive(own_keys.repeat(runs), (passes.repeat(runs) + further) * counts_passes)
-    # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
-    if len(places) < len(clusters) and not len(clusters.split) and own_sizes.min() <= SORTED_UP_TO:
-        ids = tables.permute(picked.repeat(runs), places, sizes, keys)
+    runs = taken.take(picked)
+    cluster_sizes = clusters.sizes.take(picked)
+    cluster_keys = keys.take(picked)
+    passes, first_places = np.divmod(draws.take(picked), cluster_sizes)
+
+    places = turns + (first_places - first_turns.take(picked)).repeat(runs)
+    sizes = cluster_sizes.repeat(runs)
+    if (places >= sizes).any():  # a run goes on into its cluster's next pass, which is rare
+        further_passes, places = np.divmod(places, sizes)
+        pass_keys = _pass_keys(cluster_keys.repeat(runs), passes.repeat(runs) + further_passes, counts_passes)
     else:
-        ids = permute(places, sizes, keys)
-    ids += clusters.edges.take(picked).repeat(runs)
-    if clusters.lineup is not None:
-        ids = clusters.lineup.take(ids)
-    if slots is not None:
-        return ids[np.argsort(queue)]
-    in_slot_order = np.empty_like(ids)
-    in_slot_order[queue] = ids
-    return in_slot_order
+        pass_keys = _pass_keys(cluster_keys, passes, counts_passes).repeat(runs)
+
+    # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
+    if len(places) < len(clusters) and not len(clusters.split) and cluster_sizes.min() <= SORTED_UP_TO:
+        lineup_places = tables.permute(picked.repeat(runs), places, sizes, pass_keys)
+    else:
+        lineup_places = permute(places, sizes, pass_keys)
+    lineup_places += clusters.edges.take(picked).repeat(runs)
+    return _ids_at(clusters, lineup_places)
 
 
 def _read_one_pass(
     clusters: Clusters, keys: Array, drawn: int, length: int, count: int, slots: Array | None, counts_passes: bool
 ) -> Array:
-    """The same where all picks are of the one cluster and stay within its pass, as in a plain shuffle."""
+    """`read_picks` where all `length` picks are of the one cluster and within one pass, as in a plain shuffle."""
     passes, first = divmod(drawn, clusters.pool_size)
-    places = np.arange(first, first + length, 1 if slots is None else count)
-    places = places if slots is None else np.add.outer(places, slots).ravel()
-    ids = permute(places, clusters.sizes, derive(keys, np.array([passes * counts_passes])))
-    return ids if clusters.lineup is None else clusters.lineup.take(ids)
+    if slots is None:
+        places = np.arange(first, first + length)
+    else:
+        take_starts = np.arange(first, first + length, count)
+        places = np.add.outer(take_starts, slots).ravel()
+    pass_key = _pass_keys(keys, np.array([passes]), counts_passes)
+    return _ids_at(clusters, permute(places, clusters.sizes, pass_key))
+
+
+def _pass_keys(keys: Array, passes: Array, counts_passes: bool) -> Array:
+    return derive(keys, passes if counts_passes else np.zeros_like(passes))
+
+
+def _ids_at(clusters: Clusters, lineup_places: Array) -> Array:
+    return lineup_places if clusters.lineup is None else clusters.lineup.take(lineup_places)

@@ -17,8 +17,9 @@ _HASHES_AT_ONCE = 2**14 - 256  # under 128 KiB, above which malloc gets fresh pa
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_64 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-_MIX_32 = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
-_PLACE_MASK = np.uint64(SORTED_UP_TO - 1)
+_FIRST_MIX_32 = np.uint32(0x85EBCA6B)
+_SECOND_MIX_32 = np.uint32(0xC2B2AE35)
+_COLUMN_MASK = SORTED_UP_TO - 1
 
 
 def derive(keys: Array, counters: Array) -> Array:
@@ -47,7 +48,8 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
     if not tiny.any():
         return _by_feistel(places, sizes, keys)
     if len(sizes) < len(places):
-        return np.asarray(tiny_tables(sizes, keys)[0][0].take(places), np.int64)
+        tables, _ = tiny_tables(sizes, keys)
+        return np.asarray(tables[0].take(places), np.int64)
     result = np.empty_like(places)
     result[tiny] = _by_sorting(places[tiny], sizes[tiny], keys[tiny])
     if not tiny.all():
@@ -64,27 +66,39 @@ def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
 
 def tiny_tables(sizes: Array, keys: Array) -> tuple[Array, Array]:
     """Whole tiny permutations, and the row of each size and key. Neighbours that are alike share one."""
-    begins = np.append(True, (keys[1:] != keys[:-1]) | (sizes[1:] != sizes[:-1]))
-    keys, sizes = keys[begins, None], sizes[begins, None]
-    tables = np.empty((len(keys), sizes.max()), np.uint8)
-    group = _HASHES_AT_ONCE // tables.shape[1]
-    for first in range(0, len(tables), group):
-        rows = slice(first, first + group)
-        # Sorting by the hashes' upper halves takes half the time, and settles all but one table in thousands.
-        columns = np.arange(tables.shape[1], dtype=np.uint32)
-        hashes = _sorted((_derive_upper_bits(keys[rows], columns) >> np.uint64(32)).astype(np.uint32), sizes[rows])
-        tables[rows] = hashes
-        ties = (hashes[:, 1:] ^ hashes[:, :-1]) < SORTED_UP_TO
-        if ties.any() and len(tied := first + np.flatnonzero((ties & (columns[1:] < sizes[rows])).any(axis=1))):
-            tables[tied] = _sorted(derive(keys[tied], columns), sizes[tied])
-    tables &= SORTED_UP_TO - 1
-    return tables, np.cumsum(begins) - 1
+    begins_row = np.append(True, (keys[1:] != keys[:-1]) | (sizes[1:] != sizes[:-1]))
+    row_keys = keys[begins_row, None]
+    row_sizes = sizes[begins_row, None]
+    width = int(row_sizes.max())
+    tables = np.empty((len(row_keys), width), np.uint8)
+    rows_at_once = _HASHES_AT_ONCE // width
+    for first in range(0, len(tables), rows_at_once):
+        rows = slice(first, first + rows_at_once)
+        _fill_tables(tables[rows], row_sizes[rows], row_keys[rows])
+    tables &= _COLUMN_MASK
+    return tables, np.cumsum(begins_row) - 1
+
+
+def _fill_tables(tables: Array, sizes: Array, keys: Array) -> None:
+    """Writes each row's sorted hashes, of which a table keeps the low byte. `sizes` and `keys` have a row each too."""
+    columns = np.arange(tables.shape[1], dtype=np.uint32)
+    # Sorting by the hashes' upper halves takes half the time, and settles all but one table in thousands.
+    upper_halves = (_derive_upper_bits(keys, columns) >> np.uint64(32)).astype(np.uint32)
+    hashes = _sorted(upper_halves, sizes)
+    tables[:] = hashes
+    ties = (hashes[:, 1:] ^ hashes[:, :-1]) <= _COLUMN_MASK  # neighbours that differ only in their column
+    if not ties.any():
+        return
+    ties &= columns[1:] < sizes  # the filling beyond a row's size always ties
+    tied_rows = np.flatnonzero(ties.any(axis=1))
+    if len(tied_rows):
+        tables[tied_rows] = _sorted(derive(keys[tied_rows], columns), sizes[tied_rows])
 
 
 def _sorted(hashes: Array, sizes: Array) -> Array:
-    """Each row's hashes in order, with the column in their low bits, which breaks ties and is what we read back."""
+    """Each row's hashes sorted, with the column in their low bits, which breaks ties and is what we read back."""
     columns = np.arange(hashes.shape[1], dtype=hashes.dtype)
-    hashes &= ~hashes.dtype.type(SORTED_UP_TO - 1)
+    hashes &= ~hashes.dtype.type(_COLUMN_MASK)
     hashes |= columns
     if sizes.min() < len(columns):
         hashes[columns.astype(np.int64) >= sizes] = np.iinfo(hashes.dtype).max
@@ -93,37 +107,44 @@ def _sorted(hashes: Array, sizes: Array) -> Array:
 
 
 def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:
-    # frexp gives the bit length, exactly, for sizes below 2**53.
-    last = sizes - 1
-    low_bits = (np.frexp(last)[1] >> 1).astype(np.int64)
-    high_count = (last >> low_bits).astype(np.uint32) + np.uint32(1)
+    """The rounds work in place, with `spare` as scratch space, since a new array costs more than the arithmetic."""
+    has_one_size = len(sizes) == 1
+    last_places = sizes - 1
+    _, bit_lengths = np.frexp(last_places)  # exact for sizes below 2**53
+    low_bits = (bit_lengths >> 1).astype(np.int64)
+    high_count = (last_places >> low_bits).astype(np.uint32) + np.uint32(1)
     high = places >> low_bits
     low = (places - (high << low_bits)).astype(np.uint32)
     high = high.astype(np.uint32)
-    drop = np.uint32(32) - low_bits.astype(np.uint32)
-    round_key, key_step = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
+    surplus_bits = np.uint32(32) - low_bits.astype(np.uint32)  # of a hash, over those of `low`
+    round_key = keys.astype(np.uint32)
+    key_step = (keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
     hashed: Array = np.empty_like(low)
     spare = np.empty_like(low)
 
     def hash_of(part: Array) -> Array:
         np.add(round_key, key_step, out=round_key)
         np.bitwise_xor(part, round_key, out=hashed)
-        np.multiply(hashed, _MIX_32[0], out=hashed)
-        np.bitwise_xor(hashed, np.right_shift(hashed, np.uint32(15), out=spare), out=hashed)
-        np.multiply(hashed, _MIX_32[1], out=hashed)
+        np.multiply(hashed, _FIRST_MIX_32, out=hashed)
+        np.right_shift(hashed, np.uint32(15), out=spare)
+        np.bitwise_xor(hashed, spare, out=hashed)
+        np.multiply(hashed, _SECOND_MIX_32, out=hashed)
         return hashed
 
     for _ in range(_DOUBLE_ROUNDS):
         # The lowest bits of a product depend on little of its input, so neither half uses them.
-        low ^= np.right_shift(hash_of(high), drop, out=spare)
+        low ^= np.right_shift(hash_of(high), surplus_bits, out=spare)
         high += np.right_shift(hash_of(low), np.uint32(4), out=spare)
-        if len(sizes) == 1:  # NumPy divides by one number in SIMD, but takes no remainder that way
-            high -= np.multiply(np.floor_divide(high, high_count[0], out=spare), high_count[0], out=spare)
+        if has_one_size:  # NumPy divides by one number in SIMD, but takes no remainder that way
+            np.floor_divide(high, high_count[0], out=spare)
+            high -= np.multiply(spare, high_count[0], out=spare)
         else:
             high %= high_count
     result: Array = (high.astype(np.int64) << low_bits) | low
     outside = np.flatnonzero(result >= sizes)
     if len(outside):
-        own = (sizes, keys) if len(sizes) == 1 else (sizes[outside], keys[outside])
-        result[outside] = _by_feistel(result[outside], *own)
+        if not has_one_size:
+            sizes = sizes[outside]
+            keys = keys[outside]
+        result[outside] = _by_feistel(result[outside], sizes, keys)
     return result

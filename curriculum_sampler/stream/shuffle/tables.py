@@ -15,7 +15,8 @@ class Tables:
         self._allocate(0)
 
     def _allocate(self, count: int) -> None:
-        """A row per cluster. It holds for the key and the size beside it, and no cluster has the size 0."""
+        """A row per cluster, valid for the key and the size beside it. The size 0 marks a row as empty."""
+        # One statement, so that an interrupt cannot leave the three with different lengths.
         self._sizes, self._keys, self._rows = (
             np.zeros(count, np.int64),
             np.zeros(count, np.uint64),
@@ -27,15 +28,24 @@ class Tables:
         if clusters[-1] >= len(self._sizes):
             self._allocate(2 * int(clusters[-1]) + 1)
         is_kept = (self._keys.take(clusters) == keys) & (self._sizes.take(clusters) == sizes)
-        result: Array = self._rows[clusters, places * is_kept].astype(np.int64)
-        if len(large := np.flatnonzero(sizes > SORTED_UP_TO)):
+        columns = np.where(is_kept, places, 0)  # what is read for the others is replaced below
+        result: Array = self._rows[clusters, columns].astype(np.int64)
+        large = np.flatnonzero(sizes > SORTED_UP_TO)
+        if len(large):
             result[large] = permute(places[large], sizes[large], keys[large])
-        if len(missing := np.flatnonzero(~is_kept & (sizes <= SORTED_UP_TO))):
+        missing = np.flatnonzero(~is_kept & (sizes <= SORTED_UP_TO))
+        if len(missing):
             tables, rows = tiny_tables(sizes[missing], keys[missing])
-            result[missing], owners = tables[rows, places[missing]], clusters[missing]
-            is_newest = np.append(owners[1:] != owners[:-1], True)
-            newest, owners = missing[is_newest], owners[is_newest]
-            self._sizes[owners] = 0  # first, so that an interrupt leaves no row under another key
-            self._rows[owners, : tables.shape[1]], self._keys[owners] = tables[rows[is_newest]], keys[newest]
-            self._sizes[owners] = sizes[newest]
+            result[missing] = tables[rows, places[missing]]
+            # A cluster may have several passes here. Only its last can be asked for again.
+            owners = clusters[missing]
+            is_last = np.append(owners[1:] != owners[:-1], True)
+            last = missing[is_last]
+            self._keep(owners[is_last], tables[rows[is_last]], sizes[last], keys[last])
         return result
+
+    def _keep(self, clusters: Array, tables: Array, sizes: Array, keys: Array) -> None:
+        self._sizes[clusters] = 0  # first, so that an interrupt leaves no row under another key
+        self._rows[clusters, : tables.shape[1]] = tables
+        self._keys[clusters] = keys
+        self._sizes[clusters] = sizes

@@ -46,17 +46,24 @@ class Journal:
 
     @classmethod
     def parse(cls, text: str) -> "Journal":
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
         content = json.loads(text)
-        origin = Origin(**{key: frozen(value) for key, value in content["origin"].items()})
-        return cls(origin, frozen(content["entries"]))
+        origin = Origin(**{key: _as_tuples(value) for key, value in content["origin"].items()})
+        return cls(origin, _as_tuples(content["entries"]))
 
     def until(self, step: int) -> "Journal":
-        return replace(
-            self, entries=self.entries[: bisect.bisect_right(self.entries, step, key=lambda entry: entry[0])]
-        )
+        """The journal as it was at this step."""
+        count = bisect.bisect_right(self.entries, step, key=_first_step)
+        return replace(self, entries=self.entries[:count])
+
+
+def _first_step(entry: tuple[int, int, Cuts]) -> int:
+    first_step, _global_batch, _cuts = entry
+    return first_step
+
+
+def _as_tuples(value: Any) -> Any:
+    """With tuples in place of JSON's lists, at any depth."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def read_cluster_file(folder: Path | None, name: str) -> tuple[Array, str]:

@@ -15,40 +15,66 @@ _REFINEMENTS = 2
 
 
 def debts(credit: Array, shares: Array, amount: float, room: Array | None) -> Array:
-    """`room` is the most that each can give, if any is limited."""
+    """What each source owes in a take of `amount`. `room` is the most that each can give, if any is limited."""
     owed: Array = credit + amount * shares
-    while room is not None and (over := (owed > room) & (shares > 0)).any():
-        excess = math.fsum((owed - room)[over].tolist())
-        owed, shares = np.where(over, room, owed), np.where(over, 0, shares)
-        owed += excess * (shares / (math.fsum(shares.tolist()) or 1))
-    return owed
+    if room is None:
+        return owed
+    while True:
+        runs_out = (owed > room) & (shares > 0)
+        if not runs_out.any():
+            return owed
+        excess = math.fsum((owed - room)[runs_out].tolist())
+        owed = np.where(runs_out, room, owed)
+        shares = np.where(runs_out, 0, shares)
+        remaining_share = math.fsum(shares.tolist())
+        if remaining_share:
+            owed += excess * (shares / remaining_share)
 
 
 def whole_samples(owed: Array, count: int, most: Array) -> Array:
-    """Counts that add up to `count`, which is at most the sum of `most`."""
-    counts: Array = np.minimum(np.maximum(owed, 0).astype(np.int64), most)
+    """Counts near `owed` that add up to `count`, which is at most the sum of `most`."""
+    rounded_down = np.maximum(owed, 0).astype(np.int64)
+    counts: Array = np.minimum(rounded_down, most)
     while missing := count - int(counts.sum()):
-        able, rest = (counts < most, counts - owed) if missing > 0 else (counts > 0, owed - counts)
-        sources = able.nonzero()[0]
-        counts[sources.take(rest.take(sources).argsort(kind="stable")[: abs(missing)])] += 1 if missing > 0 else -1
+        if missing > 0:  # those that owe most give one more
+            counts[_lowest(counts - owed, missing, among=counts < most)] += 1
+        else:  # those that owe least give one fewer
+            counts[_lowest(owed - counts, -missing, among=counts > 0)] -= 1
     return counts
 
 
-def by_cost(credit: Array, shares: Array, count: int, offered: Array, costs: Array, is_all: Array) -> Array:
-    """Counts, where samples differ in cost. `costs` are those of the next `offered` samples of each source in turn.
+def _lowest(values: Array, count: int, among: Array) -> Array:
+    """Up to `count` of the flagged sources, those with the lowest values. A tie goes to the earlier source."""
+    (sources,) = among.nonzero()
+    lowest_first = values.take(sources).argsort(kind="stable")
+    return sources.take(lowest_first[:count])
 
-    The take's amount depends on who is chosen. It is first found by choosing in the order of falling due.
+
+def by_cost(credit: Array, shares: Array, count: int, offered: Array, costs: Array, is_all: Array) -> Array:
+    """Counts that add up to `count`, where samples differ in cost.
+
+    `costs` are those of the next `offered` samples of each source in turn. `is_all` flags the sources that have no more
+    than they offer. A sample falls due once its source owes half of it, and all of those before it.
+
+    What is owed depends on the take's cost, and that on who is chosen. So the first choice is of those that fall due
+    soonest, and each further one goes by the cost of the last.
     """
-    sources, totals = np.arange(len(offered)).repeat(offered), sums_by_source(costs, offered)
-    midpoints = costs.cumsum() - (totals.cumsum() - totals).take(sources) - costs / 2
+    source_of_sample = np.arange(len(offered)).repeat(offered)
+    totals = sums_by_source(costs, offered)
+    earlier_totals = totals.cumsum() - totals
+    due_at_debt = costs.cumsum() - earlier_totals.take(source_of_sample) - costs / 2
     room = np.where(is_all, totals, np.inf)
-    with np.errstate(over="ignore"):
-        chosen = np.argsort((midpoints - credit.take(sources)) / shares.take(sources), kind="stable")[:count]
+    with np.errstate(over="ignore"):  # a tiny share is never due
+        due_at_amount = (due_at_debt - credit.take(source_of_sample)) / shares.take(source_of_sample)
+    chosen = np.argsort(due_at_amount, kind="stable")[:count]
     for _ in range(_REFINEMENTS):
-        owed = debts(credit, shares, int(costs.take(chosen).sum()), room)
-        chosen = np.argsort(midpoints - owed.take(sources), kind="stable")[:count]
-    return np.bincount(sources.take(chosen), minlength=len(offered))
+        amount = int(costs.take(chosen).sum())
+        owed = debts(credit, shares, amount, room)
+        chosen = np.argsort(due_at_debt - owed.take(source_of_sample), kind="stable")[:count]
+    return np.bincount(source_of_sample.take(chosen), minlength=len(offered))
 
 
 def sums_by_source(values: Array, counts: Array) -> Array:
-    return np.diff(np.append(0, values.cumsum()).take(counts.cumsum()), prepend=0)
+    """`values` holds `counts[0]` values of the first source, then those of the second, and so on."""
+    running_sums = np.append(0, values.cumsum())
+    return np.diff(running_sums.take(counts.cumsum()), prepend=0)

@@ -21,58 +21,80 @@ _TINY_WINDOW = 64  # which has few ways to be grouped
 
 def packer_for(packer: Packer, ids: Array, key: int | None = None) -> Packer:
     """For a window of these ids. With a key, its padded groups vary."""
-    return DistinctPacker(**vars(packer), ids=ids.tolist(), key=key) if packer.is_padded else packer
+    if not packer.is_padded:
+        return packer
+    return DistinctPacker(**vars(packer), ids=ids.tolist(), key=key)
 
 
 @dataclass(frozen=True)
 class DistinctPacker(TrimmingPacker):
-    ids: list[int]  # of the window's places
-    key: int | None
+    ids: list[int]  # the id at each place of the window
+    key: int | None  # of the lots that vary the groups; None leaves them as sorted
 
-    def _pack(self, weights: Array, mixes: bool = True) -> Batches:
-        if len(set(self.ids[: len(weights)])) < len(weights):
-            return self._pack_copies(weights.tolist())
-        batches = super()._pack(weights, mixes)
-        return self._regrouped(batches, weights.tolist()) if self.key is not None and mixes else batches
+    def _pack(self, costs: Array, mixes: bool = True) -> Batches:
+        has_copies = len(set(self.ids[: len(costs)])) < len(costs)
+        if has_copies:
+            return self._pack_copies(costs.tolist())
+        batches = super()._pack(costs, mixes)
+        if self.key is None or not mixes:
+            return batches
+        return self._regrouped(batches, costs.tolist())
 
     def _lots(self, count: int) -> list[int]:
-        """A random number for each place."""
-        return list(derive(np.array([self.key or 0], np.uint64), np.arange(count)).tolist())
+        """`count` random numbers, which the key decides."""
+        lots: list[int] = derive(np.array([self.key or 0], np.uint64), np.arange(count)).tolist()
+        return lots
 
     def _spare(self, size: int) -> int:
+        """How many more candidates than it needs a batch of this size chooses among."""
+        if self.key is None:
+            return 0
         least = 2 if len(self.ids) < _TINY_WINDOW else 1
-        return 0 if self.key is None else max(least, 1 + size // _SAMPLES_PER_SPARE)
+        return max(least, 1 + size // _SAMPLES_PER_SPARE)
 
-    def _regrouped(self, batches: Batches, weights: list[int]) -> Batches:
-        """Batches of the same sizes. The lightest chooses first, so whatever it leaves fits all later ones."""
-        lots = iter(self._lots(3 * len(weights)))
-        rest = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
+    def _regrouped(self, batches: Batches, costs: list[int]) -> Batches:
+        """Batches of the same sizes. That of the shortest samples chooses first, so what it leaves fits later ones."""
+        lots = iter(self._lots(3 * len(costs)))  # no batch passes over more than two candidates per sample
+        unplaced = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)  # the cheapest last
         regrouped = []
         for size in sorted(map(len, batches), reverse=True):
-            widest = self.budget // size
-            candidates = [place for place in rest[-size - self._spare(size) :] if weights[place] <= widest]
-            del rest[-len(candidates) :]
-            for _ in range(len(candidates) - size):
-                rest.append(candidates.pop(next(lots) % len(candidates)))
+            highest_cost = self.budget // size
+            cheapest = unplaced[-(size + self._spare(size)) :]
+            candidates = [place for place in cheapest if costs[place] <= highest_cost]
+            del unplaced[-len(candidates) :]
+            while len(candidates) > size:
+                passed_over = candidates.pop(next(lots) % len(candidates))
+                unplaced.append(passed_over)
             regrouped.append(candidates)
         return regrouped[::-1]
 
-    def _pack_copies(self, weights: list[int]) -> Batches:
-        copies: dict[int, list[int]] = {}
-        for place in reversed(range(len(weights))):
-            copies.setdefault(self.ids[place], []).append(place)
-        # A stack of places per id, the heaviest last. Of equals, most copies go first, so that none end up alone.
-        stacks = sorted(copies.values(), key=lambda places: (weights[places[0]], len(places)))
-        lots = self._lots(len(weights))
+    def _pack_copies(self, costs: list[int]) -> Batches:
+        """Each batch takes the top place of the costliest stack, and of others that lots choose among the next."""
+        stacks = self._stacks(costs)
+        lots = self._lots(len(costs))
         batches = []
         while stacks:
-            size = min(self.most, self.budget // weights[stacks[-1][0]])
+            costliest = stacks[-1]
+            leader = costliest[-1]
+            size = min(self.most, self.budget // costs[leader])
             first = max(0, len(stacks) - size - self._spare(size))
-            *others, heaviest = stacks[first:]
-            chosen = sorted(others, key=lambda places: lots[places[-1]] ^ lots[heaviest[-1]])[: size - 1]
-            batches.append([places.pop() for places in (heaviest, *chosen)])
-            stacks[first:] = [places for places in stacks[first:] if places]
+            # The leader's lot goes into each of the others, so that every batch draws them anew.
+            leader_lot = lots[leader]
+            others = sorted(stacks[first:-1], key=lambda stack: lots[stack[-1]] ^ leader_lot)
+            chosen = [costliest, *others[: size - 1]]
+            batches.append([stack.pop() for stack in chosen])
+            stacks[first:] = [stack for stack in stacks[first:] if stack]
         return batches
+
+    def _stacks(self, costs: list[int]) -> list[list[int]]:
+        """For each id, a stack of its places with the first drawn on top. The costliest stack is last.
+
+        Among equal costs the tallest is last, and so is taken from first. Its copies would otherwise end up alone.
+        """
+        places_of_id: dict[int, list[int]] = {}
+        for place in reversed(range(len(costs))):
+            places_of_id.setdefault(self.ids[place], []).append(place)
+        return sorted(places_of_id.values(), key=lambda stack: (costs[stack[0]], len(stack)))
 
     def _with_fewest(self, batches: Batches) -> tuple[Batches, list[int]]:
         """A small batch takes other ids from those that have some to spare. If it finds too few, it is left over."""
@@ -82,15 +104,16 @@ class DistinctPacker(TrimmingPacker):
         for batch in sorted(batches, key=len, reverse=True):
             if len(batch) >= self.fewest:
                 continue
-            self._borrow(batch, left_over, 0)
+            self._borrow(batch, left_over, kept=0)
             for lender in batches:
-                self._borrow(batch, lender, self.fewest)
+                self._borrow(batch, lender, kept=self.fewest)
             if len(batch) < self.fewest:
                 left_over += batch
                 batch.clear()
         return [batch for batch in batches if batch], sorted(left_over)
 
     def _borrow(self, batch: list[int], lender: list[int], kept: int) -> None:
+        """Moves places whose ids `batch` lacks into it, until it has enough or `lender` is down to `kept`."""
         for place in lender[::-1]:
             if len(batch) >= self.fewest or len(lender) <= kept:
                 return

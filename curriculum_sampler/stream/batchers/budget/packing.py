@@ -1,9 +1,9 @@
 """Packing a window of samples into micro-batches. A batch is a list of places in the window.
 
-A sample's weight is its padded length, at least 1 and at most the budget, so one that is too long shares with nobody.
+A sample's cost is its padded length, at least 1 and at most the budget, so one that is too long gets a batch to itself.
 Only integers and stable sorts decide anything here.
 
-Padded batches are runs of the samples sorted by weight, which gives the fewest. A packed batch begins with the longest
+Padded batches are runs of the samples sorted by cost, which gives the fewest. A packed batch begins with the longest
 sample that is left, goes on in the order of the draw while any sample would fit, and closes with the longest that do.
 Then it trades samples for longer ones to use up its gap. So its lengths are mixed like the data's. Where samples are
 over half the budget, this is first-fit decreasing.
@@ -11,13 +11,15 @@ over half the budget, this is first-fit decreasing.
 
 import heapq
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from curriculum_sampler.pool.schedules import first_step_where
 from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.numbers import divided_up
 
 Batches: TypeAlias = list[list[int]]
 
@@ -29,140 +31,215 @@ class Packer:
     budget: int
     is_padded: bool
     fewest: int  # samples in a batch; this many always fit
-    most: int
-    multiple: int  # that each sample is padded to; the budget is one too
+    most: int  # samples in a batch
+    multiple: int  # that each sample is padded to; the budget is a multiple of it too
 
     def weights(self, lengths: Array) -> Array:
+        """Each sample's cost."""
         padded = np.maximum(lengths.astype(np.int64), 1)
         if self.multiple > 1:
             padded += -padded % self.multiple
-        weights: Array = np.minimum(padded, self.budget)
-        return weights
+        costs: Array = np.minimum(padded, self.budget)
+        return costs
 
-    def pack_most(self, weights: Array, overdue: int) -> tuple[Batches, list[int]]:
-        """Batches, and the places that had better wait for the next window, as the first `overdue` have done.
+    def pack_most(self, costs: Array, overdue: int) -> tuple[Batches, list[int]]:
+        """Batches, and the places that should wait for the next window. The first `overdue` have waited already.
 
         Only a packed batch waits. The unfilled padded one has the shortest samples, which would then always come late.
         """
-        batches = self._pack(weights)
+        batches = self._pack(costs)
         if batches and not self.is_padded and min(batches[-1]) >= overdue:
             return batches[:-1], sorted(batches[-1])
         return self._with_fewest(batches)
 
-    def pack_all(self, weights: Array, count: int) -> tuple[Batches, list[int]]:
+    def pack_all(self, costs: Array, count: int) -> tuple[Batches, list[int]]:
         """`count` batches of like cost, or as near to that number as can be. Only `fewest` can leave places over."""
-        count = min(count, len(weights) // self.fewest)
-        batches = self._pack(weights)
+        count = min(count, len(costs) // self.fewest)
+        batches = self._pack(costs)
         if len(batches) > count:
-            batches = min(batches, self._pack(weights, mixes=False), key=len)
-        thinner = self.budget * len(batches) // max(1, count)
-        for _ in range(_SPREAD_TRIES * (len(batches) < count)):
-            if (
-                len(spread := replace(self, budget=max(1, thinner))._pack(np.minimum(weights, max(1, thinner))))
-                <= count
-            ):
-                batches = spread
-                break
-            thinner = (thinner + self.budget + 1) // 2
+            unmixed = self._pack(costs, mixes=False)
+            if len(unmixed) < len(batches):
+                batches = unmixed
+        if len(batches) < count:
+            batches = self._spread(batches, costs, count)
         return self._with_fewest(_split(batches, count))
 
-    def fewest_batches(self, weights: Array) -> int:
-        """What `pack_all` can always reach, in whatever order these come."""
-        return len(self._pack(weights, mixes=False))
+    def fewest_batches(self, costs: Array) -> int:
+        """The number of batches that `pack_all` can always reach, however these samples are shuffled."""
+        return len(self._pack(costs, mixes=False))
 
-    def _pack(self, weights: Array, mixes: bool = True) -> Batches:
-        # Lightest first, and of equals the one that was drawn first last, since all is taken from the heavy end.
-        narrow = weights.astype(np.min_scalar_type(self.budget))
-        order = len(weights) - 1 - np.argsort(narrow[::-1], kind="stable")
-        ascending, places = weights.take(order).tolist(), order.tolist()
-        if not self.is_padded:
-            drawn = np.empty_like(order)
-            drawn[order] = np.arange(len(order))
-            batches = self._fill(ascending, drawn[::-1].tolist() if mixes else [])
-            return [[places[rank] for rank in batch] for batch in batches]
-        batches, end = [], len(places)
-        while end:
-            start = max(0, end - min(self.most, self.budget // ascending[end - 1]))
-            batches.append(places[start:end])
-            end = start
-        if len(batches) > 1 and len(both := batches[-1] + batches[-2]) > 2 * len(batches[-1]):  # leave no scrap
-            batches[-2:] = both[len(both) // 2 :], both[: len(both) // 2]
+    def _spread(self, batches: Batches, costs: Array, count: int) -> Batches:
+        """Up to `count` batches in place of too few, by packing under a lower budget. If no try works, `batches`."""
+        lower_budget = self.budget * len(batches) // count
+        for _ in range(_SPREAD_TRIES):
+            packer = replace(self, budget=max(1, lower_budget))
+            spread = packer._pack(np.minimum(costs, packer.budget))
+            if len(spread) <= count:
+                return spread
+            lower_budget = divided_up(lower_budget + self.budget, 2)
         return batches
 
-    def _fill(self, weights: list[int], in_turn: list[int]) -> Batches:
-        """Packed batches, of ranks in `weights`, which ascend. `in_turn` has the ranks, the first drawn last."""
-        free, batches, most, mixes = bytearray(b"\1") * len(weights), [], self.most, bool(in_turn)
-        top = len(weights) - 1
+    def _pack(self, costs: Array, mixes: bool = True) -> Batches:
+        """Without `mixes`, the batches' costs do not depend on which samples were drawn first."""
+        # Batches take from the costly end. So of equal costs, the one that was drawn first is sorted last.
+        narrow_costs = costs.astype(np.min_scalar_type(self.budget))
+        by_cost = len(costs) - 1 - np.argsort(narrow_costs[::-1], kind="stable")
+        ascending = costs.take(by_cost).tolist()
+        places = by_cost.tolist()
+        if self.is_padded:
+            return self._padded_runs(ascending, places)
+        in_turn = []
+        if mixes:
+            rung_of_place = np.empty_like(by_cost)
+            rung_of_place[by_cost] = np.arange(len(by_cost))
+            in_turn = rung_of_place[::-1].tolist()
+        return [[places[rung] for rung in batch] for batch in self._fill(ascending, in_turn)]
+
+    def _padded_runs(self, ascending: list[int], places: list[int]) -> Batches:
+        """`places` are sorted by cost, and `ascending` are their costs."""
+        batches = []
+        end = len(places)
+        while end:
+            size = min(self.most, self.budget // ascending[end - 1])
+            start = max(0, end - size)
+            batches.append(places[start:end])
+            end = start
+        if len(batches) > 1 and len(batches[-1]) < len(batches[-2]):  # even out the last two, to leave no scrap
+            both = batches[-1] + batches[-2]
+            middle = len(both) // 2
+            batches[-2:] = [both[middle:], both[:middle]]
+        return batches
+
+    def _fill(self, ascending: list[int], in_turn: list[int]) -> Batches:
+        """Packed batches of rungs, which are positions in the sorted costs, `ascending`.
+
+        `in_turn` is a stack of the rungs with the first drawn on top, or empty if lengths need not be mixed.
+        """
+        is_free = bytearray([True]) * len(ascending)  # `rfind` on it finds the highest free rung in a range
+        mixes = bool(in_turn)
+        most = self.most
+        batches = []
+        top = len(ascending) - 1
         while top >= 0:
-            free[top], batch, gap = 0, [top], self.budget - weights[top]
-            longest = weights[top]
+            # Begin with the longest sample that is left.
+            is_free[top] = False
+            batch = [top]
+            longest = ascending[top]
+            gap = self.budget - longest
+            # Go on as drawn, while any sample would fit.
             while in_turn and gap > longest and len(batch) < most:
-                if free[rank := in_turn.pop()]:
-                    free[rank] = 0
-                    batch.append(rank)
-                    gap -= weights[rank]
-            while len(batch) < most and (rank := free.rfind(1, 0, min(top, bisect_right(weights, gap)))) >= 0:
-                free[rank] = 0
-                batch.append(rank)
-                gap -= weights[rank]
-            for at in range(len(batch) - 1, 0, -1) if len(batch) < most else ():
-                if not gap:
+                rung = in_turn.pop()
+                if is_free[rung]:
+                    is_free[rung] = False
+                    batch.append(rung)
+                    gap -= ascending[rung]
+            # Close with the longest that fit.
+            while len(batch) < most:
+                rung = is_free.rfind(True, 0, bisect_right(ascending, gap, 0, top))
+                if rung < 0:
                     break
-                own = batch[at]
-                if (limit := weights[own]) < longest:
-                    rank = free.rfind(1, own, min(top, bisect_right(weights, limit + gap)))
-                    if rank >= 0 and weights[rank] > limit:
-                        free[own], free[rank], batch[at], gap = 1, 0, rank, gap - weights[rank] + limit
-                        in_turn += [own] * mixes  # or it would be left for the last batch
+                is_free[rung] = False
+                batch.append(rung)
+                gap -= ascending[rung]
+            if gap and 1 < len(batch) < most:
+                released = _trade_up(batch, gap, ascending, is_free)
+                if mixes:  # or they would be left for the last batch
+                    in_turn += released
             batches.append(batch)
-            top = free.rfind(1, 0, top)
+            top = is_free.rfind(True, 0, top)
         return batches
 
     def _with_fewest(self, batches: Batches) -> tuple[Batches, list[int]]:
         """Small batches take from those that have some to spare. If those are too few, the smallest is left over."""
         if self.fewest == 1:
             return batches, []
-        batches, left_over = sorted(batches, key=len), list[int]()
+        batches = sorted(batches, key=len)
+        left_over: list[int] = []
         while sum(map(len, batches)) < self.fewest * len(batches):
             left_over += batches.pop(0)
-        spare = (batch.pop() for batch in reversed(batches) for _ in range(len(batch) - self.fewest))
+        spare_places = self._take_spare_places(batches[::-1])
         for batch in batches:
-            batch += [next(spare) for _ in range(self.fewest - len(batch))]
+            while len(batch) < self.fewest:
+                batch.append(next(spare_places))
         return batches, sorted(left_over)
+
+    def _take_spare_places(self, lenders: Batches) -> Iterator[int]:
+        """Each place leaves its batch only when it is asked for."""
+        for lender in lenders:
+            while len(lender) > self.fewest:
+                yield lender.pop()
+
+
+class _Runs(NamedTuple):
+    """What sorting a window into padded batches would give."""
+
+    batches: int
+    last_has_room: bool
 
 
 @dataclass(frozen=True)
 class TrimmingPacker(Packer):
-    """For padded batches, where windows may be short. Half a batch would else be lost with each."""
+    """For padded batches in short windows, each of which would otherwise waste half a batch."""
 
-    def pack_most(self, weights: Array, overdue: int) -> tuple[Batches, list[int]]:
+    def pack_most(self, costs: Array, overdue: int) -> tuple[Batches, list[int]]:
         """The last that were drawn wait for the next window, if they would only open one more batch."""
-        count, has_room = self._sorted_batches(weights)
-        kept = len(weights)
-        if has_room and count > 1:
-            most_waiting = len(weights) - overdue
-            waiting = first_step_where(lambda n: self._sorted_batches(weights[:-n])[0] < count, 1, most_waiting)
-            kept -= waiting if waiting <= most_waiting else 0
-        batches, left_over = super().pack_most(weights[:kept], overdue)
-        return batches, [*left_over, *range(kept, len(weights))]
+        kept = len(costs) - self._count_waiting(costs, overdue)
+        batches, left_over = super().pack_most(costs[:kept], overdue)
+        return batches, [*left_over, *range(kept, len(costs))]
 
-    def _sorted_batches(self, weights: Array) -> tuple[int, bool]:
-        """How many batches sorting gives, and whether the lightest has room left."""
-        ascending = np.sort(weights)
-        count, end = 0, len(weights)
+    def _count_waiting(self, costs: Array, overdue: int) -> int:
+        """The fewest samples to hold back from the window's end to save a batch, or 0 if none should be."""
+        whole = self._count_runs(costs)
+        if whole.batches <= 1 or not whole.last_has_room:
+            return 0
+
+        def saves_a_batch(waiting: int) -> bool:
+            return self._count_runs(costs[:-waiting]).batches < whole.batches
+
+        most_waiting = len(costs) - overdue
+        waiting = first_step_where(saves_a_batch, 1, most_waiting)
+        return waiting if waiting <= most_waiting else 0
+
+    def _count_runs(self, costs: Array) -> _Runs:
+        ascending = np.sort(costs)
+        batches = 0
+        end = len(costs)
         while end > 0:
             end -= min(self.most, self.budget // int(ascending[end - 1]))
-            count += 1
-        return count, end < 0
+            batches += 1
+        return _Runs(batches, end < 0)
+
+
+def _trade_up(batch: list[int], gap: int, ascending: list[int], is_free: bytearray) -> list[int]:
+    """Swaps rungs of a packed batch for free, costlier ones that fit its gap. Returns those that it set free."""
+    top = batch[0]
+    longest = ascending[top]
+    released = []
+    for slot in range(len(batch) - 1, 0, -1):
+        held = batch[slot]
+        held_cost = ascending[held]
+        if held_cost == longest:
+            continue
+        rung = is_free.rfind(True, held, bisect_right(ascending, held_cost + gap, 0, top))
+        if rung >= 0 and ascending[rung] > held_cost:
+            is_free[held] = True
+            is_free[rung] = False
+            batch[slot] = rung
+            released.append(held)
+            gap -= ascending[rung] - held_cost
+            if not gap:
+                break
+    return released
 
 
 def _split(batches: Batches, count: int) -> Batches:
     """Halves the batch with the most samples, until there are `count`."""
     if len(batches) >= count:
         return batches
-    heap = sorted((-len(batch), batch) for batch in batches)
-    while len(heap) < count:
-        batch = heapq.heappop(heap)[1]
-        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-            heapq.heappush(heap, (-len(half), half))
-    return [batch for _, batch in sorted(heap)]
+    largest_first = sorted((-len(batch), batch) for batch in batches)  # a sorted list is a heap
+    while len(largest_first) < count:
+        _, largest = heapq.heappop(largest_first)
+        middle = len(largest) // 2
+        for half in (largest[:middle], largest[middle:]):
+            heapq.heappush(largest_first, (-len(half), half))
+    return [batch for _, batch in sorted(largest_first)]
