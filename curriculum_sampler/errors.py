@@ -15,7 +15,8 @@ class CurriculumError(Exception):
     """Base of every error that bad input can cause. Its message is its `cause` and then its `remedy`."""
 
     def __init__(self, cause: object = "", remedy: str = "") -> None:
-        self.cause, self.remedy = str(cause), remedy
+        self.cause = str(cause)
+        self.remedy = remedy
         super().__init__(f"{cause} {remedy}" if remedy else cause)
 
 
@@ -110,7 +111,11 @@ def show(value: object) -> str:
 
 def printable(text: str) -> str:
     """Users' text on one line, with no control character that a terminal would obey or XML would refuse."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() else _escaped(char) for char in text)
+
+
+def _escaped(char: str) -> str:
+    return ascii(char).strip("'")
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -21,6 +21,8 @@ from curriculum_sampler.support.files import PathLike, atomic_file
 
 MAX_JSON_BYTES = 2**28
 
+_TORCH_OPENINGS = (b"PK", b"\x80")  # a zip file, or a bare pickle
+
 # In a checkpoint folder: ours under Accelerate, the Trainer's, and DeepSpeed's.
 _STATE_FILES = ("curriculum_sampler_0.json", "trainer_state.json", "*mp_rank_*_model_states.pt")
 
@@ -49,16 +51,20 @@ def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
     try:
         file = _state_file(Path(path))
         with file.open("rb") as stream:
-            is_torch = stream.read(2).startswith((b"PK", b"\x80"))
+            is_torch = stream.read(2).startswith(_TORCH_OPENINGS)
         content = read_torch(file) if is_torch else read_json_state(file)
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path.") from None
-    # A later format need not have today's keys, and is told so below.
-    state = find_state(content) or (content if isinstance(content, Mapping) and "format_version" in content else None)
+    state = find_state(content)
+    if state is None and isinstance(content, Mapping) and "format_version" in content:
+        state = content  # a later format need not have today's keys; `check_intact` says that it is too new
     if state is None:
         raise CheckpointError(f"{file} holds no sampler state.", "It was saved without this loader or a curriculum.")
     try:
-        (check_intact if is_ours(state) else parse_deepspeed_state)(state)
+        if is_ours(state):
+            check_intact(state)
+        else:
+            parse_deepspeed_state(state)
     except CheckpointError as error:
         raise CheckpointError(f"{file}: {error.cause}", error.remedy) from None
     return file, state
@@ -67,27 +73,30 @@ def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
 def _state_file(path: Path) -> Path:
     if not path.is_dir():
         return path
-    if (path / "latest").is_file():
-        with (path / "latest").open(errors="replace") as file:
+    latest = path / "latest"  # DeepSpeed's pointer to the folder of its last save
+    if latest.is_file():
+        with latest.open(errors="replace") as file:
             tag = file.read(1000).strip()
         if "\0" in tag or not (path / tag).is_dir():
-            raise CheckpointError(f"{path / 'latest'} names {show(tag)}, which is not there.", "Give a tag's folder.")
+            raise CheckpointError(f"{latest} names {show(tag)}, which is not there.", "Give a tag's folder.")
         path = path / tag
     for pattern in _STATE_FILES:
-        if found := sorted(path.glob(pattern)):
+        found = sorted(path.glob(pattern))
+        if found:
             return found[0]
     raise CheckpointError(f"{path} holds none of {', '.join(_STATE_FILES)}.", "Give a checkpoint's folder or file.")
 
 
 def _allowed_types() -> list[Any]:
     """Beyond torch's own list: NumPy's numbers and arrays, under their names in NumPy 1 and 2, and parsed flags."""
-    arrays = import_module("numpy._core.multiarray" if int(np.__version__[0]) >= 2 else "numpy.core.multiarray")
-    builders = [
-        (getattr(arrays, name), f"numpy.{core}.multiarray.{name}")
-        for core in ("core", "_core")
-        for name in ("_reconstruct", "scalar")
-    ]
-    return [*builders, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}, argparse.Namespace]
+    is_numpy_1 = np.__version__.startswith("1.")
+    multiarray = import_module("numpy.core.multiarray" if is_numpy_1 else "numpy._core.multiarray")
+    builders = []
+    for package in ("core", "_core"):
+        for name in ("_reconstruct", "scalar"):
+            builders.append((getattr(multiarray, name), f"numpy.{package}.multiarray.{name}"))
+    number_dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
+    return [*builders, np.ndarray, np.dtype, *number_dtypes, argparse.Namespace]
 
 
 def read_torch(file: Path) -> Any:

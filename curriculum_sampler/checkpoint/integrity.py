@@ -14,12 +14,19 @@ def damaged(fault: str) -> CheckpointError:
 def check_rng_state(rng: Any, key: str) -> dict[str, Any]:
     """A copy of a PCG64 state, with nothing else in it."""
     try:
-        numbers = rng["state"]["state"], rng["state"]["inc"], rng["has_uint32"], rng["uinteger"]
-        in_range = (type(n) is int and 0 <= n < 2**bits for n, bits in zip(numbers, (128, 128, 1, 32), strict=True))
-        valid = all(in_range) and str(rng["bit_generator"]) == "PCG64"
+        state = rng["state"]["state"]
+        increment = rng["state"]["inc"]
+        has_spare = rng["has_uint32"]
+        spare = rng["uinteger"]
+        is_in_range = _fits(state, 128) and _fits(increment, 128) and _fits(has_spare, 1) and _fits(spare, 32)
+        is_valid = is_in_range and str(rng["bit_generator"]) == "PCG64"
     except (KeyError, TypeError, IndexError):
-        valid = False
-    if not valid:
+        is_valid = False
+    if not is_valid:
         raise damaged(f"{key} is {show(rng)}, not a PCG64 state")
-    counter = {"state": numbers[0], "inc": numbers[1]}
-    return {"bit_generator": "PCG64", "state": counter, "has_uint32": numbers[2], "uinteger": numbers[3]}
+    counter = {"state": state, "inc": increment}
+    return {"bit_generator": "PCG64", "state": counter, "has_uint32": has_spare, "uinteger": spare}
+
+
+def _fits(number: object, bits: int) -> bool:
+    return type(number) is int and 0 <= number < 1 << bits

@@ -24,23 +24,53 @@ def is_global_rng_state(value: object) -> bool:
 
 def is_plausible(state: Mapping[str, Any]) -> bool:
     """Whether one of our states hangs together. Its checksum cannot tell, since that covers the generator."""
-    fingerprint, journal, clusters = state["fingerprint"], state["journal"], len(state["cluster_sizes"])
-    schedules, indexes = json.loads(fingerprint["schedules"]), json.loads(fingerprint["indexes"])
-    consumed, total = state["consumed_samples"], state["global_batch_size"]
-    counts = [state[key] for key in ("curriculum_step", "epoch", "epoch_samples", "step_samples")]
+    schedules = json.loads(state["fingerprint"]["schedules"])
+    indexes = json.loads(state["fingerprint"]["indexes"])
     return (
-        0 <= min(counts) <= max(counts) <= consumed < 2**62
-        and fingerprint["seed"] >= 0
-        and state["step_samples"] < (total if clusters else min(1, total))
-        and schedules.keys() == state["current_difficulties"].keys() >= indexes.keys()
-        and all(abs(value) <= 2**63 for value in state["current_difficulties"].values())
-        and max(state["cluster_cuts"], default=0) <= fingerprint["num_samples"]
-        and len(state["cluster_cuts"]) % max(1, len(indexes)) == 0
-        and max(state["cluster_draws"], default=0) <= consumed + total
-        and (len(state["cluster_draws"]), len(state["cluster_keys"])) == (clusters, 0 if journal else clusters)
-        and state["order"] == ("deepspeed" if journal else "keyed")
-        and (not journal or Journal.parse(journal).text == journal)
+        _counts_are_plausible(state)
+        and _difficulties_are_plausible(state["current_difficulties"], schedules, indexes)
+        and _clusters_are_plausible(state, cuts_at_once=max(1, len(indexes)))
+        and _order_is_plausible(state)
     )
+
+
+def _counts_are_plausible(state: Mapping[str, Any]) -> bool:
+    counts = [state[key] for key in ("curriculum_step", "epoch", "epoch_samples", "step_samples")]
+    step_size = state["global_batch_size"]
+    # With no cluster yet, no step can have begun.
+    step_samples_bound = step_size if len(state["cluster_sizes"]) else min(1, step_size)
+    return bool(
+        0 <= min(counts) <= max(counts) <= state["consumed_samples"] < 2**62
+        and state["fingerprint"]["seed"] >= 0
+        and state["step_samples"] < step_samples_bound
+    )
+
+
+def _difficulties_are_plausible(
+    difficulties: Mapping[str, Any], schedules: Mapping[str, Any], indexes: Mapping[str, Any]
+) -> bool:
+    names_agree = schedules.keys() == difficulties.keys() and indexes.keys() <= difficulties.keys()
+    return names_agree and all(abs(value) <= 2**63 for value in difficulties.values())
+
+
+def _clusters_are_plausible(state: Mapping[str, Any], cuts_at_once: int) -> bool:
+    cuts = state["cluster_cuts"]
+    draws = state["cluster_draws"]
+    return bool(
+        max(cuts, default=0) <= state["fingerprint"]["num_samples"]
+        and len(cuts) % cuts_at_once == 0
+        and max(draws, default=0) <= state["consumed_samples"] + state["global_batch_size"]
+        and len(draws) == len(state["cluster_sizes"])
+    )
+
+
+def _order_is_plausible(state: Mapping[str, Any]) -> bool:
+    """The "keyed" order has a key per cluster, and the "deepspeed" order a journal instead."""
+    journal = state["journal"]
+    key_count = len(state["cluster_keys"])
+    if not journal:
+        return bool(state["order"] == "keyed" and key_count == len(state["cluster_sizes"]))
+    return bool(state["order"] == "deepspeed" and key_count == 0 and Journal.parse(journal).text == journal)
 
 
 def keyed_generators(state: Mapping[str, Any]) -> Iterator[RngState]:
@@ -49,11 +79,14 @@ def keyed_generators(state: Mapping[str, Any]) -> Iterator[RngState]:
     A plain shuffle draws a key per epoch. Otherwise a new cluster draws one, and a split, which adds one cluster,
     draws two. Each cut in the history brought at most one cluster that was no split.
     """
-    slots = state["consumed_samples"] + -state["step_samples"] % state["global_batch_size"]
-    clusters = len(state["cluster_sizes"])
+    left_in_step = -state["step_samples"] % state["global_batch_size"]  # drawn, but not yet delivered
+    slots = state["consumed_samples"] + left_in_step
     if state["current_difficulties"]:
-        keys = range(max(clusters, 2 * clusters - len(state["cluster_cuts"])), 2 * clusters + 1)
+        clusters = len(state["cluster_sizes"])
+        most_keys = 2 * clusters
+        fewest_keys = max(clusters, most_keys - len(state["cluster_cuts"]))
     else:
-        keys = range(begun := state["epoch"] + bool(state["epoch_samples"]), begun + 1)
+        epochs_begun = state["epoch"] + 1 if state["epoch_samples"] else state["epoch"]
+        fewest_keys = most_keys = epochs_begun
     start = seed_state(state["fingerprint"]["seed"])
-    return (advanced(start, slots + count) for count in keys)
+    return (advanced(start, slots + keys) for keys in range(fewest_keys, most_keys + 1))

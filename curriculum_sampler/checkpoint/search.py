@@ -5,34 +5,45 @@ from typing import Any
 
 # Keys that only a sampler's state has. A training script's own checkpoint may well have `np_rng_state` or `epoch`.
 _MARKS = (
-    *({"cluster_draws"}, {"cluster_keys"}, {"data_cluster_paths"}, {"data_cluster_current_position"}),
-    *({"format_version", "batcher", "source"}, {"checksum", "curriculum_step", "fingerprint"}),
+    {"cluster_draws"},
+    {"cluster_keys"},
+    {"data_cluster_paths"},
+    {"data_cluster_current_position"},
+    {"format_version", "batcher", "source"},
+    {"checksum", "curriculum_step", "fingerprint"},
 )
 _MAX_DEPTH = 10
 
 
 def find_state(content: object) -> Mapping[str, Any] | None:
-    """The outermost one."""
+    """The outermost sampler state in `content`."""
     return _find(content, _MARKS)
 
 
 def find_late_feedback(content: object) -> object:
-    return (_find(content, [{"late_feedback"}]) or {}).get("late_feedback")
+    holder = _find(content, [{"late_feedback"}])
+    return None if holder is None else holder["late_feedback"]
 
 
 def _find(content: object, marks: Sequence[set[str]]) -> Mapping[str, Any] | None:
-    level, seen = [content], set()
+    """The outermost mapping that has all the keys of one of the marks."""
+    level = [content]
+    seen = set()
     for _ in range(_MAX_DEPTH):
         deeper: list[object] = []
         for node in level:
             if not isinstance(node, Mapping | list | tuple) or id(node) in seen:
                 continue
             seen.add(id(node))
-            if isinstance(node, Mapping) and any(all(key in node for key in mark) for mark in marks):
+            if isinstance(node, Mapping) and any(_has_keys(node, mark) for mark in marks):
                 return node
             deeper += node.values() if isinstance(node, Mapping) else node
         level = deeper
     return None
+
+
+def _has_keys(node: Mapping[Any, Any], keys: set[str]) -> bool:
+    return all(key in node for key in keys)
 
 
 def is_stateful_dataloaders(state: object) -> bool:
@@ -40,8 +51,9 @@ def is_stateful_dataloaders(state: object) -> bool:
 
 
 def saved_run_steps(saved: Any) -> int | None:
-    """The length of a run that has begun and has shares of it."""
-    cursor = (find_state(saved) or {}).get("cursor")
+    """The length that a saved run's shares were of. None if it has no shares, or had not begun."""
+    state = find_state(saved) or {}
+    cursor = state.get("cursor")
     if not isinstance(cursor, Mapping) or not cursor.get("curriculum_step"):
         return None
     steps = cursor.get("run_steps")

@@ -14,10 +14,12 @@ import xxhash
 
 from curriculum_sampler.support.files import Array, atomic_file
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
 from curriculum_sampler.support.watched import WatchedFile
 
 _DIGEST_END = 32
 _HEADER_START = 40
+_ALIGNMENT = 8
 
 
 @dataclass
@@ -29,13 +31,18 @@ class Cache:
 
     def read(self, name: str) -> list[Array] | None:
         """A copy of the arrays under `name`, or None if they are missing or damaged."""
-        file = None if self.folder is None else _open(_path(self.folder, name))
-        return None if file is None else [array.copy() for array in _arrays(file)]
+        if self.folder is None:
+            return None
+        file = _open(_path(self.folder, name))
+        if file is None:
+            return None
+        return [array.copy() for array in _arrays(file)]
 
     def fetch(self, name: str, build: Callable[[], list[Array]]) -> list[Array]:
         """The arrays under `name`, mapped and so shared between ranks. Falls back to memory."""
-        build = cache(build)
-        if (file := self.publish(name, build)) is None:
+        build = cache(build)  # a write may fail after the arrays were built
+        file = self.publish(name, build)
+        if file is None:
             return build()
         self.in_use.append(file)
         return _arrays(file)
@@ -45,7 +52,8 @@ class Cache:
         if self.folder is None:
             return None
         path = _path(self.folder, name)
-        if (file := _open(path)) is not None or not self.writable:
+        file = _open(path)
+        if file is not None or not self.writable:
             return file
         from filelock import FileLock  # slow to import, and most runs never get here
 
@@ -53,7 +61,8 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             # The system frees this lock when its holder dies.
             with FileLock(path.with_suffix(".lock")):
-                if (file := _open(path)) is not None:
+                file = _open(path)  # another process may have built it meanwhile
+                if file is not None:
                     return file
                 for leftover in self.folder.glob(f"{path.name}.*.partial"):
                     leftover.unlink(missing_ok=True)
@@ -71,12 +80,17 @@ def _path(folder: Path, name: str) -> Path:
     return folder / f"curriculum-sampler-{name}.cache"
 
 
+def _aligned(size: int) -> int:
+    return divided_up(size, _ALIGNMENT) * _ALIGNMENT
+
+
 def _write(path: Path, arrays: list[Array]) -> None:
     header = json.dumps([[array.dtype.str, array.nbytes] for array in arrays]).encode()
-    header += b" " * (-len(header) % 8)
+    header = header.ljust(_aligned(len(header)))
     parts: list[bytes | memoryview] = [len(header).to_bytes(8, "little"), header]
     for array in arrays:
-        parts += [np.ascontiguousarray(array).data, bytes(-array.nbytes % 8)]
+        padding = bytes(_aligned(array.nbytes) - array.nbytes)
+        parts += [np.ascontiguousarray(array).data, padding]
     hasher = xxhash.xxh3_128()
     for part in parts:
         hasher.update(part)
@@ -90,15 +104,18 @@ def _open(path: Path) -> WatchedFile | None:
         file = WatchedFile(path)
     except OSError:
         return None
-    is_whole = file.data[:_DIGEST_END].tobytes() == xxhash.xxh3_128_hexdigest(file.data[_DIGEST_END:].data).encode()
-    return file if is_whole else None
+    saved_digest = file.data[:_DIGEST_END].tobytes()
+    actual_digest = xxhash.xxh3_128_hexdigest(file.data[_DIGEST_END:].data).encode()
+    return file if saved_digest == actual_digest else None
 
 
 def _arrays(file: WatchedFile) -> list[Array]:
     data = file.data
-    offset = _HEADER_START + int.from_bytes(data[_DIGEST_END:_HEADER_START].tobytes(), "little")
+    header_size = int.from_bytes(data[_DIGEST_END:_HEADER_START].tobytes(), "little")
+    offset = _HEADER_START + header_size
+    header = json.loads(data[_HEADER_START:offset].tobytes())
     arrays = []
-    for dtype, size in json.loads(data[_HEADER_START:offset].tobytes()):
+    for dtype, size in header:
         arrays.append(data[offset : offset + size].view(dtype))
-        offset += size + -size % 8
+        offset += _aligned(size)
     return arrays

@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from curriculum_sampler.errors import CurriculumError
 
 Result = TypeVar("Result")
+
+
+class _Report(NamedTuple):
+    rank: int
+    result: Any = None
+    cause: str | None = None  # of a failure
+    remedy: str = ""
 
 
 def gather_or_fail(
@@ -17,19 +24,22 @@ def gather_or_fail(
     A rank where it fails raises its own error. The others raise a `kind`, saying that this rank has `failed`.
     """
     distributed = import_module("torch.distributed")
-    result, failure, wording = None, None, None
+    rank = distributed.get_rank()
+    failure: Exception | None = None
     try:
-        result = work()
-    except (CurriculumError, OSError) as error:
+        own = _Report(rank, work())
+    except CurriculumError as error:
         failure = error
-        wording = (error.cause, error.remedy) if isinstance(error, CurriculumError) else (str(error), "See its log.")
-    own = distributed.get_rank(), result, wording
-    reports: list[Any] = [own] * distributed.get_world_size(group)
+        own = _Report(rank, cause=error.cause, remedy=error.remedy)
+    except OSError as error:
+        failure = error
+        own = _Report(rank, cause=str(error), remedy="See its log.")
+    reports = [own for _ in range(distributed.get_world_size(group))]
     if len(reports) > 1:
         distributed.all_gather_object(reports, own, group=group)
     if failure is not None:
         raise failure
-    for rank, _, wording in reports:
-        if wording is not None:
-            raise kind(f"Rank {rank} {failed}: {wording[0]}", wording[1])
-    return {rank: result for rank, result, _ in reports}
+    for report in reports:
+        if report.cause is not None:
+            raise kind(f"Rank {report.rank} {failed}: {report.cause}", report.remedy)
+    return {report.rank: report.result for report in reports}

@@ -13,7 +13,8 @@ from curriculum_sampler.support.files import Array
 def dataset_size(dataset: Any) -> int:
     torch_data = sys.modules.get("torch.utils.data")
     is_stream = torch_data is not None and isinstance(dataset, torch_data.IterableDataset)
-    if is_stream or isinstance(dataset, str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if is_stream or isinstance(dataset, str) or not is_indexable:
         raise ConfigError(
             f"The dataset is a {type(dataset).__name__}.", "Give a map-style one, with len() and indexing."
         )
@@ -29,19 +30,22 @@ class Joined:
     """Datasets as one. `locate` gives the dataset's number and the local id for each of an array of ids."""
 
     def __init__(self, parts: list[Any], locate: Callable[[Array], tuple[Array, Array]]) -> None:
-        self._parts, self._locate = parts, locate
+        self._parts = parts
+        self._locate = locate
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
 
     def __getitem__(self, sample: int) -> Any:
-        return self.__getitems__([range(len(self))[sample]])[0]
+        sample = range(len(self))[sample]  # counts a negative id from the end, and refuses one out of range
+        return self.__getitems__([sample])[0]
 
     def __getitems__(self, ids: list[int]) -> list[Any]:
         numbers, local_ids = self._locate(np.array(ids, np.int64))
         samples: list[Any] = [None] * len(ids)
         for number in np.unique(numbers).tolist():
             slots = np.flatnonzero(numbers == number)
-            for slot, sample in zip(slots, fetch_samples(self._parts[number], local_ids[slots].tolist()), strict=True):
+            fetched = fetch_samples(self._parts[number], local_ids[slots].tolist())
+            for slot, sample in zip(slots, fetched, strict=True):
                 samples[slot] = sample
         return samples

@@ -18,6 +18,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # Large arrays are worked on in pieces of this many elements, to bound temporary memory.
 PIECE = 2**21
+_SPOTS = 256
 
 
 def pieces(array: Array) -> Iterator[tuple[int, Array]]:
@@ -26,10 +27,10 @@ def pieces(array: Array) -> Iterator[tuple[int, Array]]:
 
 
 def spots(array: Array, whole_up_to: int, run: int) -> Array:
-    """All of a short array, else 256 evenly spread runs that include both of its ends."""
+    """All of a short array, else evenly spread stretches of `run` elements, with one at each of its ends."""
     if len(array) <= whole_up_to:
         return array
-    starts = np.arange(256) * (len(array) - run) // 255
+    starts = np.arange(_SPOTS) * (len(array) - run) // (_SPOTS - 1)
     runs: Array = np.lib.stride_tricks.sliding_window_view(array, run)[starts]
     return runs.ravel()
 

@@ -19,21 +19,24 @@ def is_values(node: Any) -> bool:
 def children(node: Any) -> list[Leaf] | None:
     if isinstance(node, Mapping):
         return [Leaf(child, key, node) for key, child in node.items()]
-    is_branch = isinstance(node, list | tuple) and not is_values(node)
-    return [Leaf(child, key) for key, child in enumerate(node)] if is_branch else None
+    if isinstance(node, list | tuple) and not is_values(node):
+        return [Leaf(child, key) for key, child in enumerate(node)]
+    return None
 
 
 def leaves(node: Leaf) -> Iterator[Leaf]:
     below = children(node.value)
     if below is None:
         yield node
-    for child in below or ():
+        return
+    for child in below:
         yield from leaves(child)
 
 
 def map_leaves(node: Leaf, change: Callable[[Leaf], Any]) -> Any:
     """A batch of the same types, with each leaf changed."""
-    branch, below = node.value, children(node.value)
+    branch = node.value
+    below = children(branch)
     if below is None:
         return change(node)
     changed = {child.key: map_leaves(child, change) for child in below}
@@ -41,4 +44,6 @@ def map_leaves(node: Leaf, change: Callable[[Leaf], Any]) -> Any:
         result: Any = copy.copy(branch) if hasattr(branch, "update") else {}
         result.update(changed)
         return result
-    return type(branch)(*changed.values()) if hasattr(branch, "_fields") else type(branch)(changed.values())
+    if hasattr(branch, "_fields"):  # a named tuple
+        return type(branch)(*changed.values())
+    return type(branch)(changed.values())

@@ -34,15 +34,24 @@ def _variable(name: str) -> int | None:
 
 def launched_job() -> Job | None:
     """From torch.distributed, else from the launcher's variables."""
-    if group := process_group():
+    group = process_group()
+    if group is not None:
         return group
     for rank_name, size_name in _LAUNCHERS:
-        rank, size = _variable(rank_name), _variable(size_name)
+        rank = _variable(rank_name)
+        size = _variable(size_name)
         if size is None:
             continue
         if rank is None and not _variable("NODE_RANK"):  # Lightning's own launcher sets only LOCAL_RANK
             rank = 0 if size == 1 else _variable("LOCAL_RANK")
         return rank, size
+    return None
+
+
+def _scheduled_rank(world_size: int) -> int | None:
+    for rank_name, size_name in _SCHEDULERS:
+        if _variable(size_name) == world_size:
+            return _variable(rank_name)
     return None
 
 
@@ -58,14 +67,20 @@ class Placement:
     """A data-parallel rank and world size: the arguments, completed from the job. Its group may start late."""
 
     def __init__(self, rank: int | None, world_size: int | None, last_seen: Job | None = None) -> None:
-        self._given = (0 if rank is None and world_size == 1 else rank), world_size
-        self._follow((launched_job() or last_seen) if None in self._given else None)
+        self._given_rank = 0 if rank is None and world_size == 1 else rank
+        self._given_size = world_size
+        self._needs_job = self._given_rank is None or self._given_size is None
+        job = None
+        if self._needs_job:
+            job = launched_job() or last_seen
+        self._follow(job)
 
     def current(self) -> tuple[int, int]:
-        """An unknown rank is given as 0, which serves for all but a batch."""
-        if None in self._given:
-            job = process_group() if self._rank is not None else launched_job()
-            if job not in (None, self.job):
+        """The rank and the world size. An unknown rank is given as 0, which serves for anything but making a batch."""
+        if self._needs_job:
+            # Once the rank is known, only a process group can overrule it.
+            job = launched_job() if self._rank is None else process_group()
+            if job is not None and job != self.job:
                 self._follow(job)
         return self._rank or 0, self._size
 
@@ -74,22 +89,28 @@ class Placement:
             raise unknown_rank_error(self._size)
 
     def _follow(self, job: Job | None) -> None:
-        (rank, size), (job_rank, job_size) = self._given, job or (0, 1)
-        size = whole_number("world_size", job_size if size is None else size, 1, MAX_WORLD_SIZE)
-        if rank is None and job_size == size:
+        job_rank, job_size = job or (0, 1)
+        size = job_size if self._given_size is None else self._given_size
+        size = whole_number("world_size", size, 1, MAX_WORLD_SIZE)
+        if self._given_rank is not None:
+            rank: int | None = self._given_rank
+        elif job_size == size:
             rank = job_rank
-        elif rank is None and job_size > 1:
+        elif job_size > 1:
             raise ConfigError(f"world_size is {size}, but the job has {job_size} processes.", "Pass rank too.")
-        elif rank is None:
-            rank = next((_variable(own) for own, count in _SCHEDULERS if _variable(count) == size), None)
-        self._rank: int | None = (
-            None if rank is None else whole_number(f"With world_size {size}, rank", rank, 0, size - 1)
-        )
-        self._size, self.job = size, job
+        else:
+            rank = _scheduled_rank(size)
+        if rank is not None:
+            rank = whole_number(f"With world_size {size}, rank", rank, 0, size - 1)
+        self._rank: int | None = rank
+        self._size = size
+        self.job = job
 
 
 def global_rank(fallback: int) -> int:
-    if group := process_group():
-        return group[0]
+    group = process_group()
+    if group is not None:
+        group_rank, _ = group
+        return group_rank
     rank = _variable("RANK")
     return fallback if rank is None else rank

@@ -1,7 +1,8 @@
 """Seeding the global generators per batch, so that random augmentations resume exactly."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,23 +27,29 @@ class SeededBatches:
 
     def __getitem__(self, key: tuple[list[int], int]) -> Any:
         ids, seed = key
-        # Outside a worker these are the training loop's generators, which must come out as they went in.
         in_worker = get_worker_info() is not None
-        saved = None if in_worker else (random.getstate(), np.random.get_state())
         # A GPU is not started just to seed it. A worker's seed waits for that start.
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(gpus, enabled=not in_worker, device_type="cuda"):
+        # Outside a worker these are the training loop's generators, which must come out as they went in.
+        with nullcontext() if in_worker else _keeping_generators(gpus):
             random.seed(seed)
             np.random.seed([seed % 2**32, seed >> 32])
             torch.default_generator.manual_seed(seed)
             if gpus or (in_worker and torch.version.cuda):
                 torch.cuda.manual_seed(seed)
-            try:
-                return self.collate_fn(fetch_samples(self.dataset, ids))
-            finally:
-                if saved is not None:
-                    random.setstate(saved[0])
-                    np.random.set_state(saved[1])
+            return self.collate_fn(fetch_samples(self.dataset, ids))
+
+
+@contextmanager
+def _keeping_generators(gpus: list[int]) -> Iterator[None]:
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def as_is(batch: Any) -> Any:

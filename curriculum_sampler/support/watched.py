@@ -13,7 +13,8 @@ import xxhash
 from curriculum_sampler.errors import IndexFileError
 from curriculum_sampler.support.files import map_descriptor, spots
 
-_WHOLE_UP_TO, _SPOT_BYTES = 2**23, 1024
+_WHOLE_UP_TO = 2**23  # bytes; a larger file is compared in spots
+_SPOT_BYTES = 1024
 
 
 class WatchedFile:
@@ -28,9 +29,11 @@ class WatchedFile:
 
     def check(self) -> None:
         """One system call, unless the file was touched. A backup or `touch` may do that, so the content decides."""
-        if (stamp := self._read_stamp()) == self._stamp:
+        stamp = self._read_stamp()
+        if stamp == self._stamp:
             return
-        if stamp[0] != len(self.data) or self._read_content() != self._content:
+        size, _modified, _changed = stamp
+        if size != len(self.data) or self._read_content() != self._content:
             raise IndexFileError(
                 f"{self._path} was written over while this run was using it, so the batches would be wrong.",
                 "Put it back as it was, or delete it if it is a cache, and resume from a checkpoint. To replace an "
