@@ -12,10 +12,11 @@ with needing("accelerate"):
     from accelerate.utils import send_to_device
 
 from curriculum_sampler.checkpoint.files import read_json_state, read_torch, write_json_state
-from curriculum_sampler.integrations.binding import Binding, require_floor
+from curriculum_sampler.integrations.binding import Binding
+from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader
-from curriculum_sampler.support.callers import callers_in
+from curriculum_sampler.support.callers import is_called_from
 
 _prepared: "weakref.WeakKeyDictionary[Any, list[AcceleratedLoader]]" = weakref.WeakKeyDictionary()
 
@@ -33,10 +34,11 @@ def prepare(accelerator: Any, loader: CurriculumLoader) -> "AcceleratedLoader":
             "Set it to False, and give the sampler the batch size per process or train_batch_size.",
         )
     loaders = _prepared.setdefault(accelerator, [])
-    prepared = next((each for each in loaders if each.loader is loader), None)
-    if prepared is None:
-        prepared = AcceleratedLoader(accelerator, loader, len(loaders))
-        loaders.append(prepared)
+    for prepared in loaders:
+        if prepared.loader is loader:
+            return prepared
+    prepared = AcceleratedLoader(accelerator, loader, len(loaders))
+    loaders.append(prepared)
     return prepared
 
 
@@ -48,11 +50,13 @@ def gathering_ranks(accelerator: Any) -> int:
 
 def data_parallel_placement(accelerator: Any) -> tuple[int, int]:
     """Rank and size among the processes that read different data. Those of one replica are neighbours."""
-    parallelism, plugin = getattr(accelerator, "parallelism_config", None), accelerator.state.deepspeed_plugin
+    parallelism = getattr(accelerator, "parallelism_config", None)
     replica = parallelism.non_data_parallel_size // gathering_ranks(accelerator) if parallelism else 1
+    plugin = accelerator.state.deepspeed_plugin
     if plugin is not None:
         replica = max(replica, plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 1))
-    if tensor_plugin := vars(accelerator.state).get("torch_tp_plugin"):  # before Accelerate 1.10
+    tensor_plugin = vars(accelerator.state).get("torch_tp_plugin")  # before Accelerate 1.10
+    if tensor_plugin:
         replica = max(replica, tensor_plugin.tp_size)
     return accelerator.process_index // replica, accelerator.num_processes // replica
 
@@ -61,43 +65,59 @@ class AcceleratedLoader(Skippable):
     """A `CurriculumLoader` that puts batches on the device and tells Accelerate where an epoch ends."""
 
     def __init__(self, accelerator: Any, loader: CurriculumLoader, number: int) -> None:
-        self.loader, self.sampler, self.dataset = loader, loader.sampler, loader.dataset
+        self.loader = loader
+        self.sampler = loader.sampler
+        self.dataset = loader.dataset
         self.end_of_dataloader = False
+        self._number = number
         self._was_measured = loader.was_measured
         # Not the accelerator itself, which `_prepared` would then keep alive.
-        self._schedulers, self._processes = accelerator._schedulers, accelerator.num_processes
+        self._schedulers = accelerator._schedulers
+        self._processes = accelerator.num_processes
         self._writes = accelerator.is_local_main_process
-        self._gradient_state, self._gathering = accelerator.gradient_state, gathering_ranks(accelerator)
+        self._gradient_state = accelerator.gradient_state
+        self._gathering = gathering_ranks(accelerator)
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
-        self._number = number
-        self._binding = binding = Binding(loader.sampler, "Accelerate")
-        binding.follow_placement(*data_parallel_placement(accelerator))
-        self._own_shape, self._accumulation = self.sampler.bind().shape, 1
+
+        self._binding = Binding(loader.sampler, "Accelerate")
+        self._binding.follow_placement(*data_parallel_placement(accelerator))
+        self._own_shape = self._binding.shape
+        self._accumulation = 1
         self._follow_accumulation()
-        if (seed := accelerator.dataloader_config.data_seed) is not None:
-            binding.follow_seed(seed)
-        if (plugin := accelerator.state.deepspeed_plugin) and plugin.is_auto("train_micro_batch_size_per_gpu"):
+        seed = accelerator.dataloader_config.data_seed
+        if seed is not None:
+            self._binding.follow_seed(seed)
+        self._warn_of_own_accumulation()
+
+        plugin = accelerator.state.deepspeed_plugin
+        if plugin and plugin.is_auto("train_micro_batch_size_per_gpu"):
             # Accelerate looks for this size only in DataLoaders.
             plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = self.batch_size
-        if self._accumulation == 1 < self._own_shape.accumulation and not self.sampler.cursor.curriculum.is_plain:
-            self.sampler.messenger.warn(
-                f"gradient_accumulation_steps is {self._own_shape.accumulation} in the sampler and 1 in Accelerate, so "
-                "curriculum steps are optimizer steps only if your loop accumulates by itself."
-            )
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
 
+    def _warn_of_own_accumulation(self) -> None:
+        own = self._own_shape.accumulation
+        if self._accumulation == 1 and own > 1 and not self._binding.is_plain:
+            self.sampler.messenger.warn(
+                f"gradient_accumulation_steps is {own} in the sampler and 1 in Accelerate, so "
+                "curriculum steps are optimizer steps only if your loop accumulates by itself."
+            )
+
     def _follow_accumulation(self) -> None:
         """It can be set at any time, and DeepSpeed's config sets it when the model is prepared."""
-        accumulation, sampler = self._gradient_state.num_steps, self.sampler
-        if accumulation == self._accumulation == self._gathering == 1 or sampler.cursor.position.batcher.in_step:
+        binding = self._binding
+        accumulation = self._gradient_state.num_steps
+        is_unused = accumulation == self._accumulation == self._gathering == 1
+        if is_unused or binding.is_inside_step:
             return
-        self._accumulation, own = accumulation, self._binding.gathered(accumulation, self._gathering)
+        self._accumulation = accumulation
+        own_batches = binding.gathered(accumulation, self._gathering)
         # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
-        cursor = sampler.cursor
-        if not cursor.curriculum.is_plain or cursor.has_uneven_batches or len(sampler) % own == 0:
-            self._binding.follow_accumulation(own)
+        would_fill_up = not binding.has_uneven_batches and len(self.sampler) % own_batches != 0
+        if not (binding.is_plain and would_fill_up):
+            binding.follow_accumulation(own_batches)
 
     @property
     def batch_size(self) -> int:
@@ -110,16 +130,14 @@ class AcceleratedLoader(Skippable):
     @property
     def remainder(self) -> int:
         """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
-        cursor = self.sampler.cursor
-        filled = len(self) * self.total_batch_size - cursor.curriculum.epoch_size
-        is_pass = cursor.position.source.epoch_is_a_pass and not cursor.has_uneven_batches
-        return self.total_batch_size - filled if is_pass and 0 < filled < self.total_batch_size else 0
+        repeats = self._binding.repeats_that_fill_an_epoch
+        return self.total_batch_size - repeats if 0 < repeats < self.total_batch_size else 0
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Generator[Any, None, None]:
-        if self._gathering > 1 and not callers_in("deepspeed.runtime.sequence_parallel", 2):
+        if self._gathering > 1 and not is_called_from("deepspeed.runtime.sequence_parallel"):
             self.sampler.messenger.warn_once(
                 f"With sp_size {self._gathering}, each rank reads a batch of its own for the group to gather. Train on "
                 "accelerator.deepspeed_ulysses_dl_adapter(loader, model), not on this loader."
@@ -142,7 +160,9 @@ class AcceleratedLoader(Skippable):
 
     def _check_schedulers(self) -> None:
         """Accelerate steps a scheduler once per process, to make up for a length that was taken before it sharded."""
-        for each in self._schedulers if self._was_measured and self._processes > 1 else ():
+        if not self._was_measured or self._processes == 1:
+            return
+        for each in self._schedulers:
             if getattr(each, "step_with_optimizer", False):
                 self.sampler.messenger.warn_once(
                     f"Accelerate steps the scheduler {type(each.scheduler).__name__} {self._processes} times per "
@@ -165,29 +185,37 @@ class AcceleratedLoader(Skippable):
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         self.loader.load_state_dict(state_dict, *args, **kwargs)
 
-    def _files(self, folder: str) -> tuple[Path, Path]:
-        """The state, and a mark that its steps are Accelerate's. Accelerate refuses more registered objects."""
-        return Path(folder, f"curriculum_sampler_{self._number}.json"), Path(
-            folder, f"curriculum_steps_{self._number}.json"
-        )
+    def _state_file(self, folder: str) -> Path:
+        """Accelerate refuses a checkpoint with fewer registered objects, so the loader is not one of those."""
+        return Path(folder, f"curriculum_sampler_{self._number}.json")
 
-    def _save(self, models: object, weights: object, folder: str) -> None:
+    def _mark_file(self, folder: str) -> Path:
+        """It says whether the state's steps are Accelerate's."""
+        return Path(folder, f"curriculum_steps_{self._number}.json")
+
+    def _save(self, models: object, model_states: object, folder: str) -> None:
         if self._writes:
-            state, mark = self._files(folder)
-            write_json_state({"follows_accumulation": self._binding.follows_accumulation}, mark)
-            write_json_state(self.state_dict(), state)
+            write_json_state({"follows_accumulation": self._binding.follows_accumulation}, self._mark_file(folder))
+            write_json_state(self.state_dict(), self._state_file(folder))
 
     def _load(self, models: object, folder: str) -> None:
-        (path, mark), stateful = self._files(folder), Path(folder, "dl_state_dict.bin")
-        state = read_json_state(path) if path.exists() else None
-        if state is None and self._number == 0 and stateful.exists():  # from `use_stateful_dataloader`
-            state = read_torch(stateful)
+        state = self._saved_state(folder)
         self._follow_accumulation()
-        follows = mark.exists() and read_json_state(mark) == {"follows_accumulation": True}
-        self._binding.load(self.loader, state, folder, None if follows else self._own_shape)
+        mark = self._mark_file(folder)
+        has_followed = mark.exists() and read_json_state(mark) == {"follows_accumulation": True}
+        self._binding.load(self.loader, state, folder, None if has_followed else self._own_shape)
+
+    def _saved_state(self, folder: str) -> Any:
+        if self._state_file(folder).exists():
+            return read_json_state(self._state_file(folder))
+        stateful = Path(folder, "dl_state_dict.bin")  # from `use_stateful_dataloader`
+        if self._number == 0 and stateful.exists():
+            return read_torch(stateful)
+        return None
 
     def numbers(self) -> Iterator[int]:
-        sampler, epoch = self.sampler, self.sampler.epoch
+        sampler = self.sampler
+        epoch = sampler.epoch
         for number in range(len(self)):
             if sampler.epoch != epoch or epoch >= sampler.num_epochs:
                 return
@@ -201,20 +229,16 @@ class AcceleratedLoader(Skippable):
 
     def go_to_batch(self, number: int) -> None:
         """Make `number` the next micro-batch of the current epoch."""
-        sampler, cursor = self.sampler, self.sampler.bind()
-        distance = number - sampler.batches_done_in_epoch
-        if distance >= 0:
-            cursor.seek(cursor.skipped(cursor.position, distance))
+        done = self.sampler.batches_done_in_epoch
+        if number >= done:
+            self._binding.skip_batches(number - done)
             return
-        # The stream runs one way, so going back means walking from its start, which must be the way it came.
-        start = cursor.builder.start(cursor.curriculum, cursor.shape)
-        done = cursor.position.step * cursor.shape.accumulation - cursor.position.batcher.batches_left_in_step
-        earlier = cursor.skipped(start, done + distance)
-        if cursor.skipped(earlier, -distance).encode() != cursor.position.encode():
+        if not self._binding.go_back(done - number):
             raise ConfigError(
-                f"skip_first_batches asks for batch {number}, but {number - distance} batches of this epoch are done, "
+                f"skip_first_batches asks for batch {number}, but {done} batches of this epoch are done, "
                 "and a run whose settings changed on the way cannot go back.",
                 "Leave that call out.",
             )
-        sampler.messenger.warn(f"skip_first_batches goes back to batch {number}, so {-distance} batches come again.")
-        cursor.seek(earlier)
+        self.sampler.messenger.warn(
+            f"skip_first_batches goes back to batch {number}, so {done - number} batches come again."
+        )

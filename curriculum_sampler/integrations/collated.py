@@ -1,37 +1,38 @@
 """Measuring the batch that a collator made against the token budget. Collators pad, double and add tokens."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
+from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.stream.batchers.budget.budget import Budget
-from curriculum_sampler.support.numbers import divided_up
+
+COUNT_ALL_TOKENS = "If the collator adds tokens, count them in lengths, or set dynamic_batching.pad_to_multiple_of."
 
 
-def over_budget(batch: Any, budget: Budget) -> ConfigError | None:
-    """What to say of a batch whose `input_ids` cost more than the budget allows."""
-    input_ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if not isinstance(input_ids, torch.Tensor) or input_ids.numel() <= _most_cells(budget):
+def over_budget(batch: Any, budget: DynamicBatching, most_tokens: int, remedy: str) -> ConfigError | None:
+    """What to say of a batch whose `input_ids` hold more than `most_tokens`."""
+    shape = _shape_of_tokens(batch)
+    if shape is None or math.prod(shape) <= most_tokens:
         return None
-    shape = " x ".join(f"{size:,}" for size in input_ids.shape)
+    sizes = " x ".join(f"{size:,}" for size in shape)
     problem = (
-        f"The collator made input_ids of {shape}, which is {input_ids.numel():,} tokens, "
-        f"and max_tokens is {budget.keys.max_tokens:,}."
+        f"The collator made input_ids of {sizes}, which is {math.prod(shape):,} tokens, "
+        f"and max_tokens is {budget.max_tokens:,}."
     )
-    if not budget.packer.is_padded and input_ids.ndim > 1 and len(input_ids) > 1:
+    has_several_rows = len(shape) > 1 and shape[0] > 1
+    if budget.cost == "packed" and has_several_rows:
         return ConfigError(problem, 'The cost "packed" needs a padding-free collator. Use one, or the cost "padded".')
     return ConfigError(
-        problem,
-        "The lengths must be those of the rows that are trained on, special tokens included. "
-        "Leave out curriculum_lengths and metrics_path, so that the trainer's own rows are measured. "
-        "If the collator adds tokens, count them in curriculum_lengths, or set dynamic_batching.pad_to_multiple_of.",
+        problem, f"The lengths must be those of the rows that are trained on, special tokens included. {remedy}"
     )
 
 
-def _most_cells(budget: Budget) -> int:
-    if budget.keys.too_long != "alone":
-        return budget.keys.max_tokens or 0
-    multiple = budget.keys.pad_to_multiple_of
-    return max(budget.keys.max_tokens or 0, divided_up(budget.longest, multiple) * multiple)
+def _shape_of_tokens(batch: Any) -> tuple[int, ...] | None:
+    """Only the name `input_ids` says that a tensor holds tokens. Of `(inputs, labels)`, the inputs are looked at."""
+    if isinstance(batch, tuple | list) and batch and not hasattr(batch, "input_ids"):
+        batch = batch[0]
+    input_ids = batch.get("input_ids") if isinstance(batch, Mapping) else getattr(batch, "input_ids", None)
+    if input_ids is None or getattr(input_ids, "is_nested", False):  # a nested tensor has no one shape
+        return None
+    return tuple(input_ids.shape) if hasattr(input_ids, "shape") else None

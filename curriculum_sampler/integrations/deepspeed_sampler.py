@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import ConfigLike
-from curriculum_sampler.pool.curriculum import ScheduleFunctions
+from curriculum_sampler.integrations.binding import Progress, SamplerView, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
 
 
@@ -15,13 +14,13 @@ class EngineSampler(CurriculumSampler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Without a curriculum, DeepSpeed's loader gives one epoch. A config that names no num_epochs relies on that.
-        curriculum = self.cursor.curriculum
-        has_length = "num_epochs" in curriculum.settings.sampling.model_fields_set or self.cursor.total_steps
-        self.whole_run = bool(has_length) or not curriculum.is_plain
+        view = SamplerView(self)
+        has_length = "num_epochs" in view.settings.sampling.model_fields_set or view.own_total_steps is not None
+        self.whole_run = has_length or not view.is_plain
 
     @property
     def total_samples(self) -> int:
-        steps = self.cursor.total_steps
+        steps = SamplerView(self).own_total_steps
         return self.num_samples * self.num_epochs if steps is None else steps * self.global_batch_size
 
     @property
@@ -33,11 +32,13 @@ class EngineSampler(CurriculumSampler):
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
         """As in DeepSpeed, a function for a metric that is not `custom` is ignored, though here with a warning."""
-        metrics = self.cursor.curriculum.metrics
-        custom = {name for name, metric in metrics.items() if metric.schedule_type == "custom"}
-        if metrics and (ignored := [name for name in schedule_func_dict if name not in custom]):
+        view = SamplerView(self)
+        custom = view.custom_metrics
+        ignored = [name for name in schedule_func_dict if name not in custom]
+        if view.metric_names and ignored:
             self.messenger.warn(f'The schedules for {ignored} are ignored: no such metric has schedule_type "custom".')
-        super().set_custom_curriculum_learning_schedule({n: f for n, f in schedule_func_dict.items() if n in custom})
+        used = {name: function for name, function in schedule_func_dict.items() if name in custom}
+        super().set_custom_curriculum_learning_schedule(used)
 
 
 class DeepSpeedDataSampler(EngineSampler):
@@ -75,18 +76,19 @@ class DeepSpeedDataSampler(EngineSampler):
 
     def get_start_end_idx(self, batch_len: int | None = None) -> tuple[int, int]:
         """This rank's slice of what all ranks take per micro-batch."""
-        share = (batch_len or self.micro_batch_size * self.world_size) / self.world_size
-        return round(self.rank * share), round((self.rank + 1) * share)
+        slice_size = (batch_len or self.micro_batch_size * self.world_size) / self.world_size
+        return round(self.rank * slice_size), round((self.rank + 1) * slice_size)
 
     def get_next_global_batch(self) -> None:
         """Put the next global batch in `self.batch`. Iteration goes on with it; calling again passes over it."""
-        cursor = self.bind()
-        batcher = cursor.position.batcher
-        if batcher.in_step or batcher.consumed == self._previewed_after:
-            cursor.seek(cursor.skipped(cursor.position, batcher.batches_left_in_step or batcher.shape.accumulation))
+        progress = Progress(self)
+        accumulation = progress.shape.accumulation
+        if progress.is_inside_step:
+            progress.skip_batches(progress.batches_left_in_step)
+        elif self.consumed_samples == self._previewed_after:
+            progress.skip_batches(accumulation)
         self._previewed_after = self.consumed_samples
-        alone = BatchShape(self.micro_batch_size, self.gradient_accumulation_steps * self.world_size)
-        self.batch = cursor.peek(cursor.reshaped(cursor.position, alone), alone.accumulation)[0]
+        self.batch = progress.next_global_batch()
 
     def load_state_dict(
         self,

@@ -39,20 +39,29 @@ class EngineRate:
     sampler: CurriculumSampler | None = None
 
     def __init__(self, engine: Any, group: Any) -> None:
-        self._group, self._device = group, engine.device
+        self._group = group
+        self._device = engine.device
         self._factor = 1.0
         self._engines_step = engine._take_model_step
         # ZeRO updates once for each of a rank's parameter groups, so a collective has no place in the optimizer's hook.
         engine._take_model_step = self._step
         scale_each_update(engine.basic_optimizer, lambda: self._factor)
 
+    @classmethod
+    def of(cls, engine: Any) -> "EngineRate | None":
+        """The one that this engine has been given."""
+        owner = getattr(engine._take_model_step, "__self__", None)
+        return owner if isinstance(owner, cls) else None
+
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         self._factor = self._factor_of_furthest_rank()
         return self._engines_step(*args, **kwargs)
 
     def _factor_of_furthest_rank(self) -> float:
-        step, factor = (-1, 1.0) if self.sampler is None else (self.sampler.curriculum_step, self.sampler.lr_scale)
-        own = torch.tensor([step, factor], dtype=torch.float64, device=self._device)
+        step_and_factor = [-1, 1.0]  # behind every rank that has data
+        if self.sampler is not None:
+            step_and_factor = [self.sampler.curriculum_step, self.sampler.lr_scale]
+        own = torch.tensor(step_and_factor, dtype=torch.float64, device=self._device)
         by_rank = [torch.empty_like(own) for _ in range(torch.distributed.get_world_size(self._group))]
         torch.distributed.all_gather(by_rank, own, group=self._group)
         _, factor = max(each.tolist() for each in by_rank)

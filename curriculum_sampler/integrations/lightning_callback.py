@@ -2,24 +2,33 @@
 
 Lightning saves a loader's state, but loads it only inside an epoch, and makes loaders anew when it reloads or tunes.
 So the package registers this callback through Lightning's entry point. No hook of a callback sees the training
-loaders before Lightning has rebuilt and measured them, so for the time of a fit it stands in for their source.
+loaders before Lightning has rebuilt and measured them, so for the time of a fit it stands in for what provides them.
 """
 
 import copy
 import sys
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
-from curriculum_sampler.integrations.binding import counting_steps, require_floor
+from curriculum_sampler.integrations.binding import Position, SamplerView, counting_steps
+from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream.position import Position
-from curriculum_sampler.support.limits import MAX_STEPS
 
 # In a checkpoint: per loader, whether its steps are Lightning's.
 _MARK = "curriculum_sampler_follows_accumulation"
+
+
+class _Saved(NamedTuple):
+    """What a checkpoint has on its training loaders."""
+
+    states: list[Any]
+    mark: Any
+
+    def has_followed_accumulation(self, place: int) -> bool:
+        return isinstance(self.mark, list) and place < len(self.mark) and self.mark[place] is True
 
 
 class FollowTrainer:
@@ -28,101 +37,108 @@ class FollowTrainer:
     def __init__(self) -> None:
         self._loaders: list[FitLoader] = []
         self._trials: list[tuple[FitLoader, Position]] = []  # a tuner's loaders, and where each began
-        self._pending: tuple[list[Any], Any] | None = None  # a checkpoint's states and mark, until there are loaders
+        self._pending: _Saved | None = None  # until there are loaders
         self._is_active = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        source = trainer.fit_loop._data_source
-        if stage == "fit" and "dataloader" not in vars(source):  # else a second callback of ours is there
+        provider = trainer.fit_loop._data_source
+        if stage == "fit" and "dataloader" not in vars(provider):  # else a second callback of ours is there
             self._is_active = True
-            source.dataloader = partial(self._stand_in, trainer, source.dataloader)
+            provider.dataloader = partial(self._stand_in, trainer, provider.dataloader)
             if trainer.fit_loop.epoch_loop.batch_progress.total.processed == 0:
                 self._loaders = []
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._is_active:
-            self._is_active, self._pending = False, None
+            self._is_active = False
+            self._pending = None
             del trainer.fit_loop._data_source.dataloader
             self._undo_trials()
-            for loader in self._loaders:
-                loader.release()
+            self._release_loaders()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
+    def _release_loaders(self) -> None:
+        for loader in self._loaders:
+            loader.release()
+
     def _stand_in(self, trainer: Any, request: Any) -> Any:
+        """What `request` gives, with a `FitLoader` in place of each loader that has our sampler."""
         with counting_steps() as made:
             given = request()
         is_combined = isinstance(given, self.combined_loader)
         combined = copy.copy(given) if is_combined else self.combined_loader(given)
-        samplers = list(map(sampler_of, combined.flattened))
+        samplers = [sampler_of(loader) for loader in combined.flattened]
         for sampler in made:
             if sampler not in samplers:
                 _leave_to_itself(sampler)
         if all(sampler is None for sampler in samplers):
             return given
-        require_floor(sys.modules[self.combined_loader.__module__.partition(".")[0]])
+        self._check(trainer)
+        is_trial = self not in trainer.callbacks  # a tuner takes the callbacks away
+        if is_trial:
+            loaders = _replace_loaders(combined, trainer)
+            self._trials += [(loader, loader.binding.fetched) for loader in loaders]
+        else:
+            self._release_loaders()
+            self._go_on_with(_replace_loaders(combined, trainer), trainer)
+        return combined if is_combined else combined.iterables
+
+    def _check(self, trainer: Any) -> None:
+        package_name, _, _ = self.combined_loader.__module__.partition(".")
+        require_floor(sys.modules[package_name])
         if trainer.overfit_batches:
             raise ConfigError(
                 "overfit_batches asks for the same batches in every epoch, and the sampler's stream moves on.",
                 "Use limit_train_batches, or a plain DataLoader for this check.",
             )
-        is_trial = self not in trainer.callbacks  # a tuner takes the callbacks away
-        for earlier in () if is_trial else self._loaders:
-            earlier.release()
-        combined.flattened = [
-            loader if sampler is None else FitLoader(trainer, loader, sampler)
-            for loader, sampler in zip(combined.flattened, samplers, strict=True)
-        ]
-        loaders = [loader for loader in combined.flattened if isinstance(loader, FitLoader)]
+
+    def _go_on_with(self, loaders: list[FitLoader], trainer: Any) -> None:
+        for earlier, loader in zip(self._loaders, loaders, strict=False):
+            _carry_over(earlier, loader)
+        self._loaders = loaders
+        self._load_pending(trainer)
         for loader in loaders:
-            loader.follow_count(_batches_per_epoch(loader, combined))
-        if is_trial:
-            self._trials += [(loader, loader.sampler.cursor.position) for loader in loaders]
-        else:
-            for earlier, loader in zip(self._loaders, loaders, strict=False):
-                _carry_over(earlier, loader)
-            self._loaders = loaders
-            self._load_pending(trainer)
-            for loader in loaders:
-                loader.keep_length_of_loaded_run()
-        return combined if is_combined else combined.iterables
+            loader.keep_length_of_loaded_run()
 
     def _undo_trials(self) -> None:
         while self._trials:
-            loader, position = self._trials.pop()
+            loader, start = self._trials.pop()
             loader.release()
-            loader.sampler.cursor.seek(position)
+            loader.binding.return_to(start)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not self._is_active:
             return
         is_tuners = bool(self._trials)
         self._undo_trials()
-        states = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+        saved_loop = checkpoint.get("loops", {}).get("fit_loop", {})
+        states = saved_loop.get("state_dict", {}).get("combined_loader", [])
         if states or (checkpoint.get("global_step") and not is_tuners):
-            self._pending = states, checkpoint.get(_MARK)
+            self._pending = _Saved(states, checkpoint.get(_MARK))
         loop = trainer.fit_loop
         if loop._combined_loader is not None:  # as after a tuner's trial, or `estimated_stepping_batches`
-            self._loaders = [loader for loader in loop._combined_loader.flattened if isinstance(loader, FitLoader)]
+            self._loaders = _ours_in(loop._combined_loader)
             self._load_pending(trainer)
             if self._loaders and loop._data_fetcher is not None and loop._data_fetcher.fetched:
                 iter(loop._data_fetcher)
 
     def _load_pending(self, trainer: Any) -> None:
-        if self._pending is None:
+        saved = self._pending
+        if saved is None:
             return
-        (states, mark), self._pending = self._pending, None
-        ours = [state for state in states if find_state(state) is not None]
+        self._pending = None
+        ours = [state for state in saved.states if find_state(state) is not None]
         for place, loader in enumerate(self._loaders):
-            loader.loaded = states
-            loader.return_from_stray()
+            loader.loaded = saved.states
+            loader.binding.take_back()
             state = ours[place] if place < len(ours) else None
-            follows = isinstance(mark, list) and mark[place : place + 1] == [True]
-            loader.binding.load(loader.loader, state, trainer.ckpt_path, None if follows else loader.own_shape)
+            unfollowed = None if saved.has_followed_accumulation(place) else loader.own_shape
+            loader.binding.load(loader.loader, state, trainer.ckpt_path, unfollowed)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._loaders and "loops" in checkpoint:
@@ -135,14 +151,15 @@ class FollowTrainer:
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         for loader in self._loaders:
-            trainer.should_stop |= loader.sampler.cursor.is_cut_short(loader.binding.position)
+            trainer.should_stop |= loader.binding.is_cut_short
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:
             loader.go_back()
-            loader.is_cycling, sampler = False, loader.sampler
+            loader.is_cycling = False
+            sampler = loader.sampler
             trainer.should_stop |= sampler.epoch >= sampler.num_epochs
-            if sampler.cursor.position.batcher.in_step and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
+            if loader.binding.is_inside_step and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
                 sampler.messenger.warn_once(
                     "This epoch has ended inside a curriculum step, where Lightning makes a short optimizer step. No "
                     "batch is lost, but curriculum steps fall behind optimizer steps. To avoid that, make an epoch "
@@ -150,9 +167,25 @@ class FollowTrainer:
                 )
 
 
+def _ours_in(combined: Any) -> list[FitLoader]:
+    return [loader for loader in combined.flattened if isinstance(loader, FitLoader)]
+
+
+def _replace_loaders(combined: Any, trainer: Any) -> list[FitLoader]:
+    flattened = []
+    for given in combined.flattened:
+        sampler = sampler_of(given)
+        flattened.append(given if sampler is None else FitLoader(trainer, given, sampler))
+    combined.flattened = flattened
+    loaders = _ours_in(combined)
+    for loader in loaders:
+        loader.follow_count(_batches_per_epoch(loader, combined))
+    return loaders
+
+
 def _leave_to_itself(sampler: CurriculumSampler) -> None:
     """One inside a wrapper gets no count from Lightning, so its run is as long as its own config says."""
-    has_begun_without_length = sampler.curriculum_step > 0 and sampler.cursor.curriculum.run_steps == MAX_STEPS
+    has_begun_without_length = sampler.curriculum_step > 0 and SamplerView(sampler).awaits_run_length
     if not has_begun_without_length:
         sampler.follow_run(None)
 
@@ -162,25 +195,28 @@ def _batches_per_epoch(loader: FitLoader, combined: Any) -> int | None:
     if combined._mode not in ("min_size", "max_size_cycle"):
         return len(loader)
     try:
-        return (min if combined._mode == "min_size" else max)(map(len, combined.flattened))
+        lengths = [len(each) for each in combined.flattened]
     except (TypeError, NotImplementedError):
         return None
+    return min(lengths) if combined._mode == "min_size" else max(lengths)
 
 
 def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
     """A loader that Lightning has asked for again goes on from the last one, unless the user has placed it."""
     sampler = loader.sampler
-    if earlier.binding.position.step == 0 or (sampler.curriculum_step and sampler is not earlier.sampler):
+    is_placed = sampler.curriculum_step > 0 and sampler is not earlier.sampler
+    if not earlier.binding.has_trained or is_placed:
         return
     unfollowed = None if earlier.binding.follows_accumulation else loader.own_shape
     # Under the same config, only the run's length can have moved the schedules, as in a second `fit`.
-    old, new = (each.sampler.cursor.curriculum.settings for each in (earlier, loader))
-    is_same = (old.metrics, old.mixture) == (new.metrics, new.mixture)
-    options = {"allow_changes": ("schedule", "mixture")} if sampler.cursor.curriculum.has_shares and is_same else {}
+    old = earlier.binding.settings
+    new = loader.binding.settings
+    is_same_config = old.metrics == new.metrics and old.mixture == new.mixture
+    options = {"allow_changes": ("schedule", "mixture")} if loader.binding.has_shares and is_same_config else {}
     try:
         loader.binding.load(sampler, earlier.binding.state_dict(), None, unfollowed, **options)
     except CheckpointError as error:
-        if not sampler.cursor.curriculum.is_plain:  # a plain shuffle of other data has nothing to carry
+        if not loader.binding.is_plain:  # a plain shuffle of other data has nothing to carry
             sampler.messenger.warn_once(
                 f"Lightning has reloaded its training loader, and the new sampler starts at step 1. {error}"
             )

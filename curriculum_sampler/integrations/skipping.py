@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from curriculum_sampler.support.callers import callers_in
+from curriculum_sampler.support.callers import is_called_from
 
 
 class Skippable(Sized):
@@ -30,7 +30,10 @@ class Skippable(Sized):
 
     @property
     def dataset(self) -> Any:
-        return _Identity(len(self._dataset)) if callers_in("accelerate.data_loader", 2) else self._dataset
+        """That function reads it as a user would, and has no hook, so only the caller tells the two apart."""
+        if is_called_from("accelerate.data_loader", "skip_first_batches"):
+            return _Identity(len(self._dataset))
+        return self._dataset
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:

@@ -15,16 +15,13 @@ with needing("trl"):
     from trl.trainer.sft_trainer import SFTTrainer
 
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.integrations.binding import require_floor
-from curriculum_sampler.integrations.rewards import (
-    check_reward_name,
-    mean_rewards,
-    sources_of_adaptive_metrics,
-    weighted_rewards,
-)
-from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin, our_loader
-from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.integrations.binding import Binding
+from curriculum_sampler.integrations.floors import require_floor
+from curriculum_sampler.integrations.rewards import check_reward_name, combined_rewards, mean_rewards
+from curriculum_sampler.integrations.trainer_loader import our_loader
+from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
 
 
 class _OnTRL(CurriculumTrainerMixin):
@@ -43,7 +40,7 @@ class CurriculumGroupsMixin(_OnTRL):
         curriculum_reward: The name of the one reward function that counts, in place of the weighted sum of all.
     """
 
-    _left_at: object = None  # the batcher, as the last fetch left it
+    _left_at: object = None  # the mark that the last fetch left
     _first_step = 0  # the curriculum step in which TRL's count of micro-batches was 0
     _ids_by_step: dict[int, list[int]]  # this rank's, of the last fetch
 
@@ -56,14 +53,16 @@ class CurriculumGroupsMixin(_OnTRL):
                 raise ConfigError("curriculum_reward and curriculum_signal are both given.", "Leave one out.")
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
-        args, repeats = self.args, self.args.steps_per_generation * self.num_iterations
+        args = self.args
+        repeats = args.steps_per_generation * self.num_iterations
         if not args.shuffle_dataset:
             Messenger().warn_once("shuffle_dataset=False has no effect: the curriculum decides the order.")
         if self.accelerator.split_batches:
             raise ConfigError(
                 "split_batches would make batches of another size than generation_batch_size.", "Set it to False."
             )
-        at_once, delay = -(-args.gradient_accumulation_steps // repeats), settings.sampling.feedback_delay
+        at_once = divided_up(args.gradient_accumulation_steps, repeats)
+        delay = settings.sampling.feedback_delay
         if at_once > delay and any(metric.schedule_type == "adaptive" for metric in settings.metrics.values()):
             raise ConfigError(
                 f"The Trainer fetches the prompts of {at_once} generations at once, before the first has a reward, and "
@@ -79,30 +78,34 @@ class CurriculumGroupsMixin(_OnTRL):
         }
 
     @property
-    def _sampler_in_training(self: Any) -> CurriculumSampler | None:
+    def _binding_in_training(self: Any) -> Binding | None:
         loader = our_loader(self.callback_handler.train_dataloader)
-        return None if loader is None else loader.sampler
+        return None if loader is None else loader.binding
 
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        """TRL generates by its own count. After a resume, a skip or a cut, that is put in phase with the stream."""
-        cursor = self._sampler_in_training.bind()
-        if (batcher := cursor.position.batcher) is not self._left_at:
-            repeats, left = cursor.shape.accumulation, batcher.batches_left_in_step
-            count = self.state.global_step * self.args.gradient_accumulation_steps
-            self._step, self._buffered_inputs = count + (-left - count) % repeats, None
-            self._first_step = cursor.position.step + (not left) - self._step // repeats
-        position = cursor.position
+        binding = self._binding_in_training
+        if binding.mark is not self._left_at:
+            self._put_in_phase(binding)
+        start = binding.fetched
         batches, num_items = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
-        self._left_at = cursor.position.batcher
-        self._ids_by_step = {}
-        for _ in batches if sources_of_adaptive_metrics(cursor.curriculum) else ():
-            ids, position = cursor.peek(position)
-            self._ids_by_step[position.step] = ids
+        self._left_at = binding.mark
+        self._ids_by_step = binding.ids_by_step(start, len(batches)) if binding.sources_of_adaptive_metrics else {}
         return batches, num_items
+
+    def _put_in_phase(self: Any, binding: Binding) -> None:
+        """TRL generates by its own count of micro-batches, which a resume, a skip or a cut parts from the stream."""
+        repeats = binding.shape.accumulation
+        phase = (repeats - binding.batches_left_in_step) % repeats
+        count = self.state.global_step * self.args.gradient_accumulation_steps
+        self._step = count + (phase - count) % repeats
+        self._buffered_inputs = None
+        step_of_next_batch = binding.sampler.curriculum_step + (0 if phase else 1)
+        self._first_step = step_of_next_batch - self._step // repeats
 
     def _prepare_inputs(self: Any, generation_batch: Any) -> Any:
         # Without this flag, TRL sets its count anew from the optimizer's, which short steps put out of phase.
-        before, self.args.ignore_data_skip = self.args.ignore_data_skip, True
+        before = self.args.ignore_data_skip
+        self.args.ignore_data_skip = True
         try:
             return super()._prepare_inputs(generation_batch)  # type: ignore[misc]
         finally:
@@ -117,28 +120,27 @@ class CurriculumGroupsMixin(_OnTRL):
         scored = super()._generate_and_score_completions(*args, **kwargs)  # type: ignore[misc]
         if self.model.training and not is_training:  # as continuous batching leaves it, even in evaluation
             self.model.eval()
-        sampler = self._sampler_in_training
-        if is_training and sampler is not None and self.signal_reporter is None:
-            cycles, phase = divmod(self._step, sampler.gradient_accumulation_steps)
+        binding = self._binding_in_training
+        if is_training and binding is not None and self.signal_reporter is None:
+            cycles, phase = divmod(self._step, binding.shape.accumulation)
             # A resume inside a cycle generates again, for a step whose reward is in the checkpoint.
-            if sampler.cursor.curriculum.adaptive and phase == 0:
-                self._report_rewards(sampler, self._first_step + cycles)
+            if binding.adaptive_metrics and phase == 0:
+                self._report_rewards(binding, self._first_step + cycles)
         return scored
 
-    def _report_rewards(self: Any, sampler: CurriculumSampler, step: int) -> None:
-        curriculum = sampler.cursor.curriculum
-        ids = self._ids_of_all_ranks(sampler, step) if sources_of_adaptive_metrics(curriculum) else None
+    def _report_rewards(self: Any, binding: Binding, step: int) -> None:
+        ids = self._ids_of_all_ranks(binding, step) if binding.sources_of_adaptive_metrics else None
         if self._curriculum_reward is not None:
             rewards = self._rewards_by_function[:, self.reward_func_names.index(self._curriculum_reward)]
         elif ids is not None:
-            rewards = weighted_rewards(self._rewards_by_function, self.reward_weights)
+            rewards = combined_rewards(self._rewards_by_function, self.reward_weights)
         else:  # as it is logged, after whatever a subclass does to it
             rewards = torch.tensor(self._metrics["train"]["reward"][-1:], dtype=torch.float64)
-        sampler.report(mean_rewards(curriculum, rewards, ids), step)
+        binding.sampler.report(mean_rewards(binding, rewards, ids), step)
 
-    def _ids_of_all_ranks(self: Any, sampler: CurriculumSampler, step: int) -> list[int] | None:
+    def _ids_of_all_ranks(self: Any, binding: Binding, step: int) -> list[int] | None:
         if self.curriculum_feedback.pools_rewards:
-            sampler.messenger.warn_once(
+            binding.sampler.messenger.warn_once(
                 "This run goes on as its checkpoint began, with each source's level moved by the rewards of all "
                 'sources. To have each hear its own, pass curriculum_allow_changes={"format"}.'
             )

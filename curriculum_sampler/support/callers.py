@@ -1,11 +1,14 @@
-"""Knowing which framework is calling. Only where it offers no hook, and not knowing would mean wrong batches."""
+"""Knowing which framework is calling. Only where it offers no hook, and not knowing would mean wrong batches.
+
+A loader tells its sampler nothing of itself, so the call stack is all that shows it. `_outer_calls` alone reads the
+stack. It goes as far as there are calls, so no answer depends on how many wrappers lie between.
+"""
 
 import copy
 import sys
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,22 +17,56 @@ from curriculum_sampler.errors import ConfigError
 _BATCH_SAMPLERS = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sampler")
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _LIGHTNING_SHARDERS = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
+_ACCELERATE = "accelerate.data_loader"
+_TORCHDATA = "torchdata."
+# These run a dataset. A sampler that a dataset iterates is not the sampler of the loader beyond them.
+_DATASET_RUNNERS = (
+    "torch.utils.data._utils.fetch",
+    "torch.utils.data._utils.worker",
+    "torchdata.stateful_dataloader.worker",
+)
 
 
-def callers_in(module: str | tuple[str, ...], within: int = 8, name: str = "self") -> list[Any]:
-    """A variable, or None, of each of the nearest calls that runs code of `module`. Your own call counts as one."""
-    frames = islice(_calls_from(sys._getframe(1)), within)
-    return [frame.f_locals.get(name) for frame in frames if str(frame.f_globals.get("__name__")).startswith(module)]
+class _Call(NamedTuple):
+    frame: FrameType
+
+    def is_in(self, modules: str | tuple[str, ...]) -> bool:
+        return str(self.frame.f_globals.get("__name__")).startswith(modules)
+
+    @property
+    def owner(self) -> Any:
+        """The object whose method it is, or None."""
+        return self.frame.f_locals.get("self")
 
 
-def _calls_from(frame: FrameType) -> Iterator[FrameType]:
-    """Outward. A method that a subclass's has called through `super` counts as one call with that."""
-    yield frame
-    while (caller := frame.f_back) is not None:
-        is_same_method = caller.f_code.co_name == frame.f_code.co_name == "__iter__"
-        if not (is_same_method and caller.f_locals.get("self", caller) is frame.f_locals.get("self")):
-            yield caller
-        frame = caller
+def _outer_calls() -> Iterator[_Call]:
+    """From the call that asks this module, outward."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        call = _Call(frame)
+        if call.is_in(_DATASET_RUNNERS):
+            return
+        if not call.is_in(__name__):
+            yield call
+        frame = frame.f_back
+
+
+def _calls_in(modules: str | tuple[str, ...]) -> list[_Call]:
+    return [call for call in _outer_calls() if call.is_in(modules)]
+
+
+def _is_called_directly_from(modules: str | tuple[str, ...]) -> bool:
+    """For a method. Other methods of its object, as of a subclass, may lie between."""
+    asking, *outer = _outer_calls()
+    for call in outer:
+        if call.owner is not asking.owner:
+            return call.is_in(modules)
+    return False
+
+
+def is_called_from(module: str, function: str | None = None) -> bool:
+    """Whether code of this module, or this one function of it, is among the calls that led here."""
+    return any(function in (None, call.frame.f_code.co_name) for call in _calls_in(module))
 
 
 class Lookahead(NamedTuple):
@@ -39,24 +76,45 @@ class Lookahead(NamedTuple):
     snapshot_interval: int
 
 
+class _LoaderOptions(NamedTuple):
+    workers: int = 0
+    prefetch_factor: int | None = 0
+    snapshot_interval: int | None = 1
+
+
+def _options_of_calling_loader() -> _LoaderOptions:
+    calls = _calls_in(_LOADERS)
+    # While it is being made, a loader's iterator has not noted its prefetch_factor, but has the loader at hand.
+    for call in calls:
+        loader: Any = call.frame.f_locals.get("loader")
+        if hasattr(loader, "prefetch_factor"):
+            interval = getattr(loader, "snapshot_every_n_steps", 1)
+            return _LoaderOptions(loader.num_workers, loader.prefetch_factor, interval)
+    for call in calls:
+        iterator = call.owner
+        if hasattr(iterator, "_num_workers"):
+            interval = getattr(iterator, "_snapshot_interval", 1)
+            return _LoaderOptions(iterator._num_workers, getattr(iterator, "_prefetch_factor", 0), interval)
+    return _LoaderOptions()
+
+
 def lookahead_of_caller() -> Lookahead | None:
     """For a sampler's `__iter__`: how far the loader that calls it reads ahead of training, if at all."""
-    loaders = [each for each in callers_in(_LOADERS, within=12) if hasattr(each, "_num_workers")]
-    is_accelerates = any(type(each).__name__.startswith("DataLoader") for each in callers_in("accelerate.data", 14))
-    # A loader's iterator asks for the sampler's before it has noted its own prefetch_factor.
-    given = [each for each in callers_in(_LOADERS, within=12, name="loader") if hasattr(each, "prefetch_factor")]
-    options = [(each.num_workers, each.prefetch_factor, getattr(each, "snapshot_every_n_steps", 1)) for each in given]
-    options += [
-        (each._num_workers, getattr(each, "_prefetch_factor", 0), getattr(each, "_snapshot_interval", 1))
-        for each in loaders
-    ]
-    workers, factor, interval = options[0] if options else (0, 0, 1)
-    if not (batches := workers * (factor or 0) + is_accelerates):
+    workers, prefetch_factor, interval = _options_of_calling_loader()
+    batches = workers * (prefetch_factor or 0)
+    kind = "StatefulDataLoader" if is_called_from(_TORCHDATA) else "DataLoader"
+    is_accelerates = any(type(call.owner).__name__.startswith("DataLoader") for call in _calls_in(_ACCELERATE))
+    if is_accelerates:
+        batches += 1  # to see where an epoch ends
+        kind += " of Accelerate"
+    if not batches:
         return None
-    kind = "StatefulDataLoader" if callers_in("torchdata.", within=12) else "DataLoader"
-    name = f"{kind}{' of Accelerate' * is_accelerates} (num_workers={workers}, prefetch_factor={factor})"
-    is_countable = bool(callers_in(_LOADERS, within=3)) and not (is_accelerates and workers)
-    return Lookahead(name, batches, is_countable, (interval or 1) if workers else 1)
+    return Lookahead(
+        loader=f"{kind} (num_workers={workers}, prefetch_factor={prefetch_factor})",
+        batches=batches,
+        is_countable=_is_called_directly_from(_LOADERS) and not (is_accelerates and workers),
+        snapshot_interval=interval if workers and interval else 1,
+    )
 
 
 def make_caller_copy_its_states() -> None:
@@ -64,7 +122,8 @@ def make_caller_copy_its_states() -> None:
 
     That snapshot goes on filling with reports, and torchdata has no hook for the moment at which it is saved.
     """
-    for iterator in callers_in("torchdata.", within=12):
+    for call in _calls_in(_TORCHDATA):
+        iterator = call.owner
         if hasattr(iterator, "_take_snapshot"):
             # A strong reference would keep the workers alive until the garbage collector runs.
             iterator.state_dict = partial(_copied_state, weakref.ref(iterator))
@@ -77,22 +136,24 @@ def _copied_state(reference: "weakref.ref[Any]") -> Any:
 
 def refuse_second_split(world_size: int) -> None:
     """For a sampler's `__iter__`: its batches are whole, and are this rank's already."""
-    if callers_in(_BATCH_SAMPLERS, within=3):
+    if _is_called_directly_from(_BATCH_SAMPLERS):
         raise ConfigError(
             "This sampler gives whole batches, and a DataLoader or BatchSampler is batching them again.",
             "Pass it as batch_sampler= and leave batch_size out, or use CurriculumLoader.",
         )
-    if not all(getattr(each, "_in_order", True) for each in callers_in("torchdata.", within=5)):
+    if not all(getattr(call.owner, "_in_order", True) for call in _calls_in(_TORCHDATA)):
         raise ConfigError(
             "This StatefulDataLoader has in_order=False, so its batches come as its workers finish, and cannot resume.",
             "Leave in_order out.",
         )
-    if world_size > 1 and any(map(_decides_ranks, callers_in("accelerate.data_loader", within=10))):
+    if world_size == 1:
+        return
+    if any(_decides_ranks(call.owner) for call in _calls_in(_ACCELERATE)):
         raise ConfigError(
             "accelerator.prepare would shard this sampler a second time, so training would see part of the stream.",
             "Make a CurriculumLoader and pass it to curriculum_sampler.integrations.accelerate.prepare.",
         )
-    if world_size > 1 and callers_in(_LIGHTNING_SHARDERS, within=3):
+    if _is_called_directly_from(_LIGHTNING_SHARDERS):
         raise ConfigError(
             "Lightning would shard this sampler a second time, so training would see only part of the stream.",
             "Pass use_distributed_sampler=False, or use CurriculumLoader.",
@@ -112,4 +173,4 @@ def _decides_ranks(wrapper: Any) -> bool:
 
 def is_loaded_by_torchdata() -> bool:
     """For a sampler's `load_state_dict`."""
-    return bool(callers_in("torchdata.", within=4))
+    return is_called_from(_TORCHDATA)

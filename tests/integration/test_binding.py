@@ -1,7 +1,10 @@
 """The binding by itself, and the floors. The matrix has it under each framework."""
 
+import ast
 import pickle
 import re
+import subprocess
+import sys
 from importlib import import_module
 
 import pytest
@@ -9,7 +12,93 @@ import pytest
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 from curriculum_sampler.integrations.binding import FLOORS, Binding, require_floor
 
-from support import ROOT, make, metric, take
+from support import ROOT, adaptive, make, metric, take
+
+ADAPTERS = ROOT / "curriculum_sampler" / "integrations"
+INNER_PACKAGES = ("curriculum_sampler.stream", "curriculum_sampler.pool")
+# The ways from a sampler, or from a position, to what is inside.
+INNER_NAMES = {"cursor", "batcher", "source", "blended", "pace", "curriculum", "plan", "builder"}
+
+
+def reaches_inside(code):
+    """The imports and attributes by which this code goes past the binding."""
+    found = []
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom):
+            found += [f"{node.module}.{each.name}" for each in node.names]
+        elif isinstance(node, ast.Import):
+            found += [each.name for each in node.names]
+        elif isinstance(node, ast.Attribute):
+            found.append(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
+            found.append(str(getattr(node.args[1], "value", "")))
+        elif isinstance(node, ast.Call) and ast.unparse(node).endswith(".bind()"):
+            found.append("cursor")
+    return [name for name in found if name in INNER_NAMES or name.startswith(INNER_PACKAGES)]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "loader.sampler.cursor",
+        "sampler.bind().shape",
+        "binding.position.batcher",
+        "getattr(position, 'source')",
+        "from curriculum_sampler.stream.position import Position",
+        "from curriculum_sampler import pool",
+        "import curriculum_sampler.pool.layout",
+    ],
+)
+def test_a_way_past_the_binding_is_noticed(code):
+    assert reaches_inside(code)
+
+
+def test_the_binding_is_the_adapters_only_door():
+    files = [path for path in ADAPTERS.rglob("*.py") if path.parent != ADAPTERS / "binding"]
+    assert ADAPTERS / "transformers.py" in files
+    found = {path.name: reaches_inside(path.read_text()) for path in files}
+    assert {name: ways for name, ways in found.items() if ways} == {}
+
+
+def test_the_binding_knows_no_framework():
+    code = "import sys, curriculum_sampler.integrations.binding; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "curriculum_sampler.sampler" in modules
+    assert set(modules).isdisjoint({"torch", *FLOORS})
+
+
+def behind_wrappers(sampler, count):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    for _ in range(count):
+        sampler = Wrapper(sampler)
+    return sampler
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # torch deletes a half-made iterator
+@pytest.mark.parametrize("wrappers", [0, 30])
+def test_a_loader_that_reads_ahead_is_seen_behind_any_number_of_wrappers(wrappers):
+    from torch.utils.data import DataLoader
+
+    sampler = behind_wrappers(make({"a": adaptive()}, accumulation=1), wrappers)
+    with pytest.raises(ConfigError, match="reads 4 batches ahead"):
+        iter(DataLoader(range(60), batch_sampler=sampler, num_workers=1, prefetch_factor=4))
+
+
+def test_a_sampler_inside_a_dataset_is_not_taken_for_its_loaders():
+    from torch.utils.data import DataLoader, IterableDataset
+
+    class Batches(IterableDataset):
+        def __iter__(self):
+            return iter(make({"a": adaptive()}, accumulation=1))
+
+    loader = DataLoader(Batches(), batch_size=None, num_workers=1, prefetch_factor=4, multiprocessing_context="fork")
+    assert list(loader) == list(Batches())
 
 
 def test_a_state_is_that_of_the_last_batch_trained_on():
@@ -81,13 +170,14 @@ def test_the_floors_are_the_same_everywhere():
     )
     for name, floor in FLOORS.items():
         assert f"{name}=={floor} " in (makefile + (ROOT / "constraints.txt").read_text()).replace("\n", " ")
-        assert set(re.findall(f'"{name}>=(.*?)"', metadata)) == {floor.removesuffix(".0")}
+        assert set(re.findall(f'"{name}>=(.*?)[,"]', metadata)) == {floor.removesuffix(".0")}
         assert re.search(rf"\| {name} \| {floor} \|", page, re.IGNORECASE)
 
 
 def test_a_refused_load_keeps_the_frameworks_steps(warned):
     sampler = make(accumulation=1)
-    binding, own = Binding(sampler, "a loop"), sampler.cursor.shape
+    binding = Binding(sampler, "a loop")
+    own = binding.shape
     binding.follow_batch(4, 3)
     with pytest.raises(CheckpointError, match="the seed"):
         binding.load(sampler, make(accumulation=1, seed=6).state_dict(), "here", own)

@@ -1,0 +1,228 @@
+"""What joins a sampler to a framework. An adapter finds the framework's facts, and this makes the sampler follow them.
+
+The framework decides the rank, the accumulation and, where the config names none, the seed. Its count of steps is
+what the config's shares are shares of.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from curriculum_sampler.checkpoint.envelope import is_ours
+from curriculum_sampler.checkpoint.search import find_state
+from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.errors import ConfigError, CurriculumError, Wording, speaking
+from curriculum_sampler.integrations.binding.progress import Progress
+from curriculum_sampler.integrations.binding.view import is_format_2
+from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
+from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
+from curriculum_sampler.support.limits import MAX_STEPS
+
+# Where a framework calls `load_state_dict`, nobody can pass it a keyword.
+LOADED_FOR_YOU = Wording(
+    load_not_strictly="make the sampler with strict=False", load_allowing="make the sampler with allow_changes="
+)
+
+
+@contextmanager
+def counting_steps() -> Iterator[list[CurriculumSampler]]:
+    """Around code of the user's that may make samplers: they need no length, as `follow_run` is yet to give one.
+
+    It gives a list that fills with them. An adapter that makes its own sampler passes `framework_steps` instead.
+    """
+    made: list[CurriculumSampler] = []
+    steps_token = FRAMEWORK_STEPS.set(MAX_STEPS)
+    made_token = MADE_FOR_FRAMEWORK.set(made)
+    try:
+        yield made
+    finally:
+        MADE_FOR_FRAMEWORK.reset(made_token)
+        FRAMEWORK_STEPS.reset(steps_token)
+
+
+class Binding(Progress):
+    _resumed_format_2 = False
+
+    def __init__(
+        self,
+        sampler: CurriculumSampler,
+        framework: str,
+        wording: Wording = LOADED_FOR_YOU,
+        trained: Callable[[], int] | None = None,
+    ) -> None:
+        super().__init__(sampler, wording, trained)
+        self.follows_accumulation = True  # else the run began under a release that did not, and keeps its batches
+        self._framework = framework
+        self._takes_seed = False
+        sampler.cursor.curriculum.messenger = replace(sampler.messenger, wording=wording)
+
+    def follow_placement(self, rank: int, world_size: int) -> None:
+        sampler = self.sampler
+        given_rank = sampler.arguments["rank"]
+        given_size = sampler.arguments["world_size"]
+        if given_rank not in (None, rank) or given_size not in (None, world_size):
+            raise ConfigError(
+                f"The sampler is rank {given_rank} of {given_size}, but {self._framework}'s data-parallel rank is "
+                f"{rank} of {world_size}.",
+                "Leave rank and world_size out of the sampler's arguments.",
+            )
+        is_half_given = (given_rank is None) != (given_size is None)
+        if is_half_given or sampler.rank != rank or sampler.world_size != world_size:
+            sampler.follow(rank=rank, world_size=world_size)
+
+    def follow_batch(self, micro: int, accumulation: int) -> None:
+        """It may be called before every batch. A change that comes inside a step waits for that step's end."""
+        shape = self.shape
+        is_new = micro != shape.micro or accumulation != shape.accumulation
+        if is_new and self.follows_accumulation and not self.is_inside_step:
+            self.sampler.follow(micro_batch_size=micro, gradient_accumulation_steps=accumulation)
+
+    def follow_accumulation(self, accumulation: int) -> None:
+        """As `follow_batch`, at the start of a run, with a warning where the user had said otherwise."""
+        sampler = self.sampler
+        own = sampler.gradient_accumulation_steps
+        if own != accumulation and self.follows_accumulation and self._has_given_accumulation:
+            batches = accumulation * sampler.world_size
+            size = f"{batches} micro-batches" if self.has_budget else f"{sampler.micro_batch_size * batches} samples"
+            sampler.messenger.warn_once(
+                f"gradient_accumulation_steps is {own} in the sampler and {accumulation} in {self._framework}, whose "
+                f"value counts: a step has {size}."
+            )
+        self.follow_batch(sampler.micro_batch_size, accumulation)
+
+    @property
+    def _has_given_accumulation(self) -> bool:
+        keys = self.settings.whole
+        argument = self.sampler.arguments["gradient_accumulation_steps"]
+        given = [argument, keys.gradient_accumulation_steps, keys.train_batch_size]
+        return any(each not in (None, "auto") for each in given)
+
+    def gathered(self, accumulation: int, ranks: int) -> int:
+        """The batches that a rank supplies per step, when sequence-parallel `ranks` train on each other's in turn."""
+        self.check_gathering(ranks)
+        common = math.gcd(accumulation, ranks)
+        if accumulation % ranks:
+            self.sampler.messenger.warn_once(
+                f"{ranks} sequence-parallel ranks gather {ranks} micro-batches at a time, and an optimizer step has "
+                f"{accumulation}. So a curriculum step is {ranks // common} optimizer steps: "
+                f"save only after those, or make gradient_accumulation_steps a multiple of {ranks}."
+            )
+        return accumulation // common
+
+    def check_gathering(self, ranks: int) -> None:
+        if ranks == 1 or not self.has_uneven_batches:
+            return
+        gather = f"{ranks} sequence-parallel ranks gather batches with as many rows each"
+        budget = self.settings.budget
+        if budget is None:
+            raise ConfigError(f'{gather}, and last_step "short" may give each another number.', 'Set it to "fill".')
+        if budget.cost == "padded":
+            raise ConfigError(
+                f'{gather}, and dynamic_batching with the cost "padded" gives each another number.',
+                'Use the cost "packed", with a collator that makes one row.',
+            )
+
+    def check_collated(self, batch: Any, remedy: str = COUNT_ALL_TOKENS) -> None:
+        """Refuse a batch that the collator has put over the budget, unless it is that of an older checkpoint."""
+        budget = self.settings.budget
+        if budget is None:
+            return
+        error = over_budget(batch, budget, self.most_tokens or 0, remedy)
+        if error is None:
+            return
+        if not (self._resumed_format_2 or self.sampler.cursor.curriculum.rules.keeps_old_batches):
+            raise error
+        self.sampler.messenger.warn_once(
+            f"The collator makes batches of more than max_tokens {budget.max_tokens:,}. "
+            "The run goes on with them, since they are those of its checkpoint. A new run is held to the budget."
+        )
+
+    def follow_seed(self, seed: int) -> None:
+        """Unless the user named one, or the run has begun. A checkpoint's seed then wins over this one."""
+        if "seed" not in self.settings.whole.data_efficiency.model_fields_set:
+            self._takes_seed = True
+        if self._takes_seed and self.sampler.curriculum_step == 0:
+            self.sampler.cursor.reseed(seed)
+
+    def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
+        """The framework's count of optimizer steps, or None if it has none. `total_steps` wins over it.
+
+        With `is_in_epochs`, the framework goes on for that much data, even if the size of a step changes.
+        """
+        with speaking(self.wording):
+            self.sampler.follow_run(steps, is_in_epochs)
+        own = self.own_total_steps
+        if own is not None and steps not in (None, own):
+            self.sampler.messenger.warn_once(
+                f"total_steps is {own:,}, and {self._framework} counts on {steps:,}. The run ends with the first of "
+                f"the two. Shares in the config are of total_steps, but a learning rate follows {self._framework}."
+            )
+
+    def leave_end_to_framework(self) -> None:
+        """The config's `num_epochs` no longer ends the run."""
+        self.sampler.cursor.num_epochs = MAX_STEPS
+
+    def end_with_own_epochs(self) -> None:
+        self.sampler.cursor.num_epochs = self.settings.sampling.num_epochs
+
+    def load(
+        self, loader: Any, state: Any, checkpoint: object, unfollowed: BatchShape | None = None, **options: Any
+    ) -> None:
+        """Go on from `state`, or warn that `checkpoint` has none.
+
+        `unfollowed` is the sampler's own shape, for a checkpoint that does not say that it followed the framework's.
+        """
+        if state is None:
+            self.sampler.messenger.warn_no_saved_position(checkpoint)
+            return
+        saved = _our_part_of(state)
+        if unfollowed is not None and not self._was_saved_under(unfollowed, saved):
+            unfollowed = None
+        with self._undone_if_refused():
+            if unfollowed is not None:
+                self._take_sizes_of(unfollowed)
+            self._take_seed_of(saved)
+            with speaking(self.wording):
+                loader.load_state_dict(state, **options)
+        self._resumed_format_2 = is_format_2(saved)
+        if unfollowed is not None:
+            self.follows_accumulation = False
+            self.sampler.messenger.warn_once(
+                f"This run began with curriculum steps of {unfollowed.total} samples, which are not "
+                f"{self._framework}'s optimizer steps. It keeps them, so that its batches stay the same."
+            )
+
+    def _was_saved_under(self, other: BatchShape, saved: Mapping[str, Any]) -> bool:
+        return other.total != self.shape.total and saved.get("global_batch_size") == other.total
+
+    def _take_sizes_of(self, shape: BatchShape) -> None:
+        self.sampler.follow(micro_batch_size=shape.micro, gradient_accumulation_steps=shape.accumulation)
+
+    def _take_seed_of(self, saved: Mapping[str, Any]) -> None:
+        fingerprint = saved.get("fingerprint")
+        seed = fingerprint.get("seed") if isinstance(fingerprint, Mapping) else None
+        if self._takes_seed and type(seed) is int and seed != self.settings.seed:
+            self.sampler.cursor.reseed(seed)
+
+    @contextmanager
+    def _undone_if_refused(self) -> Iterator[None]:
+        shape = self.shape
+        position = self.fetched
+        seed = self.settings.seed
+        try:
+            yield
+        except CurriculumError:
+            if self.shape != shape:
+                self._take_sizes_of(shape)
+            if self._takes_seed:
+                self.sampler.cursor.reseed(seed)
+            self.return_to(position)
+            raise
+
+
+def _our_part_of(state: object) -> Mapping[str, Any]:
+    """Empty for a state of DeepSpeed's."""
+    inner = find_state(state) or state
+    return inner if isinstance(inner, Mapping) and is_ours(inner) else {}

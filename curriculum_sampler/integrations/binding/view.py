@@ -1,0 +1,212 @@
+"""What an adapter may ask of a sampler. No question moves it along the stream."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.config.values import Number
+from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.limits import MAX_STEPS
+from curriculum_sampler.support.numbers import divided_up
+
+
+def is_format_2(state: object) -> bool:
+    return isinstance(state, Mapping) and state.get("format_version") == 2
+
+
+class SamplerView:
+    def __init__(self, sampler: CurriculumSampler) -> None:
+        self.sampler = sampler
+
+    # What the user has asked for.
+
+    @property
+    def settings(self) -> Settings:
+        return self.sampler.cursor.curriculum.settings
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a shuffle with no curriculum."""
+        return self.sampler.cursor.curriculum.is_plain
+
+    @property
+    def has_shares(self) -> bool:
+        """Whether the config names a share of the run, such as "40%"."""
+        return self.sampler.cursor.curriculum.has_shares
+
+    @property
+    def has_budget(self) -> bool:
+        return self.settings.budget is not None
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether it repeats prompts, for several generations each."""
+        return bool(self.sampler.cursor.generations)
+
+    @property
+    def has_uneven_batches(self) -> bool:
+        """Whether micro-batches may differ in their number of samples."""
+        return self.sampler.cursor.has_uneven_batches
+
+    @property
+    def has_given_placement(self) -> bool:
+        """Whether the user has passed both a rank and a world size."""
+        arguments = self.sampler.arguments
+        return arguments["rank"] is not None and arguments["world_size"] is not None
+
+    @property
+    def may_change_format(self) -> bool:
+        return "format" in self.sampler.arguments["allow_changes"]
+
+    @property
+    def metric_names(self) -> list[str]:
+        return list(self.sampler.cursor.curriculum.metrics)
+
+    @property
+    def custom_metrics(self) -> list[str]:
+        metrics = self.sampler.cursor.curriculum.metrics
+        return [name for name, metric in metrics.items() if metric.schedule_type == "custom"]
+
+    @property
+    def adaptive_metrics(self) -> list[str]:
+        return list(self.sampler.cursor.curriculum.adaptive)
+
+    @property
+    def sources_of_adaptive_metrics(self) -> dict[str, str]:
+        """For those that belong to one source of a mixture."""
+        mixture = self.settings.mixture
+        if mixture is None:
+            return {}
+        adaptive = self.adaptive_metrics
+        owners = {}
+        for source in mixture.sources:
+            for metric in mixture.own_metrics(source) or ():
+                if metric in adaptive:
+                    owners[metric] = source
+        return owners
+
+    def are_from(self, source: str, ids: Sequence[int]) -> Array:
+        """For each sample, whether it is of this source. Without a mixture, all are."""
+        layout = self.sampler.cursor.curriculum.layout
+        if layout is None:
+            return np.ones(len(ids), dtype=bool)
+        matches: Array = layout.sources_of(np.array(ids)) == layout.numbers[source]
+        return matches
+
+    # Sizes and lengths.
+
+    @property
+    def shape(self) -> BatchShape:
+        return self.sampler.bind().shape
+
+    @property
+    def most_tokens(self) -> int | None:
+        """In one collated micro-batch, padding included. It is above the budget only for a sample that goes alone."""
+        budget = self.sampler.cursor.budget
+        if budget is None:
+            return None
+        max_tokens = budget.keys.max_tokens or 0
+        if budget.keys.too_long != "alone":
+            return max_tokens
+        multiple = budget.keys.pad_to_multiple_of
+        longest_padded = divided_up(budget.longest, multiple) * multiple
+        return max(max_tokens, longest_padded)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.sampler.cursor.position.batcher.steps_per_epoch
+
+    def steps_per_epoch_after_load(self, state: object) -> int:
+        """For a framework that counts its steps before it loads. A budget of format 2 may have had fewer."""
+        cursor = self.sampler.bind()
+        if not is_format_2(state) or self.may_change_format:
+            return self.steps_per_epoch
+        rules = cursor.curriculum.rules._replace(keeps_old_batches=True)
+        start = cursor.builder.start(cursor.curriculum.under(rules), cursor.shape)
+        return start.batcher.steps_per_epoch
+
+    @property
+    def repeats_that_fill_an_epoch(self) -> int:
+        """The samples that come twice so that a pass ends with a full step. 0 where an epoch is no such pass."""
+        cursor = self.sampler.cursor
+        if not cursor.position.source.epoch_is_a_pass or self.has_uneven_batches:
+            return 0
+        return len(self.sampler) * self.shape.stride - cursor.curriculum.epoch_size
+
+    @property
+    def own_total_steps(self) -> int | None:
+        """The config's or the argument's, and never a framework's count."""
+        return self.sampler.cursor.total_steps
+
+    @property
+    def awaits_run_length(self) -> bool:
+        """Whether a framework's count of steps was promised, and has not come."""
+        return self.sampler.cursor.curriculum.run_steps == MAX_STEPS
+
+    @property
+    def steps_left(self) -> int:
+        cursor = self.sampler.cursor
+        return cursor.steps_left(cursor.position)
+
+    def facts_that_ranks_share(self) -> dict[str, Any]:
+        """Ranks that differ in one of these would draw different batches."""
+        state = self.sampler.state_dict()
+        facts = dict(state["fingerprint"])
+        for key in ("lengths", "max_tokens", "plan"):
+            facts[key] = state.get("batcher", {}).get(key)
+        for key in ("scores", "lengths"):
+            facts[f"the sources' {key}"] = state.get("source", {}).get(key)
+        facts["order"] = state["order"]
+        return facts
+
+    # Where the stream stands, after the last batch that was fetched.
+
+    @property
+    def fetched(self) -> Position:
+        return self.sampler.cursor.position
+
+    @property
+    def mark(self) -> object:
+        """The same object until a fetch, a skip or a load moves the sampler."""
+        return self.fetched.batcher
+
+    @property
+    def is_inside_step(self) -> bool:
+        return bool(self.fetched.batcher.in_step)
+
+    @property
+    def batches_left_in_step(self) -> int:
+        """0 between steps."""
+        return self.fetched.batcher.batches_left_in_step
+
+    @property
+    def has_run_out(self) -> bool:
+        return self.sampler.cursor.is_over(self.fetched)
+
+    def ids_by_step(self, start: Position, batches: int) -> dict[int, list[int]]:
+        """Of this rank's micro-batches after `start`, the last of each step."""
+        by_step = {}
+        position = start
+        for _ in range(batches):
+            ids, position = self.sampler.cursor.peek(position)
+            by_step[position.step] = ids
+        return by_step
+
+    def next_global_batch(self) -> list[int]:
+        """The ids of all ranks, from between two steps."""
+        cursor = self.sampler.bind()
+        one_rank = BatchShape(cursor.shape.micro, cursor.shape.accumulation * cursor.shape.world_size)
+        ids, _ = cursor.peek(cursor.reshaped(cursor.position, one_rank), one_rank.accumulation)
+        return ids
+
+    def figures_at(self, position: Position) -> dict[str, Number]:
+        """The thresholds and a mixture's weights, under the names that a log gives them."""
+        figures = {f"difficulty/{name}": value for name, value in position.source.difficulties.items()}
+        if position.blended is not None:
+            figures |= {f"weight/{name}": weight for name, weight in position.blended.weights.items()}
+        return figures

@@ -1,0 +1,153 @@
+"""Stand-ins for methods of one DeepSpeed engine: its checkpoints, its changes of batch size, and further loaders."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from curriculum_sampler.checkpoint.envelope import is_ours
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.integrations.deepspeed_loader import EngineLoader, build_loader, follow_engine, is_pipeline
+from curriculum_sampler.integrations.learning_rate import EngineRate
+from curriculum_sampler.loader import PostProcess
+from curriculum_sampler.support.messages import Messenger
+
+_REPLACED = ("save_checkpoint", "load_checkpoint", "deepspeed_io", "set_train_batch_size", "set_train_micro_batch_size")
+
+
+@contextmanager
+def _overriding(engine: Any, **attributes: Any) -> Iterator[None]:
+    own = vars(engine)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+class EngineHooks:
+    """The engine handles the sampler's state only while its curriculum is on and `training_dataloader` is set, which a
+    pipeline clears at every evaluation. These hold the loader themselves.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._loader: EngineLoader | None = None
+        self._originals: dict[str, Any] = {}
+
+    def connect(self, loader: EngineLoader | None) -> None:
+        engine = self._engine
+        self._loader = loader
+        for name in _REPLACED:
+            method = getattr(engine, name)
+            earlier = getattr(method, "__self__", None)
+            self._originals[name] = earlier._originals[name] if isinstance(earlier, EngineHooks) else method
+            setattr(engine, name, getattr(self, name))
+        engine.training_dataloader = loader
+        rate = EngineRate.of(engine)
+        if rate is not None:
+            rate.sampler = None if loader is None else loader.sampler
+        if loader is None:
+            return
+        engine.training_data = loader.dataset
+        engine.set_data_post_process_func = self.set_data_post_process_func
+        engine.set_custom_curriculum_learning_schedule = loader.sampler.set_custom_curriculum_learning_schedule
+        if is_pipeline(engine):
+            engine.set_dataloader(loader)
+
+    def set_data_post_process_func(self, post_process_func: PostProcess) -> None:
+        if self._loader is not None:
+            self._loader.post_process = post_process_func
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        self._resize("set_train_batch_size", train_batch_size)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._resize("set_train_micro_batch_size", micro_batch_size)
+
+    def _resize(self, method: str, size: int) -> None:
+        loader = self._loader
+        if loader is not None and loader.binding.is_inside_step:
+            raise ConfigError(
+                f"{method}({size}) was called in the middle of a step, whose global batch is already drawn.",
+                "Call it after an optimizer step, before the next batch is taken.",
+            )
+        self._originals[method](size)
+        if loader is None:
+            return
+        follow_engine(self._engine, loader.binding)
+        done = self._batches_accumulated
+        if done and not is_pipeline(self._engine):
+            loader.sampler.messenger.warn(
+                f"After {method}({size}), DeepSpeed counts {done} micro-batches of its next step as done, so its steps "
+                "and the curriculum's are out of phase. Change it when engine.micro_steps is a multiple of the new "
+                "gradient_accumulation_steps."
+            )
+
+    @property
+    def _batches_accumulated(self) -> int:
+        """Since the engine's last step, by its own count."""
+        return int(self._engine.micro_steps % self._engine.gradient_accumulation_steps())
+
+    def _engine_sees(self, loader: object) -> Any:
+        return _overriding(self._engine, training_dataloader=loader, curriculum_learning_enabled=lambda: True)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        loader = self._loader
+        if loader is None:
+            return self._originals["save_checkpoint"](*args, **kwargs)
+        if loader.binding.is_inside_step or self._batches_accumulated:
+            loader.sampler.messenger.warn(
+                "This checkpoint is saved in the middle of a gradient accumulation. The batches resume exactly, but "
+                "the engine drops the gradients accumulated so far. Save after an optimizer step."
+            )
+        with self._engine_sees(loader):
+            return self._originals["save_checkpoint"](*args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        original = self._originals["load_checkpoint"]
+        loader = self._loader
+        if loader is None:
+            return original(*args, **kwargs)
+        states: list[Any] = []
+        catching_sampler = SimpleNamespace(load_state_dict=states.append)
+        with self._engine_sees(SimpleNamespace(data_sampler=catching_sampler)):
+            path, client_state = original(*args, **kwargs)
+        state = states[0] if states else None
+        is_module_only = inspect.signature(original).bind(*args, **kwargs).arguments.get("load_module_only")
+        if state is not None:
+            loader.binding.load(loader, state, path)
+            if not is_ours(state):
+                self._warn_of_samples_read_ahead(loader)
+        elif path is not None and not is_module_only:
+            loader.sampler.messenger.warn_no_saved_position(path)
+        return path, client_state
+
+    def _warn_of_samples_read_ahead(self, loader: EngineLoader) -> None:
+        ahead = loader.sampler.consumed_samples - self._engine.global_samples
+        if self._engine.data_sampling_config()["num_workers"] and ahead > 0:
+            loader.sampler.messenger.warn(
+                f"DeepSpeed's loader workers had read {ahead} samples ahead of training at this save. Its "
+                "checkpoint counts them as done, so the run goes on after them, as it does in DeepSpeed."
+            )
+
+    def deepspeed_io(self, *args: Any, **kwargs: Any) -> Any:
+        """Further loaders are DeepSpeed's plain ones, over the whole dataset."""
+        engine = self._engine
+        original = self._originals["deepspeed_io"]
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        dataset = given["dataset"]
+        if given.get("route", "train") == "train" and engine.curriculum_learning_enabled():
+            if self._loader is None and not given.keys() & {"batch_size", "data_sampler"}:
+                # Not every rank need call this, so there is no check across ranks.
+                loader = build_loader(engine, dataset, {"collate_fn": given.get("collate_fn") or engine.collate_fn})
+                EngineHooks(engine).connect(loader)
+                return loader
+            if self._loader is None or dataset is self._loader.dataset:
+                Messenger().warn("This loader from deepspeed_io follows no curriculum. To train with it, use attach.")
+        with _overriding(engine, curriculum_learning_enabled=lambda: False):
+            return original(*args, **kwargs)

@@ -1,0 +1,92 @@
+"""The loader that the Trainer iterates."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate.utils import send_to_device
+
+from curriculum_sampler.errors import Wording
+from curriculum_sampler.integrations.accelerate import gathering_ranks
+from curriculum_sampler.integrations.binding import Binding
+from curriculum_sampler.integrations.skipping import Skippable
+from curriculum_sampler.loader import CurriculumLoader
+from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.numbers import divided_up
+
+TRAINER_WORDING = Wording(
+    scores_keyword="curriculum_scores",
+    lengths_keyword="curriculum_lengths",
+    sources_keyword="curriculum_sources",
+    strict_keyword="curriculum_strict",
+    epochs_keyword="num_train_epochs",
+    total_steps_key="the config's total_steps",
+    load_not_strictly="pass curriculum_strict=False",
+    load_allowing="pass curriculum_allow_changes=",
+    give_schedules="Pass curriculum_schedules={schedules} to the trainer",
+    give_feedback="Pass curriculum_signal to the trainer",
+    skip_steps="call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
+)
+_MEASURE_OWN_ROWS = (
+    "Leave out curriculum_lengths and metrics_path, so that the trainer's own rows are measured. "
+    "If the collator adds tokens, count them in curriculum_lengths, or set dynamic_batching.pad_to_multiple_of."
+)
+
+
+@dataclass
+class Feedback:
+    """Each call of `get_train_dataloader` makes a loader. Feedback to any of them is for the one that is trained on."""
+
+    in_training: CurriculumSampler | None = None
+    first_weights: dict[Any, Any] | None = None  # set before `train`
+    rate_hooks: Collection[Any] = ()  # on the optimizer, for the time of a `train`
+    pools_rewards: bool = False  # as the run did whose checkpoint has no such entry
+
+
+class TrainerLoader(Skippable, CurriculumLoader):
+    """The Trainer counts out each epoch itself, so an iteration must not end before the Trainer stops asking."""
+
+    def attach(self, accelerator: Any, feedback: Feedback, seed: int, batches_per_epoch: int) -> None:
+        self.feedback = feedback
+        self.seed = seed
+        self._device = accelerator.device if accelerator.device_placement else None
+        self._non_blocking = accelerator.non_blocking
+        self._gathering = gathering_ranks(accelerator)
+        self._turn = accelerator.process_index % self._gathering
+        self._length = divided_up(batches_per_epoch, self._gathering)
+        self.binding = Binding(self.sampler, "the Trainer", TRAINER_WORDING)
+        self.binding.follow_seed(seed)
+        self.binding.check_gathering(self._gathering)
+
+    def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        self._sampler_for_feedback.set_weights(weights, step, group)
+        if self.feedback.in_training is None:
+            self.feedback.first_weights = dict(weights)
+
+    def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        self._sampler_for_feedback.report(values, step, group)
+
+    @property
+    def _sampler_for_feedback(self) -> CurriculumSampler:
+        return self.sampler if self.feedback.in_training is None else self.feedback.in_training
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()
+        while not self.binding.has_run_out:
+            # A sequence-parallel group trains on its ranks' batches in turn, so each supplies one of the next few.
+            of_group = [self.binding.fetch(batches) for _ in range(self._gathering)]
+            batch = of_group[self._turn]
+            self.binding.check_collated(batch, _MEASURE_OWN_ROWS)
+            yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+
+    def begin_at(self, number: int) -> Iterator[Any]:
+        """The loader is in place already, so nothing is skipped."""
+        return iter(self)
+
+
+def our_loader(loader: Any) -> TrainerLoader | None:
+    loader = getattr(loader, "dl", loader)  # under DeepSpeed's adapter for sequence parallelism
+    return loader if isinstance(loader, TrainerLoader) else None

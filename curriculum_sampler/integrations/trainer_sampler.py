@@ -1,0 +1,82 @@
+"""Making a Trainer's sampler from its `curriculum_*` keywords, its training set and its collator."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.errors import speaking
+from curriculum_sampler.integrations import preferences
+from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
+from curriculum_sampler.integrations.binding import ScheduleFunctions
+from curriculum_sampler.integrations.columns import MovedRows, check_rows_follow, with_columns_read
+from curriculum_sampler.integrations.trainer_loader import TRAINER_WORDING
+from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.limits import MAX_STEPS
+
+
+@dataclass(frozen=True)
+class SamplerRecipe:
+    """The keywords that are the sampler's."""
+
+    settings: Settings
+    scores: Mapping[str, Any] | None
+    lengths: Any
+    sources: Any
+    schedules: ScheduleFunctions
+    strict: bool
+    allow_changes: Collection[str]
+
+    def build(self, trainer: Any, moved_rows: MovedRows | None, resumes_format_2: bool) -> CurriculumSampler:
+        settings = self.settings.overridden(num_epochs=MAX_STEPS)  # the Trainer ends the run
+        settings = self._with_collators_padding(settings, trainer, resumes_format_2)
+        if moved_rows is not None:
+            check_rows_follow(moved_rows, settings, self.scores, self.lengths, self.sources)
+        options = trainer.sampler_keywords(settings) | self._data(trainer) | _placement(trainer.accelerator)
+        options |= {"strict": self.strict, "allow_changes": self.allow_changes}
+        options["framework_steps"] = MAX_STEPS  # until `follow_run`
+        with speaking(TRAINER_WORDING):
+            sampler = CurriculumSampler(settings, dataset_size(trainer.train_dataset), **options)
+            sampler.set_custom_curriculum_learning_schedule(self.schedules)
+        sampler.whole_run = True
+        return sampler
+
+    def _data(self, trainer: Any) -> dict[str, Any]:
+        budget = self.settings.budget
+        lengths = self.lengths
+        if budget is not None and not budget.metrics_path and lengths is None:
+            lengths = _lengths_of_own_rows(trainer)
+        scores = self.scores if self.settings.metrics else None  # so that a baseline needs no column
+        return with_columns_read(trainer.train_dataset, scores, lengths, self.sources)
+
+    def _with_collators_padding(self, settings: Settings, trainer: Any, resumes_format_2: bool) -> Settings:
+        """The config's `pad_to_multiple_of` wins, so that a run can move to a device with another default."""
+        budget = settings.budget
+        if budget is None:
+            return settings
+        if "pad_to_multiple_of" in budget.model_fields_set:
+            multiple = budget.pad_to_multiple_of
+        elif resumes_format_2 and "format" not in self.allow_changes:
+            multiple = 1  # as its batches were packed
+        else:
+            multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
+        if multiple == 1:
+            return settings
+        rows_per_sample = preferences.rows_per_preference(trainer) or 1
+        return settings.padded_to(multiple * rows_per_sample)
+
+
+def _placement(accelerator: Any) -> dict[str, int]:
+    """The ranks of a sequence-parallel group all read the same batches."""
+    rank, world_size = data_parallel_placement(accelerator)
+    gathering = gathering_ranks(accelerator)
+    return {"rank": rank // gathering, "world_size": world_size // gathering}
+
+
+def _lengths_of_own_rows(trainer: Any) -> Any:
+    dataset = trainer.train_dataset
+    if preferences.rows_per_preference(trainer) == preferences.ROWS_PER_PAIR:
+        return preferences.pair_lengths(dataset, trainer.args.max_length)
+    columns = getattr(dataset, "column_names", None) or ()
+    return "input_ids" if "input_ids" in columns else None

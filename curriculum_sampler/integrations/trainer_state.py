@@ -1,0 +1,70 @@
+"""The callback that joins the loader to a run of the Trainer: its start, its checkpoints and its end."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate.utils import broadcast_object_list
+from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.integrations.learning_rate import SCALING_METHODS, scale_each_update
+from curriculum_sampler.integrations.trainer_loader import TrainerLoader, our_loader
+
+
+class CurriculumState(TrainerCallback, ExportableState):
+    """Carries the sampler's state in `trainer_state.json`."""
+
+    def __init__(self) -> None:
+        self.loader: TrainerLoader | None = None
+
+    def state(self) -> dict[str, Any]:
+        saved = None if self.loader is None else self.loader.binding.state_dict()
+        pools_rewards = self.loader is not None and self.loader.feedback.pools_rewards
+        return {"args": {}, "attributes": {}, "sampler": saved, "pools_rewards": pools_rewards}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        loader = our_loader(kwargs["train_dataloader"])
+        if loader is None:
+            raise ConfigError(
+                "The training loader is not the curriculum's.", "Put CurriculumTrainerMixin first among the bases."
+            )
+        self.loader = loader
+        accumulation = args.gradient_accumulation_steps
+        loader.binding.trained = lambda: state.global_step * accumulation
+        (seed,) = broadcast_object_list([loader.seed])  # scripts may give each rank a seed of its own
+        loader.binding.follow_seed(seed)
+        loader.feedback.pools_rewards = False
+        if state.global_step:  # at step 0 the entry is not from a checkpoint, but from this trainer's last run
+            _resume(loader, state.stateful_callbacks.get(type(self).__name__, {}), state.global_step)
+        _begin_training(loader, kwargs["optimizer"])
+        self.on_step_end(args, state, control)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A callback may have ended the last epoch inside a step."""
+        if self.loader is not None and our_loader(kwargs["train_dataloader"]) is kwargs["train_dataloader"]:
+            self.loader.binding.rewind()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The Trainer writes only into entries that exist, and `save_state` and Ray Tune's saves ask no callback."""
+        state.stateful_callbacks[type(self).__name__] = self.state()
+        if self.loader is not None and self.loader.binding.has_trained_all:
+            control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"  # as at the Trainer's own last step
+
+
+def _resume(loader: TrainerLoader, entry: Mapping[str, Any], step: int) -> None:
+    loader.binding.load(loader, entry.get("sampler"), f"of step {step}")
+    keeps_its_batches = "sampler" in entry and not loader.binding.may_change_format
+    loader.feedback.pools_rewards = keeps_its_batches and entry.get("pools_rewards", True)
+
+
+def _begin_training(loader: TrainerLoader, optimizer: Any) -> None:
+    feedback = loader.feedback
+    feedback.in_training = loader.sampler
+    budget = loader.binding.settings.budget
+    if budget is not None and budget.lr_scaling_method in SCALING_METHODS:
+        feedback.rate_hooks = scale_each_update(optimizer, lambda: loader.sampler.lr_scale)
+    if feedback.first_weights is not None:
+        loader.sampler.set_weights(feedback.first_weights)
+        feedback.first_weights = None
