@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +14,9 @@ from common import cpu_seconds, duration, peak_growth, print_versions, quiet, ro
 
 from curriculum_sampler import analyze, analyze_files, index_scores
 
-SAMPLES, WIDTH, BATCH = 200_000, 128, 1024
+SAMPLES = 200_000
+WIDTH = 128
+BATCH = 1024
 
 
 def length(tokens):
@@ -22,8 +25,14 @@ def length(tokens):
 
 def with_children(work) -> float:
     """CPU seconds, with those of child processes, in which DeepSpeed does its merging."""
-    before = sum(os.times()[2:4])
-    return cpu_seconds(work) + sum(os.times()[2:4]) - before
+    before = seconds_of_children()
+    own = cpu_seconds(work)
+    return own + seconds_of_children() - before
+
+
+def seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def speed(folder: Path) -> None:
@@ -46,16 +55,16 @@ def speed(folder: Path) -> None:
     by_row = torch.utils.data.Subset(tokens, range(SAMPLES))
     forms = {"one tensor": tokens, "a list of tensors": list(tokens), "a Dataset that slices a row per call": by_row}
     for title, dataset in forms.items():
-        our_time, their_time = (
-            median(with_children(lambda w=w, d=dataset: w(d)) for _ in range(3)) for w in (ours, stock)
-        )
+        our_time = median(with_children(partial(ours, dataset)) for _ in range(3))
+        their_time = median(with_children(partial(stock, dataset)) for _ in range(3))
         title = f"length of {SAMPLES:,} x {WIDTH} tokens in {title}"
         row(title, duration(our_time), f"DeepSpeed: {duration(their_time)}", f"{their_time / our_time:.1f}")
 
 
 def measure(function, *arguments) -> tuple[float, float]:
     seconds = []
-    growth = peak_growth(lambda: seconds.append(cpu_seconds(lambda: function(*arguments, progress=False))))
+    work = partial(function, *arguments, progress=False)
+    growth = peak_growth(lambda: seconds.append(cpu_seconds(work)))
     return seconds[0], growth
 
 

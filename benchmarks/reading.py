@@ -20,7 +20,8 @@ METRICS = ["seqlen", "voc", "compression", "mtld", "flesch"]
 
 
 def seconds_for(folder: Path, work: str, unit: str, count: int) -> float:
-    text, path = unit * (count // len(unit)) + "x", folder / "one.jsonl"
+    text = unit * (count // len(unit)) + "x"
+    path = folder / "one.jsonl"
     path.write_text(json.dumps({"text": text, "tokens": f"[{text}", "score": text}))
     options = {"overwrite": True, "progress": False}
 
@@ -38,9 +39,9 @@ def seconds_for(folder: Path, work: str, unit: str, count: int) -> float:
 
 def growth(folder: Path) -> None:
     for work in [*METRICS, "a score", "token ids as text"]:
-        worst = [
-            max(seconds_for(folder, work, unit, size) for unit in UNITS) for size in (USUAL, 10 * USUAL, 100 * USUAL)
-        ]
+        worst = []
+        for size in (USUAL, 10 * USUAL, 100 * USUAL):
+            worst.append(max(seconds_for(folder, work, unit, size) for unit in UNITS))
         row(f"{work}: the slowest record of 30,000; 300,000; 3 million characters", "; ".join(map(duration, worst)))
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from curriculum_sampler.errors import AnalysisError, require, show
 
-_SHAREGPT_KEYS, _SHAREGPT_ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # Keys that hold what a message or a part of one says. Roles, ids and images are no text.
 _SAID = ("reasoning_content", "thinking", "content", "text", "parts", "tool_calls", "function_call", "function")
 # A turn holds both sides of an exchange, under one of these pairs of keys.
@@ -28,20 +29,29 @@ def as_messages(raw: Any) -> list[dict[str, Any]]:
             return [{"role": role, "content": content} for role, content in said.items() if content]
     if not keys & {*_SHAREGPT_KEYS, *_SAID}:
         raise AnalysisError(f"{show(raw)} is no chat message.", "Give each a role and a content, or choose a --column.")
-    message = {_SHAREGPT_KEYS.get(key) or key: value for key, value in raw.items()}
-    return [_with_usual_parts(message | {"role": _SHAREGPT_ROLES.get(str(message.get("role")), message.get("role"))})]
+    return [_with_usual_parts(_from_sharegpt(raw))]
+
+
+def _from_sharegpt(raw: dict[str, Any]) -> dict[str, Any]:
+    message = {_SHAREGPT_KEYS.get(key, key): value for key, value in raw.items()}
+    speaker = message.get("role")
+    message["role"] = _SHAREGPT_ROLES.get(str(speaker), speaker)
+    return message
 
 
 def _with_usual_parts(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content")
-    return {**message, "content": list(map(_usual_part, content))} if isinstance(content, list) else dict(message)
+    if not isinstance(content, list):
+        return dict(message)
+    return {**message, "content": [_usual_part(part) for part in content]}
 
 
 def _usual_part(part: Any) -> Any:
     """One of the form {type, value} becomes text, as templates know it, unless its value names a file."""
     if not isinstance(part, dict) or part.get("value") is None or part.get("text") is not None:
         return part
-    return part if str(part.get("type")).startswith(_MEDIA) else {"type": "text", "text": part["value"]}
+    is_media = str(part.get("type")).startswith(_MEDIA)
+    return part if is_media else {"type": "text", "text": part["value"]}
 
 
 def _said(node: Any) -> Iterator[str]:
@@ -49,11 +59,14 @@ def _said(node: Any) -> Iterator[str]:
         for item in node:
             yield from _said(item)
     elif isinstance(node, dict):
-        for key in filter(node.__contains__, _SAID):
-            yield from _said(node[key])
-        if (arguments := node.get("arguments", node.get("input"))) is not None:  # a call of a tool
-            compact = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"), default=float)
-            yield from _said([node.get("name"), arguments if isinstance(arguments, str) else compact])
+        for key in _SAID:
+            if key in node:
+                yield from _said(node[key])
+        arguments = node.get("arguments", node.get("input"))
+        if arguments is not None:  # a call of a tool
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"), default=float)
+            yield from _said([node.get("name"), arguments])
     elif node is not None and node != "":
         yield str(node)
 
@@ -96,8 +109,8 @@ class ChatTemplate:
             ) from None
 
     @property
-    def source(self) -> Any:
-        """None if the tokenizer has no template."""
+    def jinja(self) -> Any:
+        """The template as it is written, or None if the tokenizer has none."""
         return getattr(self._tokenizer, "chat_template", None)
 
     def tokens(self, chat: Chat) -> list[int]:
@@ -105,9 +118,9 @@ class ChatTemplate:
         try:
             return self._apply(messages, options)
         except TypeError:  # a template for plain strings has met a null or a list of parts
-            return self._apply([{"role": m.get("role"), "content": text_of_message(m)} for m in messages], options)
+            plain = [{"role": message.get("role"), "content": text_of_message(message)} for message in messages]
+            return self._apply(plain, options)
 
     def _apply(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> list[int]:
-        return list(
-            self._tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
-        )
+        encoded = self._tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)
+        return list(encoded["input_ids"])

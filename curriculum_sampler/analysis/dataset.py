@@ -1,7 +1,7 @@
 """Scoring a map-style dataset with the user's functions."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.analysis.identity import code_digest
-from curriculum_sampler.analysis.run import read_chunk, start_run
+from curriculum_sampler.analysis.run import read_array, start_run
 from curriculum_sampler.analysis.samples import INDEX_FIELD_WARNING
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.errors import ConfigError, show, whole_number
@@ -22,6 +22,7 @@ from curriculum_sampler.support.messages import Messenger
 _WANTED_CHUNKS = 64
 _LARGEST_CHUNK = 2**16
 _FEWEST_BATCHES_PER_CHUNK = 8
+_NO_INDEX = -1
 
 
 def analyze(
@@ -43,17 +44,17 @@ def analyze(
         metrics: By name, functions from a collated batch to one number per sample. Low is easy.
         collate_fn: By default torch's.
         overwrite: Replace indexes that exist.
-        distributed: Share the work with the job's other ranks, which must all make this call.
+        distributed: Divide the work among the job's ranks, which must all make this call.
         version: Names the functions, in place of a digest of their code and values, when chunks are reused.
     """
-    size, batch_size = dataset_size(dataset), whole_number("batch_size", batch_size, 1, 2**31)
+    size = dataset_size(dataset)
+    batch_size = whole_number("batch_size", batch_size, 1, 2**31)
     if not isinstance(metrics, Mapping) or not metrics or not all(map(callable, metrics.values())):
         raise ConfigError(f"metrics is {show(metrics)}.", "Give a dict of names and functions.")
-    samples = min(size // _WANTED_CHUNKS, _LARGEST_CHUNK)
-    length = batch_size * max(samples // batch_size, _FEWEST_BATCHES_PER_CHUNK)
-    chunks = (Chunk(range(start, min(start + length, size))) for start in range(0, size, length))
+    chunks = _chunks(size, batch_size)
     scorer = _NotingIndexField(_Batches(dataset, collate_fn), metrics, batch_size)
-    settings = digest([*map(str, metrics), "index field"], batch_size, version or code_digest(list(metrics.values())))
+    functions_identity = version or code_digest(list(metrics.values()))
+    settings = digest([*map(str, metrics), "index field"], batch_size, functions_identity)
     with start_run(list(metrics), output_dir, num_workers, overwrite, progress, distributed) as run:
         files = run.process(scorer, settings, chunks, "Scoring", size)
         if run.team.rank == 0:
@@ -61,11 +62,21 @@ def analyze(
         return run.publish(files)
 
 
-def _compare_index_field(files: list[Path], number: int) -> None:
+def _chunks(size: int, batch_size: int) -> Iterator[Chunk]:
+    """Each but the last holds whole batches."""
+    wanted_length = min(size // _WANTED_CHUNKS, _LARGEST_CHUNK)
+    length = batch_size * max(wanted_length // batch_size, _FEWEST_BATCHES_PER_CHUNK)
+    for start in range(0, size, length):
+        yield Chunk(range(start, min(start + length, size)))
+
+
+def _compare_index_field(files: list[Path], array_number: int) -> None:
     start = 0
     for file in files:
-        (stated,) = read_chunk(file, number)
-        if (differs := (stated != -1) & (stated != np.arange(start, start + len(stated)))).any():
+        stated = read_array(file, array_number)
+        positions = np.arange(start, start + len(stated))
+        differs = (stated != _NO_INDEX) & (stated != positions)
+        if differs.any():
             place = int(differs.argmax())
             Messenger().warn_once(INDEX_FIELD_WARNING.format(sample=start + place, index=stated[place]))
             return
@@ -74,17 +85,25 @@ def _compare_index_field(files: list[Path], number: int) -> None:
 
 @dataclass(frozen=True)
 class _NotingIndexField(Scorer):
-    """After the scores, a chunk gets each sample's `index` field, or -1. Workers and ranks hand it on that way."""
+    """After the scores, a chunk gets each sample's `index` field. Workers and ranks hand it on that way."""
 
     def score(self, chunk: Chunk, ids: range, batch: Any) -> list[Array]:
-        stated: Array = np.full(len(ids), -1, np.int8)
+        stated: Array = np.full(len(ids), _NO_INDEX, np.int8)
         with suppress(Exception):  # it is no field of ours, and may hold anything
-            if isinstance(batch, Mapping | list) and "index" in (
-                batch if isinstance(batch, Mapping) else batch[0].keys()
-            ):
-                field = batch["index"] if isinstance(batch, Mapping) else [row["index"] for row in batch]
-                stated = np.asarray(field).astype(np.int64, casting="same_kind").reshape(len(ids), -1)[:, 0]
+            field = _index_field(batch)
+            if field is not None:
+                whole_numbers = np.asarray(field).astype(np.int64, casting="same_kind")
+                stated = whole_numbers.reshape(len(ids), -1)[:, 0]
         return [*super().score(chunk, ids, batch), stated]
+
+
+def _index_field(batch: Any) -> Any:
+    """Of a collated batch or a list of rows."""
+    if isinstance(batch, Mapping):
+        return batch.get("index")
+    if isinstance(batch, list) and "index" in batch[0].keys():  # noqa: SIM118 (`in` would search a tensor)
+        return [row["index"] for row in batch]
+    return None
 
 
 @dataclass(frozen=True)

@@ -105,9 +105,9 @@ def _chat_template(corpus: Corpus, tokens: Tokenizer) -> object:
     head = (record for _, _, record in islice(corpus.records(SampleReader), HEAD_ROWS))
     if tokens.template is None or not any(isinstance(record, Chat) for record in head):
         return None
-    if not tokens.template.source:
+    if not tokens.template.jinja:
         Messenger().warn_once("The tokenizer has no chat template, so a chat's tokens are those of its text alone.")
-    return tokens.template.source
+    return tokens.template.jinja
 
 
 def index_scores(

@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+_PROTOCOL = 5
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -47,13 +48,16 @@ class _CodePickler(_DataPickler):
             return _stand_in(value.__func__, getattr(value, "__self__", None))
         if isinstance(value, property):
             return _stand_in(value.fget)
-        if (tensor := super().reducer_override(value)) is not NotImplemented:
+        tensor = super().reducer_override(value)
+        if tensor is not NotImplemented:
             return tensor
         try:
-            reduced = value.__reduce_ex__(5)
+            reduced = value.__reduce_ex__(_PROTOCOL)
         except Exception:  # a lock or an open file says nothing about scores
             reduced = type(value).__name__
-        return _stand_in(reduced, getattr(value, "__wrapped__", None)) if isinstance(reduced, str) else reduced
+        if isinstance(reduced, str):
+            return _stand_in(reduced, getattr(value, "__wrapped__", None))
+        return reduced
 
     def _definition(self, value: Any) -> Any:
         name = value.__module__, value.__qualname__
@@ -67,7 +71,8 @@ class _CodePickler(_DataPickler):
                 return _stand_in(name)
             members = {key: member for key, member in vars(value).items() if key != "__slotnames__"}
             return _stand_in(name, value.__bases__, members)
-        captured = [cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__, value.__kwdefaults__
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        captured = (closure, value.__defaults__, value.__kwdefaults__)
         if value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
             return _stand_in(name, captured)
         used = [value.__globals__[key] for key in _names_in(value.__code__) if key in value.__globals__]
@@ -75,6 +80,7 @@ class _CodePickler(_DataPickler):
 
 
 def _stand_in(*parts: Any) -> Any:
+    """What a reducer returns to have these parts pickled in place of a value."""
     return tuple, (parts,)
 
 
@@ -87,8 +93,9 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 def _digest(pickler: Any, value: object) -> str:
     hasher = xxhash.xxh3_128()
+    into_hasher = types.SimpleNamespace(write=hasher.update)
     try:
-        pickler(types.SimpleNamespace(write=hasher.update), 5).dump(value)
+        pickler(into_hasher, _PROTOCOL).dump(value)
     except Exception:  # what cannot be read matches nothing
         return uuid.uuid4().hex
     return hasher.hexdigest()

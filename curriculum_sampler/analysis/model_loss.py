@@ -13,14 +13,13 @@ _TOKENS_PER_PASS = 2048
 
 class ModelLoss:
     def __init__(self, name: str, tokenizer: Tokenizer, device: str | None) -> None:
-        self._torch = torch = require("torch", "transformers", "--model")
+        self._torch = require("torch", "transformers", "--model")
         transformers = require("transformers", "transformers", "--model")
         if device is None:
-            gpus = torch.cuda.device_count()
-            device = f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % gpus}" if gpus else "cpu"
+            device = _default_device(self._torch.cuda.device_count())
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False)
-            weights = data_digest(dict(model.state_dict()))
+            parameters = data_digest(dict(model.state_dict()))
             self._model = model.to(device).eval()
         except Exception as error:  # the hub, the model's files and the device each fail in their own way
             raise AnalysisError(
@@ -29,16 +28,19 @@ class ModelLoss:
             ) from None
         self._tokenizer = tokenizer
         self._longest = min(getattr(model.config, "max_position_embeddings", _TOKENS_PER_PASS), _TOKENS_PER_PASS)
-        self.identity = [weights, model.config.to_json_string(), self._longest]
+        self.identity = [parameters, model.config.to_json_string(), self._longest]
 
     def __call__(self, records: list[Any]) -> list[float]:
         rows = [self._with_start(tokens.tolist())[: self._longest] for tokens in self._tokenizer(records)]
         losses = [0.0] * len(rows)
-        waiting = sorted((place for place, row in enumerate(rows) if len(row) > 1), key=lambda place: -len(rows[place]))
+        predictable = [place for place, row in enumerate(rows) if len(row) > 1]
+        waiting = sorted(predictable, key=lambda place: len(rows[place]), reverse=True)
         while waiting:  # rows of like length go together, to waste little on padding
-            count = _TOKENS_PER_PASS // len(rows[waiting[0]])
-            group, waiting = waiting[:count], waiting[count:]
-            for place, loss in zip(group, self._losses([rows[place] for place in group]), strict=True):
+            longest = len(rows[waiting[0]])
+            group = waiting[: _TOKENS_PER_PASS // longest]
+            waiting = waiting[len(group) :]
+            group_losses = self._losses([rows[place] for place in group])
+            for place, loss in zip(group, group_losses, strict=True):
                 losses[place] = loss
         return losses
 
@@ -54,7 +56,16 @@ class ModelLoss:
         tokens = tokens.to(self._model.device)
         with torch.inference_mode():
             logits = self._model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits
-            return [
-                torch.nn.functional.cross_entropy(scores[: len(row) - 1].float(), targets[1 : len(row)]).item()
-                for row, scores, targets in zip(rows, logits, tokens, strict=True)
-            ]
+            losses = []
+            for row, row_logits, row_tokens in zip(rows, logits, tokens, strict=True):
+                predictions = row_logits[: len(row) - 1].float()
+                targets = row_tokens[1 : len(row)]
+                losses.append(torch.nn.functional.cross_entropy(predictions, targets).item())
+            return losses
+
+
+def _default_device(gpus: int) -> str:
+    if gpus == 0:
+        return "cpu"
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    return f"cuda:{local_rank % gpus}"

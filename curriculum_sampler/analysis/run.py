@@ -1,4 +1,4 @@
-"""One analysis: chunks shared among workers and ranks, kept on disk, and at last joined into indexes."""
+"""One analysis: chunks dealt to workers and ranks, kept on disk, and at last joined into indexes."""
 
 import shutil
 import zipfile
@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,6 +29,14 @@ class Task(Protocol):
     def compute(self, chunk: Chunk) -> tuple[str, list[Array]]: ...
 
     def confirms(self, chunk: Chunk, kept: list[Array]) -> bool: ...
+
+
+class _Finished(NamedTuple):
+    """A chunk whose results are on disk."""
+
+    start: int
+    stop: int
+    file_name: str
 
 
 @dataclass(frozen=True)
@@ -55,25 +64,27 @@ class Run:
 
     def process(self, task: Task, settings: str, chunks: Iterable[Chunk], title: str, total: int | None) -> list[Path]:
         """The result files of all ranks' chunks, in order. `settings` names all that results depend on but data."""
-        shares = self.team.gather(lambda: self._process_share(task, settings, chunks, title, total))
-        finished = sorted(result for share in shares for result in share)
+        by_rank = self.team.gather(lambda: self._process_own(task, settings, chunks, title, total))
+        finished = sorted(chain.from_iterable(by_rank))
         if not finished:
             raise AnalysisError("The data has no samples.", "Check the path.")
-        if [start for start, _, _ in finished] != [0] + [stop for _, stop, _ in finished[:-1]]:
+        is_gapless = all(one.stop == following.start for one, following in pairwise(finished))
+        if finished[0].start != 0 or not is_gapless:
             raise AnalysisError("The ranks read different data.", "Give them all the same files and settings.")
-        return [self.folder / name for _, _, name in finished]
+        return [self.folder / chunk.file_name for chunk in finished]
 
-    def _process_share(
+    def _process_own(
         self, task: Task, settings: str, chunks: Iterable[Chunk], title: str, total: int | None
-    ) -> list[tuple[int, int, str]]:
+    ) -> list[_Finished]:
         begun = {path.stem.rpartition("-")[0] for path in self.folder.glob(f"{settings}-*.npz")}
-        own = (chunk for number, chunk in enumerate(chunks) if number % self.team.size == self.team.rank)
-        results = []
+        finish = partial(_finish, task, self.folder, settings, begun)
+        own = islice(chunks, self.team.rank, None, self.team.size)
+        finished = []
         with progress_bar(title, "samples", self.progress and self.team.rank == 0, total=total) as bar:
-            for result in map_in_order(partial(_finish, task, self.folder, settings, begun), own, self.workers):
-                results.append(result)
-                bar.update(result[1] - bar.n)
-        return results
+            for chunk in map_in_order(finish, own, self.workers):
+                finished.append(chunk)
+                bar.update(chunk.stop - bar.n)
+        return finished
 
     def publish(self, files: list[Path]) -> dict[str, Path]:
         self.team.gather(lambda: self._write_indexes(files) if self.team.rank == 0 else None)
@@ -82,11 +93,11 @@ class Run:
     def _write_indexes(self, files: list[Path]) -> None:
         self._publishing.touch()
         for number, name in enumerate(self.names):
-            dtype = np.result_type(*{read_chunk(file, number)[0].dtype for file in files})
+            dtype = np.result_type(*{read_array(file, number).dtype for file in files})
             joined = self.folder / "scores"
             with atomic_file(joined) as output:
                 for file in files:
-                    output.write(read_chunk(file, number)[0].astype(dtype).data)
+                    output.write(read_array(file, number).astype(dtype).data)
             write_index(map_bytes(joined).view(dtype), self.output_dir, name, overwrite=self.overwrite)
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -109,17 +120,30 @@ def start_run(
         ) from error
 
 
-def read_chunk(file: Path, only: int | None = None) -> list[Array]:
+def read_chunk(file: Path) -> list[Array]:
+    with _opened_chunk(file) as content:
+        return [content[f"arr_{number}"] for number in range(len(content))]
+
+
+def read_array(file: Path, number: int) -> Array:
+    """One of a chunk's arrays."""
+    with _opened_chunk(file) as content:
+        array: Array = content[f"arr_{number}"]
+        return array
+
+
+@contextmanager
+def _opened_chunk(file: Path) -> Iterator[Any]:
     try:
         with file.open("rb") as stream, np.load(stream, allow_pickle=False) as content:
-            return [content[f"arr_{number}"] for number in (range(len(content)) if only is None else [only])]
+            yield content
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise AnalysisError(
             f"Cannot read the chunk {file} ({error}).", "All ranks must share the output folder."
         ) from None
 
 
-def _finish(task: Task, folder: Path, settings: str, begun: set[str], chunk: Chunk) -> tuple[int, int, str]:
+def _finish(task: Task, folder: Path, settings: str, begun: set[str], chunk: Chunk) -> _Finished:
     stem = f"{settings}-{chunk.ids.start}"
     if stem in begun:
         file = folder / f"{stem}-{task.content(chunk)}.npz"
@@ -128,9 +152,9 @@ def _finish(task: Task, folder: Path, settings: str, begun: set[str], chunk: Chu
         except AnalysisError:  # other data, or a damaged file
             kept = None
         if kept is not None and task.confirms(chunk, kept):
-            return chunk.ids.start, chunk.ids.stop, file.name
+            return _Finished(chunk.ids.start, chunk.ids.stop, file.name)
     content, arrays = task.compute(chunk)
     file = folder / f"{stem}-{content}.npz"
     with atomic_file(file) as output:
         np.savez(output, *arrays)
-    return chunk.ids.start, chunk.ids.stop, file.name
+    return _Finished(chunk.ids.start, chunk.ids.stop, file.name)

@@ -13,6 +13,8 @@ from curriculum_sampler.support.files import Array, digest
 
 Metric: TypeAlias = Callable[[Any], Any]
 
+_KEPT = "Finished chunks are kept for the next run."
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -42,7 +44,8 @@ class Scorer:
 
     def compute(self, chunk: Chunk) -> tuple[str, list[Array]]:
         """The chunk's content digest, and an array of scores per metric."""
-        digests, scores = [], []
+        digests = []
+        scores = []
         for ids in self._batches(chunk):
             batch = self._load(chunk, ids)
             digests.append(data_digest(batch))
@@ -75,8 +78,9 @@ class Scorer:
             where = _find_culprit(chunk, ids, lambda one: metric(self.load(chunk, one)))
             raise AnalysisError(f"Metric {name!r} failed on {where}: {_describe(error)}.", _KEPT) from error
         try:
-            # `squeeze()` leaves no axis on a last batch of one.
-            scores = to_numbers(result.reshape(1) if len(ids) == 1 and getattr(result, "ndim", 1) == 0 else result)
+            if len(ids) == 1 and getattr(result, "ndim", 1) == 0:  # `squeeze()` leaves no axis on a batch of one
+                result = result.reshape(1)
+            scores = to_numbers(result)
             if len(scores) != len(ids):
                 raise ValueError(f"shape {scores.shape}")
         except ValueError as error:
@@ -84,12 +88,10 @@ class Scorer:
                 f"Metric {name!r} returned {error} for the {len(ids)} samples from {chunk.name(ids[0])}.",
                 "Return one number per sample.",
             ) from None
-        if (place := first_nan(scores)) is not None:
+        place = first_nan(scores)
+        if place is not None:
             raise AnalysisError(f"Metric {name!r} is NaN for {chunk.name(ids[place])}.", f"Give it a number. {_KEPT}")
         return scores.copy()  # the function may reuse its buffer
-
-
-_KEPT = "Finished chunks are kept for the next run."
 
 
 def _describe(error: Exception) -> str:

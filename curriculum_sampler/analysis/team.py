@@ -1,4 +1,4 @@
-"""The ranks that share an analysis. They exchange file names and errors; scores go through the output folder."""
+"""The ranks that work on one analysis. They exchange file names and errors; scores go through the output folder."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from curriculum_sampler.errors import AnalysisError, require
 from curriculum_sampler.support.collective import Result, gather_or_fail
 from curriculum_sampler.support.ranks import launched_job, unknown_rank_error
 
-# One rank may wait for another's whole share, or for the final sort.
+# One rank may wait for all of another's chunks, or for the final sort.
 _PATIENCE = timedelta(days=7)
 _calls = itertools.count()
 
@@ -31,8 +31,9 @@ class Team:
 
 
 @contextmanager
-def join_team(shared: bool) -> Iterator[Team]:
-    rank, size = (launched_job() if shared else None) or (0, 1)
+def join_team(is_distributed: bool) -> Iterator[Team]:
+    job = launched_job() if is_distributed else None
+    rank, size = job or (0, 1)
     if size == 1:
         yield Team()
         return
@@ -49,7 +50,8 @@ def join_team(shared: bool) -> Iterator[Team]:
                 f"This is rank {rank} of {size}, but {error}.", "Start the ranks with torchrun."
             ) from None
         # torchrun's store outlives a group, so each analysis needs keys of its own.
-        prefix = f"curriculum_sampler/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_calls)}"
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"curriculum_sampler/{restarts}/{next(_calls)}"
         store = distributed.PrefixStore(prefix, store)
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         group = None

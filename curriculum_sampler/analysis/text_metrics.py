@@ -21,30 +21,44 @@ def words_of(text: str) -> list[str]:
 def compression_ratio(text: str) -> float:
     """Compressed size over original size: repetitive text scores low."""
     data = text.encode(errors="replace")
+    if not data:
+        return 0.0
     compressor = zlib.compressobj(level=9, wbits=-15)  # no header, which would dwarf a short text
-    return len(compressor.compress(data) + compressor.flush()) / len(data) if data else 0.0
+    compressed = compressor.compress(data) + compressor.flush()
+    return len(compressed) / len(data)
 
 
 def mtld(text: str) -> float:
-    """The mean length of a run of words that keeps its share of distinct words above 0.72, read both ways."""
+    """The mean length of a run of words that keeps its ratio of distinct words above 0.72, read both ways."""
     words = words_of(text)
-    return sum(len(words) / (_factors(order) or 1) for order in (words, reversed(words))) / 2
+    forwards = len(words) / (_factors(words) or 1)
+    backwards = len(words) / (_factors(reversed(words)) or 1)
+    return (forwards + backwards) / 2
 
 
 def _factors(words: Iterable[str]) -> float:
-    whole, length = 0, 0
+    whole = 0
+    length = 0
     distinct: set[str] = set()
     for word in words:
         distinct.add(word)
         length += 1
         if len(distinct) / length <= _MTLD_THRESHOLD:
-            whole, length, distinct = whole + 1, 0, set()
-    return whole + ((1 - len(distinct) / length) / (1 - _MTLD_THRESHOLD) if length else 0)
+            whole += 1
+            length = 0
+            distinct = set()
+    if length == 0:
+        return whole
+    unfinished = (1 - len(distinct) / length) / (1 - _MTLD_THRESHOLD)
+    return whole + unfinished
 
 
 def syllables(word: str) -> int:
     """An estimate for English: groups of vowels, less a silent e."""
-    return max(1, len(_VOWEL_GROUP.findall(word)) - bool(_SILENT_E.search(word[-4:])))
+    count = len(_VOWEL_GROUP.findall(word))
+    if _SILENT_E.search(word[-4:]):
+        count -= 1
+    return max(1, count)
 
 
 def flesch_difficulty(text: str) -> float:
@@ -53,4 +67,6 @@ def flesch_difficulty(text: str) -> float:
     if not words:
         return -_EASIEST_FLESCH
     sentences = sum(_WORD.search(part) is not None for part in _SENTENCE_END.split(text))
-    return 1.015 * len(words) / max(1, sentences) + 84.6 * sum(map(syllables, words)) / len(words) - _EASIEST_FLESCH
+    for_long_sentences = 1.015 * len(words) / max(1, sentences)
+    for_long_words = 84.6 * sum(map(syllables, words)) / len(words)
+    return for_long_sentences + for_long_words - _EASIEST_FLESCH

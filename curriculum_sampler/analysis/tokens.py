@@ -2,11 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -24,11 +24,14 @@ _MAYBE_MARKS = re.compile(r"[^\w\x00-\x7f]{32,}")
 def load_tokenizer(name: str) -> Any:
     """From a folder with a tokenizer.json, that file, or a name on the Hugging Face hub."""
     tokenizer_class = require("tokenizers", "tokenizers", "--tokenizer").Tokenizer
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
+    path = Path(name)
     try:
-        tokenizer = (
-            tokenizer_class.from_file(str(path)) if Path(name).exists() else tokenizer_class.from_pretrained(name)
-        )
+        if path.is_dir():
+            tokenizer = tokenizer_class.from_file(str(path / "tokenizer.json"))
+        elif path.exists():
+            tokenizer = tokenizer_class.from_file(str(path))
+        else:
+            tokenizer = tokenizer_class.from_pretrained(name)
     except Exception as error:  # the library raises plain Exceptions
         raise AnalysisError(
             f"Cannot load the tokenizer {name} ({str(error).strip().splitlines()[0]}).",
@@ -49,10 +52,12 @@ def text_of(record: Any) -> str:
 
 def composed(text: str) -> str:
     """One spelling for an accented letter, however the file stores it. A tokenizer gets the text as it is."""
-    return text if text.isascii() else unicodedata.normalize("NFC", _MAYBE_MARKS.sub(_in_canonical_order, text))
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFC", _MAYBE_MARKS.sub(_with_marks_sorted, text))
 
 
-def _in_canonical_order(run: re.Match[str]) -> str:
+def _with_marks_sorted(run: re.Match[str]) -> str:
     """`normalize` would sort a run of combining marks itself, in quadratic time."""
     decomposed = "".join(unicodedata.normalize("NFD", char) for char in run[0])
     groups = groupby(decomposed, lambda char: unicodedata.combining(char) > 0)
@@ -66,12 +71,14 @@ class Tokenizer:
         self._tokenizer = None if name is None else load_tokenizer(name)
         self.identity = None if self._tokenizer is None else digest(self._tokenizer.to_str())
         self.template = None if name is None else ChatTemplate(name)
-        self._last: tuple[object, list[Array]] = None, []
+        self._last_records: object = None
+        self._last_tokens: list[Array] = []
 
     def __call__(self, records: list[Any]) -> list[Array]:
-        if self._last[0] is not records:  # several metrics ask for one batch
-            self._last = records, self._tokenize(records)
-        return self._last[1]
+        if records is not self._last_records:  # several metrics ask for one batch
+            self._last_tokens = self._tokenize(records)
+            self._last_records = records
+        return self._last_tokens
 
     def lengths(self, records: list[Any]) -> list[int]:
         if self._tokenizer is None and all(isinstance(record, str | Chat) for record in records):
@@ -79,17 +86,28 @@ class Tokenizer:
         return [len(tokens) for tokens in self(records)]
 
     def _tokenize(self, records: list[Any]) -> list[Array]:
-        if (template := self.template) is not None:
-            records = [
-                template.tokens(record) if isinstance(record, Chat) and template.source else record
-                for record in records
-            ]
-        texts = [text_of(record) for record in records if not isinstance(record, list | np.ndarray)]
+        records = [self._under_template(record) for record in records]
+        texts = [text_of(record) for record in records if not _holds_ids(record)]
+        encoded = self._encode(texts)
+        return [_token_ids(record) if _holds_ids(record) else next(encoded) for record in records]
+
+    def _under_template(self, record: Any) -> Any:
+        """A chat becomes token ids, if there is a template."""
+        if isinstance(record, Chat) and self.template is not None and self.template.jinja:
+            return self.template.tokens(record)
+        return record
+
+    def _encode(self, texts: list[str]) -> Iterator[Array]:
         if self._tokenizer is None:
-            encoded = (np.array([_word_id(word) for word in composed(text).split()], np.int64) for text in texts)
+            for text in texts:
+                yield np.array([_word_id(word) for word in composed(text).split()], np.int64)
         else:
-            encoded = (np.array(encoding.ids, np.int64) for encoding in self._tokenizer.encode_batch(texts))
-        return [_token_ids(record) if isinstance(record, list | np.ndarray) else next(encoded) for record in records]
+            for encoding in self._tokenizer.encode_batch(texts):
+                yield np.array(encoding.ids, np.int64)
+
+
+def _holds_ids(record: Any) -> bool:
+    return isinstance(record, list | np.ndarray)
 
 
 def _word_id(word: str) -> int:
@@ -126,27 +144,45 @@ class TokenCounter:
         return True
 
 
+class _Tally(NamedTuple):
+    tokens: Array  # distinct, ascending
+    counts: Array
+
+
 class Rarity:
-    """The sum of -log p(token) over a sample, with p the token's share of the whole corpus."""
+    """The sum of -log p(token) over a sample, with p the token's frequency in the whole corpus."""
 
     def __init__(self, tokenizer: Tokenizer, counted: Iterable[list[Array]]) -> None:
         self._tokenizer = tokenizer
-        parts = [[np.zeros(0, np.int64), np.zeros(0, np.int64)]]
-        waiting = 0
-        for part in counted:
-            parts.append(part)
-            waiting += len(part[0])
-            if waiting > len(parts[0][0]):  # merging no more often than this keeps the total work near linear
-                parts, waiting = [_merge(parts)], 0
-        self._tokens, counts = _merge(parts)
-        self._surprise = np.log(counts.sum() / counts)
-        self.identity = digest(self._tokens, counts)
+        total = _total_of(_Tally(*arrays) for arrays in counted)
+        self._tokens = total.tokens
+        self._surprise = np.log(total.counts.sum() / total.counts)
+        self.identity = digest(total.tokens, total.counts)
 
     def __call__(self, records: list[Any]) -> list[float]:
-        return [float(self._surprise[np.searchsorted(self._tokens, row)].sum()) for row in self._tokenizer(records)]
+        return [self._of_sample(tokens) for tokens in self._tokenizer(records)]
+
+    def _of_sample(self, tokens: Array) -> float:
+        places = np.searchsorted(self._tokens, tokens)
+        return float(self._surprise[places].sum())
 
 
-def _merge(parts: list[list[Array]]) -> list[Array]:
-    tokens, counts = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+def _total_of(tallies: Iterable[_Tally]) -> _Tally:
+    total = _Tally(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    waiting = []
+    waiting_tokens = 0
+    for tally in tallies:
+        waiting.append(tally)
+        waiting_tokens += len(tally.tokens)
+        if waiting_tokens > len(total.tokens):  # merging no more often than this keeps the work near linear
+            total = _merge([total, *waiting])
+            waiting = []
+            waiting_tokens = 0
+    return _merge([total, *waiting])
+
+
+def _merge(tallies: list[_Tally]) -> _Tally:
+    tokens = np.concatenate([tally.tokens for tally in tallies])
+    counts = np.concatenate([tally.counts for tally in tallies])
     distinct, places = np.unique(tokens, return_inverse=True)
-    return [distinct, np.bincount(places, counts, len(distinct)).astype(np.int64)]
+    return _Tally(distinct, np.bincount(places, counts, len(distinct)).astype(np.int64))

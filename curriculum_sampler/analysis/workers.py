@@ -40,7 +40,8 @@ def map_in_order(function: Callable[[Any], Any], items: Iterable[Any], workers: 
 def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         torch.set_num_threads(1)  # its thread pool does not survive a fork
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 

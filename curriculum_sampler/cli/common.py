@@ -56,7 +56,7 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--column",
         action="append",
-        help="a name or a dotted path; may be repeated (default: a usual layout; for `index`, score)",
+        help="a name or a dotted path; may be repeated (default: a usual form; for `index`, score)",
     )
     parser.add_argument("--format", choices=FORMATS, dest="file_format", help="default: by the file's name")
     parser.add_argument("--encoding", help="of text files without a BOM (default: UTF-8)")
@@ -97,7 +97,8 @@ def _check_config_path(path: Path, overwrite: bool) -> None:
         if path.exists() and not overwrite:
             raise ConfigError(f"{path} already exists.", "Choose another name for the config, or pass --overwrite.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        (probe := partial_path(path)).write_bytes(b"{}")
+        probe = partial_path(path)
+        probe.write_bytes(b"{}")
         probe.unlink()
     except OSError as error:
         raise ConfigError(
@@ -118,13 +119,7 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace, co
     if arguments.json:
         print(json.dumps({"metrics": reports, "config": config, "columns": list(columns)}))
         return
-    first = next(iter(reports.values()))
-    taken = f", from the column{'s' * (len(columns) > 1)} {cell(list(columns))}" * bool(columns)
-    print(f"Indexed {first['samples']:,} samples in {cell(arguments.output)}{taken}.", end=" ")
-    print(f"Quantiles ({arguments.easy} is easy):\n")
-    print_table(
-        [["metric", *first["quantiles"]], *([name, *each["quantiles"].values()] for name, each in reports.items())]
-    )
+    _print_quantiles(reports, arguments, columns)
     if arguments.starter == "one-pass":
         print("\nA config that sees every sample once an epoch. `curriculum-sampler plan` shows what it does.\n")
     else:
@@ -134,3 +129,15 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace, co
         )
         print("It repeats easy samples, so a short run misses others. To see each one, use --starter one-pass.\n")
     print(json.dumps(config, indent=2))
+
+
+def _print_quantiles(reports: Mapping[str, Any], arguments: argparse.Namespace, columns: Sequence[str]) -> None:
+    first = next(iter(reports.values()))
+    summary = f"Indexed {first['samples']:,} samples in {cell(arguments.output)}"
+    if columns:
+        noun = "column" if len(columns) == 1 else "columns"
+        summary += f", from the {noun} {cell(list(columns))}"
+    print(f"{summary}. Quantiles ({arguments.easy} is easy):\n")
+    header = ["metric", *first["quantiles"]]
+    rows = [[name, *report["quantiles"].values()] for name, report in reports.items()]
+    print_table([header, *rows])

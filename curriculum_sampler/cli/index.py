@@ -22,19 +22,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    columns, stem = arguments.column or [None], Path(arguments.scores[0]).name.partition(".")[0]
-    names = [re.sub(r"\W+", "_", column or stem) or "score" for column in columns]
-    if len(
-        named := dict(zip(names if arguments.name is None else [arguments.name] * len(columns), columns, strict=True))
-    ) < len(set(columns)):
-        raise ConfigError(f"Each of the columns {columns} needs a name of its own.", "Index them one at a time.")
-    options = {
-        key: getattr(arguments, key) for key in ("labels", "missing", "easy", "id_column", "data", "num_samples")
-    }
-    options |= indexing_options(arguments)
+    named = _columns_by_name(arguments)
+    keys = ("labels", "missing", "easy", "id_column", "data", "num_samples")
+    options = {key: getattr(arguments, key) for key in keys} | indexing_options(arguments)
     folders = {
         name: index_scores(arguments.scores, arguments.output, name, column=column, **options)
         for name, column in named.items()
     }
     print_indexes(folders, arguments)
     return 0
+
+
+def _columns_by_name(arguments: argparse.Namespace) -> dict[str, str | None]:
+    """The name of each index to write, and its column."""
+    columns = arguments.column or [None]
+    file_stem = Path(arguments.scores[0]).name.partition(".")[0]
+    named = {}
+    for column in columns:
+        default_name = re.sub(r"\W+", "_", column or file_stem) or "score"
+        name = default_name if arguments.name is None else arguments.name
+        named[name] = column
+    if len(named) < len(set(columns)):
+        raise ConfigError(f"Each of the columns {columns} needs a name of its own.", "Index them one at a time.")
+    return named

@@ -12,12 +12,12 @@ from curriculum_sampler.support.files import pieces
 
 def check_against_siblings(index: Index) -> list[str]:
     """Compare with the files beside it that repeat its content, and return the names of those that are there."""
-    stem, compared = index.origin.removesuffix("_percentile_merged").removesuffix("_index_to_sample"), []
-    for prefix, check in (
-        (f"{stem}_sample_to_metric", _check_scores),
-        (f"{stem}_index_to_sample_percentile_merged", _check_ids),
-    ):
-        if prefix != index.origin and any(Path(prefix + suffix).exists() for suffix in (".idx", ".bin", ".npy")):
+    stem = index.origin.removesuffix("_percentile_merged").removesuffix("_index_to_sample")
+    checks = {f"{stem}_sample_to_metric": _check_scores, f"{stem}_index_to_sample_percentile_merged": _check_ids}
+    compared = []
+    for prefix, check in checks.items():
+        exists = any(Path(prefix + suffix).exists() for suffix in (".idx", ".bin", ".npy"))
+        if exists and prefix != index.origin:
             check(index, prefix)
             compared.append(Path(prefix).name)
     return compared
@@ -36,12 +36,16 @@ def _check_scores(index: Index, prefix: str) -> None:
     offsets = np.ascontiguousarray(index.offsets)
     for start, ids in pieces(index.ids):
         found = scores[ids]
-        if index.values is None:  # the order alone says that no score is below the one before it
-            expected = np.maximum(found, np.append(scores[index.ids[max(0, start - 1)]], found[:-1]))
+        if index.values is None:  # all that is known is that no score is below the one before it
+            before_the_piece = scores[index.ids[max(0, start - 1)]]
+            previous = np.append(before_the_piece, found[:-1])
+            expected = np.maximum(found, previous)
         else:
             places = np.arange(start, start + len(ids)) * index.offset_scale
-            expected = index.values[np.searchsorted(offsets, places, side="right") - 1]
-        if (wrong := np.flatnonzero(found != expected)).size:
+            rows = np.searchsorted(offsets, places, side="right") - 1
+            expected = index.values[rows]
+        wrong = np.flatnonzero(found != expected)
+        if len(wrong):
             at = wrong[0]
             raise _disagreement(index, prefix, f"sample {ids[at]} stands at score {expected[at]}, but has {found[at]}")
 

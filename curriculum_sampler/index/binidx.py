@@ -35,6 +35,7 @@ _DTYPES = {
     9: ["<u4"],
     10: ["<u8"],
 }
+_UINT32_OR_FLOAT32 = 7
 
 # Up to this many entries, checks and fingerprints cover everything. Above it they cover `spot_check`.
 SMALL = 2**21
@@ -72,9 +73,14 @@ class Rows:
 
     def check_table(self, whole: bool) -> None:
         """Each row must start where the one before it ends."""
-        columns = self.sizes[:-1], self.byte_offsets[:-1], self.byte_offsets[1:]
-        parts = ([piece for _, piece in pieces(column)] if whole else [spot_check(column)] for column in columns)
-        for sizes, starts, ends in zip(*parts, strict=True):
+
+        def to_check(column: Array) -> list[Array]:
+            return [piece for _, piece in pieces(column)] if whole else [spot_check(column)]
+
+        all_sizes = to_check(self.sizes[:-1])
+        all_starts = to_check(self.byte_offsets[:-1])
+        all_ends = to_check(self.byte_offsets[1:])
+        for sizes, starts, ends in zip(all_sizes, all_starts, all_ends, strict=True):
             widths = sizes.astype(np.int64) * self.data.itemsize
             if (widths < 0).any() or (starts + widths != ends).any():
                 raise IndexFileError(
@@ -84,31 +90,54 @@ class Rows:
                 )
 
 
-def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
-    prefix = prefix_of(path)
-    files = watch(f"{prefix}.idx"), watch(f"{prefix}.bin")
-    table, data = (file.data for file in files)
-    if not _MAGIC.startswith(table[: len(_MAGIC)].tobytes()):
+@dataclass(frozen=True)
+class _Table:
+    """What an `.idx` holds."""
+
+    dtype_code: int
+    sizes: Array
+    byte_offsets: Array
+
+    def data_bytes(self, dtype: str) -> int:
+        """The size of the `.bin`, if it holds this type."""
+        return int(self.byte_offsets[-1]) + int(self.sizes[-1]) * np.dtype(dtype).itemsize
+
+    def fits(self, data: Array, dtype: str) -> bool:
+        return self.data_bytes(dtype) == len(data) and len(data) % np.dtype(dtype).itemsize == 0
+
+
+def _read_table(content: Array, prefix: str) -> _Table:
+    if not _MAGIC.startswith(content[: len(_MAGIC)].tobytes()):
         raise IndexFileError(f"{prefix}.idx is not an index file: it lacks the MMIDIDX header.", "Check the path.")
-    if len(table) < _HEADER.size:
-        raise IndexFileError(f"{prefix}.idx is truncated: it has only {len(table)} bytes.", REBUILD)
-    _, version, code, rows, documents = _HEADER.unpack_from(table.data)
+    if len(content) < _HEADER.size:
+        raise IndexFileError(f"{prefix}.idx is truncated: it has only {len(content)} bytes.", REBUILD)
+    _, version, code, rows, documents = _HEADER.unpack_from(content.data)
     if version != 1 or code not in _DTYPES:
         raise IndexFileError(f"{prefix}.idx has an unknown version ({version}) or dtype code ({code}).", REBUILD)
-    offsets_start = _HEADER.size + 4 * rows
-    if len(table) < (needed := offsets_start + 8 * rows + 8 * documents):
-        raise IndexFileError(f"{prefix}.idx is truncated: {len(table):,} bytes of {needed:,}.", REBUILD)
-    sizes = table[_HEADER.size : offsets_start].view("<i4")
-    offsets = table[offsets_start : offsets_start + 8 * rows].view("<i8")
+    sizes_end = _HEADER.size + 4 * rows
+    offsets_end = sizes_end + 8 * rows
+    needed = offsets_end + 8 * documents
+    if len(content) < needed:
+        raise IndexFileError(f"{prefix}.idx is truncated: {len(content):,} bytes of {needed:,}.", REBUILD)
+    sizes = content[_HEADER.size : sizes_end].view("<i4")
+    offsets = content[sizes_end:offsets_end].view("<i8")
     if rows == 0 or offsets[0] != 0 or sizes[-1] < 0:
         raise IndexFileError(f"{prefix}.idx is empty or damaged: it lists {rows:,} rows.", REBUILD)
-    lengths = {dtype: int(offsets[-1]) + int(sizes[-1]) * np.dtype(dtype).itemsize for dtype in _DTYPES[code]}
-    fitting = [
-        dtype for dtype, length in lengths.items() if length == len(data) and length % np.dtype(dtype).itemsize == 0
-    ]
+    return _Table(code, sizes, offsets)
+
+
+def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
+    prefix = prefix_of(path)
+    table_file = watch(f"{prefix}.idx")
+    data_file = watch(f"{prefix}.bin")
+    table = _read_table(table_file.data, prefix)
+    data = data_file.data
+    meanings = _DTYPES[table.dtype_code]
+    fitting = [dtype for dtype in meanings if table.fits(data, dtype)]
     for dtype in fitting:  # several fit if the last row is empty, and then only the table tells
-        is_float = may_hold_floats and code == 7 and dtype == "<u4" and _are_floats(data, prefix)
-        opened = Rows(prefix, data.view("<f4" if is_float else dtype), sizes, offsets, files)
+        is_ambiguous = may_hold_floats and table.dtype_code == _UINT32_OR_FLOAT32 and dtype == "<u4"
+        read_as = "<f4" if is_ambiguous and _are_floats(data, prefix) else dtype
+        opened = Rows(prefix, data.view(read_as), table.sizes, table.byte_offsets, (table_file, data_file))
         try:
             opened.check_table(whole=False)
         except IndexFileError:
@@ -118,17 +147,19 @@ def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
             return opened
     raise IndexFileError(
         f"{prefix}.bin is truncated or belongs to another index: it has {len(data):,} bytes, and {prefix}.idx "
-        f"describes {lengths[_DTYPES[code][0]]:,}.",
+        f"describes {table.data_bytes(meanings[0]):,}.",
         REBUILD,
     )
 
 
 def _are_floats(data: Array, prefix: str) -> bool:
     """Read as a float32, an integer under 2^29 is next to nothing. Neither analyzer writes floats in this format."""
-    sizes = np.abs(spot_check(data.view("<f4")))
-    sizes = sizes[np.isfinite(sizes) & (sizes != 0)]
     is_an_analyzers = any(Path(prefix).parent.glob("*_index_to_sample_percentile_merged.idx"))
-    return bool(len(sizes) and sizes.max() < 1e15 and np.median(sizes) > 1e-12 and not is_an_analyzers)
+    magnitudes = np.abs(spot_check(data.view("<f4")))
+    magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes != 0)]
+    if is_an_analyzers or len(magnitudes) == 0:
+        return False
+    return bool(magnitudes.max() < 1e15 and np.median(magnitudes) > 1e-12)
 
 
 def watch(path: str) -> WatchedFile:
@@ -166,6 +197,7 @@ def write_table(path: Path, dtype: np.dtype[Any], rows: int, sizes: Callable[[],
         position = 0
         for piece in sizes():
             ends = position + np.cumsum(piece, dtype=np.int64)
-            file.write(((ends - piece) * dtype.itemsize).astype("<i8").data)
+            byte_offsets = (ends - piece) * dtype.itemsize
+            file.write(byte_offsets.astype("<i8").data)
             position = int(ends[-1])
         file.write(struct.pack("<qq", 0, rows))

@@ -18,24 +18,31 @@ class HighFirst:
     index: Index
 
     def take(self, places: Array) -> Array:
-        index, size, row_count = self.index, len(self.index), len(self.index.offsets)
+        index = self.index
+        size = len(index)
+        row_count = len(index.offsets)
         mirrored = size - 1 - places
         if row_count == size:
             return index.ids.take(mirrored)
         rows = self._rows_at(mirrored * index.offset_scale)
         starts = index.offsets[rows] // index.offset_scale
-        ends = np.where(rows + 1 < row_count, index.offsets[(rows + 1) % row_count] // index.offset_scale, size)
-        if not ((starts >= 0) & (starts <= mirrored) & (mirrored < ends) & (ends <= size)).all():
+        next_starts = index.offsets[(rows + 1) % row_count] // index.offset_scale
+        ends = np.where(rows + 1 < row_count, next_starts, size)
+        is_in_its_row = (starts >= 0) & (starts <= mirrored) & (mirrored < ends) & (ends <= size)
+        if not is_in_its_row.all():
             raise IndexFileError(f"{index.origin}.idx is damaged: its rows are out of order.", REBUILD)
         ids: Array = index.ids.take(starts + ends - 1 - mirrored)
         return ids
 
     def _rows_at(self, offsets: Array) -> Array:
         """A binary search for all at once. `searchsorted` would first copy the table, which a file does not align."""
-        table, rows = self.index.offsets, np.zeros(len(offsets), np.int64)
+        table = self.index.offsets
+        rows = np.zeros(len(offsets), np.int64)
         span = len(table)
-        while half := span // 2:
-            rows += half * (table[half:][rows] <= offsets)
+        while span > 1:
+            half = span // 2
+            is_in_upper_half = table[half:][rows] <= offsets
+            rows += half * is_in_upper_half
             span -= half
         return rows
 

@@ -29,7 +29,7 @@ from curriculum_sampler.support.watched import WatchedFile
 class Index:
     origin: str  # how messages name it
     ids: Array
-    values: Array | None  # the distinct scores, ascending; None when only the order is known
+    values: Array | None  # the distinct scores, ascending; None when only the ranking is known
     offsets: Array  # where each value's ids begin, in units of 1 / `offset_scale` of an id
     offset_scale: int = 1
     paths: tuple[str, str | None] | None = None
@@ -72,12 +72,12 @@ class Index:
         return bisect.bisect_right(range(len(self.offsets)), place * self.offset_scale, key=self.offsets.item) - 1
 
     def ties_at(self, place: int) -> tuple[int, int]:
-        """The stretch of the order that has the same score as this place."""
+        """The stretch of places that have the same score as this place."""
         row = self._row_at(place)
         return self._row_start(row), self._row_start(row + 1)
 
     def score_at(self, place: int) -> Number:
-        """The score of the sample at a place in the order."""
+        """The score of the sample at a place in the ranking."""
         score: Number = self._known_values().item(self._row_at(place))
         return score
 
@@ -97,8 +97,11 @@ class Index:
         return digest(len(self), *parts)
 
     def check_range(self, ids: Array) -> None:
-        if len(ids) and (ids.max() >= len(self) or (ids.dtype.kind == "i" and ids.min() < 0)):
-            wrong = ids.max() if ids.max() >= len(self) else ids.min()
+        if len(ids) == 0:
+            return
+        is_too_high = ids.max() >= len(self)
+        if is_too_high or (ids.dtype.kind == "i" and ids.min() < 0):
+            wrong = ids.max() if is_too_high else ids.min()
             raise IndexFileError(
                 f"{self.origin} holds sample id {wrong}, but has only {len(self):,} entries. It is damaged, or it is "
                 "not an index_to_sample file.",
@@ -110,7 +113,8 @@ class Index:
         for _, piece in pieces(self.ids):
             self.check_range(piece)
             seen[piece] = True
-        if (distinct := int(np.count_nonzero(seen))) != len(self):
+        distinct = int(np.count_nonzero(seen))
+        if distinct != len(self):
             raise IndexFileError(
                 f"{self.origin} is corrupt: its {len(self):,} entries hold only {distinct:,} distinct sample ids, so "
                 f"ids are doubled and lost (the first lost is {int(seen.argmin())}). DeepSpeed's DataAnalyzer writes "
@@ -121,7 +125,8 @@ class Index:
     def check_some_ids(self) -> None:
         ids = np.sort(self._spot_ids)
         self.check_range(ids)
-        if (doubled := ids[1:] == ids[:-1]).any():
+        doubled = ids[1:] == ids[:-1]
+        if doubled.any():
             raise IndexFileError(f"{self.origin} is corrupt: sample id {ids[doubled.argmax()]} is doubled.", REBUILD)
 
 
@@ -140,10 +145,21 @@ def open_index(sample_path: PathLike, metric_path: PathLike | None = None, whole
         raise IndexFileError(f"{rows.prefix} holds no sample ids.", "Give the path of an index_to_sample file.")
     if whole:
         rows.check_table(whole=True)
-    values, value_files = (None, ()) if metric_path is None else _open_values(prefix_of(metric_path), rows, whole)
-    paths = (_absolute(rows.prefix), None if metric_path is None else _absolute(metric_path))
+    values = None
+    files = rows.files
+    absolute_metric_path = None
+    if metric_path is not None:
+        values, value_files = _open_values(prefix_of(metric_path), rows, whole)
+        files += value_files
+        absolute_metric_path = _absolute(metric_path)
     index = Index(
-        rows.prefix, rows.data, values, rows.byte_offsets, rows.data.itemsize, paths, rows.files + value_files
+        origin=rows.prefix,
+        ids=rows.data,
+        values=values,
+        offsets=rows.byte_offsets,
+        offset_scale=rows.data.itemsize,
+        paths=(_absolute(rows.prefix), absolute_metric_path),
+        files=files,
     )
     if whole or len(index) <= SMALL:
         index.check_all_ids()
@@ -181,8 +197,10 @@ def _open_values(prefix: str, samples: Rows, whole: bool) -> tuple[Array, tuple[
             f"{prefix} has {len(values):,} scores, but {samples.prefix} has {len(samples):,} rows.",
             "Give two files of one index, and not the percentile_merged one.",
         )
-    parts = [values[at : at + PIECE + 1] for at, _ in pieces(values)] if whole else [spot_check(values)]
-    if np.isnan(values[0]) or not all((part[1:] > part[:-1]).all() for part in parts):
+    overlapping_pieces = (values[start : start + PIECE + 1] for start, _ in pieces(values))
+    parts = overlapping_pieces if whole else [spot_check(values)]
+    ascend = all((part[1:] > part[:-1]).all() for part in parts)
+    if np.isnan(values[0]) or not ascend:
         raise IndexFileError(
             f"The scores in {prefix} do not ascend: it is damaged or no index_to_metric file.", REBUILD
         )

@@ -22,8 +22,8 @@ def to_numbers(scores: Any) -> Array:
         scores = [score.tolist() if hasattr(score, "tolist") else score for score in scores]
     elif hasattr(scores, "detach"):
         scores = scores.detach().cpu()
-        # NumPy has no bfloat16.
-        scores = scores.float() if scores.is_floating_point() and scores.element_size() < 4 else scores
+        if scores.is_floating_point() and scores.element_size() < 4:  # NumPy has no bfloat16
+            scores = scores.float()
     elif np.ma.is_masked(scores):
         scores = scores.astype(np.float64).filled(np.nan)
     try:
@@ -44,7 +44,8 @@ def to_numbers(scores: Any) -> Array:
 def first_nan(scores: Array) -> int | None:
     if scores.dtype.kind == "f":
         for start, piece in pieces(scores):
-            if (missing := np.isnan(piece)).any():
+            missing = np.isnan(piece)
+            if missing.any():
                 return start + int(missing.argmax())
     return None
 
@@ -53,11 +54,14 @@ def _is_written(scores: Any) -> bool:
     """Whether there are texts, decimals or nulls among them."""
     if isinstance(scores, list | tuple):
         return not {str, np.str_, Decimal, type(None)}.isdisjoint(map(type, scores))
-    return getattr(getattr(scores, "dtype", None), "kind", "") in ("O", "U") and getattr(scores, "ndim", 0) == 1
+    dtype = getattr(scores, "dtype", None)
+    holds_objects_or_text = getattr(dtype, "kind", "") in ("O", "U")
+    return holds_objects_or_text and getattr(scores, "ndim", 0) == 1
 
 
 def _parsed(scores: Any, metric: str) -> list[int | float]:
-    parse, found = ScoreParser(), list[int | float]()
+    parse = ScoreParser()
+    found: list[int | float] = []
     for sample, value in enumerate(scores):
         try:
             number = parse(value)
@@ -81,7 +85,8 @@ def checked_scores(scores: Any, metric: str) -> Array:
         raise IndexFileError(f"The scores of metric {metric!r} have {error}.", "Give one number per sample.") from None
     if len(array) == 0:
         raise IndexFileError(f"Metric {metric!r} has 0 scores.", "Give one number per sample.")
-    if (sample := first_nan(array)) is not None:
+    sample = first_nan(array)
+    if sample is not None:
         raise IndexFileError(
             f"The score of sample {sample} for metric {metric!r} is NaN.", "Give every sample a number."
         )

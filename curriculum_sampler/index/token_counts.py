@@ -59,7 +59,8 @@ def open_counts(folder: str) -> TokenCounts:
             "lengths=.",
         )
     values, files = open_scores(prefix)
-    return TokenCounts(prefix, values, *_checked(prefix, values), str(Path(folder).absolute()), files)
+    longest, fingerprint = _checked(prefix, values)
+    return TokenCounts(prefix, values, longest, fingerprint, str(Path(folder).absolute()), files)
 
 
 def _checked(origin: str, values: Array) -> tuple[int, str]:
@@ -67,9 +68,11 @@ def _checked(origin: str, values: Array) -> tuple[int, str]:
     longest = 0
     for start, piece in pieces(values):
         high = piece.max().item()
-        if not 0 <= piece.min().item() <= high <= MAX_LENGTH or (piece.dtype.kind == "f" and (piece % 1).any()):
+        is_in_range = 0 <= piece.min().item() <= high <= MAX_LENGTH
+        if not is_in_range or (piece.dtype.kind == "f" and (piece % 1).any()):
             wide = piece.astype(np.float64)
-            sample = start + int((~((wide >= 0) & (wide <= MAX_LENGTH) & (np.floor(wide) == wide))).argmax())
+            is_a_length = (wide >= 0) & (wide <= MAX_LENGTH) & (np.floor(wide) == wide)
+            sample = start + int(is_a_length.argmin())
             raise ConfigError(
                 f"{origin} gives sample {sample} a length of {values[sample]}.",
                 f"Give whole numbers of tokens, from 0 to {MAX_LENGTH:,}.",
@@ -80,6 +83,8 @@ def _checked(origin: str, values: Array) -> tuple[int, str]:
 
 def digest_of_counts(values: Array) -> str:
     """It does not depend on the dtype."""
-    return digest(
-        *(digest(part.astype("<u2" if part.max() < 2**16 else "<u4", copy=False)) for _, part in pieces(values))
-    )
+    digests = []
+    for _, piece in pieces(values):
+        dtype = "<u2" if piece.max() < 2**16 else "<u4"
+        digests.append(digest(piece.astype(dtype, copy=False)))
+    return digest(*digests)

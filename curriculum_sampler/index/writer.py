@@ -30,30 +30,37 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
 
     folder = index_folder(output_dir, name)
     array = checked_scores(scores, name)
-    staging, retired = folder.with_name(f".{name}.partial"), folder.with_name(f".{name}.old")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{name}.lock")):
-            if retired.exists() and not folder.exists():  # a replacement was killed between its two renames
-                retired.rename(folder)
-            for leftover in (staging, retired):
-                shutil.rmtree(leftover, ignore_errors=True)
-            staging.mkdir()
-            try:
-                _write_files(array, staging, name)
-                if not _same_files(staging, folder):
-                    check_replaceable(folder, overwrite)
-                    if folder.exists():
-                        folder.rename(retired)
-                    staging.rename(folder)
-                    shutil.rmtree(retired, ignore_errors=True)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            _publish(array, folder, overwrite)
     except OSError as error:
         raise IndexFileError(
             f"Cannot write the index {folder}: {error.strerror or error}.", "Free some space or choose another folder."
         ) from error
     return folder
+
+
+def _publish(scores: Array, folder: Path, overwrite: bool) -> None:
+    """Write beside the folder, and rename."""
+    staging = folder.with_name(f".{folder.name}.partial")
+    retired = folder.with_name(f".{folder.name}.old")
+    if retired.exists() and not folder.exists():  # a replacement was killed between its two renames
+        retired.rename(folder)
+    for leftover in (staging, retired):
+        shutil.rmtree(leftover, ignore_errors=True)
+    staging.mkdir()
+    try:
+        _write_files(scores, staging, folder.name)
+        if _same_files(staging, folder):
+            return
+        check_replaceable(folder, overwrite)
+        if folder.exists():
+            folder.rename(retired)
+        staging.rename(folder)
+        shutil.rmtree(retired, ignore_errors=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def index_folder(output_dir: PathLike, name: str) -> Path:
@@ -70,25 +77,31 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
     if entries and not overwrite:
         raise IndexFileError(f"{folder} already exists.", "To replace it, pass overwrite=True or --overwrite.")
     ours = (f"{folder.name}_index_to_", f"{folder.name}_sample_to_")
-    if foreign := [entry for entry in entries if not entry.startswith(ours)]:
+    foreign = [entry for entry in entries if not entry.startswith(ours)]
+    if foreign:
         raise IndexFileError(f"{folder} holds {foreign[0]!r}, which is no part of an index.", "Move it away first.")
 
 
 def _same_files(new: Path, old: Path) -> bool:
-    return all((old / file.name).is_file() and filecmp.cmp(file, old / file.name, False) for file in new.iterdir())
+    names = [file.name for file in new.iterdir()]
+    same, _, _ = filecmp.cmpfiles(new, old, names, shallow=False)
+    return len(same) == len(names)
 
 
 def _storage_dtype(scores: Array) -> np.dtype[Any]:
     """Whole scores are stored as integers, whatever their type, so that DeepSpeed can read them."""
-    if scores.dtype.kind == "f" and not all(
-        float(np.abs(piece).max()) <= 2**53 and (piece == np.floor(piece)).all() for _, piece in pieces(scores)
-    ):
+    if scores.dtype.kind == "f" and not all(_are_whole(piece) for _, piece in pieces(scores)):
         return np.dtype("<f8")
     return smallest_dtype(int(scores.min()), int(scores.max()))
 
 
+def _are_whole(floats: Array) -> bool:
+    return float(np.abs(floats).max()) <= 2**53 and bool((floats == np.floor(floats)).all())
+
+
 def _write_files(scores: Array, folder: Path, name: str) -> None:
-    id_dtype, value_dtype = smallest_dtype(0, len(scores) - 1), _storage_dtype(scores)
+    id_dtype = smallest_dtype(0, len(scores) - 1)
+    value_dtype = _storage_dtype(scores)
     scratch = folder / "scratch"
     scratch.mkdir()
     ids_path = folder / f"{name}_index_to_sample.bin"
@@ -97,16 +110,22 @@ def _write_files(scores: Array, folder: Path, name: str) -> None:
         (scratch / "starts").open("wb") as starts_file,
         (scratch / "values").open("wb") as values_file,
     ):
-        written, last_value = 0, None
+        written = 0
+        last_value = None
         for ids, values in sorted_pieces(scores, scratch):
-            starts = run_starts(values)[int(values[0] == last_value) :]
+            starts = run_starts(values)
+            if values[0] == last_value:  # the row of the piece before goes on
+                starts = starts[1:]
             ids_file.write(ids.astype(id_dtype).data)
             starts_file.write((starts + written).astype(np.int64).data)
             values_file.write(values[starts].astype(value_dtype).data)
-            written, last_value = written + len(ids), values[-1]
+            written += len(ids)
+            last_value = values[-1]
         starts_file.write(np.int64(written).tobytes())
     edges = map_bytes(scratch / "starts").view(np.int64)
-    merged_edges = np.append(edges[: -1 : max(1, (len(edges) - 1) // _MERGED_ROWS)], written)
+    row_starts = edges[:-1]
+    rows_to_merge = max(1, len(row_starts) // _MERGED_ROWS)
+    merged_edges = np.append(row_starts[::rows_to_merge], written)
 
     merged_path = folder / f"{name}_index_to_sample_percentile_merged.bin"
     with ids_path.open("rb") as original, durable_file(merged_path) as merged:
