@@ -7,12 +7,14 @@ from curriculum_sampler.errors import printable
 
 def cell(value: object) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{cell(key)} {cell(each)}" for key, each in value.items()) or "none"
+        return ", ".join(f"{cell(key)} {cell(entry)}" for key, entry in value.items()) or "none"
     if isinstance(value, list):
         return ", ".join(map(cell, value)) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:.6g}" if isinstance(value, float) else printable("unknown" if value is None else str(value))
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "unknown" if value is None else printable(str(value))
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

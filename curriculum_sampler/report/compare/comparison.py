@@ -14,14 +14,15 @@ from curriculum_sampler.errors import ConfigError, require, show, whole_number
 from curriculum_sampler.pool.curriculum import ScheduleFunctions
 from curriculum_sampler.report.compare.arms import Arms
 from curriculum_sampler.report.compare.runs import Points, Runs, Train
-from curriculum_sampler.report.compare.speedup import CONFIDENCE, judge, statistics
+from curriculum_sampler.report.compare.speedup import CONFIDENCE, Curve, judge, statistics
 from curriculum_sampler.report.plot import check_plot_path, draw_comparison
 from curriculum_sampler.report.table import print_table
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger, logger
 from curriculum_sampler.support.progress_bars import progress_bar
 
-_FEWEST_SEEDS, _MOST_SEEDS = 3, 10_000
+_FEWEST_SEEDS = 3
+_MOST_SEEDS = 10_000
 
 
 def compare(
@@ -49,28 +50,18 @@ def compare(
         schedules: Functions for `custom` schedules.
         progress: Whether to show a progress bar and print the table.
     """
-    listed, speaks = _seed_list(seeds), progress and Messenger().speaks
+    seed_list = _seed_list(seeds)
+    speaks = progress and Messenger().speaks
     if not callable(train):
         raise ConfigError(f"train is {show(train)}.", "Give a function of the sampler and the seed.")
-    statistics()
+    statistics()  # so that a missing SciPy is noticed before the training
     if plot is not None:
         check_plot_path(plot)
         require("matplotlib", "compare", "plot=")
     with _each_warning_once():
-        arms, runs = Arms(config, num_samples, baseline, schedules, sampler_arguments), Runs(train, folder)
-        for arm in arms.names:  # so that none fails after hours of training
-            arms.sampler(arm, listed[0])
-        curves: dict[str, list[Points]] = {arm: [] for arm in arms.names}
-        try:
-            for seed, arm in progress_bar("Comparing", "runs", speaks, iterable=[*product(listed, arms.names)]):
-                curves[arm].append(runs.curve(arms.sampler(arm, seed), seed))
-        except ConfigError as error:
-            raise ConfigError(error.cause, f"{error.remedy} {runs.rescue()}".strip()) from error
-        except BaseException:
-            if kept := runs.rescue():
-                Messenger().warn(kept)
-            raise
-    result = _result(curves, listed, higher_is_better)
+        arms = Arms(config, num_samples, baseline, schedules, sampler_arguments)
+        curves = _train_all(arms, Runs(train, folder), seed_list, speaks)
+    result = _result(curves, seed_list, higher_is_better)
     if speaks:
         _print(result)
     if plot is not None and Messenger().speaks:
@@ -81,15 +72,35 @@ def compare(
     return result
 
 
+def _train_all(arms: Arms, runs: Runs, seeds: list[int], shows_progress: bool) -> dict[str, list[Points]]:
+    """Each arm's curves, one per seed. After a failure, the finished ones are saved."""
+    for arm in arms.names:  # so that none fails after hours of training
+        arms.sampler(arm, seeds[0])
+    curves: dict[str, list[Points]] = {arm: [] for arm in arms.names}
+    seeds_and_arms = list(product(seeds, arms.names))
+    try:
+        for seed, arm in progress_bar("Comparing", "runs", shows_progress, iterable=seeds_and_arms):
+            curves[arm].append(runs.curve(arms.sampler(arm, seed), seed))
+    except ConfigError as error:
+        raise ConfigError(error.cause, f"{error.remedy} {runs.rescue()}".strip()) from error
+    except BaseException:
+        where_kept = runs.rescue()
+        if where_kept:
+            Messenger().warn(where_kept)
+        raise
+    return curves
+
+
 def _seed_list(seeds: int | Iterable[int]) -> list[int]:
     given = seeds if isinstance(seeds, Iterable) else range(whole_number("seeds", seeds, 0, _MOST_SEEDS))
-    listed = list(dict.fromkeys(whole_number("A seed", seed, 0, MAX_SEED - 1) for seed in given))
-    if len(listed) < _FEWEST_SEEDS:
+    checked = [whole_number("A seed", seed, 0, MAX_SEED - 1) for seed in given]
+    distinct = list(dict.fromkeys(checked))
+    if len(distinct) < _FEWEST_SEEDS:
         raise ConfigError(
             f"seeds is {show(seeds)}, which is too few for a verdict.",
             f"Give {_FEWEST_SEEDS} different seeds or more; 5 tell much more.",
         )
-    return listed
+    return distinct
 
 
 @contextmanager
@@ -97,9 +108,11 @@ def _each_warning_once() -> Iterator[None]:
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        count = len(said)
-        said.add(record.getMessage())
-        return len(said) > count
+        message = record.getMessage()
+        if message in said:
+            return False
+        said.add(message)
+        return True
 
     logger.addFilter(is_new)
     try:
@@ -109,14 +122,13 @@ def _each_warning_once() -> Iterator[None]:
 
 
 def _result(curves: dict[str, list[Points]], seeds: list[int], higher_is_better: bool) -> dict[str, Any]:
-    falling = {
-        arm: [np.array(each) * (1, -1 if higher_is_better else 1) for each in own] for arm, own in curves.items()
-    }
-    arms = {
-        arm: judge(falling[arm], falling["shuffle"])
-        | {"last_value": float(np.mean([each[-1][1] for each in own])), "curves": own}
-        for arm, own in curves.items()
-    }
+    shuffle = _lower_is_better(curves["shuffle"], higher_is_better)
+    arms = {}
+    for arm, own in curves.items():
+        last_points = [points[-1] for points in own]
+        last_value = float(np.mean([value for _, value in last_points]))
+        judged = judge(_lower_is_better(own, higher_is_better), shuffle)
+        arms[arm] = judged | {"last_value": last_value, "curves": own}
     return {
         "verdict": arms["curriculum"]["verdict"],
         "seeds": seeds,
@@ -125,14 +137,27 @@ def _result(curves: dict[str, list[Points]], seeds: list[int], higher_is_better:
     }
 
 
+def _lower_is_better(curves: list[Points], higher_is_better: bool) -> list[Curve]:
+    """As `judge` takes them."""
+    value_sign = -1 if higher_is_better else 1
+    return [np.array(points) * (1, value_sign) for points in curves]
+
+
+def _row(name: str, arm: dict[str, Any], seed_count: int) -> list[str]:
+    last_value = f"{arm['last_value']:.4g}"
+    if name == "shuffle":  # what the others are measured against
+        return [name, "", "", "", last_value, ""]
+    low, high = arm["interval"]
+    reached = f"{arm['reached']} of {seed_count}"
+    return [name, f"{arm['speedup']:.2f}x", f"{low:.2f} to {high:.2f}", reached, last_value, arm["verdict"]]
+
+
 def _print(result: dict[str, Any]) -> None:
-    rows: list[list[object]] = [["arm", "speedup", f"{CONFIDENCE:.0%} interval", "got there", "ends on", "verdict"]]
-    for name, arm in result["arms"].items():
-        (low, high), reached = arm["interval"], f"{arm['reached']} of {len(result['seeds'])}"
-        figures = [f"{arm['speedup']:.2f}x", f"{low:.2f} to {high:.2f}", reached, f"{arm['last_value']:.4g}"]
-        rows.append([name, *figures, arm["verdict"]] if name != "shuffle" else [name, "", "", "", figures[-1], ""])
-    print_table(rows)
-    curriculum, control = result["arms"]["curriculum"], result["arms"].get("random scores", {})
+    header = ["arm", "speedup", f"{CONFIDENCE:.0%} interval", "got there", "ends on", "verdict"]
+    rows = [_row(name, arm, len(result["seeds"])) for name, arm in result["arms"].items()]
+    print_table([header, *rows])
+    curriculum = result["arms"]["curriculum"]
+    control = result["arms"].get("random scores", {})
     print(f"\nThe cost to reach what the shuffle ends on, curriculum against shuffle: {result['verdict']}.")
     if curriculum["ends"] in ("better", "worse"):
         print(f"The curriculum ends on a {curriculum['ends']} value.")

@@ -26,7 +26,8 @@ class Runs:
     """
 
     def __init__(self, train: Train, folder: PathLike | None) -> None:
-        self._train, self._folder = train, None if folder is None else Path(folder)
+        self._train = train
+        self._folder = None if folder is None else Path(folder)
         self._finished: dict[str, Any] = {}  # each file's content, by its name
         if self._folder is not None:
             try:
@@ -47,7 +48,11 @@ class Runs:
         return points
 
     def _kept(self, name: str, sampler: ArmSampler) -> Points | None:
-        if self._folder is None or not (path := self._folder / name).exists():
+        """The curve that an earlier call saved under this name, if it still holds."""
+        if self._folder is None:
+            return None
+        path = self._folder / name
+        if not path.exists():
             return None
         try:
             content = json.loads(path.read_bytes())
@@ -66,12 +71,14 @@ class Runs:
                 file.write(json.dumps(self._finished[name]).encode())
 
     def rescue(self) -> str:
-        """After a failure: where the finished runs are, as a sentence."""
+        """After a failure: saves the finished runs if no folder has them yet, and says where they are."""
         if not self._finished or not Messenger().speaks:
             return ""
-        folder = self._folder or Path(tempfile.mkdtemp(prefix="curriculum-compare-"))
-        for name in self._finished if self._folder is None else ():
-            self._write(folder, name)
+        folder = self._folder
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="curriculum-compare-"))
+            for name in self._finished:
+                self._write(folder, name)
         return f"The finished runs are kept: go on with folder={str(folder)!r}."
 
 
@@ -91,18 +98,20 @@ def _thresholds_digest(sampler: ArmSampler, steps: int) -> str:
 def checked(pairs: object, where: str) -> Points:
     if not isinstance(pairs, Iterable):
         raise ConfigError(f"{where}, train returned {show(pairs)}.", "Make it yield (cost, value) pairs.")
-    if not (points := list(_points(pairs, where))):
+    points = list(_points(pairs, where))
+    if not points:
         raise ConfigError(f"{where}, train yields nothing.", "Yield a (cost, value) pair at each validation.")
-    if not points[-1][0]:
+    last_cost, _ = points[-1]
+    if not last_cost:
         raise ConfigError(f"{where}, every cost is 0.", "Yield the steps, tokens or seconds so far.")
     return points
 
 
 def _points(pairs: Iterable[Any], where: str) -> Iterator[list[float]]:
-    before = 0.0
+    cost_so_far = 0.0
     for pair in pairs:
         try:
-            cost, value = (each.item() if hasattr(each, "item") else each for each in pair)
+            cost, value = map(_as_scalar, pair)
         except (TypeError, ValueError, RuntimeError):
             cost = value = None
         if not isinstance(cost, numbers.Real) or not isinstance(value, numbers.Real):
@@ -112,13 +121,18 @@ def _points(pairs: Iterable[Any], where: str) -> Iterator[list[float]]:
                 f"{where}, train yields NaN or an infinity, or a number too large for a float: {show((cost, value))}.",
                 "If the run has diverged, lower its learning rate, or return at that point.",
             )
-        if float(cost) < before:
+        if float(cost) < cost_so_far:
             raise ConfigError(
-                f"{where}, the cost falls from {before:g} to {float(cost):g}.",
+                f"{where}, the cost falls from {cost_so_far:g} to {float(cost):g}.",
                 "Yield the steps, tokens or seconds so far, in all.",
             )
-        before = float(cost)
-        yield [before, float(value)]
+        cost_so_far = float(cost)
+        yield [cost_so_far, float(value)]
+
+
+def _as_scalar(number: Any) -> Any:
+    """The Python number in a tensor or an array."""
+    return number.item() if hasattr(number, "item") else number
 
 
 def _fits_a_float(number: Any) -> bool:

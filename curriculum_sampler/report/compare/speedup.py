@@ -9,7 +9,7 @@ is widened to 1 unless a test that treats both alike agrees: on their last value
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,11 +18,18 @@ from curriculum_sampler.support.files import Array
 
 # Rows of (cost, value), where lower values are better.
 Curve: TypeAlias = Array
+_COST = 0
+_VALUE = 1
 
 CONFIDENCE = 0.95
-# For each of the two even tests, so that together they err less often than the interval may.
+# For each of the two tests that treat both arms alike, so that together they err less often than the interval may.
 _EVEN_CONFIDENCE = 0.98
-_POINTS = 1000
+_POINTS = 1000  # at which two curves are compared, for their mean difference
+
+
+class _Interval(NamedTuple):
+    low: float
+    high: float
 
 
 def statistics() -> Any:
@@ -31,39 +38,72 @@ def statistics() -> Any:
 
 def cost_to_reach(curve: Curve, target: float) -> float | None:
     """A value from before training counts at the first cost above 0, so that every ratio is finite."""
-    costs, has_reached = curve[:, 0], curve[:, 1] <= target
-    return float(max(costs[has_reached.argmax()], costs[costs > 0][0])) if has_reached.any() else None
+    costs = curve[:, _COST]
+    has_reached = curve[:, _VALUE] <= target
+    if not has_reached.any():
+        return None
+    first_cost_above_0 = costs[costs > 0][0]
+    return float(max(costs[has_reached.argmax()], first_cost_above_0))
 
 
 def judge(arm: Sequence[Curve], shuffle: Sequence[Curve]) -> dict[str, Any]:
-    """From the curves of the same seeds."""
-    speedups, reached, leads, gaps = [], 0, [], []
-    for own, other in zip(arm, shuffle, strict=True):
-        costs = np.linspace(max(own[0, 0], other[0, 0]), max(own[-1, 0], other[-1, 0]), _POINTS)
-        leads.append((np.interp(costs, *other.T) - np.interp(costs, *own.T)).mean())
-        gaps.append(other[-1, 1] - own[-1, 1])
-        if (cost := cost_to_reach(own, other[-1, 1])) is None:
-            speedups.append(min(1.0, (cost_to_reach(other, own[-1, 1]) or np.nan) / float(own[-1, 0])))
-        else:
-            speedups.append((cost_to_reach(other, other[-1, 1]) or np.nan) / cost)
-            reached += 1
+    """An arm's speedup over the shuffle and its verdict, from the curves of the same seeds."""
+    pairs = list(zip(arm, shuffle, strict=True))
+    speedups = [_speedup(own, shuffled) for own, shuffled in pairs]
+    reached = sum(cost_to_reach(own, shuffled[-1, _VALUE]) is not None for own, shuffled in pairs)
+    mean_leads = [_mean_lead(own, shuffled) for own, shuffled in pairs]
+    end_leads = [shuffled[-1, _VALUE] - own[-1, _VALUE] for own, shuffled in pairs]
+
     logs = np.log(speedups)
-    low, high = np.exp(_interval(logs, CONFIDENCE)).tolist()
-    by_mean, by_end = (_interval(np.array(each), _EVEN_CONFIDENCE) for each in (leads, gaps))
-    low = low if by_mean[0] > 0 or by_end[0] > 0 else min(low, 1.0)
-    high = high if by_mean[1] < 0 or by_end[1] < 0 else max(high, 1.0)
+    low, high = np.exp(_interval_of_mean(logs, CONFIDENCE)).tolist()
+    mean_lead = _interval_of_mean(np.array(mean_leads), _EVEN_CONFIDENCE)
+    end_lead = _interval_of_mean(np.array(end_leads), _EVEN_CONFIDENCE)
+    is_ahead = mean_lead.low > 0 or end_lead.low > 0
+    is_behind = mean_lead.high < 0 or end_lead.high < 0
+    if not is_ahead:
+        low = min(low, 1.0)
+    if not is_behind:
+        high = max(high, 1.0)
     return {
         "speedup": float(np.clip(np.exp(logs.mean()), low, high)),
         "interval": [low, high],
-        "verdict": "faster" if low > 1 else "slower" if high < 1 else "no clear difference",
+        "verdict": _verdict(_Interval(low, high), even=1, above="faster", below="slower"),
         "speedups": speedups,
         "reached": reached,
-        "ends": "better" if by_end[0] > 0 else "worse" if by_end[1] < 0 else "no clear difference",
+        "ends": _verdict(end_lead, even=0, above="better", below="worse"),
     }
 
 
-def _interval(values: Array, confidence: float) -> tuple[float, float]:
-    """Of their mean."""
-    stats, mean = statistics(), float(values.mean())
-    margin = stats.t.ppf((1 + confidence) / 2, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
-    return mean - margin, mean + margin
+def _speedup(own: Curve, shuffled: Curve) -> float:
+    target = shuffled[-1, _VALUE]
+    own_cost = cost_to_reach(own, target)
+    if own_cost is not None:
+        shuffle_cost = cost_to_reach(shuffled, target) or np.nan
+        return shuffle_cost / own_cost
+    shuffle_cost = cost_to_reach(shuffled, own[-1, _VALUE]) or np.nan
+    return min(1.0, shuffle_cost / float(own[-1, _COST]))
+
+
+def _mean_lead(own: Curve, shuffled: Curve) -> float:
+    """How much lower the arm's value is than the shuffle's, on average over the run."""
+    first_cost = max(own[0, _COST], shuffled[0, _COST])
+    last_cost = max(own[-1, _COST], shuffled[-1, _COST])
+    costs = np.linspace(first_cost, last_cost, _POINTS)
+    own_values = np.interp(costs, own[:, _COST], own[:, _VALUE])
+    shuffle_values = np.interp(costs, shuffled[:, _COST], shuffled[:, _VALUE])
+    return float((shuffle_values - own_values).mean())
+
+
+def _verdict(interval: _Interval, even: float, above: str, below: str) -> str:
+    if interval.low > even:
+        return above
+    if interval.high < even:
+        return below
+    return "no clear difference"
+
+
+def _interval_of_mean(values: Array, confidence: float) -> _Interval:
+    mean = float(values.mean())
+    t_value = statistics().t.ppf((1 + confidence) / 2, len(values) - 1)
+    margin = t_value * values.std(ddof=1) / np.sqrt(len(values))
+    return _Interval(mean - margin, mean + margin)
