@@ -65,7 +65,7 @@ def memory(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print_versions("numpy", "ijson", "xopen")
+    print_versions("numpy", "xopen")
     with tempfile.TemporaryDirectory() as scratch:
         growth(Path(scratch))
         memory(Path(scratch))

@@ -15,6 +15,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SAID = ("reasoning_content", "thinking", "content", "text", "parts", "tool_calls", "function_call", "function")
 # A turn holds both sides of an exchange, under one of these pairs of keys.
 _TURNS = (("human", "assistant"), ("human", "gpt"), ("user", "assistant"), ("input", "output"))
+# The keys of a chat's item that are read, or that hold no text.
+KNOWN_KEYS = frozenset({"role", "name", *_SHAREGPT_KEYS, *_SAID}.union(*_TURNS))
 _MEDIA = ("image", "audio", "video", "file")
 
 
@@ -69,6 +71,17 @@ def _said(node: Any) -> Iterator[str]:
             yield from _said([node.get("name"), arguments])
     elif node is not None and node != "":
         yield str(node)
+
+
+def texts_in(value: Any) -> list[str]:
+    """Of a text, a list of texts, or a chat."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list):
+        return [text for item in value for text in texts_in(item)]
+    if isinstance(value, dict):
+        return list(_said(_from_sharegpt(value)))
+    return []
 
 
 def text_of_message(message: Mapping[str, Any]) -> str:

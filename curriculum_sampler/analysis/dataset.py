@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.analysis.identity import code_digest
+from curriculum_sampler.analysis.notices import INDEX_FIELD_WARNING
 from curriculum_sampler.analysis.run import read_array, start_run
-from curriculum_sampler.analysis.samples import INDEX_FIELD_WARNING
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.dataset import dataset_size, fetch_samples

@@ -1,8 +1,7 @@
 """Indexes from data files: by built-in metrics, or from scores computed elsewhere."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,13 @@ from curriculum_sampler.analysis import text_metrics
 from curriculum_sampler.analysis.chat import Chat
 from curriculum_sampler.analysis.model_loss import ModelLoss
 from curriculum_sampler.analysis.readers.columns import Wanted
-from curriculum_sampler.analysis.readers.csv_files import TableForm
+from curriculum_sampler.analysis.readers.csv_files import TableOptions
 from curriculum_sampler.analysis.readers.paths import listed
-from curriculum_sampler.analysis.readers.records import HEAD_ROWS, Corpus, open_corpus, records_of
+from curriculum_sampler.analysis.readers.records import open_corpus, records_of
 from curriculum_sampler.analysis.run import read_chunk, start_run
-from curriculum_sampler.analysis.samples import SampleReader, sample_chunks
+from curriculum_sampler.analysis.samples import sample_chunks
 from curriculum_sampler.analysis.score_files import ScoreColumn, gap_filler, joined_scores, read_npy
-from curriculum_sampler.analysis.scoring import Metric, Scorer
+from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, composed, text_of
 from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
@@ -38,6 +37,9 @@ _TEXT_METRICS = {
     "flesch": text_metrics.flesch_difficulty,
 }
 _BATCH_SIZE = 256
+_MODEL_BATCH_SIZE = 32
+_MODEL_CHUNK_RECORDS = 512  # a model is slow, so a killed run should lose few
+_SCORES_BATCH_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def analyze_files(
     header: bool = True,
 ) -> dict[str, Path]:
     """`curriculum-sampler analyze`: score files with built-in metrics, and return each index's folder."""
-    names = list(dict.fromkeys([metrics] if isinstance(metrics, str) else metrics))
+    names = [metrics] if isinstance(metrics, str) else list(dict.fromkeys(metrics))
     for name in names or [""]:
         if name not in METRICS:
             raise ConfigError(f"There is no built-in metric {show(name)}.", suggest(name, METRICS))
@@ -77,37 +79,50 @@ def analyze_files(
         raise ConfigError(
             "A model cannot be shared with workers.", "Leave --num-workers out; for more GPUs use torchrun."
         )
-    corpus = open_corpus(data, Wanted.of(column), file_format, encoding, TableForm(quoting, header))
+    corpus = open_corpus(data, Wanted.of(column), file_format, encoding, TableOptions(quoting, header))
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
         tokens = Tokenizer(tokenizer or model)
         if column is None and corpus.columns:
             Messenger().info(f"Scoring the columns {corpus.columns}.")
         functions: dict[str, Metric] = {name: _EachText(score) for name, score in _TEXT_METRICS.items()}
         functions["seqlen"] = tokens.lengths
-        identities: list[object] = [names, tokens.identity, _chat_template(corpus, tokens)]
+        identities: list[object] = [names, tokens.identity]
+        word_metrics = _counting_words(names, tokens)
+
+        def chunks(**limits: int) -> Iterator[Chunk]:
+            return (_with_template(chunk, tokens) for chunk in sample_chunks(corpus, word_metrics, **limits))
+
         if model is not None:
-            functions["loss"] = loss = ModelLoss(model, tokens, device)
+            loss = ModelLoss(model, tokens, device)
+            functions["loss"] = loss
             identities.append(loss.identity)
         if "voc" in names:
-            counter = TokenCounter(tokens)
-            files = run.process(
-                counter, digest("counts", identities[1:3]), sample_chunks(corpus), "Counting tokens", None
-            )
-            functions["voc"] = rarity = Rarity(tokens, map(read_chunk, files))
+            settings = digest("counts", tokens.identity)
+            counted = run.process(TokenCounter(tokens), settings, chunks(), "Counting tokens", None)
+            rarity = Rarity(tokens, map(read_chunk, counted))
+            functions["voc"] = rarity
             identities.append(rarity.identity)
-        scorer = Scorer(records_of, {name: functions[name] for name in names}, 32 if model else _BATCH_SIZE)
-        chunks = sample_chunks(corpus, most_records=512) if model else sample_chunks(corpus)
-        return run.publish(run.process(scorer, digest(identities), chunks, "Scoring", None))
+        chosen = {name: functions[name] for name in names}
+        scorer = Scorer(records_of, chosen, _MODEL_BATCH_SIZE if model else _BATCH_SIZE)
+        to_score = chunks(most_records=_MODEL_CHUNK_RECORDS) if model else chunks()
+        return run.publish(run.process(scorer, digest(identities), to_score, "Scoring", None))
 
 
-def _chat_template(corpus: Corpus, tokens: Tokenizer) -> object:
-    """The template that the corpus's chats are counted under, if any."""
-    head = (record for _, _, record in islice(corpus.records(SampleReader), HEAD_ROWS))
-    if tokens.template is None or not any(isinstance(record, Chat) for record in head):
-        return None
+def _counting_words(names: Sequence[str], tokens: Tokenizer) -> list[str]:
+    """Those of the metrics that split text into words themselves."""
+    counting = ["mtld", "flesch"]
+    if tokens.identity is None:
+        counting += ["seqlen", "voc"]
+    return [name for name in names if name in counting]
+
+
+def _with_template(chunk: Chunk, tokens: Tokenizer) -> Chunk:
+    """A chunk of chats names its template, so that its scores are not kept for a run under another."""
+    if tokens.template is None or not any(isinstance(record, Chat) for record in chunk.records or ()):
+        return chunk
     if not tokens.template.jinja:
         Messenger().warn_once("The tokenizer has no chat template, so a chat's tokens are those of its text alone.")
-    return tokens.template.jinja
+    return replace(chunk, template=tokens.template.jinja)
 
 
 def index_scores(
@@ -137,23 +152,32 @@ def index_scores(
         id_column: Says which sample a score is for: by its row number, or by the same column of the files `data`.
         num_samples: The dataset's size, where its last row numbers may have no score.
     """
-    paths, fill = listed(scores), gap_filler(missing, easy)
-    labels = labels.split(",") if isinstance(labels, str) else labels
-    labels = labels[::-1] if labels and easy == "high" else labels
-    num_samples = None if num_samples is None else whole_number("--num-samples", num_samples, 1, MAX_SAMPLES)
+    paths = listed(scores)
+    fill = gap_filler(missing, easy)
+    if isinstance(labels, str):
+        labels = labels.split(",")
+    if labels and easy == "high":
+        labels = labels[::-1]
+    if num_samples is not None:
+        num_samples = whole_number("--num-samples", num_samples, 1, MAX_SAMPLES)
     if id_column is None and (data is not None or num_samples is not None):
         raise ConfigError("--data and --num-samples are for a join.", "Pass --id-column too, or leave them out.")
     if len(paths) == 1 and Path(paths[0]).suffix.lower() == ".npy":
         if labels is not None or id_column is not None:
             raise ConfigError(f"{paths[0]} is one array of scores.", "Leave --labels and --id-column out.")
         return write_index(read_npy(Path(paths[0]), name, fill), output_dir, name, overwrite=overwrite)
-    columns = [each for each in ("score" if column is None else column, id_column) if each is not None]
-    table_form = TableForm(quoting, header)
-    source = ScoreColumn(open_corpus(paths, Wanted.of(columns), file_format, encoding, table_form), labels, fill)
+    columns = ["score" if column is None else column]
+    if id_column is not None:
+        columns.append(id_column)
+    table_options = TableOptions(quoting, header)
+    corpus = open_corpus(paths, Wanted.of(columns), file_format, encoding, table_options)
+    score_column = ScoreColumn(corpus, labels, fill)
     if id_column is not None:
         check_replaceable(index_folder(output_dir, name), overwrite)
-        dataset = None if data is None else open_corpus(data, Wanted.of(id_column), None, encoding, table_form)
-        return write_index(joined_scores(source, dataset, num_samples), output_dir, name, overwrite=overwrite)
+        dataset = None if data is None else open_corpus(data, Wanted.of(id_column), None, encoding, table_options)
+        joined = joined_scores(score_column, dataset, num_samples)
+        return write_index(joined, output_dir, name, overwrite=overwrite)
     with start_run([name], output_dir, 0, overwrite, progress, distributed=False) as run:
-        scorer, chunks = Scorer(records_of, {name: list}, batch_size=4096), source.corpus.chunks(source.reading, 2**16)
-        return run.publish(run.process(scorer, digest("scores"), chunks, "Reading", None))[name]
+        scorer = Scorer(records_of, {name: list}, _SCORES_BATCH_SIZE)
+        files = run.process(scorer, digest("scores"), score_column.chunks(), "Reading", None)
+        return run.publish(files)[name]

@@ -1,16 +1,18 @@
 """Indexes from scores that were computed elsewhere."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.analysis.readers.csv_files import SemicolonRow
+from curriculum_sampler.analysis.notices import IndexField
+from curriculum_sampler.analysis.readers.csv_files import has_decimal_commas
 from curriculum_sampler.analysis.readers.records import Corpus, DataFile
-from curriculum_sampler.analysis.samples import IndexField
+from curriculum_sampler.analysis.scoring import Chunk
+from curriculum_sampler.analysis.totals import TotalsRow
 from curriculum_sampler.errors import AnalysisError, ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.score_text import ScoreParser, is_a_gap, whole_number_in
 from curriculum_sampler.index.scores import checked_scores
@@ -19,7 +21,9 @@ from curriculum_sampler.support.messages import Messenger
 
 MISSING = ("easiest", "hardest")
 _PLACE_THEM = "Give it one, or place such samples with --missing easiest or --missing hardest."
-_ROWS_FOR_ADVICE, _MOST_LABELS = 10_000, 20
+_ROWS_FOR_ADVICE = 10_000
+_MOST_LABELS = 20
+_CHUNK_SCORES = 2**16
 # Row numbers that are sparser than this are more likely keys.
 _SPARSEST = 1000
 
@@ -30,108 +34,167 @@ def gap_filler(missing: str | None, easy: str) -> Callable[..., Any] | None:
         raise ConfigError(f"--missing is {show(missing)}.", suggest(missing, MISSING))
     if easy not in ("low", "high"):
         raise ConfigError(f"easy is {show(easy)}.", suggest(easy, ("low", "high")))
-    return None if missing is None else min if (missing == "easiest") == (easy == "low") else max
+    if missing is None:
+        return None
+    easiest, hardest = (min, max) if easy == "low" else (max, min)
+    return easiest if missing == "easiest" else hardest
+
+
+class _Survey(NamedTuple):
+    ends: tuple[int | float, ...]  # the lowest and highest score, if there is any
+    names: list[str]  # what stands where there is none
 
 
 class ScoreColumn:
     """The first wanted column of a corpus, as numbers. The files are read a second time only if they have a gap."""
 
     def __init__(self, corpus: Corpus, labels: Sequence[str] | None, fill: Callable[..., Any] | None) -> None:
-        self.corpus, self._fill, self._parse = corpus, fill, ScoreParser(labels)
+        self.corpus = corpus
+        self._fill = fill
+        self._parse = ScoreParser(labels)
+        self._has_labels = labels is not None
 
-    def reading(self, file: DataFile) -> Callable[[int, Any], int | float]:
-        index_field = IndexField(" To go by that field, pass --id-column index.")
+    def chunks(self) -> Iterator[Chunk]:
+        """The scores, where each row is the sample of its number."""
+        watched: list[TotalsRow] = []
 
-        def read(sample: int, row: Any) -> int | float:
-            if len(file.columns) == 1:
+        def reading(file: DataFile) -> Callable[[int, Any], int | float]:
+            index_field = IndexField(" To go by that field, pass --id-column index.")
+            totals = TotalsRow(file.path)
+            if not self._has_labels:  # "average" may well be one
+                watched.append(totals)
+
+            def read(sample: int, row: Any) -> int | float:
                 index_field.check(sample, row)
-            value = file.values_of(row)[0]
-            number = self._parse(value, isinstance(row, SemicolonRow))
-            return self.for_gap(f"it has no score, but {show(value)}.") if number is None else number
+                number = self._number_in(file, row)
+                totals.see(sample, row, number)
+                return self._for_gap_in(file, row) if number is None else number
 
-        return read
+            return read
+
+        yield from self.corpus.chunks(reading, _CHUNK_SCORES)
+        for totals in watched:
+            totals.check()
+
+    def score_in(self, file: DataFile, row: Any) -> int | float:
+        number = self._number_in(file, row)
+        return self._for_gap_in(file, row) if number is None else number
+
+    def _number_in(self, file: DataFile, row: Any) -> int | float | None:
+        return self._parse(_score_cell(file, row), has_decimal_commas(row))
+
+    def _for_gap_in(self, file: DataFile, row: Any) -> int | float:
+        return self.for_gap(f"it has no score, but {show(_score_cell(file, row))}.")
 
     def for_gap(self, cause: str) -> int | float:
-        ends, names = self._survey
-        if not ends and names:
+        survey = self._survey
+        if not survey.ends and survey.names:
             raise AnalysisError(
-                f"the column holds names, and no numbers: {', '.join(map(show, names))}.",
+                f"the column holds names, and no numbers: {', '.join(map(show, survey.names))}.",
                 "Order them from easy to hard with --labels, as in --labels easy,medium,hard.",
             )
-        if self._fill is None or not ends:
-            raise AnalysisError(cause, _PLACE_THEM if ends else "No sample has a score: check --column.")
-        return self._fill(ends)  # type: ignore[no-any-return]
+        if not survey.ends:
+            raise AnalysisError(cause, "No sample has a score: check --column.")
+        if self._fill is None:
+            raise AnalysisError(cause, _PLACE_THEM)
+        score: int | float = self._fill(survey.ends)
+        return score
 
     @cached_property
-    def _survey(self) -> tuple[list[int | float], list[str]]:
-        """The lowest and highest score, and the names that stand where there is none."""
-
+    def _survey(self) -> _Survey:
         def reading(file: DataFile) -> Callable[[int, Any], Any]:
             def read(_: int, row: Any) -> tuple[Any, Any]:
-                value = file.values_of(row)[0]
                 try:
-                    return self._parse(value, isinstance(row, SemicolonRow)), value
+                    return self._number_in(file, row), _score_cell(file, row)
                 except AnalysisError:  # which is raised when its turn comes
                     return None, None
 
             return read
 
-        ends, names, gaps = list[int | float](), dict[str, str](), 0
-        for _, _, (number, value) in islice(self.corpus.records(reading), None if self._fill else _ROWS_FOR_ADVICE):
+        ends: tuple[int | float, ...] = ()
+        names: dict[str, str] = {}  # by their folded spelling
+        gaps = 0
+        most_rows = None if self._fill else _ROWS_FOR_ADVICE
+        for number, value in islice(self.corpus.records(reading), most_rows):
             if number is not None:
-                ends = [min(number, *ends), max(number, *ends)] if ends else [number, number]
+                candidates = (number, *ends)
+                ends = (min(candidates), max(candidates))
                 continue
             gaps += 1
             if not is_a_gap(value) and len(names) < _MOST_LABELS:
-                names.setdefault(str(value).strip().casefold(), str(value).strip())
+                name = str(value).strip()
+                names.setdefault(name.casefold(), name)
         if self._fill and ends and names:
             Messenger().warn_once(
                 f"--missing places {gaps:,} of the samples. It takes {show([*names.values()])} for gaps."
             )
-        return ends, list(names.values())
+        return _Survey(ends, list(names.values()))
+
+
+def _score_cell(file: DataFile, row: Any) -> Any:
+    return file.values_of(row)[0]
+
+
+def _id_cell(file: DataFile, row: Any) -> Any:
+    return file.values_of(row)[-1]
 
 
 def joined_scores(column: ScoreColumn, data: Corpus | None, num_samples: int | None) -> Array:
-    """In the dataset's order, by the second wanted column: a row number, or a key that `data` has too."""
+    """One for each of the dataset's samples, by the last wanted column: a row number, or a key that `data` has too."""
+    by_key = _scores_by_key(column, data is None, num_samples)
+    keys = _row_numbers(by_key, num_samples) if data is None else _keys_of(data, by_key)
+    scores = []
+    for sample, key in enumerate(keys):
+        if key in by_key:
+            scores.append(by_key[key])
+        else:
+            scores.append(column.for_gap(f"Sample {sample}, with the id {show(key)}, has no score."))
+    return np.array(scores)
+
+
+def _scores_by_key(column: ScoreColumn, are_row_numbers: bool, num_samples: int | None) -> dict[Any, int | float]:
+    scores: dict[Any, int | float] = {}
 
     def reading(file: DataFile) -> Callable[[int, Any], Any]:
-        read_score = column.reading(file)
         if not file.columns and next(file.rows(), None):
             raise AnalysisError(f"{file.path} has no columns.", "Leave --id-column out.")
 
-        def read(sample: int, row: Any) -> None:
-            given = file.values_of(row)[-1]
-            if (key := _key(given) if data else whole_number_in(given)) in scores:
+        def read(_: int, row: Any) -> tuple[Any, int | float]:
+            given = _id_cell(file, row)
+            key = _row_number(given, num_samples) if are_row_numbers else _key(given)
+            if key in scores:
                 raise AnalysisError(f"the id {show(given)} has come before.", "Give each sample one score.")
-            if data is None and not (isinstance(key, int) and 0 <= key < (num_samples or key + 1)):
-                raise AnalysisError(
-                    f"the id {show(given)} is no row number of the dataset.",
-                    "Give numbers from 0, or name the dataset with --data, to join by its column of that name.",
-                )
-            scores[key] = read_score(sample, row)
+            return key, column.score_in(file, row)
 
         return read
 
-    scores: dict[Any, int | float] = {}
-    for _ in column.corpus.records(reading):
-        pass
+    for key, score in column.corpus.records(reading):
+        scores[key] = score
     if not scores:
         raise AnalysisError("The data has no samples.", "Check the path.")
-    keys = _row_numbers(scores, num_samples) if data is None else _keys_of(data, scores)
-    return np.array(
-        [
-            scores[key] if key in scores else column.for_gap(f"Sample {sample}, with the id {show(key)}, has no score.")
-            for sample, key in enumerate(keys)
-        ]
-    )
+    return scores
+
+
+def _row_number(value: Any, num_samples: int | None) -> int:
+    number = whole_number_in(value)
+    if number is None or number < 0 or (num_samples is not None and number >= num_samples):
+        raise AnalysisError(
+            f"the id {show(value)} is no row number of the dataset.",
+            "Give numbers from 0, or name the dataset with --data, to join by its column of that name.",
+        )
+    return number
 
 
 def _key(value: Any) -> int | str:
-    if value is None or not str(value).strip():
+    """7, 7.0 and "7" are one key. "007" and "7e3" are names."""
+    text = str(value).strip()
+    if value is None or not text:
         raise AnalysisError("it has no id.", "Give it one.")
-    is_number = not isinstance(value, str) or not value.strip().startswith("0") or value.strip() in ("0", "0.0")
-    number = whole_number_in(value) if is_number and "e" not in str(value).lower() else None
-    return str(value).strip() if number is None else number
+    has_leading_zero = isinstance(value, str) and text.startswith("0") and text not in ("0", "0.0")
+    if has_leading_zero or "e" in text.lower():
+        return text
+    number = whole_number_in(value)
+    return text if number is None else number
 
 
 def _row_numbers(scores: dict[Any, int | float], num_samples: int | None) -> range:
@@ -147,8 +210,12 @@ def _row_numbers(scores: dict[Any, int | float], num_samples: int | None) -> ran
 
 
 def _keys_of(data: Corpus, scores: dict[Any, int | float]) -> list[int | str]:
-    keys = [key for _, _, key in data.records(lambda file: lambda _, row: _key(file.values_of(row)[0]))]
-    if unused := scores.keys() - keys:
+    def reading(file: DataFile) -> Callable[[int, Any], int | str]:
+        return lambda _, row: _key(_id_cell(file, row))
+
+    keys = list(data.records(reading))
+    unused = scores.keys() - keys
+    if unused:
         example = show(min(map(str, unused)))
         cause = f"{len(unused):,} of {len(scores):,} scores have ids that the data lacks, such as {example}."
         if len(unused) == len(scores):
@@ -162,9 +229,12 @@ def read_npy(path: Path, name: str, fill: Callable[..., Any] | None) -> Array:
         array: Array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy's header parser raises many kinds
         raise AnalysisError(f"Cannot read {path} ({error}).", "Save an array of numbers with numpy.save.") from None
-    if fill is not None and array.dtype.kind == "f" and not (is_gap := np.isnan(array)).all() and is_gap.any():
-        array = np.where(is_gap, fill(np.nanmin(array), np.nanmax(array)), array)
+    if fill is not None and array.dtype.kind == "f":
+        is_gap = np.isnan(array)
+        if is_gap.any() and not is_gap.all():
+            array = np.where(is_gap, fill(np.nanmin(array), np.nanmax(array)), array)
     try:
         return checked_scores(array, name)
     except IndexFileError as error:
-        raise AnalysisError(f"{path}: {error.cause}", _PLACE_THEM if "NaN" in error.cause else error.remedy) from None
+        remedy = _PLACE_THEM if "NaN" in error.cause else error.remedy
+        raise AnalysisError(f"{path}: {error.cause}", remedy) from None

@@ -23,6 +23,7 @@ class Chunk:
     records: list[Any] | None = None
     origin: str = ""  # such as "data.csv, line"
     places: list[int] | None = None
+    template: object = None  # what its chats are counted under, if it has any
 
     def name(self, sample: int) -> str:
         if self.places is None:
@@ -40,7 +41,8 @@ class Scorer:
         return (chunk.ids[start : start + self.batch_size] for start in range(0, len(chunk.ids), self.batch_size))
 
     def content(self, chunk: Chunk) -> str:
-        return digest([data_digest(self._load(chunk, ids)) for ids in self._batches(chunk)])
+        digests = [data_digest(self._load(chunk, ids)) for ids in self._batches(chunk)]
+        return digest(digests, chunk.template)
 
     def compute(self, chunk: Chunk) -> tuple[str, list[Array]]:
         """The chunk's content digest, and an array of scores per metric."""
@@ -50,7 +52,7 @@ class Scorer:
             batch = self._load(chunk, ids)
             digests.append(data_digest(batch))
             scores.append(self.score(chunk, ids, batch))
-        return digest(digests), [np.concatenate(parts) for parts in zip(*scores, strict=True)]
+        return digest(digests, chunk.template), [np.concatenate(parts) for parts in zip(*scores, strict=True)]
 
     def confirms(self, chunk: Chunk, kept: list[Array]) -> bool:
         """Score the first batch again: a function may depend on things that no digest sees, such as a file."""

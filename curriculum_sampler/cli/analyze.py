@@ -4,7 +4,7 @@ import argparse
 
 from curriculum_sampler.analysis.files import METRICS, analyze_files
 from curriculum_sampler.analysis.readers.columns import Wanted
-from curriculum_sampler.analysis.readers.csv_files import TableForm
+from curriculum_sampler.analysis.readers.csv_files import TableOptions
 from curriculum_sampler.analysis.readers.records import open_corpus
 from curriculum_sampler.cli.common import add_indexing_flags, indexing_options, print_indexes
 
@@ -29,8 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     metrics = [name.strip() for given in arguments.metric for name in given.split(",")]
     options = {key: getattr(arguments, key) for key in ("column", "tokenizer", "model", "device", "num_workers")}
     folders = analyze_files(arguments.data, metrics, arguments.output, **options, **indexing_options(arguments))
-    table_form = TableForm(arguments.quoting, arguments.header)
+    table_options = TableOptions(arguments.quoting, arguments.header)
     wanted = Wanted.of(arguments.column)
-    corpus = open_corpus(arguments.data, wanted, arguments.file_format, arguments.encoding, table_form)
+    corpus = open_corpus(arguments.data, wanted, arguments.file_format, arguments.encoding, table_options)
     print_indexes(folders, arguments, corpus.columns)
     return 0

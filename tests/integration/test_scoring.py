@@ -32,6 +32,14 @@ def _in_scratch(tmp_path, monkeypatch):
         ("json", "json", '[{"id": 1}, {"text": "a"},\n{"text": null}, {"text": "b c"}]'),
         ("json", "jsonl", '{"id": 1}\n{"text": "a"}\n{"id": 2}'),
         ("csv", "csv", 'id,text\n1,"a" b\n2,c "d" e\n'),
+        ("text", "txt", "a\x0cb\n\x1c\nc\x85d\r\re\x00f"),
+        ("json", "json", '[{"text": "a", "n": NaN}, {"text": NaN, "n": 1.5}, {"text": "b c", "n": Infinity}]'),
+        ("json", "json", '["a", null, "b c"]'),
+        ("json", "json", '{\n  "text": "a"\n}\n{\n  "text": "b c"\n}\n'),
+        ("json", "jsonl", '{"text": "a"}{"text": "b c"}\n{}\r{"text": "d"} {"text": "e"}'),
+        ("csv", "csv", "x;y;z,text\n1,a\n2,b c\n"),
+        ("csv", "csv", ',text,\r\r\n0,a 5" disk,\r\r\n1,# b 3" disk,\r\r\n,,\r\r\n'),
+        ("csv", "csv", "text\na;b\n\t\n\x0c\nc|d e\ntext\n"),
     ],
 )
 def test_ids_are_the_row_numbers_of_load_dataset(command, builder, suffix, content):
@@ -112,6 +120,26 @@ def test_chat_lengths_are_those_that_trl_trains_on(command, warned):
         command("analyze", "d.json", "--metric", "seqlen", "--tokenizer", folder, "--output", f"by {folder}")
     assert stored_scores("by tokenizer", "seqlen") == [len(tokenizer.apply_chat_template(says("Hi", ""))["input_ids"])]
     assert (stored_scores("by bare", "seqlen"), "no chat template" in warned()[0]) == ([1], True)
+
+
+def test_a_late_chat_is_scored_again_under_a_new_template(command, capsys):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    # The templates agree on the first batch of the chunk, so scoring that again does not tell them apart.
+    rows = [{"messages": None}] * 300 + [{"messages": [{"role": "user", "content": "Hi"}]}]
+    Path("a.json").write_text(json.dumps(rows))
+    Path("b.json").write_text('[{"text": "Hi"}, {"text": 7}]')
+    job = ["analyze", "a.json", "b.json", "--metric", "seqlen", "--tokenizer", "tokenizer", "--output", "out"]
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained("tokenizer")
+    capsys.readouterr()
+    assert "chunks are kept" in command(*job, code=1)
+    Path("b.json").write_text('[{"text": "Hi"}]')
+    tokenizer.chat_template += " to you"
+    tokenizer.save_pretrained("tokenizer")
+    command(*job)
+    assert stored_scores("out", "seqlen")[-2:] == [3, 1]
 
 
 def test_parquet_saved_folders_and_dataset_objects(command):

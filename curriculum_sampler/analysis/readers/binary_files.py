@@ -11,40 +11,63 @@ from curriculum_sampler.index.binidx import open_rows
 
 _BATCH = 256
 _JSON = "arrow.json"
+_TEXT_TYPES = ("string", "large_string", "string_view")
 
 
 def read_arrow(path: Path, wanted: Wanted, is_parquet: bool) -> Iterator[tuple[int, Any]]:
-    arrow, number = require("pyarrow", "arrow", f"Reading {path}"), 0
-
-    def keys_in(schema: Any) -> list[str]:
-        if (keys := wanted.keys_among(schema.names)) is None:
-            raise wanted.not_found(str(path), schema.names)
-        return keys
-
+    arrow = require("pyarrow", "arrow", f"Reading {path}")
+    batches = _parquet_batches(arrow, path, wanted) if is_parquet else _arrow_batches(arrow, path, wanted)
+    number = 0
     try:
-        # An Arrow file may be one batch, which is mapped so that memory stays flat.
-        with (arrow.OSFile if is_parquet else arrow.memory_map)(str(path)) as source:
-            if is_parquet:
-                parquet = require("pyarrow.parquet", "arrow", f"Reading {path}")
-                file = parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
-                keys = keys_in(file.schema_arrow)
-                batches = file.iter_batches(_BATCH, columns=keys, use_threads=False)
-            elif source.read_at(6, 0) == b"ARROW1":
-                keys = keys_in((file := arrow.ipc.open_file(source)).schema)
-                batches = map(file.get_batch, range(file.num_record_batches))
-            else:
-                keys = keys_in((batches := arrow.ipc.open_stream(source)).schema)
-            for batch in batches:
-                holding_json = [key for key in keys if _JSON in str(batch.schema.field(key).type)]
-                for start in range(0, len(batch), _BATCH):
-                    for row in batch.select(keys).slice(start, _BATCH).to_pylist():
-                        row |= {key: _with_json_read(row[key], batch.schema.field(key).type) for key in holding_json}
-                        number += 1
-                        yield number, row
+        for batch in batches:
+            for row in _rows_of(batch):
+                number += 1
+                yield number, row
     except (arrow.ArrowException, OSError, ValueError) as error:
         raise AnalysisError(
             f"Cannot read {path} after row {number}: {error}.", "Check that the file is whole."
         ) from None
+
+
+def _parquet_batches(arrow: Any, path: Path, wanted: Wanted) -> Iterator[Any]:
+    parquet = require("pyarrow.parquet", "arrow", f"Reading {path}")
+    with arrow.OSFile(str(path)) as stream:
+        file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        keys = _keys_to_read(file.schema_arrow, path, wanted)
+        for batch in file.iter_batches(_BATCH, columns=keys, use_threads=False):
+            yield batch.select(keys)
+
+
+def _arrow_batches(arrow: Any, path: Path, wanted: Wanted) -> Iterator[Any]:
+    """The file may be one batch, so it is mapped and cut up, to keep memory flat."""
+    with arrow.memory_map(str(path)) as mapped:
+        if mapped.read_at(6, 0) == b"ARROW1":
+            reader = arrow.ipc.open_file(mapped)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = arrow.ipc.open_stream(mapped)
+            batches = reader
+        keys = _keys_to_read(reader.schema, path, wanted)
+        for batch in batches:
+            for start in range(0, len(batch), _BATCH):
+                yield batch.select(keys).slice(start, _BATCH)
+
+
+def _keys_to_read(schema: Any, path: Path, wanted: Wanted) -> list[str]:
+    text_columns = [field.name for field in schema if str(field.type) in _TEXT_TYPES]
+    keys = wanted.keys_among(schema.names, text_columns)
+    if keys is None:
+        raise wanted.not_found(str(path), schema.names)
+    return keys
+
+
+def _rows_of(batch: Any) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    for field in batch.schema:
+        if _JSON in str(field.type):
+            for row in rows:
+                row[field.name] = _with_json_read(row[field.name], field.type)
+    return rows
 
 
 def _with_json_read(value: Any, kind: Any) -> Any:

@@ -1,8 +1,9 @@
 """Rows of CSV and TSV, as (line, row). Quotes and blank lines are read as `datasets.load_dataset` reads them."""
 
 import csv
-from collections.abc import Iterator
-from itertools import chain, dropwhile, islice
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,101 +13,148 @@ from curriculum_sampler.errors import AnalysisError, show
 from curriculum_sampler.support.messages import Messenger
 
 _DELIMITERS = ",;\t|"
+_DELIMITER_HINT = re.compile(r"sep=(?P<delimiter>.)(?P=delimiter)*", re.IGNORECASE)
 _MOST_TITLE_LINES = 10
 _BLANKS = " \t\n"  # a line of any other spaces is a row
 _NO_QUOTING = "If the file's quotes are plain text, pass --no-quoting."
 
 
-class SemicolonRow(dict[str, str]):
+class CsvRow(dict[str, str]):
+    """The wanted cells by their columns' names."""
+
+    __slots__ = ("cells", "delimiter")
+    cells: list[str]  # all of them
+    delimiter: str
+
+
+def has_decimal_commas(row: Any) -> bool:
     """Spreadsheets write semicolons where the comma is the decimal mark."""
+    return isinstance(row, CsvRow) and row.delimiter == ";"
 
 
-class TableForm(NamedTuple):
+class TableOptions(NamedTuple):
     """What the user has said of the files."""
 
     quoting: bool | None = None  # None reads quotes, unless a tab-separated file may well have none
     header: bool = True  # without one, the columns go by their numbers from 0
 
 
-def read_csv(path: Path, wanted: Wanted, encoding: str | None, form: TableForm) -> Iterator[tuple[int, Any]]:
+class _Start(NamedTuple):
+    """Where a table begins, and how it is written."""
+
+    line: int
+    delimiter: str
+
+
+def read_csv(path: Path, wanted: Wanted, encoding: str | None, options: TableOptions) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE + 2))
-    start, delimiter = _find_header(path, wanted, encoding, form.header)
-    rows = _rows(path, dropwhile(lambda line: line[0] < start, lines(path, encoding)), delimiter, form.quoting)
+    start = _find_start(path, wanted, encoding, options.header)
+    if start is None:
+        return
+    table_lines = islice(lines(path, encoding), start.line - 1, None)
+    rows = _rows(path, table_lines, start.delimiter, options.quoting)
     number, header = next(rows, (0, None))
     if header is None:
         return
-    if not form.header:
+    if not options.header:
         rows = chain([(number, header)], rows)
         header = [str(place) for place in range(len(header))]
-    if (keys := wanted.keys_among(header)) is None:
-        raise wanted.not_found(f"{path}, line {number} ({'the header' if form.header else 'no header'})", header)
-    places, kind = [(key, header.index(key)) for key in keys], SemicolonRow if delimiter == ";" else dict
-    for number, row in rows:
-        if len(row) != len(header):
+    keys = wanted.keys_among(header, text_columns=header)
+    if keys is None:
+        role = "the header" if options.header else "no header"
+        raise wanted.not_found(f"{path}, line {number} ({role})", header)
+    places = [(key, header.index(key)) for key in keys]
+    for number, cells in rows:
+        if len(cells) != len(header):
             raise AnalysisError(
-                f"{path}, line {number} has {len(row)} fields, but the header has {len(header)}.",
-                f"Put quotes around a field that holds a line break or the delimiter {delimiter!r}. {_NO_QUOTING}",
+                f"{path}, line {number} has {len(cells)} fields, but the header has {len(header)}.",
+                f"Put quotes around a field that holds a line break or the delimiter {start.delimiter!r}. "
+                f"{_NO_QUOTING}",
             )
-        yield number, kind([(key, row[place]) for key, place in places])
+        row = CsvRow([(key, cells[place]) for key, place in places])
+        row.cells = cells
+        row.delimiter = start.delimiter
+        yield number, row
 
 
-def _find_header(path: Path, wanted: Wanted, encoding: str | None, has_header: bool) -> tuple[int, str]:
-    """Its line and its delimiter. Excel's `sep=` line and a title may stand above it."""
-    choices = "\t" + _DELIMITERS if ".tsv" in [suffix.lower() for suffix in path.suffixes] else _DELIMITERS
-    first, are_titles = None, True
-    for number, line in islice((each for each in lines(path, encoding) if each[1].strip(_BLANKS)), _MOST_TITLE_LINES):
-        hint = line.strip('"\n ')
-        if first is None and hint.lower().startswith("sep=") and hint[4:] and len(set(hint[4:])) == 1:
-            choices = hint[4]
+def _find_start(path: Path, wanted: Wanted, encoding: str | None, has_header: bool) -> _Start | None:
+    """Excel's `sep=` line and a title may stand above the header. None for a blank file."""
+    is_tsv = ".tsv" in [suffix.lower() for suffix in path.suffixes]
+    delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
+    filled_lines = ((number, line) for number, line in lines(path, encoding) if line.strip(_BLANKS))
+    first = None
+    first_text = ""
+    are_titles = True
+    for number, line in islice(filled_lines, _MOST_TITLE_LINES):
+        hint = _DELIMITER_HINT.fullmatch(line.strip('"\n '))
+        if hint and first is None:
+            delimiters = hint["delimiter"]
             continue
-        split = {choice: next(csv.reader([line], delimiter=choice), []) for choice in choices}
-        delimiter = max(split, key=lambda choice: len(split[choice]))
-        cells, first = split[delimiter], first or (number, delimiter, line.strip())
         if not has_header:
-            return number, "\t" if choices[0] == "\t" and "\t" in line else delimiter
-        if wanted.keys_among(cells) is None:
-            are_titles &= line.startswith("#") or sum(map(bool, cells)) <= 1
-        elif number == first[0]:
-            return number, delimiter
+            has_expected_tab = delimiters[0] == "\t" and "\t" in line
+            return _Start(number, "\t" if has_expected_tab else _commonest(delimiters, line))
+        revealing = [each for each in delimiters if wanted.keys_among(_cells(line, each)) is not None]
+        start = _Start(number, _commonest(revealing or delimiters, line))
+        cells = _cells(line, start.delimiter)
+        if first is None:
+            if revealing:
+                return start
+            first = start
+            first_text = line.strip()
+        if not revealing:
+            filled_cells = [cell for cell in cells if cell]
+            are_titles &= line.startswith("#") or len(filled_cells) <= 1
         elif are_titles and len(cells) > 1:
             Messenger().warn_once(
                 f"{path}: the header is on line {number}, and what stands above it is left out. To get the same ids "
                 "from datasets.load_dataset, give it skiprows."
             )
-            return number, delimiter
+            return start
         else:
             raise AnalysisError(
-                f"{path}, line {first[0]} ({show(first[2])}) lacks the column, but line {number} has it.",
+                f"{path}, line {first.line} ({show(first_text)}) lacks the column, but line {number} has it.",
                 "If a title stands above the header, delete it. Else choose a --column of the first line.",
             )
-    return first[:2] if first else (0, ",")
+    return first
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _commonest(delimiters: Iterable[str], line: str) -> str:
+    return max(delimiters, key=lambda delimiter: len(_cells(line, delimiter)))
 
 
 def _rows(
     path: Path, numbered: Iterator[tuple[int, str]], delimiter: str, quoting: bool | None
 ) -> Iterator[tuple[int, list[str]]]:
     """A stray quote is let pass within one line. Across lines it would swallow rows, so there it is an error."""
-    start, size, taken, is_open = 0, 0, list[str](), False
+    taken: list[str] = []  # the lines of the row that is being read
+    start = 0
+    ends_in_a_quote = False
 
     def feed() -> Iterator[str]:
-        nonlocal start, size, is_open
+        nonlocal start, ends_in_a_quote
+        size = 0
         for number, line in numbered:
             if not taken:
                 if not line.strip(_BLANKS) and delimiter not in line:
                     continue
-                start, size = number, 0
-            if (size := size + len(line)) > MAX_ROW_SIZE + 1:
+                start = number
+                size = 0
+            size += len(line)
+            if size > MAX_ROW_SIZE + 1:
                 raise row_too_large(f"{path}, line {start} (is a quote left open?)")
             taken.append(line)
             yield line
-        is_open = bool(taken)
+        ends_in_a_quote = bool(taken)
 
+    reader = csv.reader(feed(), delimiter=delimiter, quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL)
     try:
-        for row in csv.reader(
-            feed(), delimiter=delimiter, quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
-        ):
-            if is_open or len(taken) > 1:
-                list(csv.reader(taken, delimiter=delimiter, strict=True))
+        for row in reader:
+            if ends_in_a_quote or len(taken) > 1:
+                list(csv.reader(taken, delimiter=delimiter, strict=True))  # which raises on a stray quote
                 if quoting is None and delimiter == "\t" and _are_whole_rows(taken, len(row)):
                     raise _may_be_unquoted(path, start, len(taken))
             taken.clear()

@@ -1,4 +1,4 @@
-"""From paths and globs to files and their formats, in the order in which `datasets.load_dataset` reads them."""
+"""From paths and globs to files and their formats, in the sequence in which `datasets.load_dataset` reads them."""
 
 import glob
 import json
@@ -25,14 +25,24 @@ _FORMAT_OF_SUFFIX = {
 }
 _PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 # What `datasets` takes to be about the data, and leaves out of a glob.
-_NO_DATA = {"README.md", "config.json", "dummy_data.zip", *(f"dataset_{x}.json" for x in ("info", "infos", "dict"))}
+_NO_DATA = {
+    "README.md",
+    "config.json",
+    "dummy_data.zip",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+}
 
 
 def listed(data: Paths) -> list[str]:
-    return [os.fspath(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if isinstance(data, str | os.PathLike):
+        return [os.fspath(data)]
+    return [os.fspath(each) for each in data]
 
 
 def find_files(data: Paths, file_format: str | None) -> list[tuple[Path, str]]:
+    """Each file and its format."""
     if file_format is not None and file_format not in FORMATS:
         raise AnalysisError(f"The format is {show(file_format)}.", suggest(file_format, FORMATS))
     files: list[tuple[Path, str]] = []
@@ -40,21 +50,29 @@ def find_files(data: Paths, file_format: str | None) -> list[tuple[Path, str]]:
         for path in _expand(pattern):
             if path.is_dir():
                 files += [(shard, "arrow") for shard in _saved_shards(path)]
-            elif not path.is_file():
+                continue
+            if not path.is_file():
                 raise AnalysisError(f"{path} is not a regular file, and data may be read twice.", "Save it to one.")
-            elif (kind := file_format or _format_of(path)) != "megatron":
-                files.append((path, kind))
-            elif (pair := (Path(prefix_of(path)), kind)) not in files:  # a glob matches both halves
-                files.append(pair)
-    if len({_special_folders(path) for path, _ in files}) > 1:
-        Messenger().warn_once(
-            f"{max((path for path, _ in files), key=_special_folders)} is read because it was named, but a glob of "
-            "datasets.load_dataset leaves its folder out. If the shell expanded a glob, put quotes around it."
-        )
+            kind = file_format or _format_of(path)
+            if kind == "megatron":
+                path = Path(prefix_of(path))
+                if (path, kind) in files:  # a glob matches both halves
+                    continue
+            files.append((path, kind))
+    _warn_of_special_folders([path for path, _ in files])
     return files
 
 
+def _warn_of_special_folders(paths: list[Path]) -> None:
+    if len(set(map(_special_folders, paths))) > 1:
+        Messenger().warn_once(
+            f"{max(paths, key=_special_folders)} is read because it was named, but a glob of "
+            "datasets.load_dataset leaves its folder out. If the shell expanded a glob, put quotes around it."
+        )
+
+
 def _special_folders(path: Path) -> int:
+    """How many of its folders are like `__MACOSX`."""
     return sum(part.startswith("__") for part in path.parent.parts)
 
 
@@ -62,25 +80,32 @@ def _expand(pattern: str) -> list[Path]:
     for literal in (pattern, f"{pattern}.idx"):
         if Path(literal).exists():
             return [Path(literal)]
-    # Path.glob takes no absolute pattern.
-    found = list(map(Path, sorted(set(glob.glob(pattern, recursive=True)))))  # noqa: PTH207
-    asked = Path(pattern)
-    matches = [
-        path
-        for path in found
-        if _special_folders(path) == _special_folders(asked)
-        and (path.name not in _NO_DATA or path.name == asked.name)
-        and not _is_behind_link(path, asked)
-    ] or found  # where `datasets` finds nothing, there are no ids to agree with
-    if paths := [path for path in matches if path.is_file()] or [path for path in matches if path.is_dir()]:
-        return paths
-    raise AnalysisError(f"No file matches {pattern}.", "Check the path.")
+    names = set(glob.glob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    found = [Path(name) for name in sorted(names)]
+    matches = [path for path in found if _datasets_would_take(path, Path(pattern))]
+    if not matches:  # so there are no ids to agree with
+        matches = found
+    files = [path for path in matches if path.is_file()]
+    paths = files or [path for path in matches if path.is_dir()]
+    if not paths:
+        raise AnalysisError(f"No file matches {pattern}.", "Check the path.")
+    return paths
+
+
+def _datasets_would_take(path: Path, pattern: Path) -> bool:
+    if _special_folders(path) != _special_folders(pattern):
+        return False
+    if path.name in _NO_DATA and path.name != pattern.name:
+        return False
+    return not _is_behind_link(path, pattern)
 
 
 def _is_behind_link(path: Path, pattern: Path) -> bool:
     """`datasets` does not search in a folder that is a link."""
-    fixed = next((at for at, part in enumerate(pattern.parts) if glob.escape(part) != part), 0)
-    return any(Path(*path.parts[: end + 1]).is_symlink() for end in range(fixed, len(path.parts) - 1))
+    wildcards = [depth for depth, part in enumerate(pattern.parts) if glob.escape(part) != part]
+    first_wildcard = min(wildcards, default=0)
+    searched = (Path(*path.parts[:end]) for end in range(first_wildcard + 1, len(path.parts)))
+    return any(folder.is_symlink() for folder in searched)
 
 
 def _format_of(path: Path) -> str:
@@ -93,7 +118,8 @@ def _format_of(path: Path) -> str:
 
 def _saved_shards(folder: Path) -> list[Path]:
     """The Arrow files of a `save_to_disk` folder, in order."""
-    if splits := sorted(state.parent.name for state in folder.glob("*/state.json")):
+    splits = sorted(state.parent.name for state in folder.glob("*/state.json"))
+    if splits:
         raise AnalysisError(f"{folder} holds the splits {', '.join(splits)}.", "Give the folder of one.")
     try:
         state = json.loads((folder / "state.json").read_bytes())

@@ -6,19 +6,26 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from curriculum_sampler.analysis.readers import binary_files, csv_files, text_files
-from curriculum_sampler.analysis.readers.columns import ABSENT, Wanted, lookup, paths_in
-from curriculum_sampler.analysis.readers.csv_files import TableForm
+from curriculum_sampler.analysis.readers import binary_files, csv_files, json_files, text_files
+from curriculum_sampler.analysis.readers.columns import ABSENT, MOST_LISTED, Wanted, lookup, paths_in
+from curriculum_sampler.analysis.readers.csv_files import TableOptions
 from curriculum_sampler.analysis.readers.paths import Paths, find_files
 from curriculum_sampler.analysis.readers.text_files import MAX_RECORD_SIZE, too_large
 from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.errors import AnalysisError
 
-_CHUNK_RECORDS, _CHUNK_SIZE = 4096, 2**22
-# A JSON row may lack a key, so this many rows are looked at to choose a layout, and up to so many for a column.
-HEAD_ROWS, _SEARCHED_ROWS = 32, 100_000
+_CHUNK_RECORDS = 4096
+_CHUNK_SIZE = 2**22
+# A JSON row may lack a key, so this many rows are looked at to choose a form, and up to so many for a column.
+HEAD_ROWS = 32
+_SEARCHED_ROWS = 100_000
+
+
+class _Search(NamedTuple):
+    form: tuple[str, ...]  # empty where rows have no columns
+    found: set[str]  # the wanted names that were seen
 
 
 @dataclass(frozen=True)
@@ -27,15 +34,17 @@ class DataFile:
     kind: str
     wanted: Wanted
     encoding: str | None
-    table_form: TableForm
+    table_options: TableOptions
 
     @cached_property
     def _is_array(self) -> bool:
-        return self.kind in ("jsonl", "json") and text_files.is_json_array(self.path, self.encoding)
+        return self.kind in ("jsonl", "json") and json_files.is_json_array(self.path, self.encoding)
 
     @property
     def origin(self) -> str:
-        return f"{self.path}, {'row' if self._is_array or self.kind in ('parquet', 'arrow', 'megatron') else 'line'}"
+        """What a message puts before a row's place."""
+        has_no_lines = self._is_array or self.kind in ("parquet", "arrow", "megatron")
+        return f"{self.path}, row" if has_no_lines else f"{self.path}, line"
 
     def rows(self) -> Iterator[tuple[int, Any]]:
         """Each row's place, and a dict. In a format with no columns, the value itself."""
@@ -44,29 +53,37 @@ class DataFile:
         if self.kind == "megatron":
             return binary_files.read_megatron(self.path)
         if self.kind == "csv":
-            return csv_files.read_csv(self.path, self.wanted, self.encoding, self.table_form)
+            return csv_files.read_csv(self.path, self.wanted, self.encoding, self.table_options)
         if self.kind == "text":
             return text_files.read_text(self.path, self.encoding)
-        return (text_files.read_json_array if self._is_array else text_files.read_json_lines)(self.path, self.encoding)
+        if self._is_array:
+            return json_files.read_json_array(self.path, self.encoding)
+        return json_files.read_json_objects(self.path, self.encoding)
 
     @cached_property
-    def _search(self) -> tuple[tuple[str, ...], set[str]]:
-        wanted, found, seen = self.wanted, set[str](), dict[str, None]()
-        names, count = {name for layout in wanted.layouts for name in layout}, 0
+    def _search(self) -> _Search:
+        found: set[str] = set()
         if self.kind in ("text", "megatron"):
-            return (), found
+            return _Search((), found)
+        names = {name for form in self.wanted.forms for name in form}
+        foremost_forms = self.wanted.forms[:2]  # text and token ids, or what the user has named
+        seen: dict[str, None] = {}
+        form = None
+        count = 0
         with self._naming_the_file():
-            for count, (_, row) in enumerate(islice(self.rows(), _SEARCHED_ROWS), 1):
+            for _, row in islice(self.rows(), _SEARCHED_ROWS):
+                count += 1
                 if not isinstance(row, Mapping):
-                    return (), found
-                found.update([name for name in names - found if lookup(row, name) is not ABSENT])
-                layout = wanted.first(found.__contains__)
-                if layout and (layout in wanted.layouts[:2] or count >= HEAD_ROWS):
+                    return _Search((), found)
+                found |= {name for name in names - found if lookup(row, name) is not ABSENT}
+                form = self.wanted.first(found.__contains__)
+                if form and (form in foremost_forms or count >= HEAD_ROWS):
                     break
-                seen.update(dict.fromkeys(islice(paths_in(row), 50) if len(seen) < 50 else ()))
-        if (layout := wanted.first(found.__contains__)) is None and count:
-            raise wanted.not_found(str(self.path), seen, found)
-        return layout or (), found
+                if len(seen) < MOST_LISTED:
+                    seen.update(dict.fromkeys(islice(paths_in(row), MOST_LISTED)))
+        if form is None and count:
+            raise self.wanted.not_found(str(self.path), seen, found)
+        return _Search(form or (), found)
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -79,11 +96,11 @@ class DataFile:
     @property
     def columns(self) -> tuple[str, ...]:
         """Those to read. A row need not have them all."""
-        return self._search[0]
+        return self._search.form
 
     @property
     def found_columns(self) -> list[str]:
-        return [name for name in self.columns if name in self._search[1]]
+        return [name for name in self.columns if name in self._search.found]
 
     def values_of(self, row: Any) -> list[Any]:
         """A key that is missing is a null."""
@@ -105,42 +122,61 @@ class Corpus:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for file in self.files for name in file.found_columns))
 
-    def records(self, reading: Reading) -> Iterator[tuple[DataFile, int, Any]]:
+    def records(self, reading: Reading) -> Iterator[Any]:
         sample = 0
         for file in self.files:
-            file.columns  # noqa: B018 (a fault here is the file's, and no row's)
-            read = reading(file)
-            for place, row in file.rows():
-                try:
-                    record = read(sample, row)
-                except AnalysisError as error:
-                    raise AnalysisError(
-                        f"Cannot use sample {sample} ({file.origin} {place}): {error.cause}", error.remedy
-                    ) from None
-                yield file, place, record
+            for _, record in _placed_records(file, reading, sample):
+                yield record
                 sample += 1
 
     def chunks(self, reading: Reading, most_records: int = _CHUNK_RECORDS) -> Iterator[Chunk]:
         """Of bounded size. None spans two files."""
-        first, size, records, places, last = 0, 0, list[Any](), list[int](), self.files[0] if self.files else None
-        for file, place, record in self.records(reading):
-            if last and records and (file is not last or len(records) == most_records or size >= _CHUNK_SIZE):
-                yield Chunk(range(first, first + len(records)), records, last.origin, places)
-                first, size, records, places = first + len(records), 0, [], []
-            if (length := len(record) if isinstance(record, Sized) else 1) > MAX_RECORD_SIZE:
-                raise too_large(f"{file.origin} {place}")
-            records.append(record)
-            places.append(place)
-            size, last = size + length, file
-        if last and records:
-            yield Chunk(range(first, first + len(records)), records, last.origin, places)
+        first = 0
+        for file in self.files:
+            placed = _placed_records(file, reading, first)
+            while chunk := _next_chunk(file, islice(placed, most_records), first):
+                yield chunk
+                first = chunk.ids.stop
+
+
+def _placed_records(file: DataFile, reading: Reading, first_sample: int) -> Iterator[tuple[int, Any]]:
+    file.columns  # noqa: B018 (a fault here is the file's, and no row's)
+    read = reading(file)
+    for sample, (place, row) in enumerate(file.rows(), first_sample):
+        try:
+            record = read(sample, row)
+        except AnalysisError as error:
+            raise AnalysisError(
+                f"Cannot use sample {sample} ({file.origin} {place}): {error.cause}", error.remedy
+            ) from None
+        yield place, record
+
+
+def _next_chunk(file: DataFile, placed: Iterator[tuple[int, Any]], first_sample: int) -> Chunk | None:
+    records = []
+    places = []
+    size = 0
+    for place, record in placed:
+        length = len(record) if isinstance(record, Sized) else 1
+        if length > MAX_RECORD_SIZE:
+            raise too_large(f"{file.origin} {place}")
+        records.append(record)
+        places.append(place)
+        size += length
+        if size >= _CHUNK_SIZE:
+            break
+    if not records:
+        return None
+    return Chunk(range(first_sample, first_sample + len(records)), records, file.origin, places)
 
 
 def records_of(chunk: Chunk, ids: range) -> list[Any]:
-    return (chunk.records or [])[ids.start - chunk.ids.start : ids.stop - chunk.ids.start]
+    records = chunk.records or []
+    return records[ids.start - chunk.ids.start : ids.stop - chunk.ids.start]
 
 
 def open_corpus(
-    data: Paths, wanted: Wanted, file_format: str | None, encoding: str | None, table_form: TableForm
+    data: Paths, wanted: Wanted, file_format: str | None, encoding: str | None, table_options: TableOptions
 ) -> Corpus:
-    return Corpus([DataFile(path, kind, wanted, encoding, table_form) for path, kind in find_files(data, file_format)])
+    files = find_files(data, file_format)
+    return Corpus([DataFile(path, kind, wanted, encoding, table_options) for path, kind in files])

@@ -1,14 +1,15 @@
-"""Rows of plain text and JSON, as (place, row), numbered as `datasets.load_dataset` does."""
+"""Opening a text file, packed or not, and reading its lines."""
 
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-import ijson
 from xopen import xopen
 
 from curriculum_sampler.errors import AnalysisError, show
@@ -17,7 +18,8 @@ from curriculum_sampler.errors import AnalysisError, show
 MAX_RECORD_SIZE = 2**24
 # Characters of a row as it is written, with its markup and its other columns.
 MAX_ROW_SIZE = 2**28
-_BLOCK = 2**18
+# xopen takes any "BZh" for bzip2. A real stream goes on with its level, and the mark of a block or of its end.
+_ONLY_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](?:1AY&SY|\x17rE8P\x90))")
 
 
 def too_large(where: str) -> AnalysisError:
@@ -31,13 +33,13 @@ def row_too_large(where: str) -> AnalysisError:
 
 
 @contextmanager
-def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """Bytes that do not decode become surrogates, so that the reader can tell where they are."""
+def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Bytes that do not decode become surrogates, so that `check_decoded` can tell where they are."""
     try:
-        # With no name to go by, xopen looks at the content: a download may be unpacked and keep its ".gz".
-        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as binary:  # noqa: PTH123
-            by_bom = json.detect_encoding(binary.peek(4)[:4])  # type: ignore[attr-defined]
-            encoding = by_bom if by_bom in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
+        with _unpacked(path) as binary:
+            by_bom = json.detect_encoding(binary.peek(4)[:4])
+            has_bom = by_bom in ("utf-8-sig", "utf-16", "utf-32")
+            encoding = by_bom if has_bom else encoding or "utf-8"
             yield io.TextIOWrapper(binary, encoding, errors="surrogateescape")
     except AnalysisError:
         raise
@@ -49,81 +51,46 @@ def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
         raise AnalysisError(f"Cannot read {path}: {error}.", "Check that the file is whole.") from None
 
 
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Any]:
+    # With no name to go by, xopen looks at the content: a download may be unpacked and keep its ".gz".
+    with open(os.open(path, os.O_RDONLY), "rb") as raw:  # noqa: PTH123
+        is_plain = _ONLY_LIKE_BZIP2.match(raw.peek(10))
+        with nullcontext(raw) if is_plain else xopen(raw, "rb", threads=0) as binary:
+            yield binary
+
+
 def _not_decoded(where: str, encoding: str | None) -> AnalysisError:
     return AnalysisError(f"{where}: not valid {encoding}.", "Save it as UTF-8, or pass --encoding.")
 
 
+def check_decoded(text: str, path: Path, first_line: int, encoding: str) -> None:
+    if first_line == 1 and "\0" in text.partition("\n")[0]:
+        raise AnalysisError(
+            f"{path}, line 1 holds NUL bytes: the file is binary, or UTF-16 without a BOM.",
+            "Save it as UTF-8, or pass --encoding.",
+        )
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise _not_decoded(f"{path}, line {line}", encoding) from None
+
+
 def lines(path: Path, encoding: str | None, longest: int = MAX_ROW_SIZE) -> Iterator[tuple[int, str]]:
     """Lines with their end, which is always a plain newline."""
-    with _opened(path, encoding) as text:
-        for number, line in enumerate(iter(lambda: text.readline(longest + 2), ""), 1):
+    with opened(path, encoding) as text:
+        read_line = partial(text.readline, longest + 2)
+        for number, line in enumerate(iter(read_line, ""), 1):
             if len(line) > longest + 1:
-                raise (row_too_large if longest == MAX_ROW_SIZE else too_large)(f"{path}, line {number}")
-            if number == 1 and "\0" in line:
-                raise AnalysisError(
-                    f"{path}, line 1 holds NUL bytes: the file is binary, or UTF-16 without a BOM.",
-                    "Save it as UTF-8, or pass --encoding.",
-                )
-            if not line.isascii():
-                try:
-                    line.encode()
-                except UnicodeError:
-                    raise _not_decoded(f"{path}, line {number}", text.encoding) from None
+                where = f"{path}, line {number}"
+                raise row_too_large(where) if longest == MAX_ROW_SIZE else too_large(where)
+            check_decoded(line, path, number, text.encoding)
             yield number, line
 
 
 def read_text(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Every line is a sample, a blank one too."""
     return ((number, line.removesuffix("\n")) for number, line in lines(path, encoding, MAX_RECORD_SIZE))
-
-
-def is_json_array(path: Path, encoding: str | None) -> bool:
-    with _opened(path, encoding) as text:
-        return text.read(4096).lstrip().startswith("[")
-
-
-def read_json_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    for number, line in lines(path, encoding):
-        if line.isspace():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            row = error
-        if not isinstance(row, dict):
-            raise AnalysisError(
-                f"{path}, line {number} is not a JSON object ({getattr(row, 'msg', 'it holds no object')}): "
-                f"{show(line.strip())}.",
-                "Give one whole object on each line, or one array of them.",
-            )
-        yield number, row
-
-
-def read_json_array(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    rows, number, size = ijson.sendable_list(), 0, 0
-    parser = ijson.items_coro(rows, "item")
-    with _opened(path, encoding) as text:
-        while block := text.read(_BLOCK):
-            data, fault = block.encode(), None
-            try:
-                parser.send(data)
-            except (ijson.JSONError, ValueError, ArithmeticError) as error:
-                fault = error
-            if fault is not None:
-                raise _not_json(path, number + len(rows), fault)
-            if (size := 0 if rows else size + len(block)) > MAX_ROW_SIZE:
-                raise row_too_large(f"{path}, row {number + 1}")
-            yield from enumerate(rows, number + 1)
-            number += len(rows)
-            rows.clear()
-        try:
-            parser.close()
-        except ijson.JSONError as error:
-            raise _not_json(path, number, error) from None
-
-
-def _not_json(path: Path, rows: int, error: Exception) -> AnalysisError:
-    return AnalysisError(
-        f"{path} is not a valid JSON array after row {rows}: {' '.join(str(error).split())[:200]}",
-        "Check that the file is whole, and write null for NaN.",
-    )

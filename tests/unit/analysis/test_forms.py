@@ -41,7 +41,7 @@ def lengths(command, name, *columns):
 
 
 ASK = says("user", "two words")
-LAYOUTS = {
+FORMS = {
     "text": ([{"id": 1}, {"text": "a b", "messages": [ASK]}], [0, 2]),
     "instruction input output": (
         [{"instruction": "Say it.", "output": "It."}, {"instruction": "Add", "input": "1 2", "output": "3"}],
@@ -61,14 +61,14 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", ["d.jsonl.zst", "d.json", "d.parquet", "d.arrow"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_usual_layouts(command, layout, name):
-    rows, right = LAYOUTS[layout]
-    assert lengths(command, save(rows, name)) == (right, layout.split())
+@pytest.mark.parametrize("form", FORMS)
+def test_the_usual_forms(command, form, name):
+    rows, right = FORMS[form]
+    assert lengths(command, save(rows, name)) == (right, form.split())
 
 
 def test_the_command_says_which_columns_it_took(command):
-    printed = command("analyze", save(LAYOUTS["prompt completion"][0]), "--metric", "flesch", "--output", "out")
+    printed = command("analyze", save(FORMS["prompt completion"][0]), "--metric", "flesch", "--output", "out")
     assert "from the columns prompt, completion." in printed.splitlines()[0]
 
 
@@ -198,3 +198,8 @@ def test_a_line_of_other_spaces_is_a_row_as_in_datasets(command):
     Path("d.csv").write_text("text\none two\n\u00a0\n \n\u3000\nthree\n", encoding="utf-8")
     assert lengths(command, "d.csv")[0] == [2, 0, 0, 1]
     assert len(datasets.Dataset.from_csv("d.csv", cache_dir="cache")) == 4
+
+
+def test_a_chat_in_a_csv_after_many_empty_rows(command):
+    Path("d.csv").write_text("id,messages\n" + "1,\n" * 50 + f'2,"{[ASK, ASK]}"\n')
+    assert lengths(command, "d.csv")[0] == [0] * 50 + [4]

@@ -70,9 +70,14 @@ def test_files_as_people_save_them(command, name, text, save):
     [
         ("d.jsonl", b'{"text": "a"}\n\n{"text": \n', "d.jsonl, line 3 is not a JSON object"),
         ("d.json", b'[\n{"text": "a"}, {"te', "not a valid JSON array after row 1"),
-        ("d.json", b'[{"text": "a"}, {"text": NaN}]', "write null for NaN"),
+        ("d.json", b'[{"text": "a"}\n{"text": "b"}]', "after row 1 (Expecting ',' or ']'): line 2"),
+        ("d.json", b'[{"text": "a"},]', "not a valid JSON array after row 1"),
+        ("d.json", b'[{"text": "a"}]\n[{"text": "b"}]', "more follows the array's end"),
+        ("d.jsonl", b'{"text": "a"}\nnull\n', "line 2 is not a JSON object"),
+        ("d.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n', "line 2: not valid utf-8"),
+        ("d.csv", b"id,text\n1,a broken\nline\n", "line 3 has 1 fields"),
         ("d.json", b'[{"text": "caf\xe9"}]', "not valid utf-8"),
-        ("d.json", b'{\n"rows": []}', "line 1 is not a JSON object"),
+        ("d.json", b'{\n"rows": []}', "Its columns are: 'rows'"),
         ("d.csv", b"A title\ntext\na\n", "line 1 ('A title') lacks the column, but line 2 has it"),
         ("d.csv", b"id,kind\n1,text\n", "line 1 ('id,kind') lacks the column"),
         ("d.tsv", b'id\ttext\n1\t"open\n2\tsaid "hi"\n', "line 2 is not valid CSV"),
@@ -157,3 +162,18 @@ def test_a_config_that_cannot_be_written_fails_first(command, path):
 def test_a_pickled_array_is_not_loaded(command):
     np.save("s.npy", np.array([print], object))
     assert "s.npy" in command("index", "s.npy", "--output", "out", code=1)
+
+
+@pytest.mark.parametrize("opening", ["BZh", "BZh9", "BZh91AY"])
+@pytest.mark.parametrize("save", [str.encode, lambda text: bz2.compress(text.encode(), 1)])
+def test_text_may_begin_like_bzip2(command, opening, save):
+    Path("d.txt").write_bytes(save(f"{opening} is Breton\nfor Brittany\n"))
+    command("analyze", "d.txt", "--metric", "seqlen", "--output", "out")
+    assert stored_scores("out", "seqlen") == [3, 2]
+
+
+def test_an_empty_bzip2_file_adds_no_sample(command):
+    Path("a.txt.bz2").write_bytes(bz2.compress(b""))
+    Path("b.txt").write_text("one two")
+    command("analyze", "a.txt.bz2", "b.txt", "--metric", "seqlen", "--output", "out")
+    assert stored_scores("out", "seqlen") == [2]

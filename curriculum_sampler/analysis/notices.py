@@ -1,0 +1,167 @@
+"""Warnings about data that can be scored, but perhaps not as its owner means."""
+
+import re
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any
+
+from curriculum_sampler.analysis.chat import KNOWN_KEYS, Chat, texts_in
+from curriculum_sampler.analysis.readers.columns import COMPANIONS, TEXT_NAMES
+from curriculum_sampler.analysis.readers.records import DataFile
+from curriculum_sampler.analysis.scoring import Chunk
+from curriculum_sampler.errors import show
+from curriculum_sampler.index.score_text import whole_number_in
+from curriculum_sampler.support.messages import Messenger
+
+INDEX_FIELD_WARNING = (
+    "Sample {sample} has an index field of {index}. DeepSpeed's analyzer would take that as its id, but here a "
+    "sample's id is its position."
+)
+
+# Thai and Lao, Tibetan, Myanmar, Khmer, kana, and Chinese characters.
+_UNSPACED_SCRIPTS = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_UNSPACED_LETTER = re.compile(f"[{_UNSPACED_SCRIPTS}]")
+# Four words in a row, or about as much. Ids, dates and labels have less.
+_PROSE = re.compile(rf"(?:[^\W\d]{{1,30}}[,.:;?!]?\s+){{3}}[^\W\d]|[{_UNSPACED_SCRIPTS}]{{8}}")
+_OPENING = 200  # characters, by which a text is judged
+_LONGEST_MEAN_WORD = 25
+_JUDGED_PER_CHUNK = 64
+_MOST_FIELDS = 10
+
+
+class IndexField:
+    """Warns of the first row whose `index` is not its position."""
+
+    def __init__(self, advice: str = "") -> None:
+        self._advice = advice
+        self._has_warned = False
+
+    def check(self, sample: int, row: Any) -> None:
+        if self._has_warned or not isinstance(row, dict) or "index" not in row:
+            return
+        index = whole_number_in(row["index"])
+        if index not in (None, sample):
+            self._has_warned = True
+            Messenger().warn_once(INDEX_FIELD_WARNING.format(sample=sample, index=index) + self._advice)
+
+
+class BlankSamples:
+    def __init__(self) -> None:
+        self._count = 0
+        self._total = 0
+        self._first = ""
+
+    def see(self, chunk: Chunk) -> None:
+        for place, record in zip(chunk.places or (), chunk.records or (), strict=True):
+            if _is_blank(record):
+                self._count += 1
+                self._first = self._first or f"{chunk.origin} {place}"
+        self._total = chunk.ids.stop
+
+    def report(self) -> None:
+        if self._count:
+            Messenger().warn_once(
+                f"{self._count:,} of {self._total:,} samples are blank or empty (the first: {self._first}). They keep "
+                "their ids, as in datasets.load_dataset, and count as easiest. Remove them from the data if they are "
+                "no samples."
+            )
+
+
+def _is_blank(record: Any) -> bool:
+    if isinstance(record, str):
+        return not record or record.isspace()
+    return record is None or (isinstance(record, Sized) and len(record) == 0)
+
+
+class UnspacedText:
+    """Where words are not set apart by spaces, a whole sentence counts as one."""
+
+    def __init__(self, word_metrics: Sequence[str]) -> None:
+        self._word_metrics = word_metrics
+        self._texts = 0
+        self._unspaced = 0
+
+    def see(self, chunk: Chunk) -> None:
+        if not self._word_metrics or not chunk.records:
+            return
+        stride = len(chunk.records) // _JUDGED_PER_CHUNK | 1  # odd, for files in which two languages take turns
+        for record in chunk.records[::stride]:
+            text = _text_or_none(record)
+            if text and not text.isspace():
+                self._texts += stride
+                if _is_unspaced(text[:_OPENING]):
+                    self._unspaced += stride
+
+    def report(self) -> None:
+        if self._unspaced > self._texts / 2:
+            Messenger().warn_once(
+                f"Most texts have no spaces between their words, so in {', '.join(self._word_metrics)} a whole phrase "
+                "counts as one word. Pass --tokenizer and use seqlen or voc, or use compression."
+            )
+
+
+def _is_unspaced(text: str) -> bool:
+    words = max(1, len(text.split()))
+    if len(text) > _LONGEST_MEAN_WORD * words:
+        return True
+    return len(_UNSPACED_LETTER.findall(text)) > 2 * words
+
+
+class UncountedText:
+    """Fields with text that the usual form of a record leaves out."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[str, str] = {}  # by field
+
+    def see(self, file: DataFile, sample: int, row: dict[str, Any], record: Any) -> None:
+        for name, value in _other_fields(row, file.columns):
+            if name in self._first_seen or len(self._first_seen) == _MOST_FIELDS:
+                continue
+            texts = _texts_to_train_on(name, value)
+            counted = _text_or_none(record) if texts else None
+            # A field may only repeat a part of the sample, as a `prompt` beside its `messages` does.
+            if counted is not None and any(text.strip() not in counted for text in texts):
+                self._first_seen[name] = f"sample {sample}, in {file.path}"
+
+    def report(self, columns: Sequence[str]) -> None:
+        if self._first_seen:
+            fields = ", ".join(f"{show(name)} (first at {where})" for name, where in self._first_seen.items())
+            Messenger().warn_once(
+                f"The scores count {', '.join(map(show, columns))}, but not the text in {fields}. Name each column "
+                "that the model trains on with --column."
+            )
+
+
+def _other_fields(row: dict[str, Any], columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Of the row, and of the messages in its columns."""
+    for name, value in row.items():
+        if name.strip().casefold() not in columns:
+            if name not in COMPANIONS:
+                yield name, value
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            for message in value:
+                if isinstance(message, dict) and not message.keys() <= KNOWN_KEYS:
+                    yield from ((f"{name}.{key}", message[key]) for key in message if key not in KNOWN_KEYS)
+
+
+def _texts_to_train_on(name: str, value: Any) -> list[str]:
+    own_name = name.rpartition(".")[2]
+    if own_name.casefold() in TEXT_NAMES:
+        is_empty_list = value == "[]"  # as a CSV holds it
+        return [] if is_empty_list else texts_in(value)
+    if isinstance(value, str) and _is_prose(value[:_OPENING]):
+        return [value]
+    return []
+
+
+def _is_prose(text: str) -> bool:
+    may_be = " " in text or not text.isascii()  # which spares most ids and addresses the search
+    return may_be and _PROSE.search(text) is not None
+
+
+def _text_or_none(record: Any) -> str | None:
+    """None for token ids."""
+    if isinstance(record, Chat):
+        return record.text
+    if record is None:
+        return ""
+    return record if isinstance(record, str) else None
