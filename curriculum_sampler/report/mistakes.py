@@ -7,26 +7,25 @@ from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.pool.coverage import Outcome, unseen_warning
 from curriculum_sampler.pool.curriculum import LAST_STEP, Curriculum
+from curriculum_sampler.pool.filters import Filter
 
 _HEAVY_VISITS = 10
 
 
 def unit_of(metric: MetricConfig) -> str:
     """What a metric's thresholds count."""
-    is_odd = metric.difficulty_type == "percentile" and metric.max_difficulty != 100
-    return f"percentile of {metric.max_difficulty}" if is_odd else metric.difficulty_type
+    if metric.difficulty_type == "percentile" and metric.max_difficulty != 100:
+        return f"percentile of {metric.max_difficulty}"
+    return metric.difficulty_type
 
 
 def with_unit(threshold: Number, unit: str) -> str:
     return f"{threshold:.10g}%" if unit == "percentile" else f"{threshold:.10g}"
 
 
-def _draws(stage: Mapping[str, Any], batch: float) -> float:
-    return float((stage["last_step"] - stage["first_step"] + 1) * stage.get("samples_per_step", batch))
-
-
 def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterator[str]:
-    reached, final = (curriculum.fixed_difficulties(step) for step in (plan["steps"], LAST_STEP))
+    reached = curriculum.fixed_difficulties(plan["steps"])
+    final = curriculum.fixed_difficulties(LAST_STEP)
     for name, unit in plan["units"].items():
         if reached[name] != final[name]:
             yield (
@@ -37,43 +36,83 @@ def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterato
 
 
 def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome) -> Iterator[str]:
-    stages, size, batch = plan["stages"], curriculum.num_samples, plan["samples_per_step"]
-    is_turned = bool(curriculum.filters) and all(each.config.sign < 0 for each in curriculum.filters)
-    start_wider = "Lower max_difficulty" if is_turned else "Raise min_difficulty"
-    if small := next((stage for stage in stages if stage["pool_size"] < stage.get("samples_per_step", batch)), None):
-        is_first, own = small["first_step"] == 1, small.get("samples_per_step", batch)
-        pool = "The first pool" if is_first else f"At step {small['first_step']:,} the pool"
-        yield (
-            f"{pool} has {small['pool_size']:,} samples, fewer than a batch of {own:,.0f}, so batches repeat samples. "
-            f"{start_wider if is_first else 'Widen the schedule there, or the window'}."
-        )
-    final, units = curriculum.fixed_difficulties(LAST_STEP), plan["units"]
+    size = curriculum.num_samples
+    filters = curriculum.filters
+    all_ramp_down = bool(filters) and all(metric.config.sign < 0 for metric in filters)
+    start_wider = "Lower max_difficulty" if all_ramp_down else "Raise min_difficulty"
+
+    yield from _pool_under_a_batch(plan, start_wider)
     yield from unfinished_ramps(curriculum, plan)
-    for each in curriculum.filters:
-        thresholds, sign, unit = (
-            [stage["difficulties"][each.name] for stage in stages],
-            each.config.sign,
-            units[each.name],
-        )
-        hardest = sorted([*thresholds, final[each.name]], reverse=sign < 0)[-1]
-        easiest = sorted(thresholds, reverse=sign < 0)[0]
-        widen, narrow = ("Raise max_difficulty", "Lower min_difficulty")[::sign]
-        if left_out := size - each.cut(hardest):
+    final = curriculum.fixed_difficulties(LAST_STEP)
+    for metric in filters:
+        yield from _misfit_range(metric, plan, final[metric.name], size)
+    yield from _heavy_repetition(plan, size, start_wider)
+    draws_per_step = plan["samples_per_step"] if end.draws is None else end.draws / plan["steps"]
+    unseen = unseen_warning(curriculum, plan["steps"], draws_per_step, end.seen, end.admitted)
+    if unseen:
+        yield unseen
+
+
+def _samples_per_step(stage: Mapping[str, Any], plan: Mapping[str, Any]) -> float:
+    return float(stage.get("samples_per_step", plan["samples_per_step"]))
+
+
+def _draws(stage: Mapping[str, Any], plan: Mapping[str, Any]) -> float:
+    steps: int = stage["last_step"] - stage["first_step"] + 1
+    return steps * _samples_per_step(stage, plan)
+
+
+def _pool_under_a_batch(plan: Mapping[str, Any], start_wider: str) -> Iterator[str]:
+    """Only the first such stage is named."""
+    for stage in plan["stages"]:
+        batch = _samples_per_step(stage, plan)
+        if stage["pool_size"] < batch:
+            is_first = stage["first_step"] == 1
+            pool = "The first pool" if is_first else f"At step {stage['first_step']:,} the pool"
+            remedy = start_wider if is_first else "Widen the schedule there, or the window"
             yield (
-                f"The {'maximum' if sign > 0 else 'minimum'} of {each.name!r}, {with_unit(hardest, unit)}, never "
-                f"admits everything: {left_out:,} samples ({left_out / size:.1%}) are beyond it. {widen} to use them."
+                f"{pool} has {stage['pool_size']:,} samples, fewer than a batch of {batch:,.0f}, so batches repeat "
+                f"samples. {remedy}."
             )
-        if each.cut(easiest) == size and not each.retired(hardest):
-            yield f"Metric {each.name!r} filters nothing: {with_unit(easiest, unit)} admits every sample. {narrow}."
-    widest = max(stage["pool_size"] for stage in stages)
-    early = stages[: next(place for place, stage in enumerate(stages) if stage["pool_size"] == widest)] or stages
-    visits, evenly = early[-1]["easiest_visits"], sum(_draws(stage, batch) for stage in early) / size
-    if visits > max(_HEAVY_VISITS, 1.5 * evenly):
+            return
+
+
+def _misfit_range(metric: Filter, plan: Mapping[str, Any], final: Number, size: int) -> Iterator[str]:
+    """Thresholds that never admit all samples, or that always do."""
+    thresholds = [stage["difficulties"][metric.name] for stage in plan["stages"]]
+    unit = plan["units"][metric.name]
+    if metric.config.sign > 0:
+        easiest = min(thresholds)
+        hardest = max(*thresholds, final)
+        hard_end = "maximum"
+        widen = "Raise max_difficulty"
+        narrow = "Lower min_difficulty"
+    else:
+        easiest = max(thresholds)
+        hardest = min(*thresholds, final)
+        hard_end = "minimum"
+        widen = "Lower min_difficulty"
+        narrow = "Raise max_difficulty"
+    left_out = size - metric.cut(hardest)
+    if left_out:
+        yield (
+            f"The {hard_end} of {metric.name!r}, {with_unit(hardest, unit)}, never admits everything: "
+            f"{left_out:,} samples ({left_out / size:.1%}) are beyond it. {widen} to use them."
+        )
+    if metric.cut(easiest) == size and not metric.retired(hardest):
+        yield f"Metric {metric.name!r} filters nothing: {with_unit(easiest, unit)} admits every sample. {narrow}."
+
+
+def _heavy_repetition(plan: Mapping[str, Any], size: int, start_wider: str) -> Iterator[str]:
+    """Before the pool is at its widest, or in the whole run if it begins so."""
+    stages = plan["stages"]
+    pool_sizes = [stage["pool_size"] for stage in stages]
+    first_widest = pool_sizes.index(max(pool_sizes))
+    early = stages[:first_widest] or stages
+    visits = early[-1]["easiest_visits"]
+    visits_if_shuffled = sum(_draws(stage, plan) for stage in early) / size
+    if visits > max(_HEAVY_VISITS, 1.5 * visits_if_shuffled):
         yield (
             f"Heavy repetition early: by step {early[-1]['last_step']:,} the easiest samples are repeated "
-            f"{visits:,.0f} times ({evenly:,.1f} in a plain shuffle). {start_wider} or shorten the ramp."
+            f"{visits:,.0f} times ({visits_if_shuffled:,.1f} in a plain shuffle). {start_wider} or shorten the ramp."
         )
-    if warning := unseen_warning(
-        curriculum, plan["steps"], batch if end.draws is None else end.draws / plan["steps"], end.seen, end.admitted
-    ):
-        yield warning
