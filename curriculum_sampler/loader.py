@@ -56,12 +56,14 @@ class CurriculumLoader:
         if not isinstance(sampler, CurriculumSampler):
             raise ConfigError(f"sampler is {show(sampler)}.", "Give a CurriculumSampler.")
         dataset = _joined(dataset, sampler)
-        if (size := dataset_size(dataset)) != sampler.num_samples:
+        size = dataset_size(dataset)
+        if size != sampler.num_samples:
             raise ConfigError(
                 f"The dataset has {size} samples, but the sampler is for {sampler.num_samples}.", "Pass len(dataset)."
             )
         for key, harmless in _DECIDED_BY_SAMPLER.items():
-            if (value := options.pop(key, None)) not in (None, harmless):
+            value = options.pop(key, None)
+            if value not in (None, harmless):
                 raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches.", "Leave it out here.")
         sampling = sampler.cursor.curriculum.settings.sampling
         self.dataset = dataset
@@ -85,7 +87,8 @@ class CurriculumLoader:
 
     def _tell_sampler_of_cuts(self) -> None:
         """Of a function of the user's nothing is known, so the sampler keeps what its config or checkpoint says."""
-        truncation, lengths = truncation_of(self.post_process), self.sampler.cursor.curriculum.lengths
+        truncation = truncation_of(self.post_process)
+        lengths = self.sampler.cursor.curriculum.data.lengths
         if truncation is None and self.post_process is not None:
             return
         if truncation is not None and truncation.is_reshaped and not (lengths and lengths.are_all_equal):
@@ -130,7 +133,7 @@ class CurriculumLoader:
 
 def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
     """Unless it is no dict of datasets. One with a key per sample is a dataset itself."""
-    layout = sampler.cursor.curriculum.layout
+    layout = sampler.cursor.curriculum.data.layout
     if not isinstance(datasets, Mapping) or (len(datasets) == sampler.num_samples and 0 in datasets):
         return datasets
     if layout is None:
@@ -143,7 +146,8 @@ def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
         )
     parts = {layout.number_of(name, "The dict of datasets"): each for name, each in datasets.items()}
     for number, name in enumerate(layout.names):
-        if (size := dataset_size(parts.setdefault(number, ()))) != layout.listed[name]:
+        size = dataset_size(parts.setdefault(number, ()))
+        if size != layout.listed[name]:
             raise ConfigError(
                 f"The dict of datasets has {size:,} samples of source {name!r}, and the sampler "
                 f"{layout.listed[name]:,}.",
@@ -160,20 +164,20 @@ def _warn_of_uncounted_cuts(curriculum: Curriculum, cuts: set[Truncation]) -> No
             remedy = "Give reshape itself as post_process, on rows of one length, or count the batch's tokens yourself."
         else:
             remedy = f'Give truncate itself as post_process, or set data_sampling.truncated_by to "{cut.metric}".'
-        curriculum.warn_once(
+        curriculum.messenger.warn_once_in_run(
             f"post_process cuts samples by {cut.metric!r}, but the sampler's token counts and budget go by their whole "
             f"lengths. {remedy}"
         )
 
 
 class _Requests:
-    """The DataLoader's sampler, which cannot be replaced once it is set. Its source can."""
+    """The DataLoader's sampler, which cannot be replaced once it is set. Its iterator can."""
 
     def __init__(self) -> None:
-        self.source: Iterator[Any] = iter(())
+        self.current: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return self.source
+        return self.current
 
 
 class _Prefetcher:
@@ -207,10 +211,12 @@ class _LoaderIterator:
         return self
 
     def __next__(self) -> Any:
-        loader, sampler = self._loader, self._loader.sampler
+        loader = self._loader
+        sampler = loader.sampler
         self._span.stop_if_done()
         sampler.cursor.reader = None
-        before, culprit = sampler.cursor.position, "The dataset, collate_fn or worker_init_fn"
+        before = sampler.cursor.position
+        culprit = "The dataset, collate_fn or worker_init_fn"
         try:
             batch, after = self._fetch(before)
             sampler.cursor.commit(after)
@@ -222,10 +228,7 @@ class _LoaderIterator:
         except BaseException as error:
             # The batch was not delivered. Another try starts from it again, with new workers.
             sampler.cursor.commit(before)
-            broken, self._batches, loader._prefetcher = self._batches, None, None
-            # The traceback keeps the workers alive, and the garbage collector would wait seconds for each.
-            with suppress(AttributeError, RuntimeError):
-                cast(Any, broken)._shutdown_workers()
+            self._drop_workers()
             if isinstance(error, StopIteration):
                 raise stop_iteration_error(culprit) from error
             raise
@@ -234,20 +237,34 @@ class _LoaderIterator:
             self._batches = None  # let the workers go now: not every caller asks once more
         return batch
 
+    def _drop_workers(self) -> None:
+        # A traceback keeps them alive, and the garbage collector would wait seconds for each.
+        with suppress(AttributeError, RuntimeError):
+            cast(Any, self._batches)._shutdown_workers()
+        self._batches = None
+        self._loader._prefetcher = None
+
+    def _start(self, prefetcher: _Prefetcher, position: Position) -> tuple["_Walk", Iterator[Any]]:
+        self._batches = None  # so that the old workers go first
+        walk = _Walk(self._loader, self._span, position)
+        prefetcher.serving = walk
+        prefetcher.requests.current = walk
+        if prefetcher.own_generator is not None:
+            prefetcher.own_generator.manual_seed(_batch_seed(self._loader.sampler, position))
+        # The workers' seed is drawn on the default device, which must be the generator's.
+        device = prefetcher.loader.generator.device
+        with nullcontext() if device == torch.get_default_device() else device:
+            return walk, iter(prefetcher.loader)
+
     def _fetch(self, position: Position) -> tuple[Any, Position]:
-        loader, sampler = self._loader, self._loader.sampler
-        prefetcher = loader._prefetcher = loader._prefetcher or _Prefetcher(loader)
+        if self._loader._prefetcher is None:
+            self._loader._prefetcher = _Prefetcher(self._loader)
+        prefetcher = self._loader._prefetcher
         walk = self._walk
         is_running = position is self._expected and prefetcher.serving is walk
         if walk is None or self._batches is None or not (is_running and walk.catch_up(position, self._batches)):
-            self._batches = None
-            prefetcher.serving = prefetcher.requests.source = self._walk = walk = _Walk(loader, self._span, position)
-            if prefetcher.own_generator is not None:
-                prefetcher.own_generator.manual_seed(_batch_seed(sampler, position))
-            # The workers' seed is drawn on the default device, which must be the generator's.
-            device = prefetcher.loader.generator.device
-            with nullcontext() if device == torch.get_default_device() else device:
-                self._batches = iter(prefetcher.loader)
+            walk, self._batches = self._start(prefetcher, position)
+            self._walk = walk
         try:
             batch = next(self._batches)
         except StopIteration:
@@ -268,8 +285,11 @@ class _Walk:
     """Requests for the workers. It walks ahead of the sampler, and notes where each batch will leave it."""
 
     def __init__(self, loader: CurriculumLoader, span: SamplerIterator, position: Position) -> None:
-        self._sampler, self._is_seeded, self._span = loader.sampler, loader._seed_batches, span
-        self._position, self._is_over = position, False
+        self._sampler = loader.sampler
+        self._is_seeded = loader._seed_batches
+        self._span = span
+        self._position = position
+        self._is_over = False
         self.ahead: deque[_Request] = deque()
         self.error: Exception | None = None
 
@@ -280,12 +300,15 @@ class _Walk:
         before = self._position
         try:
             self._is_over = self._is_over or not self._span.reaches(before)
-            ids, self._position = ([], before) if self._is_over else self._sampler.cursor.peek(before)
+            if not self._is_over:
+                ids, self._position = self._sampler.cursor.peek(before)
         except Exception as error:  # it belongs to a later batch, so it waits its turn
-            self.error, self._is_over = error, True
+            self.error = error
+            self._is_over = True
         if self._is_over:
             raise StopIteration
-        self.ahead.append(_Request(before, _edits(before), ids if before.pace is None else ids.copy(), self._position))
+        kept_ids = ids if before.pace is None else ids.copy()  # to compare, whatever a dataset does to its list
+        self.ahead.append(_Request(before, _edits(before), kept_ids, self._position))
         return (ids, _batch_seed(self._sampler, before)) if self._is_seeded else ids
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
@@ -295,14 +318,17 @@ class _Walk:
         if not self.ahead:
             self._position = position
             return not self._is_over
-        if (first := self.ahead[0]).before is position and first.edits == _edits(position):
+        first = self.ahead[0]
+        if first.before is position and first.edits == _edits(position):
             return True
         ids, after = self._sampler.cursor.peek(position)
         if ids == first.ids:
             self.ahead[0] = first._replace(after=after)
             return True
         # Each outdated batch that is taken from the workers makes room for a new request.
-        self._position, self._is_over, self.error = position, False, None
+        self._position = position
+        self._is_over = False
+        self.error = None
         for _ in range(len(self.ahead)):
             with suppress(Exception):  # a fault in a sample that training never gets
                 next(batches)
@@ -316,4 +342,4 @@ def _edits(position: Position) -> int:
 
 def _batch_seed(sampler: CurriculumSampler, position: Position) -> int:
     """From the batch's place in the stream, so it is the same on any number of ranks."""
-    return seed_for(sampler.cursor.curriculum.settings.seed, position.batcher.seed_place)
+    return seed_for(sampler.cursor.curriculum.settings.seed, position.batcher.counts.seed_place)

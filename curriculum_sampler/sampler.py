@@ -7,25 +7,30 @@ from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
 
+from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.envelope import encode
-from curriculum_sampler.checkpoint.fingerprint import allowed_changes
-from curriculum_sampler.checkpoint.pickles import curriculum_arguments, upgrade
+from curriculum_sampler.checkpoint.pickles import curriculum_arguments
 from curriculum_sampler.checkpoint.restore import add_late_feedback, restore
 from curriculum_sampler.checkpoint.search import saved_run_steps
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, whole_number
+from curriculum_sampler.older import format_1
 from curriculum_sampler.pool.coverage import short_run_warning
-from curriculum_sampler.pool.curriculum import ScheduleFunctions
-from curriculum_sampler.pool.mixture import open_curriculum
+from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.pool.opening import open_curriculum
+from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream.batchers.batcher import Batcher
+from curriculum_sampler.stream.batchers.batcher import Counts
+from curriculum_sampler.stream.builder import free_to_correct
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.feedback import reporting
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import FrameworkRun
+from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.support.callers import (
     is_loaded_by_torchdata,
     lookahead_of_caller,
@@ -112,38 +117,32 @@ class CurriculumSampler:
         self._loads = 0  # counted, so that iterators notice them
         if sources is None and settings.mixture is None:
             whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
-        self._build(settings, num_samples, scores, lengths, sources)
-        curriculum = self.cursor.curriculum
-        self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, curriculum))
-        budget = self.cursor.budget
-        for warning in settings.warnings() + (budget.notes if budget else []):
-            self.messenger.warn(warning)
-        if budget and budget.keys.verbose:
-            self.messenger.info(
-                budget.describe(self.gradient_accumulation_steps * self.world_size, self._batcher.steps_per_epoch)
-            )
-        if not (budget or num_generations) and settings.whole.train_batch_size not in (
-            None,
-            "auto",
-            self.global_batch_size,
-        ):
-            self.messenger.warn(
-                f"{settings.origin} has train_batch_size {settings.whole.train_batch_size}, but the batch sizes given "
-                f"as arguments make a global batch of {self.global_batch_size}. The arguments count."
-            )
-        self.cursor.check_start()
+        self._build(settings, GivenData(num_samples, scores, lengths, sources))
+        self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, self.cursor.curriculum))
+        self._comment_on_config(settings)
+        self.run.check_start()
         MADE_FOR_FRAMEWORK.get([]).append(self)
 
-    def _build(
-        self, settings: Settings, size: int | None, scores: Any, lengths: Any, sources: Any, job: Job | None = None
-    ) -> None:
+    def _build(self, settings: Settings, given: GivenData, job: Job | None = None) -> None:
         self._placement, shape = self._place(settings, self._followed, job)
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
-        curriculum = open_curriculum(settings, size, scores, messenger, lengths, sources)
-        if generations := self.arguments.get("num_generations"):
-            curriculum.additions = [*curriculum.additions, "groups of generations"]
-            settings.refuse_under_deepspeed_order(curriculum.additions)
-        self.cursor = Cursor(curriculum, shape, _framework_run(self._followed), generations)
+        curriculum = open_curriculum(settings, given, messenger, self.arguments.get("num_generations"))
+        self.run = Run(curriculum, shape, _framework_run(self._followed))
+        self.cursor = self.run.cursor
+
+    def _comment_on_config(self, settings: Settings) -> None:
+        for warning in self.run.warnings():
+            self.messenger.warn(warning)
+        budget = self.run.budget
+        if budget is not None and budget.keys.verbose:
+            self.messenger.info(budget.describe(self._shape.batches_per_step, self._counts.steps_per_epoch))
+        has_global_batch = budget is None and "num_generations" not in self.arguments
+        configured = settings.whole.train_batch_size
+        if has_global_batch and configured not in (None, "auto", self.global_batch_size):
+            self.messenger.warn(
+                f"{settings.origin} has train_batch_size {configured}, but the batch sizes given as arguments make a "
+                f"global batch of {self.global_batch_size}. The arguments count."
+            )
 
     def _place(self, settings: Settings, followed: Mapping[str, Any], job: Job | None) -> tuple[Placement, BatchShape]:
         sizes = {**self.arguments, **followed}
@@ -156,50 +155,65 @@ class CurriculumSampler:
 
     def _warn_if_short(self) -> None:
         """Before the first batch, when an adapter has supplied the run's length. A resumed run is past the advice."""
-        cursor = self.cursor
-        if cursor.position.step == 0 and not self._has_begun and (steps := cursor.run_steps(cursor.position)):
-            self._has_begun = True
-            if warning := short_run_warning(cursor.curriculum, steps, float(cursor.position.batcher.samples_per_step)):
-                self.messenger.warn(warning)
+        position = self.cursor.position
+        if position.step or self._has_begun:
+            return
+        steps = self.run.steps(position)
+        if not steps:
+            return
+        self._has_begun = True
+        warning = short_run_warning(position.curriculum, steps, float(position.batcher.counts.samples_per_step))
+        if warning:
+            self.messenger.warn(warning)
 
     @property
     def _shape(self) -> BatchShape:
         """As the job stands now. It is the cursor's, unless a process group has started since the last `bind`."""
-        bound, placement = self.cursor.shape, self._placement.current()
+        bound = self.cursor.shape
+        placement = self._placement.current()
         if placement == (bound.rank, bound.world_size):
             return bound
         return self._resolve_shape(self.cursor.curriculum.settings, self._followed, placement)
 
     @property
-    def _batcher(self) -> Batcher:
-        batcher, shape = self.cursor.position.batcher, self._shape
-        return batcher if shape is self.cursor.shape else batcher.resized(shape)
+    def _position(self) -> Position:
+        """The cursor's, as the job stands now. It is only good for counting."""
+        position = self.cursor.position
+        shape = self._shape
+        return position if shape is self.cursor.shape else position._replace(batcher=position.batcher.resized(shape))
+
+    @property
+    def _counts(self) -> Counts:
+        return self._position.batcher.counts
 
     def bind(self) -> Cursor:
         """The cursor, on the rank and world that the job has by now. Whatever uses the position goes through here."""
-        if (shape := self._shape) is not self.cursor.shape:
-            self.cursor.seek(self.cursor.reshaped(self.cursor.position, shape))
+        shape = self._shape
+        if shape is not self.cursor.shape:
+            self.cursor.seek(self.run.reshaped(self.cursor.position, shape))
         return self.cursor
 
     def follow(self, **sizes: int) -> None:
         """For adapters: a framework's rank and batch sizes, in place of the constructor's arguments of those names."""
-        followed, cursor = {**self._followed, **sizes}, self.cursor
+        cursor = self.cursor
+        followed = {**self._followed, **sizes}
         placement, shape = self._place(cursor.curriculum.settings, followed, self._placement.job)
         if shape != cursor.shape:
-            cursor.seek(cursor.reshaped(cursor.position, shape, is_asked_for="rank" not in sizes))
-        self._followed, self._placement = followed, placement
+            cursor.seek(self.run.reshaped(cursor.position, shape, is_asked_for="rank" not in sizes))
+        self._followed = followed
+        self._placement = placement
 
     def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
         """For adapters: the framework's count of steps, which the config's shares are then shares of."""
-        cursor = self.bind()
-        epochs = Fraction(steps, cursor.position.batcher.steps_per_epoch) if steps and is_in_epochs else None
+        steps_per_epoch = self.bind().position.batcher.counts.steps_per_epoch
+        epochs = Fraction(steps, steps_per_epoch) if steps and is_in_epochs else None
         followed = {**self._followed, "framework_steps": steps, "framework_epochs": epochs}
-        cursor.follow_run(_framework_run(followed))
+        self.run.follow_run(_framework_run(followed))
         self._followed = followed
 
     def follow_truncation(self, truncation: Truncation | None) -> None:
         """For loaders: how they cut samples. Without a cut of theirs, the config's `truncated_by` holds."""
-        self.cursor.follow_truncation(truncation or self.cursor.curriculum.configured_truncation)
+        self.run.follow_truncation(truncation or self.cursor.curriculum.configured_truncation)
 
     @property
     def messenger(self) -> Messenger:
@@ -212,24 +226,21 @@ class CurriculumSampler:
 
     @property
     def _is_cut_short(self) -> bool:
-        return self.cursor.is_cut_short(self.cursor.position)
+        return self.cursor.ending.is_cut_short(self.cursor.position)
 
     @property
     def num_epochs(self) -> int:
         """Under `total_steps`, the epochs that the run begins."""
-        cursor = self.cursor
-        return cursor.epochs_in_run(
-            cursor.position._replace(batcher=self._batcher) if cursor.total_steps else cursor.position
-        )
+        return self.cursor.ending.epochs_in_run(self._position)
 
     @property
     def total_steps(self) -> int | None:
         """The length of the run: as given, else a framework's count, else from a `num_epochs` that was given."""
-        return self.cursor.run_steps(self.cursor.position._replace(batcher=self._batcher))
+        return self.run.steps(self._position)
 
     @property
     def num_samples(self) -> int:
-        return self.cursor.curriculum.num_samples
+        return self.cursor.curriculum.data.num_samples
 
     @property
     def curriculum_step(self) -> int:
@@ -239,44 +250,49 @@ class CurriculumSampler:
     @property
     def consumed_samples(self) -> int:
         """Samples handed out so far, by all ranks together."""
-        return self.cursor.position.batcher.consumed
+        return self.cursor.position.batcher.counts.consumed_samples
 
     @property
     def samples_in_step(self) -> int:
         """In the whole step of the last batch, on all ranks together."""
-        cursor = self.cursor
-        return (self._in_training if cursor.has_uneven_batches else cursor.position.batcher).samples_in_step
+        if self.cursor.curriculum.settings.has_uneven_batches:
+            return self._in_training.samples_in_step
+        return self.cursor.position.batcher.counts.samples_in_step
 
     @property
-    def _in_training(self) -> Batcher:
+    def _in_training(self) -> Counts:
         """A loader that is not ours may have read on."""
         cursor = self.cursor
-        return (cursor.position if cursor.reader is None else cursor.reader.delivered(cursor)).batcher
+        position = cursor.position if cursor.reader is None else cursor.reader.delivered(cursor)
+        return position.batcher.counts
 
     @property
     def tokens_in_step(self) -> int | None:
         """As `samples_in_step`, without padding. None if the sampler has no lengths."""
-        return None if self.cursor.curriculum.lengths is None else self._in_training.tokens_in_step
+        return None if self.cursor.curriculum.data.lengths is None else self._in_training.tokens_in_step
 
     @property
     def consumed_tokens(self) -> int | None:
         """As `consumed_samples`, without padding. None if the sampler has no lengths."""
-        return None if self.cursor.curriculum.lengths is None else self.cursor.position.batcher.consumed_tokens
+        return (
+            None if self.cursor.curriculum.data.lengths is None else self.cursor.position.batcher.counts.consumed_tokens
+        )
 
     @property
     def lr_scale(self) -> float:
         """What `lr_scaling_method` multiplies the learning rate by, in the last batch's step; 1 without that key."""
         settings = self.cursor.curriculum.settings
-        method, base = settings.budget and settings.budget.lr_scaling_method, settings.whole.train_batch_size
+        method = settings.sampling.dynamic_batching.lr_scaling_method
         if method not in ("linear", "sqrt") or not self.samples_in_step:
             return 1.0
-        ratio = self.samples_in_step / (base if isinstance(base, int) else self.global_batch_size)
+        configured = settings.whole.train_batch_size
+        ratio = self.samples_in_step / (configured if isinstance(configured, int) else self.global_batch_size)
         return ratio if method == "linear" else math.sqrt(ratio)
 
     @property
     def batches_done_in_epoch(self) -> int:
         """This rank's micro-batches that are done in the current epoch."""
-        return 0 if self._is_cut_short else self._batcher.batches_done_in_epoch
+        return 0 if self._is_cut_short else self._counts.batches_done_in_epoch
 
     @property
     def current_difficulties(self) -> dict[str, Number]:
@@ -286,14 +302,15 @@ class CurriculumSampler:
     @property
     def current_weights(self) -> dict[str, float]:
         """Each source's share in the last batch's step, or else in step 1. Empty without a mixture."""
-        source = self.cursor.position.blended
-        return {} if source is None else source.weights
+        blended = as_blended(self.cursor.position.source)
+        return {} if blended is None else blended.shares_by_name
 
     @property
     def consumed_by_source(self) -> dict[str, int]:
         """As `consumed_samples`, for each source. Empty without a mixture."""
         position = self.cursor.position
-        return {} if position.blended is None else position.blended.given_by_source(position.batcher.held)
+        blended = as_blended(position.source)
+        return {} if blended is None else blended.consumed_by_name(position.batcher.held)
 
     @property
     def micro_batch_size(self) -> int:
@@ -317,22 +334,31 @@ class CurriculumSampler:
 
     def __len__(self) -> int:
         """This rank's micro-batches in one epoch."""
-        steps = self._batcher.steps_per_epoch
-        return self._shape.accumulation * (
-            (self.cursor.total_steps or steps * self.num_epochs) if self.whole_run else steps
-        )
+        steps = self._counts.steps_per_epoch
+        if self.whole_run:
+            steps = self.cursor.ending.total_steps or steps * self.num_epochs
+        return steps * self._shape.accumulation
 
     def __iter__(self) -> "SamplerIterator":
         refuse_second_split(self.world_size)
-        cursor = self.cursor
-        if cursor.position.pace is not None:
+        return SamplerIterator(self, self._foreign_reader())
+
+    def _foreign_reader(self) -> ForeignReader | None:
+        """For a caller that reads ahead of training, where that matters."""
+        curriculum = self.cursor.curriculum
+        takes_feedback = self.cursor.position.pace is not None
+        steps_differ = curriculum.data.lengths is not None or curriculum.settings.has_uneven_batches
+        if not takes_feedback and not steps_differ:
+            return None
+        if takes_feedback:
             make_caller_copy_its_states()
-        elif cursor.curriculum.lengths is None and not cursor.has_uneven_batches:  # so reading ahead changes no figure
-            return SamplerIterator(self)
-        reader = ForeignReader(lookahead) if (lookahead := lookahead_of_caller()) else None
-        if reader is not None and self.cursor.curriculum.adaptive:
+        lookahead = lookahead_of_caller()
+        if lookahead is None:
+            return None
+        reader = ForeignReader(lookahead)
+        if curriculum.plan.adaptive:
             reader.check(self.cursor)
-        return SamplerIterator(self, reader)
+        return reader
 
     def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
         """Give each named `adaptive` metric a reward or a loss. It counts `feedback_delay` steps after its step.
@@ -352,12 +378,12 @@ class CurriculumSampler:
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
         """Give each `custom` metric its function from a step, counted from 1, to a difficulty."""
-        self.cursor.curriculum.set_custom_schedules(schedule_func_dict)
-        self.cursor.seek(self.cursor.position)  # what was read ahead is out of date
+        self.run.set_functions(schedule_func_dict)
 
     def skip(self, steps: int) -> None:
         """Move on by whole global batches, reading no data."""
-        cursor, steps = self.bind(), whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
+        cursor = self.bind()
+        steps = whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
         goal = self.curriculum_step + steps
         cursor.seek(cursor.skipped(cursor.position, steps * cursor.shape.accumulation))
         cursor.reader = None
@@ -395,23 +421,26 @@ class CurriculumSampler:
         changes = self.arguments.get("allow_changes", ()) if allow_changes is None else allow_changes
         allowed = allowed_changes(changes, self.cursor.curriculum)
         with self._in_run_of(state_dict) if "schedule" not in allowed else nullcontext():
-            self.cursor.seek(restore(self.cursor, state_dict, strict, recover, allowed))
+            self.cursor.seek(restore(self.run, state_dict, strict, recover, allowed))
         if self.state_dict() != before:
-            self._loads, self.cursor.reader = self._loads + 1, None
+            self._loads += 1
+            self.cursor.reader = None
 
     @contextmanager
     def _in_run_of(self, state_dict: object) -> Iterator[None]:
         """Where a framework had not given the run's length, at the save or by now, the checkpoint's length counts."""
-        saved, own = saved_run_steps(state_dict), self.cursor.curriculum.run_steps
+        plan = self.cursor.curriculum.plan
+        saved = saved_run_steps(state_dict)
+        own = plan.timeline.run_steps
         followed = self._followed
-        is_open = self.curriculum_step == 0 and self.cursor.curriculum.has_shares
+        is_open = self.curriculum_step == 0 and plan.shares_of_run
         if is_open and saved not in (None, own) and MAX_STEPS in (saved, own):
             self.follow_run(saved)
         try:
             yield
         except BaseException:
             if self._followed is not followed:
-                self.cursor.follow_run(_framework_run(followed))
+                self.run.follow_run(_framework_run(followed))
                 self._followed = followed
             raise
         if saved == MAX_STEPS and self._followed is not followed:
@@ -421,50 +450,46 @@ class CurriculumSampler:
             )
 
     def __getstate__(self) -> dict[str, Any]:
+        curriculum = self.cursor.curriculum
+        rebuilt = {"arguments", "_placement", "run", "cursor"}
         return {
-            "arguments": self.arguments | curriculum_arguments(self.cursor.curriculum),
+            "arguments": self.arguments | curriculum_arguments(curriculum),
             "state": self.state_dict(),
             "job": self._placement.job,
-            "keeps_old_batches": self.cursor.curriculum.rules.keeps_old_batches,
-            "truncation": tuple(self.cursor.curriculum.rules.truncation or ()),
-            "schedules": self.cursor.curriculum.custom_functions,
-            "attributes": {key: vars(self)[key] for key in vars(self).keys() - {"arguments", "_placement", "cursor"}},
+            "keeps_old_batches": curriculum.rules.keeps_old_batches,
+            "truncation": tuple(curriculum.rules.truncation or ()),
+            "schedules": curriculum.plan.functions,
+            "attributes": {key: vars(self)[key] for key in vars(self).keys() - rebuilt},
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        pickled = pickled if "_stream" not in pickled else upgrade(pickled)
+        if format_1.is_its_pickle(pickled):
+            pickled = format_1.upgrade(pickled)
         vars(self).update(pickled["attributes"])
-        self.arguments = arguments = dict(pickled["arguments"])
-        settings = load_settings(arguments.pop("config"))
-        self._build(
-            settings,
-            arguments.pop("num_samples"),
-            arguments.pop("scores"),
-            arguments.pop("lengths", None),
-            arguments.pop("sources", None),
-            pickled["job"],
-        )
-        self.cursor.curriculum.set_custom_schedules(pickled["schedules"])
-        if truncation := pickled.get("truncation"):
-            self.follow_truncation(Truncation(*truncation))
-        keeps_old_batches = pickled.get("keeps_old_batches", True)
+        self.arguments = dict(pickled["arguments"])
+        settings = load_settings(self.arguments.pop("config"))
+        given = GivenData(*(self.arguments.pop(field, None) for field in GivenData._fields))
+        self._build(settings, given, pickled["job"])
+        self.run.set_functions(pickled["schedules"])
+        if pickled.get("truncation"):
+            self.follow_truncation(Truncation(*pickled["truncation"]))
         try:
-            self.cursor.seek(restore(self.cursor, pickled["state"]))
+            self.cursor.seek(restore(self.run, pickled["state"]))
         except CheckpointError as error:
             raise CheckpointError(
                 f"This pickled or copied sampler cannot go on here. {error.cause}",
                 "Put its files back as they were, and use the same number of ranks. Or make a new sampler.",
             ) from None
-        curriculum = self.cursor.curriculum
-        if not keeps_old_batches:  # a copy is no load
-            curriculum.rules = curriculum.rules._replace(keeps_old_batches=False)
+        if not pickled.get("keeps_old_batches", True):  # a copy is no load
+            self.cursor.seek(self.cursor.position.rebound(free_to_correct(self.cursor.curriculum)))
 
 
 class SamplerIterator:
     """Runs to the end of the epoch that the sampler is in at its first batch, or that a later load puts it in."""
 
     def __init__(self, sampler: CurriculumSampler, reader: ForeignReader | None = None) -> None:
-        self._sampler, self._reader = sampler, reader
+        self._sampler = sampler
+        self._reader = reader
         self._epoch: int | None = None
         self._loads = sampler._loads
         self._stopped = False
@@ -474,7 +499,8 @@ class SamplerIterator:
 
     def __next__(self) -> list[int]:
         cursor = self._sampler.cursor
-        cursor.reader, before = self._reader, cursor.position
+        cursor.reader = self._reader
+        before = cursor.position
         try:
             self.stop_if_done()
             ids, after = cursor.peek(cursor.position)
@@ -484,41 +510,54 @@ class SamplerIterator:
                 self._reader.note_request(before, cursor.position)
         return ids
 
+    @property
+    def _has_begun(self) -> bool:
+        return self._epoch is not None and self._loads == self._sampler._loads
+
     def stop_if_done(self) -> None:
+        cursor = self._sampler.cursor
+        if not self._stopped and not self._has_begun:
+            self._begin()
+        self._stopped = self._stopped or not self.reaches(cursor.position)
+        if not self._stopped:
+            return
+        if cursor.ending.is_dry(cursor.position):
+            self._sampler.messenger.warn_once_in_run(
+                f"The run ends after step {cursor.position.step:,}: the sources that have a weight have reached "
+                "their max_epochs, and cannot fill another step. Raise those to go on."
+            )
+        raise StopIteration
+
+    def _begin(self) -> None:
         sampler = self._sampler
-        if not self._stopped and (self._epoch is None or self._loads != sampler._loads):
-            cursor = sampler.bind()
-            sampler._placement.require_rank()
-            sampler._warn_if_short()
-            self._epoch, self._loads = sampler.epoch, sampler._loads
-            if cursor.is_over(cursor.position) and not cursor.is_dry(cursor.position):
-                steps = cursor.total_steps
-                run = f"{steps} steps" if steps else f"{cursor.num_epochs} epochs"
-                key = sampler.messenger.wording.total_steps_key if steps else "num_epochs"
-                sampler.messenger.warn_once(
-                    f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."
-                )
-        self._stopped = self._stopped or not self.reaches(sampler.cursor.position)
-        if self._stopped:
-            if sampler.cursor.is_dry(sampler.cursor.position):
-                sampler.cursor.curriculum.warn_once(
-                    f"The run ends after step {sampler.curriculum_step:,}: the sources that have a weight have reached "
-                    "their max_epochs, and cannot fill another step. Raise those to go on."
-                )
-            raise StopIteration
+        position = sampler.bind().position
+        sampler._placement.require_rank()
+        sampler._warn_if_short()
+        self._epoch = sampler.epoch
+        self._loads = sampler._loads
+        ending = sampler.cursor.ending
+        if ending.is_over(position) and not ending.is_dry(position):
+            run = f"{ending.total_steps} steps" if ending.total_steps else f"{ending.num_epochs} epochs"
+            key = sampler.messenger.wording.total_steps_key if ending.total_steps else "num_epochs"
+            sampler.messenger.warn_once(
+                f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."
+            )
 
     def reaches(self, position: Position) -> bool:
         """Whether the batch that follows `position` belongs to this iteration."""
         sampler = self._sampler
-        return (sampler.whole_run or position.batcher.epoch == self._epoch) and not sampler.cursor.is_over(position)
+        is_in_span = sampler.whole_run or position.batcher.epoch == self._epoch
+        return is_in_span and not sampler.cursor.ending.is_over(position)
 
     # StatefulDataLoader saves these beside the sampler's state. Restored at an epoch's end, it prefetches from an
     # iterator that it then throws away, which must not take batches from the next epoch.
     def state_dict(self) -> dict[str, Any]:
-        cursor, begun = self._sampler.cursor, self._epoch is not None and self._loads == self._sampler._loads
-        reader = None if cursor.position.pace is None else self._reader
-        late = {} if reader is None else {"late_feedback": reader.open_entries(cursor)}
-        return {"stopped": self._stopped or (begun and not self.reaches(cursor.position)), **late}
+        cursor = self._sampler.cursor
+        is_at_end = self._has_begun and not self.reaches(cursor.position)
+        state: dict[str, Any] = {"stopped": self._stopped or is_at_end}
+        if self._reader is not None and cursor.position.pace is not None:
+            state["late_feedback"] = self._reader.open_entries(cursor)
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         add_late_feedback(self._sampler.cursor.position, state_dict.get("late_feedback"))

@@ -103,7 +103,7 @@ def build(settings, options, rank=0, world_size=1):
 
 
 def give_feedback(sampler, number):
-    if sampler.cursor.curriculum.adaptive:
+    if any(each.schedule_type == "adaptive" for each in sampler.cursor.curriculum.settings.metrics.values()):
         sampler.report({"a": reward_at(number)})
         if sampler.current_weights and number % 3 == 0:
             sampler.set_weights({"x": 1 + number % 4, "y": number % 5})

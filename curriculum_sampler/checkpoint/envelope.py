@@ -16,7 +16,8 @@ FORMAT_VERSION = max(FORMATS)
 
 
 def encode(position: Position) -> dict[str, Any]:
-    curriculum, parts = position.source.curriculum, position.encode()
+    curriculum = position.curriculum
+    parts = position.encode()
     if curriculum.rules.is_corrected:
         return format_3.encode(dict(curriculum.fingerprint), parts)
     if curriculum.additions or parts["source"].get("own_cuts"):

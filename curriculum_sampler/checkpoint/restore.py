@@ -6,15 +6,15 @@ from typing import Any
 from pydantic import FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
-from curriculum_sampler.checkpoint.fingerprint import changes_from, deepspeed_order_faults, outdates_set_weights
+from curriculum_sampler.checkpoint.changes import changes_from, deepspeed_order_faults, outdates_set_weights
 from curriculum_sampler.checkpoint.integrity import damaged
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
-from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 
@@ -24,20 +24,19 @@ _LATE_FEEDBACK = TypeAdapter(
 
 
 def restore(
-    cursor: Cursor, state: object, strict: bool = True, recover: bool = False, allowed: frozenset[str] = frozenset()
+    run: Run, state: object, strict: bool = True, recover: bool = False, allowed: frozenset[str] = frozenset()
 ) -> Position:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The sampler state is {show(state)}.", "Give the dict that state_dict() returned.")
-    cursor.curriculum.check_files()
+    run.curriculum.check_files()
     if is_stateful_dataloaders(state):
-        return _from_stateful_dataloader(cursor, state, strict, recover, allowed)
-    position = (
-        _from_ours(cursor, state, strict, allowed)
-        if envelope.is_ours(state)
-        else _from_deepspeeds(cursor, state, strict, recover)
-    )
+        return _from_stateful_dataloader(run, state, strict, recover, allowed)
+    if envelope.is_ours(state):
+        position = _from_ours(run, state, strict, allowed)
+    else:
+        position = _from_deepspeeds(run, state, strict, recover)
     for note in unknown_key_notes(state):
-        cursor.curriculum.messenger.warn(note)
+        run.curriculum.messenger.warn(note)
     return position
 
 
@@ -47,92 +46,96 @@ def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
     return [note] if unknown else []
 
 
-def _from_ours(cursor: Cursor, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
-    saved, builder = envelope.decode(state), cursor.builder
-    curriculum = builder.curriculum_of(saved, cursor.curriculum)
+def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
+    saved = envelope.decode(state)
+    curriculum = run.builder.curriculum_of(saved, run.curriculum)
     try:
         changes = changes_from(saved, curriculum, allowed)
         saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if "schedule" in changes else curriculum
         if outdates_set_weights(saved, curriculum):
             saved["cursor"] = without_set_weights(saved["cursor"])
-        position = builder.decode(saved, cursor.shape, strict, saved_under, curriculum)
+        position = run.builder.decode(saved, run.cursor.shape, strict, saved_under, curriculum)
     except CheckpointError as mismatch:
         if strict:
             raise
-        step, rng_state = saved["cursor"]["curriculum_step"], saved["source"]["np_rng_state"]
-        position = _restart(cursor, mismatch, step, saved["batcher"], rng_state, saved["cursor"])
+        step = saved["cursor"]["curriculum_step"]
+        rng_state = saved["source"]["np_rng_state"]
+        position = _restart(run, mismatch, step, saved["batcher"], rng_state, saved["cursor"])
     else:
         if changes:
             curriculum.messenger.warn(
                 f"The run goes on after step {position.step:,} under a new {' and '.join(changes)}, and every cluster "
                 f"keeps its place: {'; '.join(each for found in changes.values() for each in found)}."
             )
-        if (order := saved["source"]["order"]) != curriculum.order:
+        order = saved["source"]["order"]
+        if order != curriculum.source_kind:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
-        position = _carried_on(cursor, position, saved, bool(changes), "format" in allowed)
+        position = _carried_on(run, position, saved, bool(changes), "format" in allowed)
     if is_global_rng_state(state["np_rng_state"]):
         curriculum.messenger.warn_once(OUR_LEGACY_WARNING)
     return position
 
 
 def _carried_on(
-    cursor: Cursor, position: Position, saved: Mapping[str, Any], is_replanned: bool, wants_corrections: bool
+    run: Run, position: Position, saved: Mapping[str, Any], is_replanned: bool, wants_corrections: bool
 ) -> Position:
     """A load that changes the plan or the step has other batches anyway, so it takes the corrections too."""
     now = position.encode()
     is_resized = step_size(saved["batcher"]) != step_size(now["batcher"])
     if is_replanned or saved["cursor"]["truncation"] != now["cursor"]["truncation"]:
         position = position._replace(batcher=position.batcher.replanned())
-    return cursor.builder.carried_on(position, is_replanned or is_resized or wants_corrections, is_resized)
+    return run.builder.carried_on(position, is_replanned or is_resized or wants_corrections, is_resized)
 
 
-def _from_deepspeeds(cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
+def _from_deepspeeds(run: Run, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
     theirs = deepspeed_state.parse_deepspeed_state(state)
     try:
-        if faults := deepspeed_order_faults(cursor.curriculum):
+        faults = deepspeed_order_faults(run.curriculum)
+        if faults:
             raise mismatch_error(faults)
-        return take_over(cursor, theirs, recover)
+        return take_over(run.cursor, theirs, recover)
     except CheckpointError as mismatch:
         if strict or recover:
             raise
-        return _restart(cursor, mismatch, theirs.step, batcher_state(cursor, theirs), theirs.rng_state, no_feedback())
+        return _restart(run, mismatch, theirs.step, batcher_state(run.cursor, theirs), theirs.rng_state, no_feedback())
 
 
 def _restart(
-    cursor: Cursor,
+    run: Run,
     mismatch: CheckpointError,
     step: int,
     batcher: Mapping[str, Any],
     rng_state: RngState | None,
     pace: Mapping[str, Any],
 ) -> Position:
-    curriculum = cursor.curriculum
+    curriculum = run.curriculum
     rest = " The rest of the saved step is skipped." if batcher["step_samples"] or batcher.get("repeats_left") else ""
     curriculum.messenger.warn(
         f"{curriculum.messenger.wording.strict_keyword}=False: keeping the step and the generator, starting new "
         f"passes.{rest} {mismatch.cause}"
     )
     rng_state = rng_state or seed_state(curriculum.settings.seed)
-    return cursor.builder.restarted(cursor.position, step, batcher, rng_state, pace)
+    return run.builder.restarted(run.cursor.position, step, batcher, rng_state, pace)
 
 
 def _from_stateful_dataloader(
-    cursor: Cursor, state: Mapping[str, Any], strict: bool, recover: bool, allowed: frozenset[str]
+    run: Run, state: Mapping[str, Any], strict: bool, recover: bool, allowed: frozenset[str]
 ) -> Position:
     """With workers, torchdata saves its last snapshot of the sampler, and the batches that were delivered since."""
-    messenger, inner = cursor.curriculum.messenger, find_state(state)
+    messenger = run.curriculum.messenger
+    inner = find_state(state)
     if inner is None:
         messenger.warn_no_saved_position("of a StatefulDataLoader")
-        return cursor.position
+        return run.cursor.position
     since = whole_number("_steps_since_snapshot", state.get("_steps_since_snapshot", 0), 0, 2**31)
-    position = restore(cursor, inner, strict, recover, allowed)
+    position = restore(run, inner, strict, recover, allowed)
     add_late_feedback(position, find_late_feedback(state))
-    if since and state.get("_snapshot", {}).get("_snapshot_step") != position.batcher.batches_done_in_epoch:
+    if since and state.get("_snapshot", {}).get("_snapshot_step") != position.batcher.counts.batches_done_in_epoch:
         messenger.warn(
             f"This StatefulDataLoader was {since} batches past its snapshot of the sampler, and does not say how large "
             "they were. The resume is exact only with the same micro-batch size and number of ranks."
         )
-    return cursor.skipped(position, since)
+    return run.cursor.skipped(position, since)
 
 
 def add_late_feedback(position: Position, entries: object) -> None:
@@ -143,9 +146,8 @@ def add_late_feedback(position: Position, entries: object) -> None:
         checked = _LATE_FEEDBACK.validate_python(entries)
     except ValidationError:
         raise damaged(f"late_feedback is {show(entries)}") from None
-    layout = position.source.curriculum.layout
+    layout = position.curriculum.data.layout
     known = () if layout is None else layout.numbers
-    position.pace.log.restore(
-        [step, [*map(list, reports)], [*map(list, shares)] * all(name in known for name, _ in shares)]
-        for step, reports, shares in checked
-    )
+    for step, reports, shares in checked:
+        has_known_sources = all(name in known for name, _ in shares)
+        position.pace.log.restore([[step, reports, shares if has_known_sources else []]])

@@ -9,8 +9,9 @@ from curriculum_sampler.checkpoint.deepspeed_state import DeepSpeedState
 from curriculum_sampler.config.values import plain_number
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
-from curriculum_sampler.stream.batchers.fixed import FixedBatcher
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import Difficulties
+from curriculum_sampler.stream.batchers.fixed import FixedBatcher, Place
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.shuffle.generator import seed_state
@@ -65,20 +66,22 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
         estimate = max(left + 1, -(-counted // max(1, theirs.step)))
     consumed = max(0, theirs.step * total - left) if estimate == total else theirs.consumed
     epoch, in_epoch = divmod(consumed, sizes.steps_per_epoch * total if estimate == total else sizes.num_samples)
-    counts = FixedBatcher(sizes, consumed, epoch, in_epoch).encode()
+    counts = FixedBatcher(sizes, Place(consumed, epoch, in_epoch)).encode()
     return {**counts, "step_samples": -left % estimate, "global_batch_size": estimate}
 
 
 def _check_schedules(curriculum: Curriculum, theirs: DeepSpeedState) -> None:
-    if curriculum.is_plain or (theirs.step and theirs.difficulties.keys() != curriculum.metrics.keys()):
-        raise mismatch_error([f"the metrics are {list(theirs.difficulties)} in it and {list(curriculum.metrics)} here"])
+    if curriculum.pool.is_plain or (theirs.step and theirs.difficulties.keys() != curriculum.plan.metrics.keys()):
+        raise mismatch_error(
+            [f"the metrics are {list(theirs.difficulties)} in it and {list(curriculum.plan.metrics)} here"]
+        )
     fresh = DeepSpeedSource.start(curriculum, theirs.step, {})
     today, before = (source.rounded(theirs.step, fresh.difficulties) for source in fresh.under_both_roundings())
     found = [
         f"at step {theirs.step} the schedule of {name!r} gives {saved} in the checkpoint and {today[name]} here"
         for name, saved in theirs.difficulties.items()
         if theirs.step
-        and (metric := curriculum.metrics[name]).schedule_type != "custom"
+        and (metric := curriculum.plan.metrics[name]).schedule_type != "custom"
         and saved not in (today[name], before[name])
         and not (metric.schedule_type == "fixed_discrete" and saved >= metric.max_difficulty)  # it sticks there
     ]
@@ -101,7 +104,7 @@ def _resume(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -
             reason = f"The run cannot be replayed from the seed ({error})"
     source = _from_files(curriculum, theirs)
     curriculum.messenger.warn(
-        f"{reason}, so the run goes on from DeepSpeed's cluster files in {curriculum.cache.folder}. The resume is "
+        f"{reason}, so the run goes on from DeepSpeed's cluster files in {curriculum.pool.cache.folder}. The resume is "
         "exact only if they are as they were at the save: DeepSpeed rewrites them when it runs on."
     )
     return source
@@ -140,12 +143,12 @@ def _replay(curriculum: Curriculum, theirs: DeepSpeedState, total: int) -> DeepS
 
 
 def _run_as_deepspeed(source: DeepSpeedSource, last_step: int, total: int) -> DeepSpeedSource:
-    curriculum, metrics = source.curriculum, source.curriculum.metrics
+    curriculum, metrics = source.curriculum, source.curriculum.plan.metrics
     last = {name: metric.min_difficulty for name, metric in metrics.items()}
     for step in replay_bar(range(1, last_step + 1), curriculum.messenger.speaks):
         # DeepSpeed's sampler stays at the maximum once it is there.
         stuck = {name: value for name, value in last.items() if value >= metrics[name].max_difficulty}
-        last = {**source.rounded(step, curriculum.difficulties(step)), **stuck}
+        last = {**source.rounded(step, curriculum.plan.difficulties(step)), **stuck}
         source = source.stepped(step, last, total, read=step == last_step)
     return source
 
@@ -167,19 +170,21 @@ def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSour
     clusters, kept, doubled = NO_CLUSTERS, [], []
     for name, position in zip(theirs.files, theirs.positions, strict=True):
         count = len(clusters)
-        clusters = curriculum.grouping.refine(clusters, curriculum.cuts(_difficulties_in(name, curriculum, theirs)))
+        clusters = curriculum.pool.grouping.refine(
+            clusters, curriculum.pool.cuts(_difficulties_in(name, curriculum, theirs))
+        )
         if len(clusters) == count:
             doubled.append(name)
             continue
-        ids, content = read_cluster_file(curriculum.cache.folder, name)
+        ids, content = read_cluster_file(curriculum.pool.cache.folder, name)
         if len(clusters) != count + 1 or not np.array_equal(np.sort(ids), np.sort(clusters.members(count))):
             raise mismatch_error(
                 [f"the cluster file {name} does not hold the samples that this index and config admit"]
             )
         kept.append((name, content, position))
-    difficulties = curriculum.in_order(theirs.difficulties)
-    current = curriculum.grouping.refine(clusters, curriculum.cuts(difficulties))
-    if not kept or len(current) != len(clusters) or max(theirs.pending, default=0) >= curriculum.num_samples:
+    difficulties = curriculum.plan.in_order(theirs.difficulties)
+    current = curriculum.pool.grouping.refine(clusters, curriculum.pool.cuts(difficulties))
+    if not kept or len(current) != len(clusters) or max(theirs.pending, default=0) >= curriculum.data.num_samples:
         raise mismatch_error(["its clusters and pending batch are not those that this index and config admit"])
     if doubled:
         curriculum.messenger.warn(
@@ -191,14 +196,16 @@ def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSour
     origin = Origin(rng_state, theirs.step, clusters.history, files, digests, draws, tuple(theirs.pending))
     today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
     # The schedules were checked, so a ramp that is not at today's value is at the old one.
-    rounds_as_today = all(difficulties[name] == today.difficulties[name] for name in curriculum.ramps)
+    rounds_as_today = all(difficulties[name] == today.difficulties[name] for name in curriculum.plan.ramps)
     return (today if rounds_as_today else old)._replace(difficulties=difficulties, clusters=current)
 
 
 def _difficulties_in(file_name: str, curriculum: Curriculum, theirs: DeepSpeedState) -> Difficulties:
     """DeepSpeed names a cluster after every metric and its difficulty, as in `cluster_voc20_seqlen64`."""
-    for names in (theirs.difficulties, curriculum.metrics):
+    for names in (theirs.difficulties, curriculum.plan.metrics):
         pattern = "cluster" + "".join(rf"_{re.escape(name)}(-?\d{{1,18}}(?:\.\d+)?(?:e-\d+)?)" for name in names)
         if match := re.fullmatch(pattern, file_name):
             return {name: plain_number(float(text)) for name, text in zip(names, match.groups(), strict=True)}
-    raise mismatch_error([f"the cluster file {file_name} is not named after the metrics {list(curriculum.metrics)}"])
+    raise mismatch_error(
+        [f"the cluster file {file_name} is not named after the metrics {list(curriculum.plan.metrics)}"]
+    )

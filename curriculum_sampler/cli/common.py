@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.analysis.readers.paths import FORMATS
-from curriculum_sampler.checkpoint.fingerprint import CHANGES
+from curriculum_sampler.checkpoint.changes import CHANGES
 from curriculum_sampler.config.values import MAX_MAGNITUDE
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.reader import open_with_siblings

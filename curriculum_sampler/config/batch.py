@@ -35,6 +35,11 @@ class BatchShape:
     def total(self) -> int:
         return self.stride * self.accumulation
 
+    @property
+    def batches_per_step(self) -> int:
+        """The micro-batches of all ranks together."""
+        return self.accumulation * self.world_size
+
     def own_slots(self) -> Array:
         """This rank's places in a global batch, micro-batch after micro-batch."""
         starts = np.arange(self.accumulation) * self.stride + self.rank * self.micro

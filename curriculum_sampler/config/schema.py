@@ -1,7 +1,7 @@
 """The keys of the `data_efficiency` section, their types and DeepSpeed's defaults."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictStr, model_validator
 
@@ -9,8 +9,14 @@ from pydantic import BaseModel, Field, StrictBool, StrictStr, model_validator
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
 from curriculum_sampler.config.mixture import MixtureConfig
+from curriculum_sampler.config.orders import KEYED, ORDERS, Order
 from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
 from curriculum_sampler.errors import show, suggest
+
+if TYPE_CHECKING:
+    OrderName = str
+else:
+    OrderName = Literal[tuple(ORDERS)]
 
 MAX_METRICS = 32
 MAX_FEEDBACK_DELAY = 10_000
@@ -18,7 +24,7 @@ MAX_FEEDBACK_DELAY = 10_000
 
 class CurriculumLearning(Section):
     enabled: StrictBool = False
-    order: Literal["keyed", "once", "deepspeed"] = "keyed"
+    order: OrderName = KEYED.name
     data_cluster_path: OptionalPath = None
     curriculum_metrics: dict[str, MetricConfig] = Field(default_factory=dict)
 
@@ -56,8 +62,13 @@ class DataSampling(Section):
             metrics |= own
         return metrics
 
-    def _metrics_under_once(self) -> dict[str, MetricConfig]:
-        return self.all_metrics() if self.curriculum_learning.order == "once" else {}
+    @property
+    def order(self) -> Order:
+        """A plain shuffle is keyed, whatever the config names."""
+        return ORDERS[self.curriculum_learning.order] if self.all_metrics() else KEYED
+
+    def _metrics_if_unseen_come_first(self) -> dict[str, MetricConfig]:
+        return self.all_metrics() if self.order.gives_unseen_first else {}
 
     @model_validator(mode="after")
     def _check_metric_count(self) -> "DataSampling":
@@ -78,11 +89,11 @@ class DataSampling(Section):
 
     @model_validator(mode="after")
     def _check_that_once_knows_its_thresholds(self) -> "DataSampling":
-        for name, metric in self._metrics_under_once().items():
+        for name, metric in self._metrics_if_unseen_come_first().items():
             if not metric.is_foreseeable:
                 raise ValueError(
-                    f'order is "once", and metric {name!r} has schedule_type "{metric.schedule_type}". To know what '
-                    "it has seen, that order must know the thresholds ahead.",
+                    f'order is "{self.order.name}", and metric {name!r} has schedule_type "{metric.schedule_type}". '
+                    "To know what it has seen, that order must know the thresholds ahead.",
                     'Use a fixed schedule, or set order to "keyed".',
                 )
         return self
@@ -98,21 +109,23 @@ class DataSampling(Section):
         return self
 
     def newer_than_format_2(self) -> Iterator[str]:
+        if self.order.first_format > 2:
+            yield f'order "{self.order.name}"'
         if self.last_step == "short":
             yield 'last_step "short"'
         if self.truncated_by is not None and self.all_metrics():
             yield "truncated_by"
         if self.dynamic_batching.pad_to_multiple_of > 1:
             yield "pad_to_multiple_of"
-        for name, metric in self._metrics_under_once().items():
+        for name, metric in self._metrics_if_unseen_come_first().items():
             if metric.falls or metric.window is not None:
-                yield f'a fall or a window under order "once" (metric {name!r})'
+                yield f'a fall or a window under order "{self.order.name}" (metric {name!r})'
 
     def additions(self) -> Iterator[str]:
         """The settings that DeepSpeed and format 1 do not have."""
         metrics = self.curriculum_learning.curriculum_metrics
-        if metrics and self.curriculum_learning.order == "once":
-            yield 'order "once"'
+        if metrics and self.order.first_format == 2:
+            yield f'order "{self.order.name}"'
         for name, metric in metrics.items():
             for addition in metric.additions():
                 yield f"{addition} (metric {name!r})"

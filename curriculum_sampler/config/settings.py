@@ -14,10 +14,11 @@ from curriculum_sampler.config.faults import explain
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.mixture import MixtureConfig
+from curriculum_sampler.config.orders import Order
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig
 from curriculum_sampler.config.sections import as_whole_config, plain_shuffle_warning, top_level_warning
 from curriculum_sampler.config.values import MAX_MAGNITUDE, MAX_SEED
-from curriculum_sampler.errors import ConfigError, show, whole_number
+from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
 from curriculum_sampler.support.files import PathLike
 
 
@@ -60,9 +61,14 @@ class Settings:
     def budget(self) -> DynamicBatching | None:
         return self.sampling.dynamic_batching if self.sampling.dynamic_batching.enabled else None
 
+    @cached_property
+    def order(self) -> Order:
+        return self.sampling.order
+
     @property
-    def order(self) -> str:
-        return self.learning.order if self.metrics else "keyed"
+    def has_uneven_batches(self) -> bool:
+        """Whether micro-batches may differ in their number of samples."""
+        return self.budget is not None or self.sampling.last_step == "short"
 
     @property
     def additions(self) -> list[str]:
@@ -70,12 +76,23 @@ class Settings:
         return list(self.sampling.additions())
 
     def refuse_under_deepspeed_order(self, additions: list[str]) -> None:
-        if additions and self.order == "deepspeed":
+        if additions and self.order.is_deepspeeds:
             raise ConfigError(
                 f'{self.origin}: order is "deepspeed", which gives DeepSpeed\'s own batches and so has no '
                 f"{', '.join(additions)}.",
                 'Set order to "keyed", or do without.',
             )
+
+    def check_metric_names(self, argument: str, by_metric: object) -> None:
+        if not isinstance(by_metric, Mapping):
+            raise ConfigError(f"{argument} is {show(by_metric)}.", "Give a dict with an entry per metric name.")
+        if not self.metrics:  # they are ignored, so that one script also runs the baseline
+            return
+        for name in by_metric:
+            if name not in self.metrics:
+                raise ConfigError(
+                    f"{argument} names {show(name)}, which is no metric of {self.origin}.", suggest(name, self.metrics)
+                )
 
     def overridden(
         self,

@@ -74,7 +74,7 @@ class CurriculumGroupsMixin(_OnTRL):
             "gradient_accumulation_steps": repeats,
             "num_generations": self.num_generations,
             # TRL drops an epoch's last few prompts, but "once" promises every sample.
-            "drop_last": settings.order != "once" or args.dataloader_drop_last or None,
+            "drop_last": not settings.order.gives_unseen_first or args.dataloader_drop_last or None,
         }
 
     @property

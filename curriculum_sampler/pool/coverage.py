@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.support.limits import MAX_STEPS
 
 # A smaller share of the data is not worth a warning.
@@ -82,14 +83,14 @@ def expected_unseen_first(stages: Iterable[Stage]) -> Iterator[Outcome]:
 
 def expected_in_order(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterator[Outcome]:
     """For a curriculum that does not run ahead."""
-    return (expected_unseen_first if curriculum.order == "once" else expected)(stages)
+    return (expected_unseen_first if curriculum.order.gives_unseen_first else expected)(stages)
 
 
 def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float, admitted: int) -> str | None:
     """It tells a run that is shorter than the data from one that spends its steps on repeats."""
-    size, draws = curriculum.num_samples, round(steps * batch)
-    if curriculum.runs_ahead:  # and would have reached them all
-        admitted = curriculum.epoch_size
+    size, draws = curriculum.data.num_samples, round(steps * batch)
+    if curriculum.pool.runs_ahead:  # and would have reached them all
+        admitted = curriculum.pool.epoch_size
     if admitted - seen <= _UNSEEN_SHARE * size:
         return None
     causes, remedies = [], []
@@ -104,7 +105,9 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float
             f"about {max(0, draws - round(seen)):,} of the {draws:,} draws of its {steps:,} steps are repeats"
         )
         train_longer = f"train longer ({curriculum.messenger.wording.epochs_keyword})"
-        if curriculum.order == "once" or not all(metric.is_foreseeable for metric in curriculum.metrics.values()):
+        if curriculum.order.gives_unseen_first or not all(
+            metric.is_foreseeable for metric in curriculum.plan.metrics.values()
+        ):
             remedies.append(f"Admit more samples sooner, or {train_longer}.")
         else:
             remedies.append(
@@ -115,14 +118,20 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float
 
 
 def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
-    if curriculum.order != "keyed" or not curriculum.filters or not curriculum.has_foreseeable_pool:
+    order = curriculum.order
+    if order.gives_unseen_first or order.is_deepspeeds or curriculum.data.layout is not None:
+        return None
+    if not curriculum.pool.filters or not curriculum.pool.is_foreseeable:
         return None
     # A pool that stays for a whole pass is seen whole.
-    last_pass, names = steps - int(curriculum.num_samples // batch), [each.name for each in curriculum.filters]
-    rises = not curriculum.has_window and not any(each.config.falls for each in curriculum.filters)
+    last_pass, names = (
+        steps - int(curriculum.data.num_samples // batch),
+        [each.name for each in curriculum.pool.filters],
+    )
+    rises = not curriculum.pool.has_window and not any(each.config.falls for each in curriculum.pool.filters)
     if steps >= MAX_STEPS or (rises and last_pass > 0 and _same(curriculum, names, last_pass, steps)):
         return None
-    if len(names) > 1 and not rises and curriculum.num_samples * _LOOKS > _SCANNED_IDS:
+    if len(names) > 1 and not rises and curriculum.data.num_samples * _LOOKS > _SCANNED_IDS:
         return None
     outcomes = list(expected(_some_stages(curriculum, steps, batch, rises)))
     warning = outcomes and unseen_warning(curriculum, steps, batch, outcomes[-1].seen, outcomes[-1].admitted)
@@ -130,17 +139,17 @@ def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str |
 
 
 def _same(curriculum: Curriculum, names: list[str], early: int, late: int) -> bool:
-    before, after = curriculum.fixed_difficulties(early), curriculum.fixed_difficulties(late)
+    before, after = curriculum.plan.fixed_difficulties(early), curriculum.plan.fixed_difficulties(late)
     return all(before[name] == after[name] for name in names)
 
 
 def _some_stages(curriculum: Curriculum, steps: int, batch: float, rises: bool) -> Iterator[Stage]:
     """The run as it looks from evenly spread steps."""
     edges = sorted({steps * look // _LOOKS for look in range(_LOOKS + 1)})
-    clusters, grouping = NO_CLUSTERS, curriculum.grouping
+    clusters, grouping = NO_CLUSTERS, curriculum.pool.grouping
     for done, last in pairwise(edges):
-        difficulties = curriculum.fixed_difficulties((done + 1 + last) // 2)
-        if (cuts := curriculum.cuts(difficulties)) != clusters.cuts:
+        difficulties = curriculum.plan.fixed_difficulties((done + 1 + last) // 2)
+        if (cuts := curriculum.pool.cuts(difficulties)) != clusters.cuts:
             clusters = (grouping.widen if rises else grouping.refine)(clusters, cuts)
         if not clusters.pool_size:  # which is that step's error
             return

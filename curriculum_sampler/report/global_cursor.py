@@ -1,4 +1,4 @@
-"""A cursor over whole global batches, for reports: sizes come from the index and the config unless they are given."""
+"""A run over whole global batches, for reports: sizes come from the index and the config unless they are given."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,9 +7,10 @@ from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, Wording, whole_number
-from curriculum_sampler.pool.curriculum import ScheduleFunctions
-from curriculum_sampler.pool.mixture import open_curriculum
-from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.pool.opening import open_curriculum
+from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Placement
@@ -20,44 +21,40 @@ FLAG_WORDING = Wording(load_allowing="pass --allow-changes WORD here, and in Pyt
 class Sizes(NamedTuple):
     """Those that a command was given."""
 
-    num_samples: int | None = None
     global_batch_size: int | None = None
     world_size: int | None = None
     micro_batch_size: int | None = None
     num_generations: int | None = None
 
 
-def open_cursor(
+def open_run(
     settings: Settings,
+    given: GivenData,
     sizes: Sizes,
-    scores: Mapping[str, Any] | None = None,
+    *,
     schedules: ScheduleFunctions | None = None,
     state: Mapping[str, Any] | None = None,
     messenger: Messenger | None = None,
     framework_steps: int | None = None,
-    lengths: Any = None,
-    sources: Any = None,
-) -> Cursor:
-    """A cursor on one rank, with micro-batches as small as they can be, so that any saved state fits it.
+) -> Run:
+    """A run on one rank, with micro-batches as small as they can be, so that any saved state fits it.
 
     It writes no cache. One of our own states, if given, supplies the sizes that nothing else does, and a framework's
     count of steps.
     """
     saved = decode(state) if state is not None and is_ours(state) else None
-    num_samples = sizes.num_samples
-    is_mixed = sources is not None or settings.mixture is not None
+    is_mixed = given.sources is not None or settings.mixture is not None
     has_index = any(metric.filters for metric in settings.metrics.values())
-    if saved and num_samples is None and not is_mixed and not has_index:
-        num_samples = saved["fingerprint"]["num_samples"]
+    if saved and given.num_samples is None and not is_mixed and not has_index:
+        given = given._replace(num_samples=saved["fingerprint"]["num_samples"])
     shape, generations = _shape(settings, sizes, saved and saved["batcher"])
-    curriculum = open_curriculum(settings, num_samples, scores, messenger or Messenger(), lengths, sources)
-    curriculum.cache.writable = False
-    curriculum.set_custom_schedules(schedules or {})
-    if generations is not None:
-        settings.refuse_under_deepspeed_order(["groups of generations"])
-    if saved and curriculum.has_shares and saved["cursor"]["is_frameworks_run"]:
+    curriculum = open_curriculum(settings, given, messenger or Messenger(), generations)
+    curriculum.pool.cache.writable = False
+    if saved and curriculum.plan.shares_of_run and saved["cursor"]["is_frameworks_run"]:
         framework_steps = saved["cursor"]["run_steps"]
-    return Cursor(curriculum, shape, None if framework_steps is None else FrameworkRun(framework_steps), generations)
+    run = Run(curriculum, shape, None if framework_steps is None else FrameworkRun(framework_steps))
+    run.set_functions(schedules or {})
+    return run
 
 
 def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> tuple[BatchShape, int | None]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.checkpoint.files import read_state
-from curriculum_sampler.checkpoint.fingerprint import allowed_changes
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.restore import restore, unknown_key_notes
 from curriculum_sampler.config.settings import ConfigLike, load_settings
@@ -18,8 +18,9 @@ from curriculum_sampler.errors import CheckpointError, ConfigError, speaking
 from curriculum_sampler.index.audit import check_against_siblings
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_cursor
-from curriculum_sampler.stream.corrections import KEEPS_ITS_BATCHES
+from curriculum_sampler.older.format_2 import KEEPS_ITS_BATCHES
+from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_run
 from curriculum_sampler.stream.sources.journal import Journal
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
@@ -60,11 +61,11 @@ def inspect(
     if config is None:
         return report
     listener, settings = _Listener(), load_settings(config).overridden(total_steps=total_steps)
-    sizes = Sizes(num_samples, global_batch_size, world_size, None, num_generations)
-    cursor = open_cursor(settings, sizes, scores, None, state, listener, lengths=lengths, sources=sources)
+    sizes = Sizes(global_batch_size, world_size, None, num_generations)
+    run = open_run(settings, GivenData(num_samples, scores, lengths, sources), sizes, state=state, messenger=listener)
     try:
         with speaking(FLAG_WORDING):
-            position = restore(cursor, state, allowed=allowed_changes(allow_changes, cursor.curriculum))
+            position = restore(run, state, allowed=allowed_changes(allow_changes, run.curriculum))
     except CheckpointError as error:
         return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
     doubts = [note for note in listener.heard if not note.startswith(KEEPS_ITS_BATCHES)]
@@ -120,7 +121,7 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     keys = [key for key in ("consumed_tokens", "max_tokens", "batches_per_step") if parts["batcher"].get(key)]
     sizes = {key: parts["batcher"][key] for key in keys + ["global_batch_size"] * ("max_tokens" not in keys)}
     source = parts["source"]
-    if state["order"] == "mixture":
+    if "given" in source:
         sizes["drawn_by_source"] = dict(zip(source["names"], source["given"], strict=True))
         sizes["weights"] = dict(zip(source["names"], source["shares"], strict=True))
     if (pace := parts["cursor"])["levels"] or pace["pending"]:
@@ -164,7 +165,7 @@ def _describe_deepspeeds(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Listener(Messenger):
     """Keeps the warnings of a trial load, each of which means that it is not exact."""
 

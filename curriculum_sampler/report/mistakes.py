@@ -6,8 +6,9 @@ from typing import Any
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.pool.coverage import Outcome, unseen_warning
-from curriculum_sampler.pool.curriculum import LAST_STEP, Curriculum
+from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.filters import Filter
+from curriculum_sampler.pool.plan import LAST_STEP
 
 _HEAVY_VISITS = 10
 
@@ -24,8 +25,8 @@ def with_unit(threshold: Number, unit: str) -> str:
 
 
 def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterator[str]:
-    reached = curriculum.fixed_difficulties(plan["steps"])
-    final = curriculum.fixed_difficulties(LAST_STEP)
+    reached = curriculum.plan.fixed_difficulties(plan["steps"])
+    final = curriculum.plan.fixed_difficulties(LAST_STEP)
     for name, unit in plan["units"].items():
         if reached[name] != final[name]:
             yield (
@@ -36,14 +37,14 @@ def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterato
 
 
 def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome) -> Iterator[str]:
-    size = curriculum.num_samples
-    filters = curriculum.filters
+    size = curriculum.data.num_samples
+    filters = curriculum.pool.filters
     all_ramp_down = bool(filters) and all(metric.config.sign < 0 for metric in filters)
     start_wider = "Lower max_difficulty" if all_ramp_down else "Raise min_difficulty"
 
     yield from _pool_under_a_batch(plan, start_wider)
     yield from unfinished_ramps(curriculum, plan)
-    final = curriculum.fixed_difficulties(LAST_STEP)
+    final = curriculum.plan.fixed_difficulties(LAST_STEP)
     for metric in filters:
         yield from _misfit_range(metric, plan, final[metric.name], size)
     yield from _heavy_repetition(plan, size, start_wider)

@@ -6,18 +6,19 @@ from typing import Any, cast
 
 import numpy as np
 
-from curriculum_sampler.pool.blend import normalised
-from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.pool.mixture.blend import normalised
+from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
 from curriculum_sampler.report.mixture_course import Slice, counted, estimated
-from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.run import Run
 
 _MOST_PASSES, _HEAVY_VISITS = 4, 10
 
 
-def plan_mixture(cursor: Cursor, steps: int, exact: bool) -> dict[str, Any]:
+def plan_mixture(run: Run, steps: int, exact: bool) -> dict[str, Any]:
     """The keys of `plan` that differ for a mixture."""
+    cursor = run.cursor
     curriculum = cast(MixedCurriculum, cursor.curriculum)
-    course = list((counted if exact else estimated)(cursor, curriculum, steps))
+    course = list((counted if exact else estimated)(run, curriculum, steps))
     firsts, end = [stage.first for stage in curriculum.blend.stages], course[-1]
     by_stage = groupby(course, lambda each: sum(first <= each.first for first in firsts))
     whole = _figures(curriculum, course)
@@ -26,7 +27,7 @@ def plan_mixture(cursor: Cursor, steps: int, exact: bool) -> dict[str, Any]:
         "samples_per_step": sum(each["samples"] for each in whole["sources"].values()) / end.last,
         "stages": list(_threshold_stages(curriculum, course)),
         "mixture": {
-            "unit": curriculum.config.unit,
+            "unit": curriculum.blend.config.unit,
             "stages": [_figures(curriculum, list(part)) for _, part in by_stage],
             "sources": whole["sources"],
             "course": [
@@ -36,7 +37,7 @@ def plan_mixture(cursor: Cursor, steps: int, exact: bool) -> dict[str, Any]:
         },
         "warnings": list(_mistakes(curriculum, course, whole["sources"], steps)),
     }
-    if (budget := cursor.budget) is not None:
+    if (budget := run.budget) is not None:
         tokens = sum(each["tokens"] for each in whole["sources"].values()) / end.last
         result |= {"tokens_per_step": tokens, "fill": tokens / cursor.shape.total / budget.max_tokens}
     return result
@@ -52,7 +53,7 @@ def _figures(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict[str, An
     columns = {
         "share": _shares(curriculum, part),
         "samples": samples.round().astype(np.int64),
-        "tokens": np.full(len(tokens), None) if curriculum.lengths is None else tokens,
+        "tokens": np.full(len(tokens), None) if curriculum.data.lengths is None else tokens,
         "passes": samples / np.maximum(1, layout.sizes),
     }
     named = {key: layout.by_name(values) for key, values in columns.items()}
@@ -73,18 +74,18 @@ def _threshold_stages(curriculum: MixedCurriculum, course: Sequence[Slice]) -> I
 def _threshold_stage(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict[str, Any]:
     difficulties, pools, end = part[0].difficulties, curriculum.layout.sizes.copy(), part[-1]
     for number, member in curriculum.members.items():
-        pools[number] = member.grouping.count(member.cuts(difficulties))
+        pools[number] = member.pool.grouping.count(member.pool.cuts(difficulties))
     pool = int(pools[np.any([each.samples for each in part], axis=0)].sum())
-    is_once = curriculum.settings.order == "once"
+    is_once = curriculum.order.gives_unseen_first
     return {
         "first_step": part[0].first,
         "last_step": end.last,
         "difficulties": dict(difficulties),
-        "runs_ahead": is_once and difficulties != curriculum.difficulties(end.last),
+        "runs_ahead": is_once and difficulties != curriculum.plan.difficulties(end.last),
         "pool_size": pool,
-        "pool_share": pool / curriculum.num_samples,
+        "pool_share": pool / curriculum.data.num_samples,
         "easiest_visits": float(end.easiest_visits.max()),
-        "never_seen_share": max(0.0, 1 - float(end.seen.sum()) / curriculum.num_samples),
+        "never_seen_share": max(0.0, 1 - float(end.seen.sum()) / curriculum.data.num_samples),
     }
 
 

@@ -12,19 +12,21 @@ from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import ConfigError, Wording, speaking, whole_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.coverage import Outcome, Stage, expected_in_order
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.pool.intersection import is_rising
+from curriculum_sampler.pool.plan import Difficulties, ScheduleFunctions
 from curriculum_sampler.report.feedback import beyond_known_steps, known_steps, notes_on_weights
-from curriculum_sampler.report.global_cursor import Sizes, open_cursor
+from curriculum_sampler.report.global_cursor import Sizes, open_run
 from curriculum_sampler.report.mistakes import find_mistakes, unfinished_ramps, unit_of
 from curriculum_sampler.report.mixture_plan import plan_mixture
 from curriculum_sampler.report.plot import check_plot_path, draw_plan
 from curriculum_sampler.report.usage import Estimator, Usage, thresholds_in_force
-from curriculum_sampler.stream.batchers.fixed import delivered_lengths
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.run import Run
+from curriculum_sampler.stream.sources.source import delivered_lengths
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
-from curriculum_sampler.support.messages import Messenger
 
 # Up to these, the run is drawn and counted. Beyond them, visits are expected values.
 _EXACT_STEPS, _EXACT_DRAWS = 30_000, 3_000_000
@@ -58,56 +60,57 @@ def plan(
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
     with speaking(Wording(give_run_length="Pass --steps, set total_steps or num_epochs")):
-        sizes = Sizes(num_samples, global_batch_size, world_size, None, num_generations)
-        cursor = open_cursor(settings, sizes, scores, schedules, None, None, steps, lengths, sources)
-    if cursor.generations is not None:  # whose batches only repeat these
-        cursor = Cursor(
-            cursor.curriculum,
-            BatchShape(1, int(cursor.position.batcher.samples_per_step)),
-            cursor.builder.framework_run,
-        )
-    curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
-    whole_run = min(steps or MAX_STEPS, cursor.steps_left(cursor.position))
+        sizes = Sizes(global_batch_size, world_size, None, num_generations)
+        given = GivenData(num_samples, scores, lengths, sources)
+        run = open_run(settings, given, sizes, schedules=schedules, framework_steps=steps)
+    if num_generations is not None:  # whose batches only repeat these
+        of_prompts = run.curriculum.under(run.curriculum.rules._replace(generations=None))
+        prompts_per_step = int(run.cursor.position.batcher.counts.samples_per_step)
+        run = Run(of_prompts, BatchShape(1, prompts_per_step), run.builder.framework_run)
+    cursor = run.cursor
+    curriculum, budget, batcher = cursor.curriculum, run.budget, cursor.position.batcher
+    whole_run = min(steps or MAX_STEPS, cursor.ending.steps_left(cursor.position))
     steps = known_steps(curriculum, whole_run)
     if exact is None:
-        is_short = steps <= _EXACT_STEPS and steps * batcher.samples_per_step <= _EXACT_DRAWS
-        exact = is_short and curriculum.num_samples <= 2**30
+        is_short = steps <= _EXACT_STEPS and steps * batcher.counts.samples_per_step <= _EXACT_DRAWS
+        exact = is_short and curriculum.data.num_samples <= 2**30
     result: dict[str, Any] = {
-        "num_samples": curriculum.num_samples,
+        "num_samples": curriculum.data.num_samples,
         "global_batch_size": None if budget else cursor.shape.total,
         "samples_per_step": cursor.shape.total,
         "steps": steps,
         "exact": exact,
-        "order": settings.order,
-        "units": {name: unit_of(metric) for name, metric in curriculum.metrics.items()},
+        "order": settings.order.name,
+        "units": {name: unit_of(metric) for name, metric in curriculum.plan.metrics.items()},
         "notes": notes_on_weights(curriculum),
     }
     if budget is not None:
         result |= {"max_tokens": budget.max_tokens, "cost": budget.keys.cost, "batches_per_step": cursor.shape.total}
-    if curriculum.layout is None:
-        _plan_one_source(cursor, result)
+    if curriculum.data.layout is None:
+        _plan_one_source(run, result)
     else:
-        cursor.check_start()
-        curriculum.messenger = Messenger(is_silent=True)  # what the run would warn of is in the result
-        result |= plan_mixture(cursor, steps, exact)
+        run.check_start()
+        curriculum.messenger.is_silent = True  # what the run would warn of is in the result
+        result |= plan_mixture(run, steps, exact)
         result["warnings"] += unfinished_ramps(curriculum, result)
     result |= {key: result["stages"][-1][key] for key in ("easiest_visits", "never_seen_share")}
     result["repeats"] = sum(stage["repeats"] for stage in result["stages"])
     if steps < whole_run:
         result |= beyond_known_steps(curriculum, result, whole_run)
-    result["epochs"] = result["steps"] / batcher.steps_per_epoch
-    result["warnings"] = settings.warnings() + (budget.notes if budget else []) + result["warnings"]
+    result["epochs"] = result["steps"] / batcher.counts.steps_per_epoch
+    result["warnings"] = run.warnings() + result["warnings"]
     if plot is not None:
         draw_plan(curriculum, result, plot)
     return result
 
 
-def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
-    curriculum, budget, steps, exact = cursor.curriculum, cursor.budget, result["steps"], result["exact"]
-    stages, whole, is_once = [], Usage(), curriculum.runs_ahead
+def _plan_one_source(run: Run, result: dict[str, Any]) -> None:
+    cursor = run.cursor
+    curriculum, budget, steps, exact = cursor.curriculum, run.budget, result["steps"], result["exact"]
+    stages, whole, is_once = [], Usage(), curriculum.pool.runs_ahead
     draws = 0.0
     repeats = 0
-    for outcome, usage in _outcomes(cursor, steps, exact):
+    for outcome, usage in _outcomes(run, steps, exact):
         first, last, difficulties, clusters, batch = outcome.stage
         draws = draws + (last - first + 1) * batch if outcome.draws is None else outcome.draws
         earlier_repeats, repeats = repeats, max(repeats, round(draws - outcome.seen))
@@ -116,12 +119,12 @@ def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
                 "first_step": first,
                 "last_step": last,
                 "difficulties": dict(difficulties),
-                "runs_ahead": is_once and difficulties != curriculum.difficulties(first),
+                "runs_ahead": is_once and difficulties != curriculum.plan.difficulties(first),
                 "pool_size": clusters.pool_size,
-                "pool_share": clusters.pool_size / curriculum.num_samples,
+                "pool_share": clusters.pool_size / curriculum.data.num_samples,
                 "clusters": int(clusters.admitted.sum()),
                 "easiest_visits": outcome.easiest_visits,
-                "never_seen_share": max(0.0, 1 - outcome.seen / curriculum.num_samples),
+                "never_seen_share": max(0.0, 1 - outcome.seen / curriculum.data.num_samples),
                 "repeats": repeats - earlier_repeats,
             }
         )
@@ -133,47 +136,52 @@ def _plan_one_source(cursor: Cursor, result: dict[str, Any]) -> None:
     result["warnings"] = list(find_mistakes(curriculum, result, outcome))
 
 
-def _outcomes(cursor: Cursor, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:
-    curriculum, budget, batcher = cursor.curriculum, cursor.budget, cursor.position.batcher
+def _outcomes(run: Run, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:
+    cursor = run.cursor
+    curriculum, budget, batcher = cursor.curriculum, run.budget, cursor.position.batcher
     estimator = None if budget is None else Estimator(budget, cursor.shape.total)
 
     def usage_of(clusters: Clusters, difficulties: Difficulties) -> Usage:
         if budget is None or estimator is None:
             return Usage()
         if budget.is_pass:
-            return estimator.of_a_pass(clusters, batcher.steps_per_epoch)
+            return estimator.of_a_pass(clusters, batcher.counts.steps_per_epoch)
         return estimator.of(clusters, curriculum.length_limit(difficulties))
 
     def batch_of(clusters: Clusters, difficulties: Difficulties) -> float:
         if budget is None or budget.is_pass or exact:
-            return float(batcher.samples_per_step)
+            return float(batcher.counts.samples_per_step)
         return float(usage_of(clusters, difficulties).figures(budget, cursor.shape.total)["samples_per_step"])
 
-    if not curriculum.runs_ahead:
-        outcomes = expected_in_order(curriculum, _stages(curriculum, steps, curriculum.stretches(1, steps), batch_of))
+    if not curriculum.pool.runs_ahead:
+        outcomes = expected_in_order(
+            curriculum, _stages(curriculum, steps, curriculum.plan.stretches(1, steps), batch_of)
+        )
     elif exact:
-        course = (thresholds_in_force if cursor.has_uneven_batches else _run_ahead)(cursor, steps)
+        course = (thresholds_in_force if cursor.curriculum.settings.has_uneven_batches else _run_ahead)(cursor, steps)
         outcomes = (
-            Outcome(stage, 0, 0, curriculum.epoch_size) for stage in _stages(curriculum, steps, course, batch_of)
+            Outcome(stage, 0, 0, curriculum.pool.epoch_size) for stage in _stages(curriculum, steps, course, batch_of)
         )
     else:
         outcomes = _expected_once(cursor, _stages(curriculum, steps, _run_ahead(cursor, steps), batch_of))
     if exact:
-        return _counted(cursor, outcomes)
+        return _counted(run, outcomes)
     return ((each, usage_of(each.stage.clusters, each.stage.difficulties)) for each in outcomes)
 
 
 def _run_ahead(cursor: Cursor, steps: int) -> Iterator[tuple[int, int, Difficulties]]:
     """As `Curriculum.stretches`, with the thresholds that the "once" order has in force."""
     curriculum, batcher = cursor.curriculum, cursor.position.batcher
-    batch, per_epoch = batcher.samples_per_step, batcher.steps_per_epoch
-    for first, last, own in curriculum.stretches(1, steps):
+    batch, per_epoch = batcher.counts.samples_per_step, batcher.counts.steps_per_epoch
+    for first, last, own in curriculum.plan.stretches(1, steps):
         while first <= last:
             before = first - 1 - (done := (first - 1) % per_epoch)  # the steps of earlier epochs
-            needed = min(math.ceil((done + 1) * batch), curriculum.epoch_size)
-            difficulties = curriculum.difficulties(curriculum.first_step_admitting(needed, first, curriculum.grouping))
-            pool = curriculum.grouping.count(curriculum.cuts(difficulties))
-            lasts = per_epoch if pool == curriculum.epoch_size else min(per_epoch, pool // batch)
+            needed = min(math.ceil((done + 1) * batch), curriculum.pool.epoch_size)
+            difficulties = curriculum.plan.difficulties(
+                curriculum.pool.first_step_admitting(needed, first, curriculum.pool.grouping)
+            )
+            pool = curriculum.pool.grouping.count(curriculum.pool.cuts(difficulties))
+            lasts = per_epoch if pool == curriculum.pool.epoch_size else min(per_epoch, pool // batch)
             end = last if lasts == per_epoch and difficulties == own else min(last, before + lasts)
             yield first, end, difficulties
             first = end + 1
@@ -185,8 +193,10 @@ def _stages(
     stretches: Iterator[tuple[int, int, Difficulties]],
     batch_of: Callable[[Clusters, Difficulties], float],
 ) -> Iterator[Stage]:
-    curriculum.difficulties(1)  # fails at once if a custom schedule is not set
-    if steps > _MAX_CUSTOM_STEPS and any(metric.schedule_type == "custom" for metric in curriculum.metrics.values()):
+    curriculum.plan.difficulties(1)  # fails at once if a custom schedule is not set
+    if steps > _MAX_CUSTOM_STEPS and any(
+        metric.schedule_type == "custom" for metric in curriculum.plan.metrics.values()
+    ):
         raise ConfigError(f"A custom schedule is planned for at most {_MAX_CUSTOM_STEPS:,} steps.", "Give fewer steps.")
     listed: list[tuple[int, Difficulties]] = []
     cuts = set()
@@ -194,7 +204,7 @@ def _stages(
         if listed and listed[-1][1] == difficulties:
             continue
         listed.append((first, difficulties))
-        cuts.add(curriculum.cuts(difficulties))
+        cuts.add(curriculum.pool.cuts(difficulties))
         if len(listed) > min(_MAX_STAGES, _MAX_STAGES_TIMES_CUTS // len(cuts)):
             raise ConfigError(
                 f"By step {first:,} the run has {len(listed):,} stages (different pools: {len(cuts):,}). A plan "
@@ -203,18 +213,19 @@ def _stages(
             )
     clusters = NO_CLUSTERS
     for (first, difficulties), (following, _) in pairwise([*listed, (steps + 1, {})]):
-        if curriculum.runs_ahead:  # so its clusters begin anew with each epoch
-            now = curriculum.cuts(difficulties)
+        if curriculum.pool.runs_ahead:  # so its clusters begin anew with each epoch
+            now = curriculum.pool.cuts(difficulties)
             rises = is_rising([clusters.cuts or now, now])
-            clusters = curriculum.grouping.widen(clusters if rises else NO_CLUSTERS, now)
+            clusters = curriculum.pool.grouping.widen(clusters if rises else NO_CLUSTERS, now)
         else:
-            clusters = curriculum.admit(clusters, first, difficulties)
+            clusters = curriculum.pool.admit(clusters, first, difficulties)
         yield Stage(first, following - 1, difficulties, clusters, batch_of(clusters, difficulties))
 
 
-def _counted(cursor: Cursor, estimates: Iterator[Outcome]) -> Iterator[tuple[Outcome, Usage]]:
-    position, budget = cursor.position, cursor.budget
-    seen, easiest = np.zeros((2, cursor.curriculum.num_samples), bool)
+def _counted(run: Run, estimates: Iterator[Outcome]) -> Iterator[tuple[Outcome, Usage]]:
+    cursor = run.cursor
+    position, budget = cursor.position, run.budget
+    seen, easiest = np.zeros((2, cursor.curriculum.data.num_samples), bool)
     seen_count = easiest_count = easiest_draws = draws = 0
     for estimate in estimates:
         stage = estimate.stage
@@ -244,8 +255,8 @@ def _expected_once(cursor: Cursor, stages: Iterator[Stage]) -> Iterator[Outcome]
 
     The epochs after the first add nothing to what is seen, but for what `drop_last` has left out.
     """
-    batcher, size = cursor.position.batcher, cursor.curriculum.epoch_size
-    batch, per_epoch = float(batcher.samples_per_step), batcher.steps_per_epoch
+    batcher, size = cursor.position.batcher, cursor.curriculum.pool.epoch_size
+    batch, per_epoch = float(batcher.counts.samples_per_step), batcher.counts.steps_per_epoch
     visits, unseen = 0.0, 1.0  # of the first pool: in the epochs that have ended, and in this one
     admitted = opening = 0
     for stage in stages:

@@ -55,7 +55,7 @@ def draw_curves(axes: Any, result: Mapping[str, Any]) -> None:
 
 
 def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
-    plan, rows = {**plan, "steps": plan.get("known_steps", plan["steps"])}, max(1, len(curriculum.metrics))
+    plan, rows = {**plan, "steps": plan.get("known_steps", plan["steps"])}, max(1, len(curriculum.plan.metrics))
     with _drawing(path, 12, 3.2 * rows) as figure:
         _draw_plan(figure, curriculum, plan, rows)
         if "known_steps" in plan:
@@ -64,8 +64,8 @@ def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -
 
 def _draw_plan(figure: Any, curriculum: Curriculum, plan: Mapping[str, Any], rows: int) -> Any:
     if "mixture" in plan:
-        figure.set_figheight(3.2 * (len(curriculum.metrics) + 1))
-        if not curriculum.metrics:
+        figure.set_figheight(3.2 * (len(curriculum.plan.metrics) + 1))
+        if not curriculum.plan.metrics:
             return _draw_mix(figure, plan)
         top, bottom = figure.subfigures(2, 1, height_ratios=[1, rows])
         _draw_mix(top, plan)
@@ -96,23 +96,26 @@ def _label(name: str) -> str:
 
 
 def _draw_thresholds(figure: Any, curriculum: Curriculum, plan: Mapping[str, Any]) -> None:
-    rows, stages = max(1, len(curriculum.metrics)), plan["stages"]
+    rows, stages = max(1, len(curriculum.plan.metrics)), plan["stages"]
     grid = figure.add_gridspec(rows, 3)
     # A long flat tail would squeeze the ramp into a corner.
     end = plan["steps"] if len(stages) == 1 else min(plan["steps"], 3 * stages[-1]["first_step"])
     edges = [stage["first_step"] for stage in stages] + [end + 1]
     step_label = "step" if end == plan["steps"] else f"step (unchanged up to {plan['steps']:,})"
-    filters = {each.name: each for each in curriculum.given_filters}
-    for row, name in enumerate(curriculum.metrics):
+    filters = {
+        name: Filter(name, curriculum.plan.metrics[name], index)
+        for name, index in curriculum.data.given_indexes.items()
+    }
+    for row, name in enumerate(curriculum.plan.metrics):
         thresholds = [stage["difficulties"][name] for stage in stages]
         # A share of each source is another score in each.
-        is_one_score = name in filters and (filters[name].by_value or curriculum.layout is None or "/" in name)
+        is_one_score = name in filters and (filters[name].by_value or curriculum.data.layout is None or "/" in name)
         _draw_scores(figure.add_subplot(grid[row, 0]), name, filters.get(name), thresholds * is_one_score)
         axes = figure.add_subplot(
             grid[row, 1], title=f"{_label(name)}: threshold", xlabel=step_label, ylabel=plan["units"][name]
         )
         axes.stairs(thresholds, edges, baseline=None, color=_BLUE, linewidth=2)
-    axes = figure.add_subplot(grid[:, 2] if curriculum.metrics else grid[:, :], title="Pool", xlabel=step_label)
+    axes = figure.add_subplot(grid[:, 2] if curriculum.plan.metrics else grid[:, :], title="Pool", xlabel=step_label)
     axes.stairs([100 * stage["pool_share"] for stage in stages], edges, fill=True, color=_BLUE, alpha=0.75)
     axes.set(ylabel=f"% of {plan['num_samples']:,} samples", ylim=(0, 102))
 

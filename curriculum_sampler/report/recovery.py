@@ -9,8 +9,9 @@ from curriculum_sampler.checkpoint.files import read_state, write_json_state
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError
-from curriculum_sampler.pool.curriculum import ScheduleFunctions
-from curriculum_sampler.report.global_cursor import Sizes, open_cursor
+from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.report.global_cursor import Sizes, open_run
 from curriculum_sampler.support.files import PathLike
 
 
@@ -37,8 +38,9 @@ def recover(
             )
         if not overwrite:
             raise CheckpointError(f"{output} already exists.", "Choose another output, or pass --overwrite.")
-    cursor = open_cursor(load_settings(config), Sizes(num_samples, global_batch_size, world_size), scores, schedules)
-    recovered = encode(restore(cursor, state, recover=True))
+    sizes = Sizes(global_batch_size, world_size)
+    run = open_run(load_settings(config), GivenData(num_samples, scores), sizes, schedules=schedules)
+    recovered = encode(restore(run, state, recover=True))
     if output is not None:
         write_json_state(recovered, Path(output))
     return recovered

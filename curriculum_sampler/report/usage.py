@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.pool.clusters import Clusters
-from curriculum_sampler.pool.curriculum import Difficulties
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.cursor import Cursor

@@ -4,22 +4,18 @@ Positions are immutable, and the next one is a pure function of the last. So a s
 can peek as far ahead as it likes. Only `commit` and `seek` move the cursor.
 """
 
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
-from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream.batchers.budget.budget import Budget
-from curriculum_sampler.stream.builder import Builder
-from curriculum_sampler.stream.feedback.pace import Pace
-from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.run_length import FrameworkRun
-from curriculum_sampler.stream.sources.source import Blended, Thresholds
-from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.position import Position, in_force
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
 MAX_SKIP_STEPS = 10**7
+_MAX_SKIPPED_SAMPLES = 10**10
+_MAX_SKIPPED_SAMPLES_WITH_LENGTHS = 10**9  # these must be read, to count their tokens
 
 
 class Reader(Protocol):
@@ -35,51 +31,21 @@ class Reader(Protocol):
         """Refuse feedback if it is too far ahead for that."""
 
 
+class PeekedStep(NamedTuple):
+    batches: list[list[int]]
+    after: Position
+
+
 class Cursor:
     reader: Reader | None = None
 
-    def __init__(
-        self,
-        curriculum: Curriculum,
-        shape: BatchShape,
-        framework_run: FrameworkRun | None = None,
-        generations: int | None = None,
-    ) -> None:
-        sampling = curriculum.settings.sampling
-        self.num_epochs = sampling.num_epochs
-        self.total_steps = sampling.total_steps
-        self.generations = generations
-        self.builder = Builder(framework_run, generations)
-        self._may_run_dry = curriculum.may_run_dry
-        self.position = self.builder.start(curriculum, shape)
+    def __init__(self, position: Position, ending: Ending) -> None:
+        self.position = position
+        self.ending = ending
 
     @property
     def curriculum(self) -> Curriculum:
         return self.position.source.curriculum
-
-    @property
-    def budget(self) -> Budget | None:
-        return self.builder.budget(self.curriculum)
-
-    @property
-    def has_uneven_batches(self) -> bool:
-        """Whether micro-batches may differ in their number of samples."""
-        settings = self.curriculum.settings
-        return settings.budget is not None or settings.sampling.last_step == "short"
-
-    def check_start(self) -> None:
-        """So that a run with no first step fails when it is made."""
-        self.curriculum.check_first_pool(self.position.source.difficulties)
-        is_custom = any(metric.schedule_type == "custom" for metric in self.curriculum.metrics.values())
-        if not is_custom and self.is_dry(self.position):
-            raise ConfigError(
-                f"{self.curriculum.settings.origin}: the sources' max_epochs leave too few samples for one step.",
-                "Raise them, or make a step smaller.",
-            )
-
-    def run_steps(self, position: Position) -> int | None:
-        """The length of the run, if anyone has given it."""
-        return self.builder.run(self.curriculum).true_steps(position)
 
     @property
     def shape(self) -> BatchShape:
@@ -88,7 +54,7 @@ class Cursor:
     def commit(self, position: Position) -> None:
         """Move to a position that `peek` gave, once its batch is delivered."""
         if position.pace is not None and position.step > self.position.step:
-            position.pace.log.watch.note_step(position.source, position.batcher.samples_in_step)
+            position.pace.log.watch.note_step(position.source, position.batcher)
         self.position = position
 
     def seek(self, position: Position) -> None:
@@ -97,120 +63,77 @@ class Cursor:
             position.pace.log.forget_after(position.step)
         self.position = Position(*position)
 
-    def reseed(self, seed: int) -> None:
-        """Go to the start of the run that has this seed."""
-        curriculum = self.curriculum
-        curriculum.settings = curriculum.settings.overridden(seed=seed)
-        curriculum.fingerprint = {**curriculum.fingerprint, "seed": seed}
-        pace = self.position.pace if self.position.step == 0 else None
-        self.position = self.builder.start(curriculum, self.shape, pace)
-
-    def follow_run(self, framework_run: FrameworkRun | None) -> None:
-        builder, before = self.builder, self.builder.framework_run
-        builder.framework_run = framework_run
-        try:
-            self.position = builder.in_new_run(self.position)
-        except ConfigError:
-            builder.framework_run = before
-            raise
-
-    def follow_truncation(self, truncation: Truncation | None) -> None:
-        truncation = self.curriculum.if_it_cuts(truncation)
-        if truncation != self.curriculum.rules.truncation:
-            self.seek(self.builder.truncating(self.position, truncation))
-
-    def is_over(self, position: Position) -> bool:
-        return (self.total_steps is None and position.batcher.epoch >= self.num_epochs) or self.is_cut_short(position)
-
-    def is_cut_short(self, position: Position) -> bool:
-        """Whether the run ends here, wherever that is in its epoch."""
-        if self.total_steps is not None and position.step >= self.total_steps:
-            return not position.batcher.in_step
-        return self._may_run_dry and self.is_dry(position)
-
-    def is_dry(self, position: Position) -> bool:
-        step, batcher, source, pace = position
-        if not self._may_run_dry or batcher.in_step:
-            return False
-        thresholds, _ = _thresholds(source.curriculum, pace, step + 1, source.curriculum.difficulties(step + 1))
-        return not batcher.can_draw(cast(Blended, source), thresholds)
-
-    def steps_left(self, position: Position) -> int:
-        """Those that have not begun, unless the samples run out sooner."""
-        if self.total_steps is not None:
-            return max(0, self.total_steps - position.step)
-        batcher = position.batcher
-        later_epochs = self.num_epochs - batcher.epoch - 1
-        return 0 if later_epochs < 0 else batcher.steps_left_in_epoch + later_epochs * batcher.steps_per_epoch
-
-    def epochs_in_run(self, position: Position) -> int:
-        """Under `total_steps`, those that it begins."""
-        if self.total_steps is None:
-            return self.num_epochs
-        batcher, steps = position.batcher, self.steps_left(position)
-        if not steps:
-            return batcher.epoch + bool(batcher.batches_done_in_epoch or batcher.in_step)
-        return batcher.epoch + 1 + max(0, -((batcher.steps_left_in_epoch - steps) // batcher.steps_per_epoch))
-
     def peek(self, position: Position, batches: int = 1) -> tuple[list[int], Position]:
         """This rank's next micro-batch, or several of one step, and the position after that."""
         step, batcher, source, pace = position
         if not batcher.in_step:
-            step, curriculum = step + 1, source.curriculum
+            step += 1
+            curriculum = source.curriculum
             curriculum.check_files()
-            thresholds, pace = _thresholds(curriculum, pace, step, curriculum.difficulties(step))
+            thresholds, pace = in_force(curriculum, pace, step, curriculum.plan.difficulties(step))
             batcher, source = batcher.draw(source, thresholds)
         ids, batcher = batcher.hand_out(batches)
         return ids, Position(step, batcher, source, pace)
 
-    def peek_step(self, position: Position) -> tuple[list[list[int]], Position]:
+    def peek_step(self, position: Position) -> PeekedStep:
         """This rank's micro-batches of the next step."""
         batches = []
         for _ in range(position.batcher.shape.accumulation):
             ids, position = self.peek(position)
             batches.append(ids)
-        return batches, position
+        return PeekedStep(batches, position)
 
     def skipped(self, position: Position, batches: int) -> Position:
         """Some micro-batches on, or at the run's end. It reads no ids but those of a step that it leaves half done."""
         self.curriculum.check_files()
-        if to_finish := min(batches, position.batcher.batches_left_in_step):
-            position = self.peek(position, to_finish)[1]
-        wanted, rest = divmod(batches - to_finish, position.batcher.shape.accumulation)
-        while steps := min(wanted, self.steps_left(position)):
-            step, batcher, source, pace = position
-            if steps > (most := min(MAX_SKIP_STEPS, batcher.most_skipped_samples // batcher.samples_per_step)):
-                raise ConfigError(
-                    f"Going from step {step:,} to step {step + steps:,} is over the limit of {most:,} steps at a time "
-                    f"({MAX_SKIP_STEPS:,} steps or {batcher.most_skipped_samples:,} samples), since each is drawn on "
-                    "the way.",
-                    "Start from a checkpoint near that step, or skip in several calls.",
-                )
-            if self._may_run_dry:  # so each step must be looked at
-                while position.step < step + steps and not self.is_over(position):
-                    position = self.peek(position, batcher.shape.accumulation)[1]
-                break
-            for first, last, difficulties in source.curriculum.stretches(step + 1, step + steps):
-                while first <= last:
-                    thresholds, pace = _thresholds(source.curriculum, pace, first, difficulties)
-                    end = last if pace is None else pace.holds_until(last)
-                    batcher, source = batcher.skip(source, thresholds, end - first + 1)
-                    first = end + 1
-            pace = pace and pace.at(source.curriculum, step + steps)
-            position, wanted = Position(step + steps, batcher, source, pace), wanted - steps
-        return self.peek(position, rest)[1] if rest and not self.is_over(position) else position
+        to_finish = min(batches, position.batcher.counts.batches_left_in_step)
+        if to_finish:
+            _, position = self.peek(position, to_finish)
+        steps, rest = divmod(batches - to_finish, position.batcher.shape.accumulation)
+        position = self._skipped_to(position, position.step + steps)
+        if rest and not self.ending.is_over(position):
+            _, position = self.peek(position, rest)
+        return position
 
-    def reshaped(self, position: Position, shape: BatchShape, is_asked_for: bool = False) -> Position:
-        """The same place, for another rank or split. Another global batch gets a warning, unless it was asked for."""
-        self.curriculum.check_files()
-        messenger = Messenger(is_silent=True) if is_asked_for else self.curriculum.messenger
-        return self.builder.reshaped(position, shape, messenger)
+    def _skipped_to(self, position: Position, goal: int) -> Position:
+        """In several goes where the run's end shows only on the way."""
+        while position.step < goal and not self.ending.is_over(position):
+            last = min(goal, position.step + self.ending.steps_left(position))
+            _check_skip(position, last)
+            if self.ending.may_run_dry:
+                return self._walked_to(position, last)
+            position = _jumped_to(position, last)
+        return position
+
+    def _walked_to(self, position: Position, last: int) -> Position:
+        """For a run that may end at any step."""
+        while position.step < last and not self.ending.is_over(position):
+            _, position = self.peek(position, position.batcher.shape.accumulation)
+        return position
 
 
-def _thresholds(
-    curriculum: Curriculum, pace: Pace | None, step: int, scheduled: Difficulties
-) -> tuple[Thresholds, Pace | None]:
-    if pace is None:
-        return Thresholds(step, scheduled), None
-    pace = pace.at(curriculum, step)
-    return pace.thresholds(step, scheduled), pace
+def _jumped_to(position: Position, last: int) -> Position:
+    """Over all steps at a time that have the same thresholds."""
+    step, batcher, source, pace = position
+    curriculum = source.curriculum
+    for stretch in curriculum.plan.stretches(step + 1, last):
+        while step < stretch.last:
+            thresholds, pace = in_force(curriculum, pace, step + 1, stretch.difficulties)
+            end = stretch.last if pace is None else pace.holds_until(stretch.last)
+            batcher, source = batcher.skip(source, thresholds, end - step)
+            step = end
+    if pace is not None:
+        pace = pace.at(curriculum, last)
+    return Position(last, batcher, source, pace)
+
+
+def _check_skip(position: Position, last: int) -> None:
+    has_lengths = position.curriculum.data.lengths is not None
+    most_samples = _MAX_SKIPPED_SAMPLES_WITH_LENGTHS if has_lengths else _MAX_SKIPPED_SAMPLES
+    most_steps = min(MAX_SKIP_STEPS, most_samples // position.batcher.counts.samples_per_step)
+    if last - position.step > most_steps:
+        raise ConfigError(
+            f"Going from step {position.step:,} to step {last:,} is over the limit of {most_steps:,} steps at a time "
+            f"({MAX_SKIP_STEPS:,} steps or {most_samples:,} samples), since each is drawn on the way.",
+            "Start from a checkpoint near that step, or skip in several calls.",
+        )

@@ -39,14 +39,15 @@ class RunLength(NamedTuple):
             return cls(sampling.total_steps, None, framework)
         if framework is not None:
             return cls(framework.steps if framework.epochs is None else None, framework.epochs, framework)
-        return cls(None, sampling.num_epochs if "num_epochs" in sampling.model_fields_set else None, None)
+        has_epochs = "num_epochs" in sampling.model_fields_set
+        return cls(None, sampling.num_epochs if has_epochs else None, None)
 
     def in_steps(self, steps_per_epoch: int) -> int | None:
         """If all were of one size."""
         return self.steps if self.epochs is None else min(math.ceil(self.epochs * steps_per_epoch), MAX_STEPS)
 
     def true_steps(self, position: Position) -> int | None:
-        steps = self.in_steps(position.batcher.steps_per_epoch)
+        steps = self.in_steps(position.batcher.counts.steps_per_epoch)
         if steps is None or self.epochs is None or steps == MAX_STEPS:
             return steps
         return steps + drift(position)
@@ -58,7 +59,7 @@ class RunLength(NamedTuple):
 
 def drift(position: Position) -> int:
     """The steps that a run has made, less those that it would have taken at today's size."""
-    return position.step - position.batcher.steps_into_run
+    return position.step - position.batcher.counts.steps_into_run
 
 
 def saved_steps_per_epoch(saved_batcher: Mapping[str, Any], curriculum: Curriculum) -> int:
@@ -66,7 +67,7 @@ def saved_steps_per_epoch(saved_batcher: Mapping[str, Any], curriculum: Curricul
         *_, steps = saved_batcher["plan"]
         return int(steps)
     shape = BatchShape(saved_batcher["global_batch_size"])
-    return Sizes(shape, curriculum.epoch_size, curriculum.settings.whole.dataloader_drop_last).steps_per_epoch
+    return Sizes(shape, curriculum.pool.epoch_size, curriculum.settings.whole.dataloader_drop_last).steps_per_epoch
 
 
 def step_size(saved_batcher: Mapping[str, Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Logging that speaks on global rank 0 only."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from curriculum_sampler.errors import OWN_WORDING, Wording
 from curriculum_sampler.support.ranks import global_rank
@@ -11,11 +11,14 @@ logger = logging.getLogger("curriculum_sampler")
 _already_said: set[str] = set()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Messenger:
+    """A run has one, which all of its parts use. It decides no batch, so an adapter may change its wording."""
+
     fallback_rank: int = 0
     wording: Wording = OWN_WORDING
     is_silent: bool = False
+    _said_in_run: set[str] = field(default_factory=set)
 
     @property
     def speaks(self) -> bool:
@@ -34,6 +37,12 @@ class Messenger:
         if self.speaks and message not in _already_said:
             _already_said.add(message)
             logger.warning(message)
+
+    def warn_once_in_run(self, message: str) -> None:
+        """For what a loader that reads ahead may come upon twice."""
+        if message not in self._said_in_run:
+            self._said_in_run.add(message)
+            self.warn(message)
 
     def warn_no_saved_position(self, checkpoint: object) -> None:
         self.warn(

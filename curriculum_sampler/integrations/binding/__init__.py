@@ -13,7 +13,7 @@ from curriculum_sampler.integrations.binding.following import Binding, counting_
 from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.binding.view import SamplerView, is_format_2
 from curriculum_sampler.integrations.floors import FLOORS, require_floor
-from curriculum_sampler.pool.curriculum import ScheduleFunctions
+from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.stream.position import Position
 
 __all__ = [

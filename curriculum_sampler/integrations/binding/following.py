@@ -7,7 +7,6 @@ what the config's shares are shares of.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import is_ours
@@ -56,7 +55,7 @@ class Binding(Progress):
         self.follows_accumulation = True  # else the run began under a release that did not, and keeps its batches
         self._framework = framework
         self._takes_seed = False
-        sampler.cursor.curriculum.messenger = replace(sampler.messenger, wording=wording)
+        sampler.messenger.wording = wording
 
     def follow_placement(self, rank: int, world_size: int) -> None:
         sampler = self.sampler
@@ -144,7 +143,7 @@ class Binding(Progress):
         if "seed" not in self.settings.whole.data_efficiency.model_fields_set:
             self._takes_seed = True
         if self._takes_seed and self.sampler.curriculum_step == 0:
-            self.sampler.cursor.reseed(seed)
+            self.sampler.run.reseed(seed)
 
     def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
         """The framework's count of optimizer steps, or None if it has none. `total_steps` wins over it.
@@ -162,10 +161,14 @@ class Binding(Progress):
 
     def leave_end_to_framework(self) -> None:
         """The config's `num_epochs` no longer ends the run."""
-        self.sampler.cursor.num_epochs = MAX_STEPS
+        self._end_after(MAX_STEPS)
 
     def end_with_own_epochs(self) -> None:
-        self.sampler.cursor.num_epochs = self.settings.sampling.num_epochs
+        self._end_after(self.settings.sampling.num_epochs)
+
+    def _end_after(self, epochs: int) -> None:
+        cursor = self.sampler.cursor
+        cursor.ending = cursor.ending._replace(num_epochs=epochs)
 
     def load(
         self, loader: Any, state: Any, checkpoint: object, unfollowed: BatchShape | None = None, **options: Any
@@ -204,7 +207,7 @@ class Binding(Progress):
         fingerprint = saved.get("fingerprint")
         seed = fingerprint.get("seed") if isinstance(fingerprint, Mapping) else None
         if self._takes_seed and type(seed) is int and seed != self.settings.seed:
-            self.sampler.cursor.reseed(seed)
+            self.sampler.run.reseed(seed)
 
     @contextmanager
     def _undone_if_refused(self) -> Iterator[None]:
@@ -217,7 +220,7 @@ class Binding(Progress):
             if self.shape != shape:
                 self._take_sizes_of(shape)
             if self._takes_seed:
-                self.sampler.cursor.reseed(seed)
+                self.sampler.run.reseed(seed)
             self.return_to(position)
             raise
 

@@ -35,7 +35,7 @@ class _FrameworkReader:
     def delivered_step(self, cursor: Cursor) -> int:
         warning = self.feedback_warning()
         if warning is not None:
-            cursor.curriculum.warn_once(warning)
+            cursor.curriculum.messenger.warn_once_in_run(warning)
         return self.in_training().step
 
     def check(self, cursor: Cursor) -> None:
@@ -107,12 +107,12 @@ class Progress(SamplerView):
 
     @property
     def has_trained_all(self) -> bool:
-        return self.sampler.cursor.is_over(self.position)
+        return self.sampler.cursor.ending.is_over(self.position)
 
     @property
     def is_cut_short(self) -> bool:
         """Whether `total_steps` or the sources' `max_epochs` end the run where training stands."""
-        return self.sampler.cursor.is_cut_short(self.position)
+        return self.sampler.cursor.ending.is_cut_short(self.position)
 
     def state_dict(self) -> dict[str, Any]:
         return encode(self.position) if self.is_ahead_of_training else self.sampler.state_dict()
@@ -127,7 +127,7 @@ class Progress(SamplerView):
     # Moves.
 
     def return_to(self, position: Position) -> None:
-        self.sampler.cursor.seek(position)
+        self.sampler.run.go_back_to(position)
 
     def rewind(self) -> None:
         """For when the framework drops what it has fetched ahead."""
@@ -141,7 +141,7 @@ class Progress(SamplerView):
     def go_back(self, batches: int) -> bool:
         """The stream runs one way, so this walks from its start. False, with no move, if that is not how it came."""
         cursor = self.sampler.bind()
-        start = cursor.builder.start(cursor.curriculum, cursor.shape)
+        start = self.sampler.run.builder.start(cursor.curriculum, cursor.shape)
         done = cursor.position.step * cursor.shape.accumulation - self.batches_left_in_step
         earlier = cursor.skipped(start, done - batches)
         if cursor.skipped(earlier, batches).encode() != cursor.position.encode():

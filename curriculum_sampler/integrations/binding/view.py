@@ -10,6 +10,7 @@ from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
@@ -32,12 +33,12 @@ class SamplerView:
     @property
     def is_plain(self) -> bool:
         """Whether it is a shuffle with no curriculum."""
-        return self.sampler.cursor.curriculum.is_plain
+        return self.sampler.cursor.curriculum.pool.is_plain
 
     @property
     def has_shares(self) -> bool:
         """Whether the config names a share of the run, such as "40%"."""
-        return self.sampler.cursor.curriculum.has_shares
+        return bool(self.sampler.cursor.curriculum.plan.shares_of_run)
 
     @property
     def has_budget(self) -> bool:
@@ -46,12 +47,12 @@ class SamplerView:
     @property
     def has_groups(self) -> bool:
         """Whether it repeats prompts, for several generations each."""
-        return bool(self.sampler.cursor.generations)
+        return bool(self.sampler.cursor.curriculum.rules.generations)
 
     @property
     def has_uneven_batches(self) -> bool:
         """Whether micro-batches may differ in their number of samples."""
-        return self.sampler.cursor.has_uneven_batches
+        return self.sampler.cursor.curriculum.settings.has_uneven_batches
 
     @property
     def has_given_placement(self) -> bool:
@@ -65,16 +66,16 @@ class SamplerView:
 
     @property
     def metric_names(self) -> list[str]:
-        return list(self.sampler.cursor.curriculum.metrics)
+        return list(self.sampler.cursor.curriculum.plan.metrics)
 
     @property
     def custom_metrics(self) -> list[str]:
-        metrics = self.sampler.cursor.curriculum.metrics
+        metrics = self.sampler.cursor.curriculum.plan.metrics
         return [name for name, metric in metrics.items() if metric.schedule_type == "custom"]
 
     @property
     def adaptive_metrics(self) -> list[str]:
-        return list(self.sampler.cursor.curriculum.adaptive)
+        return list(self.sampler.cursor.curriculum.plan.adaptive)
 
     @property
     def sources_of_adaptive_metrics(self) -> dict[str, str]:
@@ -92,7 +93,7 @@ class SamplerView:
 
     def are_from(self, source: str, ids: Sequence[int]) -> Array:
         """For each sample, whether it is of this source. Without a mixture, all are."""
-        layout = self.sampler.cursor.curriculum.layout
+        layout = self.sampler.cursor.curriculum.data.layout
         if layout is None:
             return np.ones(len(ids), dtype=bool)
         matches: Array = layout.sources_of(np.array(ids)) == layout.numbers[source]
@@ -107,7 +108,7 @@ class SamplerView:
     @property
     def most_tokens(self) -> int | None:
         """In one collated micro-batch, padding included. It is above the budget only for a sample that goes alone."""
-        budget = self.sampler.cursor.budget
+        budget = self.sampler.run.budget
         if budget is None:
             return None
         max_tokens = budget.keys.max_tokens or 0
@@ -119,7 +120,7 @@ class SamplerView:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.sampler.cursor.position.batcher.steps_per_epoch
+        return self.sampler.cursor.position.batcher.counts.steps_per_epoch
 
     def steps_per_epoch_after_load(self, state: object) -> int:
         """For a framework that counts its steps before it loads. A budget of format 2 may have had fewer."""
@@ -127,8 +128,8 @@ class SamplerView:
         if not is_format_2(state) or self.may_change_format:
             return self.steps_per_epoch
         rules = cursor.curriculum.rules._replace(keeps_old_batches=True)
-        start = cursor.builder.start(cursor.curriculum.under(rules), cursor.shape)
-        return start.batcher.steps_per_epoch
+        start = self.sampler.run.builder.start(cursor.curriculum.under(rules), cursor.shape)
+        return start.batcher.counts.steps_per_epoch
 
     @property
     def repeats_that_fill_an_epoch(self) -> int:
@@ -136,22 +137,22 @@ class SamplerView:
         cursor = self.sampler.cursor
         if not cursor.position.source.epoch_is_a_pass or self.has_uneven_batches:
             return 0
-        return len(self.sampler) * self.shape.stride - cursor.curriculum.epoch_size
+        return len(self.sampler) * self.shape.stride - cursor.curriculum.pool.epoch_size
 
     @property
     def own_total_steps(self) -> int | None:
         """The config's or the argument's, and never a framework's count."""
-        return self.sampler.cursor.total_steps
+        return self.sampler.cursor.ending.total_steps
 
     @property
     def awaits_run_length(self) -> bool:
         """Whether a framework's count of steps was promised, and has not come."""
-        return self.sampler.cursor.curriculum.run_steps == MAX_STEPS
+        return self.sampler.cursor.curriculum.plan.timeline.run_steps == MAX_STEPS
 
     @property
     def steps_left(self) -> int:
         cursor = self.sampler.cursor
-        return cursor.steps_left(cursor.position)
+        return cursor.ending.steps_left(cursor.position)
 
     def facts_that_ranks_share(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""
@@ -182,11 +183,11 @@ class SamplerView:
     @property
     def batches_left_in_step(self) -> int:
         """0 between steps."""
-        return self.fetched.batcher.batches_left_in_step
+        return self.fetched.batcher.counts.batches_left_in_step
 
     @property
     def has_run_out(self) -> bool:
-        return self.sampler.cursor.is_over(self.fetched)
+        return self.sampler.cursor.ending.is_over(self.fetched)
 
     def ids_by_step(self, start: Position, batches: int) -> dict[int, list[int]]:
         """Of this rank's micro-batches after `start`, the last of each step."""
@@ -200,13 +201,14 @@ class SamplerView:
     def next_global_batch(self) -> list[int]:
         """The ids of all ranks, from between two steps."""
         cursor = self.sampler.bind()
-        one_rank = BatchShape(cursor.shape.micro, cursor.shape.accumulation * cursor.shape.world_size)
-        ids, _ = cursor.peek(cursor.reshaped(cursor.position, one_rank), one_rank.accumulation)
+        one_rank = BatchShape(cursor.shape.micro, cursor.shape.batches_per_step)
+        ids, _ = cursor.peek(self.sampler.run.reshaped(cursor.position, one_rank), one_rank.accumulation)
         return ids
 
     def figures_at(self, position: Position) -> dict[str, Number]:
         """The thresholds and a mixture's weights, under the names that a log gives them."""
         figures = {f"difficulty/{name}": value for name, value in position.source.difficulties.items()}
-        if position.blended is not None:
-            figures |= {f"weight/{name}": weight for name, weight in position.blended.weights.items()}
+        blended = as_blended(position.source)
+        if blended is not None:
+            figures |= {f"weight/{name}": weight for name, weight in blended.shares_by_name.items()}
         return figures

@@ -9,7 +9,8 @@ import numpy as np
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.pool.curriculum import Curriculum, ScheduleFunctions
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.shuffle.permutation import derive
 from curriculum_sampler.support.files import Array
@@ -45,7 +46,7 @@ class Arms:
                 f"{self._settings.origin} has no curriculum, so there is nothing to compare with a shuffle.",
                 'Give it a metric and "enabled": true, or pass another config as baseline=.',
             )
-        self.names = ARMS if self._curriculum.given_filters else _MAIN_ARMS
+        self.names = ARMS if self._curriculum.data.given_indexes else _MAIN_ARMS
 
     def sampler(self, arm: str, seed: int) -> ArmSampler:
         arguments = dict(self._arguments)
@@ -72,9 +73,7 @@ def _without_metrics(settings: Settings) -> Settings:
 def _dealt_anew(curriculum: Curriculum, seed: int, is_reversed: bool) -> dict[str, Array]:
     """Each source keeps its own set of scores, so every threshold admits as many samples as before."""
     dealt = {}
-    for metric in curriculum.given_filters:
-        name = metric.name
-        index = metric.index
+    for name, index in curriculum.data.given_indexes.items():
         scores = _scores(index)
         for rows in _rows_by_source(curriculum, name):
             scores[rows] = _rearranged(scores[rows], seed, is_reversed)
@@ -91,7 +90,7 @@ def _scores(index: Index) -> Array:
 
 def _rows_by_source(curriculum: Curriculum, metric: str) -> list[Any]:
     """Where each source lies among a metric's scores. A source's own metric covers that source alone."""
-    layout = curriculum.layout
+    layout = curriculum.data.layout
     if layout is None or metric not in curriculum.settings.learning.curriculum_metrics:
         return [slice(None)]
     return [layout.rows(source) for source in range(len(layout.names))]

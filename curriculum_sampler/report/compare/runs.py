@@ -56,7 +56,7 @@ class Runs:
             return None
         try:
             content = json.loads(path.read_bytes())
-            if not sampler.cursor.curriculum.custom_functions:
+            if not sampler.cursor.curriculum.plan.functions:
                 return checked(content, str(path))
             if isinstance(content, dict) and content["thresholds"] == _thresholds_digest(sampler, content["steps"]):
                 return checked(content["curve"], str(path))
@@ -83,16 +83,16 @@ class Runs:
 
 
 def _content(points: Points, sampler: ArmSampler) -> Any:
-    if not sampler.cursor.curriculum.custom_functions:
+    if not sampler.cursor.curriculum.plan.functions:
         return points
     # A `train` that works on a copy leaves the sampler at its start, and may have run to its end.
     cursor = sampler.cursor
-    steps = sampler.curriculum_step or min(cursor.steps_left(cursor.position), _MOST_UNKNOWN_STEPS)
+    steps = sampler.curriculum_step or min(cursor.ending.steps_left(cursor.position), _MOST_UNKNOWN_STEPS)
     return {"curve": points, "steps": steps, "thresholds": _thresholds_digest(sampler, steps)}
 
 
 def _thresholds_digest(sampler: ArmSampler, steps: int) -> str:
-    return digest([sampler.cursor.curriculum.difficulties(step) for step in range(1, steps + 1)])
+    return digest([sampler.cursor.curriculum.plan.difficulties(step) for step in range(1, steps + 1)])
 
 
 def checked(pairs: object, where: str) -> Points:

@@ -2,16 +2,32 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.stream.sources.source import Blended, Source, Thresholds
+from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
 
+class Counts(NamedTuple):
+    """Samples and tokens are those of all ranks. Micro-batches are this rank's."""
+
+    consumed_samples: int
+    consumed_tokens: int
+    samples_in_step: int  # of the last step that was begun
+    tokens_in_step: int
+    samples_per_step: int | Fraction  # on average
+    steps_per_epoch: int
+    steps_left_in_epoch: int  # those that have not begun
+    steps_into_run: int  # those that would have led to this place in the data, had all been of today's size
+    batches_done_in_epoch: int
+    batches_left_in_step: int
+    seed_place: int  # a number for this rank's next micro-batch, the same on any ranks that make the same step
+
+
 class Batcher(Protocol):
-    """From a source to each step's micro-batches, and this rank's share of them. Immutable, as a source is.
+    """From a source to each step's micro-batches, and this rank's slice of them. Immutable, as a source is.
 
     It counts over all ranks, so that its state fits any other split.
     """
@@ -19,64 +35,24 @@ class Batcher(Protocol):
     @property
     def shape(self) -> BatchShape: ...
 
+    # These two stand apart from the counts, since every micro-batch asks for them.
+
     @property
     def epoch(self) -> int: ...
-
-    @property
-    def consumed(self) -> int:
-        """Samples."""
-
-    @property
-    def consumed_tokens(self) -> int: ...
 
     @property
     def in_step(self) -> int:
         """0 between steps."""
 
     @property
-    def samples_in_step(self) -> int:
-        """Of the last step that was begun."""
-
-    @property
-    def tokens_in_step(self) -> int: ...
-
-    @property
-    def samples_per_step(self) -> int | Fraction:
-        """On average."""
-
-    @property
-    def steps_per_epoch(self) -> int: ...
-
-    @property
-    def steps_left_in_epoch(self) -> int:
-        """Those that have not begun."""
-
-    @property
-    def steps_into_run(self) -> int:
-        """The steps that would have led to this place in the data, had all of them been of today's size."""
-
-    @property
-    def batches_done_in_epoch(self) -> int: ...
-
-    @property
-    def batches_left_in_step(self) -> int: ...
-
-    @property
-    def seed_place(self) -> int:
-        """A number for this rank's next micro-batch, which is the same on any ranks that make the same step."""
-
-    @property
-    def most_skipped_samples(self) -> int:
-        """What `skip` passes over in minutes."""
+    def counts(self) -> Counts: ...
 
     @property
     def held(self) -> Array:
-        """Under a mixture, the ids that it has taken and not handed out, for all ranks."""
+        """The ids that it has taken and not handed out, for all ranks. Empty where the source can recall them."""
 
-    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         """Whether a source that may run dry has enough for a step."""
-
-    def at_start(self) -> "Batcher": ...
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["Batcher", Source]:
         """Begin a step."""
@@ -85,7 +61,7 @@ class Batcher(Protocol):
         """This rank's next micro-batches of this step, end to end."""
 
     def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple["Batcher", Source]:
-        """Pass over whole steps that share their thresholds."""
+        """Pass over whole steps that have the same thresholds."""
 
     def resized(self, shape: BatchShape) -> "Batcher":
         """The same counts under another split. To hand out batches, it must `decode` first."""
@@ -110,5 +86,5 @@ def skip_by_drawing(batcher: Batcher, source: Source, thresholds: Thresholds, st
     """For a batcher that has to know the ids."""
     for step in range(thresholds.step, thresholds.step + steps):
         batcher, source = batcher.draw(source, thresholds._replace(step=step))
-        batcher = batcher.hand_out(batcher.shape.accumulation)[1]
+        _, batcher = batcher.hand_out(batcher.shape.accumulation)
     return batcher, source

@@ -1,4 +1,4 @@
-"""The batcher of a fixed size: a step takes one global batch from its source, and each rank hands out its share."""
+"""The batcher of a fixed size: a step takes one global batch from its source, and each rank hands out its slice."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,237 +6,275 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import CheckpointError, mismatch_error, wording_in_force
+from curriculum_sampler.errors import CheckpointError, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.truncation import limited
-from curriculum_sampler.stream.batchers.batcher import Batcher, skip_by_drawing
-from curriculum_sampler.stream.sources.source import Blended, Source, Thresholds
+from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
+from curriculum_sampler.stream.batchers.fixed_state import (
+    check_fixed_size,
+    check_rest_has_its_sources,
+    fixed_size_state,
+    saved_step_ids,
+    warn_of_another_size,
+    warn_of_skipped_rest,
+)
+from curriculum_sampler.stream.sources.source import Source, Thresholds, delivered_lengths
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
 
-_COUNTS = ("consumed_samples", "epoch", "epoch_samples", "step_samples")
-_NO_IDS = np.zeros(0, np.int64)
+_NOTHING = np.zeros(0, np.int64)
 
 
 class Sizes:
     """What stays the same from step to step. An epoch is measured by `num_samples`."""
 
-    def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool, lengths: Array | None = None) -> None:
-        self.shape, self.num_samples, self.drop_last, self.lengths = shape, num_samples, drop_last, lengths
-        self.total, self.stride = shape.total, shape.stride
+    def __init__(self, shape: BatchShape, num_samples: int, drop_last: bool, counts_tokens: bool = False) -> None:
+        self.shape = shape
+        self.num_samples = num_samples
+        self.drop_last = drop_last
+        self.counts_tokens = counts_tokens
+        self.total = shape.total
+        self.stride = shape.stride
         self.own_slots = None if shape.world_size == 1 else shape.own_slots()
+        self.most_dropped = shape.total - 1 if drop_last else 0
         # An epoch ends with the step that brings it to this many samples.
-        self.epoch_goal = max(1, num_samples - shape.total + 1) if drop_last else num_samples
-        self.steps_per_epoch = -(-self.epoch_goal // shape.total)
+        self.epoch_goal = max(1, num_samples - self.most_dropped)
+        self.steps_per_epoch = divided_up(self.epoch_goal, shape.total)
 
 
-class _Tokens(NamedTuple):
-    before_step: int = 0
+class Place(NamedTuple):
+    """In samples that all ranks have handed out."""
+
+    consumed: int = 0
+    epoch: int = 0
+    in_epoch: int = 0
     in_step: int = 0
-    by_slot: Array = np.zeros(0, np.int64)  # up to and including each, while the step is not done
+    surplus: int = 0  # what this epoch's pass has more than others, since a change of schedule
+
+    def after(self, samples: int, sizes: Sizes) -> "Place":
+        consumed = self.consumed + samples
+        in_epoch = self.in_epoch + samples
+        in_step = (self.in_step + samples) % sizes.total
+        if in_step == 0 and in_epoch >= sizes.epoch_goal + self.surplus:
+            return Place(consumed, self.epoch + 1)
+        return Place(consumed, self.epoch, in_epoch, in_step, self.surplus)
+
+    def left_in_step(self, sizes: Sizes) -> int:
+        return sizes.total - self.in_step if self.in_step else 0
+
+    def steps_left_in_epoch(self, sizes: Sizes) -> int:
+        begun = self.in_epoch + self.left_in_step(sizes)
+        return max(0, divided_up(sizes.epoch_goal + self.surplus - begun, sizes.total))
+
+    def after_steps(self, steps: int, sizes: Sizes) -> "Place":
+        """From the end of a step."""
+        samples = steps * sizes.total
+        steps_beyond_epoch = steps - self.steps_left_in_epoch(sizes)
+        if steps_beyond_epoch < 0:
+            return self._replace(consumed=self.consumed + samples, in_epoch=self.in_epoch + samples)
+        whole_epochs, steps_in_last = divmod(steps_beyond_epoch, sizes.steps_per_epoch)
+        return Place(self.consumed + samples, self.epoch + 1 + whole_epochs, steps_in_last * sizes.total)
+
+
+class _Step(NamedTuple):
+    """The last that was begun."""
+
+    own_ids: Array = _NOTHING
+    all_ids: Array = _NOTHING  # kept only for a source that cannot recall its last take
+    tokens_before: int = 0
+    tokens: int = 0
+    tokens_by_slot: Array = _NOTHING  # up to and including each
 
 
 class FixedBatcher(NamedTuple):
     sizes: Sizes
-    consumed: int = 0
-    epoch: int = 0
-    in_epoch: int = 0
-    in_step: int = 0  # samples
-    own_ids: Array = np.zeros(0, np.int64)  # of the last step
-    surplus: int = 0  # what this epoch's pass has more than others, since a change of schedule
-    tokens: _Tokens = _Tokens()
-    step_ids: Array = _NO_IDS  # of all ranks, for a source that cannot recall its last take
+    place: Place = Place()
+    step: _Step = _Step()
 
     @classmethod
     def new(cls, curriculum: Curriculum, shape: BatchShape) -> "FixedBatcher":
-        lengths = None if curriculum.lengths is None else curriculum.lengths.values
         drop_last = curriculum.settings.whole.dataloader_drop_last
-        return cls(Sizes(shape, curriculum.epoch_size, drop_last, lengths))
-
-    def at_start(self) -> "FixedBatcher":
-        return FixedBatcher(self.sizes)
+        return cls(Sizes(shape, curriculum.pool.epoch_size, drop_last, curriculum.data.lengths is not None))
 
     @property
     def shape(self) -> BatchShape:
         return self.sizes.shape
 
     @property
-    def consumed_tokens(self) -> int:
-        before, whole, by_slot = self.tokens
-        return before + (int(by_slot[self.in_step - 1]) if self.in_step and len(by_slot) else whole)
+    def epoch(self) -> int:
+        return self.place.epoch
 
     @property
-    def samples_in_step(self) -> int:
-        return self.sizes.total if self.consumed else 0
+    def in_step(self) -> int:
+        return self.place.in_step
 
     @property
-    def tokens_in_step(self) -> int:
-        return self.tokens.in_step
+    def counts(self) -> Counts:
+        sizes, place, step = self
+        steps_left = place.steps_left_in_epoch(sizes)
+        return Counts(
+            consumed_samples=place.consumed,
+            consumed_tokens=self._consumed_tokens(),
+            samples_in_step=sizes.total if place.consumed else 0,
+            tokens_in_step=step.tokens,
+            samples_per_step=sizes.total,
+            steps_per_epoch=sizes.steps_per_epoch,
+            steps_left_in_epoch=steps_left,
+            steps_into_run=(place.epoch + 1) * sizes.steps_per_epoch - steps_left,
+            batches_done_in_epoch=place.in_epoch // sizes.stride,
+            batches_left_in_step=place.left_in_step(sizes) // sizes.stride,
+            seed_place=place.consumed + sizes.shape.rank * sizes.shape.micro,
+        )
 
-    @property
-    def samples_per_step(self) -> int:
-        return self.sizes.total
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.sizes.steps_per_epoch
-
-    @property
-    def steps_left_in_epoch(self) -> int:
-        begun = self.in_epoch + -self.in_step % self.sizes.total
-        return max(0, -((begun - self.surplus - self.sizes.epoch_goal) // self.sizes.total))
-
-    @property
-    def steps_into_run(self) -> int:
-        return (self.epoch + 1) * self.steps_per_epoch - self.steps_left_in_epoch
-
-    @property
-    def batches_done_in_epoch(self) -> int:
-        return self.in_epoch // self.sizes.stride
-
-    @property
-    def batches_left_in_step(self) -> int:
-        return -self.in_step % self.sizes.total // self.sizes.stride
-
-    @property
-    def seed_place(self) -> int:
-        return self.consumed + self.shape.rank * self.shape.micro
-
-    @property
-    def most_skipped_samples(self) -> int:
-        return 10**10 if self.sizes.lengths is None else 10**9
+    def _consumed_tokens(self) -> int:
+        step = self.step
+        if self.place.in_step and len(step.tokens_by_slot):
+            return step.tokens_before + int(step.tokens_by_slot[self.place.in_step - 1])
+        return step.tokens_before + step.tokens
 
     @property
     def held(self) -> Array:
-        return self.step_ids[self.in_step :] if self.in_step else self.step_ids[:0]
+        return self.step.all_ids[self.in_step :] if self.in_step else _NOTHING
 
-    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         return source.left_in_run(thresholds) >= self.sizes.total
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
-        sizes, consumed, epoch, in_epoch, _, _, surplus, tokens, _ = self
-        source = source if in_epoch else source.begin_epoch()
-        if sizes.lengths is None and source.recalls_last_take:
-            ids, source = source.take(thresholds, sizes.total, sizes.own_slots)
-            return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens), source
-        step_ids, source = source.take(thresholds, sizes.total, None)
-        ids, tokens = self._counted(step_ids, source, self.consumed_tokens)
-        kept_ids = _NO_IDS if source.recalls_last_take else step_ids
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, 0, ids, surplus, tokens, kept_ids), source
+        sizes = self.sizes
+        if not self.place.in_epoch:
+            source = source.begin_epoch()
+        if not sizes.counts_tokens and source.recalls_last_take:
+            own_ids, source = source.take(thresholds, sizes.total, sizes.own_slots)
+            return FixedBatcher(sizes, self.place, _Step(own_ids)), source
+        all_ids, source = source.take(thresholds, sizes.total, None)
+        return FixedBatcher(sizes, self.place, self._step_of(all_ids, source, self._consumed_tokens())), source
 
-    def _counted(self, ids: Array, source: Source, tokens_before: int) -> tuple[Array, _Tokens]:
-        """This rank's share of a whole step, and that step's tokens."""
+    def _step_of(self, all_ids: Array, source: Source, tokens_before: int) -> _Step:
         slots = self.sizes.own_slots
-        own_ids = ids if slots is None else ids[slots]
-        if self.sizes.lengths is None:
-            return own_ids, _Tokens()
-        by_slot = delivered_lengths(source, ids).cumsum(dtype=np.int64)
-        return own_ids, _Tokens(tokens_before, int(by_slot[-1]), by_slot)
+        own_ids = all_ids if slots is None else all_ids[slots]
+        kept_ids = _NOTHING if source.recalls_last_take else all_ids
+        if not self.sizes.counts_tokens:
+            return _Step(own_ids, kept_ids)
+        by_slot = delivered_lengths(source, all_ids).cumsum(dtype=np.int64)
+        return _Step(own_ids, kept_ids, tokens_before, int(by_slot[-1]), by_slot)
 
     def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
-        shape = self.sizes.shape
-        first = self.in_step // shape.world_size
-        return self.own_ids[first : first + batches * shape.micro].tolist(), self._consume(batches * self.sizes.stride)
+        sizes, place, step = self
+        first = place.in_step // sizes.shape.world_size
+        ids = step.own_ids[first : first + batches * sizes.shape.micro].tolist()
+        return ids, FixedBatcher(sizes, place.after(batches * sizes.stride, sizes), step)
 
     def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
-        if self.sizes.lengths is not None:
+        sizes = self.sizes
+        if sizes.counts_tokens:
             return skip_by_drawing(self, source, thresholds, steps)
-        total, per_epoch = self.sizes.total, self.sizes.steps_per_epoch
+        place = self.place
         while steps:
-            left = self.steps_left_in_epoch
-            passed = min(steps, left) if source.epoch_is_a_pass else steps
-            source = (source if self.in_epoch else source.begin_epoch()).skip(thresholds, total, passed)
-            epoch, in_epoch = self.epoch, self.in_epoch + passed * total
-            if passed >= left:
-                epoch, in_epoch = epoch + 1 + (passed - left) // per_epoch, (passed - left) % per_epoch * total
-            surplus = self.surplus if passed < left else 0
-            self = FixedBatcher(self.sizes, self.consumed + passed * total, epoch, in_epoch, surplus=surplus)
-            thresholds, steps = thresholds._replace(step=thresholds.step + passed), steps - passed
-        return self, source
-
-    def _consume(self, samples: int) -> "FixedBatcher":
-        sizes, consumed, epoch, in_epoch, in_step, own_ids, surplus, tokens, step_ids = self
-        in_epoch, in_step = in_epoch + samples, (in_step + samples) % sizes.total
-        if in_step == 0 and in_epoch >= sizes.epoch_goal + surplus:
-            epoch, in_epoch, surplus = epoch + 1, 0, 0
-        return FixedBatcher(sizes, consumed + samples, epoch, in_epoch, in_step, own_ids, surplus, tokens, step_ids)
+            passed = min(steps, place.steps_left_in_epoch(sizes)) if source.epoch_is_a_pass else steps
+            if not place.in_epoch:
+                source = source.begin_epoch()
+            source = source.skip(thresholds, sizes.total, passed)
+            place = place.after_steps(passed, sizes)
+            thresholds = thresholds._replace(step=thresholds.step + passed)
+            steps -= passed
+        return FixedBatcher(sizes, place), source
 
     def resized(self, shape: BatchShape) -> "FixedBatcher":
         old = self.sizes
-        return self._replace(sizes=Sizes(shape, old.num_samples, old.drop_last, old.lengths))
+        return self._replace(sizes=Sizes(shape, old.num_samples, old.drop_last, old.counts_tokens))
 
     def replanned(self) -> "FixedBatcher":
         return self
 
     def encode(self) -> dict[str, Any]:
-        step_ids = self.step_ids if self.in_step else _NO_IDS
-        return fixed_size_state(self, self.in_epoch, self.in_step, self.sizes.drop_last, step_ids)
+        sizes, place, step = self
+        return fixed_size_state(
+            consumed_samples=place.consumed,
+            consumed_tokens=self._consumed_tokens(),
+            tokens_in_step=step.tokens,
+            epoch=place.epoch,
+            epoch_samples=place.in_epoch,
+            step_samples=place.in_step,
+            global_batch_size=sizes.total,
+            drop_last=sizes.drop_last,
+            step_ids=step.all_ids if place.in_step else _NOTHING,
+        )
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
         return source if saved["epoch_samples"] else source.begin_epoch()
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "FixedBatcher":
         check_fixed_size(saved)
-        sizes, total = self.sizes, saved["global_batch_size"]
+        sizes = self.sizes
+        is_inside_step = saved["step_samples"] > 0
         try:
             self.check_remainder(saved)
-            is_inside_step = saved["step_samples"] > 0
         except CheckpointError:
             if strict:
                 raise
             is_inside_step = False
-            messenger.warn(
-                f"{messenger.wording.strict_keyword}=False: the last {total - saved['step_samples']} samples of the "
-                "saved step are skipped."
-            )
+            warn_of_skipped_rest(saved["global_batch_size"] - saved["step_samples"], messenger)
         warn_of_another_size(saved, sizes.total, messenger)
         if self._had_other_epochs(saved):
             messenger.warn(
                 f"drop_last is {sizes.drop_last} here, and was {not sizes.drop_last} in the checkpoint's run. Epochs "
                 "now end at other steps, and a plain shuffle's later batches differ."
             )
-        after = self._after_step(saved)
-        if source.epoch_is_a_pass and after.in_epoch:
-            goal = after.in_epoch + source.left_in_pass - (sizes.total - 1) * sizes.drop_last
-            after = after._replace(surplus=goal - sizes.epoch_goal)
+
+        end = _end_of_step(saved)
+        if source.epoch_is_a_pass and end.in_epoch:
+            goal = end.in_epoch + source.left_in_pass - sizes.most_dropped
+            end = end._replace(surplus=goal - sizes.epoch_goal)
         if not is_inside_step:
-            return after._consume(0)
-        consumed, epoch, in_epoch, in_step = (saved[key] for key in _COUNTS)
-        if sizes.lengths is None and source.recalls_last_take:
-            own_ids = source.last_taken(sizes.total, sizes.own_slots)
-            return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus)
-        step_ids = saved_step_ids(saved, source)
-        own_ids, tokens = self._counted(step_ids, source, 0)
-        step_ids = _NO_IDS if source.recalls_last_take else step_ids
-        if sizes.lengths is not None:
-            tokens = tokens._replace(before_step=saved["consumed_tokens"] - int(tokens.by_slot[in_step - 1]))
-        return FixedBatcher(sizes, consumed, epoch, in_epoch, in_step, own_ids, after.surplus, tokens, step_ids)
+            return FixedBatcher(sizes, end.after(0, sizes), self._finished_step(saved))
+        place = end._replace(
+            consumed=saved["consumed_samples"], in_epoch=saved["epoch_samples"], in_step=saved["step_samples"]
+        )
+        return FixedBatcher(sizes, place, self._unfinished_step(saved, source))
+
+    def _finished_step(self, saved: Mapping[str, Any]) -> _Step:
+        if not self.sizes.counts_tokens:
+            return _Step()
+        tokens = saved.get("tokens_in_step", 0)
+        return _Step(tokens_before=saved["consumed_tokens"] - tokens, tokens=tokens)
+
+    def _unfinished_step(self, saved: Mapping[str, Any], source: Source) -> _Step:
+        sizes = self.sizes
+        if not sizes.counts_tokens and source.recalls_last_take:
+            return _Step(source.last_taken(sizes.total, sizes.own_slots))
+        step = self._step_of(saved_step_ids(saved, source), source, tokens_before=0)
+        if not sizes.counts_tokens:
+            return step
+        handed_out = int(step.tokens_by_slot[saved["step_samples"] - 1])
+        return step._replace(tokens_before=saved["consumed_tokens"] - handed_out)
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
-        after = self._after_step(saved)._consume(0) if saved["step_samples"] else self._after_step(saved)
-        return (after._replace(in_epoch=0) if source.epoch_is_a_pass else after)._consume(0)
-
-    def _after_step(self, saved: Mapping[str, Any]) -> "FixedBatcher":
-        left = -saved["step_samples"] % (saved.get("step_size") or saved["global_batch_size"])
-        counts = saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left
-        if self.sizes.lengths is None:
-            return FixedBatcher(self.sizes, *counts)
-        last = saved.get("tokens_in_step", 0)
-        return FixedBatcher(self.sizes, *counts, tokens=_Tokens(saved["consumed_tokens"] - last, last))
+        sizes = self.sizes
+        place = _end_of_step(saved)
+        if saved["step_samples"]:
+            place = place.after(0, sizes)
+        if source.epoch_is_a_pass:
+            place = place._replace(in_epoch=0)
+        return FixedBatcher(sizes, place.after(0, sizes), self._finished_step(saved))
 
     def _had_other_epochs(self, saved: Mapping[str, Any]) -> bool:
         """Whether `drop_last` was the other way. Where it is not saved, it shows once the run is at an epoch's end."""
-        total, size, drop_last = saved["global_batch_size"], self.sizes.num_samples, self.sizes.drop_last
-        ours, other = (Sizes(BatchShape(total), size, flag) for flag in (drop_last, not drop_last))
-        if ours.steps_per_epoch == other.steps_per_epoch or saved["drop_last"] is not None:
-            return ours.steps_per_epoch != other.steps_per_epoch and saved["drop_last"] != drop_last
-        in_finished_epochs = saved["consumed_samples"] - saved["epoch_samples"]
+        shape = BatchShape(saved["global_batch_size"])
+        ours = Sizes(shape, self.sizes.num_samples, self.sizes.drop_last)
+        other = Sizes(shape, self.sizes.num_samples, not self.sizes.drop_last)
+        if ours.steps_per_epoch == other.steps_per_epoch:
+            return False
+        if saved["drop_last"] is not None:
+            return bool(saved["drop_last"] != ours.drop_last)
         is_past_our_end = saved["epoch_samples"] - saved["step_samples"] >= ours.epoch_goal
-        return bool(is_past_our_end or 0 < in_finished_epochs == saved["epoch"] * other.steps_per_epoch * total)
+        in_finished_epochs = saved["consumed_samples"] - saved["epoch_samples"]
+        has_their_epochs = 0 < in_finished_epochs == saved["epoch"] * other.steps_per_epoch * shape.total
+        return bool(is_past_our_end or has_their_epochs)
 
     def check_remainder(self, saved: Mapping[str, Any]) -> None:
-        """A state from the middle of a step needs the same global batch, and a rest that the ranks can share."""
-        shape, total = self.sizes.shape, saved["global_batch_size"]
+        """A state from the middle of a step needs the same global batch, and a rest that the ranks can split."""
+        shape = self.sizes.shape
+        total = saved["global_batch_size"]
         left = total - saved["step_samples"]
         if saved["step_samples"] and saved.get("step_size", total) != total:
             raise CheckpointError(
@@ -255,56 +293,8 @@ class FixedBatcher(NamedTuple):
         check_rest_has_its_sources(saved)
 
 
-def fixed_size_state(
-    batcher: Batcher, epoch_samples: int, step_samples: int, drop_last: bool, step_ids: Array
-) -> dict[str, Any]:
-    return {
-        "kind": "fixed",
-        "consumed_samples": batcher.consumed,
-        "consumed_tokens": batcher.consumed_tokens,
-        "tokens_in_step": batcher.tokens_in_step,
-        "epoch": batcher.epoch,
-        "epoch_samples": epoch_samples,
-        "step_samples": step_samples,
-        "global_batch_size": batcher.shape.total,
-        "drop_last": drop_last,
-        "samples": step_ids.tolist(),
-    }
-
-
-def check_fixed_size(saved: Mapping[str, Any]) -> None:
-    if saved["kind"] != "fixed":
-        raise mismatch_error(["its batches have a budget of tokens, and here dynamic_batching is not enabled"])
-    if "repeats" in saved:
-        raise mismatch_error(["it was saved with num_generations, which repeats each prompt, and here there is none"])
-
-
-def warn_of_another_size(saved: Mapping[str, Any], total: int, messenger: Messenger) -> None:
-    if saved["global_batch_size"] != total and saved["consumed_samples"]:
-        messenger.warn(
-            f"The global batch size changed from {saved['global_batch_size']} to {total}. The run goes on from the "
-            "same step and the same place in every cluster, but its batches now differ."
-        )
-
-
-def check_rest_has_its_sources(saved: Mapping[str, Any]) -> None:
-    if -1 in saved["samples"][saved["step_samples"] :]:
-        raise CheckpointError(
-            "The sampler state was saved in the middle of a step, whose rest has samples of a source that is gone.",
-            "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
-        )
-
-
-def saved_step_ids(saved: Mapping[str, Any], source: Source) -> Array:
-    """Of a step that is not done. One that was delivered may be of a source that is gone."""
-    if len(saved["samples"]):
-        return np.asarray(np.maximum(saved["samples"], 0))
-    return source.last_taken(saved["global_batch_size"], None)
-
-
-def delivered_lengths(source: Source, ids: Array) -> Array:
-    """Under the thresholds in force. Without lengths, each is 0."""
-    curriculum = source.curriculum
-    if curriculum.lengths is None:
-        return np.zeros(len(ids), np.int64)
-    return limited(curriculum.lengths.values.take(ids), curriculum.length_limit(source.difficulties))
+def _end_of_step(saved: Mapping[str, Any]) -> Place:
+    """Where the saved step ends. It is still in that step's epoch."""
+    step_size = saved.get("step_size") or saved["global_batch_size"]
+    left = -saved["step_samples"] % step_size
+    return Place(saved["consumed_samples"] + left, saved["epoch"], saved["epoch_samples"] + left)

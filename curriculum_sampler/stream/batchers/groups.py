@@ -1,20 +1,20 @@
 """The batcher of repeated groups, for GRPO and RLOO.
 
 A step draws some prompts, as a fixed batcher of that size would. Its batch has each prompt `generations` times in a
-row, the ranks share that batch, and it is handed out `accumulation` times. Samples are counted in prompts.
+row, the ranks split that batch, and it is handed out `accumulation` times. Samples are counted in prompts.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.batchers.batcher import Batcher
+from curriculum_sampler.stream.batchers.batcher import Batcher, Counts
 from curriculum_sampler.stream.batchers.fixed import FixedBatcher
-from curriculum_sampler.stream.sources.source import Blended, Source, Thresholds
+from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
@@ -60,83 +60,50 @@ class GroupBatcher(NamedTuple):
             )
         return cls(shape, generations, FixedBatcher.new(curriculum, _prompts_shape(shape, generations)))
 
-    def at_start(self) -> "GroupBatcher":
-        return GroupBatcher(self.shape, self.generations, self.inner.at_start())
-
     @property
     def epoch(self) -> int:
         return self.cycle.epoch if self.cycle else self.inner.epoch
-
-    @property
-    def consumed(self) -> int:
-        return self.inner.consumed
-
-    @property
-    def consumed_tokens(self) -> int:
-        return self.inner.consumed_tokens
 
     @property
     def in_step(self) -> int:
         return self.cycle.left if self.cycle else 0
 
     @property
-    def samples_in_step(self) -> int:
-        return self.inner.samples_in_step
+    def counts(self) -> Counts:
+        counts = self.inner.counts
+        steps_begun = counts.batches_done_in_epoch
+        prompts_before = counts.consumed_samples  # so each repeat of a step has the same seed
+        if self.cycle is not None:
+            steps_begun = self.cycle.in_epoch // self._prompts_per_step
+            prompts_before -= self._prompts_per_step
+        return counts._replace(
+            steps_left_in_epoch=counts.steps_left_in_epoch if self.epoch == self.inner.epoch else 0,
+            batches_done_in_epoch=steps_begun * self.shape.accumulation - self.in_step,
+            batches_left_in_step=self.in_step,
+            seed_place=prompts_before * self.generations + self.shape.rank * self.shape.micro,
+        )
 
     @property
-    def tokens_in_step(self) -> int:
-        return self.inner.tokens_in_step
-
-    @property
-    def samples_per_step(self) -> int:
+    def _prompts_per_step(self) -> int:
         return self.inner.shape.total
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.inner.steps_per_epoch
-
-    @property
-    def steps_left_in_epoch(self) -> int:
-        return self.inner.steps_left_in_epoch if self.epoch == self.inner.epoch else 0
-
-    @property
-    def steps_into_run(self) -> int:
-        return self.inner.steps_into_run
-
-    @property
-    def batches_done_in_epoch(self) -> int:
-        steps = self.cycle.in_epoch // self.samples_per_step if self.cycle else self.inner.batches_done_in_epoch
-        return steps * self.shape.accumulation - self.in_step
-
-    @property
-    def batches_left_in_step(self) -> int:
-        return self.in_step
-
-    @property
-    def seed_place(self) -> int:
-        """The same for each repeat."""
-        before = self.consumed - self.samples_per_step * bool(self.cycle)
-        return before * self.generations + self.shape.rank * self.shape.micro
-
-    @property
-    def most_skipped_samples(self) -> int:
-        return self.inner.most_skipped_samples
 
     @property
     def held(self) -> Array:
         return self.inner.held
 
-    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         return self.inner.can_draw(source, thresholds)
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["GroupBatcher", Source]:
         drawn, source = self.inner.draw(source, thresholds)
         prompts, inner = drawn.hand_out(1)
-        cycle = _Cycle(prompts, self.shape.accumulation, drawn.epoch, drawn.encode()["epoch_samples"] + len(prompts))
+        in_epoch = drawn.encode()["epoch_samples"] + len(prompts)
+        cycle = _Cycle(prompts, self.shape.accumulation, drawn.epoch, in_epoch)
         return self._replace(inner=inner, cycle=cycle), source
 
     def hand_out(self, batches: int) -> tuple[list[int], "GroupBatcher"]:
-        cycle, first = self.cycle or _Cycle([], 0, 0, 0), self.shape.rank * self.shape.micro
+        cycle = cast(_Cycle, self.cycle)
+        first = self.shape.rank * self.shape.micro
         rows = np.repeat(cycle.prompts, self.generations)[first : first + self.shape.micro].tolist()
         left = cycle.left - batches
         return rows * batches, self._replace(cycle=cycle._replace(left=left) if left else None)
@@ -166,27 +133,25 @@ class GroupBatcher(NamedTuple):
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "GroupBatcher":
         if "repeats" not in saved:
             raise mismatch_error([f"it was saved without num_generations, which is {self.generations} here"])
-        left, cycle = saved["repeats_left"], None
-        if left and -1 in saved["samples"]:
+        cycle = self._saved_cycle(saved) if saved["repeats_left"] else None
+        of_prompts = {key: value for key, value in saved.items() if key != "repeats"}
+        return self._replace(inner=self.inner.decode(of_prompts, source, messenger, strict), cycle=cycle)
+
+    def _saved_cycle(self, saved: Mapping[str, Any]) -> _Cycle:
+        if -1 in saved["samples"]:
             raise CheckpointError(
                 "The sampler state was saved inside a step that has prompts of a source that is gone.",
                 "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
             )
-        if left and (len(saved["samples"]), saved["repeats"]) == (self.samples_per_step, self.shape.accumulation):
-            cycle = _Cycle(list(saved["samples"]), left, saved["epoch"], saved["epoch_samples"])
-        elif left:
-            cause = (
-                f"The sampler state was saved inside a step of {saved['global_batch_size']} prompts, given "
-                f"{saved['repeats']} times. Here a step has {self.samples_per_step}, given "
-                f"{self.shape.accumulation} times."
-            )
+        if len(saved["samples"]) != self._prompts_per_step or saved["repeats"] != self.shape.accumulation:
             raise CheckpointError(
-                cause,
-                f"Use the earlier sizes or a checkpoint from the end of a step, or "
+                f"The sampler state was saved inside a step of {saved['global_batch_size']} prompts, given "
+                f"{saved['repeats']} times. Here a step has {self._prompts_per_step}, given "
+                f"{self.shape.accumulation} times.",
+                "Use the earlier sizes or a checkpoint from the end of a step, or "
                 f"{wording_in_force().load_not_strictly}.",
             )
-        of_prompts = {key: value for key, value in saved.items() if key != "repeats"}
-        return self._replace(inner=self.inner.decode(of_prompts, source, messenger, strict), cycle=cycle)
+        return _Cycle(list(saved["samples"]), saved["repeats_left"], saved["epoch"], saved["epoch_samples"])
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "GroupBatcher":
         return GroupBatcher(self.shape, self.generations, self.inner.restart(saved, source))

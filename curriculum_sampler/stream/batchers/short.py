@@ -12,16 +12,16 @@ import numpy as np
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, ConfigError, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.batchers.batcher import Batcher, skip_by_drawing
-from curriculum_sampler.stream.batchers.fixed import (
+from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
+from curriculum_sampler.stream.batchers.fixed_state import (
     check_fixed_size,
     check_rest_has_its_sources,
-    delivered_lengths,
     fixed_size_state,
     saved_step_ids,
     warn_of_another_size,
+    warn_of_skipped_rest,
 )
-from curriculum_sampler.stream.sources.source import Blended, Source, Thresholds, as_blended
+from curriculum_sampler.stream.sources.source import Source, Thresholds, delivered_lengths
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
@@ -61,67 +61,41 @@ class ShortBatcher(NamedTuple):
                 "step, and drop_last drops them.",
                 "Leave one of the two out.",
             )
-        return cls(shape, curriculum.epoch_size, curriculum.epoch_size).resized(shape)
-
-    def at_start(self) -> "ShortBatcher":
-        return ShortBatcher(self.shape, self.epoch_size, self.epoch_size)
+        return cls(shape, curriculum.pool.epoch_size, curriculum.pool.epoch_size).resized(shape)
 
     @property
     def in_step(self) -> int:
         return self.step.slots_done
 
     @property
-    def samples_in_step(self) -> int:
-        return self.step.size
-
-    @property
-    def tokens_in_step(self) -> int:
-        return self.step.tokens
-
-    @property
-    def samples_per_step(self) -> int:
-        return self.shape.total
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return divided_up(self.epoch_size, self.shape.total)
-
-    @property
-    def steps_left_in_epoch(self) -> int:
-        return divided_up(self.left, self.shape.total)
-
-    @property
-    def steps_into_run(self) -> int:
-        return (self.epoch + 1) * self.steps_per_epoch - self.steps_left_in_epoch
-
-    @property
-    def batches_done_in_epoch(self) -> int:
-        steps_done = divided_up(self.in_epoch - self.step.handed_out, self.shape.total)
-        return steps_done * self.shape.accumulation + self.in_step // self.shape.stride
-
-    @property
-    def batches_left_in_step(self) -> int:
-        return -self.in_step % self.shape.total // self.shape.stride
-
-    @property
-    def seed_place(self) -> int:
-        steps_done = self.steps_into_run - bool(self.in_step)
-        return steps_done * self.shape.total + self.in_step + self.shape.rank * self.shape.micro
-
-    @property
-    def most_skipped_samples(self) -> int:
-        return 10**9
+    def counts(self) -> Counts:
+        shape = self.shape
+        steps_per_epoch = divided_up(self.epoch_size, shape.total)
+        steps_left = divided_up(self.left, shape.total)
+        steps_into_run = (self.epoch + 1) * steps_per_epoch - steps_left
+        steps_done_in_epoch = divided_up(self.in_epoch - self.step.handed_out, shape.total)
+        steps_done_in_run = steps_into_run - 1 if self.in_step else steps_into_run
+        batches_done_in_step = self.in_step // shape.stride
+        return Counts(
+            consumed_samples=self.consumed,
+            consumed_tokens=self.consumed_tokens,
+            samples_in_step=self.step.size,
+            tokens_in_step=self.step.tokens,
+            samples_per_step=shape.total,
+            steps_per_epoch=steps_per_epoch,
+            steps_left_in_epoch=steps_left,
+            steps_into_run=steps_into_run,
+            batches_done_in_epoch=steps_done_in_epoch * shape.accumulation + batches_done_in_step,
+            batches_left_in_step=shape.accumulation - batches_done_in_step if self.in_step else 0,
+            seed_place=steps_done_in_run * shape.total + self.in_step + shape.rank * shape.micro,
+        )
 
     @property
     def held(self) -> Array:
         return self.step.rest
 
-    @property
-    def _batches_per_step(self) -> int:
-        return self.shape.accumulation * self.shape.world_size
-
-    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
-        return source.left_in_run(thresholds) >= self._batches_per_step
+    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
+        return source.left_in_run(thresholds) >= self.shape.batches_per_step
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["ShortBatcher", Source]:
         source = source if self.in_epoch else source.begin_epoch()
@@ -133,27 +107,29 @@ class ShortBatcher(NamedTuple):
         return self._replace(left=0 if is_last_in_epoch else self.left - size, step=step), source
 
     def _next_size(self, source: Source, thresholds: Thresholds) -> int:
-        blended, fewest = as_blended(source), self._batches_per_step
+        fewest = self.shape.batches_per_step
         size = self._first_of(self.left)
         if size < fewest:
-            source.curriculum.warn_once(
+            source.curriculum.messenger.warn_once_in_run(
                 f"Since the batch size changed, an epoch has {size} samples left for {fewest} micro-batches. So this "
                 "once, its last step is filled up."
             )
             size = fewest
-        if blended is None or not source.curriculum.may_run_dry:
+        if not source.curriculum.plan.may_run_dry:
             return size
-        left_in_run = blended.left_in_run(thresholds)
+        left_in_run = source.left_in_run(thresholds)
         return size if left_in_run >= size + fewest else self._first_of(left_in_run)
 
     def _first_of(self, left: int) -> int:
         """The size of the next step, where this many samples are left."""
-        total, fewest = self.shape.total, self._batches_per_step
+        total = self.shape.total
+        fewest = self.shape.batches_per_step
         must_share = total < left < total + fewest and left >= 2 * fewest
         return divided_up(left, 2) if must_share else min(left, total)
 
     def hand_out(self, batches: int) -> tuple[list[int], "ShortBatcher"]:
-        shape, step = self.shape, self.step
+        shape = self.shape
+        step = self.step
         smaller, larger_count = divmod(len(step.rest), (shape.total - step.slots_done) // shape.micro)
 
         def start_of(batch: int) -> int:
@@ -181,29 +157,36 @@ class ShortBatcher(NamedTuple):
         return self._replace(epoch=self.epoch + 1, in_epoch=0, left=self.epoch_size)
 
     def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
-        if source.curriculum.lengths is not None:
+        if source.curriculum.data.lengths is not None:
             return skip_by_drawing(self, source, thresholds, steps)
-        total, end = self.shape.total, thresholds.step + steps
-        while thresholds.step < end:
-            passed = min(end - thresholds.step, self.left // total - 2)  # those are full for sure
+        total = self.shape.total
+        batcher = self
+        while steps:
+            passed = min(steps, batcher.left // total - 2)  # those are full for sure
             if passed > 0:
-                source = (source if self.in_epoch else source.begin_epoch()).skip(thresholds, total, passed)
-                count = passed * total
-                self = self._replace(
-                    left=self.left - count,
-                    in_epoch=self.in_epoch + count,
-                    consumed=self.consumed + count,
-                    step=_Step(total),
-                )
+                source = source if batcher.in_epoch else source.begin_epoch()
+                source = source.skip(thresholds, total, passed)
+                batcher = batcher._after_full_steps(passed)
             else:
-                self, source = self.draw(source, thresholds)
-                self = self.hand_out(self.shape.accumulation)[1]
-            thresholds = thresholds._replace(step=thresholds.step + max(1, passed))
-        return self, source
+                passed = 1
+                batcher, source = batcher.draw(source, thresholds)
+                _, batcher = batcher.hand_out(self.shape.accumulation)
+            thresholds = thresholds._replace(step=thresholds.step + passed)
+            steps -= passed
+        return batcher, source
+
+    def _after_full_steps(self, steps: int) -> "ShortBatcher":
+        samples = steps * self.shape.total
+        return self._replace(
+            left=self.left - samples,
+            in_epoch=self.in_epoch + samples,
+            consumed=self.consumed + samples,
+            step=_Step(self.shape.total),
+        )
 
     def resized(self, shape: BatchShape) -> "ShortBatcher":
-        resized = self._replace(shape=shape)
-        fewest, rest = resized._batches_per_step, self.epoch_size % shape.total
+        fewest = shape.batches_per_step
+        rest = self.epoch_size % shape.total
         can_share = self.epoch_size > shape.total and shape.total + rest >= 2 * fewest
         if 0 < rest < fewest and not can_share:
             raise ConfigError(
@@ -211,14 +194,25 @@ class ShortBatcher(NamedTuple):
                 f"{fewest} micro-batches (accumulation x ranks), and the step before has none to spare.",
                 'Use a larger micro-batch or fewer of them, or set last_step to "fill".',
             )
-        return resized
+        return self._replace(shape=shape)
 
     def replanned(self) -> "ShortBatcher":
         return self
 
     def encode(self) -> dict[str, Any]:
         """A fixed batcher's keys, so that either can go on from the other, and three of its own."""
-        return fixed_size_state(self, self.in_epoch, self.step.handed_out, False, self.step.ids) | {
+        state = fixed_size_state(
+            consumed_samples=self.consumed,
+            consumed_tokens=self.consumed_tokens,
+            tokens_in_step=self.step.tokens,
+            epoch=self.epoch,
+            epoch_samples=self.in_epoch,
+            step_samples=self.step.handed_out,
+            global_batch_size=self.shape.total,
+            drop_last=False,
+            step_ids=self.step.ids,
+        )
+        return state | {
             "step_size": self.step.size,
             "step_slots": self.in_step,
             "step_ends_epoch": bool(self.in_step) and not self.left,
@@ -236,9 +230,7 @@ class ShortBatcher(NamedTuple):
             if strict:
                 raise
             batcher = after
-            skipped = after.consumed - saved["consumed_samples"]
-            keyword = messenger.wording.strict_keyword
-            messenger.warn(f"{keyword}=False: the last {skipped} samples of the saved step are skipped.")
+            warn_of_skipped_rest(after.consumed - saved["consumed_samples"], messenger)
         warn_of_another_size(saved, self.shape.total, messenger)
         return batcher._in_next_epoch_if_done()
 
@@ -249,14 +241,18 @@ class ShortBatcher(NamedTuple):
         left = 0 if saved.get("step_ends_epoch") else max(0, self.epoch_size - in_epoch)
         if source.epoch_is_a_pass and in_epoch:
             left = source.left_in_pass
-        step = _Step(size, saved.get("tokens_in_step", 0))
-        consumed = saved["consumed_samples"] + rest
-        return ShortBatcher(
-            self.shape, self.epoch_size, left, saved["epoch"], in_epoch, consumed, saved["consumed_tokens"], step
+        return self._replace(
+            left=left,
+            epoch=saved["epoch"],
+            in_epoch=in_epoch,
+            consumed=saved["consumed_samples"] + rest,
+            consumed_tokens=saved["consumed_tokens"],
+            step=_Step(size, saved.get("tokens_in_step", 0)),
         )
 
     def _back_inside_step(self, saved: Mapping[str, Any], source: Source) -> "ShortBatcher":
-        shape, total = self.shape, saved["global_batch_size"]
+        shape = self.shape
+        total = saved["global_batch_size"]
         slots_done = saved.get("step_slots", saved["step_samples"])
         count = self.step.size - saved["step_samples"]
         if total != shape.total or slots_done % shape.stride or count < (total - slots_done) // shape.micro:

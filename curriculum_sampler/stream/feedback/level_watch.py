@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.sources.source import Source
 
 _PATIENCE = 50  # steps
@@ -30,30 +32,37 @@ class LevelWatch:
         self._stays: dict[str, _Stay] = {}
         self._reported_stuck = set[str]()
 
-    def note_step(self, source: Source, samples: int) -> None:
-        curriculum = source.curriculum
+    def note_step(self, source: Source, batcher: Batcher) -> None:
+        plan = source.curriculum.plan
         self._steps_run += 1
-        if self._steps_run == self._patience and (silent := sorted(curriculum.adaptive.keys() - self.heard)):
-            curriculum.messenger.warn(
-                f"After {self._steps_run} steps, no report has come for the adaptive metric "
-                f"{', '.join(map(repr, silent))}, so its level never moves. "
-                f"{curriculum.messenger.wording.give_feedback}."
-            )
-        for name in curriculum.adaptive.keys() & self.heard - self._reported_stuck:
+        if self._steps_run == self._patience:
+            self._warn_if_unheard(source.curriculum)
+        for name in plan.adaptive.keys() & self.heard - self._reported_stuck:
             stay = self._stays.setdefault(name, _Stay())
-            is_at_easy_end = source.difficulties[name] == curriculum.adaptive[name](0)
-            weight = 1 if is_at_easy_end else -_RELIEF
-            stay.steps = max(0, stay.steps + weight)
-            stay.samples = max(0, stay.samples + weight * samples)
-            if stay.steps >= self._patience and curriculum.metrics[name].filters:
+            is_at_easy_end = source.difficulties[name] == plan.adaptive[name](0)
+            gain = 1 if is_at_easy_end else -_RELIEF
+            stay.steps = max(0, stay.steps + gain)
+            stay.samples = max(0, stay.samples + gain * batcher.counts.samples_in_step)
+            if stay.steps >= self._patience and plan.metrics[name].filters:
                 self._warn_if_stuck(name, stay, source)
 
+    def _warn_if_unheard(self, curriculum: Curriculum) -> None:
+        unheard = sorted(curriculum.plan.adaptive.keys() - self.heard)
+        if unheard:
+            curriculum.messenger.warn(
+                f"After {self._steps_run} steps, no report has come for the adaptive metric "
+                f"{', '.join(map(repr, unheard))}, so its level never moves. "
+                f"{curriculum.messenger.wording.give_feedback}."
+            )
+
     def _warn_if_stuck(self, name: str, stay: _Stay, source: Source) -> None:
-        curriculum, size = source.curriculum, source.curriculum.num_samples
+        curriculum = source.curriculum
+        size = curriculum.data.num_samples
         if stay.samples < min(size, _PASSES_UNTIL_STUCK * source.pool_size) or source.pool_size > _ENOUGH_DATA * size:
             return
         self._reported_stuck.add(name)
-        metric, seen = curriculum.metrics[name], source.ever_admitted
+        metric = curriculum.plan.metrics[name]
+        seen = source.ever_admitted
         target = metric.schedule_values["target"]
         is_reward = metric.schedule_values["gain"] > 0
         widen = "raise min_difficulty" if metric.sign > 0 else "lower max_difficulty"

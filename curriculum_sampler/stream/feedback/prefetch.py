@@ -1,12 +1,14 @@
 """Following a loader that reads ahead of training by itself, and so can't read again what a report outdates."""
 
 from collections import deque
+from itertools import repeat
+from typing import Any
 
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.feedback.pace import Entry
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.callers import Lookahead
+from curriculum_sampler.support.numbers import divided_up
 
 
 class ForeignReader:
@@ -14,11 +16,13 @@ class ForeignReader:
 
     def __init__(self, lookahead: Lookahead) -> None:
         self._lookahead = lookahead
-        self._positions = deque[Position](maxlen=lookahead.batches + 1)  # after each request
+        # After each of the last requests, so the oldest is that of the batch in training.
+        self._positions: deque[Position] = deque(maxlen=lookahead.batches + 1)
 
     def note_request(self, before: Position, after: Position) -> None:
         if not self._positions:
-            self._positions.extend([before] * self._lookahead.batches)
+            # Until the look-ahead is full, training has got nothing.
+            self._positions.extend(repeat(before, self._lookahead.batches))
         self._positions.append(after)
 
     def delivered(self, cursor: Cursor) -> Position:
@@ -35,8 +39,11 @@ class ForeignReader:
         return self._positions[0] if self._positions else cursor.position
 
     def check(self, cursor: Cursor) -> None:
-        loader, batches, _, snapshot_interval = self._lookahead
-        steps, delay = -(-batches // cursor.shape.accumulation), cursor.curriculum.settings.sampling.feedback_delay
+        loader = self._lookahead.loader
+        batches = self._lookahead.batches
+        snapshot_interval = self._lookahead.snapshot_interval
+        steps = divided_up(batches, cursor.shape.accumulation)
+        delay = cursor.curriculum.settings.sampling.feedback_delay
         if steps >= delay:
             raise ConfigError(
                 f"This {loader} reads {batches} batches ahead of training, and cannot read them again when feedback "
@@ -50,9 +57,10 @@ class ForeignReader:
                 "Leave that keyword out, or use CurriculumLoader.",
             )
 
-    def open_entries(self, cursor: Cursor) -> list[Entry]:
+    def open_entries(self, cursor: Cursor) -> list[list[Any]]:
         """The log's own entries for the steps that training is yet to report on, so they fill after this call."""
-        step, pace = cursor.position.step, cursor.position.pace
+        pace = cursor.position.pace
         if pace is None:
             return []
-        return [pace.log.entry(at) for at in range(max(0, pace.counted + 1), step + 1)]
+        steps = range(max(0, pace.counted + 1), cursor.position.step + 1)
+        return [list(pace.log.entry(step)) for step in steps]

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from curriculum_sampler.errors import ConfigError, show, whole_number
-from curriculum_sampler.pool.blend import shares_of
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.layout import listing
+from curriculum_sampler.pool.mixture.blend import shares_of
+from curriculum_sampler.pool.mixture.layout import listing
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.collective import gather_or_fail
 from curriculum_sampler.support.limits import MAX_STEPS
@@ -22,15 +22,17 @@ Values = dict[str, float]
 
 
 def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
-    curriculum, pace = cursor.curriculum, cursor.position.pace
-    if not curriculum.metrics:  # so that one script also runs the baseline
+    curriculum = cursor.curriculum
+    pace = cursor.position.pace
+    if not curriculum.plan.metrics:  # so that one script also runs the baseline
         return
     at, by_rank = _gathered("report", group, lambda: (_metric_values(curriculum, values), _step(cursor, step, 1)))
     means = {}
     for name in sorted({name for each in by_rank for name in each}):
         given = [each[name] for each in by_rank if name in each]
-        if len(finite := list(filter(math.isfinite, given))) < len(given):
-            curriculum.warn_once(f"A report for {name!r} is not finite. Every such value is left out.")
+        finite = list(filter(math.isfinite, given))
+        if len(finite) < len(given):
+            curriculum.messenger.warn_once_in_run(f"A report for {name!r} is not finite. Every such value is left out.")
         if finite:
             means[name] = finite[0] if len(finite) == 1 else statistics.mean(finite)
     if pace is not None and means:
@@ -38,8 +40,9 @@ def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
 
 
 def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> None:
-    curriculum, pace = cursor.curriculum, cursor.position.pace
-    if curriculum.layout is None or pace is None:
+    curriculum = cursor.curriculum
+    pace = cursor.position.pace
+    if curriculum.data.layout is None or pace is None:
         raise ConfigError(
             f"set_weights got {show(weights)}, but this sampler has no sources.",
             f"For a mixture, pass {curriculum.messenger.wording.sources_keyword}=.",
@@ -48,11 +51,14 @@ def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> No
         cursor.reader.check(cursor)
     at, by_rank = _gathered("set_weights", group, lambda: (_source_weights(cursor, weights), _step(cursor, step, 0)))
     # One weight can't be left out alone: that would pause its source.
-    if len(finite := [each for each in by_rank if all(map(math.isfinite, each.values()))]) < len(by_rank):
-        curriculum.warn_once("set_weights got a weight that is not finite. Every such set of weights is left out.")
+    finite = [each for each in by_rank if all(map(math.isfinite, each.values()))]
+    if len(finite) < len(by_rank):
+        curriculum.messenger.warn_once_in_run(
+            "set_weights got a weight that is not finite. Every such set of weights is left out."
+        )
     if finite:
-        sums = {name: math.fsum(each.get(name, 0) for each in finite) for name in curriculum.layout.names}
-        pace.log.set_shares(at, curriculum.layout.by_name(shares_of(sums, curriculum.layout, "set_weights")))
+        sums = {name: math.fsum(each.get(name, 0) for each in finite) for name in curriculum.data.layout.names}
+        pace.log.set_shares(at, curriculum.data.layout.by_name(shares_of(sums, curriculum.data.layout, "set_weights")))
 
 
 def _gathered(call: str, group: Any, checked: Callable[[], tuple[Values, int]]) -> tuple[int, list[Values]]:
@@ -61,7 +67,8 @@ def _gathered(call: str, group: Any, checked: Callable[[], tuple[Values, int]]) 
         values, step = checked()
         return step, [values]
     by_rank = gather_or_fail(checked, group, ConfigError, f"failed in {call}")
-    if len(steps := sorted({step for _, step in by_rank.values()})) > 1:
+    steps = sorted({step for _, step in by_rank.values()})
+    if len(steps) > 1:
         raise ConfigError(
             f"The ranks call {call} for different steps: {show(steps)}.", "Call it on every rank, at the same batch."
         )
@@ -72,20 +79,25 @@ def _step(cursor: Cursor, given: object, first: int) -> int:
     position = cursor.position
     if given is not None:
         step = whole_number("step", given, first, MAX_STEPS)
-    elif (step := position.step if cursor.reader is None else cursor.reader.delivered_step(cursor)) < first:
+    else:
+        step = position.step if cursor.reader is None else cursor.reader.delivered_step(cursor)
+    if step < first:
         raise ConfigError("A report came before the first batch, so it has no step.", "Report after a batch.")
     if step > position.step:
         raise ConfigError(
             f"Feedback came for step {step:,}, which is in the future: the run is at step {position.step:,}.",
             "Give the step of a batch that was delivered, counted from 1, or leave it out.",
         )
-    if position.pace is not None and step <= position.step - (delay := position.pace.log.delay):
+    if position.pace is None:
+        return step
+    delay = position.pace.log.delay
+    if step <= position.step - delay:
         raise ConfigError(
             f"Feedback on step {step:,} comes too late: with feedback_delay {delay} it counts from step "
             f"{step + delay:,}, and step {position.step:,} has begun.",
             f"Give it sooner, or raise feedback_delay to {position.step - step + 1:,} or more.",
         )
-    if position.pace is not None and step <= position.pace.counted:
+    if step <= position.pace.counted:
         raise ConfigError(
             f"Feedback on step {step:,} comes too late: that step has counted, under an earlier feedback_delay.",
             "Leave it out.",
@@ -94,29 +106,36 @@ def _step(cursor: Cursor, given: object, first: int) -> int:
 
 
 def _metric_values(curriculum: Curriculum, values: object) -> Values:
-    known = f"The adaptive metrics are {listing(curriculum.adaptive)}." if curriculum.adaptive else "None is adaptive."
+    known = (
+        f"The adaptive metrics are {listing(curriculum.plan.adaptive)}."
+        if curriculum.plan.adaptive
+        else "None is adaptive."
+    )
     if not isinstance(values, Mapping):
         raise ConfigError(f"report got {show(values)}.", f"Give a dict with a number per metric. {known}")
     for name in values:
-        if name not in curriculum.metrics:
+        if name not in curriculum.plan.metrics:
             raise ConfigError(
-                f"report names {show(name)}, which is no metric. The metrics are {listing(curriculum.metrics)}.", known
+                f"report names {show(name)}, which is no metric. The metrics are {listing(curriculum.plan.metrics)}.",
+                known,
             )
-        if name not in curriculum.adaptive:
+        if name not in curriculum.plan.adaptive:
             raise ConfigError(
-                f'report names {name!r}, whose schedule_type is "{curriculum.metrics[name].schedule_type}".',
+                f'report names {name!r}, whose schedule_type is "{curriculum.plan.metrics[name].schedule_type}".',
                 'Set it to "adaptive", or leave that metric out.',
             )
     return {name: _number(value, f"The report for {name!r}") for name, value in values.items()}
 
 
 def _source_weights(cursor: Cursor, weights: object) -> Values:
-    layout, checked = cursor.curriculum.layout, {}
+    layout = cursor.curriculum.data.layout
+    checked = {}
     if not isinstance(weights, Mapping) or layout is None:
         raise ConfigError(f"set_weights got {show(weights)}.", "Give a dict with a weight per source.")
     for given, value in weights.items():
         name = layout.names[layout.number_of(given, "set_weights")]
-        checked[name] = weight = _number(value, f"The weight of source {name!r}")
+        weight = _number(value, f"The weight of source {name!r}")
+        checked[name] = weight
         if -math.inf < weight < 0:
             raise ConfigError(f"set_weights gives source {name!r} a weight of {weight}.", "Give 0 or more.")
     if not any(checked.values()):

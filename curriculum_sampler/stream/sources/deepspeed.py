@@ -14,10 +14,11 @@ import numpy as np
 from curriculum_sampler.errors import CheckpointError, ConfigError, override_remedy, wording_in_force
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.pool.clusters import Clusters
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, new_generator
 from curriculum_sampler.stream.sources.journal import Journal, Origin, read_cluster_file
-from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.stream.sources.source import ENDLESS, Thresholds
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.progress_bars import replay_bar
 
@@ -29,7 +30,7 @@ MAX_SAMPLES = 2**32
 
 def _too_large(curriculum: Curriculum, problem: str) -> ConfigError:
     return ConfigError(
-        f'The "deepspeed" order holds every id in memory, and {curriculum.num_samples:,} samples are {problem}.',
+        f'The "deepspeed" order holds every id in memory, and {curriculum.data.num_samples:,} samples are {problem}.',
         'Set "order" to "keyed", which holds none.',
     )
 
@@ -52,9 +53,9 @@ class DeepSpeedSource(NamedTuple):
 
     @classmethod
     def from_origin(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
-        if curriculum.num_samples > MAX_SAMPLES:
+        if curriculum.data.num_samples > MAX_SAMPLES:
             raise _too_large(curriculum, f"over its limit of {MAX_SAMPLES:,}")
-        folder, orders = curriculum.cache.folder, []
+        folder, orders = curriculum.pool.cache.folder, []
         for name, expected in zip(origin.files, origin.file_digests, strict=True):
             ids, found = read_cluster_file(folder, name)
             if found != expected:
@@ -63,13 +64,13 @@ class DeepSpeedSource(NamedTuple):
                     f"Put it back as it was, or {wording_in_force().load_not_strictly} to start new passes.",
                 )
             orders.append(ids)
-        pool = curriculum.fixed_difficulties(max(1, origin.step)), curriculum.grouping.rebuild(origin.history)
+        pool = curriculum.plan.fixed_difficulties(max(1, origin.step)), curriculum.pool.grouping.rebuild(origin.history)
         draws, pending = np.array(origin.draws, np.int64), np.array(origin.pending, np.int64)
         return cls(curriculum, new_generator(), *pool, origin.rng_state, tuple(orders), draws, Journal(origin), pending)
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedSource":
-        journal, difficulties = Journal.parse(saved["journal"]), curriculum.in_order(saved["current_difficulties"])
+        journal, difficulties = Journal.parse(saved["journal"]), curriculum.plan.in_order(saved["current_difficulties"])
         source = cls.from_origin(curriculum, journal.origin)._replayed(journal, step)
         if saved["np_rng_state"] not in (None, source.rng_state) or source.draws.tolist() != saved["cluster_draws"]:
             raise CheckpointError(
@@ -77,7 +78,9 @@ class DeepSpeedSource(NamedTuple):
                 f"{np.__version__} shuffles differently from the release that ran it.",
                 f"Install that release. {override_remedy()}",
             )
-        clusters = curriculum.check_clusters(source.clusters, curriculum.cuts(difficulties), saved["cluster_sizes"])
+        clusters = curriculum.pool.check_clusters(
+            source.clusters, curriculum.pool.cuts(difficulties), saved["cluster_sizes"]
+        )
         return source._replace(difficulties=difficulties, clusters=clusters, undershoot=saved["undershoot"])
 
     def encode(self) -> dict[str, Any]:
@@ -119,12 +122,18 @@ class DeepSpeedSource(NamedTuple):
         """Each of DeepSpeed's steps is a take, and nothing moves between them."""
         return self
 
+    def rebound(self, curriculum: Curriculum) -> "DeepSpeedSource":
+        return self._replace(curriculum=curriculum)
+
     def rescheduled(self, curriculum: Curriculum, step: int) -> "DeepSpeedSource":
         raise CheckpointError(
             'The checkpoint is in the "deepspeed" order, which gives DeepSpeed\'s own batches and so takes no change '
             "of schedule.",
             override_remedy(),
         )
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
 
     def begin_epoch(self) -> "DeepSpeedSource":
         return self
@@ -152,13 +161,13 @@ class DeepSpeedSource(NamedTuple):
         """The schedules' `difficulties` at `step`, as this run rounds them."""
         if not self.undershoot:
             return difficulties
-        return {**difficulties, **{name: ramp.rounded_down(step) for name, ramp in self.curriculum.ramps.items()}}
+        return {**difficulties, **{name: ramp.rounded_down(step) for name, ramp in self.curriculum.plan.ramps.items()}}
 
     def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedSource":
         """Without `read`, the generator and the clusters move just the same, but `batch` holds no real ids."""
         clusters = self.clusters
         if difficulties != self.difficulties or not clusters.pool_size:
-            clusters = self.curriculum.admit(clusters, step, difficulties)
+            clusters = self.curriculum.pool.admit(clusters, step, difficulties)
         return self._drawn(step, difficulties, clusters, count, read)
 
     def _drawn(
@@ -189,7 +198,7 @@ class DeepSpeedSource(NamedTuple):
         batch = np.concatenate(parts, dtype=np.int64, casting="unsafe") if read else np.empty(count - short_by, "i8")
         generator.shuffle(batch)
 
-        rng_state, cache = dict(generator.bit_generator.state), self.curriculum.cache
+        rng_state, cache = dict(generator.bit_generator.state), self.curriculum.pool.cache
         if cache.folder is not None and step % self._milestone_interval(count) == 0:
             arrays = [np.frombuffer(json.dumps(rng_state).encode(), np.uint8), clusters.flat_history, ends, *orders]
             cache.publish(self._milestone_name(journal, step), lambda: arrays)
@@ -203,11 +212,11 @@ class DeepSpeedSource(NamedTuple):
         for cluster in clusters.fresh(self.clusters).tolist():
             try:
                 members = clusters.members(cluster)
-                order = members.astype(smallest_dtype(0, self.curriculum.num_samples - 1))
+                order = members.astype(smallest_dtype(0, self.curriculum.data.num_samples - 1))
             except MemoryError:
                 raise _too_large(self.curriculum, "more than fit into this machine's") from None
-            self.curriculum.grouping.check(members)
-            if len(self.curriculum.filters) > 1:
+            self.curriculum.pool.grouping.check(members)
+            if len(self.curriculum.pool.filters) > 1:
                 order.sort()
             self.generator.shuffle(order)
             orders.insert(cluster, order)
@@ -215,10 +224,10 @@ class DeepSpeedSource(NamedTuple):
         return orders, draws
 
     def _milestone_interval(self, count: int) -> int:
-        return max(MILESTONE_STEPS, self.curriculum.num_samples // count)
+        return max(MILESTONE_STEPS, self.curriculum.data.num_samples // count)
 
     def _milestone_name(self, journal: Journal, step: int) -> str:
-        return digest("milestone", np.__version__, self.curriculum.whole_digest, journal.text, step)
+        return digest("milestone", np.__version__, self.curriculum.data.whole_digest, journal.text, step)
 
     def _replayed(self, journal: Journal, last_step: int) -> "DeepSpeedSource":
         """From the journal's origin to `last_step`, with that step's batch."""
@@ -227,7 +236,7 @@ class DeepSpeedSource(NamedTuple):
         for step in replay_bar(range(done + 1, last_step + 1), self.curriculum.messenger.speaks):
             _, count, cuts = journal.entries[bisect.bisect_right(first_steps, step) - 1]
             clusters = source.clusters
-            clusters = clusters if cuts == clusters.cuts else self.curriculum.grouping.refine(clusters, cuts)
+            clusters = clusters if cuts == clusters.cuts else self.curriculum.pool.grouping.refine(clusters, cuts)
             source = source._drawn(step, source.difficulties, clusters, count, read=step == last_step)
         return source
 
@@ -236,9 +245,11 @@ class DeepSpeedSource(NamedTuple):
         steps = {step for interval in intervals for step in range(interval, last_step, interval)}
         for step in sorted(steps, reverse=True):
             so_far = journal.until(step)
-            if so_far.entries and (arrays := self.curriculum.cache.read(self._milestone_name(so_far, step))):
+            if so_far.entries and (arrays := self.curriculum.pool.cache.read(self._milestone_name(so_far, step))):
                 rng_text, flat_history, draws, *orders = arrays
                 history = [tuple(cuts) for cuts in flat_history.reshape(-1, len(so_far.entries[0][2])).tolist()]
-                source = self._replace(clusters=self.curriculum.grouping.rebuild(history), journal=so_far, draws=draws)
+                source = self._replace(
+                    clusters=self.curriculum.pool.grouping.rebuild(history), journal=so_far, draws=draws
+                )
                 return source._replace(rng_state=json.loads(rng_text.tobytes()), orders=tuple(orders)), step
         return self, journal.origin.step

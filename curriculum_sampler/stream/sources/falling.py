@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.config.orders import ONCE
 from curriculum_sampler.errors import ConfigError, mismatch_error
 from curriculum_sampler.pool.clusters import Clusters, Cuts
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.stream.shuffle.passes import read_picks
 from curriculum_sampler.stream.shuffle.permutation import derive, permute
 from curriculum_sampler.stream.shuffle.tables import Tables
 from curriculum_sampler.stream.sources.once import OnceSource
-from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.stream.sources.source import ENDLESS, Thresholds
 from curriculum_sampler.support.files import PIECE, Array
 
 MOST_CHANGES = 2**14
@@ -47,7 +49,7 @@ class _Leg(NamedTuple):
     @classmethod
     def new(cls, curriculum: Curriculum, key: int, course: list[Cuts], standings: Array | None) -> "_Leg":
         """Without `standings`, no sample was seen."""
-        clusters = curriculum.grouping.rebuild(course)
+        clusters = curriculum.pool.grouping.rebuild(course)
         if standings is None:
             lineup = clusters.lineup
             sizes = clusters.sizes
@@ -71,7 +73,7 @@ class _Leg(NamedTuple):
         return read_picks(self.parts, keys, draws, picks, len(picks), None, tables)
 
     def admitted(self, curriculum: Curriculum, difficulties: Difficulties) -> Array:
-        by_cluster = curriculum.grouping.admitted(self.clusters, curriculum.cuts(difficulties))
+        by_cluster = curriculum.pool.grouping.admitted(self.clusters, curriculum.pool.cuts(difficulties))
         return np.asarray(by_cluster[self.cluster_of_part])
 
     def mark(self, standings: Array, tables: Tables) -> None:
@@ -131,7 +133,7 @@ class FallingSource(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "FallingSource":
-        return cls._after(_Past(), curriculum, step, rng_state, curriculum.difficulties(max(1, step)))
+        return cls._after(_Past(), curriculum, step, rng_state, curriculum.plan.difficulties(max(1, step)))
 
     @classmethod
     def taking_over(cls, rising: OnceSource, curriculum: Curriculum, step: int) -> "FallingSource":
@@ -142,7 +144,7 @@ class FallingSource(NamedTuple):
     def _after(
         cls, past: _Past, curriculum: Curriculum, step: int, rng_state: RngState, difficulties: Difficulties
     ) -> "FallingSource":
-        standings = past.standings(curriculum.num_samples)
+        standings = past.standings(curriculum.data.num_samples)
         leg = _Leg.new(curriculum, first_draw(rng_state), _course(curriculum, step), standings)
         return cls(
             curriculum,
@@ -163,12 +165,12 @@ class FallingSource(NamedTuple):
             past = _Past(OnceSource.decode(rising_curriculum, step, record["rising"]))
         for fields in record["legs"]:
             course = list(map(tuple, fields["course"]))
-            leg = _Leg.new(curriculum, fields["key"], course, past.standings(curriculum.num_samples))
+            leg = _Leg.new(curriculum, fields["key"], course, past.standings(curriculum.data.num_samples))
             if leg.parts.sizes.tolist() != fields["sizes"]:
                 raise mismatch_error(["the index gives clusters of other sizes"])
             leg = leg._replace(draws=np.array(fields["draws"], np.int64), due=np.array(fields["due"], np.int64))
             past = past._replace(legs=(*past.legs, leg))
-        difficulties = curriculum.in_order(saved["current_difficulties"])
+        difficulties = curriculum.plan.in_order(saved["current_difficulties"])
         past = past._replace(legs=past.legs[:-1])
         admitted = leg.admitted(curriculum, difficulties)
         return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, leg, admitted)
@@ -179,12 +181,15 @@ class FallingSource(NamedTuple):
         if (rising := self.past.rising) is not None:
             record["rising"] = {"schedules": rising.curriculum.fingerprint["schedules"], **rising.encode()}
         return {
-            "order": "once",
+            "order": ONCE.name,
             "np_rng_state": advanced(self.rng_state, 0),
             "current_difficulties": dict(self.difficulties),
             "cluster_sizes": self.leg.clusters.sizes.tolist(),
             "legs": json.dumps(record, sort_keys=True),
         }
+
+    def rebound(self, curriculum: Curriculum) -> "FallingSource":
+        return self._replace(curriculum=curriculum)
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingSource":
         if set(_course(curriculum, step)) <= set(self.leg.course):
@@ -217,6 +222,9 @@ class FallingSource(NamedTuple):
         """At most."""
         return self.leg.parts.pool_size
 
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
+
     def begin_epoch(self) -> "FallingSource":
         return self
 
@@ -226,7 +234,7 @@ class FallingSource(NamedTuple):
             admitted = self.leg.admitted(self.curriculum, thresholds.values)
             source = self._replace(difficulties=thresholds.values, admitted=admitted)
         if not source.admitted.any():
-            raise self.curriculum.empty_pool_at(thresholds.step, thresholds.values)
+            raise self.curriculum.pool.empty_at(thresholds.step, thresholds.values)
         return source
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "FallingSource"]:
@@ -238,7 +246,7 @@ class FallingSource(NamedTuple):
             ids[filled : filled + len(picks)] = source.leg.read(source.leg.draws, picks, source.tables)
             filled += len(picks)
             source = after
-        source.curriculum.grouping.check(ids)
+        source.curriculum.pool.grouping.check(ids)
         return ids if slots is None else ids[slots], source
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "FallingSource":
@@ -267,7 +275,7 @@ class FallingSource(NamedTuple):
         leg, tickets = self.leg, self._tickets()
         if not tickets.any():
             if not is_trial:
-                self.curriculum.warn_of_another_pass()
+                _warn_of_another_pass(self.curriculum)
             tickets = np.where(self.admitted, leg.parts.sizes, 0)
             leg = leg._replace(due=leg.due + tickets)
         ends = tickets.cumsum()
@@ -279,9 +287,16 @@ class FallingSource(NamedTuple):
         return picks, self._replace(leg=leg, rng_state=advanced(self.rng_state, count))
 
 
+def _warn_of_another_pass(curriculum: Curriculum) -> None:
+    curriculum.messenger.warn_once_in_run(
+        f"Every sample{curriculum.data.of_source} that the thresholds admit has been seen, so those start another "
+        "pass. To repeat none, admit more of them, or end the run sooner."
+    )
+
+
 def _course(curriculum: Curriculum, step: int) -> list[Cuts]:
     """The different cuts that come after `step`."""
-    course = curriculum.course(step + 1, MOST_CHANGES)
+    course = curriculum.pool.course(step + 1, MOST_CHANGES)
     if course is None:
         raise ConfigError(
             f'{curriculum.settings.origin}: order is "once", with a window or a schedule that falls, and the '

@@ -12,18 +12,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.config.orders import KEYED
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, unflattened
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, new_generator
 from curriculum_sampler.stream.shuffle.lottery import Lottery
 from curriculum_sampler.stream.shuffle.passes import read_picks
 from curriculum_sampler.stream.shuffle.tables import Tables
-from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.stream.sources.source import ENDLESS, Thresholds
 from curriculum_sampler.support.files import Array
 
 # A block fits the processor's cache, but grows to some slots per cluster, since a tiny one is permuted whole each time.
-_BLOCK_SLOTS, _SLOTS_PER_CLUSTER, _MOST_SLOTS = 2**14, 8, 2**18
-_NOTHING, _NO_KEYS = np.zeros(0, np.int64), np.zeros(0, np.uint64)
+_BLOCK_SLOTS = 2**14
+_SLOTS_PER_CLUSTER = 8
+_MOST_SLOTS = 2**18
+_NOTHING = np.zeros(0, np.int64)
+_NO_KEYS = np.zeros(0, np.uint64)
+
+
+class _Tally:
+    """Each cluster's draws after some of a block's picks. States are often saved at every step, so it counts on."""
+
+    def __init__(self, draws: Array, picks: Array) -> None:
+        self._picks = picks
+        self._at_start = (0, draws)
+        self._last = self._at_start  # one value, since a save from a signal handler may come at any time
+
+    def after(self, used: int) -> Array:
+        counted, draws = self._last
+        if counted > used:
+            counted, draws = self._at_start
+        if counted < used:
+            draws = draws + np.bincount(self._picks[counted:used], minlength=len(draws))
+            self._last = (used, draws)
+        return draws
 
 
 class _Block(NamedTuple):
@@ -39,18 +62,15 @@ class _Block(NamedTuple):
     picks: Array = _NOTHING  # a cluster per slot
     slots: Array | None = None  # those of each take that were read
     ids: Array = _NOTHING
-    counted: list[tuple[int, Array]] | None = None  # the last (slots used, draws) that `after` has worked out
+    tally: _Tally | None = None
 
     def after(self, used: int) -> "_Block":
-        """The place that `used` slots lead to. States are often saved at every step, so it counts on from the last."""
+        """The place that `used` slots lead to."""
         draws = self.draws
         if len(draws) == 1:
             draws = draws + used
-        elif used and self.counted:
-            since, draws = self.counted[0] if self.counted[0][0] <= used else (0, draws)
-            if since < used:
-                draws = draws + np.bincount(self.picks[since:used], minlength=len(draws))
-                self.counted[0] = used, draws
+        elif used and self.tally is not None:
+            draws = self.tally.after(used)
         rng_state = advanced(self.rng_state, used)
         return _Block(self.clusters, self.keys, draws, rng_state, self.lifespan, self.age + used, self.lottery)
 
@@ -66,34 +86,44 @@ class KeyedSource(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
-        difficulties = curriculum.fixed_difficulties(max(1, step))
-        source = cls(
-            curriculum, new_generator(), Tables(), difficulties, _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
-        )
-        if step == 0 or curriculum.is_plain or not curriculum.has_foreseeable_pool:
+        pool = curriculum.pool
+        difficulties = curriculum.plan.fixed_difficulties(max(1, step))
+        block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
+        source = cls(curriculum, new_generator(), Tables(), difficulties, block)
+        if step == 0 or pool.is_plain or not pool.is_foreseeable:
             return source
-        return source._regrouped(difficulties, curriculum.grouping.widen(NO_CLUSTERS, curriculum.cuts(difficulties)))
+        return source._regrouped(difficulties, pool.grouping.widen(NO_CLUSTERS, pool.cuts(difficulties)))
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedSource":
-        difficulties, own_cuts = curriculum.in_order(saved["current_difficulties"]), tuple(saved["own_cuts"])
-        cuts = own_cuts or curriculum.cuts(difficulties)
-        clusters = curriculum.grouping.rebuild(unflattened(saved["cluster_cuts"], len(cuts)))
-        clusters = curriculum.check_clusters(clusters, cuts, saved["cluster_sizes"])
-        keys, draws = np.array(saved["cluster_keys"], np.uint64), np.array(saved["cluster_draws"], np.int64)
-        block = _Block(clusters, keys, draws, saved["np_rng_state"])
-        return cls(curriculum, new_generator(), Tables(), difficulties, block, 0, bool(own_cuts))
+        pool = curriculum.pool
+        difficulties = curriculum.plan.in_order(saved["current_difficulties"])
+        own_cuts = tuple(saved["own_cuts"])
+        cuts = own_cuts or pool.cuts(difficulties)
+        clusters = pool.grouping.rebuild(unflattened(saved["cluster_cuts"], len(cuts)))
+        block = _Block(
+            clusters=pool.check_clusters(clusters, cuts, saved["cluster_sizes"]),
+            keys=np.array(saved["cluster_keys"], np.uint64),
+            draws=np.array(saved["cluster_draws"], np.int64),
+            rng_state=saved["np_rng_state"],
+        )
+        return cls(curriculum, new_generator(), Tables(), difficulties, block, has_own_cuts=bool(own_cuts))
+
+    def rebound(self, curriculum: Curriculum) -> "KeyedSource":
+        return self._replace(curriculum=curriculum)
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "KeyedSource":
-        cuts, place = curriculum.cuts(self.difficulties), self.block.after(self.used)
-        clusters = place.clusters.padded(len(cuts), curriculum.num_samples)
-        block, has_own_cuts = place._replace(clusters=clusters), clusters.cuts not in (None, cuts)
+        cuts = curriculum.pool.cuts(self.difficulties)
+        place = self.block.after(self.used)
+        clusters = place.clusters.padded(len(cuts), curriculum.data.num_samples)
+        has_own_cuts = clusters.cuts not in (None, cuts)
+        block = place._replace(clusters=clusters)
         return self._replace(curriculum=curriculum, block=block, used=0, has_own_cuts=has_own_cuts)
 
     def encode(self) -> dict[str, Any]:
         place = self.block.after(self.used)
         return {
-            "order": "keyed",
+            "order": KEYED.name,
             "np_rng_state": place.rng_state,
             "current_difficulties": dict(self.difficulties),
             **place.clusters.encode(),
@@ -104,11 +134,11 @@ class KeyedSource(NamedTuple):
 
     @property
     def epoch_is_a_pass(self) -> bool:
-        return self.curriculum.is_plain
+        return self.curriculum.pool.is_plain
 
     @property
     def left_in_pass(self) -> int:
-        return max(0, self.curriculum.num_samples - int(self.block.draws.sum()) - self.used)
+        return max(0, self.curriculum.data.num_samples - int(self.block.draws.sum()) - self.used)
 
     @property
     def left_before_repeats(self) -> None:
@@ -130,29 +160,36 @@ class KeyedSource(NamedTuple):
     def rng_state(self) -> RngState:
         return advanced(self.block.rng_state, self.used)
 
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
+
     def begin_epoch(self) -> "KeyedSource":
         if not self.epoch_is_a_pass:
             return self
-        rng_state, age = self.rng_state, self.block.age + self.used
-        return self._replace(block=_Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state, age=age), used=0)
+        block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, self.rng_state, age=self.block.age + self.used)
+        return self._replace(block=block, used=0)
 
     def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
         source = self.at(thresholds)
-        block, used = source.block, source.used
+        curriculum, generator, tables, difficulties, block, used, has_own_cuts = source
         if used + count > len(block.picks) or block.slots is not slots or not len(block.ids):
-            block, used = source._work_out(count), 0
+            block = source._work_out(count)
             block = block._replace(slots=slots, ids=source._read(block, count, slots))
+            used = 0
         read = count if slots is None else len(slots)
         first = used * read // count
-        return block.ids[first : first + read], KeyedSource(*source[:4], block, used + count, source.has_own_cuts)
+        after = KeyedSource(curriculum, generator, tables, difficulties, block, used + count, has_own_cuts)
+        return block.ids[first : first + read], after
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
-        source, left = self.at(thresholds), count * steps
+        source = self.at(thresholds)
+        left = count * steps
         while left:
             if source.used == len(source.block.picks):
                 source = source._replace(block=source._work_out(min(left, _BLOCK_SLOTS)), used=0)
             passed = min(left, len(source.block.picks) - source.used)
-            source, left = source._replace(used=source.used + passed), left - passed
+            source = source._replace(used=source.used + passed)
+            left -= passed
         return source
 
     def last_taken(self, count: int, slots: Array | None) -> Array:
@@ -166,19 +203,23 @@ class KeyedSource(NamedTuple):
         before = self.block.clusters
         if thresholds.values == self.difficulties and before.pool_size and not self.has_own_cuts:
             return self
-        clusters = self.curriculum.admit(before, thresholds.step, thresholds.values)
+        pool = self.curriculum.pool
+        clusters = pool.admit(before, thresholds.step, thresholds.values)
+        source = self
         if self.has_own_cuts:
-            self = self._replace(has_own_cuts=clusters.cuts != self.curriculum.cuts(thresholds.values))
+            source = self._replace(has_own_cuts=clusters.cuts != pool.cuts(thresholds.values))
         if clusters is before:
-            return self._replace(difficulties=thresholds.values)
-        return self._regrouped(thresholds.values, clusters)
+            return source._replace(difficulties=thresholds.values)
+        return source._regrouped(thresholds.values, clusters)
 
     def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
         """Unchanged clusters go on. The others get keys and start a pass."""
         before = self.block.after(self.used)
-        keys, draws = clusters.inherit(before.keys), clusters.inherit(before.draws)
         fresh = clusters.fresh(before.clusters)
-        keys[fresh], draws[fresh] = self._raw(before.rng_state, len(fresh)), 0
+        keys = clusters.inherit(before.keys)
+        keys[fresh] = self._raw(before.rng_state, len(fresh))
+        draws = clusters.inherit(before.draws)
+        draws[fresh] = 0
         block = _Block(clusters, keys, draws, advanced(before.rng_state, len(fresh)), before.age)
         return self._replace(difficulties=difficulties, block=block, used=0)
 
@@ -191,15 +232,16 @@ class KeyedSource(NamedTuple):
         place = self.block.after(self.used)
         limit = min(max(_BLOCK_SLOTS, _SLOTS_PER_CLUSTER * len(place.clusters)), _MOST_SLOTS)
         overdue = place.age - place.lifespan
-        takes = max(1, min(-overdue if overdue < 0 else 3 * overdue + count, limit) // count)
+        wanted_slots = -overdue if overdue < 0 else 3 * overdue + count
+        takes = max(1, min(wanted_slots, limit) // count)
         if len(place.clusters) == 1:  # the generator moves on as ever, but its draws decide nothing
             return place._replace(picks=np.zeros(takes * count, np.uint8))
         lottery = place.lottery or Lottery(place.clusters)
         picks = lottery.pick(self._raw(place.rng_state, takes * count))
-        return place._replace(lottery=lottery, picks=picks, counted=[(0, place.draws)])
+        return place._replace(lottery=lottery, picks=picks, tally=_Tally(place.draws, picks))
 
     def _read(self, block: _Block, count: int, slots: Array | None) -> Array:
         counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
         ids = read_picks(block.clusters, block.keys, block.draws, block.picks, count, slots, self.tables, counts_passes)
-        self.curriculum.grouping.check(ids)
+        self.curriculum.pool.grouping.check(ids)
         return ids

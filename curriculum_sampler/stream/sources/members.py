@@ -14,19 +14,41 @@ import numpy as np
 import xxhash
 
 from curriculum_sampler.errors import mismatch_error
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
-from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.stream.shuffle.generator import seed_state
 from curriculum_sampler.stream.shuffle.permutation import derive, permute
-from curriculum_sampler.stream.sources.orders import ORDERS, rescheduled
+from curriculum_sampler.stream.sources.orders import MAKERS, rescheduled
 from curriculum_sampler.stream.sources.reserve import Reserve
 from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 
-# What a state holds per source, as a list for each.
-_COLUMNS = ("names", "sizes", "scores", "lengths", "given", "skipped", "places")
 _MOST_FAULTS = 5
-_BLOCK_IDS, _MOST_TAKES = 2**14, 15
+_BLOCK_IDS = 2**14
+_MOST_TAKES = 15
+
+
+class _Row(NamedTuple):
+    """What a state holds of one source."""
+
+    name: str
+    size: int
+    score_digest: str
+    length_digest: str
+    given: int
+    skipped: int
+    place: str  # of one that filters, as JSON text, since torch would take a dict in a list apart
+
+
+# A state has a list for each field of the rows, under these keys.
+_COLUMNS = ("names", "sizes", "scores", "lengths", "given", "skipped", "places")
+
+
+class Taken(NamedTuple):
+    ids: Array  # each source's in turn
+    ran_ahead: list[Difficulties]  # the thresholds of those that did
+    members: "Members"
 
 
 class _Block(NamedTuple):
@@ -44,41 +66,56 @@ class Members(NamedTuple):
     given: Array
     skipped: Array  # of those given, the samples that were too long to train on
     filtering: dict[int, Source]  # never changed in place
-    absent: list[list[Any]]  # the columns of each source that has left the mixture, for when it comes back
+    absent: list[_Row]  # the sources that have left the mixture, for when they come back
     block: _Block | None = None
     reserve: Reserve | None = None  # for the time of one call
 
     @classmethod
-    def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, list[Any]]) -> "Members":
-        """`known` has the saved columns by name."""
+    def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, _Row]) -> "Members":
+        """Those that are `known` go on from their saved place."""
         names = curriculum.layout.names
         hashes = [xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in names]
         keys = derive(np.array([key], np.uint64), np.array(hashes, np.uint64))
-        given, skipped = (np.array([known[n][at] if n in known else 0 for n in names], np.int64) for at in (4, 5))
-        filtering = {
-            number: _decoded(member, step, known[names[number]][-1])
-            if names[number] in known
-            else ORDERS[member.order].start(member, step, seed_state(int(keys[number])))
-            for number, member in curriculum.members.items()
-        }
-        absent = [columns for name, columns in sorted(known.items()) if name not in curriculum.layout.numbers]
+        rows = [known.get(name) for name in names]
+        given = np.array([0 if row is None else row.given for row in rows], np.int64)
+        skipped = np.array([0 if row is None else row.skipped for row in rows], np.int64)
+        filtering = {}
+        for number, member in curriculum.members.items():
+            row = rows[number]
+            if row is None:
+                filtering[number] = MAKERS[member.source_kind].start(member, step, seed_state(int(keys[number])))
+            else:
+                filtering[number] = _decoded(member, step, row.place)
+        absent = [row for name, row in sorted(known.items()) if name not in curriculum.layout.numbers]
         return cls(curriculum, key, keys, given, skipped, filtering, absent)
 
     @classmethod
     def decode(cls, curriculum: MixedCurriculum, step: int, saved: Mapping[str, Any]) -> "Members":
-        if faults := changed_sources(curriculum, saved):
+        faults = changed_sources(curriculum, saved)
+        if faults:
             raise mismatch_error(faults)
         return cls.start(curriculum, step, saved["key"], _saved_rows(saved))
 
     def encode(self) -> dict[str, Any]:
-        curriculum, places = self.curriculum, [""] * len(self.given)
-        for number, source in self.filtering.items():  # as text, since torch would take a dict in a list apart
+        data = self.curriculum.pool.data
+        places = ["" for _ in data.layout.names]
+        for number, source in self.filtering.items():
             places[number] = json.dumps([source.curriculum.fingerprint["schedules"], source.encode()], sort_keys=True)
-        layout = curriculum.layout
-        columns = layout.names, layout.sizes.tolist(), curriculum.score_digests, curriculum.length_digests
-        columns += self.given.tolist(), self.skipped.tolist(), places  # type: ignore[assignment]
-        absent = [list(row) for row in self.absent]
-        return {"key": self.key, "absent": absent, **dict(zip(_COLUMNS, map(list, columns), strict=True))}
+        return {
+            "key": self.key,
+            "absent": [list(row) for row in self.absent],
+            "names": list(data.layout.names),
+            "sizes": data.layout.sizes.tolist(),
+            "scores": list(data.score_digests),
+            "lengths": list(data.length_digests),
+            "given": self.given.tolist(),
+            "skipped": self.skipped.tolist(),
+            "places": places,
+        }
+
+    def rebound(self, curriculum: MixedCurriculum) -> "Members":
+        moved = {number: source.rebound(curriculum.members[number]) for number, source in self.filtering.items()}
+        return self._replace(curriculum=curriculum, filtering=moved)
 
     def rescheduled(self, curriculum: MixedCurriculum, step: int) -> "Members":
         moved = {number: rescheduled(each, curriculum.members[number], step) for number, each in self.filtering.items()}
@@ -97,66 +134,78 @@ class Members(NamedTuple):
         }
         return self._replace(filtering=filtering)
 
-    def take(self, thresholds: Thresholds, counts: Array) -> tuple[Array, list[Difficulties], "Members"]:
-        """Each source's ids in turn, and the thresholds of those that ran ahead."""
+    def take(self, thresholds: Thresholds, counts: Array) -> Taken:
         if self.reserve is None:
             return self._take_new(thresholds, counts)
         reserved, rest = self.reserve.split(counts)
         new_counts = counts - reserved.counts(len(counts))
-        new_ids, ahead, moved = self._take_new(thresholds, new_counts)
+        new = self._take_new(thresholds, new_counts)
         sources = np.concatenate([reserved.sources, np.arange(len(counts)).repeat(new_counts)])
-        ids = np.concatenate([reserved.ids, new_ids])[sources.argsort(kind="stable")]
-        return ids, ahead, moved._replace(reserve=rest)
+        ids = np.concatenate([reserved.ids, new.ids])[sources.argsort(kind="stable")]
+        return Taken(ids, new.ran_ahead, new.members._replace(reserve=rest))
 
-    def _take_new(self, thresholds: Thresholds, counts: Array) -> tuple[Array, list[Difficulties], "Members"]:
-        ends, given, filtering, block = counts.cumsum(), self.given + counts, self.filtering, self.block
-        sources, ahead = np.arange(len(counts)).repeat(counts), list[Difficulties]()
-        if len(filtering) < len(counts):
-            block = self._work_out(counts) if block is None or (given > block.ends).any() else block
-            local_ids = block.local_ids.take(np.arange(len(sources)) + (given - ends + block.shifts).repeat(counts))
-        else:
+    def _take_new(self, thresholds: Thresholds, counts: Array) -> Taken:
+        ends = counts.cumsum()
+        given = self.given + counts
+        sources = np.arange(len(counts)).repeat(counts)
+
+        block = self.block
+        if len(self.filtering) == len(counts):
             local_ids = np.empty_like(sources)
+        else:
+            if block is None or (given > block.ends).any():
+                block = self._work_out(counts)
+            local_ids = block.local_ids.take(np.arange(len(sources)) + (given - ends + block.shifts).repeat(counts))
+
+        filtering = self.filtering
+        ran_ahead: list[Difficulties] = []
         if filtering:
-            filtering, wanted, lasts = filtering.copy(), counts.tolist(), ends.tolist()
+            filtering = filtering.copy()
+            count_of = counts.tolist()
+            end_of = ends.tolist()
             for number, source in self.filtering.items():
-                if count := wanted[number]:
-                    filtering[number] = _fill(
-                        local_ids[lasts[number] - count : lasts[number]], source, thresholds, ahead
-                    )
-        moved = Members(*self[:3], given, self.skipped, filtering, self.absent, block)
-        return self.curriculum.layout.ids(sources, local_ids), ahead, moved
+                if count_of[number]:
+                    own_ids = local_ids[end_of[number] - count_of[number] : end_of[number]]
+                    filtering[number] = _fill(own_ids, source, thresholds, ran_ahead)
+
+        moved = Members(self.curriculum, self.key, self.keys, given, self.skipped, filtering, self.absent, block)
+        return Taken(self.curriculum.layout.ids(sources, local_ids), ran_ahead, moved)
 
     def _work_out(self, counts: Array) -> _Block:
         """For some takes like this one."""
         sizes = self.curriculum.layout.sizes
         takes = min(_MOST_TAKES, _BLOCK_IDS // (int(counts.sum()) + len(counts)))
-        lengths = takes * (counts + (sizes > 0)) if takes > 1 else counts
-        ends, shifts = self.given + lengths, lengths.cumsum() - lengths - self.given
-        passes, places = np.divmod(np.arange(lengths.sum()) - shifts.repeat(lengths), sizes := sizes.repeat(lengths))
-        return _Block(ends, shifts, permute(places, sizes, derive(self.keys.repeat(lengths), passes)))
+        wanted = takes * (counts + (sizes > 0)) if takes > 1 else counts
+        shifts = wanted.cumsum() - wanted - self.given
+        size_by_slot = sizes.repeat(wanted)
+        passes, places = np.divmod(np.arange(wanted.sum()) - shifts.repeat(wanted), size_by_slot)
+        local_ids = permute(places, size_by_slot, derive(self.keys.repeat(wanted), passes))
+        return _Block(self.given + wanted, shifts, local_ids)
 
 
-def _saved_rows(saved: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The columns of each source that a state knows, by its name."""
+def _saved_rows(saved: Mapping[str, Any]) -> dict[str, _Row]:
+    """Of each source that a state knows, by its name."""
     present = zip(*(saved[key] for key in _COLUMNS), strict=True)
-    return {row[0]: list(row) for row in (*present, *saved["absent"])}
+    rows = map(_Row._make, (*present, *saved["absent"]))
+    return {row.name: row for row in rows}
 
 
 def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
     """What differs in the data of the first few sources that cannot go on from a state."""
+    data = curriculum.pool.data
     rows = _saved_rows(saved)
     faults = []
-    for number, name in enumerate(curriculum.layout.names):
+    for number, name in enumerate(data.layout.names):
         if name not in rows:
             continue
-        old = dict(zip(_COLUMNS, rows[name], strict=True))
-        size = curriculum.layout.listed[name]
-        both_have_lengths = old["lengths"] and curriculum.lengths is not None
-        if old["sizes"] != size:
-            faults.append(f"source {name!r} has {old['sizes']:,} samples in the checkpoint and {size:,} here")
-        elif old["scores"] != curriculum.score_digests[number]:
+        old = rows[name]
+        size = data.layout.listed[name]
+        both_have_lengths = old.length_digest and data.lengths is not None
+        if old.size != size:
+            faults.append(f"source {name!r} has {old.size:,} samples in the checkpoint and {size:,} here")
+        elif old.score_digest != data.score_digests[number]:
             faults.append(f"source {name!r} has other scores or metrics, or another order")
-        elif both_have_lengths and old["lengths"] != curriculum.length_digests[number]:
+        elif both_have_lengths and old.length_digest != data.length_digests[number]:
             faults.append(f"source {name!r} has other lengths")
     return faults[:_MOST_FAULTS]
 
@@ -164,15 +213,15 @@ def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> li
 def _decoded(member: Curriculum, step: int, place: str) -> Source:
     schedules, saved = json.loads(place)
     if schedules == member.fingerprint["schedules"]:
-        return ORDERS[member.order].decode(member, step, saved)
-    return rescheduled(ORDERS[member.order].decode(member.as_saved(schedules), step, saved), member, step)
+        return MAKERS[member.source_kind].decode(member, step, saved)
+    return rescheduled(MAKERS[member.source_kind].decode(member.as_saved(schedules), step, saved), member, step)
 
 
 def _own(thresholds: Thresholds, source: Source) -> Thresholds:
     """Without the metrics of other sources."""
     if len(thresholds.values) == len(source.difficulties):
         return thresholds
-    return thresholds._replace(values=source.curriculum.in_order(thresholds.values))
+    return thresholds._replace(values=source.curriculum.plan.in_order(thresholds.values))
 
 
 def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Difficulties]) -> Source:

@@ -5,18 +5,40 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from curriculum_sampler.pool.blend import normalised
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
-from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mixture.blend import normalised
+from curriculum_sampler.pool.mixture.curriculum import MIXTURE, MixedCurriculum
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw, new_generator
-from curriculum_sampler.stream.sources.members import Members
+from curriculum_sampler.stream.sources.members import Members, Taken
 from curriculum_sampler.stream.sources.quotas import by_cost, debts, sums_by_source, whole_samples
 from curriculum_sampler.stream.sources.reserve import Reserve
 from curriculum_sampler.stream.sources.source import Thresholds
 from curriculum_sampler.support.files import Array
 
 _SOURCE_BITS = np.uint64(2**16 - 1)
+
+
+class _Quota(NamedTuple):
+    """What a take asks of the sources."""
+
+    total: int
+    shares: Array
+    most: Array  # that each can give in this take
+    room: Array | None  # that each can give in the whole run, if any is capped
+
+
+class _Payment(NamedTuple):
+    counts: Array
+    credit: Array  # after it
+    taken: Taken
+
+
+class _Move(NamedTuple):
+    ids: Array  # each source's in turn
+    counts: Array
+    source: "MixtureSource"
 
 
 class MixtureSource(NamedTuple):
@@ -29,31 +51,40 @@ class MixtureSource(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "MixtureSource":
-        mixed, step_in_force = cast(MixedCurriculum, curriculum), max(1, step)
+        mixed = cast(MixedCurriculum, curriculum)
         members = Members.start(mixed, step, first_draw(rng_state), {})
-        difficulties, shares = curriculum.fixed_difficulties(step_in_force), mixed.blend.shares_at(step_in_force)
+        difficulties = mixed.plan.fixed_difficulties(max(1, step))
+        shares = mixed.blend.shares_at(max(1, step))
         return cls(members, new_generator(), advanced(rng_state, 1), difficulties, shares, np.zeros(len(shares)))
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "MixtureSource":
         mixed = cast(MixedCurriculum, curriculum)
-        members, names = Members.decode(mixed, step, saved), mixed.layout.names
-        difficulties = {**curriculum.fixed_difficulties(max(1, step)), **saved["current_difficulties"]}
-        shares, credit = mixed.blend.shares_at(max(1, step)), np.zeros(len(names))
-        if (list(saved["names"]), saved["unit"]) == (names, mixed.config.unit) and step:
-            shares, credit = np.array(saved["shares"], float), np.array(saved["credit"], float)
-        return cls(members, new_generator(), saved["np_rng_state"], curriculum.in_order(difficulties), shares, credit)
+        members = Members.decode(mixed, step, saved)
+        scheduled = mixed.plan.fixed_difficulties(max(1, step))
+        difficulties = mixed.plan.in_order({**scheduled, **saved["current_difficulties"]})
+        has_same_sources = list(saved["names"]) == mixed.layout.names and saved["unit"] == mixed.blend.config.unit
+        if has_same_sources and step:
+            shares = np.array(saved["shares"], float)
+            credit = np.array(saved["credit"], float)
+        else:
+            shares = mixed.blend.shares_at(max(1, step))
+            credit = np.zeros(len(shares))
+        return cls(members, new_generator(), saved["np_rng_state"], difficulties, shares, credit)
 
     def encode(self) -> dict[str, Any]:
         return {
-            "order": "mixture",
+            "order": MIXTURE,
             "np_rng_state": advanced(self.rng_state, 0),
             "current_difficulties": dict(self.difficulties),
-            "unit": self.curriculum.config.unit,
+            "unit": self.curriculum.blend.config.unit,
             "shares": self.shares.tolist(),
             "credit": self.credit.tolist(),
             **self.members.encode(),
         }
+
+    def rebound(self, curriculum: Curriculum) -> "MixtureSource":
+        return self._replace(members=self.members.rebound(cast(MixedCurriculum, curriculum)))
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "MixtureSource":
         return self._replace(members=self.members.rescheduled(cast(MixedCurriculum, curriculum), step))
@@ -93,25 +124,27 @@ class MixtureSource(NamedTuple):
         return int(sizes[self.shares > 0].sum())
 
     @property
-    def weights(self) -> dict[str, float]:
+    def shares_by_name(self) -> dict[str, float]:
         return self.curriculum.layout.by_name(self.shares)
 
     def planned_shares(self, thresholds: Thresholds) -> Array:
         return self.curriculum.blend.shares_at(thresholds.step) if thresholds.shares is None else thresholds.shares
 
-    def given_by_source(self, held: Array) -> dict[str, int]:
-        layout, members = self.curriculum.layout, self.members
+    def consumed_by_name(self, held: Array) -> dict[str, int]:
+        layout = self.curriculum.layout
         undelivered = np.bincount(layout.sources_of(held), minlength=len(layout.names))
-        return layout.by_name(members.given - members.skipped - undelivered)
+        return layout.by_name(self.members.given - self.members.skipped - undelivered)
 
-    def left_in_run(self, thresholds: Thresholds, given_back: Array | None = None) -> int:
-        source = self if given_back is None else self._owing(given_back)
-        room = self.curriculum.blend.caps - source.members.spent
-        return sum(room[source._shares(thresholds) > 0].tolist())
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        room = self.curriculum.blend.caps - self.members.spent
+        return sum(room[self._shares(thresholds) > 0].tolist())
+
+    def left_after(self, given_back: Array, thresholds: Thresholds) -> int:
+        return self._owing(given_back).left_in_run(thresholds)
 
     def delivering(self, thresholds: Thresholds, held: Array, is_replanned: bool) -> "MixtureSource":
         source = self._replace(members=self.members.at(thresholds)) if is_replanned else self
-        if not self.curriculum.may_run_dry:
+        if not self.curriculum.plan.may_run_dry:
             return source.at(thresholds)
         delivered = source._owing(held)
         self._warn_of_caps(delivered.members, self.planned_shares(thresholds))
@@ -183,50 +216,72 @@ class MixtureSource(NamedTuple):
         draws |= np.arange(len(counts), dtype=np.uint64).repeat(counts)
         draws.sort()
         ids = np.empty_like(in_turn)
-        ids[draws.astype(np.uint8 if len(counts) <= 256 else np.uint16).argsort(kind="stable")] = in_turn
+        source_by_slot = draws.astype(np.uint8 if len(counts) <= 256 else np.uint16)
+        ids[source_by_slot.argsort(kind="stable")] = in_turn
         return ids if slots is None else ids[slots], source
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "MixtureSource":
+        source = self
         for step in range(thresholds.step, thresholds.step + steps):
-            self = self._moved(thresholds._replace(step=step), count, reads=False)[2]
-        return self
+            source = source._moved(thresholds._replace(step=step), count, reads=False).source
+        return source
 
     def last_taken(self, count: int, slots: Array | None) -> Array:
         raise NotImplementedError("A take may span passes and sources that are gone, so the batcher keeps its ids.")
 
     def _shares(self, thresholds: Thresholds) -> Array:
-        blend, shares = self.curriculum.blend, self.planned_shares(thresholds)
-        if blend.has_caps and (is_spent := self.members.spent >= blend.caps).any():
-            return normalised(np.where(is_spent, 0, shares))
-        return shares
+        blend = self.curriculum.blend
+        shares = self.planned_shares(thresholds)
+        if not blend.has_caps:
+            return shares
+        is_spent = self.members.spent >= blend.caps
+        return normalised(np.where(is_spent, 0, shares)) if is_spent.any() else shares
 
-    def _moved(self, thresholds: Thresholds, count: int, reads: bool = True) -> tuple[Array, Array, "MixtureSource"]:
-        curriculum, members, shares = self.curriculum, self.members, self._shares(thresholds)
-        blend, budget = curriculum.blend, curriculum.settings.budget
-        most = (shares > 0) * count
-        room = np.maximum(blend.caps - members.spent, 0) if blend.has_caps else None
-        if room is not None:
-            count = min(count, int(np.minimum(most, room, out=most).sum()))
-        if not blend.by_tokens and not (budget and budget.too_long == "skip"):
-            counts = whole_samples(owed := debts(self.credit, shares, count, room), count, most)
-            if reads or members.filtering:
-                ids, ahead, members = members.take(thresholds, counts)
-            else:
-                ids, ahead, members = counts[:0], [], members._replace(given=members.given + counts)
-            credit = owed - counts
+    def _moved(self, thresholds: Thresholds, count: int, reads: bool = True) -> "_Move":
+        blend = self.curriculum.blend
+        quota = self._quota(thresholds, count)
+        budget = self.curriculum.settings.budget
+        if blend.by_tokens or (budget is not None and budget.too_long == "skip"):
+            counts, credit, taken = self._paid_by_cost(thresholds, quota)
         else:
-            counts = self._counts_by_cost(thresholds, shares, count, most)
-            ids, ahead, members = members.take(thresholds, counts)
-            costs = self._costs(ids, self._limit_in_force(thresholds, members, shares, ahead))
-            paid = sums_by_source(costs, counts)
-            members = members._replace(skipped=members.skipped + sums_by_source(costs == 0, counts))
-            room = None if room is None else np.where(counts == room, paid, np.inf)
-            credit = debts(self.credit, shares, int(paid.sum()), room) - paid
+            counts, credit, taken = self._paid_in_samples(thresholds, quota, reads)
+        members = taken.members
         if blend.has_caps and members.reserve is None:  # else `delivering` warns, once they are delivered
             self._warn_of_caps(members, counts)
-        difficulties = self._hardest(thresholds, members, shares, ahead)
-        rng_state = advanced(self.rng_state, count)
-        return ids, counts, MixtureSource(members, self.generator, rng_state, difficulties, shares, credit)
+        difficulties = self._hardest(thresholds, members, quota.shares, taken.ran_ahead)
+        rng_state = advanced(self.rng_state, quota.total)
+        after = MixtureSource(members, self.generator, rng_state, difficulties, quota.shares, credit)
+        return _Move(taken.ids, counts, after)
+
+    def _quota(self, thresholds: Thresholds, count: int) -> _Quota:
+        blend = self.curriculum.blend
+        shares = self._shares(thresholds)
+        most = np.where(shares > 0, count, 0)
+        if not blend.has_caps:
+            return _Quota(count, shares, most, None)
+        room = np.maximum(blend.caps - self.members.spent, 0)
+        most = np.minimum(most, room)
+        return _Quota(min(count, int(most.sum())), shares, most, room)
+
+    def _paid_in_samples(self, thresholds: Thresholds, quota: _Quota, reads: bool) -> _Payment:
+        members = self.members
+        owed = debts(self.credit, quota.shares, quota.total, quota.room)
+        counts = whole_samples(owed, quota.total, quota.most)
+        if reads or members.filtering:
+            taken = members.take(thresholds, counts)
+        else:
+            taken = Taken(counts[:0], [], members._replace(given=members.given + counts))
+        return _Payment(counts, owed - counts, taken)
+
+    def _paid_by_cost(self, thresholds: Thresholds, quota: _Quota) -> _Payment:
+        counts = self._counts_by_cost(thresholds, quota)
+        taken = self.members.take(thresholds, counts)
+        costs = self._costs(taken.ids, self._limit_in_force(thresholds, taken.members, quota.shares, taken.ran_ahead))
+        paid = sums_by_source(costs, counts)
+        skipped = taken.members.skipped + sums_by_source(costs == 0, counts)
+        room = None if quota.room is None else np.where(counts == quota.room, paid, np.inf)
+        credit = debts(self.credit, quota.shares, int(paid.sum()), room) - paid
+        return _Payment(counts, credit, taken._replace(members=taken.members._replace(skipped=skipped)))
 
     def _limit(self, difficulties: Difficulties) -> LengthLimit | None:
         return self.curriculum.length_limit(difficulties) if self.curriculum.rules.is_corrected else None
@@ -242,8 +297,9 @@ class MixtureSource(NamedTuple):
 
     def _costs(self, ids: Array, limit: LengthLimit | None) -> Array:
         """In the mixture's unit. A sample that the batcher will skip counts for nothing."""
-        curriculum, budget = self.curriculum, self.curriculum.settings.budget
-        lengths = np.ones_like(ids) if curriculum.lengths is None else curriculum.lengths.values.take(ids)
+        curriculum = self.curriculum
+        budget = curriculum.settings.budget
+        lengths = np.ones_like(ids) if curriculum.data.lengths is None else curriculum.data.lengths.values.take(ids)
         costs = np.ones_like(ids)
         if curriculum.blend.by_tokens:
             costs = np.maximum(limited(lengths, limit).astype(np.int64), 1)
@@ -251,30 +307,33 @@ class MixtureSource(NamedTuple):
             return costs
         return np.where(limited(lengths, curriculum.longest_limit()) > budget.usable_tokens, 0, costs)
 
-    def _counts_by_cost(self, thresholds: Thresholds, shares: Array, count: int, most: Array) -> Array:
+    def _counts_by_cost(self, thresholds: Thresholds, quota: _Quota) -> Array:
         """It looks at each source's next samples, and at more of them wherever all were chosen."""
-        offered, left = np.minimum(most, (2 * count * shares).astype(np.int64) + 2), self.curriculum.blend.caps
+        count, shares, most, _ = quota
+        left = self.curriculum.blend.caps - self.members.spent
         limit = self._limit_in_force(thresholds, self.members, shares, ())
+        offered = np.minimum(most, (2 * count * shares).astype(np.int64) + 2)
         while True:
-            costs = self._costs(self.members.take(thresholds._replace(is_trial=True), offered)[0], limit)
-            counts = by_cost(self.credit, shares, count, offered, costs, offered >= left - self.members.spent)
-            if not (is_short := (counts == offered) & (offered < most)).any():
+            trial = self.members.take(thresholds._replace(is_trial=True), offered)
+            counts = by_cost(self.credit, shares, count, offered, self._costs(trial.ids, limit), offered >= left)
+            is_short = (counts == offered) & (offered < most)
+            if not is_short.any():
                 return counts
             offered = np.where(is_short, np.minimum(most, 4 * offered), offered)
 
     def _hardest(
         self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
     ) -> Difficulties:
-        if self.curriculum.settings.order != "once":
+        if not self.curriculum.order.gives_unseen_first:
             return thresholds.values
         in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
-        return self.curriculum.hardest(thresholds.values, *ahead, *in_force)
+        return self.curriculum.plan.hardest(thresholds.values, *ahead, *in_force)
 
     def _warn_of_caps(self, members: Members, wanted: Array) -> None:
         curriculum = self.curriculum
         for number in np.flatnonzero((members.spent >= curriculum.blend.caps) & (wanted > 0)).tolist():
             name = curriculum.layout.names[number]
-            curriculum.warn_once(
-                f"Source {name!r} has given its max_epochs of {curriculum.config.sources[name].max_epochs} "
+            curriculum.messenger.warn_once_in_run(
+                f"Source {name!r} has given its max_epochs of {curriculum.blend.config.sources[name].max_epochs} "
                 f"({members.spent[number]:,} samples), so its weight passes to the others."
             )

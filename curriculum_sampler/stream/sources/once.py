@@ -17,15 +17,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.config.orders import ONCE
 from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Grouping, unflattened
-from curriculum_sampler.pool.curriculum import LAST_STEP, Curriculum, Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
+from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.stream.shuffle.passes import read_picks
 from curriculum_sampler.stream.shuffle.permutation import derive, permute
 from curriculum_sampler.stream.shuffle.tables import Tables
-from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.stream.sources.source import ENDLESS, Thresholds
 from curriculum_sampler.support.files import PIECE, Array
 
 _BLOCK_SLOTS = 2**14
@@ -68,19 +70,60 @@ class _Leg(NamedTuple):
 
     def first_ids(self, count: int, tables: Tables) -> Array:
         """Those of its first phase, over and over if that was shorter."""
-        clusters, none = self.clusters, np.zeros(self.opening, np.int64)
-        first = Clusters(
-            (), None, clusters.edges[: self.opening + 1], clusters.admitted[: self.opening], clusters.lineup
-        )
-        start, length = _Leg(self.key, first, self.opening, none, none), min(count, first.pool_size)
+        edges = self.clusters.edges[: self.opening + 1]
+        opening = Clusters((), None, edges, self.clusters.admitted[: self.opening], self.clusters.lineup)
+        no_draws = np.zeros(self.opening, np.int64)
+        start = _Leg(self.key, opening, self.opening, no_draws, no_draws)
+        length = min(count, opening.pool_size)
         return np.resize(start.read(start.picks(0, length), length, None, tables), count)
 
     def mark_seen(self, seen: Array, tables: Tables) -> None:
-        ends, start = np.cumsum(self.draws), self._replace(draws=np.zeros_like(self.draws))
+        ends = np.cumsum(self.draws)
+        leg = self._replace(draws=np.zeros_like(self.draws))
         for first in range(0, self.seen, PIECE):
             picks = ends.searchsorted(np.arange(first, min(first + PIECE, self.seen)), "right")
-            seen[start.read(picks, len(picks), None, tables)] = True
-            start = start.after(picks, len(picks))
+            seen[leg.read(picks, len(picks), None, tables)] = True
+            leg = leg.after(picks, len(picks))
+
+
+class _SavedLeg(NamedTuple):
+    """A state holds it as a list of lists, which torch.distributed.checkpoint keeps whole."""
+
+    key: int
+    opening: int
+    slots: int
+    cuts: list[int]
+    sizes: list[int]
+    earlier_draws: list[int]
+    draws: list[int]
+
+    @classmethod
+    def of(cls, leg: _Leg) -> "_SavedLeg":
+        clusters = leg.clusters.encode()
+        return cls(
+            key=leg.key,
+            opening=leg.opening,
+            slots=leg.slots,
+            cuts=clusters["cluster_cuts"],
+            sizes=clusters["cluster_sizes"],
+            earlier_draws=leg.earlier_draws.tolist(),
+            draws=leg.draws.tolist(),
+        )
+
+    @classmethod
+    def parse(cls, lists: list[list[int]]) -> "_SavedLeg":
+        (key, opening, slots), cuts, sizes, earlier_draws, draws = lists
+        return cls(key, opening, slots, cuts, sizes, earlier_draws, draws)
+
+    def as_lists(self) -> list[list[int]]:
+        return [[self.key, self.opening, self.slots], self.cuts, self.sizes, self.earlier_draws, self.draws]
+
+    def rebuilt(self, grouping: Grouping, metric_count: int) -> _Leg:
+        clusters = grouping.rebuild(unflattened(self.cuts, max(1, metric_count)))
+        if clusters.sizes.tolist() != self.sizes:
+            raise mismatch_error(["the index gives clusters of other sizes"])
+        earlier_draws = np.array(self.earlier_draws, np.int64)
+        return _Leg(self.key, clusters, self.opening, earlier_draws, np.array(self.draws, np.int64), self.slots)
 
 
 class _Pass(NamedTuple):
@@ -108,52 +151,53 @@ class OnceSource(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceSource":
-        whole = _Pass(curriculum, Tables(), curriculum.grouping, curriculum.epoch_size, rng_state)
-        return cls(whole, curriculum.difficulties(max(1, step)), 0, _Leg(first_draw(rng_state)))
+        whole = _Pass(curriculum, Tables(), curriculum.pool.grouping, curriculum.pool.epoch_size, rng_state)
+        return cls(whole, curriculum.plan.difficulties(max(1, step)), 0, _Leg(first_draw(rng_state)))
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "OnceSource":
-        source = cls.start(curriculum, step, advanced(saved["np_rng_state"], -saved["legs"][-1][0][2]))
-        for number, ((key, opening, slots), cuts, sizes, *draws) in enumerate(saved["legs"]):
-            source = source._next_leg(source.whole.rng_state) if number else source
-            clusters = source.whole.grouping.rebuild(unflattened(cuts, max(1, len(curriculum.filters))))
-            if clusters.sizes.tolist() != sizes:
-                raise mismatch_error(["the index gives clusters of other sizes"])
-            earlier_draws, draws_now = (np.array(each, np.int64) for each in draws)
-            source = source._replace(leg=_Leg(key, clusters, opening, earlier_draws, draws_now, slots))
-        return source._replace(difficulties=curriculum.in_order(saved["current_difficulties"]))
+        saved_legs = [_SavedLeg.parse(lists) for lists in saved["legs"]]
+        rng_state = advanced(saved["np_rng_state"], -saved_legs[-1].slots)
+        source = cls.start(curriculum, step, rng_state)
+        for number, saved_leg in enumerate(saved_legs):
+            if number:
+                source = source._next_leg(rng_state)
+            source = source._replace(leg=saved_leg.rebuilt(source.whole.grouping, len(curriculum.pool.filters)))
+        return source._replace(difficulties=curriculum.plan.in_order(saved["current_difficulties"]))
 
     def encode(self) -> dict[str, Any]:
-        legs = *self.whole.earlier_legs, self._here()
+        leg = self._here()
         return {
-            "order": "once",
+            "order": ONCE.name,
             "np_rng_state": self.rng_state,
             "current_difficulties": dict(self.difficulties),
-            "cluster_sizes": legs[-1].clusters.sizes.tolist(),
-            "legs": [
-                [[key, opening, slots], *clusters.encode().values(), earlier_draws.tolist(), draws.tolist()]
-                for key, clusters, opening, earlier_draws, draws, slots in legs
-            ],
+            "cluster_sizes": leg.clusters.sizes.tolist(),
+            "legs": [_SavedLeg.of(each).as_lists() for each in (*self.whole.earlier_legs, leg)],
         }
 
+    def rebound(self, curriculum: Curriculum) -> "OnceSource":
+        return self._replace(whole=self.whole._replace(curriculum=curriculum))
+
     def rescheduled(self, curriculum: Curriculum, step: int) -> "OnceSource":
-        leg, whole = self._here(), self.whole._replace(curriculum=curriculum)
+        leg = self._here()
+        whole = self.whole._replace(curriculum=curriculum)
         source = OnceSource(whole, self.difficulties, 0, leg)
-        rises = is_rising([*leg.clusters.history[-1:], curriculum.cuts(curriculum.difficulties(step + 1))])
-        if (rises and leg.slots == leg.seen) or not curriculum.filters:
+        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(step + 1))
+        rises = is_rising([*leg.clusters.history[-1:], next_cuts])
+        if (rises and leg.slots == leg.seen) or not curriculum.pool.filters:
             return source._replace(whole=_without(whole, whole.excluded))
         return source._next_leg(self.rng_state)
 
     def seen_flags(self) -> Array:
         """For each sample, whether this epoch has seen it."""
         whole = self.whole
-        seen = np.zeros(self.curriculum.num_samples, bool) if whole.excluded is None else whole.excluded.copy()
+        seen = np.zeros(self.curriculum.data.num_samples, bool) if whole.excluded is None else whole.excluded.copy()
         self._here().mark_seen(seen, whole.tables)
         return seen
 
     def _next_leg(self, rng_state: RngState) -> "OnceSource":
-        whole, seen = self.whole, self.seen_flags()
-        whole = _without(whole._replace(rng_state=rng_state, earlier_legs=(*whole.earlier_legs, self.leg)), seen)
+        whole = self.whole._replace(rng_state=rng_state, earlier_legs=(*self.whole.earlier_legs, self.leg))
+        whole = _without(whole, self.seen_flags())
         return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
 
     @property
@@ -191,6 +235,9 @@ class OnceSource(NamedTuple):
     def at(self, thresholds: Thresholds) -> "OnceSource":
         return self._under(thresholds, 0)
 
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
+
     def begin_epoch(self) -> "OnceSource":
         rng_state = self.rng_state
         whole = _without(self.whole._replace(rng_state=rng_state, earlier_legs=()), None)
@@ -200,13 +247,16 @@ class OnceSource(NamedTuple):
         source = self._under(thresholds, count)
         whole, difficulties, read_at, leg, picks, own_slots, ids, used = source
         if used + count > len(picks) or own_slots is not slots:
-            leg, used = source._here(), 0
-            if (unseen := leg.clusters.pool_size - leg.slots) < count:
+            leg = source._here()
+            used = 0
+            unseen = leg.clusters.pool_size - leg.slots
+            if unseen < count:
                 source = source._passed(count)
                 return source.last_taken(count, slots), source
             # The longer a phase has lasted, the further ahead it pays to work.
             age = leg.slots - int(leg.earlier_draws.sum())
-            picks = leg.picks(leg.slots, count * max(1, min(3 * (age + count), unseen, _BLOCK_SLOTS) // count))
+            takes = max(1, min(3 * (age + count), unseen, _BLOCK_SLOTS) // count)
+            picks = leg.picks(leg.slots, takes * count)
             ids = leg.read(picks, count, slots, whole.tables)
             whole.grouping.check(ids)
         read = count if slots is None else len(slots)
@@ -214,21 +264,26 @@ class OnceSource(NamedTuple):
         return ids[first : first + read], OnceSource(whole, difficulties, read_at, leg, picks, slots, ids, used + count)
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "OnceSource":
+        source = self
         while steps:
-            self = self._under(thresholds, count)
-            passed = min(steps, max(1, (self.leg.clusters.pool_size - self.leg.slots - self.used) // count))
-            self, steps = self._passed(passed * count), steps - passed
-            thresholds = Thresholds(thresholds.step + passed, thresholds.values)
-        return self
+            source = source._under(thresholds, count)
+            unseen = source.pool_size - source.leg.slots - source.used
+            passed = min(steps, max(1, unseen // count))
+            source = source._passed(passed * count)
+            steps -= passed
+            thresholds = thresholds._replace(step=thresholds.step + passed)
+        return source
 
     def last_taken(self, count: int, slots: Array | None) -> Array:
-        legs, tables = (*self.whole.earlier_legs, self._here()), self.whole.tables
+        tables = self.whole.tables
+        legs = [*self.whole.earlier_legs, self._here()]
         leg = legs[-1] if legs[-1].slots else legs[-2]
-        picks = leg.picks(leg.slots - count, max(0, leg.seen - leg.slots + count))
+        repeats = leg.slots - leg.seen
+        picks = leg.picks(leg.slots - count, max(0, count - repeats))
         ids = leg.after(picks, -count).read(picks, len(picks), None, tables)
         if len(ids) < count:
             ids = np.concatenate([ids, legs[0].first_ids(count - len(ids), tables)])
-        self.curriculum.grouping.check(ids)
+        self.curriculum.pool.grouping.check(ids)
         return ids if slots is None else ids[slots]
 
     def _here(self) -> _Leg:
@@ -239,19 +294,23 @@ class OnceSource(NamedTuple):
         end = leg.slots + count
         if end >= leg.clusters.pool_size:  # every ticket is drawn, whatever their order
             leg = leg._replace(draws=leg.clusters.sizes, slots=end)
-        while length := min(end - leg.slots, _BLOCK_SLOTS):
+        while leg.slots < end:
+            length = min(end - leg.slots, _BLOCK_SLOTS)
             leg = leg.after(leg.picks(leg.slots, length), length)
         return OnceSource(self.whole, self.difficulties, self.read_at, leg)
 
     def _under(self, thresholds: Thresholds, count: int) -> "OnceSource":
-        whole, clusters = self.whole, self.leg.clusters
+        whole = self.whole
+        clusters = self.leg.clusters
         needed = min(self.leg.slots + self.used + count, whole.size)
         still_holds = thresholds.step <= self.read_at or (self.read_at and thresholds.values == self.difficulties)
         if still_holds and clusters.pool_size >= needed:
             return self
-        read_at = whole.curriculum.first_step_admitting(needed, max(thresholds.step, self.read_at), whole.grouping)
-        difficulties = whole.curriculum.difficulties(read_at)
-        if len(wider := whole.grouping.widen(clusters, whole.curriculum.cuts(difficulties))) == len(clusters):
+        pool = whole.curriculum.pool
+        read_at = pool.first_step_admitting(needed, max(thresholds.step, self.read_at), whole.grouping)
+        difficulties = pool.plan.difficulties(read_at)
+        wider = whole.grouping.widen(clusters, pool.cuts(difficulties))
+        if len(wider) == len(clusters):
             return self._replace(difficulties=difficulties, read_at=read_at)
         return OnceSource(whole, difficulties, read_at, self._here().widened(wider))
 
@@ -260,7 +319,7 @@ def _without(whole: _Pass, excluded: Array | None) -> _Pass:
     """Over all that its curriculum ever admits, but for the excluded samples."""
     curriculum = whole.curriculum
     if excluded is None:
-        return whole._replace(grouping=curriculum.grouping, size=curriculum.epoch_size, excluded=None)
-    grouping = curriculum.grouping_without(excluded)
-    size = grouping.count(curriculum.cuts(curriculum.difficulties(LAST_STEP)))
+        return whole._replace(grouping=curriculum.pool.grouping, size=curriculum.pool.epoch_size, excluded=None)
+    grouping = curriculum.pool.grouping_without(excluded)
+    size = grouping.count(curriculum.pool.cuts(curriculum.plan.difficulties(LAST_STEP)))
     return whole._replace(grouping=grouping, size=size, excluded=excluded)

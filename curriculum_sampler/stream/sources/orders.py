@@ -1,8 +1,9 @@
-"""The orders in which one set of samples can be drawn, by their names in a config."""
+"""The source of each order that a config can name."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from curriculum_sampler.config.orders import DEEPSPEED, KEYED, ONCE
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.shuffle.generator import RngState
 from curriculum_sampler.stream.sources.deepspeed import DeepSpeedSource
@@ -12,7 +13,7 @@ from curriculum_sampler.stream.sources.once import OnceSource
 from curriculum_sampler.stream.sources.source import Source
 
 
-class Order(Protocol):
+class Maker(Protocol):
     """What makes a source. Most sources' classes do that themselves."""
 
     def start(self, curriculum: Curriculum, step: int, rng_state: RngState) -> Source: ...
@@ -24,19 +25,19 @@ class _Once:
     """It has one source for thresholds that only rise, and one for the others."""
 
     def start(self, curriculum: Curriculum, step: int, rng_state: RngState) -> Source:
-        return (FallingSource if curriculum.can_exclude else OnceSource).start(curriculum, step, rng_state)
+        return (FallingSource if curriculum.plan.can_exclude else OnceSource).start(curriculum, step, rng_state)
 
     def decode(self, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> Source:
         has_fallen = isinstance(saved["legs"], str)
         return (FallingSource if has_fallen else OnceSource).decode(curriculum, step, saved)
 
 
-ORDERS: dict[str, Order] = {"keyed": KeyedSource, "once": _Once(), "deepspeed": DeepSpeedSource}
+MAKERS: dict[str, Maker] = {KEYED.name: KeyedSource, ONCE.name: _Once(), DEEPSPEED.name: DeepSpeedSource}
 
 
 def rescheduled(source: Source, curriculum: Curriculum, step: int) -> Source:
     """As `Source.rescheduled`, also where the new schedules need another kind of source."""
-    if curriculum.can_exclude and source.epoch_is_a_pass:
+    if curriculum.plan.can_exclude and source.epoch_is_a_pass:
         rising: Any = source
         return FallingSource.taking_over(rising, curriculum, step)
     return source.rescheduled(curriculum, step)

@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
-from curriculum_sampler.pool.curriculum import Curriculum, Difficulties
-from curriculum_sampler.pool.truncation import LengthLimit
+import numpy as np
+
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import Difficulties
+from curriculum_sampler.pool.truncation import limited
 from curriculum_sampler.stream.shuffle.generator import RngState
-from curriculum_sampler.stream.sources.reserve import Reserve
 from curriculum_sampler.support.files import Array
+
+ENDLESS = 2**63  # what a source has left that never runs dry
 
 
 class Thresholds(NamedTuple):
@@ -29,6 +33,9 @@ class Source(Protocol):
         """From what `encode` gave after `step`, or a CheckpointError if that does not fit the curriculum."""
 
     def encode(self) -> dict[str, Any]: ...
+
+    def rebound(self, curriculum: Curriculum) -> "Source":
+        """The same place, in a curriculum under which it would have come the same way."""
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "Source":
         """The same place, after `step`, in a curriculum that differs only in its schedules."""
@@ -67,6 +74,9 @@ class Source(Protocol):
     @property
     def rng_state(self) -> RngState: ...
 
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        """The ids that it may still give under these thresholds."""
+
     def begin_epoch(self) -> "Source": ...
 
     def at(self, thresholds: Thresholds) -> "Source":
@@ -82,57 +92,18 @@ class Source(Protocol):
         """The ids of the take that led here, for a run that resumes inside a step."""
 
 
-class Blended(Source, Protocol):
-    """What a source offers besides, where its curriculum has a layout of sources."""
-
-    @property
-    def weights(self) -> dict[str, float]:
-        """The shares that were in force at the last move."""
-
-    @property
-    def shares(self) -> Array:
-        """The same, by the sources' numbers."""
-
-    def planned_shares(self, thresholds: Thresholds) -> Array:
-        """Before any source has run out."""
-
-    def given_by_source(self, held: Array) -> dict[str, int]:
-        """Less those that a batcher still holds."""
-
-    def left_in_run(self, thresholds: Thresholds, given_back: Array | None = None) -> int:
-        """The ids that the sources with a weight may still give."""
-
-    # The rest serves a batcher that delivers ids later than it takes them.
-
-    def delivering(self, thresholds: Thresholds, held: Array, is_replanned: bool) -> Source:
-        """As `at`, but a source has not run out while some of its ids are held."""
-
-    def amounts(self, ids: Array) -> tuple[Array, Array]:
-        """Each one's source, and what it counts for in the mixture's unit."""
-
-    def debts_without(self, ids: Array) -> Array:
-        """What each source would owe if these ids of the last take had not been drawn."""
-
-    def given_back(self, ids: Array, shares: Array | None, limit: LengthLimit | None) -> Source:
-        """With the debts that it had before it gave these ids, under those shares and that limit. Else with none."""
-
-    def take_after(self, reserve: Reserve, thresholds: Thresholds, count: int) -> tuple[Array, Source, Reserve]:
-        """As `take`, but each source gives from the reserve first. Also what is left of that."""
-
-    def left_in_passes(self) -> Array:
-        """What each source will give before it repeats a sample, under the "once" order."""
-
-    def lasting_share(self, reserve: Reserve, thresholds: Thresholds, ids: Array, shortfall: float) -> float:
-        """Of a take that would give these ids, the part before a source runs out and falls short by that much."""
-
-
-def as_blended(source: Source) -> Blended | None:
-    return None if source.curriculum.layout is None else cast(Blended, source)
-
-
 def reporting(source: Source, ran_ahead: Sequence[Difficulties]) -> Source:
     """The source, with thresholds in force that are at least as hard as these."""
     if not ran_ahead:
         return source
-    difficulties = source.curriculum.hardest(source.difficulties, *ran_ahead)
+    difficulties = source.curriculum.plan.hardest(source.difficulties, *ran_ahead)
     return cast(Source, cast(Any, source)._replace(difficulties=difficulties))
+
+
+def delivered_lengths(source: Source, ids: Array) -> Array:
+    """Under the thresholds in force. Without lengths, each is 0."""
+    curriculum = source.curriculum
+    lengths = curriculum.data.lengths
+    if lengths is None:
+        return np.zeros(len(ids), np.int64)
+    return limited(lengths.values[ids], curriculum.length_limit(source.difficulties))

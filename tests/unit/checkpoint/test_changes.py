@@ -75,7 +75,7 @@ def test_a_run_that_changes_often_resumes_at_every_batch(data, choices):
             curriculum, pool = sampler.cursor.curriculum, sampler.cursor.position.source.block.clusters.pool()
             fresh = make(metrics, 200)
             fresh.skip(sampler.curriculum_step)
-            assert sampler.current_difficulties == curriculum.difficulties(sampler.curriculum_step)
+            assert sampler.current_difficulties == curriculum.plan.difficulties(sampler.curriculum_step)
             assert sorted(pool) == sorted(fresh.cursor.position.source.block.clusters.pool())
 
 

@@ -33,15 +33,15 @@ class Budget:
     limit: LengthLimit | None = None  # of one step, where that cuts samples shorter than `lengths` has them
 
     def __init__(self, curriculum: Curriculum, keys: DynamicBatching) -> None:
-        if curriculum.lengths is None:
+        if curriculum.data.lengths is None:
             raise ConfigError(
                 f"{curriculum.settings.origin}: dynamic_batching needs each sample's length, and has no metrics_path.",
                 f"Add it, or pass {wording_in_force().lengths_keyword}=.",
             )
         self.curriculum = curriculum
         self.keys = keys
-        self.whole_lengths = self.lengths = curriculum.lengths.values
-        longest = curriculum.lengths.longest
+        self.whole_lengths = self.lengths = curriculum.data.lengths.values
+        longest = curriculum.data.lengths.longest
         if (limit := curriculum.longest_limit()) is not None and limit.tokens < longest:
             longest = limit.tokens
             self.lengths = np.minimum(self.whole_lengths, longest)
@@ -53,13 +53,13 @@ class Budget:
         self.packer = Packer(self.max_tokens, is_padded, max(1, keys.min_batch_size), most, multiple)
         # The longest of which the fewest samples of a batch fit.
         self._roomy_length = self.max_tokens // self.packer.fewest // multiple * multiple
-        self.is_pass = curriculum.is_plain or curriculum.runs_ahead
-        is_once = curriculum.settings.order == "once"
-        share = max(_SMALLEST_WINDOW, curriculum.epoch_size // _WINDOWS_PER_PASS) if is_once else math.inf
+        self.is_pass = curriculum.pool.is_plain or curriculum.pool.runs_ahead
+        is_once = curriculum.order.gives_unseen_first
+        share = max(_SMALLEST_WINDOW, curriculum.pool.epoch_size // _WINDOWS_PER_PASS) if is_once else math.inf
         self.lookahead = keys.lookahead or int(min(DEFAULT_LOOKAHEAD, share))
         self.notes: list[str] = []
         is_roomy = longest <= self._roomy_length
-        admitted = None if is_roomy and not curriculum.runs_ahead else curriculum.ever_admitted()
+        admitted = None if is_roomy and not curriculum.pool.runs_ahead else curriculum.pool.ever_admitted()
         if not is_roomy:
             self._check_long_samples(admitted)
         # Flags for the samples that an epoch is measured by, their number and their weight. None flags all.
@@ -75,7 +75,7 @@ class Budget:
             if multiple > 1:
                 unpadded = np.minimum(lengths.astype(np.int64), self.max_tokens)
                 self.padding += int((self.packer.weights(lengths) - unpadded).sum())
-        self.fingerprint = curriculum.lengths_fingerprint
+        self.fingerprint = curriculum.data.lengths_fingerprint
         self._steps: dict[int, int] = {}
         self._lost: dict[int, int] = {}
 
@@ -93,7 +93,7 @@ class Budget:
         over = f"Sample {sample} has {self.lengths[sample]} tokens, over {limit} ({found})"
         if count and policy == "error":
             remedy = 'Raise max_tokens, shorten such samples, or set too_long to "skip" or "alone".'
-            if self.curriculum.metrics and self.curriculum.rules.truncation is None:
+            if self.curriculum.plan.metrics and self.curriculum.rules.truncation is None:
                 remedy += " If they will be cut to a metric's threshold, name it in data_sampling.truncated_by."
             raise ConfigError(f"{over}.", remedy)
         if fewest > 1 and is_crowded[sample := int(is_crowded.argmax())]:
@@ -124,7 +124,7 @@ class Budget:
     def batches_lost_to(self, window: int) -> int:
         """How many more an epoch may need in windows of this many samples. It packs the same samples both ways."""
         if window not in self._lost:
-            whole = min(self.samples, self.even_count(self.curriculum.epoch_size, 0))
+            whole = min(self.samples, self.even_count(self.curriculum.pool.epoch_size, 0))
             length = whole * max(2, divided_up(max(_TRIAL_WINDOWS * window, _TRIAL_SAMPLES), whole))
             lost = max(self._lost_in(self.weights(ids), whole, window) for ids in self._trial_orders(length, whole))
             scatter = math.isqrt(divided_up(self.samples, window))
@@ -145,8 +145,8 @@ class Budget:
     def heaviest_mean(self, curriculum: Curriculum) -> int:
         """About the mean weight of a sample: in all, or in a metric's first pool, whichever is more."""
         means = [divided_up(self.tokens, self.samples)]
-        first = curriculum.fixed_difficulties(1)
-        for each in curriculum.filters:
+        first = curriculum.plan.fixed_difficulties(1)
+        for each in curriculum.pool.filters:
             places = np.arange(_SMALLEST_WINDOW) * each.cut(first[each.name]) // _SMALLEST_WINDOW
             ids = each.easy_first.take(places)
             each.index.check_range(ids)
@@ -157,7 +157,7 @@ class Budget:
         is_under_two_steps = (
             self.tokens < 2 * per_step * self.max_tokens and self.samples < 2 * per_step * self.packer.most
         )
-        return self.is_pass and (self.curriculum.epoch_size <= self.lookahead or is_under_two_steps)
+        return self.is_pass and (self.curriculum.pool.epoch_size <= self.lookahead or is_under_two_steps)
 
     def all_too_long(self) -> ConfigError:
         return ConfigError(
@@ -221,7 +221,7 @@ class Budget:
         return self._steps[batches_per_step]
 
     def _batches(self, per_step: int) -> int:
-        size = self.curriculum.epoch_size
+        size = self.curriculum.pool.epoch_size
         if self.fits_one_window(per_step):
             return self.packer.fewest_batches(
                 self.weights(np.arange(size) if self._held is None else np.flatnonzero(self._held))
@@ -239,8 +239,8 @@ class Budget:
         passes, places = np.divmod(np.arange(length), size)
         shuffled = permute(places, np.full(length, size), derive(np.zeros(length, np.uint64), passes))
         yield shuffled if held is None else np.flatnonzero(held).take(shuffled)
-        for each in self.curriculum.filters if self.curriculum.runs_ahead else ():
-            end = self.curriculum.widest_cut(each)
+        for each in self.curriculum.pool.filters if self.curriculum.pool.runs_ahead else ():
+            end = self.curriculum.pool.widest_cut(each)
             runs = length // window
             starts = np.arange(runs) * (end - window) // (runs - 1)
             ids = each.easy_first.take(

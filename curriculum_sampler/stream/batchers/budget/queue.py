@@ -1,13 +1,14 @@
 """What the batcher of a token budget holds between steps."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.pool.curriculum import Difficulties
+from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.packing import Batches
@@ -23,9 +24,10 @@ class Plan:
         self.budget = budget
         self.shape = shape
         self.is_steered = is_steered
-        self.per_step = shape.accumulation * shape.world_size
+        self.per_step = shape.batches_per_step
         count_steps = steps_with_short_windows if is_steered else Budget.steps_per_epoch
         self.steps = count_steps(budget, self.per_step)
+        self.samples_per_step = Fraction(budget.samples, self.steps)
 
     @property
     def signature(self) -> list[int | str]:

@@ -28,7 +28,7 @@ class _Timing(NamedTuple):
     per_step: int
 
     def allowed_lag(self, curriculum: Curriculum, step: int) -> int:
-        known_steps = curriculum.run_steps if curriculum.has_shares else 0
+        known_steps = curriculum.plan.timeline.run_steps if curriculum.plan.shares_of_run else 0
         if self.budget.is_pass:  # whose `len` cannot depend on the run that is made of it
             known_steps = min(known_steps, self.budget.steps_per_epoch(self.per_step))
         return _lag_in_run(max(step, known_steps))
@@ -46,8 +46,8 @@ def _window_within(lag: int) -> int:
 def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, thresholds: Thresholds) -> int | None:
     """For a window that begins under these thresholds. None where no rise is to come."""
     step = thresholds.step
-    rising = {name: metric for name, metric in curriculum.metrics.items() if metric.can_admit_more}
-    for name in curriculum.adaptive.keys() & rising.keys():
+    rising = {name: metric for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more}
+    for name in curriculum.plan.adaptive.keys() & rising.keys():
         if thresholds.values[name] != rising.pop(name).hardest:  # from there it can only fall, which dissolves a queue
             return _window_within(_LEAST_LAG)
     steps = _window_within(_Timing(budget, per_step).allowed_lag(curriculum, step))
@@ -57,18 +57,20 @@ def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, threshol
     if until_rise is None:
         return None
     # A long window would make this order run ahead long before it has to.
-    return steps if curriculum.settings.order == "once" else steps + until_rise
+    return steps if curriculum.order.gives_unseen_first else steps + until_rise
 
 
 def steps_until_rise(curriculum: Curriculum, step: int) -> int | None:
     """Of fixed schedules."""
-    names = (name for name, metric in curriculum.metrics.items() if metric.can_admit_more and metric.is_foreseeable)
+    names = (
+        name for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more and metric.is_foreseeable
+    )
     rises = (_next_rise(curriculum, name, step) for name in names)
     return min((rise - step for rise in rises if rise is not None), default=None)
 
 
 def _next_rise(curriculum: Curriculum, name: str, step: int) -> int | None:
-    metric, schedule = curriculum.metrics[name], curriculum.schedule_of(name)
+    metric, schedule = curriculum.plan.metrics[name], curriculum.plan.schedules[name]
     before = schedule(step)
     for looked_at, change in enumerate(islice(schedule.change_steps(step, MAX_STEPS), _CHANGES_LOOKED_AT), 1):
         move = metric.sign * (schedule(change) - before)
@@ -80,7 +82,7 @@ def _next_rise(curriculum: Curriculum, name: str, step: int) -> int | None:
 
 def shows_rises_late(budget: Budget, per_step: int, curriculum: Curriculum) -> bool:
     """Whether whole windows may last too long. It errs toward yes."""
-    if not any(metric.can_admit_more for metric in curriculum.metrics.values()):
+    if not any(metric.can_admit_more for metric in curriculum.plan.metrics.values()):
         return False
     tokens = budget.lookahead * budget.heaviest_mean(curriculum)
     steps = tokens * budget.steps_per_epoch(per_step) // budget.tokens
@@ -90,18 +92,18 @@ def shows_rises_late(budget: Budget, per_step: int, curriculum: Curriculum) -> b
 def steps_with_short_windows(budget: Budget, per_step: int) -> int:
     """The steps of an epoch. A pass needs more of them while its windows are short, since those pack worse."""
     curriculum, steps = budget.curriculum, budget.steps_per_epoch(per_step)
-    rising = [name for name, metric in curriculum.metrics.items() if metric.can_admit_more]
+    rising = [name for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more]
     if not budget.is_pass or not rising:
         return steps
-    longest = _window_within(_lag_in_run(steps if curriculum.has_shares else 0))
+    longest = _window_within(_lag_in_run(steps if curriculum.plan.shares_of_run else 0))
     if steps <= longest:
         return steps
     usual_samples = max(1, longest * budget.samples // steps * 3 // 4)  # a window is cut before it lasts too long
     if usual_samples >= budget.lookahead:
         return steps
     lost = budget.batches_lost_to(usual_samples)
-    if not curriculum.has_shares and steps > 2 * _FIRST_STRETCH:
-        moving_steps = min(steps, max(curriculum.last_change(name) for name in rising) + longest)
+    if not curriculum.plan.shares_of_run and steps > 2 * _FIRST_STRETCH:
+        moving_steps = min(steps, max(curriculum.plan.last_change(name) for name in rising) + longest)
         lost = min(lost, divided_up(lost * _losing_steps(moving_steps), steps) + 2)
     return min(steps + divided_up(lost, per_step), budget.most_steps(per_step))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.pool.curriculum import LAST_STEP, Difficulties
+from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
 from curriculum_sampler.stream.batchers.budget.delivery_order import (
     balanced,
     by_visits,
@@ -22,7 +22,8 @@ from curriculum_sampler.stream.batchers.budget.supply import Supply
 from curriculum_sampler.stream.batchers.budget.window_size import WindowSize, WindowSizer
 from curriculum_sampler.stream.shuffle.generator import first_draw
 from curriculum_sampler.stream.shuffle.permutation import derive
-from curriculum_sampler.stream.sources.source import Source, Thresholds, as_blended, reporting
+from curriculum_sampler.stream.sources.blended import as_blended
+from curriculum_sampler.stream.sources.source import Source, Thresholds, reporting
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
@@ -48,7 +49,7 @@ class SteeredRefill(Refill):
         steering = stock.queue.steering
         self._curriculum = source.curriculum
         self._is_pass = source.epoch_is_a_pass
-        self._has_rises = any(metric.can_admit_more for metric in self._curriculum.metrics.values())
+        self._has_rises = any(metric.can_admit_more for metric in self._curriculum.plan.metrics.values())
         self._given_back = given_back
         self._reserve = Supply.of(source, np.array(steering.reserve, np.int64), thresholds).reserve
         self._packed_under = stock.queue.limit
@@ -134,7 +135,7 @@ class SteeredRefill(Refill):
     def _ration_reserve(self, count: int) -> None:
         """Not where the data ends, since a sample that waited past that would be lost."""
         is_bounded = 0 < len(self._reserve.ids) <= _LARGEST_RATIONED_RESERVE * self.budget.lookahead
-        if self._has_rises and is_bounded and not self._is_pass and not self._curriculum.may_run_dry:
+        if self._has_rises and is_bounded and not self._is_pass and not self._curriculum.plan.may_run_dry:
             self._reserve = self._supply.rationed(count, self._given_back).reserve
 
     def _with_debts_paid(self, ids: Array) -> Array:
@@ -155,9 +156,9 @@ class SteeredRefill(Refill):
     def _with_the_rest_of_the_run(self, ids: Array) -> Array:
         """If capped sources have too few samples left for a step of their own."""
         blended = as_blended(self.source)
-        if blended is None or not self._curriculum.may_run_dry or self.is_dry:
+        if blended is None or not self._curriculum.plan.may_run_dry or self.is_dry:
             return ids
-        left = blended.left_in_run(self.thresholds, self._reserve.ids)
+        left = blended.left_after(self._reserve.ids, self.thresholds)
         if left >= self.plan.per_step * self.budget.packer.fewest:
             return ids
         self._before_repeats = None
@@ -170,8 +171,8 @@ class SteeredRefill(Refill):
         reserved = self._reserve.ids
         if self._supply.left_in_pass or not len(reserved):
             return ids
-        final = self._curriculum.difficulties(LAST_STEP)
-        due = reserved[self._curriculum.admits(reserved, final)]
+        final = self._curriculum.plan.difficulties(LAST_STEP)
+        due = reserved[self._curriculum.pool.admits(reserved, final)]
         self._reserve = self._reserve.only(np.zeros(len(reserved), bool))
         if len(due):
             self._thresholds_of_takes.append(final)
@@ -180,12 +181,12 @@ class SteeredRefill(Refill):
     def _thresholds_to_keep(self) -> list[Difficulties]:
         """Under "once", a source that begins a pass goes back to the schedule, while harder samples still wait."""
         curriculum, before = self._curriculum, self.stock.queue.steering
-        if curriculum.settings.order != "once" or not self._thresholds_of_takes:
+        if not curriculum.order.gives_unseen_first or not self._thresholds_of_takes:
             return []
-        if curriculum.layout is None:
+        if curriculum.data.layout is None:
             has_emptied_reserve = self._is_pass and before.reserve and not len(self._reserve.ids)
-            return [curriculum.hardest(*self._thresholds_of_takes)] if has_emptied_reserve else []
-        needed = curriculum.hardest(*self._thresholds_of_takes, *(before.ran_ahead if before.reserve else ()))
+            return [curriculum.plan.hardest(*self._thresholds_of_takes)] if has_emptied_reserve else []
+        needed = curriculum.plan.hardest(*self._thresholds_of_takes, *(before.ran_ahead if before.reserve else ()))
         return [*before.ran_ahead[-1:], needed]  # a few samples of the last window are in this one
 
     def _keys(self) -> _Keys:

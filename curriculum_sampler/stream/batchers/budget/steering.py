@@ -10,7 +10,8 @@ import numpy as np
 
 from curriculum_sampler.stream.batchers.budget.queue import Steering, Stock
 from curriculum_sampler.stream.batchers.budget.steered_refill import SteeredRefill
-from curriculum_sampler.stream.sources.source import Source, Thresholds, as_blended, reporting
+from curriculum_sampler.stream.sources.blended import as_blended
+from curriculum_sampler.stream.sources.source import Source, Thresholds, reporting
 from curriculum_sampler.support.files import Array
 
 # A ramp moves the shares at every step. The queue may lag by this much, so that not each step is packed anew.
@@ -49,7 +50,7 @@ def _in_force(stock: Stock, source: Source, thresholds: Thresholds) -> Source:
     if blended is None:
         source = source.at(thresholds)
     else:
-        held = [*stock.queue.ids_from(stock.first), *steering.reserve] if source.curriculum.may_run_dry else []
+        held = [*stock.queue.ids_from(stock.first), *steering.reserve] if source.curriculum.plan.may_run_dry else []
         source = blended.delivering(thresholds, np.array(held, np.int64), steering.is_outdated)
     return reporting(source, steering.ran_ahead)
 
@@ -62,8 +63,8 @@ def _is_off_plan(stock: Stock, source: Source, thresholds: Thresholds, has_moved
             return True
         if blended is not None and _has_another_mix(queue.steering.shares, blended.planned_shares(thresholds)):
             return True
-    if queue.steering.is_outdated or (has_moved and curriculum.can_exclude):
-        return not curriculum.admits(_undelivered(stock), source.difficulties).all()
+    if queue.steering.is_outdated or (has_moved and curriculum.plan.can_exclude):
+        return not curriculum.pool.admits(_undelivered(stock), source.difficulties).all()
     return False
 
 

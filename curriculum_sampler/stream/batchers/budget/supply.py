@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.reserve import Reserve
-from curriculum_sampler.stream.sources.source import Source, Thresholds, as_blended
+from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 
 
@@ -17,7 +18,7 @@ class Supply(NamedTuple):
     @classmethod
     def of(cls, source: Source, reserved: Array, thresholds: Thresholds) -> "Supply":
         """The reserve offers what the thresholds in force admit."""
-        is_admitted = source.curriculum.admits(reserved, source.difficulties)
+        is_admitted = source.curriculum.pool.admits(reserved, source.difficulties)
         return cls(source, Reserve(reserved, _sources_of(source, reserved), is_admitted), thresholds)
 
     @property
@@ -29,7 +30,7 @@ class Supply(NamedTuple):
         return self.source.left_in_pass + self.offered
 
     def counts_by_source(self, ids: Array) -> Array:
-        layout = self.source.curriculum.layout
+        layout = self.source.curriculum.data.layout
         return np.bincount(_sources_of(self.source, ids), minlength=1 if layout is None else len(layout.names))
 
     def take(self, count: int) -> tuple[Array, "Supply"]:
@@ -57,7 +58,7 @@ class Supply(NamedTuple):
         The first `given_back` of the reserve have just left the queue. They go in again, unless they are far too many.
         """
         reserve, blended = self.reserve, as_blended(self.source)
-        is_once = self.source.curriculum.settings.order == "once"
+        is_once = self.source.curriculum.order.gives_unseen_first
         if is_once and blended is None:
             return self
         wanted = self.counts_by_source(self.peek(count))
@@ -71,5 +72,5 @@ class Supply(NamedTuple):
 
 
 def _sources_of(source: Source, ids: Array) -> Array:
-    layout = source.curriculum.layout
+    layout = source.curriculum.data.layout
     return np.zeros(len(ids), np.int64) if layout is None else layout.sources_of(ids).astype(np.int64)

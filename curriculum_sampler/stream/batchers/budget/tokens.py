@@ -14,12 +14,12 @@ import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import mismatch_error
-from curriculum_sampler.stream.batchers.batcher import Batcher, skip_by_drawing
+from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.queue import OPEN, Plan, Progress, Queue, Steering, Stock
 from curriculum_sampler.stream.batchers.budget.refill import refilled
 from curriculum_sampler.stream.batchers.budget.steering import steered
-from curriculum_sampler.stream.sources.source import Blended, Source, Thresholds
+from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
@@ -46,65 +46,51 @@ class TokenBatcher(NamedTuple):
         plan = Plan(budget, shape, is_steered)
         return cls(plan, Queue.empty(), plan.steps)
 
-    def at_start(self) -> "TokenBatcher":
-        return TokenBatcher(self.plan, Queue.empty(), self.plan.steps)
-
     @property
     def shape(self) -> BatchShape:
         return self.plan.shape
 
     @property
-    def samples_in_step(self) -> int:
+    def counts(self) -> Counts:
+        plan = self.plan
+        shape = plan.shape
+        batches_done_in_step = self.in_step // shape.world_size
+        return Counts(
+            consumed_samples=self.consumed,
+            consumed_tokens=self.consumed_tokens,
+            samples_in_step=self._samples_in_step(),
+            tokens_in_step=self.queue.tokens[self.end] - self.queue.tokens[self.start],
+            samples_per_step=plan.samples_per_step,
+            steps_per_epoch=plan.steps,
+            steps_left_in_epoch=self._steps_left_in_epoch(),
+            steps_into_run=self._steps_into_run(),
+            batches_done_in_epoch=self.steps_done * shape.accumulation + batches_done_in_step,
+            batches_left_in_step=-self.in_step % plan.per_step // shape.world_size,
+            seed_place=self.dealt + shape.rank,
+        )
+
+    def _samples_in_step(self) -> int:
         return self.queue.samples[self.end] - self.queue.samples[self.start]
 
-    @property
-    def tokens_in_step(self) -> int:
-        return self.queue.tokens[self.end] - self.queue.tokens[self.start]
-
-    @property
-    def samples_per_step(self) -> Fraction:
-        return Fraction(self.plan.budget.samples, self.plan.steps)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.plan.steps
-
-    @property
-    def steps_left_in_epoch(self) -> int:
+    def _steps_left_in_epoch(self) -> int:
         """At least, in an epoch that is open."""
         return max(1, self.goal - self.steps_done) - bool(self.in_step)
 
-    @property
-    def steps_into_run(self) -> int:
-        plan, queue = self.plan, self.queue
+    def _steps_into_run(self) -> int:
         if self.goal != OPEN:
-            return (self.epoch + 1) * plan.steps - self.steps_left_in_epoch
-        undelivered = int(plan.budget.weights(np.array(queue.ids_from(self.end), np.int64)).sum())
-        tokens = queue.progress.number * plan.budget.tokens + queue.progress.tokens - undelivered
-        return round(Fraction(tokens * plan.steps, plan.budget.tokens))
-
-    @property
-    def batches_done_in_epoch(self) -> int:
-        return self.steps_done * self.shape.accumulation + self.in_step // self.shape.world_size
-
-    @property
-    def batches_left_in_step(self) -> int:
-        return -self.in_step % self.plan.per_step // self.shape.world_size
-
-    @property
-    def seed_place(self) -> int:
-        return self.dealt + self.shape.rank
-
-    @property
-    def most_skipped_samples(self) -> int:
-        return 10**9
+            return (self.epoch + 1) * self.plan.steps - self._steps_left_in_epoch()
+        budget = self.plan.budget
+        progress = self.queue.progress
+        undelivered = int(budget.weights(np.array(self.queue.ids_from(self.end), np.int64)).sum())
+        tokens = progress.number * budget.tokens + progress.tokens - undelivered
+        return round(Fraction(tokens * self.plan.steps, budget.tokens))
 
     @property
     def held(self) -> Array:
         first = self.start + self.in_step if self.in_step else self.end
         return np.array([*self.queue.ids_from(first), *self.queue.steering.reserve], np.int64)
 
-    def can_draw(self, source: Blended, thresholds: Thresholds) -> bool:
+    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         budget = self.plan.budget
         plenty = (2 * len(budget.lengths) if budget.skips else 0) + self.plan.per_step * budget.packer.most
         return source.left_in_run(thresholds) >= plenty or self._stocked(source, thresholds)[0].has_a_step
@@ -152,7 +138,7 @@ class TokenBatcher(NamedTuple):
             "epoch": self.epoch,
             "epoch_samples": self.in_epoch,
             "step_samples": queue.samples[self.start + self.in_step] - queue.samples[self.start],
-            "global_batch_size": max(1, self.samples_in_step),
+            "global_batch_size": max(1, self._samples_in_step()),
             "lengths": plan.budget.fingerprint,
             "max_tokens": plan.budget.max_tokens,
             "batches_per_step": plan.per_step,
@@ -248,4 +234,4 @@ class TokenBatcher(NamedTuple):
     def restart(self, saved: Mapping[str, Any], source: Source) -> "TokenBatcher":
         consumed = saved["consumed_samples"] + -saved["step_samples"] % saved["global_batch_size"]
         counts = {"epoch": saved["epoch"], "consumed": consumed, "consumed_tokens": saved["consumed_tokens"]}
-        return self.at_start()._replace(queue=Queue.empty(saved["epoch"]), dealt=consumed, **counts)
+        return TokenBatcher(self.plan, Queue.empty(saved["epoch"]), self.plan.steps, dealt=consumed, **counts)

@@ -10,7 +10,7 @@ from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.distinct import packer_for
 from curriculum_sampler.stream.batchers.budget.spans import steps_until_rise
 from curriculum_sampler.stream.batchers.budget.supply import Supply
-from curriculum_sampler.stream.sources.source import as_blended
+from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
@@ -87,7 +87,7 @@ class WindowSizer:
     def _before_running_ahead(self, count: int) -> int:
         """Under "once", harder samples would else be mixed into a window while the schedule still has others."""
         supply = self.supply
-        if supply.source.curriculum.settings.order != "once":
+        if not supply.source.curriculum.order.gives_unseen_first:
             return count
 
         def runs_ahead(size: int) -> bool:
@@ -102,7 +102,7 @@ class WindowSizer:
     def _before_a_cap(self, count: int) -> int:
         """A source that runs out inside a window would be spread thinly over all of it."""
         supply, blended = self.supply, as_blended(self.supply.source)
-        if blended is None or not blended.curriculum.may_run_dry:
+        if blended is None or not blended.curriculum.plan.may_run_dry:
             return count
         for _ in range(_TRIES):
             ids = supply.peek(count)
@@ -115,7 +115,7 @@ class WindowSizer:
     def _before_a_source_repeats(self, count: int) -> WindowSize | None:
         """Under "once", its next pass would else be mixed with the last samples of this one. None if none is near."""
         supply, blended = self.supply, as_blended(self.supply.source)
-        if blended is None or blended.curriculum.settings.order != "once":
+        if blended is None or not blended.curriculum.order.gives_unseen_first:
             return None
         smallest = divided_up(count, _MOST_PARTS)
         ids = supply.peek(count + smallest)

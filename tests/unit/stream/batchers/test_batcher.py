@@ -47,6 +47,6 @@ def test_drop_last_is_no_change_where_there_is_nothing_to_drop(warned):
 
 def test_the_batchers_own_state_records_drop_last(warned):
     saved = with_drop_last(True).cursor.position.encode()
-    cursor = with_drop_last(False).cursor
-    cursor.builder.decode(saved, cursor.shape, True, cursor.curriculum, cursor.curriculum)
+    run = with_drop_last(False).run
+    run.builder.decode(saved, run.cursor.shape, True, run.curriculum, run.curriculum)
     assert "drop_last is False here" in warned()[0]

@@ -166,7 +166,9 @@ def test_a_length_curriculum_fills_its_early_steps(order):
     sampler, sizes = build(whole, lengths, 1, options={"scores": {"a": lengths}}, max_tokens=2048, cost="packed"), []
     for batch in sampler:
         assert lengths[batch].max() <= sampler.current_difficulties["a"]
-        assert order == "once" or sampler.current_difficulties == sampler.cursor.curriculum.difficulties(len(sizes) + 1)
+        assert order == "once" or sampler.current_difficulties == sampler.cursor.curriculum.plan.difficulties(
+            len(sizes) + 1
+        )
         assert len(sizes) > 100 or sampler.tokens_in_step > 1950
         sizes.append(len(batch))
     assert np.mean(sizes[:10]) > 3 * np.mean(sizes[-100:])

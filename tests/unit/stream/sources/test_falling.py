@@ -63,7 +63,7 @@ def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, s
     assert len(sampler) == math.ceil(size / micro)
     for step in range(1, 30):
         (ids,) = take(sampler, 1)
-        assert sampler.current_difficulties == sampler.cursor.curriculum.difficulties(step)
+        assert sampler.current_difficulties == sampler.cursor.curriculum.plan.difficulties(step)
         model.follow(ids, admitted(metrics, size, sampler.current_difficulties))
 
 

@@ -42,7 +42,12 @@ def admitted(given, thresholds):
 
 def follow_epoch(sampler, given, seen):
     """Checks each step to the end of an epoch that has `seen` these. Gives the ids, and those ever admitted."""
-    schedule, total, epoch, ids = sampler.cursor.curriculum.difficulties, sampler.global_batch_size, sampler.epoch, []
+    schedule, total, epoch, ids = (
+        sampler.cursor.curriculum.plan.difficulties,
+        sampler.global_batch_size,
+        sampler.epoch,
+        [],
+    )
     ever, read_at = admitted(given, schedule(999)), 0
     while sampler.epoch == epoch:
         needed = min(total, len(ever - seen))

@@ -1,0 +1,192 @@
+"""Saying how the run of a saved state differs from this one, and whether the user has allowed that."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
+
+from curriculum_sampler.config.orders import ORDERS
+from curriculum_sampler.errors import (
+    CheckpointError,
+    ConfigError,
+    mismatch_error,
+    override_remedy,
+    show,
+    suggest,
+    wording_in_force,
+)
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mixture.curriculum import MIXTURE, MixedCurriculum
+from curriculum_sampler.pool.mixture.layout import listing
+from curriculum_sampler.stream.feedback.pace import has_set_weights
+from curriculum_sampler.stream.sources.members import changed_sources
+
+CHANGES = ("schedule", "mixture", "format")
+# These say what a metric's thresholds mean, so they are no part of its schedule. Each stands with its default.
+_MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
+_MIXTURE_LABELS = {"unit": "unit", "stages": "[from_step, ramp_steps]", "caps": "max_epochs, in samples,"}
+
+
+def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
+    words = [words] if isinstance(words, str) else words
+    if not isinstance(words, Iterable) or isinstance(words, Mapping):
+        raise ConfigError(f"allow_changes is {show(words)}.", 'Give a set of words, such as {"schedule"}.')
+    listed = list(words)
+    for word in listed:
+        if not isinstance(word, str) or word not in CHANGES:
+            raise ConfigError(f"allow_changes has {show(word)}, which is no known change.", suggest(word, CHANGES))
+    if listed:
+        curriculum.settings.refuse_under_deepspeed_order(["allow_changes"])
+    return frozenset(listed)
+
+
+def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str]) -> dict[str, list[str]]:
+    """From a decoded state, by the word that allows them. Any other difference is an error, as is one not allowed."""
+    differences = _Differences(saved, curriculum)
+    changes = differences.by_word()
+    listed = [change for found in changes.values() for change in found]
+    is_unchangeable = _is_deepspeeds(saved["source"]["order"]) and "schedule" not in allowed
+    if differences.refused or (changes and is_unchangeable):
+        raise mismatch_error(differences.refused + listed)
+    if changes.keys() - allowed:
+        words = ", ".join(f'"{word}"' for word in changes)
+        go_on = f"To go on under the new {' and '.join(changes)}, each cluster from its place"
+        remedy = f"{go_on}, {wording_in_force().load_allowing}{{{words}}}. {override_remedy()}"
+        raise CheckpointError(mismatch_error(listed).cause, remedy)
+    return changes
+
+
+class _Differences:
+    def __init__(self, saved: Mapping[str, Any], curriculum: Curriculum) -> None:
+        self._saved = saved
+        self._curriculum = curriculum
+        self._there = saved["fingerprint"]
+        self._here = curriculum.fingerprint
+        self.refused: list[str] = []
+        self._of_schedule: list[str] = []
+        self._of_mixture: list[str] = []
+
+        are_both_mixed = "mixture" in self._there and "mixture" in self._here
+        self._refuse_another("seed", "the seed")
+        if are_both_mixed:
+            self._compare_mixtures()
+        else:
+            self._refuse_another("num_samples", "the dataset's size (num_samples)")
+        self.refused += _order_faults(saved["source"]["order"], curriculum)
+        self._compare_schedules()
+        self._compare_feedback()
+        self._compare_run_lengths()
+        self._compare_indexes()
+
+    def by_word(self) -> dict[str, list[str]]:
+        changes = {"schedule": self._of_schedule, "mixture": self._of_mixture}
+        return {word: found for word, found in changes.items() if found}
+
+    def _refuse_another(self, key: str, label: str) -> None:
+        if self._there[key] != self._here[key]:
+            self.refused.append(f"{label} is {self._there[key]} in the checkpoint and {self._here[key]} here")
+
+    def _parsed(self, key: str) -> tuple[Any, Any]:
+        return json.loads(self._there[key]), json.loads(self._here[key])
+
+    def _compare_mixtures(self) -> None:
+        """A source's changed data stands alone, since that also moves the natural weights and an epoch's length."""
+        faults = changed_sources(cast(MixedCurriculum, self._curriculum), self._saved["source"])
+        if faults:
+            raise mismatch_error(faults)
+        if self._there["mixture"] != self._here["mixture"]:
+            self._of_mixture += _mixture_changes(*self._parsed("mixture"))
+
+    def _compare_schedules(self) -> None:
+        old, new = self._parsed("schedules")
+        if old.keys() != new.keys() and not self._of_mixture:
+            fault = f"the scheduled metrics are {list(old)} in the checkpoint and {list(new)} here"
+            raise mismatch_error([*self.refused, fault])
+        for name in old:
+            if name in new:
+                self._compare_schedule(name, _MEANING | old[name], _MEANING | new[name])
+
+    def _compare_schedule(self, name: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+        for key in old | new:
+            if old.get(key) != new.get(key):
+                found = self.refused if key in _MEANING else self._of_schedule
+                found.append(
+                    f"the schedule of {name!r} has {key} {show(old.get(key))} in the checkpoint and "
+                    f"{show(new.get(key))} here"
+                )
+
+    def _compare_feedback(self) -> None:
+        cursor = self._saved["cursor"]
+        delay = self._curriculum.settings.sampling.feedback_delay
+        if cursor["feedback_delay"] not in (0, delay):
+            change = f"feedback_delay is {cursor['feedback_delay']} in the checkpoint and {delay} here"
+            if cursor["levels"]:
+                self._of_schedule.append(change)
+            elif has_set_weights(cursor):
+                self._of_mixture.append(change)
+        if outdates_set_weights(self._saved, self._curriculum):
+            self._of_mixture.append("the config's weights replace those that set_weights gave")
+
+    def _compare_run_lengths(self) -> None:
+        """Another length is no change in itself. It may explain one."""
+        plan = self._curriculum.plan
+        there = self._saved["cursor"]["run_steps"]
+        here = plan.timeline.run_steps
+        explained = self._of_schedule or self._of_mixture
+        if explained and plan.shares_of_run and there not in (0, here):
+            explained.append(f"shares are of a run of {there:,} steps in the checkpoint and {here:,} here")
+
+    def _compare_indexes(self) -> None:
+        old, new = self._parsed("indexes")
+        for name in old:
+            if old[name] != new.get(name):
+                self.refused.append(f"the index (scores) of {name!r} has other content")
+
+
+def outdates_set_weights(saved: Mapping[str, Any], curriculum: Curriculum) -> bool:
+    """Whether the config has other sources or weights than the run that set its own."""
+    if not has_set_weights(saved["cursor"]) or "mixture" not in curriculum.fingerprint:
+        return False
+    old = json.loads(saved["fingerprint"]["mixture"])
+    new = json.loads(curriculum.fingerprint["mixture"])
+    return any(old[key] != new[key] for key in ("sources", "weights", "unit"))
+
+
+def _mixture_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    gone = sorted(set(old["sources"]) - set(new["sources"]))
+    added = sorted(set(new["sources"]) - set(old["sources"]))
+    if gone:
+        yield f"source {listing(gone)} is gone"
+    if added:
+        yield f"source {listing(added)} is new"
+    if old["sources"] == new["sources"]:
+        if old["layout"] != new["layout"]:
+            yield "the sources lie elsewhere in the dataset"
+        if old["weights"] != new["weights"]:
+            yield "the mixture's weights differ"
+    for key, label in _MIXTURE_LABELS.items():
+        if old[key] != new[key]:
+            yield f"the mixture's {label} is {show(old[key])} in the checkpoint and {show(new[key])} here"
+
+
+def _order_faults(saved_kind: str, curriculum: Curriculum) -> Iterator[str]:
+    """A run keeps the order of its checkpoint, where that order keeps what the config asks for."""
+    own_kind = curriculum.source_kind
+    if MIXTURE in (saved_kind, own_kind):
+        if saved_kind != own_kind:
+            yield f"only {'the checkpoint' if saved_kind == MIXTURE else 'this run'} is a mixture of sources"
+        return
+    saved = ORDERS[saved_kind]
+    if not saved.stands_in_for(curriculum.order):
+        yield f'the order is "{saved_kind}" in the checkpoint and "{own_kind}" here'
+    elif saved.is_deepspeeds:
+        yield from deepspeed_order_faults(curriculum)
+
+
+def _is_deepspeeds(source_kind: str) -> bool:
+    return source_kind in ORDERS and ORDERS[source_kind].is_deepspeeds
+
+
+def deepspeed_order_faults(curriculum: Curriculum) -> list[str]:
+    if not curriculum.additions:
+        return []
+    return [f'the checkpoint is in the "deepspeed" order, which has no {", ".join(curriculum.additions)}']

@@ -1,0 +1,21 @@
+"""The orders that a config can name, and what each promises. Code asks for a promise, never for a name."""
+
+from typing import NamedTuple
+
+
+class Order(NamedTuple):
+    name: str
+    first_format: int  # the oldest format of states that has it
+    gives_unseen_first: bool = False  # no sample repeats while an admitted one is unseen
+    is_deepspeeds: bool = False  # it gives DeepSpeed's own batches, so it takes nothing that DeepSpeed lacks
+
+    def stands_in_for(self, other: "Order") -> bool:
+        """Whether a checkpoint in this order may go on in it under a config that names the other."""
+        return self == other or self.first_format == other.first_format == 1
+
+
+KEYED = Order("keyed", first_format=1)
+ONCE = Order("once", first_format=2, gives_unseen_first=True)
+DEEPSPEED = Order("deepspeed", first_format=1, is_deepspeeds=True)
+
+ORDERS = {order.name: order for order in (KEYED, ONCE, DEEPSPEED)}

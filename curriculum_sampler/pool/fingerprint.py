@@ -1,0 +1,35 @@
+"""What a state keeps of its run's seed, data and plan, so that a load can tell whether they are still the same."""
+
+import json
+from typing import Any
+
+from curriculum_sampler.pool.data import Data
+from curriculum_sampler.pool.plan import Plan
+
+_METRIC_KEYS = {"difficulty_type", "clustering_type", "min_difficulty", "max_difficulty", "schedule_type"}
+_METRIC_KEYS_AFTER_FORMAT_1 = {"easy", "window"}
+
+
+def fingerprint_of(seed: int, data: Data, plan: Plan) -> dict[str, Any]:
+    """Its keys are fixed, so whatever goes by the user's names is JSON text."""
+    fingerprint = {
+        "seed": seed,
+        "num_samples": data.num_samples,
+        "schedules": _schedules(plan),
+        "indexes": data.index_fingerprint,
+    }
+    if plan.blend is not None:
+        fingerprint["mixture"] = json.dumps(plan.blend.described(), sort_keys=True)
+    return fingerprint
+
+
+def _schedules(plan: Plan) -> str:
+    described = {
+        name: {
+            **metric.model_dump(include=_METRIC_KEYS),
+            **metric.schedule_values,
+            **metric.model_dump(include=_METRIC_KEYS_AFTER_FORMAT_1, exclude_defaults=True),
+        }
+        for name, metric in plan.metrics.items()
+    }
+    return json.dumps(described, sort_keys=True)

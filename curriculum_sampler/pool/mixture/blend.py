@@ -1,0 +1,129 @@
+"""A mixture's plan: each source's share at each step, and the most that it may give.
+
+Shares are floats, but only `fsum` and single operations touch them, which give the same bits on every machine.
+"""
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.config.metric import are_in_order
+from curriculum_sampler.config.mixture import MixtureConfig
+from curriculum_sampler.config.values import Number, exact, shifted_steps, step_in_run
+from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.pool.mixture.layout import Layout, listing
+from curriculum_sampler.pool.timeline import Timeline
+from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.limits import MAX_STEPS
+
+NO_CAP = 2**62
+
+
+def normalised(weights: Array) -> Array:
+    return weights / (math.fsum(weights.tolist()) or 1)
+
+
+def shares_of(weights: Mapping[str, Number], layout: Layout, where: str) -> Array:
+    """By the sources' numbers. One that is left out has none."""
+    values = np.zeros(len(layout.names))
+    for name, weight in weights.items():
+        number = layout.number_of(name, where)
+        values[number] = weight
+        if weight and not layout.sizes[number]:
+            raise ConfigError(
+                f"{where} gives source {name!r} a weight of {weight}, but it has no samples.",
+                "Set that weight to 0, or give the source data.",
+            )
+    return normalised(values)
+
+
+class _Stage(NamedTuple):
+    first: int
+    ramp: int
+    before: Array  # the shares in force at the step before
+    shares: Array
+
+
+class Blend:
+    def __init__(self, origin: str, config: MixtureConfig, layout: Layout, amounts: Array, timeline: Timeline) -> None:
+        """`amounts` is what each source has, in the config's unit."""
+        self.config = config
+        self.by_tokens = config.unit == "tokens"
+        self._origin = origin
+        self._layout = layout
+        self._amounts = amounts
+        self._firsts = [step_in_run(stage.from_step, timeline.run_steps) for stage in config.stages]
+        self._ramps = [step_in_run(stage.ramp_steps, timeline.run_steps) for stage in config.stages]
+
+        opening, *later = self._shares_by_stage()
+        self.stages = [_Stage(1, 0, opening, opening)]
+        self._later_firsts: list[int] = []
+        marks = [stage.from_step for stage in config.stages]
+        shifted = shifted_steps(marks, self._firsts, timeline.shift)
+        for first, ramp, shares in zip(shifted, self._ramps, later, strict=True):
+            self.stages.append(_Stage(first, ramp, self.shares_at(first - 1), shares))
+            self._later_firsts.append(first)
+
+        self.caps = self._caps()
+        self.has_caps = bool((self.caps < NO_CAP).any())
+
+    def in_run(self, timeline: Timeline) -> "Blend":
+        blend = Blend(self._origin, self.config, self._layout, self._amounts, timeline)
+        if timeline.run_steps < MAX_STEPS and not are_in_order(blend._firsts, strictly=False):
+            marks = [stage.from_step for stage in self.config.stages]
+            raise ConfigError(
+                f"{self._origin}: the stages' from_step is {show(marks)}, which is {show(blend._firsts)} in this run "
+                f"of {timeline.run_steps:,} steps.",
+                "Give the stages in rising order.",
+            )
+        return blend
+
+    def _shares_by_stage(self) -> list[Array]:
+        """The opening ones come first."""
+        config = self.config
+        given = [
+            shares_of(weights, self._layout, f"{self._origin}: mixture.{key}") for key, weights in config.all_weights()
+        ]
+        if config.weights is None:
+            return [normalised(self._amounts.astype(float)), *given]
+        mentioned = {name for _, weights in config.all_weights() for name in weights}
+        forgotten = [name for name in self._layout.listed if name not in mentioned]
+        if forgotten:
+            raise ConfigError(
+                f"{self._origin}: no weights mention source {listing(forgotten)}, which would never be trained on.",
+                "Give every source a weight, if only 0.",
+            )
+        return given
+
+    def _caps(self) -> Array:
+        layout = self._layout
+        caps = np.full(len(layout.names), NO_CAP)
+        for name, source in self.config.sources.items():
+            if source.max_epochs is not None:
+                samples = int(exact(source.max_epochs) * layout.listed[name])
+                caps[layout.numbers[name]] = min(NO_CAP, samples)
+        return caps
+
+    def shares_at(self, step: int) -> Array:
+        """A ramp has made its first move at `from_step`, and arrives at its last step, as a schedule's does."""
+        stage = self.stages[bisect.bisect_right(self._later_firsts, step)]
+        steps_done = step + 1 - stage.first
+        if not stage.ramp or steps_done >= stage.ramp:
+            return stage.shares
+        return np.asarray(stage.before + (stage.shares - stage.before) * (steps_done / stage.ramp))
+
+    def described(self) -> dict[str, Any]:
+        """For a fingerprint."""
+        layout = self._layout
+        return {
+            "sources": layout.names,
+            "sizes": layout.sizes.tolist(),
+            "layout": layout.fingerprint,
+            "unit": self.config.unit,
+            "stages": list(zip(self._firsts, self._ramps, strict=True)),
+            "weights": digest(*(stage.shares.astype("<f8") for stage in self.stages)),
+            "caps": {name: cap for name, cap in layout.by_name(self.caps).items() if cap < NO_CAP},
+        }

@@ -1,0 +1,28 @@
+"""From a config and what a caller gives of the data to a curriculum, with the plan of an endless run."""
+
+from pathlib import Path
+
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.data import GivenData, open_data
+from curriculum_sampler.pool.mixture.curriculum import open_mixed_curriculum
+from curriculum_sampler.pool.plan import Plan
+from curriculum_sampler.pool.pool import Pool
+from curriculum_sampler.pool.rules import Rules
+from curriculum_sampler.support.cache import Cache
+from curriculum_sampler.support.messages import Messenger
+
+
+def open_curriculum(
+    settings: Settings, given: GivenData, messenger: Messenger, generations: int | None = None
+) -> Curriculum:
+    folder = settings.learning.data_cluster_path
+    cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
+    if given.sources is None and settings.mixture is None:
+        pool = Pool(open_data(settings, given), Plan.of(settings), settings.order, cache)
+        curriculum = Curriculum(settings, pool, messenger)
+    else:
+        curriculum = open_mixed_curriculum(settings, given, cache, messenger)
+    curriculum = curriculum.under(Rules(truncation=curriculum.configured_truncation, generations=generations))
+    settings.refuse_under_deepspeed_order(curriculum.additions)
+    return curriculum

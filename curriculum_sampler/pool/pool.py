@@ -1,0 +1,186 @@
+"""Data under a plan: which samples each set of thresholds admits, and the clusters that this makes of them."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby, islice
+
+import numpy as np
+
+from curriculum_sampler.config.orders import Order
+from curriculum_sampler.config.values import Number
+from curriculum_sampler.errors import ConfigError, mismatch_error
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, Grouping, OneMetric
+from curriculum_sampler.pool.data import Data
+from curriculum_sampler.pool.filters import Filter
+from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
+from curriculum_sampler.pool.plan import LAST_STEP, Difficulties, Plan
+from curriculum_sampler.pool.schedules import first_step_where
+from curriculum_sampler.support.cache import Cache
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.limits import MAX_STEPS
+
+MAX_PLANNED_CHANGES = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    data: Data
+    plan: Plan
+    order: Order
+    cache: Cache
+    # Counting under several metrics reads their whole indexes, so the pools of one run share the results.
+    _counted: dict[Cuts, int] = field(default_factory=dict)
+
+    def under(self, plan: Plan) -> "Pool":
+        return replace(self, plan=plan)
+
+    def as_saved(self, schedules: str) -> "Pool":
+        """Under the schedules in a state's fingerprint."""
+        return self.under(self.plan.as_saved(schedules))
+
+    @cached_property
+    def filters(self) -> list[Filter]:
+        return [Filter(name, self.plan.metrics[name], index) for name, index in self.data.indexes.items()]
+
+    @cached_property
+    def has_window(self) -> bool:
+        return any(each.config.window is not None for each in self.filters)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the run is a plain shuffle."""
+        return not self.plan.metrics and self.data.layout is None
+
+    @property
+    def is_foreseeable(self) -> bool:
+        return all(each.config.is_foreseeable for each in self.filters)
+
+    @cached_property
+    def runs_ahead(self) -> bool:
+        """Whether an epoch visits each sample that is ever admitted, and hurries the schedules if it has to."""
+        return self.order.gives_unseen_first and not self.plan.can_exclude and self.data.layout is None
+
+    @cached_property
+    def epoch_size(self) -> int:
+        """The samples that an epoch is measured by: where it runs ahead, those that are ever admitted, else all."""
+        if not self.runs_ahead:
+            return self.data.num_samples
+        final = self.plan.difficulties(LAST_STEP)
+        size = self._count(self.cuts(final))
+        if not size:
+            raise self._empty("to the end of the schedules", final, "Raise max_difficulty.")
+        return size
+
+    def _count(self, cuts: Cuts) -> int:
+        limiting = [cut for cut in cuts if cut < self.data.num_samples]
+        if len(limiting) <= 1:
+            return min(cuts)
+        if cuts not in self._counted:
+            self._counted[cuts] = Intersection(self.filters, [], self.cache).count(cuts)
+        return self._counted[cuts]
+
+    def cuts(self, difficulties: Difficulties) -> Cuts:
+        size = self.data.num_samples
+        cuts = [each.cut(difficulties[each.name]) for each in self.filters]
+        if self.has_window:
+            cuts += [size - each.retired(difficulties[each.name]) for each in self.filters]
+        return tuple(cuts) or (size,)
+
+    def widest_cut(self, metric: Filter) -> int:
+        """The most that a metric's schedule may admit."""
+        bounds = self.plan.bounds(metric.name)
+        return self.data.num_samples if bounds is None else max(map(metric.cut, bounds))
+
+    def admits(self, ids: Array, difficulties: Difficulties) -> Array:
+        """A flag for each."""
+        flags = np.ones(len(ids), bool)
+        for each in self.filters:
+            flags &= each.admits(ids, difficulties[each.name])
+        return flags
+
+    def ever_admitted(self) -> Array | None:
+        """Flags for the samples within every metric's widest cut, or None for all."""
+        limiting = [each for each in self.filters if self.widest_cut(each) < self.data.num_samples]
+        if not limiting:
+            return None
+        for each in limiting:
+            each.index.check_all_ids()
+        lineups = [each.easy_first[:] for each in limiting]
+        return within_cuts(lineups, [self.widest_cut(each) for each in limiting])
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        if len(self.filters) > 1:
+            return Intersection(self.filters, self._rising_course(), self.cache)
+        return OneMetric(self.filters[0] if self.filters else None)
+
+    def grouping_without(self, excluded: Array) -> Grouping:
+        """For a pass that has seen these samples already."""
+        return Intersection(self.filters, self._rising_course(), self.cache, excluded)
+
+    def _rising_course(self) -> list[Cuts]:
+        if not self.is_foreseeable or self.has_window:
+            return []
+        course = self.course(1, MAX_PLANNED_CHANGES) or []
+        return course if is_rising(course) else []
+
+    def course(self, first: int, most_changes: int) -> list[Cuts] | None:
+        """The cuts of fixed schedules in turn, from a step on. None if they change too often."""
+        changes = self.plan.change_steps(self.data.indexes, first, MAX_STEPS)
+        steps = list(islice(changes, most_changes + 1))
+        if len(steps) > most_changes:
+            return None
+        at_each_change = (self.cuts(self.plan.fixed_difficulties(step)) for step in steps)
+        return [cuts for cuts, _ in groupby(at_each_change)]
+
+    def first_step_admitting(self, count: int, step: int, grouping: Grouping) -> int:
+        """From `step` on, under schedules that never fall and do admit that many."""
+        sizes: dict[tuple[Number, ...], int] = {}
+
+        def admits_enough(step: int) -> bool:
+            difficulties = self.plan.difficulties(step)
+            key = tuple(difficulties.values())
+            if key not in sizes:
+                sizes[key] = grouping.count(self.cuts(difficulties))
+            return sizes[key] >= count
+
+        return first_step_where(admits_enough, step, LAST_STEP)
+
+    def admit(self, before: Clusters, step: int, difficulties: Difficulties) -> Clusters:
+        """The clusters under new thresholds: `before` itself, if they make the same cuts. An empty pool is an error."""
+        cuts = self.cuts(difficulties)
+        if before.cuts is not None and len(before.cuts) > len(cuts):  # the run has had a window
+            cuts += tuple(self.data.num_samples for _ in before.cuts[len(cuts) :])
+        clusters = before if cuts == before.cuts else self.grouping.refine(before, cuts)
+        if not clusters.pool_size:
+            raise self.empty_at(step, difficulties)
+        return clusters
+
+    def check_first(self, difficulties: Difficulties) -> None:
+        """So that an empty pool fails before the first batch."""
+        if self.runs_ahead:
+            self.epoch_size  # noqa: B018
+        elif all(each.config.schedule_type != "custom" for each in self.filters):
+            self.admit(NO_CLUSTERS, 1, difficulties)
+
+    def check_clusters(self, rebuilt: Clusters, cuts: Cuts, saved_sizes: list[int]) -> Clusters:
+        """Clusters rebuilt from a state's history, under its last cuts, which need not have made a difference."""
+        if len(rebuilt) and rebuilt.cuts != cuts:
+            rebuilt = self.grouping.refine(rebuilt, cuts)
+        admits_nothing = len(rebuilt) and not rebuilt.pool_size
+        if rebuilt.sizes.tolist() != saved_sizes or admits_nothing:
+            raise mismatch_error(["the index gives clusters of other sizes"])
+        return rebuilt
+
+    def empty_at(self, step: int, difficulties: Difficulties) -> ConfigError:
+        is_turned = all(each.config.sign < 0 for each in self.filters)
+        widen = "Lower max_difficulty" if is_turned else "Raise min_difficulty"
+        remedy = f"{widen}, or the schedule at that step."
+        if self.has_window:
+            remedy += " Or widen the window."
+        return self._empty(f"at step {step}", difficulties, remedy)
+
+    def _empty(self, when: str, difficulties: Difficulties, remedy: str) -> ConfigError:
+        reasons = "; ".join(each.describe(difficulties[each.name]) for each in self.filters)
+        overlap = ", and no sample passes all of them" if len(self.filters) > 1 else ""
+        return ConfigError(f"The pool{self.data.of_source} is empty {when}: {reasons}{overlap}.", remedy)

@@ -1,0 +1,61 @@
+"""Where a run ends: after its epochs, at `total_steps`, or where its samples run out."""
+
+from typing import NamedTuple
+
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.position import Position, in_force
+from curriculum_sampler.support.numbers import divided_up
+
+
+class Ending(NamedTuple):
+    num_epochs: int
+    total_steps: int | None  # it counts in place of the epochs
+    may_run_dry: bool
+
+    @classmethod
+    def of(cls, curriculum: Curriculum) -> "Ending":
+        sampling = curriculum.settings.sampling
+        return cls(sampling.num_epochs, sampling.total_steps, curriculum.plan.may_run_dry)
+
+    def is_over(self, position: Position) -> bool:
+        if self.total_steps is None and position.batcher.epoch >= self.num_epochs:
+            return True
+        return self.is_cut_short(position)
+
+    def is_cut_short(self, position: Position) -> bool:
+        """Whether the run ends here, wherever that is in its epoch."""
+        if self.total_steps is not None and position.step >= self.total_steps:
+            return not position.batcher.in_step
+        return self.may_run_dry and self.is_dry(position)
+
+    def is_dry(self, position: Position) -> bool:
+        """Whether too few samples are left for the next step."""
+        if not self.may_run_dry or position.batcher.in_step:
+            return False
+        curriculum = position.curriculum
+        step = position.step + 1
+        thresholds, _ = in_force(curriculum, position.pace, step, curriculum.plan.difficulties(step))
+        return not position.batcher.can_draw(position.source, thresholds)
+
+    def steps_left(self, position: Position) -> int:
+        """Those that have not begun, unless the samples run out sooner."""
+        if self.total_steps is not None:
+            return max(0, self.total_steps - position.step)
+        later_epochs = self.num_epochs - position.batcher.epoch - 1
+        if later_epochs < 0:
+            return 0
+        counts = position.batcher.counts
+        return counts.steps_left_in_epoch + later_epochs * counts.steps_per_epoch
+
+    def epochs_in_run(self, position: Position) -> int:
+        """Under `total_steps`, those that it begins."""
+        if self.total_steps is None:
+            return self.num_epochs
+        batcher = position.batcher
+        counts = batcher.counts
+        steps_left = self.steps_left(position)
+        if not steps_left:
+            is_inside_epoch = bool(counts.batches_done_in_epoch or batcher.in_step)
+            return batcher.epoch + is_inside_epoch
+        steps_in_later_epochs = max(0, steps_left - counts.steps_left_in_epoch)
+        return batcher.epoch + 1 + divided_up(steps_in_later_epochs, counts.steps_per_epoch)
