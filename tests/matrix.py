@@ -1,6 +1,7 @@
 """The conformance matrix: per option of a framework, a small check and its verdict, "exact" or "refused by name".
 
-A launch is slow, so the rows for one number of ranks share it. The tables in docs/frameworks.md list the same rows.
+A launch is slow, so the rows that pytest has selected for one number of ranks share it. The tables in
+docs/frameworks.md list the same rows.
 """
 
 import contextlib
@@ -47,6 +48,8 @@ BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
 MIXED = with_mixture(RAMP, **MIXTURE)
 SHORT = with_short_steps(ONE_PASS)
 PACED = config({"a": adaptive()}, epochs=99)
+OVER_BUDGET = r"input_ids of \d+ x \d+, which is \d+ tokens, and max_tokens is 200.*count them in lengths"
+OLD_BUDGET_WARNINGS = ("batches of format 2", "The collator makes batches of more than max_tokens 400")
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 
 
@@ -67,6 +70,25 @@ def stream(settings, size, count, *shape, **options):
     return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
 
 
+def first_gradient(trainer, train):
+    """What `train(trainer)` gives, and the gradient of the Trainer's first step."""
+    import torch
+    from transformers import TrainerCallback
+
+    gradients = []
+
+    class Noting(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))
+
+    trainer.add_callback(Noting())
+    return train(trainer), gradients[0]
+
+
+def assert_close(gradient, right):
+    assert (gradient - right).norm() < 1e-4 * right.norm(), (gradient.norm(), right.norm())
+
+
 def own_reward(step):
     """Two ranks differ, and their mean is `reward_at`."""
     return reward_at(step) + (rank() - 0.5) * (WORLD - 1)
@@ -74,7 +96,8 @@ def own_reward(step):
 
 def paced(size, count, *shape, settings=PACED, **options):
     """The plain sampler's micro-batches, with a report after each."""
-    sampler, run = sampler_of(settings, size, *shape, **options), []
+    sampler = sampler_of(settings, size, *shape, **options)
+    run = []
     for batch in islice(batches(sampler), count):
         run.append(batch)
         sampler.report({"a": reward_at(sampler.curriculum_step)})
@@ -84,13 +107,26 @@ def paced(size, count, *shape, settings=PACED, **options):
 
 def changed(size, done, total_steps, *shape):
     """The rest of a run that goes from RAMP to SLOWER after some micro-batches."""
-    first, second = sampler_of(RAMP, size, *shape), sampler_of(SLOWER, size, *shape, total_steps=total_steps)
+    first = sampler_of(RAMP, size, *shape)
+    second = sampler_of(SLOWER, size, *shape, total_steps=total_steps)
     take(first, done)
     second.load_state_dict(first.state_dict(), allow_changes={"schedule"})
     new_warnings()
     rest = take(second)
     assert rest != take(first, len(rest))
     return rest
+
+
+def padded_rows(lengths, extra=0):
+    """A collator that pads to the longest row, with `extra` tokens that the lengths leave out. Rows hold their id."""
+
+    def collate(ids):
+        import torch
+
+        width = max(lengths[sample] for sample in ids) + extra
+        return {"input_ids": torch.tensor([[int(sample)] * width for sample in ids])}
+
+    return collate
 
 
 def with_total_steps(settings, steps):
@@ -103,9 +139,19 @@ def rank():
     return int(os.environ.get("RANK", "0"))
 
 
+@contextlib.contextmanager
+def accepted():
+    """In a row that ends with a refusal: a part that must not be refused."""
+    try:
+        yield
+    except ConfigError as error:
+        raise AssertionError(f"This was refused: {error}") from error
+
+
 def expect_warnings(*parts):
     found = new_warnings()
-    assert len(found) == len(parts) * (rank() == 0), found
+    expected = len(parts) if rank() == 0 else 0
+    assert len(found) == expected, found
     assert all(part in warning for part, warning in zip(parts, found, strict=False)), found
 
 
@@ -119,6 +165,16 @@ class Row:
     since: str  # the release of the framework that brought the option
     apart: str  # names a launch of its own, for what changes a process for good
 
+    @property
+    def name(self):
+        return self.check.__name__
+
+    def run(self, restarted):
+        arguments = [restarted] if self.restarts else []
+        with pytest.raises(ConfigError, match=self.refused) if self.refused else contextlib.nullcontext():
+            self.check(*arguments)
+        expect_warnings()
+
 
 def on_ranks(file, *arguments):
     return runpy.run_path(file)["MATRIX"].run(*arguments)
@@ -126,7 +182,10 @@ def on_ranks(file, *arguments):
 
 class Matrix:
     def __init__(self, heading, package):
-        self.heading, self.package, self.rows, self._failures = heading, package, [], {}
+        self.heading = heading
+        self.package = package
+        self.rows = []
+        self._failures = {}  # by launch: what `run` gave in each of its processes
 
     def row(self, option, refused=None, ranks=(1,), restarts=False, since="0", apart=""):
         return lambda check: self.rows.append(Row(option, check, refused, ranks, restarts, since, apart))
@@ -134,66 +193,64 @@ class Matrix:
     def _applies(self, row):
         return Version(import_module(self.package).__version__) >= Version(row.since)
 
-    def run(self, world, apart, restarted):
-        """In a rank: each row's failure, or None."""
+    def run(self, world, names, restarted):
+        """In a rank: the failure of each of these rows, or None."""
         if Version(version("accelerate")) < Version("1.10"):  # it says "cpu:0", which torch cannot load onto
             os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-        home, failures = Path.cwd(), {}
+        home = Path.cwd()
+        failures = {}
         for number, row in enumerate(self.rows):
-            is_wanted = row.restarts or not restarted
-            if not (world in row.ranks and row.apart == apart and is_wanted and self._applies(row)):
+            if row.name not in names or (restarted and not row.restarts) or not self._applies(row):
                 continue
-            print("Row:", row.option, file=sys.stderr, flush=True)
+            print("Row:", row.name, file=sys.stderr, flush=True)
             (home / str(number)).mkdir(exist_ok=True)
             os.chdir(home / str(number))
             messages._already_said.clear()
             try:
-                with pytest.raises(ConfigError, match=row.refused) if row.refused else contextlib.nullcontext():
-                    row.check(*[restarted] * row.restarts)
-                expect_warnings()
-                failures[row.option] = None
+                row.run(restarted)
+                failures[row.name] = None
             except BaseException:
                 if world > 1:  # the other ranks would wait for this one
                     raise
-                failures[row.option] = traceback.format_exc()
+                failures[row.name] = traceback.format_exc()
                 new_warnings()
         return failures
 
     def tests(self, file):
         """A test for each row, and one for the docs. `file` is the module that has this matrix as `MATRIX`."""
-        cases = [pytest.param(row, world, id=f"{row.option}, {world}") for row in self.rows for world in row.ranks]
+        cases = [pytest.param(row, world, id=f"{row.name}-{world}") for row in self.rows for world in row.ranks]
 
         @pytest.mark.parametrize(("row", "world"), cases)
-        def test_row(row, world, tmp_path_factory):
-            self._check(file, row, world, tmp_path_factory)
+        def test_row(row, world, request, tmp_path_factory):
+            if not self._applies(row):
+                pytest.skip(f"{self.package} has had this option since {row.since}")
+            key = world, row.apart
+            if key not in self._failures:
+                self._failures[key] = []  # so that a launch that fails is not made again
+                chosen = [
+                    item.callspec.params
+                    for item in request.session.items
+                    if getattr(item, "function", None) is test_row
+                ]
+                rows = [each["row"] for each in chosen if (each["world"], each["row"].apart) == key]
+                self._failures[key] = self._launch(file, rows, *key, tmp_path_factory.mktemp("matrix"))
+            outcomes = [failures[row.name] for failures in self._failures[key] if row.name in failures]
+            assert not any(outcomes), next(filter(None, outcomes))
+            launches = 2 if row.restarts else 1
+            assert len(outcomes) == world * launches, "The launch has failed: see the first of its rows."
 
         return test_row, lambda: self._check_docs()
 
-    def _check(self, file, row, world, tmp_path_factory):
-        if not self._applies(row):
-            pytest.skip(f"{self.package} has had this option since {row.since}")
-        if (key := (world, row.apart)) not in self._failures:
-            self._failures[key], folder = [], tmp_path_factory.mktemp("matrix")
-            restarts = any(each.restarts and world in each.ranks and each.apart == row.apart for each in self.rows)
-            self._failures[key] = [
-                result
-                for restarted in [False, True][: 1 + restarts]
-                for result in launch(
-                    on_ranks,
-                    world,
-                    folder,
-                    file,
-                    *key,
-                    restarted,
-                    launcher=world > 1 or bool(row.apart),
-                    preloaded=True,
-                )
-            ]
-        outcomes = [failures[row.option] for failures in self._failures[key] if row.option in failures]
-        assert not any(outcomes), next(filter(None, outcomes))
-        assert len(outcomes) == world * (1 + row.restarts), "The launch has failed: see the first of its rows."
+    def _launch(self, file, rows, world, apart, folder):
+        names = [row.name for row in rows]
+        options = {"launcher": world > 1 or bool(apart), "preloaded": True}
+        results = launch(on_ranks, world, folder, file, world, names, False, **options)
+        if any(row.restarts for row in rows):
+            results += launch(on_ranks, world, folder, file, world, names, True, **options)
+        return results
 
     def _check_docs(self):
         section = (ROOT / "docs" / "frameworks.md").read_text().partition(f"\n## {self.heading}\n")[2]
         listed = re.findall(r"^\| (.*?) \| (exact|refused by name) \|", section.partition("\n## ")[0], re.MULTILINE)
+        assert len({row.name for row in self.rows} - {"_", "<lambda>"}) == len(self.rows)
         assert listed == [(row.option, "refused by name" if row.refused else "exact") for row in self.rows]

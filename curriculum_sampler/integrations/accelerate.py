@@ -150,6 +150,7 @@ class AcceleratedLoader(Skippable):
         try:
             self._follow_accumulation()
             for batch in self.loader:
+                self._binding.check_collated(batch)
                 self.end_of_dataloader = self.sampler.batches_done_in_epoch == 0
                 yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
                 if self._gradient_state.num_steps != self._accumulation:

@@ -8,6 +8,7 @@ from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.errors import ConfigError
 
 COUNT_ALL_TOKENS = "If the collator adds tokens, count them in lengths, or set dynamic_batching.pad_to_multiple_of."
+_SIDES_OF_A_PAIR = ("chosen_input_ids", "rejected_input_ids")
 
 
 def over_budget(batch: Any, budget: DynamicBatching, most_tokens: int, remedy: str) -> ConfigError | None:
@@ -32,6 +33,9 @@ def _shape_of_tokens(batch: Any) -> tuple[int, ...] | None:
     """Only the name `input_ids` says that a tensor holds tokens. Of `(inputs, labels)`, the inputs are looked at."""
     if isinstance(batch, tuple | list) and batch and not hasattr(batch, "input_ids"):
         batch = batch[0]
+    if isinstance(batch, Mapping) and all(hasattr(batch.get(key), "shape") for key in _SIDES_OF_A_PAIR):
+        sides = [batch[key] for key in _SIDES_OF_A_PAIR]  # which are stacked before the model gets them
+        return sum(len(side) for side in sides), max(side.shape[-1] for side in sides)
     input_ids = batch.get("input_ids") if isinstance(batch, Mapping) else getattr(batch, "input_ids", None)
     if input_ids is None or getattr(input_ids, "is_nested", False):  # a nested tensor has no one shape
         return None

@@ -85,7 +85,7 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
         if dataset is None:
             return {}
         loader = build_loader(engine, dataset, options)
-        return loader.binding.facts_that_ranks_share() | {"batches": len(loader)}
+        return loader.binding.facts_for_all_ranks() | {"batches": len(loader)}
 
     # The one collective: ranks compute the stream alone, so they must start from the same things.
     _check_ranks_agree(gather_or_fail(build, engine.data_parallel_group, ConfigError, "could not make its sampler"))

@@ -1,8 +1,6 @@
 """Stand-ins for methods of one DeepSpeed engine: its checkpoints, its changes of batch size, and further loaders."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,23 +8,11 @@ from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.deepspeed_loader import EngineLoader, build_loader, follow_engine, is_pipeline
 from curriculum_sampler.integrations.learning_rate import EngineRate
+from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.support.messages import Messenger
 
 _REPLACED = ("save_checkpoint", "load_checkpoint", "deepspeed_io", "set_train_batch_size", "set_train_micro_batch_size")
-
-
-@contextmanager
-def _overriding(engine: Any, **attributes: Any) -> Iterator[None]:
-    own = vars(engine)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 class EngineHooks:
@@ -94,7 +80,7 @@ class EngineHooks:
         return int(self._engine.micro_steps % self._engine.gradient_accumulation_steps())
 
     def _engine_sees(self, loader: object) -> Any:
-        return _overriding(self._engine, training_dataloader=loader, curriculum_learning_enabled=lambda: True)
+        return overriding(self._engine, training_dataloader=loader, curriculum_learning_enabled=lambda: True)
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         loader = self._loader
@@ -149,5 +135,5 @@ class EngineHooks:
                 return loader
             if self._loader is None or dataset is self._loader.dataset:
                 Messenger().warn("This loader from deepspeed_io follows no curriculum. To train with it, use attach.")
-        with _overriding(engine, curriculum_learning_enabled=lambda: False):
+        with overriding(engine, curriculum_learning_enabled=lambda: False):
             return original(*args, **kwargs)

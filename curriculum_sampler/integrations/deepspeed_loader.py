@@ -25,7 +25,7 @@ class EngineLoader(CurriculumLoader):
     """Our loader under the names that the engine and its users know."""
 
     sampler: EngineSampler
-    binding: Binding
+    binding: Binding  # a loader that no engine has made has none
     tput_timer: Any = None
     reads_data = True  # which a pipeline's middle stages do not
     readers: Any = None  # the process group of those that do, unless that is all
@@ -66,7 +66,10 @@ class EngineLoader(CurriculumLoader):
         if self.tput_timer is not None:
             self.tput_timer.start()
         self._current = self._current or super().__iter__()
-        return next(self._current)
+        batch = next(self._current)
+        if hasattr(self, "binding"):
+            self.binding.check_collated(batch)
+        return batch
 
 
 def is_pipeline(engine: Any) -> bool:

@@ -144,6 +144,7 @@ class FitLoader:
         if self.trainer.lightning_module.automatic_optimization:  # a callback may change it from epoch to epoch
             binding.follow_batch(binding.shape.micro, self.trainer.accumulate_grad_batches)
         batch = binding.fetch(batches)
+        binding.check_collated(batch)
         binding.answer_for(self._position_in_training, self._warning_of_late_feedback)
         return batch
 

@@ -4,13 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import speaking
-from curriculum_sampler.integrations import preferences
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import ScheduleFunctions
-from curriculum_sampler.integrations.columns import MovedRows, check_rows_follow, with_columns_read
+from curriculum_sampler.integrations.columns import MovedRows, check_rows_follow, lengths_in, with_columns_read
 from curriculum_sampler.integrations.trainer_loader import TRAINER_WORDING
+from curriculum_sampler.integrations.trl_trainers import ROWS_PER_PAIR, kind_of
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
 from curriculum_sampler.support.limits import MAX_STEPS
@@ -63,8 +65,7 @@ class SamplerRecipe:
             multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
         if multiple == 1:
             return settings
-        rows_per_sample = preferences.rows_per_preference(trainer) or 1
-        return settings.padded_to(multiple * rows_per_sample)
+        return settings.padded_to(multiple * kind_of(trainer).rows_per_sample)
 
 
 def _placement(accelerator: Any) -> dict[str, int]:
@@ -76,7 +77,16 @@ def _placement(accelerator: Any) -> dict[str, int]:
 
 def _lengths_of_own_rows(trainer: Any) -> Any:
     dataset = trainer.train_dataset
-    if preferences.rows_per_preference(trainer) == preferences.ROWS_PER_PAIR:
-        return preferences.pair_lengths(dataset, trainer.args.max_length)
     columns = getattr(dataset, "column_names", None) or ()
-    return "input_ids" if "input_ids" in columns else None
+    if kind_of(trainer).rows_per_sample != ROWS_PER_PAIR:
+        return "input_ids" if "input_ids" in columns else None
+    # A pair costs two rows, padded to the longer.
+    if "chosen_input_ids" in columns:  # whole rows, already cut
+        longer_row = np.maximum(lengths_in(dataset, "chosen_input_ids"), lengths_in(dataset, "rejected_input_ids"))
+    elif "chosen_ids" in columns:
+        longer_answer = np.maximum(lengths_in(dataset, "chosen_ids"), lengths_in(dataset, "rejected_ids"))
+        prompt = lengths_in(dataset, "prompt_ids") if "prompt_ids" in columns else 0
+        longer_row = np.clip(prompt + longer_answer, 0, trainer.args.max_length)
+    else:  # only the collator makes tokens
+        return None
+    return ROWS_PER_PAIR * longer_row.astype(np.int64)

@@ -1,6 +1,7 @@
 """Transformers: a Trainer that takes its training batches from a curriculum, and resumes them exactly."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,17 @@ with needing("transformers"):
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
-from curriculum_sampler.integrations import preferences
 from curriculum_sampler.integrations.accelerate import data_parallel_placement
 from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions, is_format_2
 from curriculum_sampler.integrations.columns import MovedRows, is_hugging_face_dataset
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.trainer_length import batches_per_epoch, curriculum_steps
 from curriculum_sampler.integrations.trainer_loader import Feedback, TrainerLoader, our_loader
+from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.integrations.trainer_state import CurriculumState
+from curriculum_sampler.integrations.trl_trainers import check_uneven_batches, kind_of, trl_name
 from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
@@ -53,6 +55,7 @@ class CurriculumTrainerMixin:
 
     _moved_rows: MovedRows | None = None  # by TRL
     _state_to_resume: Mapping[str, Any] | None = None
+    _uneven_step: UnevenStep | None = None
 
     def __init__(
         self: Any,
@@ -70,7 +73,9 @@ class CurriculumTrainerMixin:
     ) -> None:
         require_floor(transformers)
         require_floor(accelerate)
+        kind_of(self)  # which refuses some of TRL's trainers, before they reach for a server
         super().__init__(*args, **kwargs)
+        self._note_dropped_rows([kwargs.get("train_dataset"), *args])
         self._sampler_recipe = SamplerRecipe(
             settings=load_settings(curriculum_config),
             scores=curriculum_scores,
@@ -98,13 +103,19 @@ class CurriculumTrainerMixin:
             self._moved_rows = MovedRows("packing=True joins the rows", is_packed=True)
         elif getattr(args, "shuffle_dataset", False):
             self._moved_rows = MovedRows("shuffle_dataset=True moves the rows")
-        elif any(base.__name__ == "KTOTrainer" for base in type(self).__mro__):
+        elif trl_name(self) == "KTOTrainer":
             self._moved_rows = MovedRows("KTOTrainer always shuffles the rows")
         elif len(prepared) != len(dataset):
-            self._moved_rows = MovedRows(
-                f"TRL has filtered {len(dataset):,} rows to {len(prepared):,} (see max_length)"
-            )
+            self._moved_rows = _filtered(dataset, prepared)
         return prepared
+
+    def _note_dropped_rows(self: Any, arguments: list[Any]) -> None:
+        """Some of TRL's trainers filter the training set in their constructor, with no hook."""
+        datasets = [each for each in arguments if is_hugging_face_dataset(each)]
+        if self._moved_rows is None and trl_name(self) and datasets and self.train_dataset is not None:
+            given = datasets[0]
+            if len(given) != len(self.train_dataset):
+                self._moved_rows = _filtered(given, self.train_dataset)
 
     def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         """No public hook sees the checkpoint before the Trainer has counted its steps."""
@@ -113,6 +124,7 @@ class CurriculumTrainerMixin:
             return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._state_to_resume = None
+            self._uneven_step = None
             self.curriculum_feedback.in_training = None
             for hook in self.curriculum_feedback.rate_hooks:
                 hook.remove()
@@ -123,22 +135,27 @@ class CurriculumTrainerMixin:
         receiver = self.get_train_dataloader() if in_training is None else in_training
         receiver.set_weights(weights, step, group)
 
+    def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        batches, items_in_step = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
+        sampler = self.curriculum_feedback.in_training
+        is_uneven = sampler is not None and SamplerView(sampler).has_uneven_batches
+        self._uneven_step = None
+        if batches and is_uneven and needs_loss_factors(self, items_in_step):
+            self._uneven_step = UnevenStep(self, batches)
+        return batches, items_in_step
+
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        if self._uneven_step is None:
+            loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        else:
+            loss = self._uneven_training_step(*args, **kwargs)
         if self.signal_reporter is not None:
             self.signal_reporter.loss += loss
         return loss
 
-    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        own_loss: Any = super().compute_loss  # type: ignore[misc]
-        sampler = self.curriculum_feedback.in_training
-        rows = preferences.rows_per_preference(self)
-        if rows is None or sampler is None or not SamplerView(sampler).has_uneven_batches or not model.training:
-            return own_loss(model, inputs, *args, **kwargs)
-        with preferences.gathering_uneven_rows(self.accelerator):
-            result = own_loss(model, inputs, *args, **kwargs)
-        weight = preferences.weight_of(len(inputs["input_ids"]) // rows, sampler)
-        return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
+    def _uneven_training_step(self: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        own_step = partial(super().training_step, model, inputs)  # type: ignore[misc]
+        return self._uneven_step.train_on(inputs, num_items_in_batch, own_step)
 
     def get_train_dataloader(self: Any) -> Any:
         args = self.args
@@ -146,8 +163,8 @@ class CurriculumTrainerMixin:
         resumes_format_2 = is_format_2(self._state_to_resume)
         sampler = self._sampler_recipe.build(self, self._moved_rows, resumes_format_2)
         view = SamplerView(sampler)
-        if view.has_uneven_batches and preferences.rows_per_preference(self):
-            preferences.check_losses_are_per_pair(getattr(self, "loss_types", []))
+        if view.has_uneven_batches:
+            check_uneven_batches(self, view.has_budget)
         if self.signal_reporter is not None:
             self.signal_reporter.check(view)
 
@@ -199,18 +216,13 @@ class CurriculumTrainerMixin:
         args = self.args
         micro = self._train_batch_size
         _, world_size = data_parallel_placement(self.accelerator)
-        if hasattr(args, "steps_per_generation"):
+        if hasattr(args, "steps_per_generation") or kind_of(self).takes != "micro-batches":
             raise ConfigError(
-                f"{type(self).__name__} needs each prompt several times, and CurriculumTrainerMixin gives it once.",
-                "Use CurriculumGRPOTrainer, CurriculumRLOOTrainer or CurriculumGroupsMixin, from "
-                "curriculum_sampler.integrations.trl.",
+                f"{trl_name(self) or type(self).__name__} needs each prompt several times, and CurriculumTrainerMixin "
+                "gives it once.",
+                "Use CurriculumGRPOTrainer, CurriculumRLOOTrainer, CurriculumDistillationTrainer or "
+                "CurriculumGroupsMixin, from curriculum_sampler.integrations.trl.",
             )
-        for base in type(self).__mro__:
-            if base.__module__.startswith("trl.") and "get_train_dataloader" in vars(base):
-                raise ConfigError(
-                    f"{base.__name__} makes its training batches in its own way, which the curriculum's would replace.",
-                    "Train it without CurriculumTrainerMixin.",
-                )
         if self.accelerator.split_batches and settings.budget is None:
             if micro % world_size:
                 raise ConfigError(
@@ -242,6 +254,10 @@ class CurriculumTrainerMixin:
 
 class CurriculumTrainer(CurriculumTrainerMixin, Trainer):
     """A Trainer with the keywords of `CurriculumTrainerMixin`."""
+
+
+def _filtered(given: Any, kept: Any) -> MovedRows:
+    return MovedRows(f"TRL has filtered {len(given):,} rows to {len(kept):,} (see max_length)")
 
 
 def _sampler_state_in(checkpoint: str | None) -> Mapping[str, Any] | None:

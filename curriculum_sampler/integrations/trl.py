@@ -1,6 +1,6 @@
 """TRL: its trainers with the keywords of `CurriculumTrainerMixin`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from curriculum_sampler.errors import ConfigError, needing
@@ -8,6 +8,7 @@ from curriculum_sampler.errors import ConfigError, needing
 with needing("trl"):
     import torch
     import trl
+    from trl.trainer.distillation_trainer import DistillationTrainer
     from trl.trainer.dpo_trainer import DPOTrainer
     from trl.trainer.grpo_trainer import GRPOTrainer
     from trl.trainer.reward_trainer import RewardTrainer
@@ -17,9 +18,11 @@ with needing("trl"):
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.integrations.floors import require_floor
+from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.integrations.rewards import check_reward_name, combined_rewards, mean_rewards
 from curriculum_sampler.integrations.trainer_loader import our_loader
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+from curriculum_sampler.integrations.trl_trainers import kind_of, trl_name
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
 
@@ -31,7 +34,9 @@ class _OnTRL(CurriculumTrainerMixin):
 
 
 class CurriculumGroupsMixin(_OnTRL):
-    """For subclasses of GRPOTrainer and RLOOTrainer. A curriculum step is one generation, however often it is used.
+    """For TRL's trainers that generate for many prompts at once, such as GRPOTrainer and DistillationTrainer.
+
+    A curriculum step is one generation, however often it is used.
 
     Unless there is a `curriculum_signal`, each generation's mean reward is reported to the adaptive metrics. A
     source's own metric hears that of its rows.
@@ -48,14 +53,24 @@ class CurriculumGroupsMixin(_OnTRL):
         super().__init__(*args, **kwargs)
         self._curriculum_reward = curriculum_reward
         if curriculum_reward is not None:
-            check_reward_name(curriculum_reward, self.reward_func_names)
+            check_reward_name(curriculum_reward, getattr(self, "reward_func_names", []))
             if self.signal_reporter is not None:
                 raise ConfigError("curriculum_reward and curriculum_signal are both given.", "Leave one out.")
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
         args = self.args
-        repeats = args.steps_per_generation * self.num_iterations
-        if not args.shuffle_dataset:
+        if hasattr(args, "steps_per_generation"):
+            splits = args.steps_per_generation
+            repeats = splits * self.num_iterations
+        elif kind_of(self).takes == "steps":
+            splits = args.gradient_accumulation_steps
+            repeats = splits
+        else:
+            raise ConfigError(
+                f"{trl_name(self) or type(self).__name__} takes each batch once, and CurriculumGroupsMixin repeats it.",
+                "Use CurriculumTrainerMixin.",
+            )
+        if not getattr(self, "shuffle_dataset", True):
             Messenger().warn_once("shuffle_dataset=False has no effect: the curriculum decides the order.")
         if self.accelerator.split_batches:
             raise ConfigError(
@@ -70,9 +85,9 @@ class CurriculumGroupsMixin(_OnTRL):
                 f"Raise feedback_delay to {at_once}, or raise steps_per_generation.",
             )
         return {
-            "micro_batch_size": self._train_batch_size * args.steps_per_generation,
+            "micro_batch_size": self._train_batch_size * splits,
             "gradient_accumulation_steps": repeats,
-            "num_generations": self.num_generations,
+            "num_generations": getattr(self, "num_generations", 1),
             # TRL drops an epoch's last few prompts, but "once" promises every sample.
             "drop_last": not settings.order.gives_unseen_first or args.dataloader_drop_last or None,
         }
@@ -87,7 +102,7 @@ class CurriculumGroupsMixin(_OnTRL):
         if binding.mark is not self._left_at:
             self._put_in_phase(binding)
         start = binding.fetched
-        batches, num_items = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
+        batches, num_items = super().get_batch_samples(epoch_iterator, *args, **kwargs)
         self._left_at = binding.mark
         self._ids_by_step = binding.ids_by_step(start, len(batches)) if binding.sources_of_adaptive_metrics else {}
         return batches, num_items
@@ -97,31 +112,36 @@ class CurriculumGroupsMixin(_OnTRL):
         repeats = binding.shape.accumulation
         phase = (repeats - binding.batches_left_in_step) % repeats
         count = self.state.global_step * self.args.gradient_accumulation_steps
-        self._step = count + (phase - count) % repeats
+        count_in_phase = count + (phase - count) % repeats
+        setattr(self, kind_of(self).counter, count_in_phase)
         self._buffered_inputs = None
         step_of_next_batch = binding.sampler.curriculum_step + (0 if phase else 1)
-        self._first_step = step_of_next_batch - self._step // repeats
+        self._first_step = step_of_next_batch - count_in_phase // repeats
 
     def _prepare_inputs(self: Any, generation_batch: Any) -> Any:
         # Without this flag, TRL sets its count anew from the optimizer's, which short steps put out of phase.
-        before = self.args.ignore_data_skip
-        self.args.ignore_data_skip = True
-        try:
+        with overriding(self.args, ignore_data_skip=True):
             return super()._prepare_inputs(generation_batch)  # type: ignore[misc]
-        finally:
-            self.args.ignore_data_skip = before
 
     def _calculate_rewards(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._rewards_by_function = super()._calculate_rewards(*args, **kwargs)  # type: ignore[misc]
         return self._rewards_by_function
 
     def _generate_and_score_completions(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._generate_and_report(super()._generate_and_score_completions, *args, **kwargs)  # type: ignore[misc]
+
+    def _prepare_training_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The self-distillation trainers' name for the same."""
+        return self._generate_and_report(super()._prepare_training_batch, *args, **kwargs)  # type: ignore[misc]
+
+    def _generate_and_report(self: Any, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_training = self.model.training
-        scored = super()._generate_and_score_completions(*args, **kwargs)  # type: ignore[misc]
+        scored = generate(*args, **kwargs)
         if self.model.training and not is_training:  # as continuous batching leaves it, even in evaluation
             self.model.eval()
         binding = self._binding_in_training
-        if is_training and binding is not None and self.signal_reporter is None:
+        has_rewards = bool(getattr(self, "reward_func_names", None))
+        if is_training and has_rewards and binding is not None and self.signal_reporter is None:
             cycles, phase = divmod(self._step, binding.shape.accumulation)
             # A resume inside a cycle generates again, for a step whose reward is in the checkpoint.
             if binding.adaptive_metrics and phase == 0:
@@ -132,7 +152,7 @@ class CurriculumGroupsMixin(_OnTRL):
         ids = self._ids_of_all_ranks(binding, step) if binding.sources_of_adaptive_metrics else None
         if self._curriculum_reward is not None:
             rewards = self._rewards_by_function[:, self.reward_func_names.index(self._curriculum_reward)]
-        elif ids is not None:
+        elif ids is not None or not self._metrics["train"].get("reward"):
             rewards = combined_rewards(self._rewards_by_function, self.reward_weights)
         else:  # as it is logged, after whatever a subclass does to it
             rewards = torch.tensor(self._metrics["train"]["reward"][-1:], dtype=torch.float64)
@@ -167,3 +187,7 @@ class CurriculumGRPOTrainer(CurriculumGroupsMixin, GRPOTrainer):
 
 class CurriculumRLOOTrainer(CurriculumGroupsMixin, RLOOTrainer):
     """An RLOOTrainer with the keywords of `CurriculumTrainerMixin`."""
+
+
+class CurriculumDistillationTrainer(CurriculumGroupsMixin, DistillationTrainer):
+    """A DistillationTrainer with the keywords of `CurriculumTrainerMixin`."""

@@ -154,7 +154,7 @@ class SamplerView:
         cursor = self.sampler.cursor
         return cursor.ending.steps_left(cursor.position)
 
-    def facts_that_ranks_share(self) -> dict[str, Any]:
+    def facts_for_all_ranks(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""
         state = self.sampler.state_dict()
         facts = dict(state["fingerprint"])

@@ -9,25 +9,30 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
+import faulty_runs
 from matrix import (
     BUDGET,
     MIXED,
+    OLD_BUDGET_WARNINGS,
     ONE_PASS,
+    OVER_BUDGET,
     PACED,
     RAMP,
     SHORT,
     SLOWER,
     Matrix,
+    accepted,
     changed,
     expect_warnings,
     own_reward,
     paced,
+    padded_rows,
     rank,
     sampler_of,
     stream,
 )
 from ranks import skip_compiling_deepspeed
-from support import flat, take, with_delay
+from support import flat, scores, take, with_delay
 
 MATRIX = Matrix("Accelerate", "accelerate")
 row = MATRIX.row
@@ -110,15 +115,38 @@ def exact(restarted, loading=None, workers=0):
     assert resumed("third", loading)[1].state_dict() == state
 
 
-row("`save_state` and `load_state`, with workers", ranks=BOTH, restarts=True)(lambda again: exact(again, workers=2))
-for name in ("use_seedable_sampler", "use_stateful_dataloader", "dispatch_batches"):
-    row(f"`{name}`", ranks=BOTH, restarts=True)(lambda again, name=name: exact(again, {name: True}))
-row("`even_batches=False`", ranks=(2,), restarts=True)(lambda again: exact(again, {"even_batches": False}))
-row("`split_batches`", refused="split_batches")(lambda: start({"split_batches": True}))
+@row("`save_state` and `load_state`, with workers", ranks=BOTH, restarts=True)
+def workers_do_not_move_the_saved_position(restarted):
+    exact(restarted, workers=2)
+
+
+@row("`use_seedable_sampler`", ranks=BOTH, restarts=True)
+def a_seedable_sampler_changes_no_batch(restarted):
+    exact(restarted, {"use_seedable_sampler": True})
+
+
+@row("`use_stateful_dataloader`", ranks=BOTH, restarts=True)
+def a_stateful_loader_changes_no_batch(restarted):
+    exact(restarted, {"use_stateful_dataloader": True})
+
+
+@row("`dispatch_batches`", ranks=BOTH, restarts=True)
+def dispatching_changes_no_batch(restarted):
+    exact(restarted, {"dispatch_batches": True})
+
+
+@row("`even_batches=False`", ranks=(2,), restarts=True)
+def even_batches_changes_no_batch(restarted):
+    exact(restarted, {"even_batches": False})
+
+
+@row("`split_batches`", refused="split_batches")
+def split_batches_is_refused():
+    start({"split_batches": True})
 
 
 @row("`accumulate`, in a loop like Accelerate's checkpointing example", ranks=BOTH, restarts=True)
-def _(restarted):
+def a_restarted_loop_ends_with_the_same_model(restarted):
     accelerator, loader = start()
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1))
@@ -146,7 +174,7 @@ def _(restarted):
 
 
 @row('the `"once"` order, shares of the run, and `total_steps`', ranks=BOTH)
-def _():
+def one_pass_and_total_steps_end_the_loader():
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS)))
     assert rows(loader) == take(sampler(ONE_PASS, 2))
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS, total_steps=5)))
@@ -165,7 +193,7 @@ def a_short_last_step_ends_the_accumulation_and_drops_nothing():
 
 
 @row("`allow_changes`")
-def _():
+def a_changed_schedule_loads_only_when_allowed():
     accelerator, loader = start()
     take(loader, 6)
     save(accelerator, "saved")
@@ -178,7 +206,7 @@ def _():
 
 
 @row("`dynamic_batching`", ranks=BOTH)
-def _():
+def a_budget_resumes_and_skips_to_the_same_batches():
     def new():
         return CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), num_workers=1)
 
@@ -191,8 +219,31 @@ def _():
     assert sorted(accelerator.gather_for_metrics(flat(run), use_gather_object=True)) == DATA
 
 
+@row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
+def a_collated_batch_over_the_budget_is_refused():
+    def sizes(extra):
+        collate = padded_rows(scores("lengths", SIZE), extra)
+        _, loader = start(loader=CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), collate_fn=collate))
+        return [batch["input_ids"].numel() for batch in loader]
+
+    with accepted():
+        assert 150 < max(sizes(extra=0)) <= 200
+    sizes(extra=64)
+
+
+@row("such a collator, in a run from a checkpoint of format 2")
+def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
+    record = faulty_runs.stored("one-pass")
+    collate = padded_rows(faulty_runs.LENGTHS, extra=64)
+    given = CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"), collate_fn=collate)
+    _, loader = start(loader=given, gradient_accumulation_steps=1)
+    loader.load_state_dict(record["state"])
+    assert [batch["input_ids"][:, 0].tolist() for batch in loader] == record["batches"]
+    expect_warnings(*OLD_BUDGET_WARNINGS)
+
+
 @row("a `mixture`, and a dict of datasets", ranks=BOTH)
-def _():
+def a_mixture_of_datasets_resumes():
     def new():
         return CurriculumLoader({"y": DATA[60:], "x": DATA[:60]}, sampler(MIXED), num_workers=1)
 
@@ -204,7 +255,7 @@ def _():
 
 
 @row("an `adaptive` metric, with `loader.report`", ranks=BOTH)
-def _():
+def reports_move_the_level_alike_after_a_resume():
     def train(accelerator, loader):
         seen = []
         for batch in loader:
@@ -220,7 +271,7 @@ def _():
 
 
 @row("the same, with `accelerator.prepare` of a `DataLoader`")
-def _():
+def a_prepared_dataloader_takes_feedback_only_with_enough_delay():
     def train(delay, workers=0):
         own, seen = sampler(with_delay(PACED, delay), 1), []
         loader = DataLoader(DATA, batch_sampler=own, num_workers=workers)
@@ -236,7 +287,7 @@ def _():
 
 
 @row("`skip_first_batches`", ranks=BOTH)
-def _():
+def skipping_lands_on_the_numbered_batch():
     from accelerate import skip_first_batches
 
     length = save_in_three_places()
@@ -253,7 +304,7 @@ def _():
 
 
 @row("`gradient_accumulation_steps`, also set later")
-def _():
+def the_sampler_follows_accelerates_accumulation():
     assert rows(start(loader=CurriculumLoader(DATA, sampler(RAMP, 5)), gradient_accumulation_steps=3)[1]) == right(
         30, 3
     )
@@ -270,7 +321,7 @@ def _():
 
 
 @row("a checkpoint of release 5077cd1 with accumulation")
-def _():
+def an_old_run_keeps_its_own_steps():
     accelerator, loader = start(gradient_accumulation_steps=1)
     take(loader, 5)
     save(accelerator, "old")
@@ -283,7 +334,7 @@ def _():
 
 
 @row("`data_seed`", ranks=BOTH)
-def _():
+def data_seed_decides_the_order_unless_one_is_named():
     def plain(seed=None):
         return CurriculumLoader(DATA, sampler(None, seed=seed))
 
@@ -295,7 +346,7 @@ def _():
 
 
 @row("a scheduler sized by `len(loader)`", ranks=BOTH)
-def _():
+def a_schedule_that_ends_too_soon_gets_a_warning():
     from curriculum_sampler.integrations.accelerate import prepare
 
     def rates(loader, is_sized_before):
@@ -315,14 +366,14 @@ def _():
 
 
 @row("`gather_for_metrics`", ranks=BOTH)
-def _():
+def gathering_drops_the_samples_that_filled_an_epoch():
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler_of(None, SIZE, 4)), gradient_accumulation_steps=5)
     assert take(pickle.loads(pickle.dumps(loader)), 3) == stream(None, SIZE, 3, 4)
     assert sorted(flat(accelerator.gather_for_metrics(batch).tolist() for batch in loader)) == DATA
 
 
 @row("a checkpoint of another run, of a `StatefulDataLoader`, or with no sampler state")
-def _():
+def a_foreign_checkpoint_is_never_taken_silently():
     save(start()[0], "ours")
     with pytest.raises(CheckpointError, match="make the sampler with strict=False"):
         resumed("ours", None, CurriculumLoader(DATA, sampler(seed=5)))
@@ -337,19 +388,19 @@ def _():
 
 
 @row("a sampler whose `rank` or `world_size` is not Accelerate's", refused="rank 0 of 5")
-def _():
+def another_placement_is_refused():
     start(loader=CurriculumLoader(DATA, sampler(RAMP, 2, 0, 5)))
 
 
 @row("`accelerator.prepare` of a `DataLoader`, where that shards", refused="shard this sampler a second", ranks=(2,))
-def _():
+def a_second_sharding_is_refused():
     with pytest.raises(Exception, match="shard this sampler a second"):
         list(accelerator_with({"dispatch_batches": True}).prepare(DataLoader(DATA, batch_sampler=sampler())))
     list(accelerator_with({"even_batches": False}).prepare(DataLoader(DATA, batch_sampler=sampler())))
 
 
 @row("the same, where it shards nothing", ranks=BOTH)
-def _():
+def a_wrapper_that_shards_nothing_is_accepted():
     from accelerate.data_loader import prepare_data_loader, skip_first_batches
 
     accelerator, run = accelerator_with(), right(16, 2, RAMP, 1, 2)
@@ -372,7 +423,7 @@ def with_deepspeed(**options):
 
 
 @row("`parallelism_config`: `tp_size`", ranks=(2,), since="1.12", apart="parallel")
-def _():
+def tensor_parallel_ranks_get_the_same_batches():
     from accelerate import ParallelismConfig
 
     accelerator, loader = with_deepspeed(parallelism_config=ParallelismConfig(tp_size=2))
@@ -382,7 +433,7 @@ def _():
 
 
 @row("`deepspeed_plugin`", ranks=(2,), apart="parallel")
-def _():
+def the_plugins_accumulation_and_checkpoint_count():
     accelerator, loader = with_deepspeed(gradient_accumulation_steps=1)
     model = torch.nn.Linear(1, 1)
     model, _ = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
@@ -396,7 +447,7 @@ def _():
 
 
 @row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), since="1.12", apart="parallel")
-def _():
+def sequence_parallel_ranks_gather_the_plain_stream():
     from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
     from sequences import tiny_llama, token_rows

@@ -7,20 +7,25 @@ import torch
 
 from curriculum_sampler import CheckpointError
 
+import faulty_runs
 from matrix import (
     BUDGET,
     MIXED,
+    OLD_BUDGET_WARNINGS,
     ONE_PASS,
+    OVER_BUDGET,
     PACED,
     RAMP,
     SHORT,
     SLOWER,
     Matrix,
+    accepted,
     changed,
     data_for,
     expect_warnings,
     own_reward,
     paced,
+    padded_rows,
     rank,
     sampler_of,
     stream,
@@ -75,22 +80,22 @@ def exact(restarted, run, size=SIZE, **settings):
 
 
 @row("`save_checkpoint`, `load_checkpoint`, ZeRO", ranks=BOTH, restarts=True)
-def _(restarted):
+def a_restarted_engine_goes_on_with_the_stream(restarted):
     exact(restarted, right(30), zero_optimization={"stage": 1})
 
 
 @row("`train_batch_size` in place of the accumulation", ranks=(2,), restarts=True)
-def _(restarted):
+def the_accumulation_follows_from_the_global_batch(restarted):
     exact(restarted, right(30, 4, 3), train_batch_size=24, gradient_accumulation_steps=None)
 
 
 @row("`dataloader_drop_last`", restarts=True)
-def _(restarted):
+def an_epochs_short_step_is_dropped(restarted):
     exact(restarted, stream(RAMP, 90, 30, 4, 2, drop_last=True), 90, dataloader_drop_last=True)
 
 
 @row('the `"once"` order, shares of the run, and `total_steps`', ranks=BOTH, restarts=True)
-def _(restarted):
+def one_pass_goes_by_total_steps(restarted):
     exact(restarted, stream(ONE_PASS, SIZE, 99, 4, 2, total_steps=15), keywords={"total_steps": 15}, **ONE_PASS)
     assert [batch.tolist() for batch in start(**ONE_PASS)[1]] == take(sampler_of(ONE_PASS, SIZE, 4, 2))
 
@@ -103,7 +108,7 @@ def a_short_last_step_is_a_step_of_the_engine():
 
 
 @row("a scheduler's `total_num_steps`")
-def _():
+def shares_are_of_the_schedulers_steps():
     scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": 10, "warmup_num_steps": 2}}
     engine, loader = start(scheduler=scheduler, **SLOWER)
     assert train(engine, loader, 20) == stream(SLOWER, SIZE, 20, 4, 2, total_steps=10)
@@ -111,7 +116,7 @@ def _():
 
 
 @row("`allow_changes`")
-def _():
+def a_changed_schedule_loads_only_when_allowed():
     engine, loader = start()
     train(engine, loader, 6)
     engine.save_checkpoint("saved")
@@ -124,13 +129,34 @@ def _():
 
 
 @row("`dynamic_batching`", ranks=BOTH, restarts=True)
-def _(restarted):
+def a_budget_resumes_with_the_same_batches(restarted):
     run = stream(BUDGET, SIZE, 99, None, 2, total_steps=15)
     exact(restarted, run, keywords={"total_steps": 15}, zero_optimization={"stage": 1}, **BUDGET)
 
 
-@row("the same with DeepSpeed's keys, `metrics_path` and `lr_scaling_method`")
-def _():
+@row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
+def a_collated_batch_over_the_budget_is_refused():
+    def sizes(extra):
+        _, loader = start(keywords={"collate_fn": padded_rows(scores("lengths", SIZE), extra)}, **BUDGET)
+        return [batch["input_ids"].numel() for batch in loader]
+
+    with accepted():
+        assert 150 < max(sizes(extra=0)) <= 200
+    sizes(extra=64)
+
+
+@row("such a collator, in a run from a checkpoint of format 2")
+def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
+    record = faulty_runs.stored("one-pass")
+    keywords = {"collate_fn": padded_rows(faulty_runs.LENGTHS, extra=64)}
+    _, loader = start(faulty_runs.SIZE, keywords=keywords, gradient_accumulation_steps=1, **faulty_runs.ONE_PASS)
+    loader.load_state_dict(record["state"])
+    assert [batch["input_ids"][:, 0].tolist() for batch in loader] == record["batches"]
+    expect_warnings(*OLD_BUDGET_WARNINGS)
+
+
+@row("`dynamic_batching` with DeepSpeed's keys, `metrics_path` and `lr_scaling_method`")
+def deepspeeds_own_keys_scale_the_rate():
     from deepspeed.runtime.data_pipeline.data_sampling.data_analyzer import DataAnalyzer
 
     lengths = scores("lengths", SIZE)
@@ -213,27 +239,31 @@ def pipeline(settings=BUDGET, **options):
 
 
 @row("`dynamic_batching` in a pipeline with `dynamic_shape=True`", ranks=(2,), since="0.18", apart="pipeline")
-def _():
+def a_dynamic_pipeline_gets_the_budgets_batches():
     engine, seen = pipeline(dynamic_shape=True)
     for _ in range(5):
         engine.train_batch()
     assert seen == stream(BUDGET, SIZE, 10, None, 2, 0, 1, num_epochs=1)
 
 
-row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="pipeline")(pipeline)
-row("short steps in such a pipeline", refused="short.*dynamic_shape", ranks=(2,), apart="pipeline")(
-    lambda: pipeline(SHORT)
-)
+@row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="pipeline")
+def a_budget_is_refused_in_a_pipeline_of_one_shape():
+    pipeline()
+
+
+@row("short steps in such a pipeline", refused="short.*dynamic_shape", ranks=(2,), apart="pipeline")
+def short_steps_are_refused_in_a_pipeline_of_one_shape():
+    pipeline(SHORT)
 
 
 @row("a `mixture`", ranks=BOTH, restarts=True)
-def _(restarted):
+def a_mixture_of_datasets_resumes(restarted):
     datasets = {"training_data": {"x": range(64), "y": range(64, SIZE)}, "sources": None}
     exact(restarted, stream(MIXED, SIZE, 30, 4, 2), keywords=datasets, **MIXED)
 
 
 @row("an `adaptive` metric, with `loader.report`", ranks=BOTH, restarts=True)
-def _(restarted):
+def reports_move_the_level_alike_after_a_restart(restarted):
     (engine, loader), seen = start(**PACED), []
     if restarted:
         engine.load_checkpoint("saved")
@@ -246,7 +276,7 @@ def _(restarted):
 
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)
-def _():
+def the_sampler_follows_a_resized_engine():
     engine, loader = start()
     batches, plain = iter(loader), sampler_of(RAMP, SIZE, 4, 2)
     assert train(engine, batches, 4) == take(plain, 4)
@@ -266,14 +296,14 @@ def _():
 
 
 @row("the same, in the middle of a step", refused=r"set_train_batch_size\(16\) was called in the middle")
-def _():
+def a_resize_inside_a_step_is_refused():
     engine, loader = start()
     train(engine, loader, 3)
     engine.set_train_batch_size(16)
 
 
 @row("`load_module_only`, and a checkpoint of other data")
-def _():
+def a_fine_tune_starts_its_own_stream():
     engine, loader = start(size=80)
     train(engine, loader, 6)
     engine.save_checkpoint("pretrained")
@@ -285,7 +315,7 @@ def _():
 
 
 @row("`load_optimizer_states=False`, `load_lr_scheduler_states=False`")
-def _():
+def the_position_loads_without_the_optimizer():
     engine, loader = start()
     train(engine, loader, 6)
     engine.save_checkpoint("saved")
@@ -295,7 +325,7 @@ def _():
 
 
 @row("the `mpu` of Ulysses sequence parallelism", ranks=(2,), since="0.18", apart="ulysses")
-def _():
+def ulysses_ranks_gather_the_plain_stream():
     import deepspeed
     from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
@@ -314,7 +344,7 @@ def _():
 
 
 @row("`sequence_parallel_size` with `data_parallel_size`", ranks=(2,), apart="mesh")
-def _():
+def the_ranks_of_a_replica_get_the_same_batches():
     _, loader = start(data_parallel_size=1, sequence_parallel_size=2)
     assert take(loader, 12) == right(12, 4, 2, 0, 1)
 

@@ -15,23 +15,27 @@ import faulty_runs
 from matrix import (
     BUDGET,
     MIXED,
+    OLD_BUDGET_WARNINGS,
     ONE_PASS,
+    OVER_BUDGET,
     PACED,
     RAMP,
     SHORT,
     SLOWER,
     WORLD,
     Matrix,
+    accepted,
     changed,
     expect_warnings,
     own_reward,
     paced,
+    padded_rows,
     rank,
     sampler_of,
     stream,
 )
 from ranks import new_warnings
-from support import config, flat, metric, with_mixture
+from support import config, flat, metric, scores, with_mixture
 
 MATRIX = Matrix("Lightning", "lightning")
 row = MATRIX.row
@@ -76,6 +80,8 @@ def build(loader=ours, hooks=None, callbacks=(), save=True, **options):
 
         def learn(self, batch):
             ids = batch[0] if isinstance(batch, list | tuple) else batch
+            if isinstance(ids, dict):
+                ids = ids["input_ids"][:, 0]
             run.seen += [] if ids is None else [ids.tolist()]
             run.course.append((self.current_epoch, self.global_step, self.trainer.optimizers[0].param_groups[0]["lr"]))
             return self.layer(torch.ones(1)).square().sum()
@@ -131,12 +137,12 @@ def per_rank(count):
 
 
 @row('`max_epochs`, `strategy="ddp"`, `ckpt_path`', ranks=BOTH)
-def _():
+def a_fit_and_its_resume_train_on_the_stream():
     exact(per_rank(24), {"step 3": 3, "epoch 0": per_rank(8)})
 
 
 @row("`max_steps` or `max_epochs` beyond the sampler's `num_epochs`")
-def _():
+def lightnings_limit_wins_over_num_epochs():
     loader = ours(num_epochs=1)
     assert fit(lambda: loader, max_epochs=-1, max_steps=20).seen == right(20)
     assert (loader.sampler.num_epochs, fit(lambda: ours(num_epochs=1)).seen) == (1, right(24))
@@ -144,12 +150,12 @@ def _():
 
 
 @row("no `max_epochs` and no `max_steps`")
-def _():
+def a_fit_with_no_limit_ends_with_the_sampler():
     assert [fit(lambda: ours(num_epochs=2), max_epochs=limit).seen for limit in (None, -1)] == [right(16)] * 2
 
 
 @row('the `"once"` order, and shares of the run', ranks=BOTH)
-def _():
+def shares_are_of_lightnings_steps():
     endless = copy.deepcopy(ONE_PASS)
     del endless["data_efficiency"]["data_sampling"]["num_epochs"]
     given = ours(ONE_PASS)
@@ -230,24 +236,31 @@ def a_short_last_step_trains_on_each_row_once():
     )
 
 
+def with_state(state, run, name):
+    """One of the run's checkpoints, with this state of the sampler in place of its own."""
+    path = f"{run.folder}/{name}"
+    checkpoint = torch.load(f"{path}.ckpt", weights_only=False)
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [state]
+    torch.save(checkpoint, f"{path}.ckpt")
+    new_warnings()
+    return path
+
+
 @row("a budget's checkpoint of format 2")
 def an_old_budget_keeps_its_batches_and_its_end():
     def loader():
         return CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"))
 
-    record, first = faulty_runs.stored("one-pass"), fit(loader, max_epochs=1, max_steps=3)
-    checkpoint = torch.load(path := f"{first.folder}/step 3.ckpt", weights_only=False)
-    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [record["state"]]
-    torch.save(checkpoint, path)
-    new_warnings()
-    seen = fit(loader, max_epochs=1, resume=f"{first.folder}/step 3", save=False).seen
+    record = faulty_runs.stored("one-pass")
+    checkpoint = with_state(record["state"], fit(loader, max_epochs=1, max_steps=3), "step 3")
+    seen = fit(loader, max_epochs=1, resume=checkpoint, save=False).seen
     assert seen[: len(record["batches"])] == record["batches"]
     assert len(seen) == len(record["batches"]) + (version("lightning") < "2.5")
     expect_warnings('make the sampler with allow_changes={"format"}')
 
 
 @row("`total_steps`")
-def _():
+def total_steps_ends_the_fit():
     for limit in (-1, 3):
         run = fit(lambda: ours(ONE_PASS, total_steps=11), max_epochs=limit)
         assert (run.seen, run.course[-1]) == (stream(ONE_PASS, SIZE, 99, 4, total_steps=11), "validated")
@@ -255,7 +268,7 @@ def _():
 
 
 @row("`allow_changes`")
-def _():
+def a_changed_schedule_loads_only_when_allowed():
     path = f"{fit().folder}/epoch 0"
     with pytest.raises(CheckpointError, match="make the sampler with allow_changes="):
         fit(lambda: ours(SLOWER), resume=path)
@@ -270,7 +283,7 @@ def _():
 
 
 @row("`dynamic_batching`", ranks=BOTH)
-def _():
+def a_budget_resumes_with_the_same_batches():
     options = {"accumulate_grad_batches": 2, "max_epochs": 2}
     first, right = fit(lambda: ours(BUDGET, None), **options), stream(BUDGET, SIZE, 99, None, 2, num_epochs=2)
     assert first.seen == right
@@ -280,15 +293,39 @@ def _():
     )
 
 
+@row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
+def a_collated_batch_over_the_budget_is_refused():
+    def loader(extra):
+        collate = padded_rows(scores("lengths", SIZE), extra)
+        return CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), collate_fn=collate)
+
+    with accepted():
+        assert fit(lambda: loader(extra=0), max_epochs=1, save=False).seen == stream(BUDGET, SIZE, 99, num_epochs=1)
+    fit(lambda: loader(extra=64), max_epochs=1, save=False)
+
+
+@row("such a collator, in a run from a checkpoint of format 2")
+def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
+    def loader(extra):
+        collate = padded_rows(faulty_runs.LENGTHS, extra)
+        return CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"), collate_fn=collate)
+
+    record = faulty_runs.stored("one-pass")
+    checkpoint = with_state(record["state"], fit(lambda: loader(extra=0), max_epochs=1, max_steps=3), "step 3")
+    seen = fit(lambda: loader(extra=64), max_epochs=1, resume=checkpoint, save=False).seen
+    assert seen[: len(record["batches"])] == record["batches"]
+    expect_warnings(*OLD_BUDGET_WARNINGS)
+
+
 @row("a `mixture`", ranks=BOTH)
-def _():
+def a_mixture_resumes_with_the_same_batches():
     first = fit(lambda: ours(MIXED))
     assert first.seen == right(per_rank(24), settings=MIXED)
     assert fit(lambda: ours(MIXED), resume=f"{first.folder}/epoch 0").seen == first.seen[per_rank(8) :]
 
 
 @row("the same, when `max_epochs` of its sources end the run")
-def _():
+def sources_that_run_dry_end_the_fit():
     capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
     run = fit(lambda: ours(capped))
     assert (run.seen, run.trainer.global_step) == (right(99, settings=capped), 12)
@@ -296,7 +333,7 @@ def _():
 
 
 @row("an `adaptive` metric, with `report` in a step or a hook", ranks=BOTH)
-def _():
+def a_report_is_about_the_batch_in_training():
     def report(self, *_):
         self.loader.report({"a": own_reward(self.trainer.fit_loop.epoch_loop.batch_progress.total.ready)})
 
@@ -321,7 +358,7 @@ def _():
 
 
 @row("`accumulate_grad_batches`", ranks=BOTH)
-def _():
+def the_sampler_follows_lightnings_accumulation():
     exact(per_rank(32), {"step 3": 12, "epoch 0": per_rank(8)}, accumulation=4, accumulate_grad_batches=4, max_epochs=4)
     loader = ours(RAMP, 4, 2)
     run = fit(lambda: loader, accumulate_grad_batches=4, max_epochs=4)
@@ -330,7 +367,7 @@ def _():
 
 
 @row("a checkpoint of release 5077cd1 with accumulation")
-def _():
+def an_old_run_keeps_its_own_steps():
     path = f"{fit(accumulate_grad_batches=2).folder}/epoch 0"
     checkpoint, sampler = torch.load(f"{path}.ckpt"), ours().sampler
     sampler.skip(8)
@@ -344,7 +381,7 @@ def _():
 
 
 @row("`GradientAccumulationScheduler`")
-def _():
+def the_sampler_follows_a_scheduled_accumulation():
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
     loader, first, second = ours(), ours().sampler, ours(RAMP, 4, 4).sampler
@@ -357,7 +394,7 @@ def _():
 
 
 @row("manual optimization")
-def _():
+def manual_optimization_keeps_the_samplers_accumulation():
     def step(self, batch):
         self.manual_backward(self.learn(batch))
 
@@ -365,7 +402,7 @@ def _():
 
 
 @row("`training_step(dataloader_iter)`")
-def _():
+def a_step_that_takes_the_iterator_resumes():
     def step(self, dataloader_iter):
         return self.learn(next(dataloader_iter)[0]) + self.learn(next(dataloader_iter)[0])
 
@@ -375,27 +412,27 @@ def _():
 
 
 @row("`limit_train_batches`", ranks=BOTH)
-def _():
+def a_limited_epoch_loses_no_batch():
     limit = 3 if WORLD > 1 else 5
     exact(4 * limit, {f"step {limit + 2}": limit + 2, "epoch 1": 2 * limit}, limit_train_batches=limit, max_epochs=4)
     exact(per_rank(18), {"epoch 0": per_rank(6)}, limit_train_batches=0.75)
 
 
 @row("`limit_train_batches` that ends inside an accumulation")
-def _():
+def an_epoch_that_ends_inside_a_step_gets_a_warning():
     exact(15, {"epoch 0": 5}, accumulation=2, limit_train_batches=5, accumulate_grad_batches=2)
     expect_warnings("curriculum steps fall behind")
 
 
 @row("`val_check_interval`, `check_val_every_n_epoch`, `fast_dev_run`")
-def _():
+def validation_does_not_move_the_stream():
     exact(24, {"step 4": 4, "epoch 0": 8}, val_check_interval=3)
     exact(24, {"epoch 1": 16}, val_check_interval=10, check_val_every_n_epoch=None)
     assert fit(fast_dev_run=3, save=False).seen == right(3)
 
 
 @row("`reload_dataloaders_every_n_epochs`", ranks=BOTH)
-def _():
+def a_reloaded_loader_goes_on_from_the_last():
     exact(per_rank(24), {"step 3": 3, "epoch 0": per_rank(8)}, reload_dataloaders_every_n_epochs=1)
     exact(12, {"epoch 0": 3}, reload_dataloaders_every_n_epochs=2, limit_train_batches=3, max_epochs=4)
     loader = ours()
@@ -403,7 +440,7 @@ def _():
 
 
 @row("a reload that brings other data or another seed")
-def _():
+def a_reload_with_another_seed_is_a_new_stream():
     def by_epoch(settings, **options):
         return fit(
             lambda module: ours(settings, seed=module.current_epoch, **options), reload_dataloaders_every_n_epochs=1
@@ -418,7 +455,7 @@ def _():
 
 
 @row("a second `fit`")
-def _():
+def a_second_fit_goes_on():
     run = fit(max_epochs=1)
     run.trainer.fit_loop.max_epochs = 3
     run.trainer.fit(run.model)
@@ -426,7 +463,7 @@ def _():
 
 
 @row("`lr_find`, `LearningRateFinder`")
-def _():
+def a_search_for_the_rate_uses_up_no_batches():
     from lightning.pytorch.callbacks import LearningRateFinder
     from lightning.pytorch.tuner import Tuner
 
@@ -441,7 +478,7 @@ def _():
 
 
 @row("`scale_batch_size`, `BatchSizeFinder`")
-def _():
+def a_search_for_the_size_uses_up_no_batches():
     from lightning.pytorch.callbacks import BatchSizeFinder
     from lightning.pytorch.tuner import Tuner
 
@@ -456,12 +493,12 @@ def _():
 
 
 @row("`overfit_batches`", refused="overfit_batches")
-def _():
+def overfitting_is_refused():
     fit(overfit_batches=2)
 
 
 @row("`estimated_stepping_batches`")
-def _():
+def estimating_the_steps_uses_up_no_batches():
     def configure(self):
         optimizer = torch.optim.SGD(self.parameters())
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=self.trainer.estimated_stepping_batches)
@@ -472,7 +509,7 @@ def _():
 
 
 @row("a `DataLoader` or `StatefulDataLoader` around our sampler", ranks=BOTH)
-def _():
+def a_dataloader_resumes_at_the_last_batch_trained_on():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     for kind, workers, options in (
@@ -492,7 +529,7 @@ def _():
 
 
 @row("the same, with an `__iter__` of its own", refused="a Mine, iterates")
-def _():
+def a_loader_that_iterates_in_its_own_way_is_refused():
     class Mine(DataLoader):
         def __iter__(self):
             return super().__iter__()
@@ -501,7 +538,7 @@ def _():
 
 
 @row("the same, with a dataset that has a state", refused="StatefulDataLoader has a state")
-def _():
+def a_dataset_with_a_state_is_refused():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     dataset = type("Stateful", (list,), {"state_dict": dict})(DATA)
@@ -515,7 +552,7 @@ def beside(partner, mode):
 
 
 @row("`CombinedLoader`: `min_size`")
-def _():
+def a_shorter_partner_loses_no_batch():
     exact(15, {"epoch 0": 5, "step 7": 7}, beside(DataLoader(range(5)), "min_size"))
     exact(15, {"epoch 0": 5, "epoch 1": 10}, beside(Unsized(5), "min_size"))
     exact(24, {"epoch 0": 8, "step 3": 3}, beside(Unsized(11), "min_size"))
@@ -525,7 +562,7 @@ def _():
 
 
 @row("`CombinedLoader`: `max_size`, `max_size_cycle`")
-def _():
+def a_longer_partner_repeats_no_batch():
     exact(24, {"epoch 0": 8, "step 3": 3, "step 9": 8}, beside(DataLoader(range(11)), "max_size"))
     exact(33, {"epoch 0": 11, "step 9": 9}, beside(DataLoader(range(11)), "max_size_cycle"))
     exact(33, {"epoch 0": 11}, beside(Unsized(11), "max_size_cycle"))
@@ -533,7 +570,7 @@ def _():
 
 
 @row("`OnExceptionCheckpoint`")
-def _():
+def the_batch_that_failed_comes_again():
     from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
     for hook in ("transfer_batch_to_device", "on_train_batch_start", "on_before_backward"):
@@ -551,7 +588,7 @@ def _():
 
 
 @row("a save, a `skip` or a look at `trainer.train_dataloader` in a hook", since="2.5")
-def _():
+def a_hook_that_saves_or_looks_takes_no_batch():
     from lightning.pytorch.callbacks import LambdaCallback
 
     def save(trainer, *_):
@@ -567,13 +604,13 @@ def _():
 
 
 @row("`on_train_batch_start` that returns -1")
-def _():
+def a_batch_that_a_hook_turns_down_counts_as_done():
     run = fit(hooks={"on_train_batch_start": lambda self, batch, number: -1 if number == 5 else None})
     assert run.seen == [batch for place, batch in enumerate(right(18)) if place % 6 != 5]
 
 
 @row("a checkpoint of another run, or with no sampler state")
-def _():
+def a_foreign_checkpoint_is_never_taken_silently():
     with pytest.raises(CheckpointError, match="seed is 1234.*make the sampler with strict=False"):
         fit(lambda: ours(seed=5), resume=f"{fit().folder}/epoch 0")
     assert fit(resume=f"{fit(lambda: DataLoader(DATA, 4)).folder}/epoch 0").seen == right(16)
@@ -581,18 +618,18 @@ def _():
 
 
 @row("`use_distributed_sampler=False`", ranks=(2,))
-def _():
+def a_given_placement_stands_without_lightnings_sharding():
     assert fit(use_distributed_sampler=False).seen == right(12)
     assert fit(lambda: ours(RAMP, 4, 1, 0, 1), use_distributed_sampler=False).seen == right(24, 1, 4, RAMP, 0, 1)
 
 
 @row("a sampler whose `rank` or `world_size` is not the strategy's", refused="rank 0 of 1.*of 2", ranks=(2,))
-def _():
+def another_placement_is_refused():
     fit(lambda: ours(RAMP, 4, 1, 0, 1))
 
 
 @row("`Fabric.setup_dataloaders`, where it would shard again", refused="use_distributed_sampler=False", ranks=(2,))
-def _():
+def a_second_sharding_by_fabric_is_refused():
     from lightning.fabric import Fabric
 
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
@@ -601,7 +638,7 @@ def _():
 
 
 @row("`ModelParallelStrategy`", ranks=(2,))
-def _():
+def the_ranks_of_a_replica_get_the_same_batches():
     from lightning.pytorch.strategies import ModelParallelStrategy
 
     for tensor, placement in ((2, (0, 1)), (1, (rank(), 2))):

@@ -27,15 +27,33 @@ def exact(**options):
     assert [batch.tolist() for batch in run] == stream(RAMP, SIZE, 9, 4, 2)
 
 
-row("`num_workers`, `persistent_workers`")(lambda: exact(num_workers=2, persistent_workers=True))
-row("`snapshot_every_n_steps`")(lambda: exact(num_workers=1, snapshot_every_n_steps=4))
-row("`sampler=` with `batch_size=None`")(lambda: exact(place="sampler", batch_size=None, num_workers=1))
-row("`sampler=` with a `batch_size`", refused="batch_sampler=")(lambda: exact(place="sampler", batch_size=2))
-row("`in_order=False`", refused="in_order")(lambda: exact(num_workers=2, in_order=False))
+@row("`num_workers`, `persistent_workers`")
+def workers_do_not_move_the_saved_position():
+    exact(num_workers=2, persistent_workers=True)
+
+
+@row("`snapshot_every_n_steps`")
+def a_state_between_snapshots_resumes():
+    exact(num_workers=1, snapshot_every_n_steps=4)
+
+
+@row("`sampler=` with `batch_size=None`")
+def whole_batches_as_indices_resume():
+    exact(place="sampler", batch_size=None, num_workers=1)
+
+
+@row("`sampler=` with a `batch_size`", refused="batch_sampler=")
+def batching_twice_is_refused():
+    exact(place="sampler", batch_size=2)
+
+
+@row("`in_order=False`", refused="in_order")
+def delivery_out_of_order_is_refused():
+    exact(num_workers=2, in_order=False)
 
 
 @row("`dynamic_batching`")
-def _():
+def a_budget_resumes_with_the_same_batches():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     def new():
@@ -45,7 +63,7 @@ def _():
 
 
 @row("a `mixture`")
-def _():
+def a_mixture_resumes_with_the_same_batches():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     def new():
@@ -72,23 +90,25 @@ def with_feedback(delay, workers=2, state=None, is_ours=False, **options):
 
 
 @row("feedback, with a `feedback_delay` that covers the workers' look-ahead")
-def _():
+def a_state_holds_the_reports_that_came_late():
     (run, states), (alone, _) = with_feedback(3), with_feedback(3, 0)
     assert run == alone != paced(40, 20, 4, 2, settings=with_delay(PACED, 3))
     for done, state in enumerate(states[:-1], 1):
         assert with_feedback(3, state=state)[0] == with_feedback(3, state=state, is_ours=True)[0] == run[done:]
 
 
-row("the same, with a shorter one", refused="StatefulDataLoader.*4 batches.*feedback_delay to 3")(
-    lambda: with_feedback(2)
-)
-row("the same, with `snapshot_every_n_steps`", refused="snapshot_every_n_steps")(
-    lambda: with_feedback(9, snapshot_every_n_steps=2)
-)
+@row("the same, with a shorter one", refused="StatefulDataLoader.*4 batches.*feedback_delay to 3")
+def a_delay_below_the_lookahead_is_refused():
+    with_feedback(2)
+
+
+@row("the same, with `snapshot_every_n_steps`", refused="snapshot_every_n_steps")
+def feedback_between_snapshots_is_refused():
+    with_feedback(9, snapshot_every_n_steps=2)
 
 
 @row("a save on an epoch's last batch, with the loop above", restarts=True)
-def _(restarted):
+def a_save_at_an_epochs_end_loses_no_epoch(restarted):
     for workers in (0, 2):
         (loader, sampler), seen = make(num_workers=workers), []
         if restarted:

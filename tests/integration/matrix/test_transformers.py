@@ -22,8 +22,10 @@ from matrix import (
     SLOWER,
     WORLD,
     Matrix,
+    assert_close,
     changed,
     expect_warnings,
+    first_gradient,
     own_reward,
     paced,
     rank,
@@ -32,7 +34,7 @@ from matrix import (
     with_total_steps,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import adaptive, config, flat, metric, scores, take, with_budget, with_mixture
+from support import adaptive, config, flat, metric, scores, take, with_budget, with_mixture, with_short_steps
 
 MATRIX = Matrix("Transformers", "transformers")
 row = MATRIX.row
@@ -55,7 +57,7 @@ class Model(torch.nn.Module):
         return {"loss": self.layer(ids[:, None].to(self.layer.weight.dtype) / SIZE).square().mean()}
 
 
-def build(curriculum=RAMP, stock=False, size=SIZE, keywords=None, **options):
+def build(curriculum=RAMP, stock=False, size=SIZE, keywords=None, kind=None, **options):
     from accelerate.state import AcceleratorState
     from transformers import Trainer, TrainingArguments
 
@@ -70,7 +72,8 @@ def build(curriculum=RAMP, stock=False, size=SIZE, keywords=None, **options):
     if "deepspeed" in options:  # a process has one plugin at a time
         AcceleratorState._reset_state()
     arguments = TrainingArguments(next(folders), **usual | options)
-    return (Trainer if stock else CurriculumTrainer)(args=arguments, **given | (keywords or {}))
+    kind = kind or (Trainer if stock else CurriculumTrainer)
+    return kind(args=arguments, **given | (keywords or {}))
 
 
 def train(trainer, resume=None):
@@ -119,18 +122,18 @@ def callback(**hooks):
 
 
 @row("`per_device_train_batch_size`, `gradient_accumulation_steps`", ranks=BOTH)
-def _():
+def the_sampler_follows_the_trainers_batch_sizes():
     exact(3, 3, per_device_train_batch_size=3, gradient_accumulation_steps=3)
 
 
 @row("`max_steps`, a fractional `num_train_epochs`")
-def _():
+def the_run_is_as_long_as_the_trainers_own():
     exact(max_steps=19, resume_at=9)
     exact(num_train_epochs=1.3)
 
 
 @row('one epoch in the `"once"` order', ranks=BOTH)
-def _():
+def one_pass_trains_on_every_row():
     seen = train(first := build(ONE_PASS, num_train_epochs=1))
     assert seen == take(sampler_of(ONE_PASS, SIZE, 4, 2))
     assert set(first.accelerator.gather(torch.tensor(flat(seen))).tolist()) == set(range(SIZE))
@@ -146,7 +149,7 @@ def a_short_last_step_trains_on_each_row_once():
 
 
 @row("shares of the run")
-def _():
+def shares_are_of_the_trainers_steps():
     for options in ({"max_steps": 19}, {"num_train_epochs": 2.3}):
         seen = train(first := build(ONE_PASS, **options))
         assert seen == right(99, settings=ONE_PASS, total_steps=first.state.max_steps) != right(38, settings=ONE_PASS)
@@ -155,7 +158,7 @@ def _():
 
 
 @row("`total_steps` in the config")
-def _():
+def total_steps_ends_training():
     settings = with_total_steps(ONE_PASS, 11)
     seen = train(first := build(settings))
     assert (seen, first.state.global_step) == (right(99, settings=settings), 11)
@@ -164,7 +167,7 @@ def _():
 
 
 @row("`curriculum_allow_changes`")
-def _():
+def a_changed_schedule_loads_when_allowed():
     train(first := build())
     seen = train(second := build(SLOWER, keywords={"curriculum_allow_changes": {"schedule"}}), saved(first, 3))
     expect_warnings("under a new schedule")
@@ -173,7 +176,7 @@ def _():
 
 
 @row("`dynamic_batching`, with `curriculum_lengths`", ranks=BOTH)
-def _():
+def a_budget_takes_lengths_from_an_array_or_a_column():
     lengths = scores("lengths", SIZE)
     rows = [{"ids": sample, "labels": 0, "size": length} for sample, length in enumerate(lengths)]
     seen = train(first := build(BUDGET, keywords={"curriculum_lengths": lengths}))
@@ -185,10 +188,10 @@ def _():
             train(build(BUDGET, keywords={"curriculum_lengths": column, "train_dataset": rows}))
 
 
-@row("the same, with `lr_scaling_method`", ranks=BOTH)
-def the_rate_follows_the_samples_of_each_step():
-    import torch
+def check_the_rate_is_scaled(**options):
     from transformers import TrainerCallback
+
+    biases = []
 
     class Bias(Model):
         def forward(self, ids, labels=None):
@@ -198,11 +201,11 @@ def the_rate_follows_the_samples_of_each_step():
         def on_step_begin(self, args, state, control, model, **_):
             biases.append(model.layer.bias.item())
 
-    settings, lengths, biases = with_budget(None, 300, lr_scaling_method="linear"), scores("lengths", SIZE), []
-    options = {"optim": "sgd", "learning_rate": 0.01, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    keywords = {"curriculum_lengths": lengths, "model": Bias(), "callbacks": [Noting()]}
-    seen = train(trainer := build(settings, keywords=keywords, max_steps=4, eval_strategy="no", **options))
-    own_samples = torch.tensor([len(batch) for batch in seen])
+    options |= {"optim": "sgd", "learning_rate": 0.01, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    options |= {"max_steps": 4, "eval_strategy": "no"}
+    keywords = {"curriculum_lengths": scores("lengths", SIZE), "model": Bias(), "callbacks": [Noting()]}
+    trainer = build(with_budget(None, 300, lr_scaling_method="linear"), keywords=keywords, **options)
+    own_samples = torch.tensor([len(batch) for batch in train(trainer)])
     samples = trainer.accelerator.gather(own_samples).view(WORLD, 4, 2).sum(dim=(0, 2))
     assert len(samples[:3].unique()) > 1
     moves = [before - after for before, after in itertools.pairwise(biases)]
@@ -210,8 +213,84 @@ def the_rate_follows_the_samples_of_each_step():
     assert trainer.optimizer.param_groups[0]["lr"] == 0.01
 
 
+@row("the same, with `lr_scaling_method`", ranks=BOTH)
+def the_rate_follows_the_samples_of_each_step():
+    check_the_rate_is_scaled()
+
+
+def check_one_whole_batch(make_model, rows, collate, loss_of=lambda model, batch: model(**batch)["loss"], **keywords):
+    """Under a budget and in a short step, each of which holds all the rows, against plain torch."""
+    torch.manual_seed(0)
+    model = make_model()
+    loss_of(model, collate(rows)).backward()
+    right = torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+    lengths = [100] + [10] * (len(rows) - 1)
+    for settings, sizes in (
+        (with_budget(None, 10 * (len(rows) - 1)), {"gradient_accumulation_steps": 2 // WORLD}),
+        (with_short_steps(), {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 4}),
+    ):
+        torch.manual_seed(0)
+        given = {"model": make_model(), "train_dataset": rows, "data_collator": collate, "curriculum_lengths": lengths}
+        options = {"max_steps": 1, "max_grad_norm": 0, "eval_strategy": "no", "save_strategy": "no"}
+        trainer = build(settings, keywords=given, remove_unused_columns=False, **keywords, **sizes, **options)
+        _, gradient = first_gradient(trainer, lambda trainer: trainer.train())
+        assert trainer.callback_handler.train_dataloader.sampler.samples_in_step == len(rows)
+        assert_close(gradient, right)
+
+
+def ids_alone(rows):
+    return {"ids": torch.tensor(rows)}
+
+
+@row("a loss that is a mean over rows, in micro-batches of several sizes", ranks=BOTH)
+def a_mean_over_rows_gets_the_gradient_of_one_batch():
+    check_one_whole_batch(Model, list(range(13)), ids_alone)
+
+
+@row("the same, from a subclass's `compute_loss`", ranks=BOTH)
+def a_loss_of_a_subclass_gets_the_gradient_of_one_batch():
+    from curriculum_sampler.integrations.transformers import CurriculumTrainer
+
+    def root_of_each_row(model, batch):
+        return model(**batch)["losses"].sqrt().mean()
+
+    class PerRow(Model):
+        def forward(self, ids):
+            return {"losses": self.layer(ids[:, None] / SIZE).square()}
+
+    class Mine(CurriculumTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return root_of_each_row(model, inputs)
+
+    check_one_whole_batch(PerRow, list(range(13)), ids_alone, root_of_each_row, kind=Mine)
+
+
+@row("the same, as a mean over labels, whether or not the model uses `num_items_in_batch`", ranks=BOTH)
+def a_mean_over_labels_gets_the_gradient_of_one_batch():
+    from transformers import (
+        BertConfig,
+        BertForSequenceClassification,
+        BertForTokenClassification,
+        default_data_collator,
+    )
+
+    class Counting(Model):
+        def forward(self, input_ids, labels, num_items_in_batch=None, **_):
+            losses = self.layer(input_ids[labels != -100][:, None] / SIZE).square()
+            return {"loss": losses.sum() / (len(losses) if num_items_in_batch is None else num_items_in_batch)}
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    bert = {"vocab_size": 20, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, **sizes}
+    by_row = [{"input_ids": [n, 1, 2, 3], "labels": n % 2} for n in range(13)]
+    # The first row, which goes alone under the budget, has no label that counts.
+    by_token = [{"input_ids": [n, 1, 2, 3], "labels": [n % 2] * (n % 5) + [-100] * (4 - n % 5)} for n in range(13)]
+    check_one_whole_batch(lambda: BertForSequenceClassification(BertConfig(**bert)), by_row, default_data_collator)
+    check_one_whole_batch(lambda: BertForTokenClassification(BertConfig(**bert)), by_token, default_data_collator)
+    check_one_whole_batch(Counting, by_token, default_data_collator)
+
+
 @row('the cost `"packed"`, with `DataCollatorWithFlattening`', ranks=BOTH)
-def _():
+def packed_rows_reach_the_model_within_the_budget():
     from datasets import Dataset
     from transformers import DataCollatorWithFlattening
 
@@ -294,12 +373,12 @@ def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
 
 
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")
-def _():
+def a_search_for_the_batch_size_is_refused_under_a_budget():
     train(build(BUDGET, auto_find_batch_size=True, keywords={"curriculum_lengths": scores("lengths", SIZE)}))
 
 
 @row("a `mixture`, with `curriculum_sources`", ranks=BOTH)
-def _():
+def a_mixture_takes_sources_from_sizes_or_a_column():
     from datasets import Dataset
 
     columns = {"ids": range(SIZE), "labels": [0] * SIZE, "from": ["x"] * 40 + ["y"] * 20}
@@ -329,7 +408,7 @@ def weights_reach_the_loader_that_is_trained_on():
 
 
 @row("a mixture whose `max_epochs` end the run")
-def _():
+def sources_that_run_dry_end_training():
     capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
     trainer = build(capped, keywords={"curriculum_sources": {"x": 40, "y": 20}})
     assert (train(trainer), trainer.state.global_step) == (right(99, settings=capped), 11)
@@ -337,7 +416,7 @@ def _():
 
 
 @row("an `adaptive` metric, with a function as `curriculum_signal`", ranks=BOTH)
-def _():
+def a_signal_moves_the_level_alike_after_a_resume():
     seen = train(first := build(PACED, keywords={"curriculum_signal": own_reward}, dataloader_num_workers=2))
     assert seen == paced(SIZE, len(seen), 4, 2)
     assert train(build(PACED, keywords={"curriculum_signal": {"a": own_reward}}), saved(first, 3)) == seen[6:]
@@ -350,7 +429,7 @@ def _():
 
 
 @row('the same, with `"loss"`', ranks=BOTH)
-def _():
+def the_logged_loss_moves_the_level():
     settings = config({"a": adaptive(target=9, gain=-0.5, difficulty_step=1)})
     seen = train(first := build(settings, keywords={"curriculum_signal": "loss"}))
     logs = [entry for entry in first.state.log_history if "loss" in entry]
@@ -360,22 +439,22 @@ def _():
 
 
 @row("`dataloader_drop_last`", ranks=BOTH)
-def _():
+def drop_last_keeps_the_trainers_course():
     exact(dataloader_drop_last=True, sampler={"drop_last": True})
 
 
 @row("`dataloader_num_workers`, `_persistent_workers`, `_prefetch_factor`")
-def _():
+def workers_do_not_move_the_saved_position():
     exact(dataloader_num_workers=2, dataloader_persistent_workers=True, dataloader_prefetch_factor=4)
 
 
 @row("`dataloader_in_order=False`", since="5.22")
-def _():
+def workers_deliver_in_order_all_the_same():
     assert train(build(dataloader_in_order=False, dataloader_num_workers=2)) == right(32)
 
 
 @row("`seed`, `data_seed`", ranks=BOTH)
-def _():
+def the_first_ranks_seed_decides_unless_one_is_named():
     assert train(build(UNSEEDED, seed=5 + rank())) == right(len(train(build(seed=5))), seed=5)
     assert train(build(None, seed=5 + rank())) == right(32 // WORLD, settings=None, seed=5)
     seen = train(first := build(UNSEEDED, seed=5, data_seed=6))
@@ -384,7 +463,7 @@ def _():
 
 
 @row("a checkpoint of release 5077cd1")
-def _():
+def an_old_run_keeps_its_seed():
     seen = train(first := build())
     sampler, path = sampler_of(UNSEEDED, SIZE, 4, 2), Path(saved(first, 3), "trainer_state.json")
     take(sampler, 6)
@@ -396,7 +475,7 @@ def _():
 
 
 @row("a second `train()`")
-def _():
+def a_second_train_starts_over():
     trainer = build()
     train(trainer)
     assert train(trainer) == right(32) * 2
@@ -404,7 +483,7 @@ def _():
 
 
 @row("`hyperparameter_search`")
-def _():
+def each_trial_has_its_own_stream():
     models = []
     trainer = build(keywords={"model": None, "model_init": lambda: models.append(Model()) or models[-1]})
 
@@ -416,7 +495,7 @@ def _():
 
 
 @row("`auto_find_batch_size`")
-def _():
+def a_lowered_batch_size_starts_over_and_resumes():
     def new():
         return build(auto_find_batch_size=True, keywords={"model": Model(most=3)})
 
@@ -426,7 +505,7 @@ def _():
 
 
 @row("`enable_jit_checkpoint`", since="5.0")
-def _():
+def a_checkpoint_on_a_signal_has_the_last_step_trained_on():
     for hook, steps in (("on_step_begin", 3), ("on_pre_optimizer_step", 3), ("on_step_end", 4)):
         first = build(enable_jit_checkpoint=True, save_strategy="no")
         (jit,) = (each for each in first.callback_handler.callbacks if hasattr(each, "jit_manager"))
@@ -440,7 +519,7 @@ def _():
 
 
 @row("`save_strategy`, `save_only_model`, `restore_callback_states_from_checkpoint`", ranks=BOTH)
-def _():
+def every_kind_of_checkpoint_resumes():
     exact(save_strategy="epoch", resume_at=8 // WORLD)
     exact(restore_callback_states_from_checkpoint=True)
     seen = train(first := build(save_only_model=True))
@@ -448,7 +527,7 @@ def _():
 
 
 @row("`save_state()`")
-def _():
+def save_state_writes_the_position():
     train(trainer := build(save_strategy="no"))
     trainer.save_state()
     state = json.loads(Path(trainer.args.output_dir, "trainer_state.json").read_text())
@@ -456,13 +535,13 @@ def _():
 
 
 @row("`ignore_data_skip`")
-def _():
+def the_stream_goes_on_despite_ignore_data_skip():
     seen = train(first := build())
     assert train(build(ignore_data_skip=True), saved(first, 3)) == seen[6:]
 
 
 @row("a callback that ends an epoch early")
-def _():
+def an_epoch_that_ends_early_loses_no_batch():
     def stop(state, control):
         control.should_epoch_stop = state.global_step == 3
 
@@ -473,7 +552,7 @@ def _():
 
 
 @row("`eval_on_start`, `eval_steps`, counting tokens")
-def _():
+def evaluation_and_counting_use_up_no_batches():
     import transformers
 
     counting = {"include_tokens_per_second": True} if transformers.__version__ < "5" else {}
@@ -482,31 +561,31 @@ def _():
 
 
 @row("`split_batches`", ranks=(2,))
-def _():
+def split_batches_keeps_the_global_batch():
     exact(
         4, 1, per_device_train_batch_size=8, gradient_accumulation_steps=1, accelerator_config={"split_batches": True}
     )
 
 
 @row("`split_batches`, with a batch that the ranks can't share", refused="split_batches", ranks=(2,))
-def _():
+def a_batch_that_cannot_be_split_is_refused():
     train(build(per_device_train_batch_size=3, accelerator_config={"split_batches": True}))
 
 
 @row("`dispatch_batches`, `even_batches`, `use_seedable_sampler`", ranks=(2,))
-def _():
+def accelerates_loader_options_change_no_batch():
     options = {"dispatch_batches": True, "even_batches": False, "use_seedable_sampler": False}
     assert train(build(accelerator_config=options)) == right(16)
 
 
 @row("`gradient_accumulation_kwargs`")
-def _():
+def the_accumulation_in_accelerates_options_counts():
     options = {"gradient_accumulation_kwargs": {"num_steps": 3}}
     assert train(build(gradient_accumulation_steps=1, accelerator_config=options)) == right(30, accumulation=3)
 
 
 @row("`non_blocking`")
-def _():
+def non_blocking_reaches_the_transfer():
     class Batch(dict):
         def to(self, device, non_blocking=False):
             return str(device), non_blocking
@@ -518,7 +597,7 @@ def _():
 
 
 @row("a checkpoint of another run, or with no sampler state")
-def _():
+def a_foreign_checkpoint_is_never_taken_silently():
     train(first := build())
     with pytest.raises(CheckpointError, match="60 in the checkpoint.*pass curriculum_strict=False"):
         train(build(size=64), saved(first, 3))
@@ -539,7 +618,7 @@ def _():
 
 
 @row("`train_sampling_strategy`, `group_by_length`", refused="group_by_length")
-def _():
+def another_order_is_refused():
     import transformers
 
     is_new = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
@@ -547,7 +626,7 @@ def _():
 
 
 @row("an `IterableDataset`", refused="map-style")
-def _():
+def a_dataset_without_ids_is_refused():
     train(build(max_steps=3, keywords={"train_dataset": torch.utils.data.ChainDataset([])}))
 
 
@@ -566,12 +645,19 @@ def with_deepspeed(**options):
 
 
 @row("`deepspeed`", ranks=(2,), apart="deepspeed", since="5.0")
-def _():
+def training_under_deepspeed_resumes():
     exact(**with_deepspeed())
 
 
+@row("the same, with `lr_scaling_method` and ZeRO", ranks=(2,), apart="deepspeed", since="5.0")
+def the_rate_is_scaled_under_deepspeed():
+    options = with_deepspeed()
+    options["deepspeed"] |= {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
+    check_the_rate_is_scaled(**options)
+
+
 @row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), apart="ulysses", since="5.22", restarts=True)
-def _(restarted):
+def sequence_parallel_ranks_train_on_the_plain_stream(restarted):
     from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
     from sequences import tiny_llama, token_rows

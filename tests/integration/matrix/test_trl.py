@@ -1,14 +1,33 @@
 """The options of TRL's trainers. The rows run in processes of their own. Sample n begins with "wn"."""
 
+import ast
 import itertools
 import json
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from curriculum_sampler import CheckpointError, ConfigError
+from curriculum_sampler.integrations.trl_trainers import ASYNCHRONOUS, KINDS
 
-from matrix import ONE_PASS, PACED, RAMP, WORLD, Matrix, expect_warnings, paced, rank, sampler_of, stream
+from matrix import (
+    ONE_PASS,
+    PACED,
+    RAMP,
+    WORLD,
+    Matrix,
+    accepted,
+    assert_close,
+    expect_warnings,
+    first_gradient,
+    paced,
+    rank,
+    sampler_of,
+    stream,
+)
 from ranks import new_warnings
 from support import adaptive, flat, reward_at, scores, take, with_budget, with_delay, with_mixture, with_short_steps
 
@@ -36,8 +55,10 @@ def build(kind, columns, curriculum=RAMP, stock=False, keywords=None, **options)
     from sequences import tiny_llama
 
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(SIZE)} | {"<end>": SIZE}, unk_token="<end>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)  # GOLD takes no other kind
+    words.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), as_bytes])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }} {% endfor %}"
     torch.manual_seed(0)
     with PartialState(cpu=True).main_process_first():
         if not Path(model := "model").exists():
@@ -91,6 +112,10 @@ def train(trainer, resume=None):
     def noted(model, inputs, *rest):
         if isinstance(inputs, list):
             seen.append([each["number"] for each in inputs])
+        elif "number" in inputs:
+            seen.append(list(map(int, inputs["number"])))
+        elif "prompts" in inputs:
+            seen.append(inputs["prompts"][:, -1].tolist())
         elif "position_ids" in inputs:
             seen.append(inputs["input_ids"][inputs["position_ids"] == 0].tolist())
         else:
@@ -108,15 +133,16 @@ def saved(trainer, step):
     return f"{trainer.args.output_dir}/checkpoint-{step}"
 
 
-def in_groups(count, prompts, repeats, settings=RAMP, reports=False, **options):
+def in_groups(count, prompts, repeats, settings=RAMP, reports=False, generations=2, **options):
     """From the plain sampler's batches of prompts: this rank's rows, in each repeat."""
     sampler, run = sampler_of(settings, SIZE, prompts, 1, 0, 1, **{"drop_last": True, **options}), []
     while len(run) < count:
         (ids,) = take(sampler, 1)
         if reports:
             sampler.report({"a": reward_at(sum(ids))})
-        share = 2 * prompts // WORLD
-        run += [[sample for sample in ids for _ in range(2)][rank() * share :][:share]] * repeats
+        rows = [sample for sample in ids for _ in range(generations)]
+        size = len(rows) // WORLD
+        run += [rows[rank() * size : (rank() + 1) * size]] * repeats
     return run[:count]
 
 
@@ -125,7 +151,7 @@ def course(trainer):
 
 
 @row("`SFTTrainer`", ranks=BOTH)
-def _():
+def sft_trains_on_the_stream_and_resumes():
     seen = train(first := sft())
     assert seen == stream(RAMP, SIZE, 12 // WORLD, 4, 1)
     assert train(sft(keywords={"curriculum_scores": BY_NUMBER}), saved(first, 3)) == seen[3:] != seen[:-3]
@@ -143,13 +169,13 @@ def follows_its_rows(trainer):
 
 
 @row("`shuffle_dataset` under SFT, or rows that `max_length` drops, with columns")
-def _():
+def a_column_follows_rows_that_are_moved():
     follows_its_rows(sft(shuffle_dataset=True))
     follows_its_rows(dpo(max_length=5))
 
 
 @row("the same, with scores, lengths or sources by row number", refused="filtered 24 rows to 20.*COLUMN")
-def _():
+def row_numbers_are_refused_once_rows_are_moved():
     for keywords, named in (
         ({"curriculum_scores": BY_NUMBER}, "scores of 'a'.*curriculum_scores=.'a': .COLUMN"),
         ({"curriculum_scores": None}, "scores of 'a'"),
@@ -162,13 +188,13 @@ def _():
 
 
 @row("`packing`, with scores or sources", refused="packing=True.*dynamic_batching")
-def _():
+def packing_is_refused_with_scores():
     assert train(sft(None, packing=True, max_length=8))
     train(sft(packing=True, max_length=8))
 
 
 @row("`dynamic_batching`, with `padding_free`", ranks=BOTH)
-def _():
+def padding_free_rows_follow_the_budget():
     settings, lengths = with_budget(ONE_PASS, 16, cost="packed"), [2 + n % 5 for n in range(SIZE)]
     seen = train(sft(settings, padding_free=True, max_length=None))
     assert seen == stream(settings, SIZE, 99, lengths=lengths, num_epochs=2)
@@ -210,25 +236,15 @@ def lengths_without_the_end_token_are_over_the_budget():
 
 
 @row("`DPOTrainer`, also with `precompute_ref_log_probs`", ranks=BOTH)
-def _():
+def dpo_trains_on_the_stream_and_resumes():
     seen = train(first := dpo())
     assert seen == [batch * 2 for batch in stream(RAMP, SIZE, 12 // WORLD, 4, 1)]
     assert train(dpo(), saved(first, 3)) == seen[3:] != seen[:-3]
     assert WORLD > 1 or train(dpo(precompute_ref_log_probs=True)) == seen
 
 
-def first_gradient(trainer):
-    import torch
-    from transformers import TrainerCallback
-
-    gradients = []
-
-    class Noting(TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, model, **_):
-            gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
-
-    trainer.add_callback(Noting())
-    return train(trainer), gradients[0]
+def first_step(trainer):
+    return first_gradient(trainer, train)
 
 
 @row('`DPOTrainer` under a budget, or with `last_step: "short"`', ranks=BOTH)
@@ -236,7 +252,7 @@ def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
     import torch
 
     options = {"max_steps": 1, "max_grad_norm": 0}
-    _, right = first_gradient(dpo(None, per_device_train_batch_size=SIZE // WORLD, **options))
+    _, right = first_step(dpo(None, per_device_train_batch_size=SIZE // WORLD, **options))
     lengths = {"curriculum_lengths": [280] + [14] * (SIZE - 1)}
     for trainer in (
         dpo(with_budget(None, 14 * (SIZE - 1)), keywords=lengths, gradient_accumulation_steps=2 // WORLD, **options),
@@ -247,10 +263,10 @@ def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
             **options,
         ),
     ):
-        seen, gradient = first_gradient(trainer)
+        seen, gradient = first_step(trainer)
         sizes = trainer.accelerator.gather(torch.tensor(list(map(len, seen))))
         assert (sizes.sum(), len(sizes.unique())) == (2 * SIZE, 2)
-        assert (gradient - right).norm() < 1e-4 * right.norm()
+        assert_close(gradient, right)
 
 
 @row("the same, without `curriculum_lengths`")
@@ -265,12 +281,23 @@ def a_loss_over_the_batch_is_refused():
     train(dpo(with_short_steps(), loss_type=["sigmoid", "aot"]))
 
 
-def assert_one_whole_batch(build_with):
+def gradient_of_all_rows(trainer):
+    """In one batch on each rank, since the ranks' means over tokens do not average to the mean of all."""
+    import torch
+
+    trainer.model.train()
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    trainer.compute_loss(trainer.model, batch).backward()
+    return torch.cat([each.grad.flatten() for each in trainer.model.parameters()])
+
+
+def assert_one_whole_batch(build_with, right=None):
     options = {"max_steps": 1, "max_grad_norm": 0}
-    _, right = first_gradient(build_with(None, per_device_train_batch_size=SIZE // WORLD, **options))
+    if right is None:
+        _, right = first_step(build_with(None, per_device_train_batch_size=SIZE // WORLD, **options))
     uneven = {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 7}
-    _, gradient = first_gradient(build_with(with_short_steps(), **uneven, **options))
-    assert (gradient - right).norm() < 1e-4 * right.norm()
+    _, gradient = first_step(build_with(with_short_steps(), **uneven, **options))
+    assert_close(gradient, right)
 
 
 @row("`RewardTrainer`, also under a budget or with short steps", ranks=BOTH)
@@ -287,7 +314,7 @@ def a_reward_model_gets_the_gradient_of_one_batch():
 
 
 @row("`GRPOTrainer` and `RLOOTrainer`: `num_generations`, `num_iterations`", ranks=BOTH)
-def _():
+def each_prompt_is_generated_for_once_per_cycle():
     for kind in ("GRPO", "RLOO"):
         options = {"kind": kind, "num_iterations": 2, "per_device_train_batch_size": 4 // WORLD, "max_steps": 30}
         seen = train(first := groups(**options))
@@ -298,12 +325,12 @@ def _():
 
 
 @row("a group that spans ranks", ranks=(2,))
-def _():
+def ranks_each_get_their_slice_of_a_group():
     assert train(groups(per_device_train_batch_size=3, max_steps=5)) == in_groups(5, 3, 1)
 
 
 @row("`steps_per_generation`, `generation_batch_size`, `gradient_accumulation_steps`")
-def _():
+def generations_stay_in_phase_with_any_accumulation():
     for prompts, repeats, accumulation in ((5, 5, 2), (3, 3, 5), (2, 2, 2)):
         options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": accumulation, "save_steps": 1}
         options |= {"generation_batch_size": 2 * prompts, "num_iterations": repeats // prompts}
@@ -321,14 +348,14 @@ def _():
 
 
 @row('the `"once"` order, and shares of the run')
-def _():
+def one_pass_drops_no_prompt():
     seen = train(groups(ONE_PASS, per_device_train_batch_size=10, num_iterations=2, num_train_epochs=1))
     assert seen == in_groups(10, 5, 2, ONE_PASS, drop_last=False)
     assert set(flat(seen)) == set(range(SIZE))
 
 
 @row("an `adaptive` metric", ranks=BOTH)
-def _():
+def only_training_rewards_move_the_level():
     for kind, accumulation, repeats in (("GRPO", 1, 2), ("RLOO", 2, 1)):
         options = {"kind": kind, "per_device_train_batch_size": 4 // WORLD, "max_steps": 16 // accumulation}
         options |= {"num_iterations": repeats, "steps_per_generation": 1, "gradient_accumulation_steps": accumulation}
@@ -408,20 +435,20 @@ def evaluation_is_not_taken_for_training():
 
 
 @row("the same, with `curriculum_signal`")
-def _():
+def a_signal_replaces_the_reward():
     seen = train(groups(PACED, keywords={"curriculum_signal": reward_at}, max_steps=9))
     assert [batch[::2] for batch in seen] == paced(SIZE, 9, 2, 1)
 
 
 @row("the same, with more generations in an optimizer step than `feedback_delay`", refused="feedback_delay to 3")
-def _():
+def feedback_that_would_come_too_late_is_refused():
     options = {"gradient_accumulation_steps": 3, "steps_per_generation": 1, "max_steps": 3}
     assert train(groups(with_delay(PACED, 3), **options)) == in_groups(9, 2, 1, with_delay(PACED, 3), reports=True)
     train(groups(PACED, **options))
 
 
 @row("a second `train()`, and a checkpoint inside a cycle of other sizes")
-def _():
+def a_resume_inside_a_cycle_generates_again():
     seen = train(first := groups(num_iterations=2, max_steps=7))
     first.generated.clear()
     assert (train(first, saved(first, 3)), first.generated) == (seen[3:], [seen[3], seen[4], seen[6]])
@@ -431,20 +458,20 @@ def _():
 
 
 @row("`shuffle_dataset=False` under GRPO")
-def _():
+def an_unshuffled_dataset_gets_a_warning():
     assert train(groups(shuffle_dataset=False, max_steps=3)) == in_groups(3, 2, 1)
     expect_warnings("shuffle_dataset=False has no effect")
 
 
 @row("`dynamic_batching` or `split_batches` under GRPO", refused="dynamic_batching")
-def _():
+def other_sizes_than_a_generations_are_refused():
     with pytest.raises(ConfigError, match="split_batches"):
         train(groups(accelerator_config={"split_batches": True}))
     train(groups(with_budget(RAMP), keywords={"curriculum_lengths": LEVELS}))
 
 
 @row("`CurriculumTrainerMixin` on `GRPOTrainer`", refused="CurriculumGroupsMixin")
-def _():
+def the_plain_mixin_is_refused_on_grpo():
     import trl
 
     from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
@@ -453,14 +480,40 @@ def _():
     train(groups(kind="Mixed", stock=True))
 
 
-def mixed_into(kind, columns, options=None, **keywords):
+@cache
+def trainers_in_trl():
+    """The module of each, read from the source, since some cannot be imported without a server's packages."""
+    root = Path(find_spec("trl").origin).parent
+    modules = {}
+    # The experimental ones come first, since some are other names for a stable one.
+    for path in sorted(root.rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if not isinstance(node, ast.ClassDef) or node.name == "_BaseTrainer":
+                continue
+            if any(name.endswith("Trainer") for name in [node.name, *map(ast.unparse, node.bases)]):
+                modules[node.name] = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+    return modules
+
+
+def trl_class(name):
+    return getattr(import_module(trainers_in_trl()[name]), name)
+
+
+def mixed_class(name, in_groups=False):
+    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+    from curriculum_sampler.integrations.trl import CurriculumGroupsMixin
+
+    mixin = CurriculumGroupsMixin if in_groups else CurriculumTrainerMixin
+    return type("Mine", (mixin, trl_class(name)), {})
+
+
+def mixed_into(kind, columns, options=None, in_groups=False, **keywords):
     import trl
 
-    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
-
-    trl.MixedTrainer = type("Mine", (CurriculumTrainerMixin, getattr(trl, f"{kind}Trainer")), {})
-    trl.MixedConfig = getattr(trl, f"{kind}Config")
-    return build("Mixed", columns, stock=True, keywords={"curriculum_config": RAMP, **keywords}, **options or {})
+    trl.MixedTrainer = mixed_class(f"{kind}Trainer", in_groups)
+    trl.MixedConfig = getattr(import_module(trainers_in_trl()[f"{kind}Trainer"]), f"{kind}Config")
+    keywords = {"curriculum_config": RAMP, "curriculum_scores": BY_COLUMN, **keywords}
+    return build("Mixed", columns, stock=True, keywords=keywords, **options or {})
 
 
 @row("the mixin on `KTOTrainer`, with scores by row number", refused="KTOTrainer always shuffles.*COLUMN")
@@ -487,10 +540,223 @@ def kto_gets_the_gradient_of_one_batch():
     assert_one_whole_batch(kto)
 
 
-@row("the mixin on a trainer with a loader of its own, such as `DistillationTrainer`", refused="DistillationTrainer")
-def distillation_would_train_on_a_part_of_its_prompts():
-    keywords = {"teacher_model": "model", "curriculum_scores": BY_COLUMN}
-    train(mixed_into("Distillation", lambda number: {"prompt": text_of(number)}, **keywords))
+def embedded_in_training(trainer):
+    """A list that fills with the first tokens of the rows that the model is trained on, per optimizer step."""
+    import torch
+
+    steps = {}
+
+    def note(module, given):
+        if module.training and torch.is_grad_enabled():
+            first_tokens = [next(token for token in row if token != SIZE) for row in given[0].tolist()]
+            steps.setdefault(trainer.state.global_step, []).extend(first_tokens)
+
+    trainer.model.get_input_embeddings().register_forward_pre_hook(note)
+    return steps
+
+
+def trained_on(trainer, checkpoint=None):
+    """The samples of each optimizer step. TRL shuffles them among its micro-batches."""
+    steps = embedded_in_training(trainer)
+    trainer.train(checkpoint)
+    trainer.accelerator.wait_for_everyone()
+    return [sorted(rows) for rows in steps.values()]
+
+
+def check_trains_on_whole_steps(new, generations=1):
+    """`new` makes a trainer, given its options."""
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 5}
+    first = new(**options)
+    seen = trained_on(first)
+    right = in_groups(5, 4 * WORLD // generations, 1, generations=generations)
+    assert seen == [sorted(rows) for rows in right]
+    assert trained_on(new(**options), saved(first, 3)) == seen[3:] != seen[:2]
+
+
+def prompt_of(number):
+    return {"prompt": text_of(number)}
+
+
+def distillation(curriculum=RAMP, stock=False, keywords=None, **options):
+    keywords = {"teacher_model": "model", **(keywords or {})}
+    return build("Distillation", prompt_of, curriculum, stock, keywords, max_completion_length=2, **options)
+
+
+@row("`DistillationTrainer`", ranks=BOTH)
+def distillation_trains_on_every_prompt_of_a_step():
+    check_trains_on_whole_steps(distillation)
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 1}
+    plain = distillation(None, **options)
+    stock = distillation(stock=True, **options)
+    seen = plain.accelerator.gather_for_metrics(flat(trained_on(plain)), use_gather_object=True)
+    assert sorted(seen) == list(range(SIZE))
+    stock.train()
+    assert course(plain) == course(stock)
+
+
+@row("the same, with an `adaptive` metric")
+def a_signal_moves_the_level_of_a_trainer_without_rewards():
+    trainer = distillation(PACED, keywords={"curriculum_signal": reward_at}, max_steps=6)
+    assert trained_on(trainer) == [sorted(batch) for batch in paced(SIZE, 6, 4, 1)]
+    with pytest.raises(ConfigError, match="no reward function"):
+        distillation(PACED, keywords={"curriculum_reward": "correct"})
+
+
+@row("the wrong one of the two mixins", refused="SFTTrainer takes each batch once.*CurriculumTrainerMixin")
+def the_wrong_mixin_is_refused():
+    with pytest.raises(ConfigError, match="DistillationTrainer needs each prompt several times.*GroupsMixin"):
+        mixed_into("Distillation", prompt_of, teacher_model="model").train()
+    mixed_into("SFT", lambda number: {"text": text_of(number)}, in_groups=True).train()
+
+
+def conversation_of(number):
+    return {"messages": [{"role": "user", "content": text_of(number)}, {"role": "assistant", "content": "w0 w1"}]}
+
+
+@row("experimental, in groups: `GMPOTrainer`, `SDFTTrainer`, `SDPOTrainer`")
+def experimental_trainers_on_generations_get_every_group():
+    def reward(number, **_):
+        return [0.0] * len(number)
+
+    def columns(number):
+        return {"prompt": text_of(number), "privileged_context": "w0"}
+
+    for kind, keywords in (("GMPO", {"reward_funcs": reward}), ("SDFT", {}), ("SDPO", {"reward_funcs": reward})):
+
+        def new(kind=kind, keywords=keywords, **options):
+            options |= {"num_generations": 2, "max_completion_length": 2}
+            if kind == "SDFT":
+                options["distillation_topk"] = 5
+            return mixed_into(kind, columns, options, in_groups=True, **keywords)
+
+        check_trains_on_whole_steps(new, generations=2)
+
+
+@row("the same, with an `adaptive` metric under `SDPOTrainer`")
+def sdpos_rewards_move_the_level():
+    def reward(number, **_):
+        return [reward_at(sum(number) // 2)] * len(number)
+
+    options = {"num_generations": 2, "max_completion_length": 2, "max_steps": 8}
+    trainer = mixed_into("SDPO", prompt_of, options, in_groups=True, curriculum_config=PACED, reward_funcs=reward)
+    right = in_groups(8, 2, 1, PACED, reports=True)
+    assert trained_on(trainer) == [sorted(rows) for rows in right]
+    assert right != in_groups(8, 2, 1, PACED)
+
+
+@row("experimental, in groups: `GOLDTrainer`, `IWOPDTrainer`, `ServerDistillationTrainer`")
+def experimental_trainers_on_steps_get_every_prompt():
+    for kind in ("GOLD", "IWOPD"):
+
+        def new(kind=kind, **options):
+            options |= {"max_completion_length": 2}
+            return mixed_into(kind, conversation_of, options, in_groups=True, teacher_model="model")
+
+        check_trains_on_whole_steps(new)
+    # It needs a vLLM server. All that takes or splits its batches is DistillationTrainer's.
+    own_methods = vars(trl_class("ServerDistillationTrainer")).keys()
+    assert "compute_loss" in own_methods
+    assert own_methods.isdisjoint({"get_train_dataloader", "get_batch_samples", "_prepare_inputs", "training_step"})
+
+
+def pairs_with_token_term(kind, curriculum=RAMP, keywords=None, **options):
+    def columns(number):
+        return {"prompt": text_of(number), "chosen": " w0" * (1 + number % 3), "rejected": " w1"}
+
+    return mixed_into(kind, columns, options, curriculum_config=curriculum, **keywords or {})
+
+
+@row("experimental: `CPOTrainer`, `ORPOTrainer`, also under a budget or with short steps", ranks=BOTH)
+def a_mean_over_pairs_plus_one_over_tokens_gets_the_gradient_of_one_batch():
+    for kind in ("CPO", "ORPO"):
+        new = partial(pairs_with_token_term, kind)
+        assert train(new(max_steps=3)) == stream(RAMP, SIZE, 3, 4, 1)
+        assert_one_whole_batch(new, gradient_of_all_rows(new()))
+        assert 30 < max(cells(new(with_budget(None, 42), num_train_epochs=1))) <= 42
+
+
+@row("the same, with rows that `max_length` drops and scores by row number", refused="filtered 24 rows.*COLUMN")
+def rows_that_a_constructor_drops_are_noticed():
+    pairs_with_token_term("CPO", keywords={"curriculum_scores": BY_NUMBER}, max_length=4).train()
+
+
+def gkd(curriculum=RAMP, keywords=None, **options):
+    keywords = {"curriculum_config": curriculum, **(keywords or {})}
+    return mixed_into("GKD", conversation_of, {"max_new_tokens": 2, **options}, teacher_model=teacher(), **keywords)
+
+
+def teacher():
+    import torch
+
+    from sequences import tiny_llama
+
+    torch.manual_seed(1)
+    return tiny_llama(SIZE + 1)
+
+
+def online_dpo(curriculum=RAMP, keywords=None, **options):
+    def reward(completions, **_):
+        return [1.0] * len(completions)
+
+    keywords = {"curriculum_config": curriculum, "reward_funcs": reward, **(keywords or {})}
+    return mixed_into("OnlineDPO", prompt_of, {"max_new_tokens": 2, **options}, **keywords)
+
+
+def with_fixed_completions(*arguments, **options):
+    """Two runs of this OnlineDPOTrainer have the same pairs, in whichever micro-batches."""
+    trainer = online_dpo(*arguments, **options)
+    generate = trainer._generate
+
+    def fixed(*given):
+        prompts, prompt_mask, completions, _, images = generate(*given)
+        completions = completions.new_zeros(len(completions), 2)
+        completions[len(completions) // 2 :] = 1
+        return prompts, prompt_mask, completions, prompt_mask.new_ones(completions.shape), images
+
+    trainer._generate = fixed
+    return trainer
+
+
+@row("experimental: `GKDTrainer`, `OnlineDPOTrainer`, also with short steps", ranks=BOTH)
+def trainers_that_generate_per_batch_get_the_stream():
+    for new in (gkd, online_dpo):
+        seen = trained_on(new(max_steps=3))
+        assert [set(rows) for rows in seen] == [set(batch) for batch in stream(RAMP, SIZE, 3, 4, 1)]
+    assert_one_whole_batch(partial(gkd, lmbda=0))
+    assert_one_whole_batch(with_fixed_completions)
+
+
+@row("the same, under a budget", refused="OnlineDPOTrainer generates the rows")
+def a_budget_is_refused_for_rows_that_are_yet_to_be_generated():
+    settings = with_budget(None, 42)
+    keywords = {"curriculum_lengths": [4 + number % 5 for number in range(SIZE)]}
+    with accepted():
+        assert 20 < max(cells(gkd(settings, keywords, lmbda=0, num_train_epochs=1))) <= 42
+    with pytest.raises(ConfigError, match="GKDTrainer generates the rows"):
+        gkd(settings, keywords).train()
+    online_dpo(settings, keywords).train()
+
+
+@row("`AsyncGRPOTrainer`, `HarnessAsyncGRPOTrainer`, `AsyncDistillationTrainer`", refused="AsyncDistillationTrainer")
+def asynchronous_trainers_are_refused_when_they_are_made():
+    """The harness cannot be imported without OpenEnv. It is in the same list, and made from the first."""
+    with pytest.raises(ConfigError, match="AsyncGRPOTrainer trains on rollouts in the order"):
+        mixed_class("AsyncGRPOTrainer")()
+    mixed_class("AsyncDistillationTrainer")()
+
+
+@row("a trainer that a later TRL brings", refused="NewTrainer is no trainer of TRL that this release knows")
+def an_unknown_trainer_is_refused():
+    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+
+    new = type("NewTrainer", (trl_class("SFTTrainer"),), {"__module__": "trl.experimental.new"})
+    type("Mine", (CurriculumTrainerMixin, new), {})()
+
+
+def test_every_trainer_that_trl_ships_is_classed_and_in_the_docs():
+    assert set(trainers_in_trl()) == {*KINDS, *ASYNCHRONOUS}
+    options = " ".join(each.option for each in MATRIX.rows)
+    assert [name for name in trainers_in_trl() if f"`{name}`" not in options] == []
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
