@@ -9,7 +9,6 @@ from typing import Any
 
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.envelope import encode
-from curriculum_sampler.checkpoint.pickles import curriculum_arguments
 from curriculum_sampler.checkpoint.restore import add_late_feedback, restore
 from curriculum_sampler.checkpoint.search import saved_run_steps
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
@@ -17,6 +16,7 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.older import format_1
+from curriculum_sampler.pool.arguments import curriculum_arguments
 from curriculum_sampler.pool.coverage import short_run_warning
 from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.pool.opening import open_curriculum

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from curriculum_sampler.config.orders import ORDERS
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, seed_state
 from curriculum_sampler.stream.sources.journal import Journal
 
@@ -68,9 +69,12 @@ def _order_is_plausible(state: Mapping[str, Any]) -> bool:
     """The "keyed" order has a key per cluster, and the "deepspeed" order a journal instead."""
     journal = state["journal"]
     key_count = len(state["cluster_keys"])
+    order = ORDERS.get(state["order"])
+    if order is None or order.first_format > 1:
+        return False
     if not journal:
-        return bool(state["order"] == "keyed" and key_count == len(state["cluster_sizes"]))
-    return bool(state["order"] == "deepspeed" and key_count == 0 and Journal.parse(journal).text == journal)
+        return not order.is_deepspeeds and key_count == len(state["cluster_sizes"])
+    return order.is_deepspeeds and key_count == 0 and bool(Journal.parse(journal).text == journal)
 
 
 def keyed_generators(state: Mapping[str, Any]) -> Iterator[RngState]:

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from curriculum_sampler.checkpoint.pickles import data_arguments
+from curriculum_sampler.pool.arguments import data_arguments
 
 _RETIRED_CLASSES = {
     "cache": ["Cache"],

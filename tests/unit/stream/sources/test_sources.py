@@ -1,19 +1,114 @@
-"""What a batcher may count on, from every source."""
+"""What a batcher may count on, from every source. An order that is entered in `ORDERS` is tested here by itself."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from curriculum_sampler import CurriculumSampler
+from curriculum_sampler.config.orders import ORDERS
 from curriculum_sampler.stream.shuffle.generator import advanced, seed_state
+from curriculum_sampler.stream.sources.kinds import SOURCES
 from curriculum_sampler.stream.sources.source import Thresholds
 
-from support import KINDS, ORDERS, flat, make
+from support import KINDS, MIXTURE, config, make, scores, through_json, with_mixture
+
+SIZE = 300
+LABELS = ["xy"[sample % 3 == 0] for sample in range(SIZE)]
+MIXABLE_ORDERS = [name for name, order in ORDERS.items() if not order.is_deepspeeds]
+CASES = [(kind, order, False) for kind in KINDS for order in ORDERS]
+CASES += [(kind, order, True) for kind in ("value", "falling", "plain") for order in MIXABLE_ORDERS]
 
 
-def start(kind, order="keyed"):
-    source = make(kind, 300, order=order).cursor.position.source
-    return source, Thresholds(1, source.difficulties)
+@pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}, {case[1]}{', mixed' if case[2] else ''}")
+def source(request):
+    kind, order, is_mixed = request.param
+    metrics = KINDS[kind]
+    settings = None if metrics is None else config(metrics, order=order)
+    options = {"scores": {name: scores(name, SIZE) for name in metrics or ()}}
+    if is_mixed:
+        settings = with_mixture(settings, **MIXTURE)
+        options["sources"] = LABELS
+    return CurriculumSampler(settings, SIZE, 8, **options).cursor.position.source
+
+
+def thresholds_at(source, step):
+    return Thresholds(step, source.curriculum.plan.difficulties(step))
+
+
+def walk(source, first, last):
+    """The ids of each step, and the source after them."""
+    steps = []
+    for step in range(first, last + 1):
+        ids, source = source.take(thresholds_at(source, step), 8, None)
+        steps.append(ids.tolist())
+    return steps, source
+
+
+def decoded(source, step):
+    saved = through_json(source.encode())
+    return SOURCES[saved["order"]].decode(source.curriculum, step, saved)
+
+
+def test_the_cases_reach_every_kind_of_source():
+    kinds = {make(kind, order=order).cursor.curriculum.source_kind for kind, order, _ in CASES}
+    assert kinds | {make("mixture").cursor.curriculum.source_kind} == SOURCES.keys()
+
+
+def test_a_move_leaves_the_earlier_source_as_it_was(source):
+    before = source.encode()
+    steps, after = walk(source, 1, 20)
+    assert source.encode() == before != after.encode()
+    assert walk(source, 1, 20)[0] == steps
+
+
+def test_some_slots_are_those_of_the_whole_take(source):
+    slots = np.array([1, 4, 5])
+    whole, after_whole = source.take(thresholds_at(source, 1), 8, None)
+    some, after_some = source.take(thresholds_at(source, 1), 8, slots)
+    assert some.tolist() == whole[slots].tolist()
+    assert after_some.encode() == after_whole.encode()
+
+
+def test_a_skip_ends_where_the_takes_do(source):
+    thresholds = thresholds_at(source, 1)
+    taken = source
+    for step in (1, 2, 3):
+        _, taken = taken.take(thresholds._replace(step=step), 8, None)
+    assert source.skip(thresholds, 8, 3).encode() == taken.encode()
+
+
+@pytest.mark.parametrize("cut", [0, 1, 9])
+def test_a_decoded_source_goes_on_with_the_same_ids(source, cut):
+    _, saved = walk(source, 1, cut)
+    assert walk(decoded(saved, cut), cut + 1, 20)[0] == walk(source, 1, 20)[0][cut:]
+
+
+def test_a_rebound_source_goes_on_with_the_same_ids(source):
+    _, halfway = walk(source, 1, 9)
+    curriculum = source.curriculum.with_plan(source.curriculum.plan)
+    rebound = halfway.rebound(curriculum)
+    assert rebound.curriculum is curriculum
+    assert walk(rebound, 10, 20)[0] == walk(halfway, 10, 20)[0]
+
+
+def test_every_id_is_admitted_by_the_thresholds_in_force(source):
+    for step in range(1, 21):
+        ids, source = source.take(thresholds_at(source, step), 8, None)
+        assert source.curriculum.pool.admits(ids, source.difficulties).all()
+        assert 0 < source.pool_size <= source.ever_admitted <= SIZE
+
+
+def test_a_source_keeps_what_its_properties_promise(source):
+    (ids,), after = walk(source, 1, 1)
+    if after.recalls_last_take:
+        assert decoded(after, 1).last_taken(8, None).tolist() == ids
+    if after.epoch_is_a_pass:
+        assert after.left_in_pass == source.left_in_pass - 8
+    if after.curriculum.order.gives_unseen_first:
+        assert len(set(ids)) == 8
+    assert after.left_in_run(thresholds_at(after, 2)) > 10**15
+    assert after.encode()["np_rng_state"] == after.rng_state != source.rng_state
 
 
 @given(st.integers(0, 2**128 - 1), st.integers(-(2**70), 2**70))
@@ -23,22 +118,14 @@ def test_a_jump_of_the_generator_is_numpys(seed, draws):
 
 @given(st.sampled_from(list(KINDS)), st.lists(st.tuples(st.integers(1, 200), st.booleans()), min_size=1, max_size=12))
 def test_keyed_ids_do_not_depend_on_how_many_are_taken_at_a_time(kind, moves):
-    source, thresholds = start(kind)
-    whole, end = source.take(thresholds, sum(count for count, _ in moves), None)
+    source = make(kind, SIZE).cursor.position.source
+    thresholds = thresholds_at(source, 1)
+    left, end = source.take(thresholds, sum(count for count, _ in moves), None)
     for count, is_skipped in moves:
-        right, whole = whole[:count], whole[count:]
-        ids, source = (right, source.skip(thresholds, count, 1)) if is_skipped else source.take(thresholds, count, None)
-        assert ids.tolist() == right.tolist()
+        if is_skipped:
+            source = source.skip(thresholds, count, 1)
+        else:
+            ids, source = source.take(thresholds, count, None)
+            assert ids.tolist() == left[:count].tolist()
+        left = left[count:]
     assert source.encode() == end.encode()
-
-
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_source_is_a_value(kind, order):
-    source, thresholds = start(kind, order)
-    before, slots = source.encode(), np.array([1, 4, 5])
-    (ids, after), (some, same) = (source.take(thresholds, 8, chosen) for chosen in (None, slots))
-    assert source.encode() == before != after.encode() == same.encode() == source.skip(thresholds, 8, 1).encode()
-    assert some.tolist() == ids[slots].tolist()
-    decoded = type(source).decode(source.curriculum, 1, after.encode())
-    assert flat([decoded.last_taken(8, None), decoded.last_taken(8, slots)]) == flat([ids, some])
