@@ -48,13 +48,12 @@ def growth(folder: Path) -> None:
 def memory(folder: Path) -> None:
     chat = {"messages": [{"role": "user", "content": " ".join(f"word{number}" for number in range(120))}]}
     for count in (20_000, 200_000):
-        pa.feather.write_feather(
-            pa.Table.from_pylist([chat] * count), folder / "d.arrow", "uncompressed", chunksize=count
-        )
+        chats = [chat] * count
+        pa.feather.write_feather(pa.Table.from_pylist(chats), folder / "d.arrow", "uncompressed", chunksize=count)
         for name in ("d.json", "d.jsonl.zst", "d.jsonl.xz", "d.jsonl.bz2", "d.arrow"):
             if "json" in name:
                 with xopen(folder / name, "w", compresslevel=1, threads=0) as file:
-                    file.write(json.dumps([chat] * count) if name == "d.json" else (json.dumps(chat) + "\n") * count)
+                    file.write(json.dumps(chats) if name == "d.json" else "\n".join(map(json.dumps, chats)))
             in_new_process(
                 f"seqlen of {count:,} chats in {name}",
                 analyze_files,

@@ -34,7 +34,7 @@ class _CodePickler(_DataPickler):
         self._entered: set[int] = set()
 
     def persistent_id(self, value: Any) -> Any:
-        # The order of a set of strings changes from process to process.
+        # Each process iterates over a set of strings in its own way.
         return sorted(map(code_digest, value)) if type(value) in (set, frozenset) else None
 
     def reducer_override(self, value: Any) -> Any:

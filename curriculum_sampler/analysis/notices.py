@@ -1,8 +1,11 @@
 """Warnings about data that can be scored, but perhaps not as its owner means."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
+
+import numpy as np
 
 from curriculum_sampler.analysis.chat import KNOWN_KEYS, Chat, texts_in
 from curriculum_sampler.analysis.readers.columns import COMPANIONS, TEXT_NAMES
@@ -26,6 +29,9 @@ _OPENING = 200  # characters, by which a text is judged
 _LONGEST_MEAN_WORD = 25
 _JUDGED_PER_CHUNK = 64
 _MOST_FIELDS = 10
+_VALUES_OF_METADATA = 1000  # a field with this many values that are no prose is taken for metadata
+_TOKEN_IDS = (list, np.ndarray)
+_EMPTY_CELLS = ("", "[]")
 
 
 class IndexField:
@@ -111,16 +117,34 @@ class UncountedText:
 
     def __init__(self) -> None:
         self._first_seen: dict[str, str] = {}  # by field
+        self._times_no_prose: Counter[str] = Counter()
+        self._settled = set(COMPANIONS)  # fields that need no more looks
 
     def see(self, file: DataFile, sample: int, row: dict[str, Any], record: Any) -> None:
-        for name, value in _other_fields(row, file.columns):
-            if name in self._first_seen or len(self._first_seen) == _MOST_FIELDS:
+        if len(self._first_seen) >= _MOST_FIELDS or isinstance(record, _TOKEN_IDS):
+            return
+        for name, value in row.items():
+            if name in self._settled:
                 continue
-            texts = _texts_to_train_on(name, value)
-            counted = _text_or_none(record) if texts else None
-            # A field may only repeat a part of the sample, as a `prompt` beside its `messages` does.
-            if counted is not None and any(text.strip() not in counted for text in texts):
-                self._first_seen[name] = f"sample {sample}, in {file.path}"
+            if name.strip().casefold() not in file.columns:
+                self._judge(name, value, record, file, sample)
+            elif isinstance(record, Chat) and isinstance(value, list):
+                for key, item in _unknown_in_messages(value):
+                    self._judge(f"{name}.{key}", item, record, file, sample)
+
+    def _judge(self, name: str, value: Any, record: Any, file: DataFile, sample: int) -> None:
+        if name in self._first_seen or value is None or (isinstance(value, str) and value in _EMPTY_CELLS):
+            return
+        has_a_text_name = name.rpartition(".")[2].casefold() in TEXT_NAMES
+        if not has_a_text_name and (name in self._settled or not _is_prose(value)):
+            self._times_no_prose[name] += 1
+            if self._times_no_prose[name] == _VALUES_OF_METADATA:
+                self._settled.add(name)
+            return
+        counted = _text_or_none(record) or ""
+        # A field may only repeat a part of the sample, as a `prompt` beside its `messages` does.
+        if any(text.strip() not in counted for text in texts_in(value)):
+            self._first_seen[name] = f"sample {sample}, in {file.path}"
 
     def report(self, columns: Sequence[str]) -> None:
         if self._first_seen:
@@ -131,37 +155,18 @@ class UncountedText:
             )
 
 
-def _other_fields(row: dict[str, Any], columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """Of the row, and of the messages in its columns."""
-    for name, value in row.items():
-        if name.strip().casefold() not in columns:
-            if name not in COMPANIONS:
-                yield name, value
-        elif isinstance(value, list) and value and isinstance(value[0], dict):
-            for message in value:
-                if isinstance(message, dict) and not message.keys() <= KNOWN_KEYS:
-                    yield from ((f"{name}.{key}", message[key]) for key in message if key not in KNOWN_KEYS)
+def _unknown_in_messages(messages: list[Any]) -> Iterator[tuple[str, Any]]:
+    for message in messages:
+        if isinstance(message, dict) and not KNOWN_KEYS.issuperset(message):
+            yield from ((key, value) for key, value in message.items() if key not in KNOWN_KEYS)
 
 
-def _texts_to_train_on(name: str, value: Any) -> list[str]:
-    own_name = name.rpartition(".")[2]
-    if own_name.casefold() in TEXT_NAMES:
-        is_empty_list = value == "[]"  # as a CSV holds it
-        return [] if is_empty_list else texts_in(value)
-    if isinstance(value, str) and _is_prose(value[:_OPENING]):
-        return [value]
-    return []
-
-
-def _is_prose(text: str) -> bool:
-    may_be = " " in text or not text.isascii()  # which spares most ids and addresses the search
-    return may_be and _PROSE.search(text) is not None
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and _PROSE.search(value[:_OPENING]) is not None
 
 
 def _text_or_none(record: Any) -> str | None:
-    """None for token ids."""
+    """None for token ids, and for a null."""
     if isinstance(record, Chat):
         return record.text
-    if record is None:
-        return ""
     return record if isinstance(record, str) else None

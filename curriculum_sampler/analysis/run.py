@@ -63,7 +63,7 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def process(self, task: Task, settings: str, chunks: Iterable[Chunk], title: str, total: int | None) -> list[Path]:
-        """The result files of all ranks' chunks, in order. `settings` names all that results depend on but data."""
+        """The result files of all ranks' chunks, by their ids. `settings` names all that results depend on but data."""
         by_rank = self.team.gather(lambda: self._process_own(task, settings, chunks, title, total))
         finished = sorted(chain.from_iterable(by_rank))
         if not finished:
@@ -139,7 +139,7 @@ def _opened_chunk(file: Path) -> Iterator[Any]:
             yield content
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise AnalysisError(
-            f"Cannot read the chunk {file} ({error}).", "All ranks must share the output folder."
+            f"Cannot read the chunk {file} ({error}).", "All ranks must have the same output folder."
         ) from None
 
 

@@ -41,6 +41,7 @@ class SampleReader:
     def __init__(self, file: DataFile, uncounted: UncountedText) -> None:
         self._file = file
         self._uncounted = uncounted
+        self._notes_uncounted = file.wanted.is_open
         self._index_field = IndexField()
         self._parsers = [_parser_for(name, cells) for name, cells in zip(file.columns, _first_texts(file), strict=True)]
 
@@ -53,7 +54,7 @@ class SampleReader:
             raise AnalysisError(f"it is {show(row)}, and the first row has no columns.", "Give all rows one form.")
         self._index_field.check(sample, row)
         record = self._record_of(row)
-        if self._file.wanted.is_open:
+        if self._notes_uncounted:
             self._uncounted.see(self._file, sample, row, record)
         return record
 

@@ -1,4 +1,4 @@
-"""Flags and printing that several commands share."""
+"""Flags and printing for several commands."""
 
 import argparse
 import json

@@ -190,7 +190,7 @@ def write_table(path: Path, dtype: np.dtype[Any], rows: int, sizes: Callable[[],
         for piece in sizes():
             if piece.max() > MAX_ROW_SIZE:
                 raise IndexFileError(
-                    f"{piece.max():,} samples share a row of {path.name}, over the format's limit of {MAX_ROW_SIZE:,}.",
+                    f"{piece.max():,} samples are in one row of {path.name}, over the limit of {MAX_ROW_SIZE:,}.",
                     "Use a finer score.",
                 )
             file.write(piece.astype("<i4").data)

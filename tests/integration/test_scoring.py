@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def _in_scratch(tmp_path, monkeypatch):
 def test_ids_are_the_row_numbers_of_load_dataset(command, builder, suffix, content):
     import datasets
 
-    for name, text in (("part10", content), ("part2", content.replace("a", "a a a a a"))):
+    for name, text in (("part10", content), ("part2", re.sub(r"\ba\b", "a a a a a", content))):
         Path(f"{name}.{suffix}").write_bytes(gzip.compress(text.encode()) if "gz" in suffix else text.encode())
     for number, files in enumerate([[f"part*.{suffix}"], [f"part2.{suffix}", f"part10.{suffix}"]]):
         rows = datasets.load_dataset(builder, data_files=files, split="train", cache_dir="cache")
@@ -131,6 +132,7 @@ def test_a_late_chat_is_scored_again_under_a_new_template(command, capsys):
     Path("a.json").write_text(json.dumps(rows))
     Path("b.json").write_text('[{"text": "Hi"}, {"text": 7}]')
     job = ["analyze", "a.json", "b.json", "--metric", "seqlen", "--tokenizer", "tokenizer", "--output", "out"]
+    job.append("--no-progress")
     tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained("tokenizer")
     capsys.readouterr()

@@ -42,7 +42,7 @@ class _Scanner:
             filled = _FILLED.search(self._buffer, self._at)
             if filled:
                 self._move_to(filled.start())
-                return filled.group()
+                return filled[0]
             self._move_to(len(self._buffer))
             if self._has_read_all:
                 return ""

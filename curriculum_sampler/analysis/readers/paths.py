@@ -117,7 +117,7 @@ def _format_of(path: Path) -> str:
 
 
 def _saved_shards(folder: Path) -> list[Path]:
-    """The Arrow files of a `save_to_disk` folder, in order."""
+    """The Arrow files of a `save_to_disk` folder, from first to last."""
     splits = sorted(state.parent.name for state in folder.glob("*/state.json"))
     if splits:
         raise AnalysisError(f"{folder} holds the splits {', '.join(splits)}.", "Give the folder of one.")
