@@ -80,8 +80,8 @@ class Estimator:
         waiting = np.zeros(0, np.int64)
         for _ in range(_TRIAL_WINDOWS):
             count = budget.count_from_pool(clusters.pool_size, len(waiting))
-            ids, weights = budget.window(waiting, count, take, self._per_step)
-            packed, left = budget.packer.pack_most(weights, len(waiting))
+            ids, costs = budget.window(waiting, count, take, self._per_step)
+            packed, left = budget.packer.pack_most(costs, len(waiting))
             waiting = ids[left]
             for batch in packed:
                 usage.add_batch(limited(budget.lengths.take(ids[batch]), budget.limit), budget)

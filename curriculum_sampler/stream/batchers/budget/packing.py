@@ -34,8 +34,8 @@ class Packer:
     most: int  # samples in a batch
     multiple: int  # that each sample is padded to; the budget is a multiple of it too
 
-    def weights(self, lengths: Array) -> Array:
-        """Each sample's cost."""
+    def costs(self, lengths: Array) -> Array:
+        """Of samples that have these lengths."""
         padded = np.maximum(lengths.astype(np.int64), 1)
         if self.multiple > 1:
             padded += -padded % self.multiple

@@ -17,7 +17,22 @@ from curriculum_sampler.stream.batchers.budget.spans import steps_with_short_win
 OPEN = 0  # an epoch's steps after a change of budget, until the end of its pass is in sight
 
 
-class Plan:
+class Signature(NamedTuple):
+    """All that the packing and an epoch's length depend on. A state holds it as one list, under "plan"."""
+
+    packing: list[int | str]
+    steps: int  # of an epoch
+
+    def encode(self) -> list[int | str]:
+        return [*self.packing, self.steps]
+
+    @classmethod
+    def decode(cls, saved: list[Any]) -> "Signature":
+        *packing, steps = saved
+        return cls(packing, steps)
+
+
+class Sizing:
     """What stays the same from step to step."""
 
     def __init__(self, budget: Budget, shape: BatchShape, is_steered: bool) -> None:
@@ -25,14 +40,15 @@ class Plan:
         self.shape = shape
         self.is_steered = is_steered
         self.per_step = shape.batches_per_step
-        count_steps = steps_with_short_windows if is_steered else Budget.steps_per_epoch
-        self.steps = count_steps(budget, self.per_step)
+        if is_steered:
+            self.steps = steps_with_short_windows(budget, self.per_step)
+        else:
+            self.steps = budget.steps_per_epoch(self.per_step)
         self.samples_per_step = Fraction(budget.samples, self.steps)
 
     @property
-    def signature(self) -> list[int | str]:
-        """All that the packing and an epoch's plan depend on."""
-        return [*self.budget.signature, self.steps]
+    def signature(self) -> Signature:
+        return Signature(self.budget.signature, self.steps)
 
 
 class Progress(NamedTuple):
@@ -54,7 +70,7 @@ class Steering(NamedTuple):
 
     @classmethod
     def new(cls, is_outdated: bool = False) -> "Steering":
-        return cls([], [], [], is_outdated)
+        return cls(reserve=[], shares=[], ran_ahead=[], is_outdated=is_outdated)
 
     def encode(self) -> dict[str, Any]:
         """The reserve's ids stand at the end of the batcher's samples."""
@@ -83,13 +99,22 @@ class Queue(NamedTuple):
 
     @classmethod
     def empty(cls, pass_number: int = 0) -> "Queue":
-        return cls([], [0], [0], None, [], Progress(pass_number), Steering.new())
+        return cls(
+            batches=[],
+            samples=[0],
+            tokens=[0],
+            limit=None,
+            waiting=[],
+            progress=Progress(pass_number),
+            steering=Steering.new(),
+        )
 
     def holding(self, batches: Batches, budget: Budget, limit: LengthLimit | None) -> "Queue":
         samples = list(accumulate(map(len, batches), initial=0))
         ids = np.fromiter(chain.from_iterable(batches), np.int64, samples[-1])
         lengths = limited(budget.whole_lengths.take(ids), limit)
-        tokens = np.append(0, lengths.cumsum(dtype=np.int64))[samples].tolist()
+        tokens_before_sample = np.append(0, lengths.cumsum(dtype=np.int64))
+        tokens = tokens_before_sample[samples].tolist()
         return self._replace(batches=batches, samples=samples, tokens=tokens, limit=limit)
 
     def ids_from(self, first_batch: int) -> list[int]:
@@ -100,7 +125,7 @@ class Queue(NamedTuple):
 class Stock(NamedTuple):
     """A batcher before a step."""
 
-    plan: Plan
+    sizing: Sizing
     queue: Queue
     first: int  # the first batch that is not delivered
     goal: int  # this epoch's steps
@@ -109,4 +134,4 @@ class Stock(NamedTuple):
 
     @property
     def has_a_step(self) -> bool:
-        return len(self.queue.batches) - self.first >= self.plan.per_step
+        return len(self.queue.batches) - self.first >= self.sizing.per_step

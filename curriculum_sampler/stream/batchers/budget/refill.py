@@ -19,14 +19,16 @@ from curriculum_sampler.support.numbers import divided_up
 
 def refilled(stock: Stock, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
     source = source.at(thresholds)
-    return (stock, source) if stock.has_a_step else Refill(stock, source, thresholds).result()
+    if stock.has_a_step:
+        return stock, source
+    return Refill(stock, source, thresholds).result()
 
 
 class Refill:
     def __init__(self, stock: Stock, source: Source, thresholds: Thresholds) -> None:
         self.stock = stock
-        self.plan = stock.plan
-        self.budget = stock.plan.budget
+        self.sizing = stock.sizing
+        self.budget = stock.sizing.budget
         self.thresholds = thresholds
         self.source = source
         self.goal = stock.goal
@@ -36,7 +38,7 @@ class Refill:
         self.is_dry = False
 
     def result(self) -> tuple[Stock, Source]:
-        while len(self.batches) < self.plan.per_step and not self.is_dry:
+        while len(self.batches) < self.sizing.per_step and not self.is_dry:
             if self.progress.is_over:
                 self.source = self.source.begin_epoch()
                 self.progress = Progress(self.progress.number + 1)
@@ -47,24 +49,26 @@ class Refill:
         return self.stock._replace(queue=queue, first=0, goal=self.goal), self.source
 
     def add_window(self) -> None:
-        budget, overdue = self.budget, len(self.waiting)
+        budget = self.budget
+        overdue = len(self.waiting)
         if budget.is_pass:
             count = budget.even_count(self.source.left_in_pass, overdue)
         else:
             count = budget.count_from_pool(self.source.pool_size, overdue)
-        ids, weights = budget.window(self.waiting, count, self.take, self.plan.per_step)
+        ids, costs = budget.window(self.waiting, count, self.take, self.sizing.per_step)
         if budget.is_pass:
-            packed, left = self.paced(budget.packer, weights, overdue, self.source.left_in_pass == 0)
+            packed, left = self.paced(budget.packer, costs, overdue, is_last=self.source.left_in_pass == 0)
         elif self.is_dry:
             ids = self.with_the_queue(ids)
-            packed, left = self.in_whole_steps(budget.packer, budget.weights(ids))
+            packed, left = self.in_whole_steps(budget.packer, budget.costs(ids))
         else:
-            packed, left = budget.packer.pack_most(weights, overdue)
+            packed, left = budget.packer.pack_most(costs, overdue)
         self.batches += shuffled(packed, ids, first_draw(self.source.rng_state))
         self.waiting = ids[left]
 
     def take(self, count: int) -> Array:
-        count = min(count, self.source.left_in_pass) if self.budget.is_pass else count
+        if self.budget.is_pass:
+            count = min(count, self.source.left_in_pass)
         if not count:
             return np.zeros(0, np.int64)
         ids, self.source = self.source.take(self.thresholds, count, None)
@@ -77,67 +81,81 @@ class Refill:
         self.batches = []
         return np.concatenate([np.array(queued, np.int64), ids])
 
-    def in_whole_steps(self, packer: Packer, weights: Array) -> tuple[Batches, list[int]]:
-        steps = divided_up(packer.fewest_batches(weights), self.plan.per_step)
-        return packer.pack_all(weights, steps * self.plan.per_step)
+    def in_whole_steps(self, packer: Packer, costs: Array) -> tuple[Batches, list[int]]:
+        steps = divided_up(packer.fewest_batches(costs), self.sizing.per_step)
+        return packer.pack_all(costs, steps * self.sizing.per_step)
 
-    def paced(self, packer: Packer, weights: Array, overdue: int, is_last: bool) -> tuple[Batches, list[int]]:
+    def paced(self, packer: Packer, costs: Array, overdue: int, is_last: bool) -> tuple[Batches, list[int]]:
         """Packs a window of a pass, into more batches than it needs where the pass would else end before its epoch."""
-        budget, plan = self.budget, self.plan
-        samples = self.progress.samples + len(weights) - overdue
-        tokens = self.progress.tokens + int(weights[overdue:].sum())
+        samples = self.progress.samples + len(costs) - overdue
+        tokens = self.progress.tokens + int(costs[overdue:].sum())
         self.progress = Progress(self.progress.number, samples, tokens, is_last)
         if self.goal == OPEN:
-            self._close_epoch(packer, weights)
-        owed = self.owed()
+            self._close_epoch(packer, costs)
         if is_last:
-            packed, left = packer.pack_all(weights, owed)
-            if self.progress.number == self.stock.epoch and (len(packed) > owed or left):
-                budget.curriculum.messenger.warn_once(
-                    f"An epoch's samples do not fit into its {plan.steps:,} steps, so the last few open the next epoch."
-                )
-            return packed, left
-        packed, left = packer.pack_most(weights, overdue)
-        share = self.share_of_owed(weights)
-        to_come = max(0, budget.samples - samples)
-        if len(packed) >= max(share, owed - to_come // packer.fewest):  # the rest needs a sample for each batch
+            return self._last_of_pass(packer, costs)
+
+        owed = self.owed()
+        part = self.part_of_owed(costs)
+
+        def batches_due(samples_to_come: int) -> int:
+            most_to_come = samples_to_come // packer.fewest
+            return max(part, owed - most_to_come)
+
+        packed, left = packer.pack_most(costs, overdue)
+        undrawn = max(0, self.budget.samples - samples)
+        if len(packed) >= batches_due(undrawn):
             return packed, left
         # Samples that make no batch of their own wait, or a batch would be lost with each window.
-        kept = max(overdue, len(weights) - len(weights) % packer.fewest)
-        to_come += len(weights) - kept
-        packed, left = packer.pack_all(weights[:kept], max(share, owed - to_come // packer.fewest))
-        return packed, [*left, *range(kept, len(weights))]
+        kept = max(overdue, len(costs) - len(costs) % packer.fewest)
+        put_off = range(kept, len(costs))
+        packed, left = packer.pack_all(costs[:kept], batches_due(undrawn + len(put_off)))
+        return packed, [*left, *put_off]
 
-    def share_of_owed(self, weights: Array) -> int:
+    def _last_of_pass(self, packer: Packer, costs: Array) -> tuple[Batches, list[int]]:
+        owed = self.owed()
+        packed, left = packer.pack_all(costs, owed)
+        if self.progress.number == self.stock.epoch and (len(packed) > owed or left):
+            self.budget.curriculum.messenger.warn_once(
+                f"An epoch's samples do not fit into its {self.sizing.steps:,} steps, so the last few open the next "
+                "epoch."
+            )
+        return packed, left
+
+    def part_of_owed(self, costs: Array) -> int:
         """For the window that the pass has just drawn."""
-        return self.share_by(int(weights.sum()), self.progress.tokens, self.budget.tokens)
+        return self.part_by(int(costs.sum()), self.progress.tokens, self.budget.tokens)
 
-    def share_by(self, here: int, so_far: int, in_pass: int) -> int:
+    def part_by(self, here: int, so_far: int, in_pass: int) -> int:
         """In proportion to these amounts, so long as the rest of the pass keeps twice its usual room."""
-        owed, later = self.owed(), max(0, in_pass - so_far)
-        room = 2 * later * self.plan.steps * self.plan.per_step // in_pass + 2
-        return min(owed * here // max(1, here + later), owed - room)
+        owed = self.owed()
+        later = max(0, in_pass - so_far)
+        proportional = owed * here // max(1, here + later)
+        room_for_later = 2 * later * self.sizing.steps * self.sizing.per_step // in_pass + 2
+        return min(proportional, owed - room_for_later)
 
     def owed(self) -> int:
         """The batches that this pass has still to make, to end with its epoch."""
         epochs_ahead = self.progress.number - self.stock.epoch
         if self.goal == OPEN or epochs_ahead < 0:
             return 0
-        steps = epochs_ahead * self.plan.steps + self.goal - self.stock.steps_done
-        return steps * self.plan.per_step - len(self.batches)
+        steps = epochs_ahead * self.sizing.steps + self.goal - self.stock.steps_done
+        return steps * self.sizing.per_step - len(self.batches)
 
-    def _close_epoch(self, packer: Packer, weights: Array) -> None:
-        stock, per_step = self.stock, self.plan.per_step
+    def _close_epoch(self, packer: Packer, costs: Array) -> None:
+        stock = self.stock
+        per_step = self.sizing.per_step
         if self.progress.number > stock.epoch:
             self.goal = stock.steps_done + 1
         elif self.progress.number == stock.epoch and self.progress.is_over:
-            needed = divided_up(len(self.batches) + packer.fewest_batches(weights), per_step)
-            possible = (len(self.batches) + len(weights) // packer.fewest) // per_step
+            needed = divided_up(len(self.batches) + packer.fewest_batches(costs), per_step)
+            possible = (len(self.batches) + len(costs) // packer.fewest) // per_step
             self.goal = stock.steps_done + max(1, min(needed, possible))
 
 
 def shuffled(packed: Batches, ids: Array, key: int) -> Batches:
     """From batches of places in a window to batches of its ids, in random order."""
-    order = np.argsort(derive(np.array([key], np.uint64), np.arange(len(packed))), kind="stable")
-    listed = ids.tolist()
-    return [[listed[place] for place in packed[number]] for number in order.tolist()]
+    lots = derive(np.array([key], np.uint64), np.arange(len(packed)))
+    by_lot = np.argsort(lots, kind="stable").tolist()
+    id_at = ids.tolist()
+    return [[id_at[place] for place in packed[number]] for number in by_lot]

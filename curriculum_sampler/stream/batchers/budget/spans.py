@@ -48,8 +48,9 @@ def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, threshol
     step = thresholds.step
     rising = {name: metric for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more}
     for name in curriculum.plan.adaptive.keys() & rising.keys():
-        if thresholds.values[name] != rising.pop(name).hardest:  # from there it can only fall, which dissolves a queue
+        if thresholds.values[name] != rising[name].hardest:
             return _window_within(_LEAST_LAG)
+        del rising[name]  # from its hardest it can only fall, which dissolves a queue
     steps = _window_within(_Timing(budget, per_step).allowed_lag(curriculum, step))
     if not all(metric.is_foreseeable for metric in rising.values()):
         return steps
@@ -62,19 +63,21 @@ def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, threshol
 
 def steps_until_rise(curriculum: Curriculum, step: int) -> int | None:
     """Of fixed schedules."""
-    names = (
-        name for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more and metric.is_foreseeable
-    )
+    metrics = curriculum.plan.metrics
+    names = (name for name, metric in metrics.items() if metric.can_admit_more and metric.is_foreseeable)
     rises = (_next_rise(curriculum, name, step) for name in names)
     return min((rise - step for rise in rises if rise is not None), default=None)
 
 
 def _next_rise(curriculum: Curriculum, name: str, step: int) -> int | None:
-    metric, schedule = curriculum.plan.metrics[name], curriculum.plan.schedules[name]
+    metric = curriculum.plan.metrics[name]
+    schedule = curriculum.plan.schedules[name]
     before = schedule(step)
-    for looked_at, change in enumerate(islice(schedule.change_steps(step, MAX_STEPS), _CHANGES_LOOKED_AT), 1):
+    changes = islice(schedule.change_steps(step, MAX_STEPS), _CHANGES_LOOKED_AT)
+    for looked_at, change in enumerate(changes, 1):
         move = metric.sign * (schedule(change) - before)
-        if move > 0 or (move and metric.window is not None) or looked_at == _CHANGES_LOOKED_AT:
+        admits_others = move > 0 or (move < 0 and metric.window is not None)
+        if admits_others or looked_at == _CHANGES_LOOKED_AT:
             return change
         before = schedule(change)
     return None
@@ -91,7 +94,8 @@ def shows_rises_late(budget: Budget, per_step: int, curriculum: Curriculum) -> b
 
 def steps_with_short_windows(budget: Budget, per_step: int) -> int:
     """The steps of an epoch. A pass needs more of them while its windows are short, since those pack worse."""
-    curriculum, steps = budget.curriculum, budget.steps_per_epoch(per_step)
+    curriculum = budget.curriculum
+    steps = budget.steps_per_epoch(per_step)
     rising = [name for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more]
     if not budget.is_pass or not rising:
         return steps

@@ -38,7 +38,7 @@ _MOST_STRANDED_COPIES = 256
 
 class _Keys(NamedTuple):
     packing: int
-    order: int
+    delivery: int
     ranks: int
 
 
@@ -63,10 +63,11 @@ class SteeredRefill(Refill):
 
     def result(self) -> tuple[Stock, Source]:
         stock, source = super().result()
-        blended, queue = as_blended(source), stock.queue
+        blended = as_blended(source)
+        queue = stock.queue
         shares = [] if blended is None else blended.planned_shares(self.thresholds).tolist()
-        if blended is not None and self.plan.per_step > 1:
-            batches = shuffled_within_steps(queue.batches, self.plan.per_step, self._keys().ranks)
+        if blended is not None and self.sizing.per_step > 1:
+            batches = shuffled_within_steps(queue.batches, self.sizing.per_step, self._keys().ranks)
             queue = queue.holding(batches, self.budget, queue.limit)
         steering = Steering(self._reserve.ids.tolist(), shares, self._thresholds_to_keep())
         return stock._replace(queue=queue._replace(steering=steering)), source
@@ -77,7 +78,7 @@ class SteeredRefill(Refill):
         self._cut_lengths()
         count, self._before_repeats = self._size()
         self._ration_reserve(count)
-        ids, _ = self.budget.window(self.waiting, count, self.take, self.plan.per_step)
+        ids, _ = self.budget.window(self.waiting, count, self.take, self.sizing.per_step)
         ids = self._with_debts_paid(ids)
         ids = self._with_the_rest_of_the_pass(ids) if self._is_pass else self._with_the_rest_of_the_run(ids)
 
@@ -90,7 +91,7 @@ class SteeredRefill(Refill):
         keys = self._keys()
         packed, left = self._packed(ids, overdue, keys.packing)
         self.waiting = ids[left]
-        self.batches += self._in_order(shuffled(packed, ids, keys.order))
+        self.batches += self._arranged(shuffled(packed, ids, keys.delivery))
         self._check_progress(has_new_batches=len(self.batches) > batches_before)
 
     def take(self, count: int) -> Array:
@@ -106,17 +107,17 @@ class SteeredRefill(Refill):
         self.is_dry = len(ids) < count
         return ids
 
-    def share_of_owed(self, weights: Array) -> int:
+    def part_of_owed(self, costs: Array) -> int:
         """Where `max_batch_size` fills batches, short samples that are yet to come need more than their tokens say."""
-        by_samples = self.share_by(len(weights), self.progress.samples, self.budget.samples)
-        return min(super().share_of_owed(weights), by_samples)
+        by_samples = self.part_by(len(costs), self.progress.samples, self.budget.samples)
+        return min(super().part_of_owed(costs), by_samples)
 
     def _cut_lengths(self) -> None:
         if not self._is_pass:
-            self.budget = self.plan.budget.cut_to(self._curriculum.length_limit(self.source.difficulties))
+            self.budget = self.sizing.budget.cut_to(self._curriculum.length_limit(self.source.difficulties))
 
     def _size(self) -> WindowSize:
-        per_step = self.plan.per_step
+        per_step = self.sizing.per_step
         sizer = WindowSizer(self.budget, per_step, self._supply, self.waiting)
         steps = window_steps(self.budget, per_step, self._curriculum, self.thresholds)
         if self._is_pass:
@@ -128,9 +129,15 @@ class SteeredRefill(Refill):
 
     def _has_batches_to_spare(self) -> bool:
         """Whether the pass is on time for its epoch, with all of its margin."""
-        batches = self.plan.steps * self.plan.per_step
-        amounts = (self.budget.tokens, self.progress.tokens), (self.budget.samples, self.progress.samples)
-        return self.goal == OPEN or any(self.owed() * whole >= (whole - done) * batches for whole, done in amounts)
+        if self.goal == OPEN:
+            return True
+        batches = self.sizing.steps * self.sizing.per_step
+
+        def is_on_time(done: int, in_pass: int) -> bool:
+            return self.owed() * in_pass >= (in_pass - done) * batches
+
+        by_tokens = is_on_time(self.progress.tokens, self.budget.tokens)
+        return by_tokens or is_on_time(self.progress.samples, self.budget.samples)
 
     def _ration_reserve(self, count: int) -> None:
         """Not where the data ends, since a sample that waited past that would be lost."""
@@ -159,7 +166,7 @@ class SteeredRefill(Refill):
         if blended is None or not self._curriculum.plan.may_run_dry or self.is_dry:
             return ids
         left = blended.left_after(self._reserve.ids, self.thresholds)
-        if left >= self.plan.per_step * self.budget.packer.fewest:
+        if left >= self.sizing.per_step * self.budget.packer.fewest:
             return ids
         self._before_repeats = None
         ids = np.concatenate([ids, self.budget.usable(self.take(left))])
@@ -167,7 +174,7 @@ class SteeredRefill(Refill):
         return ids
 
     def _with_the_rest_of_the_pass(self, ids: Array) -> Array:
-        """If only samples are left that a slower schedule has held back since a resume, that has to run ahead."""
+        """After a resume, a slower schedule may hold reserved samples back. Once only they are left, it runs ahead."""
         reserved = self._reserve.ids
         if self._supply.left_in_pass or not len(reserved):
             return ids
@@ -180,13 +187,15 @@ class SteeredRefill(Refill):
 
     def _thresholds_to_keep(self) -> list[Difficulties]:
         """Under "once", a source that begins a pass goes back to the schedule, while harder samples still wait."""
-        curriculum, before = self._curriculum, self.stock.queue.steering
+        curriculum = self._curriculum
+        before = self.stock.queue.steering
         if not curriculum.order.gives_unseen_first or not self._thresholds_of_takes:
             return []
         if curriculum.data.layout is None:
             has_emptied_reserve = self._is_pass and before.reserve and not len(self._reserve.ids)
             return [curriculum.plan.hardest(*self._thresholds_of_takes)] if has_emptied_reserve else []
-        needed = curriculum.plan.hardest(*self._thresholds_of_takes, *(before.ran_ahead if before.reserve else ()))
+        for_reserve = before.ran_ahead if before.reserve else []
+        needed = curriculum.plan.hardest(*self._thresholds_of_takes, *for_reserve)
         return [*before.ran_ahead[-1:], needed]  # a few samples of the last window are in this one
 
     def _keys(self) -> _Keys:
@@ -200,16 +209,16 @@ class SteeredRefill(Refill):
         pool_size = self.budget.samples if self._is_pass else self.source.pool_size
         holds_most_of_pool = 3 * len(ids) > 2 * pool_size
         packer = packer_for(self.budget.packer, ids, key if holds_most_of_pool else None)
-        weights = self.budget.weights(ids)
+        costs = self.budget.costs(ids)
         if self._is_pass:
-            return self.paced(packer, weights, overdue, is_last=not self._supply.left_in_pass)
+            return self.paced(packer, costs, overdue, is_last=not self._supply.left_in_pass)
         if self.is_dry:
-            return self.in_whole_steps(packer, weights)
+            return self.in_whole_steps(packer, costs)
         if self._before_repeats == 0:
-            return packer.pack_all(weights, 0)
-        return packer.pack_most(weights, overdue)
+            return packer.pack_all(costs, 0)
+        return packer.pack_most(costs, overdue)
 
-    def _in_order(self, batches: Batches) -> Batches:
+    def _arranged(self, batches: Batches) -> Batches:
         if not batches:
             return batches
         if self._has_rises and self.budget.packer.is_padded and not self._given_back:

@@ -46,17 +46,21 @@ def _undelivered(stock: Stock) -> Array:
 
 def _in_force(stock: Stock, source: Source, thresholds: Thresholds) -> Source:
     """The source with the thresholds and the shares that hold for what is delivered."""
-    steering, blended = stock.queue.steering, as_blended(source)
+    steering = stock.queue.steering
+    blended = as_blended(source)
     if blended is None:
         source = source.at(thresholds)
     else:
-        held = [*stock.queue.ids_from(stock.first), *steering.reserve] if source.curriculum.plan.may_run_dry else []
+        may_run_dry = source.curriculum.plan.may_run_dry
+        held = [*stock.queue.ids_from(stock.first), *steering.reserve] if may_run_dry else []
         source = blended.delivering(thresholds, np.array(held, np.int64), steering.is_outdated)
     return reporting(source, steering.ran_ahead)
 
 
 def _is_off_plan(stock: Stock, source: Source, thresholds: Thresholds, has_moved: bool) -> bool:
-    queue, curriculum, blended = stock.queue, source.curriculum, as_blended(source)
+    queue = stock.queue
+    curriculum = source.curriculum
+    blended = as_blended(source)
     # A pass has its number of steps, so it is packed for the longest limit.
     if not source.epoch_is_a_pass:
         if queue.steering.is_outdated or queue.limit != curriculum.length_limit(source.difficulties):
@@ -77,14 +81,19 @@ def _has_another_mix(drawn_under: list[float], shares: Array) -> bool:
 
 
 def _dissolved(stock: Stock, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
-    queue, budget, ids = stock.queue, stock.plan.budget, _undelivered(stock)
-    steering, progress, blended = queue.steering, queue.progress, as_blended(source)
+    queue = stock.queue
+    budget = stock.sizing.budget
+    ids = _undelivered(stock)
+    steering = queue.steering
+    progress = queue.progress
+    blended = as_blended(source)
     if blended is not None:
         is_known = not steering.is_outdated and bool(steering.shares)
-        source = blended.given_back(ids, np.array(steering.shares) if is_known else None, queue.limit)
+        drawn_under = np.array(steering.shares) if is_known else None
+        source = blended.given_back(ids, drawn_under, queue.limit)
     if source.epoch_is_a_pass:
         samples = max(0, progress.samples - len(ids))
-        tokens = max(0, progress.tokens - int(budget.weights(ids).sum()))
+        tokens = max(0, progress.tokens - int(budget.costs(ids).sum()))
         progress = progress._replace(samples=samples, tokens=tokens, is_over=False)
     steering = steering._replace(reserve=[*ids.tolist(), *steering.reserve])
     emptied = queue.holding([], budget, None)._replace(waiting=[], progress=progress, steering=steering)

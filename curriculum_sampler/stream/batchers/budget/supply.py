@@ -50,22 +50,26 @@ class Supply(NamedTuple):
         return self._replace(thresholds=self.thresholds._replace(is_trial=True)).take(count)
 
     def peek(self, count: int) -> Array:
-        return self.tried(count)[0]
+        ids, _ = self.tried(count)
+        return ids
 
     def rationed(self, count: int, given_back: int) -> "Supply":
         """For a window of this size. A reserve from before a rise would hide it, so new samples get half the room.
 
         The first `given_back` of the reserve have just left the queue. They go in again, unless they are far too many.
         """
-        reserve, blended = self.reserve, as_blended(self.source)
-        is_once = self.source.curriculum.order.gives_unseen_first
-        if is_once and blended is None:
+        reserve = self.reserve
+        blended = as_blended(self.source)
+        gives_unseen_first = self.source.curriculum.order.gives_unseen_first
+        if gives_unseen_first and blended is None:
             return self
         wanted = self.counts_by_source(self.peek(count))
-        just_back = self.counts_by_source(reserve.ids[:given_back][reserve.is_offered[:given_back]])
-        going_in = np.where(4 * just_back <= 5 * wanted, np.minimum(just_back, wanted), 0)
+        back_and_offered = reserve.ids[:given_back][reserve.is_offered[:given_back]]
+        just_back = self.counts_by_source(back_and_offered)
+        are_far_too_many = 4 * just_back > 5 * wanted
+        going_in = np.where(are_far_too_many, 0, np.minimum(just_back, wanted))
         most = going_in + (wanted - going_in) // 2
-        if is_once and blended is not None:  # a source's reserve must be empty by the end of its pass
+        if gives_unseen_first and blended is not None:  # a source's reserve must be empty by the end of its pass
             most = np.where(blended.left_in_passes() > 2 * count, most, len(reserve.ids))
         has_room = reserve.turns(reserve.is_offered) < most[reserve.sources]
         return self._replace(reserve=reserve._replace(is_offered=reserve.is_offered & has_room))

@@ -16,7 +16,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
 from curriculum_sampler.stream.batchers.budget.budget import Budget
-from curriculum_sampler.stream.batchers.budget.queue import OPEN, Plan, Progress, Queue, Steering, Stock
+from curriculum_sampler.stream.batchers.budget.queue import OPEN, Progress, Queue, Signature, Sizing, Steering, Stock
 from curriculum_sampler.stream.batchers.budget.refill import refilled
 from curriculum_sampler.stream.batchers.budget.steering import steered
 from curriculum_sampler.stream.sources.source import Source, Thresholds
@@ -27,8 +27,18 @@ from curriculum_sampler.support.numbers import divided_up
 _OTHER_SETTINGS = "The settings of dynamic_batching have changed, or the samples that an epoch holds."
 
 
+class _SavedCounts(NamedTuple):
+    """A state holds them as one list, under "counts"."""
+
+    goal: int
+    batches_in_step: int
+    in_step: int
+    steps_done: int
+    dealt: int
+
+
 class TokenBatcher(NamedTuple):
-    plan: Plan
+    sizing: Sizing
     queue: Queue
     goal: int  # this epoch's steps
     start: int = 0  # the last step that was begun is queue.batches[start:end]
@@ -43,29 +53,30 @@ class TokenBatcher(NamedTuple):
 
     @classmethod
     def new(cls, budget: Budget, shape: BatchShape, is_steered: bool) -> "TokenBatcher":
-        plan = Plan(budget, shape, is_steered)
-        return cls(plan, Queue.empty(), plan.steps)
+        sizing = Sizing(budget, shape, is_steered)
+        return cls(sizing, Queue.empty(), sizing.steps)
 
     @property
     def shape(self) -> BatchShape:
-        return self.plan.shape
+        return self.sizing.shape
 
     @property
     def counts(self) -> Counts:
-        plan = self.plan
-        shape = plan.shape
+        sizing = self.sizing
+        shape = sizing.shape
         batches_done_in_step = self.in_step // shape.world_size
+        left_in_step = -self.in_step % sizing.per_step
         return Counts(
             consumed_samples=self.consumed,
             consumed_tokens=self.consumed_tokens,
             samples_in_step=self._samples_in_step(),
             tokens_in_step=self.queue.tokens[self.end] - self.queue.tokens[self.start],
-            samples_per_step=plan.samples_per_step,
-            steps_per_epoch=plan.steps,
+            samples_per_step=sizing.samples_per_step,
+            steps_per_epoch=sizing.steps,
             steps_left_in_epoch=self._steps_left_in_epoch(),
             steps_into_run=self._steps_into_run(),
             batches_done_in_epoch=self.steps_done * shape.accumulation + batches_done_in_step,
-            batches_left_in_step=-self.in_step % plan.per_step // shape.world_size,
+            batches_left_in_step=left_in_step // shape.world_size,
             seed_place=self.dealt + shape.rank,
         )
 
@@ -74,16 +85,18 @@ class TokenBatcher(NamedTuple):
 
     def _steps_left_in_epoch(self) -> int:
         """At least, in an epoch that is open."""
-        return max(1, self.goal - self.steps_done) - bool(self.in_step)
+        unfinished = max(1, self.goal - self.steps_done)
+        return unfinished - 1 if self.in_step else unfinished
 
     def _steps_into_run(self) -> int:
         if self.goal != OPEN:
-            return (self.epoch + 1) * self.plan.steps - self._steps_left_in_epoch()
-        budget = self.plan.budget
+            return (self.epoch + 1) * self.sizing.steps - self._steps_left_in_epoch()
+        budget = self.sizing.budget
         progress = self.queue.progress
-        undelivered = int(budget.weights(np.array(self.queue.ids_from(self.end), np.int64)).sum())
+        undelivered_ids = np.array(self.queue.ids_from(self.end), np.int64)
+        undelivered = int(budget.costs(undelivered_ids).sum())
         tokens = progress.number * budget.tokens + progress.tokens - undelivered
-        return round(Fraction(tokens * self.plan.steps, budget.tokens))
+        return round(Fraction(tokens * self.sizing.steps, budget.tokens))
 
     @property
     def held(self) -> Array:
@@ -91,46 +104,78 @@ class TokenBatcher(NamedTuple):
         return np.array([*self.queue.ids_from(first), *self.queue.steering.reserve], np.int64)
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
-        budget = self.plan.budget
-        plenty = (2 * len(budget.lengths) if budget.skips else 0) + self.plan.per_step * budget.packer.most
-        return source.left_in_run(thresholds) >= plenty or self._stocked(source, thresholds)[0].has_a_step
+        budget = self.sizing.budget
+        plenty = self.sizing.per_step * budget.packer.most
+        if budget.skips:
+            plenty += 2 * len(budget.lengths)
+        if source.left_in_run(thresholds) >= plenty:
+            return True
+        stock, _ = self._stocked(source, thresholds)
+        return stock.has_a_step
 
     def _stocked(self, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
-        stock = Stock(self.plan, self.queue, self.end, self.goal, self.epoch, self.steps_done)
-        return (steered if self.plan.is_steered else refilled)(stock, source, thresholds)
+        stock = Stock(self.sizing, self.queue, self.end, self.goal, self.epoch, self.steps_done)
+        if self.sizing.is_steered:
+            return steered(stock, source, thresholds)
+        return refilled(stock, source, thresholds)
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["TokenBatcher", Source]:
         stock, source = self._stocked(source, thresholds)
-        queue, limit = stock.queue, source.curriculum.length_limit(source.difficulties)
+        queue = stock.queue
+        limit = source.curriculum.length_limit(source.difficulties)
         if limit != queue.limit:
-            queue = queue.holding(queue.batches, self.plan.budget, limit)
-        end = stock.first + self.plan.per_step
+            queue = queue.holding(queue.batches, self.sizing.budget, limit)
+        end = stock.first + self.sizing.per_step
         return self._replace(queue=queue, goal=stock.goal, start=stock.first, end=end), source
 
     def hand_out(self, batches: int) -> tuple[list[int], "TokenBatcher"]:
-        plan, queue, goal, start, end, in_step, steps_done, epoch, in_epoch, consumed, tokens, dealt = self
-        rank, world_size = plan.shape.rank, plan.shape.world_size
-        first, last = start + in_step, start + in_step + batches * world_size
-        own = queue.batches[first + rank : last : world_size]
+        sizing = self.sizing
+        queue = self.queue
+        shape = sizing.shape
+        first = self.start + self.in_step
+        last = first + batches * shape.world_size
+        own = queue.batches[first + shape.rank : last : shape.world_size]
+        ids = own[0].copy() if batches == 1 else list(chain.from_iterable(own))
+
         samples = queue.samples[last] - queue.samples[first]
-        in_epoch, steps_done = in_epoch + samples, steps_done + (last == end)
-        if last == end and goal != OPEN and steps_done >= goal:
-            goal, steps_done, epoch, in_epoch = plan.steps, 0, epoch + 1, 0
-        totals = consumed + samples, tokens + queue.tokens[last] - queue.tokens[first], dealt + last - first
+        ends_step = last == self.end
+        # Fields in their order, since keywords or `_replace` would slow down every micro-batch.
         after = TokenBatcher(
-            plan, queue, goal, start, end, (last - start) % plan.per_step, steps_done, epoch, in_epoch, *totals
+            sizing,
+            queue,
+            self.goal,
+            self.start,
+            self.end,
+            (last - self.start) % sizing.per_step,  # in_step
+            self.steps_done + 1 if ends_step else self.steps_done,
+            self.epoch,
+            self.in_epoch + samples,
+            self.consumed + samples,
+            self.consumed_tokens + queue.tokens[last] - queue.tokens[first],
+            self.dealt + last - first,
         )
-        return own[0].copy() if batches == 1 else list(chain.from_iterable(own)), after
+        if ends_step and self.goal != OPEN and after.steps_done >= self.goal:
+            after = after._replace(goal=sizing.steps, steps_done=0, epoch=self.epoch + 1, in_epoch=0)
+        return ids, after
 
     def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
         return skip_by_drawing(self, source, thresholds, steps)
 
     def resized(self, shape: BatchShape) -> "TokenBatcher":
-        plan = Plan(self.plan.budget, shape, self.plan.is_steered)
-        return self._replace(plan=plan, goal=self.goal if self.steps_done or self.in_step else plan.steps)
+        sizing = Sizing(self.sizing.budget, shape, self.sizing.is_steered)
+        has_begun_epoch = self.steps_done or self.in_step
+        return self._replace(sizing=sizing, goal=self.goal if has_begun_epoch else sizing.steps)
 
     def encode(self) -> dict[str, Any]:
-        plan, queue = self.plan, self.queue
+        sizing = self.sizing
+        queue = self.queue
+        counts = _SavedCounts(
+            goal=self.goal,
+            batches_in_step=self.end - self.start,
+            in_step=self.in_step,
+            steps_done=self.steps_done,
+            dealt=self.dealt,
+        )
         return {
             "kind": "tokens",
             "consumed_samples": self.consumed,
@@ -139,20 +184,20 @@ class TokenBatcher(NamedTuple):
             "epoch_samples": self.in_epoch,
             "step_samples": queue.samples[self.start + self.in_step] - queue.samples[self.start],
             "global_batch_size": max(1, self._samples_in_step()),
-            "lengths": plan.budget.fingerprint,
-            "max_tokens": plan.budget.max_tokens,
-            "batches_per_step": plan.per_step,
-            "plan": plan.signature,
-            "counts": [self.goal, self.end - self.start, self.in_step, self.steps_done, self.dealt],
+            "lengths": sizing.budget.fingerprint,
+            "max_tokens": sizing.budget.max_tokens,
+            "batches_per_step": sizing.per_step,
+            "plan": sizing.signature.encode(),
+            "counts": list(counts),
             "pass": list(queue.progress),
-            "steering": queue.steering.encode() if plan.is_steered else None,
+            "steering": queue.steering.encode() if sizing.is_steered else None,
             # The last step's samples come first, then those that are queued, those in no batch, and the reserve.
             "batch_sizes": list(map(len, queue.batches[self.start :])),
             "samples": [*queue.ids_from(self.start), *queue.steering.reserve],
         }
 
     def replanned(self) -> "TokenBatcher":
-        if not self.plan.is_steered:
+        if not self.sizing.is_steered:
             return self
         steering = self.queue.steering._replace(is_outdated=True)
         return self._replace(queue=self.queue._replace(steering=steering))
@@ -161,69 +206,90 @@ class TokenBatcher(NamedTuple):
         return source
 
     def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "TokenBatcher":
-        plan, budget = self.plan, self.plan.budget
+        sizing = self.sizing
         if saved["kind"] != "tokens":
             raise mismatch_error(["its batches have a fixed size, and here dynamic_batching is enabled"])
-        if saved["lengths"] != budget.fingerprint:
+        if saved["lengths"] != sizing.budget.fingerprint:
             raise mismatch_error(["the samples have other lengths"])
-        queue = self._decoded_queue(saved, source)
-        goal, end, in_step, steps_done, dealt = saved["counts"]
-        counts = (saved[key] for key in ("epoch", "epoch_samples", "consumed_samples", "consumed_tokens"))
-        batcher = TokenBatcher(plan, queue, goal, 0, end, in_step, steps_done, *counts, dealt)  # type: ignore[call-arg]
-        *packing, steps_before = saved["plan"]
-        change = self._change_of_step(saved, packing, in_step, end)
-        has_other_epochs = steps_before != plan.steps or (goal == OPEN and not source.epoch_is_a_pass)
+        batcher = self._as_saved(saved, source)
+        signature = Signature.decode(saved["plan"])
+        change = batcher._change_of_step(saved, signature)
+        has_other_epochs = signature.steps != sizing.steps or (batcher.goal == OPEN and not source.epoch_is_a_pass)
         if change is None and not has_other_epochs:
             return batcher
-        keeps_step = change is None and plan.is_steered
+        keeps_step = change is None and sizing.is_steered
         if saved["consumed_samples"]:
-            rest = " The saved step ends where it was saved." if in_step and not keeps_step else ""
+            rest = " The saved step ends where it was saved." if batcher.in_step and not keeps_step else ""
             messenger.warn(
                 f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}"
             )
-        return batcher._repacking(steps_before, source, keeps_step).replanned()
+        return batcher._repacking(signature.steps, source, keeps_step).replanned()
 
-    def _change_of_step(self, saved: Mapping[str, Any], packing: list[Any], in_step: int, end: int) -> str | None:
-        """Why the saved batches cannot be handed out here, if so."""
-        plan, world_size = self.plan, self.shape.world_size
-        if (saved["max_tokens"], saved["batches_per_step"]) != (plan.budget.max_tokens, plan.per_step):
+    def _as_saved(self, saved: Mapping[str, Any], source: Source) -> "TokenBatcher":
+        queue = self._decoded_queue(saved, source)
+        counts = _SavedCounts(*saved["counts"])
+        return TokenBatcher(
+            sizing=self.sizing,
+            queue=queue,
+            goal=counts.goal,
+            start=0,
+            end=counts.batches_in_step,
+            in_step=counts.in_step,
+            steps_done=counts.steps_done,
+            epoch=saved["epoch"],
+            in_epoch=saved["epoch_samples"],
+            consumed=saved["consumed_samples"],
+            consumed_tokens=saved["consumed_tokens"],
+            dealt=counts.dealt,
+        )
+
+    def _change_of_step(self, saved: Mapping[str, Any], signature: Signature) -> str | None:
+        """Why the saved batches, which this batcher holds, cannot be handed out here. None if they can."""
+        budget = self.sizing.budget
+        per_step = self.sizing.per_step
+        if saved["max_tokens"] != budget.max_tokens or saved["batches_per_step"] != per_step:
             return (
                 f"A step was {saved['batches_per_step']} micro-batches of {saved['max_tokens']} tokens, and is now "
-                f"{plan.per_step} of {plan.budget.max_tokens}."
+                f"{per_step} of {budget.max_tokens}."
             )
-        if packing != plan.budget.signature or -1 in saved["samples"]:
+        if signature.packing != budget.signature or -1 in saved["samples"]:
             return _OTHER_SETTINGS
-        if in_step % world_size:
-            return f"{world_size} ranks cannot share the {end - in_step} micro-batches left of the saved step."
+        ranks = self.shape.world_size
+        if self.in_step % ranks:
+            return f"{ranks} ranks cannot share the {self.end - self.in_step} micro-batches left of the saved step."
         return None
 
     def _decoded_queue(self, saved: Mapping[str, Any], source: Source) -> Queue:
         samples = saved["samples"]
         reserved = saved["steering"]["reserved"] if saved["steering"] else 0
         edges = [*accumulate(saved["batch_sizes"], initial=0), len(samples) - reserved, len(samples)]
-        parts = ([sample for sample in samples[first:last] if sample >= 0] for first, last in pairwise(edges))
-        *batches, waiting, reserve = parts
+        *batches, waiting, reserve = (_without_gaps(samples[first:last]) for first, last in pairwise(edges))
         limit = source.curriculum.length_limit(source.difficulties)
-        queue = Queue.empty().holding(batches, self.plan.budget, limit)
+        queue = Queue.empty().holding(batches, self.sizing.budget, limit)
         steering = Steering.decode(saved["steering"], reserve)
         return queue._replace(waiting=waiting, progress=Progress(*saved["pass"]), steering=steering)
 
     def _repacking(self, steps_before: int, source: Source, keeps_step: bool) -> "TokenBatcher":
         """With all that is not delivered waiting again. Unless it `keeps_step`, one that is under way ends here."""
-        plan, budget, queue = self.plan, self.plan.budget, self.queue
-        in_step = self.in_step if keeps_step else 0
-        delivered = self.end if keeps_step else self.in_step or self.end
+        budget = self.sizing.budget
+        queue = self.queue
+        is_inside_step = self.in_step > 0
+        delivered = self.in_step if is_inside_step and not keeps_step else self.end
         waiting = budget.usable(np.array(queue.ids_from(delivered), np.int64)).tolist()
         reserve = budget.usable(np.array(queue.steering.reserve, np.int64)).tolist()
         progress = queue.progress
-        steps_done = self.steps_done + bool(self.in_step)
-        goal = OPEN
-        if not source.epoch_is_a_pass:  # the same share of the epoch is done
-            steps_done = min(plan.steps - 1, divided_up(steps_done * plan.steps, steps_before))
-            goal = plan.steps
-        elif not steps_done and not waiting and (progress.is_over or not progress.samples):
-            goal = plan.steps
-        steps_done = max(0, steps_done - bool(in_step))
+
+        steps = self.sizing.steps
+        steps_begun = self.steps_done + 1 if is_inside_step else self.steps_done
+        if source.epoch_is_a_pass:
+            is_between_passes = not waiting and (progress.is_over or not progress.samples)
+            goal = steps if is_between_passes and not steps_begun else OPEN
+        else:  # the same share of the epoch is done
+            steps_begun = min(steps - 1, divided_up(steps_begun * steps, steps_before))
+            goal = steps
+        in_step = self.in_step if keeps_step else 0
+        steps_done = max(0, steps_begun - 1) if in_step else steps_begun
+
         queue = queue.holding(queue.batches[:delivered], budget, queue.limit)._replace(
             waiting=waiting,
             progress=progress._replace(is_over=progress.is_over and not waiting),
@@ -232,6 +298,19 @@ class TokenBatcher(NamedTuple):
         return self._replace(queue=queue, goal=goal, end=delivered, in_step=in_step, steps_done=steps_done)
 
     def restart(self, saved: Mapping[str, Any], source: Source) -> "TokenBatcher":
-        consumed = saved["consumed_samples"] + -saved["step_samples"] % saved["global_batch_size"]
-        counts = {"epoch": saved["epoch"], "consumed": consumed, "consumed_tokens": saved["consumed_tokens"]}
-        return TokenBatcher(self.plan, Queue.empty(saved["epoch"]), self.plan.steps, dealt=consumed, **counts)
+        left_in_step = -saved["step_samples"] % saved["global_batch_size"]
+        consumed = saved["consumed_samples"] + left_in_step
+        return TokenBatcher(
+            sizing=self.sizing,
+            queue=Queue.empty(saved["epoch"]),
+            goal=self.sizing.steps,
+            epoch=saved["epoch"],
+            consumed=consumed,
+            consumed_tokens=saved["consumed_tokens"],
+            dealt=consumed,
+        )
+
+
+def _without_gaps(samples: list[int]) -> list[int]:
+    """A state that was moved to other data has -1 for each sample that is gone."""
+    return [sample for sample in samples if sample >= 0]

@@ -15,7 +15,7 @@ from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
 _TRIES = 3
-# A small window packs badly, so one is not cut to less than one of this many parts where that can be helped.
+# A small window packs badly, so where it can be helped, a cut leaves at least one part in this many.
 _MOST_PARTS = 4
 # What a source that runs out may fall short of its share in one window.
 _SHORTFALL = 0.01
@@ -50,11 +50,15 @@ class WindowSizer:
         if self.budget.packer.is_padded and source.pool_size:  # copies would pack no better
             count = max(1, min(count, source.pool_size - len(self.waiting)))
         unseen = source.left_before_repeats
-        before_repeats = None if unseen is None else unseen + self.supply.offered or None
-        count = self._before_a_cap(min(count, before_repeats or count))
+        before_repeats = None
+        if unseen is not None and (unseen or self.supply.offered):
+            before_repeats = unseen + self.supply.offered
+            count = min(count, before_repeats)
+        count = self._before_a_cap(count)
         if steps is not None:
             if unseen == 0:  # repeats must not hold up what a rise admits
-                steps = min(steps, steps_until_rise(source.curriculum, self.supply.thresholds.step) or steps)
+                until_rise = steps_until_rise(source.curriculum, self.supply.thresholds.step)
+                steps = min(steps, until_rise or steps)
             count = self._before_running_ahead(self._lasting(count, steps))
         return self._before_a_source_repeats(count) or WindowSize(count, before_repeats)
 
@@ -63,7 +67,7 @@ class WindowSizer:
         count = self._scaled_down(count, self._least_batches(self._window_of(count)), most_batches)
         for _ in range(_TRIES):
             ids = self._window_of(count)
-            batches = packer_for(self.budget.packer, ids).fewest_batches(self.budget.weights(ids))
+            batches = packer_for(self.budget.packer, ids).fewest_batches(self.budget.costs(ids))
             batches -= 1  # the last one waits
             if batches <= most_batches:
                 break
@@ -75,7 +79,7 @@ class WindowSizer:
 
     def _least_batches(self, ids: Array) -> int:
         """Quick to tell, without packing."""
-        by_tokens = divided_up(int(self.budget.weights(ids).sum()), self.budget.max_tokens)
+        by_tokens = divided_up(int(self.budget.costs(ids).sum()), self.budget.max_tokens)
         return max(by_tokens, divided_up(len(ids), self.budget.packer.most))
 
     def _scaled_down(self, count: int, batches: int, most_batches: int) -> int:
@@ -101,7 +105,8 @@ class WindowSizer:
 
     def _before_a_cap(self, count: int) -> int:
         """A source that runs out inside a window would be spread thinly over all of it."""
-        supply, blended = self.supply, as_blended(self.supply.source)
+        supply = self.supply
+        blended = as_blended(self.supply.source)
         if blended is None or not blended.curriculum.plan.may_run_dry:
             return count
         for _ in range(_TRIES):
@@ -114,17 +119,21 @@ class WindowSizer:
 
     def _before_a_source_repeats(self, count: int) -> WindowSize | None:
         """Under "once", its next pass would else be mixed with the last samples of this one. None if none is near."""
-        supply, blended = self.supply, as_blended(self.supply.source)
+        supply = self.supply
+        blended = as_blended(self.supply.source)
         if blended is None or not blended.curriculum.order.gives_unseen_first:
             return None
         smallest = divided_up(count, _MOST_PARTS)
         ids = supply.peek(count + smallest)
         wanted = supply.counts_by_source(ids)
-        left = blended.left_in_passes() + supply.counts_by_source(supply.reserve.ids[supply.reserve.is_offered])
-        distances = (left * len(ids) // np.maximum(wanted, 1))[left < wanted]
-        distances = distances[distances >= smallest]
+        offered = supply.reserve.ids[supply.reserve.is_offered]
+        left = blended.left_in_passes() + supply.counts_by_source(offered)
+        # For each source, the size of the window that ends its pass.
+        distances = left * len(ids) // np.maximum(wanted, 1)
+        distances = distances[(left < wanted) & (distances >= smallest)]
         if not len(distances):
             return None
         distance = int(distances.min())
-        # In two halves, since a whole window would leave a rest that is too small to be cut off.
-        return WindowSize(distance // 2) if distance > count else WindowSize(distance, distance)
+        if distance > count:  # in two halves, since a whole window would leave a rest too small to be cut off
+            return WindowSize(distance // 2)
+        return WindowSize(distance, before_repeats=distance)

@@ -46,7 +46,7 @@ def check_is_a_packing(batches, left_over, costs, packer):
 def test_a_cost_is_the_padded_length_and_never_zero_or_over_the_budget(lengths, multiple):
     packer = replace(PADDED, budget=128, multiple=multiple)
     expected = [min(128, math.ceil(max(1, length) / multiple) * multiple) for length in lengths]
-    assert packer.weights(np.array(lengths, np.uint8)).tolist() == expected
+    assert packer.costs(np.array(lengths, np.uint8)).tolist() == expected
 
 
 @given(windows(), st.integers(0, 40))
