@@ -69,7 +69,8 @@ def test_the_longest_sample_keeps_up_with_a_length_ramp(cost, order, ramp):
 
 
 def test_a_pause_counts_after_its_delay_and_loses_nothing(cost):
-    sizes, lengths = {"a": 400, "b": 400}, scores("lengths", 800)
+    sizes = {"a": 400, "b": 400}
+    lengths = scores("lengths", 800)
     settings = with_budget(with_mixture(sources={name: {"max_epochs": 1} for name in sizes}), 400, cost=cost)
     sampler = CurriculumSampler(settings, sources=sizes, lengths=lengths)
     run = take(sampler, 10)
@@ -139,14 +140,16 @@ def test_a_minimum_size_that_only_copies_could_reach(cost):
 
 
 def test_a_resume_under_a_slower_ramp_holds_back_what_waits(cost):
-    levels, data = scores("a", 3000), {"lengths": scores("lengths", 3000), "num_epochs": 1}
+    levels = scores("a", 3000)
+    data = {"lengths": scores("lengths", 3000), "num_epochs": 1}
 
     def build(schedule):
         return CurriculumSampler(
             with_budget(config({"a": schedule}, order="once"), 400, cost=cost), 3000, scores={"a": levels}, **data
         )
 
-    first, second = build(stages([50, 100], [5])), build(stages([50, 100], [60]))
+    first = build(stages([50, 100], [5]))
+    second = build(stages([50, 100], [60]))
     seen = take(first, 30)
     second.load_state_dict(first.state_dict(), allow_changes={"schedule"})
     rest = take(second)
@@ -171,7 +174,8 @@ def test_once_does_not_run_ahead_while_the_schedule_has_unseen_samples(cost):
 
 @pytest.mark.parametrize("plan", ["still", "ramp", "window", "anneal", "adaptive"])
 def test_batches_stay_full(cost, plan):
-    lengths, noise = log_normal(100_000), np.random.default_rng(1)
+    lengths = log_normal(100_000)
+    noise = np.random.default_rng(1)
     metrics = {
         "still": metric(low=100),
         "ramp": metric(total_curriculum_step=600, difficulty_step=1),
@@ -181,7 +185,8 @@ def test_batches_stay_full(cost, plan):
     }
     settings = with_budget(with_mixture(config({"a": metrics[plan]}), weights={"a": 1, "b": 1}), 4096, cost=cost)
     data = {"scores": {"a": noise.integers(1, 101, 100_000)}, "sources": {"a": 70_000, "b": 30_000}}
-    sampler, run = CurriculumSampler(settings, lengths=lengths, **data), []
+    sampler = CurriculumSampler(settings, lengths=lengths, **data)
+    run = []
     for _ in range(600):
         run += take(sampler, 1)
         if plan == "adaptive":
@@ -194,7 +199,10 @@ def test_batches_stay_full(cost, plan):
 def test_the_reserve_does_not_grow_while_feedback_swings(cost):
     settings = with_budget(with_mixture(config({"a": adaptive(window=30)})), 200, cost=cost, lookahead=64)
     data = {"scores": {"a": scores("a", 2000)}, "lengths": scores("lengths", 2000), "sources": {"a": 1000, "b": 1000}}
-    sampler, noise, sizes, seen = CurriculumSampler(settings, num_epochs=99, **data), np.random.default_rng(0), [], []
+    sampler = CurriculumSampler(settings, num_epochs=99, **data)
+    noise = np.random.default_rng(0)
+    sizes = []
+    seen = []
     for step in range(900):
         seen += take(sampler, 1)
         sampler.report({"a": noise.random()})
@@ -228,7 +236,8 @@ def test_a_cap_is_announced_when_its_last_sample_is_delivered(cost, warned):
 
 
 def test_a_custom_schedule_and_a_second_metric_from_files(cost, tmp_path):
-    first, second = scores("a", 3000), scores("b", 3000)
+    first = scores("a", 3000)
+    second = scores("b", 3000)
     write_index(first, tmp_path, "a")
     custom = metric(schedule="custom", easy="high", **paths(tmp_path, "a"))
     settings = with_budget(config({"a": custom, "b": stages([100, 50], [30], "percentile")}), 400, cost=cost)

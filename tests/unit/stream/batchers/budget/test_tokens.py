@@ -46,7 +46,8 @@ def log_normal(size=30_000):
 @st.composite
 def runs(draw):
     """Lengths, and keywords for `build`. Sets of 4 to 20 are the lumpy ones."""
-    size, longest = draw(st.integers(4, 20) | st.integers(21, 200)), draw(st.sampled_from([8, 30, 60]))
+    size = draw(st.integers(4, 20) | st.integers(21, 200))
+    longest = draw(st.sampled_from([8, 30, 60]))
     lengths = np.random.default_rng(draw(st.integers(0, 999))).integers(0, longest + 1, size)
     keys = {"source": st.sampled_from(list(SOURCES)), "cost": st.sampled_from(["padded", "packed"])}
     keys |= {"lookahead": st.sampled_from([None, 1, 16]), "max_batch_size": st.sampled_from([None, None, 3])}
@@ -55,12 +56,14 @@ def runs(draw):
 
 @given(runs(), st.sampled_from([(1, 1), (2, 1), (1, 3), (2, 2)]))
 def test_every_epoch_has_len_batches_within_the_budget_and_each_sample_once(run, shape):
-    (lengths, keys), (accumulation, world_size) = run, shape
+    lengths, keys = run
+    accumulation, world_size = shape
     ranks = [
         build(lengths=lengths, accumulation=accumulation, placement=(rank, world_size), **keys)
         for rank in range(world_size)
     ]
-    length, visits = len(ranks[0]), Counter()
+    length = len(ranks[0])
+    visits = Counter()
     for epoch in range(1, 4):
         epochs = [list(rank) for rank in ranks]
         assert [len(batches) for batches in epochs] == [len(rank) for rank in ranks] == [length] * world_size
@@ -83,7 +86,9 @@ def test_a_resume_at_every_batch_and_on_other_ranks(run):
     lengths, keys = run
     first = build(lengths=lengths, accumulation=4, **keys)
     ranks = [build(lengths=lengths, placement=(rank, 2), **keys) for rank in range(2)]
-    states, whole, figures = [], [], []
+    states = []
+    whole = []
+    figures = []
     while first.epoch < 3 and len(whole) < 60:
         states.append(through_json(first.state_dict()))
         whole += take(first, 2)
@@ -123,7 +128,8 @@ def test_another_budget_or_step_loses_and_repeats_nothing(run, done, max_tokens,
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_changed_budget_warns_and_ends_its_epoch_with_its_pass(source, warned):
-    first, second = build(source, lookahead=64), build(source, accumulation=3, max_tokens=333, lookahead=64)
+    first = build(source, lookahead=64)
+    second = build(source, accumulation=3, max_tokens=333, lookahead=64)
     seen = take(first, 21)
     second.load_state_dict(first.state_dict())
     assert "2 micro-batches of 200 tokens, and is now 3 of 333. No sample is lost" in warned()[0]
@@ -136,7 +142,8 @@ def test_a_changed_budget_warns_and_ends_its_epoch_with_its_pass(source, warned)
 @pytest.mark.parametrize("cost", ["padded", "packed"])
 @pytest.mark.parametrize("source", ["plain", "keyed"])
 def test_every_drawn_sample_comes_within_twice_the_lookahead(source, cost):
-    lengths, whole = log_normal(6000), config({"a": metric(low=100)}) if source == "keyed" else None
+    lengths = log_normal(6000)
+    whole = config({"a": metric(low=100)}) if source == "keyed" else None
     came = flat(build(whole, lengths, cost=cost, max_tokens=2048, lookahead=256))[:5000]
     drawn = flat(CurriculumSampler(whole, 6000, 10, scores={"a": np.append(1, scores("a", 6000)[1:])}))
     delays = np.arange(5000) - np.argsort(drawn[:6000])[came]
@@ -163,7 +170,8 @@ def test_batches_are_full_and_length_has_no_pattern(cost):
 def test_a_length_curriculum_fills_its_early_steps(order):
     lengths = log_normal(8000)
     whole = config({"a": metric(low=40, high=1024, total_curriculum_step=150, difficulty_step=8)}, order=order)
-    sampler, sizes = build(whole, lengths, 1, options={"scores": {"a": lengths}}, max_tokens=2048, cost="packed"), []
+    sampler = build(whole, lengths, 1, options={"scores": {"a": lengths}}, max_tokens=2048, cost="packed")
+    sizes = []
     for batch in sampler:
         assert lengths[batch].max() <= sampler.current_difficulties["a"]
         assert order == "once" or sampler.current_difficulties == sampler.cursor.curriculum.plan.difficulties(
@@ -183,10 +191,8 @@ def test_a_changed_schedule_under_once_repeats_nothing():
         for whole, top in ((slower, 100), (narrower, 60)):
             second = build(whole, lookahead=32, options={"allow_changes": ["schedule"]})
             second.load_state_dict(first.state_dict())
-            ids, ever = (
-                seen + (flat(second) if second.epoch == 0 else []),
-                {0, *np.flatnonzero(scores("a", 300) <= top)},
-            )
+            ids = seen + (flat(second) if second.epoch == 0 else [])
+            ever = {0, *np.flatnonzero(scores("a", 300) <= top)}
             assert len(ids) == len(set(ids)) and ever <= set(ids)
             assert sorted(flat(second)) == sorted(ever)
 
@@ -195,14 +201,16 @@ def test_an_epoch_that_overflows_opens_the_next(warned):
     sampler = build(lengths=[200] * 5, options={"num_epochs": 5})
     epochs = [flat(sampler) for _ in range(5)]
     assert ([len(epoch) for epoch in epochs], Counter(flat(epochs))) == ([4] * 5, dict.fromkeys(range(5), 4))
-    assert {*epochs[0], epochs[1][0]} == set(range(5))
+    first, second, *_ = epochs
+    assert {*first, second[0]} == set(range(5))
     assert "open the next epoch" in warned()[0]
 
 
 @pytest.mark.parametrize("cost", ["padded", "packed"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_samples_that_are_too_long(source, cost, warned):
-    lengths, keys = np.where(np.arange(300) % 50 == 7, 201, LENGTHS), {"cost": cost, "lookahead": 64}
+    lengths = np.where(np.arange(300) % 50 == 7, 201, LENGTHS)
+    keys = {"cost": cost, "lookahead": 64}
     with pytest.raises(ConfigError, match=r"Sample 7 has 201 tokens, over max_tokens 200 \(6 in all\).*too_long"):
         build(source, lengths, **keys)
     alone, skipping = (take(build(source, lengths, too_long=policy, **keys)) for policy in ("alone", "skip"))
@@ -286,7 +294,9 @@ def test_a_fixed_size_counts_tokens_too():
     def make(*shape, **options):
         return CurriculumSampler(SOURCES["keyed"], 300, *shape, scores={"a": scores("a", 300)}, **options)
 
-    plain, rank, skipping = make(8, 2), make(4, 2, 1, 2, lengths=LENGTHS), make(8, 2, lengths=LENGTHS)
+    plain = make(8, 2)
+    rank = make(4, 2, 1, 2, lengths=LENGTHS)
+    skipping = make(8, 2, lengths=LENGTHS)
     run = take(plain, 50)
     assert (plain.samples_in_step, plain.tokens_in_step, plain.consumed_tokens) == (16, None, None)
     for done, batch in enumerate(run, 1):
@@ -341,7 +351,8 @@ def test_a_budget_that_would_be_ignored(warned):
 
 
 def test_other_lengths_or_a_fixed_size_are_another_run():
-    first, fixed = build(), CurriculumSampler(None, 300, 4)
+    first = build()
+    fixed = CurriculumSampler(None, 300, 4)
     take(first, 5), take(fixed, 5)
     for sampler, state, named in (
         (build(lengths=LENGTHS[::-1]), first.state_dict(), "other lengths"),
