@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from curriculum_sampler.config.presets import one_pass
+from curriculum_sampler.config.presets import one_pass, sorted_pass
 from curriculum_sampler.errors import AnalysisError, CheckpointError, ConfigError, CurriculumError, IndexFileError
 from curriculum_sampler.index.writer import write_index
 from curriculum_sampler.lengths import reshape, truncate
@@ -39,6 +39,7 @@ __all__ = [
     "plan",
     "recover",
     "reshape",
+    "sorted_pass",
     "truncate",
     "write_index",
 ]

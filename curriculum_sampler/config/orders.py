@@ -7,6 +7,7 @@ class Order(NamedTuple):
     name: str
     first_format: int  # the oldest format of states that has it
     gives_unseen_first: bool = False  # no sample repeats while an admitted one is unseen
+    is_sorted: bool = False  # the scores decide each sample's place, and no schedule moves
     is_deepspeeds: bool = False  # it gives DeepSpeed's own batches, so it takes nothing that DeepSpeed lacks
 
     def stands_in_for(self, other: "Order") -> bool:
@@ -17,5 +18,6 @@ class Order(NamedTuple):
 KEYED = Order("keyed", first_format=1)
 ONCE = Order("once", first_format=2, gives_unseen_first=True)
 DEEPSPEED = Order("deepspeed", first_format=1, is_deepspeeds=True)
+SORTED = Order("sorted", first_format=3, gives_unseen_first=True, is_sorted=True)
 
-ORDERS = {order.name: order for order in (KEYED, ONCE, DEEPSPEED)}
+ORDERS = {order.name: order for order in (KEYED, ONCE, DEEPSPEED, SORTED)}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from curriculum_sampler.config.orders import ONCE, SORTED, Order
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.errors import ConfigError, show
 
@@ -27,13 +28,41 @@ def one_pass(
     if not metrics or not all(isinstance(name, str) for name in metrics):
         raise ConfigError(f"one_pass got {show(metrics)}.", 'Give the name of each metric, as in one_pass("length").')
     ramps = {name: _quantile_ramp(easy, start, ramp) for name in metrics}
-    learning = {"enabled": True, "order": "once", "curriculum_metrics": ramps}
+    return _checked_config("one_pass", ONCE, ramps, num_epochs, seed)
+
+
+def sorted_pass(metric: str, easy: str = "low", num_epochs: int = 1, seed: int | None = None) -> dict[str, Any]:
+    """A config that visits every sample in each epoch, in the order of its score. Ties are shuffled, anew each time.
+
+    Args:
+        metric: The name under which the sampler gets its `scores`.
+        easy: "low" or "high": which scores come first.
+        num_epochs: The length of the run, where no framework has a count of its own.
+        seed: Without one, a framework's seed or the default decides the order of ties.
+    """
+    if not isinstance(metric, str):
+        raise ConfigError(f"sorted_pass got {show(metric)}.", 'Give the name of a metric, as in sorted_pass("level").')
+    all_admitted = {
+        "difficulty_type": "quantile",
+        "easy": easy,
+        "min_difficulty": 1,
+        "max_difficulty": 1,
+        "schedule_type": "fixed_discrete",
+        "schedule_config": {"difficulty": [1], "max_step": []},
+    }
+    return _checked_config("sorted_pass", SORTED, {metric: all_admitted}, num_epochs, seed)
+
+
+def _checked_config(
+    origin: str, order: Order, metrics: dict[str, Any], num_epochs: int, seed: int | None
+) -> dict[str, Any]:
+    learning = {"enabled": True, "order": order.name, "curriculum_metrics": metrics}
     section: dict[str, Any] = {"enabled": True}
     if seed is not None:
         section["seed"] = seed
     section["data_sampling"] = {"enabled": True, "num_epochs": num_epochs, "curriculum_learning": learning}
     config = {"data_efficiency": section}
-    load_settings(config, "one_pass")  # so that a bad argument fails here
+    load_settings(config, origin)  # so that a bad argument fails here
     return config
 
 

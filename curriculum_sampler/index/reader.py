@@ -76,6 +76,15 @@ class Index:
         row = self._row_at(place)
         return self._row_start(row), self._row_start(row + 1)
 
+    def edges_of_ties(self, first: int, last: int) -> Array:
+        """Where each stretch of equal scores begins, from that of one place to that of another, and where they end."""
+        end_row = self._row_at(last) + 1
+        starts = self.offsets[self._row_at(first) : end_row].astype(np.int64) // self.offset_scale
+        edges = np.append(starts, self._row_start(end_row))
+        if not 0 <= edges[0] <= first <= last < edges[-1] or (np.diff(edges) < 0).any():
+            raise IndexFileError(f"{self.origin}.idx is damaged: its rows are out of order.", REBUILD)
+        return edges
+
     def score_at(self, place: int) -> Number:
         """The score of the sample at a place in the ranking."""
         score: Number = self._known_values().item(self._row_at(place))

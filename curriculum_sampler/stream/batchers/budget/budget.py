@@ -175,6 +175,8 @@ def _packer_of(keys: DynamicBatching) -> Packer:
 
 
 def _default_lookahead(curriculum: Curriculum) -> int:
+    if curriculum.order.is_sorted:
+        return 1  # a window still holds two steps
     if not curriculum.order.gives_unseen_first:
         return DEFAULT_LOOKAHEAD
     # A window's batches are shuffled, so a large window would blur a pass from easy to hard.

@@ -11,19 +11,23 @@ from curriculum_sampler.stream.shuffle.generator import advanced, seed_state
 from curriculum_sampler.stream.sources.kinds import SOURCES
 from curriculum_sampler.stream.sources.source import Thresholds
 
-from support import KINDS, MIXTURE, config, make, scores, through_json, with_mixture
+from support import KINDS, MIXTURE, config, make, scores, stages, through_json, with_mixture
 
 SIZE = 300
 LABELS = ["xy"[sample % 3 == 0] for sample in range(SIZE)]
+METRICS = KINDS | {"still": {"a": stages([90], [])}}
+SCHEDULED_ORDERS = [name for name, order in ORDERS.items() if not order.is_sorted]
 MIXABLE_ORDERS = [name for name, order in ORDERS.items() if not order.is_deepspeeds]
-CASES = [(kind, order, False) for kind in KINDS for order in ORDERS]
-CASES += [(kind, order, True) for kind in ("value", "falling", "plain") for order in MIXABLE_ORDERS]
+CASES = [(kind, order, False) for kind in KINDS for order in SCHEDULED_ORDERS]
+CASES += [(kind, order, True) for kind, order, _ in CASES if kind in ("value", "falling") and order in MIXABLE_ORDERS]
+CASES += [("still", order, False) for order in ORDERS]
+CASES += [(kind, order, True) for kind in ("still", "plain") for order in MIXABLE_ORDERS]
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}, {case[1]}{', mixed' if case[2] else ''}")
 def source(request):
     kind, order, is_mixed = request.param
-    metrics = KINDS[kind]
+    metrics = METRICS[kind]
     settings = None if metrics is None else config(metrics, order=order)
     options = {"scores": {name: scores(name, SIZE) for name in metrics or ()}}
     if is_mixed:
@@ -51,7 +55,7 @@ def decoded(source, step):
 
 
 def test_the_cases_reach_every_kind_of_source():
-    kinds = {make(kind, order=order).cursor.curriculum.source_kind for kind, order, _ in CASES}
+    kinds = {make(METRICS[kind], order=order).cursor.curriculum.source_kind for kind, order, _ in CASES}
     assert kinds | {make("mixture").cursor.curriculum.source_kind} == SOURCES.keys()
 
 
