@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 
 from curriculum_sampler import compare, one_pass
 from curriculum_sampler.report.compare.arms import Arms
-from curriculum_sampler.report.plot import draw_curves
+from curriculum_sampler.report.compare.plot import draw_curves
 
 # By family, whose tasks share their shuffle. Those in seconds do not, since a machine's speed drifts.
 TASKS = {

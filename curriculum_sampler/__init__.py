@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from curriculum_sampler.report.compare.comparison import compare
     from curriculum_sampler.report.inspection import inspect
     from curriculum_sampler.report.lookup import batches
-    from curriculum_sampler.report.planning import plan
+    from curriculum_sampler.report.plan.planning import plan
     from curriculum_sampler.report.recovery import recover
 
 __version__ = "0.1.0"
@@ -53,7 +53,7 @@ _LAZY = {
     "batches": "report.lookup",
     "compare": "report.compare.comparison",
     "inspect": "report.inspection",
-    "plan": "report.planning",
+    "plan": "report.plan.planning",
     "recover": "report.recovery",
 }
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from typing import Any
 
 from curriculum_sampler.cli.common import add_generations_flag, add_run_flags, add_size_flags, run_options, sizes
 from curriculum_sampler.report.lookup import batches
@@ -13,11 +14,8 @@ def _step_range(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", text)
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a step or a range. Write 70 or 70-72.")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _listed(ids: list[int], sources: dict[int, str]) -> str:
-    return " ".join(f"{cell(sources[sample])}:{sample}" if sources else str(sample) for sample in ids)
+    first, last = match.groups()
+    return int(first), int(last or first)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,22 +34,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = {key: getattr(arguments, key) for key in ("rank", "micro_batch_size", "checkpoint", "sample")}
-    (first, last), found = arguments.steps, False
+    first, last = arguments.steps
+    has_found_any = False
     for batch in batches(arguments.config, first, last, **options, **sizes(arguments), **run_options(arguments)):
-        found = True
+        has_found_any = True
         if arguments.json:
             print(json.dumps(batch))
-            continue
-        title = f"step {batch['step']}" + (f" ({cell(batch['difficulties'])})" if batch["difficulties"] else "")
-        names = dict(zip(batch["indices"], batch.get("sources", ()), strict=False))
-        if arguments.sample is not None:
-            print(title)
-        elif "tokens" in batch:
-            print(f"{title}:")
-            for ids, tokens in zip(batch["micro_batches"], batch["tokens"], strict=True):
-                print(f"  {len(ids)} samples, {tokens:,} tokens: {_listed(ids, names)}")
+        elif arguments.sample is not None:
+            print(_title(batch))
         else:
-            print(f"{title}: {_listed(batch['indices'], names)}")
-    if not found and not arguments.json:
+            _print_batch(batch)
+    if not has_found_any and not arguments.json:
         print("No step in that range saw the sample.")
     return 0
+
+
+def _title(batch: dict[str, Any]) -> str:
+    title = f"step {batch['step']}"
+    return f"{title} ({cell(batch['difficulties'])})" if batch["difficulties"] else title
+
+
+def _print_batch(batch: dict[str, Any]) -> None:
+    source_of = dict(zip(batch["indices"], batch["sources"], strict=True)) if "sources" in batch else {}
+    if "tokens" not in batch:
+        print(f"{_title(batch)}: {_listed(batch['indices'], source_of)}")
+        return
+    print(f"{_title(batch)}:")
+    for ids, tokens in zip(batch["micro_batches"], batch["tokens"], strict=True):
+        print(f"  {len(ids)} samples, {tokens:,} tokens: {_listed(ids, source_of)}")
+
+
+def _listed(ids: list[int], source_of: dict[int, str]) -> str:
+    return " ".join(f"{cell(source_of[sample])}:{sample}" if source_of else str(sample) for sample in ids)

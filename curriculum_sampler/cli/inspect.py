@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from typing import Any
 
 from curriculum_sampler.cli.common import add_generations_flag, add_run_flags, add_size_flags, run_options, sizes
 from curriculum_sampler.report.inspection import inspect
@@ -21,10 +22,19 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report))
     else:
-        lines = [(key, value) for key, value in report.items() if key != "notes"]
-        lines += [("note", note) for note in report.get("notes", [])]
-        if report["kind"] == "index":
-            lines.append(("full_check", "every sample id is there exactly once"))
-        for key, value in lines:
-            print(f"{key.replace('_', ' ') + ':':<19}{cell(value)}")
+        _print_report(report)
     return 0 if report.get("loads", True) else 1
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    for key, value in report.items():
+        if key != "notes":
+            _print_line(key.replace("_", " "), value)
+    for note in report.get("notes", []):
+        _print_line("note", note)
+    if report["kind"] == "index":
+        _print_line("full check", "every sample id is there exactly once")
+
+
+def _print_line(label: str, value: object) -> None:
+    print(f"{label + ':':<19}{cell(value)}")

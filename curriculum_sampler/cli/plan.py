@@ -2,20 +2,35 @@
 
 import argparse
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from curriculum_sampler.cli.common import add_generations_flag, add_size_flags, sizes
 from curriculum_sampler.errors import printable
-from curriculum_sampler.report.mistakes import with_unit
-from curriculum_sampler.report.planning import plan
+from curriculum_sampler.report.plan.mistakes import with_unit
+from curriculum_sampler.report.plan.planning import plan
 from curriculum_sampler.report.table import print_table
 
 _SPREAD_ROWS = 12
-_USAGE = {
-    "samples/step": ("samples_per_step", ",.1f"),
-    "tokens/step": ("tokens_per_step", ",.0f"),
-    "fill": ("fill", ".1%"),
-}
+
+
+class _Column(NamedTuple):
+    title: str
+    key: str  # in a stage
+    style: str
+
+
+# A plan's stages have only some of these.
+_STAGE_COLUMNS = (
+    _Column("pool", "pool_size", ","),
+    _Column("share", "pool_share", ".1%"),
+    _Column("clusters", "clusters", "d"),
+    _Column("easiest visits", "easiest_visits", ",.1f"),
+    _Column("unseen", "never_seen_share", ".1%"),
+    _Column("repeats", "repeats", ","),
+    _Column("samples/step", "samples_per_step", ",.1f"),
+    _Column("tokens/step", "tokens_per_step", ",.0f"),
+    _Column("fill", "fill", ".1%"),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,33 +51,32 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(result))
     else:
         _print_plan(result)
-    return int(arguments.fail_on_warning and bool(result["warnings"]))
+    return 1 if arguments.fail_on_warning and result["warnings"] else 0
 
 
 def _print_plan(result: dict[str, Any]) -> None:
-    has_budget = "max_tokens" in result
-    step = (
-        f"{result['batches_per_step']:,} x {result['max_tokens']:,} tokens"
-        if has_budget
-        else f"{result['global_batch_size']:,}"
-    )
-    print(
-        f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} ({result['epochs']:,.2f} epochs).",
-        end="",
-    )
     if "mixture" not in result or result["units"]:
         _print_stages(result)
     else:
-        print()
+        print(_headline(result))
     if "mixture" in result:
         _print_mixture(result["mixture"])
     if "known_steps" in result:
         _print_levels(result)
     else:
         _print_totals(result)
-    for label, texts in (("note", result["notes"]), ("warning", result["warnings"])):
-        for text in texts:
-            print(f"{label}: {printable(text)}")
+    for note in result["notes"]:
+        print(f"note: {printable(note)}")
+    for warning in result["warnings"]:
+        print(f"warning: {printable(warning)}")
+
+
+def _headline(result: dict[str, Any]) -> str:
+    if "max_tokens" in result:
+        step = f"{result['batches_per_step']:,} x {result['max_tokens']:,} tokens"
+    else:
+        step = f"{result['global_batch_size']:,}"
+    return f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} ({result['epochs']:,.2f} epochs)."
 
 
 def _print_levels(result: dict[str, Any]) -> None:
@@ -76,9 +90,10 @@ def _print_levels(result: dict[str, Any]) -> None:
 
 def _print_totals(result: dict[str, Any]) -> None:
     easiest = "The easiest samples of the most repeated source" if "mixture" in result else "The easiest samples"
+    method = "counted" if result["exact"] else "estimated"
     print(
         f"\n{easiest} (the first pool) are seen {result['easiest_visits']:,.1f} times each, and "
-        f"{result['never_seen_share']:.1%} of the data not at all ({'counted' if result['exact'] else 'estimated'}). "
+        f"{result['never_seen_share']:.1%} of the data not at all ({method}). "
         f"{result['repeats']:,} of the draws are repeats."
     )
     if "max_tokens" in result:
@@ -91,40 +106,65 @@ def _print_totals(result: dict[str, Any]) -> None:
 
 
 def _print_mixture(mixture: dict[str, Any]) -> None:
-    parts = [(f"{stage['first_step']}-{stage['last_step']}", stage["sources"]) for stage in mixture["stages"]]
-    rows: list[list[str]] = [["steps", "source", f"share of {mixture['unit']}", "samples", "tokens", "passes"]]
-    for steps, sources in parts + [("all", mixture["sources"])] * (len(parts) > 1):
-        for name, each in sources.items():
-            tokens = "" if each["tokens"] is None else f"{each['tokens']:,}"
-            rows.append([steps, name, f"{each['share']:.1%}", f"{each['samples']:,}", tokens, f"{each['passes']:,.2f}"])
-            steps = ""
+    rows = []
+    for stage in mixture["stages"]:
+        rows += _source_rows(_steps_of(stage), stage["sources"], mixture["unit"])
+    if len(mixture["stages"]) > 1:
+        rows += _source_rows("all", mixture["sources"], mixture["unit"])
     print()
-    print_table(rows if rows[1][4] else [row[:4] + row[5:] for row in rows])
+    _print_rows(rows)
+
+
+def _source_rows(steps: str, sources: dict[str, Any], unit: str) -> list[dict[str, str]]:
+    rows: list[dict[str, str]] = []
+    for name, figures in sources.items():
+        row = {
+            "steps": "" if rows else steps,
+            "source": name,
+            f"share of {unit}": f"{figures['share']:.1%}",
+            "samples": f"{figures['samples']:,}",
+        }
+        if figures["tokens"] is not None:
+            row["tokens"] = f"{figures['tokens']:,}"
+        row["passes"] = f"{figures['passes']:,.2f}"
+        rows.append(row)
+    return rows
+
+
+def _print_rows(rows: list[dict[str, str]]) -> None:
+    """Their keys are the header."""
+    header = list(rows[0])
+    print_table([header, *(list(row.values()) for row in rows)])
+
+
+def _steps_of(stage: dict[str, Any]) -> str:
+    return f"{stage['first_step']}-{stage['last_step']}"
 
 
 def _print_stages(result: dict[str, Any]) -> None:
-    stages, units = result["stages"], result["units"]
-    longest = max(range(len(stages)), key=lambda place: stages[place]["last_step"] - stages[place]["first_step"])
-    widest, narrowest = (pick(range(len(stages)), key=lambda place: stages[place]["pool_size"]) for pick in (max, min))
-    spread = (row * (len(stages) - 1) // (_SPREAD_ROWS - 1) for row in range(_SPREAD_ROWS))
-    shown = [stages[place] for place in sorted({longest, widest, narrowest, *spread})]
-    usage, clusters = _USAGE if "fill" in stages[0] else {}, ["clusters"] * ("clusters" in stages[0])
-    print(f" Showing {len(shown)} of {len(stages):,} stages.\n")
-    rows = [
-        [
-            f"{stage['first_step']}-{stage['last_step']}{'*' * stage['runs_ahead']}",
-            *(with_unit(threshold, units[name]) for name, threshold in stage["difficulties"].items()),
-            f"{stage['pool_size']:,}",
-            f"{stage['pool_share']:.1%}",
-            *(stage[key] for key in clusters),
-            f"{stage['easiest_visits']:,.1f}",
-            f"{stage['never_seen_share']:.1%}",
-            f"{stage['repeats']:,}",
-            *(format(stage[key], style) for key, style in usage.values()),
-        ]
-        for stage in shown
-    ]
-    names = [name if unit == "value" else f"{name} ({unit})" for name, unit in units.items()]
-    print_table([["steps", *names, "pool", "share", *clusters, "easiest visits", "unseen", "repeats", *usage], *rows])
+    stages = result["stages"]
+    units = result["units"]
+    shown = _stages_to_show(stages)
+    columns = [column for column in _STAGE_COLUMNS if column.key in stages[0]]
+    metric_titles = [name if unit == "value" else f"{name} ({unit})" for name, unit in units.items()]
+
+    rows = [["steps", *metric_titles, *(column.title for column in columns)]]
+    for stage in shown:
+        mark = "*" if stage["runs_ahead"] else ""
+        thresholds = [with_unit(threshold, units[name]) for name, threshold in stage["difficulties"].items()]
+        figures = [format(stage[column.key], column.style) for column in columns]
+        rows.append([_steps_of(stage) + mark, *thresholds, *figures])
+
+    print(f"{_headline(result)} Showing {len(shown)} of {len(stages):,} stages.\n")
+    print_table(rows)
     if any(stage["runs_ahead"] for stage in shown):
         print("\n* Ahead of the schedule, which admits too few unseen samples for a step.")
+
+
+def _stages_to_show(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An even spread, with the longest, the widest and the narrowest."""
+    lengths = [stage["last_step"] - stage["first_step"] for stage in stages]
+    pools = [stage["pool_size"] for stage in stages]
+    notable = {lengths.index(max(lengths)), pools.index(max(pools)), pools.index(min(pools))}
+    spread = {row * (len(stages) - 1) // (_SPREAD_ROWS - 1) for row in range(_SPREAD_ROWS)}
+    return [stages[place] for place in sorted(notable | spread)]

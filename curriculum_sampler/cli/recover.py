@@ -24,7 +24,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"output": arguments.output, "step": step, "difficulties": state["current_difficulties"]}))
     else:
-        print(
-            f"The replay agrees with the checkpoint at step {step}. Wrote {cell(arguments.output)} for load_state_dict."
-        )
+        output = cell(arguments.output)
+        print(f"The replay agrees with the checkpoint at step {step}. Wrote {output} for load_state_dict.")
     return 0

@@ -25,6 +25,14 @@ class Stage(NamedTuple):
     clusters: Clusters
     batch: float  # samples per step
 
+    @property
+    def steps(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def draws(self) -> float:
+        return self.steps * self.batch
+
 
 class Outcome(NamedTuple):
     stage: Stage

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
 from curriculum_sampler.older.format_2 import KEEPS_ITS_BATCHES
 from curriculum_sampler.pool.data import GivenData
-from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_run
+from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
 from curriculum_sampler.stream.sources.journal import Journal
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
@@ -44,38 +44,41 @@ def inspect(
     num_generations: int | None = None,
 ) -> dict[str, Any]:
     """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
-    if (prefix := _index_prefix(path)) is not None:
+    prefix = _index_prefix(path)
+    if prefix is not None:
         if config is not None:
             raise ConfigError(
                 f"{path} is an index, and --config applies to checkpoints.", "Leave it out, or use `plan`."
             )
         index = open_with_siblings(prefix, whole=True)
         return {**describe_index(index), "agrees_with": check_against_siblings(index)}
+
     file, state = read_state(path)
-    report = {
-        "kind": "checkpoint",
-        "path": str(file),
-        **(_describe_ours if is_ours(state) else _describe_deepspeeds)(state),
-    }
+    description = _describe_ours(state) if is_ours(state) else _describe_deepspeeds(state)
+    report = {"kind": "checkpoint", "path": str(file), **description}
     report["notes"] += unknown_key_notes(state)
     if config is None:
         return report
-    listener, settings = _Listener(), load_settings(config).overridden(total_steps=total_steps)
-    sizes = Sizes(global_batch_size, world_size, None, num_generations)
-    run = open_run(settings, GivenData(num_samples, scores, lengths, sources), sizes, state=state, messenger=listener)
+
+    settings = load_settings(config).overridden(total_steps=total_steps)
+    given = GivenData(num_samples, scores, lengths, sources)
+    sizes = Sizes(global_batch_size, world_size, num_generations=num_generations)
+    listener = _Listener()
+    run = open_run(settings, given, sizes, state=state, messenger=listener)
     try:
         with speaking(FLAG_WORDING):
             position = restore(run, state, allowed=allowed_changes(allow_changes, run.curriculum))
     except CheckpointError as error:
         return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
+
     doubts = [note for note in listener.heard if not note.startswith(KEEPS_ITS_BATCHES)]
-    notes = listener.heard or (report["notes"] if is_ours(state) else [])
+    keeps_its_notes = is_ours(state) and not listener.heard
     return {
         **report,
         "epoch": position.batcher.epoch,
         "loads": True,
         "resumes_exactly": doubts == unknown_key_notes(state),
-        "notes": notes,
+        "notes": report["notes"] if keeps_its_notes else listener.heard,
     }
 
 
@@ -88,21 +91,17 @@ def describe_index(index: Index) -> dict[str, Any]:
     }
     if index.values is not None:
         quantiles = {f"{percent}%": index.score_at((len(index) - 1) * percent // 100) for percent in _PERCENTS}
-        report["score_dtype"], report["distinct_scores"] = index.values.dtype.name, len(index.values)
+        report["score_dtype"] = index.values.dtype.name
+        report["distinct_scores"] = len(index.values)
         # JSON has no infinity.
         report["quantiles"] = {key: value if math.isfinite(value) else str(value) for key, value in quantiles.items()}
     return report
 
 
 def _index_prefix(path: PathLike) -> str | None:
+    """None if the path is no index."""
     if Path(path).is_dir():
-        found = [file for depth in ("", "*/") for file in sorted(Path(path).glob(f"{depth}*{_ORDER_SUFFIX}.idx"))]
-        found = [file for file in found if file.parent == Path(path) or not file.parent.name.startswith(".")]
-        if len(found) > 1:
-            raise ConfigError(
-                f"{path} holds several indexes.", f"Give one of: {', '.join(str(f.parent) for f in found)}."
-            )
-        return prefix_of(found[0]) if found else None
+        return _index_in_folder(path)
     prefix = prefix_of(path)
     for sibling in ("_index_to_metric", "_sample_to_metric"):
         if prefix.endswith(sibling):
@@ -111,37 +110,71 @@ def _index_prefix(path: PathLike) -> str | None:
     return prefix if is_index else None
 
 
+def _index_in_folder(path: PathLike) -> str | None:
+    """It may lie one folder further down, unless that is hidden."""
+    pattern = f"*{_ORDER_SUFFIX}.idx"
+    found = sorted(Path(path).glob(pattern))
+    found += sorted(file for file in Path(path).glob(f"*/{pattern}") if not file.parent.name.startswith("."))
+    if len(found) > 1:
+        folders = ", ".join(str(file.parent) for file in found)
+        raise ConfigError(f"{path} holds several indexes.", f"Give one of: {folders}.")
+    return prefix_of(found[0]) if found else None
+
+
 def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     is_legacy = is_global_rng_state(state["np_rng_state"])
-    notes = [OUR_LEGACY_WARNING] if is_legacy else []
     parts = decode(state)
-    if state["step_samples"]:
-        notes.append("It was saved in the middle of a step, so it needs the same global batch size.")
-    # Under a budget, these stand for the global batch size.
-    keys = [key for key in ("consumed_tokens", "max_tokens", "batches_per_step") if parts["batcher"].get(key)]
-    sizes = {key: parts["batcher"][key] for key in keys + ["global_batch_size"] * ("max_tokens" not in keys)}
     source = parts["source"]
-    if "given" in source:
-        sizes["drawn_by_source"] = dict(zip(source["names"], source["given"], strict=True))
-        sizes["weights"] = dict(zip(source["names"], source["shares"], strict=True))
-    if (pace := parts["cursor"])["levels"] or pace["pending"]:
-        sizes |= {"levels": dict(pace["levels"]), "steps_with_pending_feedback": len(pace["pending"])}
-    if left := parts["batcher"].get("repeats_left"):
-        notes.append(f"It was saved inside a step whose prompts come {left} more times, so it needs the same sizes.")
-    if state.get("journal") and (files := Journal.parse(state["journal"]).origin.files):
-        notes.append(f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path.")
-    return {
+    report = {
         "written_by": f"curriculum_sampler, format {state['format_version']}",
         "order": state["order"],
         "step": state["curriculum_step"],
         "epoch": state["epoch"],
         "consumed_samples": state["consumed_samples"],
-        **sizes,
+        **_step_sizes(parts["batcher"]),
+        **_mixture_figures(source),
+        **_feedback_figures(parts["cursor"]),
         "difficulties": dict(state["current_difficulties"]),
-        **({"clusters": len(source["cluster_sizes"])} if "cluster_sizes" in source else {}),
-        "resumes_exactly": not is_legacy,
-        "notes": notes,
     }
+    if "cluster_sizes" in source:
+        report["clusters"] = len(source["cluster_sizes"])
+    notes = [OUR_LEGACY_WARNING] if is_legacy else []
+    notes += _needs_of_a_resume(state, parts["batcher"])
+    return {**report, "resumes_exactly": not is_legacy, "notes": notes}
+
+
+def _step_sizes(batcher: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = {key: batcher[key] for key in ("consumed_tokens", "max_tokens", "batches_per_step") if batcher.get(key)}
+    if "max_tokens" not in sizes:  # under a budget it varies
+        sizes["global_batch_size"] = batcher["global_batch_size"]
+    return sizes
+
+
+def _mixture_figures(source: Mapping[str, Any]) -> dict[str, Any]:
+    if "given" not in source:
+        return {}
+    return {
+        "drawn_by_source": dict(zip(source["names"], source["given"], strict=True)),
+        "weights": dict(zip(source["names"], source["shares"], strict=True)),
+    }
+
+
+def _feedback_figures(cursor: Mapping[str, Any]) -> dict[str, Any]:
+    if not cursor["levels"] and not cursor["pending"]:
+        return {}
+    return {"levels": dict(cursor["levels"]), "steps_with_pending_feedback": len(cursor["pending"])}
+
+
+def _needs_of_a_resume(state: Mapping[str, Any], batcher: Mapping[str, Any]) -> Iterator[str]:
+    if state["step_samples"]:
+        yield "It was saved in the middle of a step, so it needs the same global batch size."
+    repeats_left = batcher.get("repeats_left")
+    if repeats_left:
+        yield f"It was saved inside a step whose prompts come {repeats_left} more times, so it needs the same sizes."
+    if state.get("journal"):
+        files = Journal.parse(state["journal"]).origin.files
+        if files:
+            yield f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path."
 
 
 def _describe_deepspeeds(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The batches that training sees at given steps."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.report.feedback import check_batches_are_known
-from curriculum_sampler.report.global_cursor import FLAG_WORDING, Sizes, open_run
+from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.source import delivered_lengths
 from curriculum_sampler.support.files import Array, PathLike
@@ -52,63 +55,114 @@ def batches(
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings = load_settings(config).overridden(total_steps=total_steps)
-    state = None if checkpoint is None else read_state(checkpoint)[1]
+    state = None
+    if checkpoint is not None:
+        _, state = read_state(checkpoint)
+    given = GivenData(num_samples, scores, lengths, sources)
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
-    run = open_run(settings, GivenData(num_samples, scores, lengths, sources), sizes, schedules=schedules, state=state)
+    run = open_run(settings, given, sizes, schedules=schedules, state=state)
     cursor = run.cursor
     for warning in run.warnings():
         cursor.curriculum.messenger.warn(warning)
+
     slots = None if rank is None else _own_slots(cursor, micro_batch_size, rank, world_size)
     if sample is not None:
         whole_number("The sample", sample, 0, cursor.curriculum.data.num_samples - 1)
     allowed = allowed_changes(allow_changes, cursor.curriculum)
     with speaking(FLAG_WORDING):
         position = cursor.position if state is None else restore(run, state, allowed=allowed)
-    if first <= position.step:
-        raise ConfigError(
-            f"The checkpoint has begun step {position.step}, so it cannot show step {first}.",
-            "Ask for later steps, or use an earlier checkpoint or none.",
-        )
-    if last > (end := position.step + cursor.ending.steps_left(position)):
-        key = "num_epochs" if cursor.ending.total_steps is None else "total_steps"
-        raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
+    _check_steps_are_ahead(cursor, position, first, last)
     check_batches_are_known(position, last)
-    to_skip = position.batcher.counts.batches_left_in_step + (first - 1 - position.step) * cursor.shape.accumulation
-    position = cursor.skipped(position, to_skip)
+
+    position = _skipped_to(cursor, position, first)
     for step in range(first, last + 1):
         if cursor.ending.is_dry(position):
             raise ConfigError(
                 f"The run ends at step {position.step}, before step {last}.",
                 "Ask for earlier steps, or raise max_epochs.",
             )
-        epoch, details = position.batcher.epoch, dict[str, Any]()
-        if cursor.curriculum.settings.has_uneven_batches:
-            parts, position = cursor.peek_step(position)
-            parts = parts if slots is None else [parts[slot] for slot in slots]
-            ids = [each for part in parts for each in part]
-            details["micro_batches"] = parts
-            if run.budget is not None:
-                details["tokens"] = [int(delivered_lengths(position.source, np.array(part)).sum()) for part in parts]
-        else:
-            ids, position = cursor.peek(position, cursor.shape.accumulation)
-            if cursor.curriculum.rules.generations is not None:
-                ids = ids[: cursor.shape.micro]
-                details["prompts"] = ids[:: cursor.curriculum.rules.generations]
-            ids = ids if slots is None else [ids[slot] for slot in slots]
-        layout = cursor.curriculum.data.layout
-        blended = as_blended(position.source)
-        if layout is not None and blended is not None:
-            details["sources"] = [layout.names[number] for number in layout.sources_of(np.array(ids)).tolist()]
-            details["weights"] = blended.shares_by_name
-        if sample is None or sample in ids:
-            difficulties = dict(position.source.difficulties)
-            yield {"step": step, "epoch": epoch, "indices": ids, "difficulties": difficulties, **details}
+        drawn = _next_step(run, position, slots)
+        if sample is None or sample in drawn.ids:
+            yield {
+                "step": step,
+                "epoch": position.batcher.epoch,
+                "indices": drawn.ids,
+                "difficulties": dict(drawn.after.source.difficulties),
+                **drawn.details,
+                **_mixture_details(drawn),
+            }
+        position = drawn.after
+
+
+def _check_steps_are_ahead(cursor: Cursor, position: Position, first: int, last: int) -> None:
+    if first <= position.step:
+        raise ConfigError(
+            f"The checkpoint has begun step {position.step}, so it cannot show step {first}.",
+            "Ask for later steps, or use an earlier checkpoint or none.",
+        )
+    end = position.step + cursor.ending.steps_left(position)
+    if last > end:
+        key = "num_epochs" if cursor.ending.total_steps is None else "total_steps"
+        raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
+
+
+def _skipped_to(cursor: Cursor, position: Position, step: int) -> Position:
+    """Just before that step."""
+    whole_steps = step - 1 - position.step
+    micro_batches = position.batcher.counts.batches_left_in_step + whole_steps * cursor.shape.accumulation
+    return cursor.skipped(position, micro_batches)
+
+
+class _Drawn(NamedTuple):
+    """A step, or a rank's part of it."""
+
+    ids: list[int]
+    details: dict[str, Any]
+    after: Position
+
+
+def _next_step(run: Run, position: Position, slots: Array | None) -> _Drawn:
+    if run.cursor.curriculum.settings.has_uneven_batches:
+        return _uneven_step(run, position, slots)
+    return _even_step(run.cursor, position, slots)
+
+
+def _uneven_step(run: Run, position: Position, slots: Array | None) -> _Drawn:
+    micro_batches, after = run.cursor.peek_step(position)
+    if slots is not None:
+        micro_batches = [micro_batches[slot] for slot in slots]
+    details: dict[str, Any] = {"micro_batches": micro_batches}
+    if run.budget is not None:
+        details["tokens"] = [int(delivered_lengths(after.source, np.array(ids)).sum()) for ids in micro_batches]
+    return _Drawn(list(chain.from_iterable(micro_batches)), details, after)
+
+
+def _even_step(cursor: Cursor, position: Position, slots: Array | None) -> _Drawn:
+    ids, after = cursor.peek(position, cursor.shape.accumulation)
+    details = {}
+    generations = cursor.curriculum.rules.generations
+    if generations is not None:
+        ids = ids[: cursor.shape.micro]  # the other micro-batches repeat the first
+        details["prompts"] = ids[::generations]
+    if slots is not None:
+        ids = [ids[slot] for slot in slots]
+    return _Drawn(ids, details, after)
+
+
+def _mixture_details(drawn: _Drawn) -> dict[str, Any]:
+    layout = drawn.after.curriculum.data.layout
+    blended = as_blended(drawn.after.source)
+    if layout is None or blended is None:
+        return {}
+    numbers = layout.sources_of(np.array(drawn.ids)).tolist()
+    return {"sources": [layout.names[number] for number in numbers], "weights": blended.shares_by_name}
 
 
 def _own_slots(cursor: Cursor, micro: int | None, rank: int, world_size: int | None) -> Array:
     """A rank's places among a step's samples, or among its micro-batches where those differ in size."""
-    settings, shape = cursor.curriculum.settings, cursor.shape
-    if cursor.curriculum.settings.has_uneven_batches:
+    settings = cursor.curriculum.settings
+    shape = cursor.shape
+    if settings.has_uneven_batches:
         return _rank_shape(settings, shape.accumulation, 1, rank, world_size).own_slots()
     if cursor.curriculum.rules.generations is not None:
         rows_per_rank = max(1, shape.micro // (world_size or 1))
@@ -120,7 +174,8 @@ def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, wo
     if world_size is None:
         raise ConfigError(f"The rank is {rank}, but the number of ranks is not given.", "Pass --world-size too.")
     rank, world_size = Placement(rank, world_size).current()
-    configured, accumulation = settings.whole.train_micro_batch_size_per_gpu, settings.whole.gradient_accumulation_steps
+    configured = settings.whole.train_micro_batch_size_per_gpu
+    accumulation = settings.whole.gradient_accumulation_steps
     if micro is None and isinstance(configured, int):
         micro = configured
     elif micro is None and "auto" not in (configured, accumulation):

@@ -11,7 +11,7 @@ from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError
 from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.pool.plan import ScheduleFunctions
-from curriculum_sampler.report.global_cursor import Sizes, open_run
+from curriculum_sampler.report.opening import Sizes, open_run
 from curriculum_sampler.support.files import PathLike
 
 

@@ -34,7 +34,8 @@ def starter_config(
         sampling = {"enabled": True, "num_epochs": epochs or 3, "curriculum_learning": learning}
         config = {"data_efficiency": {"enabled": True, "seed": 1234, "data_sampling": sampling}}
     section = config["data_efficiency"]["data_sampling"]["curriculum_learning"]
-    section["data_cluster_path"], metrics = str(output_dir.absolute() / ".clusters"), section["curriculum_metrics"]
+    section["data_cluster_path"] = str(output_dir.absolute() / ".clusters")
+    metrics = section["curriculum_metrics"]
     for name, index in indexes.items():
         sample_path, metric_path = index.paths or (None, None)
         metrics[name] = {"index_to_sample_path": sample_path, "index_to_metric_path": metric_path, **metrics[name]}
@@ -45,20 +46,29 @@ def _percentiles(indexes: Mapping[str, Index], easy: str) -> dict[str, Any]:
     """They start where the metrics together admit a fair pool."""
     size = len(next(iter(indexes.values())))
     for start in _STARTS:
-        metric = {
-            "difficulty_type": "percentile",
-            "clustering_type": "schedule_based",
-            **({} if easy == "low" else {"easy": easy}),
-            "min_difficulty": start,
-            "max_difficulty": 100,
-            "schedule_type": "fixed_linear",
-            "schedule_config": {"total_curriculum_step": max(10, size // _ASSUMED_BATCH), "difficulty_step": 1},
-        }
-        filters = [Filter(name, MetricConfig.model_validate(metric), index) for name, index in indexes.items()]
-        cuts = [each.cut(start) for each in filters]
-        pool = (
-            cuts[0] if len(cuts) == 1 else np.count_nonzero(within_cuts([each.easy_first[:] for each in filters], cuts))
-        )
-        if pool >= _SMALLEST_FIRST_POOL * size:
+        metric = _ramp(start, size, easy)
+        if _first_pool(indexes, metric) >= _SMALLEST_FIRST_POOL * size:
             break
     return dict.fromkeys(indexes, metric)
+
+
+def _ramp(start: int, size: int, easy: str) -> dict[str, Any]:
+    return {
+        "difficulty_type": "percentile",
+        "clustering_type": "schedule_based",
+        **({} if easy == "low" else {"easy": easy}),
+        "min_difficulty": start,
+        "max_difficulty": 100,
+        "schedule_type": "fixed_linear",
+        "schedule_config": {"total_curriculum_step": max(10, size // _ASSUMED_BATCH), "difficulty_step": 1},
+    }
+
+
+def _first_pool(indexes: Mapping[str, Index], metric: dict[str, Any]) -> int:
+    """Its size, if every index gets this metric's settings."""
+    filters = [Filter(name, MetricConfig.model_validate(metric), index) for name, index in indexes.items()]
+    cuts = [each.cut(metric["min_difficulty"]) for each in filters]
+    if len(cuts) == 1:
+        return cuts[0]
+    is_admitted = within_cuts([each.easy_first[:] for each in filters], cuts)
+    return int(np.count_nonzero(is_admitted))

@@ -13,9 +13,10 @@ from curriculum_sampler.config.values import MAX_SEED
 from curriculum_sampler.errors import ConfigError, require, show, whole_number
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.report.compare.arms import Arms
+from curriculum_sampler.report.compare.plot import draw_comparison
 from curriculum_sampler.report.compare.runs import Points, Runs, Train
 from curriculum_sampler.report.compare.speedup import CONFIDENCE, Curve, judge, statistics
-from curriculum_sampler.report.plot import check_plot_path, draw_comparison
+from curriculum_sampler.report.plot import check_plot_path
 from curriculum_sampler.report.table import print_table
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger, logger

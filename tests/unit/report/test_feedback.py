@@ -45,13 +45,15 @@ def test_batches_stop_where_reports_would_count(tmp_path, warned):
     with pytest.raises(ConfigError, match="after step 2 depend on feedback"):
         next(batches(PACED, 1, 3, **DATA))
     sampler.report({"a": 1})
-    (saved := tmp_path / "state.json").write_text(json.dumps(sampler.state_dict()))
+    saved = tmp_path / "state.json"
+    saved.write_text(json.dumps(sampler.state_dict()))
     assert [each["indices"] for each in batches(PACED, 3, 4, checkpoint=saved, **DATA)] == take(sampler, 2)
     assert "only if the run gave no more feedback" in warned()[0]
     assert inspect(saved).items() >= {"steps_with_pending_feedback": 1, "levels": {"a": 20}}.items()
 
 
 def test_a_mixture_that_is_meant_for_set_weights():
-    whole, sources = with_mixture(config(train_batch_size=8)), {"sources": ["x", "y"] * 50}
+    whole = with_mixture(config(train_batch_size=8))
+    sources = {"sources": ["x", "y"] * 50}
     assert plan(whole, **DATA, **sources)["notes"] == []
     assert "never calls set_weights" in plan(with_delay(whole, 2), **DATA, **sources)["notes"][0]

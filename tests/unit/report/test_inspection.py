@@ -11,7 +11,8 @@ from curriculum_sampler import CurriculumSampler, IndexFileError, inspect, write
 from support import make, scores
 
 pytestmark = pytest.mark.usefixtures("made")
-LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
+LEGACY = "0.19.6-seqlen"
+CURRENT = "0.20.3-voc"
 CONFIG = f"{LEGACY}/ds_config.json"
 
 
@@ -83,7 +84,8 @@ def test_an_index_with_fewer_files_is_checked_against_those_that_it_has(command)
     for path in Path("index/voc").glob("*index_to_metric*"):
         path.unlink()
     assert "voc_sample_to_metric" in command("inspect", "index/voc")
-    np.fromfile(path := "index/voc/voc_index_to_sample.bin", np.uint16)[::-1].tofile(path)
+    path = "index/voc/voc_index_to_sample.bin"
+    np.fromfile(path, np.uint16)[::-1].tofile(path)
     assert "voc_sample_to_metric disagree" in command("inspect", "index/voc", code=1)
 
 

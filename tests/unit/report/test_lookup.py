@@ -26,8 +26,9 @@ def test_batches_are_those_of_training(command):
     assert command("batches", CONFIG, "--steps", 1).split(": ")[1].split() == list(map(str, run[0]))
     (own,) = lines(command("batches", CONFIG, "--steps", 70, "--rank", 1, "--world-size", 2, "--json"))
     assert own["indices"] == flat(take(CurriculumSampler(CONFIG, 1000, 4, 2, 1, 2), 140)[-2:])
-    saw = lines(command("batches", CONFIG, "--steps", "1-72", "--sample", run[0][0], "--json"))
-    assert [line["step"] for line in saw] == [step for step, batch in enumerate(run, 1) if run[0][0] in batch]
+    sample, *_ = run[0]
+    saw = lines(command("batches", CONFIG, "--steps", "1-72", "--sample", sample, "--json"))
+    assert [line["step"] for line in saw] == [step for step, batch in enumerate(run, 1) if sample in batch]
     assert "ends at step 630" in command("batches", CONFIG, "--steps", "630-631", code=1)
     assert "--world-size" in command("batches", CONFIG, "--steps", 1, "--rank", 1, code=1)
 

@@ -9,7 +9,8 @@ from curriculum_sampler import CurriculumSampler
 from support import snapshot, take
 
 pytestmark = pytest.mark.usefixtures("made")
-LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
+LEGACY = "0.19.6-seqlen"
+CURRENT = "0.20.3-voc"
 CONFIG = f"{LEGACY}/ds_config.json"
 
 

@@ -49,7 +49,8 @@ def test_the_commands(made, command):
     sampler = CurriculumSampler(path)
     sampler.skip(89)
     Path("state.json").write_text(json.dumps(sampler.state_dict()))
-    ids, names = take(sampler, 1)[0], np.repeat(list(SIZES), list(SIZES.values()))
+    ids = take(sampler, 1)[0]
+    names = np.repeat(list(SIZES), list(SIZES.values()))
     assert " ".join(f"{names[sample]}:{sample}" for sample in ids) in command("batches", path, "--steps", 90)
     found = json.loads(command("batches", path, "--steps", 90, "--json", "--checkpoint", "state.json"))
     assert (found["sources"], found["weights"]) == (names[ids].tolist(), sampler.current_weights)
@@ -65,7 +66,8 @@ def test_names_are_text(tmp_path, command):
     names = ["$x_{$", "_hidden", "<b>&\x1b[2J\n", *map(str, range(12))]
     sources = {name: {"num_samples": 99 - place} for place, name in enumerate(names)}
     sources[names[2]]["curriculum_metrics"] = {"m\x07": metric(clustering_type="single_cluster")}
-    (path := tmp_path / "c.json").write_text(json.dumps(with_mixture(sources=sources) | {"train_batch_size": 8}))
+    path = tmp_path / "c.json"
+    path.write_text(json.dumps(with_mixture(sources=sources) | {"train_batch_size": 8}))
     printed = command("plan", path, "--steps", 50, "--plot", tmp_path / "p.svg") + command(
         "batches", path, "--steps", "1-9"
     )

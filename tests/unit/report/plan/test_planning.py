@@ -11,7 +11,8 @@ from curriculum_sampler import ConfigError, plan
 from support import KINDS, NEW_KINDS, config, flat, lines, make, metric, paths, scores, snapshot, stages, take
 
 pytestmark = pytest.mark.usefixtures("made")
-LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
+LEGACY = "0.19.6-seqlen"
+CURRENT = "0.20.3-voc"
 CONFIG = f"{LEGACY}/ds_config.json"
 
 
@@ -29,7 +30,9 @@ def plan_of(metrics, size=2000, batch=16, epochs=2, order=None, drop_last=False,
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind]])
 def test_a_plan_has_the_figures_of_a_real_run(kind):
     counted, estimated = (plan_of(KINDS[kind], batch=100, exact=exact) for exact in (True, False))
-    sampler, visits, easiest = make(kind, 2000, 100, 1, epochs=2), Counter(), None
+    sampler = make(kind, 2000, 100, 1, epochs=2)
+    visits = Counter()
+    easiest = None
     for stage, estimate in zip(counted["stages"], estimated["stages"], strict=True):
         visits.update(flat(take(sampler, stage["last_step"] - stage["first_step"] + 1)))
         clusters = sampler.cursor.position.source.block.clusters
@@ -108,7 +111,8 @@ def test_a_plan_knows_the_newer_kinds_of_run(kind, drop_last):
     counted, estimated = (
         plan_of(metrics, batch=90, epochs=3, order=order, drop_last=drop_last, exact=exact) for exact in (True, False)
     )
-    sampler, seen = make(metrics, 2000, 90, 1, order=order, drop_last=drop_last), set()
+    sampler = make(metrics, 2000, 90, 1, order=order, drop_last=drop_last)
+    seen = set()
     for stage, estimate in zip(counted["stages"], estimated["stages"], strict=True):
         for _ in range(stage["first_step"], stage["last_step"] + 1):
             seen.update(*take(sampler, 1))
@@ -129,7 +133,8 @@ def test_the_table_has_units_and_the_longest_stage(command):
 
 
 def test_steps_are_the_run_unless_the_config_has_total_steps():
-    whole, given = config({"a": metric(total_curriculum_step="50%")}, train_batch_size=8), {"a": scores("a")}
+    whole = config({"a": metric(total_curriculum_step="50%")}, train_batch_size=8)
+    given = {"a": scores("a")}
     sampling = whole["data_efficiency"]["data_sampling"]
     assert plan(whole, 80, scores=given)["stages"][-1]["first_step"] == 40
     del sampling["num_epochs"]

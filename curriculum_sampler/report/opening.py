@@ -1,4 +1,4 @@
-"""A run over whole global batches, for reports: sizes come from the index and the config unless they are given."""
+"""Opening a run for a report. Sizes that are not given come from the index, the config or a saved state."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -131,8 +131,8 @@ def _batches_per_step(
             f"The global batch size is given as {global_batch_size}, but under dynamic_batching it varies.",
             "Leave it out. A step is gradient_accumulation_steps x --world-size micro-batches.",
         )
-    if saved and world_size is None and (count := saved.get("batches_per_step")):
-        return int(count)
+    if saved and world_size is None and saved.get("batches_per_step"):
+        return int(saved["batches_per_step"])
     keys = settings.whole
     if (
         world_size is None

@@ -45,7 +45,8 @@ def test_batches_gives_each_ranks_micro_batches():
 
 def test_on_the_command_line(made, command):
     path = ROOT / "configs" / "token_budget.json"
-    assert "of 2 x 4,096 tokens" in (printed := command("plan", path, "--plot", "p.png"))
+    printed = command("plan", path, "--plot", "p.png")
+    assert "of 2 x 4,096 tokens" in printed
     assert "tokens/step" in printed and "of the padded tokens are real" in printed
     assert "it varies" in command("plan", path, "--global-batch-size", 8, code=1)
     sampler = CurriculumSampler(path, 1000, rank=0, world_size=2)

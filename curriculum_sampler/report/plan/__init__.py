@@ -1,0 +1,1 @@
+"""`plan`: what a curriculum will do, before training."""

@@ -1,0 +1,64 @@
+"""What a plan can and cannot know of a run with an adaptive level."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mixture.layout import listing
+
+_LEVELS_SHOWN = 11
+_OF_THE_WHOLE_RUN = ("easiest_visits", "never_seen_share", "repeats")
+_OF_A_BUDGET = ("samples_per_step", "tokens_per_step", "fill", "real_share")
+
+
+def known_steps(curriculum: Curriculum, steps: int) -> int:
+    """The first report is on step 1."""
+    return min(steps, curriculum.settings.sampling.feedback_delay) if curriculum.plan.adaptive else steps
+
+
+def beyond_known_steps(curriculum: Curriculum, plan: dict[str, Any], steps: int) -> dict[str, Any]:
+    """From the plan of the steps that are known, the keys that differ for the whole run."""
+    note = (
+        f"The level of {listing(curriculum.plan.adaptive)} is adaptive, so only the steps up to {plan['steps']:,} are "
+        "known. The later thresholds, pools and visits depend on the run's reports."
+    )
+    unknown = dict.fromkeys(_OF_THE_WHOLE_RUN)
+    if "max_tokens" in plan:
+        unknown |= dict.fromkeys(_OF_A_BUDGET)
+    levels = {name: _pools_by_level(curriculum, name) for name in curriculum.plan.adaptive}
+    return {
+        "steps": steps,
+        "known_steps": plan["steps"],
+        **unknown,
+        "levels": levels,
+        "notes": [note, *plan["notes"]],
+        "warnings": list(_small_pools(levels, plan["samples_per_step"])),
+    }
+
+
+def _pools_by_level(curriculum: Curriculum, name: str) -> list[dict[str, Any]]:
+    """What this metric alone admits, from its easy end to its hard one."""
+    metric = curriculum.plan.metrics[name]
+    schedule = curriculum.plan.adaptive[name]
+    members = getattr(curriculum, "members", {0: curriculum}).values()
+    filters = [each for member in members for each in member.pool.filters if each.name == name]
+    low_to_high = np.linspace(metric.min_difficulty, metric.max_difficulty, _LEVELS_SHOWN).tolist()
+    easy_to_hard = low_to_high[:: metric.sign]
+
+    pools = []
+    for threshold in dict.fromkeys(map(schedule.threshold, easy_to_hard)):
+        admits = sum(each.cut(threshold) - each.retired(threshold) for each in filters)
+        pools.append({"threshold": threshold, "admits": admits if filters else None})
+    return pools
+
+
+def _small_pools(levels: dict[str, list[dict[str, Any]]], batch: float) -> Iterator[str]:
+    for name, pools in levels.items():
+        smallest = min(pools, key=lambda each: each["admits"] or 0)
+        if smallest["admits"] is not None and smallest["admits"] < batch:
+            yield (
+                f"At threshold {smallest['threshold']}, metric {name!r} admits {smallest['admits']:,} samples, fewer "
+                f"than a batch of {batch:,.0f}, so batches there repeat samples. Widen its bounds or its window."
+            )
