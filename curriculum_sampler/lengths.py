@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from curriculum_sampler.support.nested import Leaf, is_values, leaves, map_leave
 
 _MASK = "attention_mask"
 # What a padding-free batch says of its samples, as the starts of these keys: where each begins, and the longest.
-_BOUNDS, _LONGEST = ("cu_seq_lens", "cu_seqlens"), ("max_length_", "max_seqlen")
+_BOUNDS = ("cu_seq_lens", "cu_seqlens")
+_LONGEST = ("max_length_", "max_seqlen")
 _CUTS_MADE: ContextVar[set[Truncation]] = ContextVar("cuts_made")
 
 
@@ -53,6 +54,15 @@ def noting_cuts() -> Iterator[set[Truncation]]:
         _CUTS_MADE.reset(token)
 
 
+class _RowCut(NamedTuple):
+    """Each of a batch's `rows`, of `width` tokens, becomes `parts` rows of `length`."""
+
+    rows: int
+    width: int
+    length: int
+    parts: int
+
+
 @dataclass(frozen=True)
 class _Shorten:  # pickled loaders name this class and its fields
     metric: str
@@ -63,6 +73,28 @@ class _Shorten:  # pickled loaders name this class and its fields
         difficulties = state["current_difficulties"]
         if not difficulties:  # the curriculum is off
             return batch
+        length = self._length_in(difficulties)
+        entries = [leaf for leaf in leaves(Leaf(batch)) if leaf.value is not None]
+        model = self._model_among(entries)
+        rows, width = model.value.shape[:2]
+        if length >= width:
+            return batch
+        _CUTS_MADE.get(set()).add(Truncation(self.metric, self.keep_all_tokens))
+
+        may_cut_samples = rows == 1 and not self.keep_all_tokens
+        bounds = next((leaf for leaf in entries if str(leaf.key).startswith(_BOUNDS)), None)
+        if bounds is not None and (self.keep_all_tokens or rows > 1 or bounds.value[-1] != width):
+            raise ConfigError(
+                f"The batch is padding-free: it has {bounds.key}, which cutting its rows would leave wrong.",
+                "Use truncate on one flat row with no padding at its end, or use a collator that pads.",
+            )
+        edges = _sample_edges(model, bounds) if may_cut_samples else None
+        if edges is not None:
+            return map_leaves(Leaf(batch), partial(self._cut_samples, edges, length))
+        parts = width // length if self.keep_all_tokens else 1
+        return map_leaves(Leaf(batch), partial(self._cut_rows, _RowCut(rows, width, length, parts)))
+
+    def _length_in(self, difficulties: Mapping[str, Any]) -> int:
         if self.metric not in difficulties:
             raise ConfigError(
                 f"There is no metric {self.metric!r} to take a length from.", suggest(self.metric, difficulties)
@@ -72,29 +104,17 @@ class _Shorten:  # pickled loaders name this class and its fields
             raise ConfigError(
                 f"Metric {self.metric!r} gives a length of {length}.", "Raise its min_difficulty to 1 or more."
             )
-        entries = [leaf for leaf in leaves(Leaf(batch)) if leaf.value is not None]
+        return length
+
+    def _model_among(self, entries: list[Leaf]) -> Leaf:
+        """The entry whose shape says what a sequence is."""
         tables = [leaf for leaf in entries if self._may_be_sequences(leaf)]
         if not tables:
             raise ConfigError(
                 f"The batch has no tensor of sequences to shorten (keys={self.keys}).", "Pad it into one."
             )
-        model = {leaf.key: leaf for leaf in tables}.get("input_ids") or max(
-            tables, key=lambda leaf: leaf.value.shape[1]
-        )
-        rows, width = model.value.shape[:2]
-        if length >= width:
-            return batch
-        _CUTS_MADE.get(set()).add(Truncation(self.metric, self.keep_all_tokens))
-        bounds = next((leaf for leaf in entries if str(leaf.key).startswith(_BOUNDS)), None)
-        if bounds is not None and (self.keep_all_tokens or rows > 1 or bounds.value[-1] != width):
-            raise ConfigError(
-                f"The batch is padding-free: it has {bounds.key}, which cutting its rows would leave wrong.",
-                "Use truncate on one flat row with no padding at its end, or use a collator that pads.",
-            )
-        if not self.keep_all_tokens and rows == 1 and (edges := _sample_edges(model, bounds)) is not None:
-            return map_leaves(Leaf(batch), partial(self._cut_samples, edges, length))
-        parts = width // length if self.keep_all_tokens else 1
-        return map_leaves(Leaf(batch), partial(self._cut_rows, rows, width, length, parts))
+        by_key = {leaf.key: leaf for leaf in tables}
+        return by_key.get("input_ids") or max(tables, key=lambda leaf: leaf.value.shape[1])
 
     def _may_be_sequences(self, leaf: Leaf) -> bool:
         return getattr(leaf.value, "ndim", 0) >= 2 and (self.keys is None or leaf.key in self.keys)
@@ -114,66 +134,95 @@ class _Shorten:  # pickled loaders name this class and its fields
             )
         return [1] if shape[1] == width else []
 
-    def _cut_rows(self, rows: int, width: int, length: int, parts: int, leaf: Leaf) -> Any:
-        value, span = leaf.value, parts * length
-        if axes := self._token_axes(leaf, width):
-            # A row's window starts at its first real token, or as near to it as the row's end allows.
-            starts = np.minimum(_first_tokens(leaf, rows, width), width - span)
-            if axes == [1] and not starts.any() and (parts == 1 or len(starts) == len(value)):  # the quick, usual case
-                kept = value[:, :span].reshape(len(value) * parts, length, *value.shape[2:])
-                return kept.contiguous() if hasattr(kept, "contiguous") else kept
-            own_rows = np.arange(len(starts)).repeat(parts) % len(value)  # one row may stand for all
-            return _gather(value, own_rows, (starts[:, None] + np.arange(span)).reshape(-1, length), axes)
-        if parts == 1 or not (is_values(value) or getattr(value, "ndim", 0) > 0) or len(value) != rows:
-            return value
-        repeated = [row for row in range(rows) for _ in range(parts)]
-        return type(value)(value[row] for row in repeated) if is_values(value) else value[repeated]
+    def _cut_rows(self, cut: _RowCut, leaf: Leaf) -> Any:
+        axes = self._token_axes(leaf, cut.width)
+        return _cut_sequences(leaf, axes, cut) if axes else _repeated_for_parts(leaf.value, cut)
 
     def _cut_samples(self, edges: Array, length: int, leaf: Leaf) -> Any:
         """For one row that holds whole samples end to end, between `edges`."""
-        sizes, value = np.diff(edges), leaf.value
+        value = leaf.value
+        sizes = np.diff(edges)
         kept = np.minimum(sizes, length)
         if str(leaf.key).startswith(_BOUNDS):
             return _like(value, [0, *kept.cumsum().tolist()])
         if str(leaf.key).startswith(_LONGEST):
             return _like(value, int(kept.max()))
-        columns = np.flatnonzero(np.arange(edges[-1]) - edges[:-1].repeat(sizes) < length)
-        axes = self._token_axes(leaf, edges[-1])
+        width = edges[-1]
+        place_in_sample = np.arange(width) - edges[:-1].repeat(sizes)
+        columns = np.flatnonzero(place_in_sample < length)
+        axes = self._token_axes(leaf, width)
         return _gather(value, np.arange(len(value)), columns[None], axes) if axes else value
+
+
+def _cut_sequences(leaf: Leaf, axes: list[int], cut: _RowCut) -> Any:
+    value = leaf.value
+    span = cut.parts * cut.length
+    # A row's span starts at its first real token, or as near to it as the row's end allows.
+    starts = np.minimum(_first_tokens(leaf, cut.rows, cut.width), cut.width - span)
+    keeps_its_rows = cut.parts == 1 or len(starts) == len(value)
+    if axes == [1] and not starts.any() and keeps_its_rows:  # the quick, usual case
+        kept = value[:, :span].reshape(len(value) * cut.parts, cut.length, *value.shape[2:])
+        return kept.contiguous() if hasattr(kept, "contiguous") else kept
+    own_rows = np.arange(len(starts)).repeat(cut.parts) % len(value)  # one row may stand for all
+    columns = np.add.outer(starts, np.arange(span)).reshape(-1, cut.length)
+    return _gather(value, own_rows, columns, axes)
+
+
+def _repeated_for_parts(value: Any, cut: _RowCut) -> Any:
+    """Only an entry that has one value per row."""
+    if cut.parts == 1:
+        return value
+    has_rows = is_values(value) or getattr(value, "ndim", 0) > 0
+    if not has_rows or len(value) != cut.rows:
+        return value
+    repeated = [row for row in range(cut.rows) for _ in range(cut.parts)]
+    return type(value)(value[row] for row in repeated) if is_values(value) else value[repeated]
 
 
 def _sample_edges(model: Leaf, bounds: Leaf | None) -> Array | None:
     """Where the samples of a padding-free row begin and end, or None if the row is one sample."""
     if bounds is not None:
         return np.array(bounds.value if is_values(bounds.value) else bounds.value.tolist())
+    if getattr(model.siblings.get(_MASK), "ndim", 0) == 2:
+        return None
     width = model.value.shape[1]
-    if getattr(model.siblings.get(_MASK), "ndim", 0) != 2:
-        for key, step_within_a_sample in (("position_ids", 1), ("seq_idx", 0)):
-            if getattr(model.siblings.get(key), "shape", None) == (1, width):
-                breaks = np.flatnonzero(np.diff(model.siblings[key].tolist()[0]) != step_within_a_sample) + 1
-                return np.array([0, *breaks, width]) if len(breaks) else None
+    for key, step_within_a_sample in (("position_ids", 1), ("seq_idx", 0)):
+        if getattr(model.siblings.get(key), "shape", None) == (1, width):
+            (row,) = model.siblings[key].tolist()
+            breaks = np.flatnonzero(np.diff(row) != step_within_a_sample) + 1
+            return np.array([0, *breaks, width]) if len(breaks) else None
     return None
 
 
 def _first_tokens(leaf: Leaf, rows: int, width: int) -> Array:
-    """The padding on the left of each row, by the mask beside this entry: `chosen_attention_mask` for `chosen_...`."""
-    masks = [key for key in map(str, leaf.siblings) if key.endswith(_MASK)]
-    own = max((key for key in masks if str(leaf.key).startswith(key.removesuffix(_MASK))), key=len, default=None)
-    mask, count = leaf.siblings.get(own), rows if len(leaf.value) == 1 else len(leaf.value)
-    if mask is None or getattr(mask, "ndim", 0) < 2 or (len(mask), mask.shape[-1]) != (count, width):
+    """The padding on the left of each row."""
+    count = rows if len(leaf.value) == 1 else len(leaf.value)
+    mask = _mask_beside(leaf)
+    if getattr(mask, "ndim", 0) < 2 or len(mask) != count or mask.shape[-1] != width:
         return np.zeros(count, np.int64)
     if mask.ndim > 2:  # a real token sees itself
-        mask = mask.reshape(count, -1, *mask.shape[-2:])[:, 0]
-        mask = mask[:, 0] if mask.shape[1] == 1 else mask.diagonal(0, 1, 2)
-    is_real = mask == 0 if (mask < 0).any() else mask != 0  # a mask with negative values is added to the scores
-    return np.array((is_real * 1).argmax(1).tolist())
+        first_head = mask.reshape(count, -1, *mask.shape[-2:])[:, 0]
+        is_broadcast = first_head.shape[1] == 1
+        mask = first_head[:, 0] if is_broadcast else first_head.diagonal(0, 1, 2)
+    is_added_to_scores = (mask < 0).any()
+    is_real = mask == 0 if is_added_to_scores else mask != 0
+    as_numbers = is_real * 1  # torch has no argmax of flags
+    return np.array(as_numbers.argmax(1).tolist())
+
+
+def _mask_beside(leaf: Leaf) -> Any:
+    """The one whose name fits best, as `chosen_attention_mask` does for `chosen_input_ids`. None if none does."""
+    masks = [key for key in map(str, leaf.siblings) if key.endswith(_MASK)]
+    fitting = [key for key in masks if str(leaf.key).startswith(key.removesuffix(_MASK))]
+    return leaf.siblings.get(max(fitting, key=len, default=None))
 
 
 def _gather(value: Any, rows: Array, columns: Array, axes: list[int]) -> Any:
     """New row `n` is the tokens `columns[n]` of the row `rows[n]`, along each of `axes`."""
     index = list(np.ix_(rows, *map(np.arange, value.shape[1 : axes[-1] + 1])))
     for axis in axes:
-        index[axis] = columns.reshape(len(columns), *(-1 if each == axis else 1 for each in range(1, len(index))))
+        along_this_axis = [-1 if each == axis else 1 for each in range(1, len(index))]
+        index[axis] = columns.reshape(len(columns), *along_this_axis)
     return value[tuple(index)]
 
 

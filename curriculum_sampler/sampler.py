@@ -433,7 +433,7 @@ class CurriculumSampler:
         saved = saved_run_steps(state_dict)
         own = plan.timeline.run_steps
         followed = self._followed
-        is_open = self.curriculum_step == 0 and plan.shares_of_run
+        is_open = self.curriculum_step == 0 and plan.relative_marks
         if is_open and saved not in (None, own) and MAX_STEPS in (saved, own):
             self.follow_run(saved)
         try:

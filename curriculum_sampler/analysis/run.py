@@ -14,7 +14,7 @@ import numpy as np
 
 from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.analysis.team import Team, join_team
-from curriculum_sampler.analysis.workers import map_in_order
+from curriculum_sampler.analysis.workers import map_in_turn
 from curriculum_sampler.errors import AnalysisError, whole_number
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
 from curriculum_sampler.support.files import Array, PathLike, atomic_file, digest, map_bytes
@@ -81,7 +81,7 @@ class Run:
         own = islice(chunks, self.team.rank, None, self.team.size)
         finished = []
         with progress_bar(title, "samples", self.progress and self.team.rank == 0, total=total) as bar:
-            for chunk in map_in_order(finish, own, self.workers):
+            for chunk in map_in_turn(finish, own, self.workers):
                 finished.append(chunk)
                 bar.update(chunk.stop - bar.n)
         return finished

@@ -16,7 +16,7 @@ from curriculum_sampler.errors import AnalysisError
 _function: Any = None
 
 
-def map_in_order(function: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
+def map_in_turn(function: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
     if workers == 0:
         yield from map(function, items)
         return

@@ -132,7 +132,7 @@ class _Differences:
         there = self._saved["cursor"]["run_steps"]
         here = plan.timeline.run_steps
         explained = self._of_schedule or self._of_mixture
-        if explained and plan.shares_of_run and there not in (0, here):
+        if explained and plan.relative_marks and there not in (0, here):
             explained.append(f"shares are of a run of {there:,} steps in the checkpoint and {here:,} here")
 
     def _compare_indexes(self) -> None:

@@ -18,11 +18,12 @@ FORMAT_VERSION = max(FORMATS)
 def encode(position: Position) -> dict[str, Any]:
     curriculum = position.curriculum
     parts = position.encode()
+    fingerprint = dict(curriculum.fingerprint)
     if curriculum.rules.is_corrected:
-        return format_3.encode(dict(curriculum.fingerprint), parts)
+        return format_3.encode(fingerprint, parts)
     if curriculum.additions or parts["source"].get("own_cuts"):
-        return format_2.encode(dict(curriculum.fingerprint), parts)
-    return format_1.encode(dict(curriculum.fingerprint), parts)
+        return format_2.encode(fingerprint, parts)
+    return format_1.encode(fingerprint, parts)
 
 
 def decode(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +38,8 @@ def is_ours(state: Mapping[str, Any]) -> bool:
 
 
 def unknown_keys(state: Mapping[str, Any]) -> list[Any]:
-    return [key for key in state if key not in FORMATS[state["format_version"]].KINDS and key != "format_version"]
+    known = {"format_version", *FORMATS[state["format_version"]].KINDS}
+    return [key for key in state if key not in known]
 
 
 def check_intact(state: Mapping[str, Any]) -> None:
@@ -51,7 +53,9 @@ def check_intact(state: Mapping[str, Any]) -> None:
     if type(version) is not int or version < 1:
         raise damaged(f"format_version is {show(version)}")
     for key, kind in FORMATS[version].KINDS.items():
-        if state.get(key) is None or not isinstance(state[key], kind):
-            raise damaged(f"{key} is {show(state[key])}" if key in state else f"{key} is missing")
+        if key not in state:
+            raise damaged(f"{key} is missing")
+        if state[key] is None or not isinstance(state[key], kind):
+            raise damaged(f"{key} is {show(state[key])}")
     if not FORMATS[version].is_intact(state):
         raise damaged("it does not match its checksum. It was edited, or saved by a tool that rounds large integers")

@@ -27,9 +27,18 @@ KINDS: dict[str, type] = {
 _checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
 # What the parts have, and this format has no key for.
-_UNSAID: dict[str, Any] = {"drop_last": None, "own_cuts": (), "run_steps": 0, "is_frameworks_run": False}
-_UNSAID |= {"kind": "fixed", "consumed_tokens": 0, "tokens_in_step": 0, "samples": (), **no_feedback()}
-_UNSAID |= {field: value for fields in format_2.UNSAID.values() for field, value in fields.items()}
+_UNSAID: dict[str, Any] = {
+    "drop_last": None,
+    "own_cuts": (),
+    "run_steps": 0,
+    "is_frameworks_run": False,
+    "kind": "fixed",
+    "consumed_tokens": 0,
+    "tokens_in_step": 0,
+    "samples": (),
+    **no_feedback(),
+    **{field: value for fields in format_2.UNSAID.values() for field, value in fields.items()},
+}
 
 
 def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -54,20 +63,26 @@ def _generator(state: Mapping[str, Any]) -> RngState | None:
         return check_rng_state(state["np_rng_state"], "np_rng_state")
     if state["journal"]:
         return None
-    fitting = (rng for rng in keyed_generators(state) if _checksum({**state, "np_rng_state": rng}) == state["checksum"])
+    fitting = (rng for rng in keyed_generators(state) if _fits_checksum(state, rng))
     return next(fitting, None) or next(keyed_generators(state))
+
+
+def _fits_checksum(state: Mapping[str, Any], rng_state: RngState) -> bool:
+    return bool(_checksum({**state, "np_rng_state": rng_state}) == state["checksum"])
 
 
 def _checksum(state: Mapping[str, Any]) -> str:
     rng = state["np_rng_state"]
     values = [*_checked_scalars(state), rng["bit_generator"], rng["state"]["state"], rng["state"]["inc"]]
-    values += rng["has_uint32"], rng["uinteger"]
+    values += [rng["has_uint32"], rng["uinteger"]]
     for key in ("fingerprint", "current_difficulties"):
         for pair in sorted(state[key].items()):
             values += pair
-    hasher = xxhash.xxh3_64(("%s\0" * len(values) % tuple(values))[:-1].encode(errors="replace"))
+    text = "\0".join(map(str, values))
+    hasher = xxhash.xxh3_64(text.encode(errors="replace"))
     for key in _LISTS:
-        hasher.update(struct.pack(f"<{len(state[key]) + 1}Q", len(state[key]), *state[key]))
+        numbers = state[key]
+        hasher.update(struct.pack(f"<{len(numbers) + 1}Q", len(numbers), *numbers))
     return hasher.hexdigest()
 
 
@@ -75,17 +90,15 @@ def is_intact(state: Mapping[str, Any]) -> bool:
     is_legacy = is_global_rng_state(state["np_rng_state"])
     rng_state = seed_state(0) if is_legacy else check_rng_state(state["np_rng_state"], "np_rng_state")
     try:
-        # The checksum is over values as text, so it cannot tell 3 from "3".
-        return (
-            (
-                _checksum({**state, "np_rng_state": rng_state}) == state["checksum"]
-                or (is_legacy and is_plausible(state))
-            )
-            and all(isinstance(state["fingerprint"][key], kind) for key, kind in _FINGERPRINT_KINDS.items())
-            and all(
-                isinstance(key, str) and isinstance(value, int | float)
-                for key, value in state["current_difficulties"].items()
-            )
-        )
+        has_its_values = _fits_checksum(state, rng_state) or (is_legacy and is_plausible(state))
+        return has_its_values and _has_its_types(state)
     except (AttributeError, KeyError, TypeError, ValueError, struct.error):
         return False
+
+
+def _has_its_types(state: Mapping[str, Any]) -> bool:
+    """The checksum is over values as text, so it cannot tell 3 from "3"."""
+    if not all(isinstance(state["fingerprint"][key], kind) for key, kind in _FINGERPRINT_KINDS.items()):
+        return False
+    difficulties = state["current_difficulties"]
+    return all(isinstance(name, str) and isinstance(value, int | float) for name, value in difficulties.items())

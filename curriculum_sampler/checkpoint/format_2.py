@@ -18,8 +18,14 @@ SUMMARY: dict[str, dict[str, type]] = {
     "batcher": dict.fromkeys(("consumed_samples", "epoch", "epoch_samples", "step_samples", "global_batch_size"), int),
     "source": {"order": str, "current_difficulties": Mapping, "np_rng_state": object},
 }
-KINDS: dict[str, type] = {key: kind for kinds in SUMMARY.values() for key, kind in kinds.items()}
-KINDS |= {**dict.fromkeys((*SUMMARY, "fingerprint"), Mapping), "checksum": str}
+KINDS: dict[str, type] = {
+    **SUMMARY["cursor"],
+    **SUMMARY["batcher"],
+    **SUMMARY["source"],
+    **dict.fromkeys(SUMMARY, Mapping),  # the parts themselves
+    "fingerprint": Mapping,
+    "checksum": str,
+}
 # The fields of each part that this format has no key for, and what they are in its runs.
 UNSAID: dict[str, dict[str, Any]] = {
     "cursor": {"shift": 0, "truncation": None, "truncated_by": None},
@@ -31,8 +37,8 @@ def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]], versio
     for part, fields in UNSAID.items():
         for field in fields:
             parts[part].pop(field, None)
-    state = {"format_version": version, "fingerprint": fingerprint}
-    state |= {key: parts[part][key] for part, keys in SUMMARY.items() for key in keys} | parts
+    summary = {key: parts[part][key] for part, keys in SUMMARY.items() for key in keys}
+    state = {"format_version": version, "fingerprint": fingerprint, **summary, **parts}
     # The source keeps its own generator, so that a legacy one at the top loses nothing. They must not be one object.
     state["np_rng_state"] = advanced(parts["source"]["np_rng_state"], 0)
     del parts["source"]["current_difficulties"]  # which may be empty, and torch saves nothing for an empty dict
@@ -43,12 +49,14 @@ def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]], versio
 def decode(state: Mapping[str, Any]) -> dict[str, Any]:
     source = {**state["source"], "current_difficulties": state["current_difficulties"]}
     source["np_rng_state"] = check_rng_state(source["np_rng_state"], "np_rng_state")
-    return {"source": source} | {part: {**state[part], **fields} for part, fields in UNSAID.items()}
+    completed = {part: {**state[part], **fields} for part, fields in UNSAID.items()}
+    return {"source": source, **completed}
 
 
 def is_intact(state: Mapping[str, Any]) -> bool:
     is_legacy = is_global_rng_state(state["np_rng_state"])
-    rng_state = check_rng_state((state["source"] if is_legacy else state).get("np_rng_state"), "np_rng_state")
+    holder_of_generator = state["source"] if is_legacy else state
+    rng_state = check_rng_state(holder_of_generator.get("np_rng_state"), "np_rng_state")
     try:
         return bool(_checksum({**state, "np_rng_state": rng_state}) == state["checksum"])
     except (TypeError, ValueError, RecursionError):
@@ -59,4 +67,5 @@ def _checksum(state: Mapping[str, Any]) -> str:
     covered = {key: state[key] for key in KINDS if key != "checksum"}
     if state["format_version"] != 2:
         covered["format_version"] = state["format_version"]
-    return xxhash.xxh3_64_hexdigest(json.dumps(covered, sort_keys=True, default=dict).encode())
+    text = json.dumps(covered, sort_keys=True, default=dict)
+    return xxhash.xxh3_64_hexdigest(text.encode())

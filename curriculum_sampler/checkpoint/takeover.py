@@ -1,14 +1,14 @@
 """Going on from a checkpoint of DeepSpeed's own sampler: by replay from the seed, or from its cluster files."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from curriculum_sampler.checkpoint.deepspeed_state import DeepSpeedState
 from curriculum_sampler.config.values import plain_number
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
-from curriculum_sampler.pool.clusters import NO_CLUSTERS
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.stream.batchers.fixed import FixedBatcher, Place
@@ -17,11 +17,14 @@ from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.shuffle.generator import seed_state
 from curriculum_sampler.stream.sources.deepspeed import DeepSpeedSource
 from curriculum_sampler.stream.sources.journal import Origin, read_cluster_file
+from curriculum_sampler.support.numbers import divided_up
 from curriculum_sampler.support.progress_bars import replay_bar
 
 # A load replays no more than this unless it is asked to recover.
 MAX_REPLAY_STEPS = 500_000
 MAX_REPLAY_SAMPLES = 500_000_000
+
+_NUMBER = r"-?\d{1,18}(?:\.\d+)?(?:e-\d+)?"
 
 LEGACY_WARNING = (
     "This legacy DeepSpeed checkpoint saved NumPy's global RNG state, not the sampler's generator. The step, the "
@@ -33,17 +36,21 @@ LEGACY_WARNING = (
 
 
 def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool) -> Position:
-    curriculum, counts = cursor.curriculum, batcher_state(cursor, theirs)
+    curriculum = cursor.curriculum
+    counts = batcher_state(cursor, theirs)
     batcher = FixedBatcher.new(curriculum, cursor.shape)
     _check_schedules(curriculum, theirs)
     total = cursor.shape.total
     same_batch = counts["global_batch_size"] == total
     if same_batch or not recover:  # a recovery says by itself that the run differs
         batcher.check_remainder(counts)
+    unchanged_total = total if same_batch else None
     if theirs.step == 0:
         source = DeepSpeedSource.start(curriculum, 0, theirs.rng_state or seed_state(curriculum.settings.seed))
+    elif recover:
+        source = _recover(curriculum, theirs, unchanged_total)
     else:
-        source = (_recover if recover else _resume)(curriculum, theirs, total if same_batch else None)
+        source = _resume(curriculum, theirs, unchanged_total)
     if theirs.rng_state is None and not recover:
         curriculum.messenger.warn_once(LEGACY_WARNING)
     curriculum.messenger.info(f"Took over a checkpoint of {theirs.writer} at step {theirs.step}.")
@@ -58,35 +65,49 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
     Its count of samples lags by a micro-batch, and loses what short batches lacked. So we take the global batch to be
     ours if the count is within the last step or a tenth below that, and then work the true count out from the step.
     """
-    sizes, left = FixedBatcher.new(cursor.curriculum, cursor.shape).sizes, len(theirs.pending)
-    total, counted = sizes.total, theirs.consumed + left
-    if left < total and 0.9 * (theirs.step - 1) * total <= counted <= theirs.step * total:
-        estimate = total
+    sizes = FixedBatcher.new(cursor.curriculum, cursor.shape).sizes
+    left = len(theirs.pending)
+    global_batch = _estimated_global_batch(theirs, ours=sizes.total)
+    if global_batch == sizes.total:
+        consumed = max(0, theirs.step * global_batch - left)
+        per_epoch = sizes.steps_per_epoch * global_batch
     else:
-        estimate = max(left + 1, -(-counted // max(1, theirs.step)))
-    consumed = max(0, theirs.step * total - left) if estimate == total else theirs.consumed
-    epoch, in_epoch = divmod(consumed, sizes.steps_per_epoch * total if estimate == total else sizes.num_samples)
+        consumed = theirs.consumed
+        per_epoch = sizes.num_samples
+    epoch, in_epoch = divmod(consumed, per_epoch)
     counts = FixedBatcher(sizes, Place(consumed, epoch, in_epoch)).encode()
-    return {**counts, "step_samples": -left % estimate, "global_batch_size": estimate}
+    return {**counts, "step_samples": -left % global_batch, "global_batch_size": global_batch}
+
+
+def _estimated_global_batch(theirs: DeepSpeedState, ours: int) -> int:
+    left = len(theirs.pending)
+    counted = theirs.consumed + left
+    if left < ours and 0.9 * (theirs.step - 1) * ours <= counted <= theirs.step * ours:
+        return ours
+    return max(left + 1, divided_up(counted, max(1, theirs.step)))
 
 
 def _check_schedules(curriculum: Curriculum, theirs: DeepSpeedState) -> None:
-    if curriculum.pool.is_plain or (theirs.step and theirs.difficulties.keys() != curriculum.plan.metrics.keys()):
-        raise mismatch_error(
-            [f"the metrics are {list(theirs.difficulties)} in it and {list(curriculum.plan.metrics)} here"]
-        )
+    metrics = curriculum.plan.metrics
+    if curriculum.pool.is_plain or (theirs.step and theirs.difficulties.keys() != metrics.keys()):
+        raise mismatch_error([f"the metrics are {list(theirs.difficulties)} in it and {list(metrics)} here"])
     fresh = DeepSpeedSource.start(curriculum, theirs.step, {})
-    today, before = (source.rounded(theirs.step, fresh.difficulties) for source in fresh.under_both_roundings())
-    found = [
-        f"at step {theirs.step} the schedule of {name!r} gives {saved} in the checkpoint and {today[name]} here"
-        for name, saved in theirs.difficulties.items()
-        if theirs.step
-        and (metric := curriculum.plan.metrics[name]).schedule_type != "custom"
-        and saved not in (today[name], before[name])
-        and not (metric.schedule_type == "fixed_discrete" and saved >= metric.max_difficulty)  # it sticks there
-    ]
-    if found:
-        raise mismatch_error(found)
+    today, old = (source.rounded(theirs.step, fresh.difficulties) for source in fresh.under_both_roundings())
+    if not theirs.step:
+        return
+
+    differences = []
+    for name, saved in theirs.difficulties.items():
+        metric = metrics[name]
+        if metric.schedule_type == "custom" or saved in (today[name], old[name]):
+            continue
+        is_stuck_at_maximum = metric.schedule_type == "fixed_discrete" and saved >= metric.max_difficulty
+        if not is_stuck_at_maximum:
+            differences.append(
+                f"at step {theirs.step} the schedule of {name!r} gives {saved} in the checkpoint and {today[name]} here"
+            )
+    if differences:
+        raise mismatch_error(differences)
 
 
 def _resume(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -> DeepSpeedSource:
@@ -97,8 +118,9 @@ def _resume(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -
         reason = "The run is too long to replay while loading (`curriculum-sampler recover` or recover=True does it)"
     else:
         try:
-            if total and (source := _replay(curriculum, theirs, total)):
-                return source
+            replayed = _replay(curriculum, theirs, total) if total else None
+            if replayed is not None:
+                return replayed
             reason = "A replay from the seed does not reach the saved state"
         except ConfigError as error:
             reason = f"The run cannot be replayed from the seed ({error})"
@@ -130,7 +152,8 @@ def _replay(curriculum: Curriculum, theirs: DeepSpeedState, total: int) -> DeepS
     """The saved step as a run from the seed reaches it, under today's rounding or else the old one."""
     origin = Origin(seed_state(curriculum.settings.seed), stock_until=theirs.step)
     today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
-    if _agrees(source := _run_as_deepspeed(today, theirs.step, total), theirs):
+    source = _run_as_deepspeed(today, theirs.step, total)
+    if _agrees(source, theirs):
         return source
     # Ramps rise, so roundings that agree at the first step agree at all.
     if old.rounded(1, old.difficulties) == old.difficulties:
@@ -143,7 +166,8 @@ def _replay(curriculum: Curriculum, theirs: DeepSpeedState, total: int) -> DeepS
 
 
 def _run_as_deepspeed(source: DeepSpeedSource, last_step: int, total: int) -> DeepSpeedSource:
-    curriculum, metrics = source.curriculum, source.curriculum.plan.metrics
+    curriculum = source.curriculum
+    metrics = curriculum.plan.metrics
     last = {name: metric.min_difficulty for name, metric in metrics.items()}
     for step in replay_bar(range(1, last_step + 1), curriculum.messenger.speaks):
         # DeepSpeed's sampler stays at the maximum once it is there.
@@ -155,56 +179,84 @@ def _run_as_deepspeed(source: DeepSpeedSource, last_step: int, total: int) -> De
 
 def _agrees(source: DeepSpeedSource, theirs: DeepSpeedState) -> bool:
     # DeepSpeed lists an empty cluster too when another job left a file of that name. Such entries stay at 0.
-    positions = source.draws.tolist() + [0] * (len(theirs.positions) - len(source.clusters))
-    batch = source.batch.tolist()
+    empty_clusters = len(theirs.positions) - len(source.clusters)
+    positions = source.draws.tolist() + [0] * empty_clusters
+    handed_out = len(source.batch) - len(theirs.pending)
     return (
         source.difficulties == theirs.difficulties
         and positions == theirs.positions
-        and batch[len(batch) - len(theirs.pending) :] == theirs.pending
+        and source.batch[handed_out:].tolist() == theirs.pending
         and theirs.rng_state in (None, source.rng_state)
     )
 
 
-def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSource:
+class _ClusterFile(NamedTuple):
+    name: str
+    digest: str
+    draws: int
+
+
+class _Grown(NamedTuple):
+    clusters: Clusters
+    files: list[_ClusterFile]  # one for each cluster
+    doubled: list[str]  # the names of the files that admit no new samples
+
+
+def _grown_as_in_files(curriculum: Curriculum, theirs: DeepSpeedState) -> _Grown:
     """Each file's name gives the thresholds that made it, so our clusters are grown alike and checked against it."""
-    clusters, kept, doubled = NO_CLUSTERS, [], []
-    for name, position in zip(theirs.files, theirs.positions, strict=True):
-        count = len(clusters)
-        clusters = curriculum.pool.grouping.refine(
-            clusters, curriculum.pool.cuts(_difficulties_in(name, curriculum, theirs))
-        )
-        if len(clusters) == count:
+    pool = curriculum.pool
+    clusters = NO_CLUSTERS
+    files = []
+    doubled = []
+    for name, draws in zip(theirs.files, theirs.positions, strict=True):
+        count_before = len(clusters)
+        clusters = pool.grouping.refine(clusters, pool.cuts(_difficulties_in(name, curriculum, theirs)))
+        if len(clusters) == count_before:
             doubled.append(name)
             continue
-        ids, content = read_cluster_file(curriculum.pool.cache.folder, name)
-        if len(clusters) != count + 1 or not np.array_equal(np.sort(ids), np.sort(clusters.members(count))):
+        ids, digest = read_cluster_file(pool.cache.folder, name)
+        adds_one_cluster = len(clusters) == count_before + 1
+        if not adds_one_cluster or not np.array_equal(np.sort(ids), np.sort(clusters.members(count_before))):
             raise mismatch_error(
                 [f"the cluster file {name} does not hold the samples that this index and config admit"]
             )
-        kept.append((name, content, position))
-    difficulties = curriculum.plan.in_order(theirs.difficulties)
+        files.append(_ClusterFile(name, digest, draws))
+    return _Grown(clusters, files, doubled)
+
+
+def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSource:
+    clusters, files, doubled = _grown_as_in_files(curriculum, theirs)
+    difficulties = curriculum.plan.as_listed(theirs.difficulties)
     current = curriculum.pool.grouping.refine(clusters, curriculum.pool.cuts(difficulties))
-    if not kept or len(current) != len(clusters) or max(theirs.pending, default=0) >= curriculum.data.num_samples:
+    if not files or len(current) != len(clusters) or max(theirs.pending, default=0) >= curriculum.data.num_samples:
         raise mismatch_error(["its clusters and pending batch are not those that this index and config admit"])
     if doubled:
         curriculum.messenger.warn(
             f"DeepSpeed's clusters {', '.join(doubled)} admit no new samples. They are left out, so that each sample "
             "is in one cluster, and the order from here on differs from DeepSpeed's."
         )
-    files, digests, draws = zip(*kept, strict=True)
-    rng_state = theirs.rng_state or seed_state(curriculum.settings.seed)
-    origin = Origin(rng_state, theirs.step, clusters.history, files, digests, draws, tuple(theirs.pending))
+    origin = Origin(
+        rng_state=theirs.rng_state or seed_state(curriculum.settings.seed),
+        step=theirs.step,
+        history=clusters.history,
+        files=tuple(file.name for file in files),
+        file_digests=tuple(file.digest for file in files),
+        draws=tuple(file.draws for file in files),
+        pending=tuple(theirs.pending),
+    )
     today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
     # The schedules were checked, so a ramp that is not at today's value is at the old one.
     rounds_as_today = all(difficulties[name] == today.difficulties[name] for name in curriculum.plan.ramps)
-    return (today if rounds_as_today else old)._replace(difficulties=difficulties, clusters=current)
+    source = today if rounds_as_today else old
+    return source._replace(difficulties=difficulties, clusters=current)
 
 
 def _difficulties_in(file_name: str, curriculum: Curriculum, theirs: DeepSpeedState) -> Difficulties:
     """DeepSpeed names a cluster after every metric and its difficulty, as in `cluster_voc20_seqlen64`."""
     for names in (theirs.difficulties, curriculum.plan.metrics):
-        pattern = "cluster" + "".join(rf"_{re.escape(name)}(-?\d{{1,18}}(?:\.\d+)?(?:e-\d+)?)" for name in names)
-        if match := re.fullmatch(pattern, file_name):
+        pattern = "cluster" + "".join(f"_{re.escape(name)}({_NUMBER})" for name in names)
+        match = re.fullmatch(pattern, file_name)
+        if match:
             return {name: plain_number(float(text)) for name, text in zip(names, match.groups(), strict=True)}
     raise mismatch_error(
         [f"the cluster file {file_name} is not named after the metrics {list(curriculum.plan.metrics)}"]

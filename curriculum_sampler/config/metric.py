@@ -55,7 +55,7 @@ def quantile_remedy(number: Number) -> str:
     return f"A quantile is from 0 to 1.{guess}"
 
 
-def are_in_order(steps: Sequence[int | str], strictly: bool) -> bool:
+def are_rising(steps: Sequence[int | str], strictly: bool) -> bool:
     """Steps are compared with steps and shares with shares. The two meet only in a run of known length."""
     numbered = [step for step in steps if isinstance(step, int)]
     shares = [share_of(step) for step in steps if isinstance(step, str)]
@@ -105,9 +105,11 @@ class MetricConfig(Section):
         return {key: getattr(self.schedule_config, key) for key in SCHEDULE_KEYS[self.schedule_type]}
 
     @property
-    def shares(self) -> dict[str, Any]:
+    def relative_marks(self) -> dict[str, Any]:
         """The keys of `schedule_config` that hold a share of the run."""
-        return {key: value for key, value in self.schedule_values.items() if key in _STEP_KEYS and _has_share(value)}
+        return {
+            key: value for key, value in self.schedule_values.items() if key in _STEP_KEYS and _has_relative_mark(value)
+        }
 
     @property
     def falls(self) -> bool:
@@ -140,7 +142,7 @@ class MetricConfig(Section):
     def in_run(self, run_steps: int) -> "MetricConfig":
         """A copy with steps in place of shares."""
         steps: dict[str, Any] = {}
-        for key, value in self.shares.items():
+        for key, value in self.relative_marks.items():
             if isinstance(value, list):
                 steps[key] = [step_in_run(step, run_steps) for step in value]
             else:
@@ -150,7 +152,7 @@ class MetricConfig(Section):
     def shifted(self, written: "MetricConfig", shift: int) -> "MetricConfig":
         """A copy in which each listed step that `written` gives as a share comes `shift` steps later."""
         steps = {}
-        for key, given in written.shares.items():
+        for key, given in written.relative_marks.items():
             if not isinstance(given, list):
                 continue
             if key == "step" and given[0] in (0, 1) and isinstance(given[1], str):
@@ -170,7 +172,7 @@ class MetricConfig(Section):
                 yield f'{key} "{choice}"'
         if self.window is not None:
             yield "window"
-        for key, value in self.shares.items():
+        for key, value in self.relative_marks.items():
             yield f"{key} {show(value)}"
 
     @model_validator(mode="before")
@@ -189,11 +191,11 @@ class MetricConfig(Section):
         if self.schedule_type == "fixed_discrete":
             remedy = "Give one max_step fewer than difficulties: the last difficulty has no end."
             self._check_step_count("max_step", fewer=1, remedy=remedy)
-            self._check_step_order("max_step", strictly=False)
+            self._check_steps_rise("max_step", strictly=False)
         if self.schedule_type == "piecewise_linear":
             remedy = "Give one point or more, each with a step and a difficulty."
             self._check_step_count("step", fewer=0, remedy=remedy)
-            self._check_step_order("step", strictly=True)
+            self._check_steps_rise("step", strictly=True)
         if self.schedule_values.get("gain") == 0:
             raise ValueError(
                 "gain is 0, so the level would never move.", "Give a gain above 0 for a reward, or below 0 for a loss."
@@ -233,13 +235,13 @@ class MetricConfig(Section):
         if not difficulties or len(steps) != len(difficulties) - fewer:
             raise ValueError(f"difficulty has {len(difficulties)} entries and {key} has {len(steps)}.", remedy)
 
-    def _check_step_order(self, key: str, strictly: bool) -> None:
+    def _check_steps_rise(self, key: str, strictly: bool) -> None:
         steps = self.schedule_values[key]
-        if not are_in_order(steps, strictly):
+        if not are_rising(steps, strictly):
             raise ValueError(f"{key} is {show(steps)}.", "Give the steps in rising order.")
 
 
-def _has_share(steps: Any) -> bool:
+def _has_relative_mark(steps: Any) -> bool:
     return any(isinstance(step, str) for step in _listed(steps))
 
 

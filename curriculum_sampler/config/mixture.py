@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, model_validator
 
-from curriculum_sampler.config.metric import MetricConfig, are_in_order
+from curriculum_sampler.config.metric import MetricConfig, are_rising
 from curriculum_sampler.config.values import Natural, Number, Positive, Section, Step, StepOrZero, plain_number
 from curriculum_sampler.errors import show
 
@@ -61,7 +61,7 @@ class MixtureConfig(Section):
         for number, stage in enumerate(self.stages):
             yield f"stages.{number}.weights", stage.weights
 
-    def shares(self) -> Iterator[tuple[str, str]]:
+    def relative_marks(self) -> Iterator[tuple[str, str]]:
         """The keys that hold a share of the run, and what they hold."""
         for number, stage in enumerate(self.stages):
             for key, value in stage:
@@ -83,6 +83,6 @@ class MixtureConfig(Section):
             if not any(weights.values()):
                 raise ValueError(f"{key} is {show(weights)}, so all weights are 0.", "Give a source a weight above 0.")
         steps = [stage.from_step for stage in self.stages]
-        if not are_in_order(steps, strictly=True):
+        if not are_rising(steps, strictly=True):
             raise ValueError(f"the stages' from_step is {show(steps)}.", "Give the stages in rising order.")
         return self

@@ -76,7 +76,7 @@ def _whole(value: object, lowest: int) -> int:
     return number
 
 
-def _step(value: object, lowest: int) -> int | str:
+def _mark(value: object, lowest: int) -> int | str:
     share = _SHARE.fullmatch(value) if isinstance(value, str) else None
     if share:
         return f"{share['percent']}%"
@@ -109,8 +109,8 @@ Difficulty = Annotated[Number, PlainValidator(plain_number)]
 Positive = Annotated[Number, PlainValidator(_positive)]
 Count = Annotated[int, PlainValidator(lambda value: _whole(value, 1))]
 Natural = Annotated[int, PlainValidator(lambda value: _whole(value, 0))]
-Step = Annotated[int | str, PlainValidator(lambda value: _step(value, 1))]
-StepOrZero = Annotated[int | str, PlainValidator(lambda value: _step(value, 0))]
+Step = Annotated[int | str, PlainValidator(lambda value: _mark(value, 1))]
+StepOrZero = Annotated[int | str, PlainValidator(lambda value: _mark(value, 0))]
 Seed = Annotated[int, PlainValidator(_seed)]
 OptionalPath = Annotated[str | None, PlainValidator(_path)]
 BatchKey = Annotated[int | Literal["auto"] | None, PlainValidator(_batch_key)]

@@ -44,7 +44,7 @@ class EngineRate:
         self._factor = 1.0
         self._engines_step = engine._take_model_step
         # ZeRO updates once for each of a rank's parameter groups, so a collective has no place in the optimizer's hook.
-        engine._take_model_step = self._step
+        engine._take_model_step = self._scaled_step
         scale_each_update(engine.basic_optimizer, lambda: self._factor)
 
     @classmethod
@@ -53,7 +53,7 @@ class EngineRate:
         owner = getattr(engine._take_model_step, "__self__", None)
         return owner if isinstance(owner, cls) else None
 
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
+    def _scaled_step(self, *args: Any, **kwargs: Any) -> Any:
         self._factor = self._factor_of_furthest_rank()
         return self._engines_step(*args, **kwargs)
 

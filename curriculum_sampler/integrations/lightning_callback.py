@@ -212,7 +212,7 @@ def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
     old = earlier.binding.settings
     new = loader.binding.settings
     is_same_config = old.metrics == new.metrics and old.mixture == new.mixture
-    options = {"allow_changes": ("schedule", "mixture")} if loader.binding.has_shares and is_same_config else {}
+    options = {"allow_changes": ("schedule", "mixture")} if loader.binding.has_relative_marks and is_same_config else {}
     try:
         loader.binding.load(sampler, earlier.binding.state_dict(), None, unfollowed, **options)
     except CheckpointError as error:

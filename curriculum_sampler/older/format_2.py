@@ -19,7 +19,7 @@ class Review(NamedTuple):
     """Of a run that goes on under the rules of format 2."""
 
     faults: list[str]
-    has_misplaced_shares: bool  # an earlier change of batch size has left them at other places in the data
+    has_misplaced_marks: bool  # an earlier change of batch size has left them at other places in the data
     needs_shift: bool  # a change of batch size moves them now, which format 2 cannot hold
 
     @property
@@ -35,17 +35,17 @@ class Review(NamedTuple):
 
 def review(position: Position, budget: Budget | None, run: RunLength, is_resized: bool) -> Review:
     plan = position.curriculum.plan
-    shares_are_of_data = bool(plan.shares_of_run) and run.epochs is not None
-    has_misplaced_shares = False
-    if shares_are_of_data and not is_resized:
+    marks_are_in_data = bool(plan.relative_marks) and run.epochs is not None
+    has_misplaced_marks = False
+    if marks_are_in_data and not is_resized:
         tolerance = max(1, plan.timeline.run_steps // _RUN_OVER_DRIFT)
-        has_misplaced_shares = abs(drift(position) - plan.timeline.shift) > tolerance
+        has_misplaced_marks = abs(drift(position) - plan.timeline.shift) > tolerance
 
     faults = list(faults_of_a_fresh_run(position, budget))
-    if has_misplaced_shares:
+    if has_misplaced_marks:
         faults.append("the config's shares of the run moved with an earlier change of batch size")
-    needs_shift = is_resized and shares_are_of_data and drift(position) != 0
-    return Review(faults, has_misplaced_shares, needs_shift)
+    needs_shift = is_resized and marks_are_in_data and drift(position) != 0
+    return Review(faults, has_misplaced_marks, needs_shift)
 
 
 def faults_of_a_fresh_run(position: Position, budget: Budget | None) -> Iterator[str]:

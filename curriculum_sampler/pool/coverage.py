@@ -10,12 +10,14 @@ import numpy as np
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.plan import Difficulties
+from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 
 # A smaller share of the data is not worth a warning.
 _UNSEEN_SHARE = 0.01
 # A sampler that is being made looks at this many steps of its run, and scans at most this many ids to do so.
-_LOOKS, _SCANNED_IDS = 128, 2**24
+_LOOKS = 128
+_SCANNED_IDS = 2**24
 
 
 class Stage(NamedTuple):
@@ -49,116 +51,160 @@ def expected(stages: Iterable[Stage]) -> Iterator[Outcome]:
     know nothing of the earlier ones, so the chances of being missed by each multiply.
     """
     before = NO_CLUSTERS
-    # Per cluster: passes since it was made, the share that was unseen at that time, visits in all, and 1 if first.
-    passes, unseen_at_birth, visits, is_first = np.zeros((4, 0))
-    unseen = unseen_at_birth
+    # These have a value per cluster. Its birth is its admission, or the split that made it.
+    passes = np.zeros(0)  # since its birth
+    visits = np.zeros(0)  # to each of its samples, in all
+    unseen = np.zeros(0)  # as a share of it
+    unseen_at_birth = np.zeros(0)
+    is_first = np.zeros(0)
     for stage in stages:
         clusters = stage.clusters
         if clusters is not before:
-            passes, visits, fresh = clusters.inherit(passes), clusters.inherit(visits), clusters.fresh(before)
-            is_first = clusters.inherit(is_first) if len(before) else clusters.admitted * 1.0
+            fresh = clusters.fresh(before)
+            passes = clusters.inherit(passes)
+            passes[fresh] = 0
+            visits = clusters.inherit(visits)
             unseen_at_birth = clusters.inherit(unseen_at_birth)
-            passes[fresh], unseen_at_birth[fresh] = 0, clusters.inherit(unseen, 1)[fresh]
-        gain = clusters.admitted * ((stage.last - stage.first + 1) * stage.batch / clusters.pool_size)
-        before, passes, visits = clusters, passes + gain, visits + gain
-        unseen, first_sizes = unseen_at_birth * (1 - np.minimum(passes, 1)), clusters.sizes * is_first
-        easiest_visits = float(first_sizes @ visits / first_sizes.sum())
-        yield Outcome(stage, easiest_visits, float(clusters.sizes @ (1 - unseen)), int(clusters.sizes @ (visits > 0)))
+            unseen_at_birth[fresh] = clusters.inherit(unseen, 1)[fresh]
+            is_first = _in_first_pool(clusters, before, is_first)
+        before = clusters
+        gain = clusters.admitted * (stage.draws / clusters.pool_size)
+        passes = passes + gain
+        visits = visits + gain
+        unseen = unseen_at_birth * (1 - np.minimum(passes, 1))
+        yield _outcome(stage, is_first, visits, unseen, was_admitted=visits > 0)
 
 
 def expected_unseen_first(stages: Iterable[Stage]) -> Iterator[Outcome]:
     """As `expected`, where a stage draws the admitted samples that were never seen before it repeats any."""
     before = NO_CLUSTERS
-    unseen, visits, is_first, was_admitted = np.zeros((4, 0))  # per cluster; `unseen` is a share of it
+    # These have a value per cluster.
+    visits = np.zeros(0)
+    unseen = np.zeros(0)  # as a share of it
+    was_admitted = np.zeros(0)
+    is_first = np.zeros(0)
     for stage in stages:
         clusters = stage.clusters
         if clusters is not before:
             unseen = clusters.inherit(unseen, 1)
             visits = clusters.inherit(visits)
             was_admitted = clusters.inherit(was_admitted)
-            is_first = clusters.inherit(is_first) if len(before) else clusters.admitted * 1.0
+            is_first = _in_first_pool(clusters, before, is_first)
         before = clusters
-        draws = (stage.last - stage.first + 1) * stage.batch
         available = float(clusters.pool_sizes @ unseen)
-        newly_seen = clusters.admitted * unseen * (min(1, draws / available) if available else 0)
+        chance = min(1, stage.draws / available) if available else 0
+        newly_seen = clusters.admitted * unseen * chance
+        repeats_per_sample = max(0, stage.draws - available) / clusters.pool_size
         unseen = unseen - newly_seen
-        visits = visits + newly_seen + clusters.admitted * (max(0, draws - available) / clusters.pool_size)
+        visits = visits + newly_seen + clusters.admitted * repeats_per_sample
         was_admitted = np.maximum(was_admitted, clusters.admitted)
-        first_sizes = clusters.sizes * is_first
-        easiest_visits = float(first_sizes @ visits / first_sizes.sum())
-        yield Outcome(stage, easiest_visits, float(clusters.sizes @ (1 - unseen)), int(clusters.sizes @ was_admitted))
+        yield _outcome(stage, is_first, visits, unseen, was_admitted)
 
 
-def expected_in_order(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterator[Outcome]:
+def _in_first_pool(clusters: Clusters, before: Clusters, flags_before: Array) -> Array:
+    """1 or 0 for each cluster."""
+    return clusters.inherit(flags_before) if len(before) else clusters.admitted.astype(float)
+
+
+def _outcome(stage: Stage, is_first: Array, visits: Array, unseen: Array, was_admitted: Array) -> Outcome:
+    """From values per cluster."""
+    sizes = stage.clusters.sizes
+    first_sizes = sizes * is_first
+    return Outcome(
+        stage,
+        easiest_visits=float(first_sizes @ visits / first_sizes.sum()),
+        seen=float(sizes @ (1 - unseen)),
+        admitted=int(sizes @ was_admitted),
+    )
+
+
+def expected_under_once(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterator[Outcome]:
     """For a curriculum that does not run ahead."""
-    return (expected_unseen_first if curriculum.order.gives_unseen_first else expected)(stages)
+    return expected_unseen_first(stages) if curriculum.order.gives_unseen_first else expected(stages)
 
 
 def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float, admitted: int) -> str | None:
     """It tells a run that is shorter than the data from one that spends its steps on repeats."""
-    size, draws = curriculum.data.num_samples, round(steps * batch)
+    size = curriculum.data.num_samples
+    negligible = _UNSEEN_SHARE * size
+    draws = round(steps * batch)
     if curriculum.pool.runs_ahead:  # and would have reached them all
         admitted = curriculum.pool.epoch_size
-    if admitted - seen <= _UNSEEN_SHARE * size:
+    if admitted - seen <= negligible:
         return None
-    causes, remedies = [], []
-    if admitted - draws > _UNSEEN_SHARE * size:
+
+    causes = []
+    remedies = []
+    is_too_short = admitted - draws > negligible
+    if is_too_short:
         causes.append(
             f"the run is shorter than the data, since {steps:,} steps of {batch:,.0f} draw {draws:,} of the "
             f"{admitted:,} samples that it admits"
         )
         remedies.append(f"Train for {math.ceil(admitted / batch):,} steps or more to see them all.")
-    if min(admitted, draws) - seen > _UNSEEN_SHARE * size or not causes:
-        causes.append(
-            f"about {max(0, draws - round(seen)):,} of the {draws:,} draws of its {steps:,} steps are repeats"
-        )
-        train_longer = f"train longer ({curriculum.messenger.wording.epochs_keyword})"
-        if curriculum.order.gives_unseen_first or not all(
-            metric.is_foreseeable for metric in curriculum.plan.metrics.values()
-        ):
-            remedies.append(f"Admit more samples sooner, or {train_longer}.")
-        else:
-            remedies.append(
-                'Set "order" to "once", which repeats no sample while an admitted one is unseen, '
-                f"or {train_longer} or shorten the ramp."
-            )
+    lost_to_repeats = min(admitted, draws) - seen
+    if lost_to_repeats > negligible or not is_too_short:
+        repeats = max(0, draws - round(seen))
+        causes.append(f"about {repeats:,} of the {draws:,} draws of its {steps:,} steps are repeats")
+        remedies.append(_remedy_for_repeats(curriculum))
     return f"{1 - seen / size:.1%} of the data is never seen: {', and '.join(causes)}. {' '.join(remedies)}"
+
+
+def _remedy_for_repeats(curriculum: Curriculum) -> str:
+    train_longer = f"train longer ({curriculum.messenger.wording.epochs_keyword})"
+    is_foreseeable = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
+    if curriculum.order.gives_unseen_first or not is_foreseeable:
+        return f"Admit more samples sooner, or {train_longer}."
+    return (
+        'Set "order" to "once", which repeats no sample while an admitted one is unseen, '
+        f"or {train_longer} or shorten the ramp."
+    )
 
 
 def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
     order = curriculum.order
+    pool = curriculum.pool
     if order.gives_unseen_first or order.is_deepspeeds or curriculum.data.layout is not None:
         return None
-    if not curriculum.pool.filters or not curriculum.pool.is_foreseeable:
+    if not pool.filters or not pool.is_foreseeable:
         return None
-    # A pool that stays for a whole pass is seen whole.
-    last_pass, names = (
-        steps - int(curriculum.data.num_samples // batch),
-        [each.name for each in curriculum.pool.filters],
-    )
-    rises = not curriculum.pool.has_window and not any(each.config.falls for each in curriculum.pool.filters)
-    if steps >= MAX_STEPS or (rises and last_pass > 0 and _same(curriculum, names, last_pass, steps)):
+    rises = not pool.has_window and not any(each.config.falls for each in pool.filters)
+    if steps >= MAX_STEPS or (rises and _ends_with_a_whole_pass(curriculum, steps, batch)):
         return None
-    if len(names) > 1 and not rises and curriculum.data.num_samples * _LOOKS > _SCANNED_IDS:
+    scans_at_each_look = len(pool.filters) > 1 and not rises
+    if scans_at_each_look and curriculum.data.num_samples * _LOOKS > _SCANNED_IDS:
         return None
+
     outcomes = list(expected(_some_stages(curriculum, steps, batch, rises)))
-    warning = outcomes and unseen_warning(curriculum, steps, batch, outcomes[-1].seen, outcomes[-1].admitted)
+    if not outcomes:
+        return None
+    end = outcomes[-1]
+    warning = unseen_warning(curriculum, steps, batch, end.seen, end.admitted)
     return f"This run is too short to see what it admits. By estimate, {warning}" if warning else None
 
 
-def _same(curriculum: Curriculum, names: list[str], early: int, late: int) -> bool:
-    before, after = curriculum.plan.fixed_difficulties(early), curriculum.plan.fixed_difficulties(late)
-    return all(before[name] == after[name] for name in names)
+def _ends_with_a_whole_pass(curriculum: Curriculum, steps: int, batch: float) -> bool:
+    """Under thresholds that only rise. A pool that stays for a whole pass is seen whole."""
+    start_of_pass = steps - int(curriculum.data.num_samples // batch)
+    if start_of_pass <= 0:
+        return False
+    at_start = curriculum.plan.fixed_difficulties(start_of_pass)
+    at_end = curriculum.plan.fixed_difficulties(steps)
+    return all(at_start[each.name] == at_end[each.name] for each in curriculum.pool.filters)
 
 
 def _some_stages(curriculum: Curriculum, steps: int, batch: float, rises: bool) -> Iterator[Stage]:
     """The run as it looks from evenly spread steps."""
     edges = sorted({steps * look // _LOOKS for look in range(_LOOKS + 1)})
-    clusters, grouping = NO_CLUSTERS, curriculum.pool.grouping
+    grouping = curriculum.pool.grouping
+    regroup = grouping.widen if rises else grouping.refine
+    clusters = NO_CLUSTERS
     for done, last in pairwise(edges):
-        difficulties = curriculum.plan.fixed_difficulties((done + 1 + last) // 2)
-        if (cuts := curriculum.pool.cuts(difficulties)) != clusters.cuts:
-            clusters = (grouping.widen if rises else grouping.refine)(clusters, cuts)
+        first = done + 1
+        difficulties = curriculum.plan.fixed_difficulties((first + last) // 2)
+        cuts = curriculum.pool.cuts(difficulties)
+        if cuts != clusters.cuts:
+            clusters = regroup(clusters, cuts)
         if not clusters.pool_size:  # which is that step's error
             return
-        yield Stage(done + 1, last, difficulties, clusters, batch)
+        yield Stage(first, last, difficulties, clusters, batch)

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig, are_in_order
+from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig, are_rising
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError, show
@@ -59,9 +59,9 @@ class Plan:
 
     def _metric_in_run(self, name: str, timeline: Timeline) -> MetricConfig:
         metric = self.written[name].in_run(timeline.run_steps)
-        for key, marks in self.written[name].shares.items():
+        for key, marks in self.written[name].relative_marks.items():
             steps = metric.schedule_values[key]
-            if isinstance(marks, list) and not are_in_order(steps, strictly=False):
+            if isinstance(marks, list) and not are_rising(steps, strictly=False):
                 raise ConfigError(
                     f"{self.origin}: metric {name!r} has {key} {show(marks)}, which is {show(steps)} in "
                     f"this run of {timeline.run_steps:,} steps.",
@@ -95,15 +95,15 @@ class Plan:
         return replace(self, metrics=metrics, timeline=self.timeline._replace(shift=0))
 
     @cached_property
-    def shares_of_run(self) -> list[str]:
+    def relative_marks(self) -> list[str]:
         """The marks that are shares of the run, in words."""
         found = [
             f"metric {name!r} has {key} {show(share)}"
             for name, metric in self.written.items()
-            for key, share in metric.shares.items()
+            for key, share in metric.relative_marks.items()
         ]
         if self.blend is not None:
-            found += [f"mixture.{key} is {show(share)}" for key, share in self.blend.config.shares()]
+            found += [f"mixture.{key} is {show(share)}" for key, share in self.blend.config.relative_marks()]
         return found
 
     @cached_property
@@ -117,7 +117,7 @@ class Plan:
         return self.blend is not None and self.blend.has_caps
 
     def _shift_of(self, name: str) -> int:
-        return self.timeline.shift if self.written[name].shares else 0
+        return self.timeline.shift if self.written[name].relative_marks else 0
 
     def _shifted(self, name: str) -> MetricConfig:
         shift = self._shift_of(name)
@@ -149,7 +149,7 @@ class Plan:
             for name, metric in self.metrics.items()
         }
 
-    def in_order(self, difficulties: Difficulties) -> Difficulties:
+    def as_listed(self, difficulties: Difficulties) -> Difficulties:
         return {name: difficulties[name] for name in self.metrics}
 
     @cached_property

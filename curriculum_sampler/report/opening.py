@@ -50,7 +50,7 @@ def open_run(
     shape, generations = _shape(settings, sizes, saved and saved["batcher"])
     curriculum = open_curriculum(settings, given, messenger or Messenger(), generations)
     curriculum.pool.cache.writable = False
-    if saved and curriculum.plan.shares_of_run and saved["cursor"]["is_frameworks_run"]:
+    if saved and curriculum.plan.relative_marks and saved["cursor"]["is_frameworks_run"]:
         framework_steps = saved["cursor"]["run_steps"]
     run = Run(curriculum, shape, None if framework_steps is None else FrameworkRun(framework_steps))
     run.set_functions(schedules or {})

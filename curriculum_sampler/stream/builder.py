@@ -77,13 +77,13 @@ class Builder:
     def _in_run(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Curriculum:
         """With its shares as steps of this run. It keeps its plan where those are the same steps."""
         plan = curriculum.plan
-        if not plan.shares_of_run:
+        if not plan.relative_marks:
             return curriculum
         length = self.run_length(curriculum)
         run_steps = length.in_steps(steps_per_epoch)
         if run_steps is None:
             raise ConfigError(
-                f"{plan.origin}: {plan.shares_of_run[0]}, a share of the run, but the run has no length.",
+                f"{plan.origin}: {plan.relative_marks[0]}, a share of the run, but the run has no length.",
                 f"{wording_in_force().give_run_length}, or give steps in place of shares.",
             )
         timeline = Timeline(run_steps, shift)
@@ -117,7 +117,7 @@ class Builder:
         if step_size(saved) == step_size(batcher.encode()):
             return position._replace(batcher=batcher)
         curriculum = position.curriculum
-        start_depends_on_size = curriculum.plan.shares_of_run or curriculum.settings.budget is not None
+        start_depends_on_size = curriculum.plan.relative_marks or curriculum.settings.budget is not None
         if position.step == 0 and start_depends_on_size:
             return self.start(free_to_correct(curriculum), shape, position.pace)
         return self.carried_on(position._replace(batcher=batcher), may_correct=True, is_resized=True)
@@ -140,7 +140,7 @@ class Builder:
         if rules.truncation is None and was_cut_by_a_loader:  # which may be yet to be made
             rules = rules._replace(truncation=curriculum.if_it_cuts(Truncation(**cursor["truncation"])))
         curriculum = curriculum.under(rules)
-        if not curriculum.plan.shares_of_run:
+        if not curriculum.plan.relative_marks:
             return curriculum
         length = self.run_length(curriculum)
         keeps_shift = length.epochs is not None or length.steps == cursor["run_steps"]
@@ -167,7 +167,7 @@ class Builder:
         """A run that was loaded or resized, under the rules and with the shares that it goes on with."""
         curriculum = position.curriculum
         if curriculum.rules.is_corrected:
-            return self._with_shares_in_place(position, realigns=is_resized)
+            return self._with_marks_in_place(position, realigns=is_resized)
         review = format_2.review(position, self.budget(curriculum), self.run_length(curriculum), is_resized)
         if not may_correct:
             if review.faults:
@@ -178,9 +178,9 @@ class Builder:
             position = self._under_new_rules(position, curriculum.under(curriculum.rules._replace(is_corrected=True)))
         else:
             position = position.rebound(curriculum)
-        return self._with_shares_in_place(position, realigns=is_resized or review.has_misplaced_shares)
+        return self._with_marks_in_place(position, realigns=is_resized or review.has_misplaced_marks)
 
-    def _with_shares_in_place(self, position: Position, realigns: bool) -> Position:
+    def _with_marks_in_place(self, position: Position, realigns: bool) -> Position:
         before = position.curriculum
         steps_per_epoch = position.batcher.counts.steps_per_epoch
         curriculum = self._in_run(before, steps_per_epoch, before.plan.timeline.shift)

@@ -29,7 +29,7 @@ class Position(NamedTuple):
         truncation = curriculum.rules.truncation
         cursor: dict[str, Any] = {
             "curriculum_step": self.step,
-            "run_steps": timeline.run_steps if curriculum.plan.shares_of_run else 0,
+            "run_steps": timeline.run_steps if curriculum.plan.relative_marks else 0,
             "is_frameworks_run": curriculum.is_frameworks_run,
             "shift": timeline.shift,
             "truncation": None if truncation is None else truncation._asdict(),

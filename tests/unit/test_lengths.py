@@ -22,7 +22,8 @@ Pair = namedtuple("Pair", "tokens label")
     ],
 )
 def test_length_curricula(hook, tokens, labels):
-    shorten, label = hook("seqlen"), torch.tensor([5, 6])
+    shorten = hook("seqlen")
+    label = torch.tensor([5, 6])
     assert shorten(TOKENS, STATE).view(-1, 3).tolist() == shorten(TOKENS.numpy(), STATE).tolist() == tokens
     for batch in ((TOKENS, label), [TOKENS, label], Pair(TOKENS, label)):
         result = shorten(batch, STATE)
@@ -57,10 +58,12 @@ def real(batch, prefix=""):
 @pytest.mark.parametrize("convert", [torch.Tensor.clone, torch.Tensor.numpy])
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(1, 12), st.sampled_from(["left", "right"]))
 def test_the_same_tokens_are_kept_whichever_side_the_padding_is(convert, sizes, length, side):
-    samples, state = [list(range(1, size + 1)) for size in sizes], {"current_difficulties": {"seqlen": length}}
+    samples = [list(range(1, size + 1)) for size in sizes]
+    state = {"current_difficulties": {"seqlen": length}}
     batch = {key: convert(value) for key, value in padded(samples, side).items()}
     assert real(truncate("seqlen")(batch, state)) == [sample[:length] for sample in samples]
-    parts, pieces = max(1, max(sizes) // length), real(reshape("seqlen")(batch, state))
+    parts = max(1, max(sizes) // length)
+    pieces = real(reshape("seqlen")(batch, state))
     joined = [flat(pieces[first : first + parts]) for first in range(0, len(pieces), parts)]
     assert joined == [sample[: parts * length] for sample in samples]
 
@@ -117,7 +120,8 @@ def flattened(samples, **options):
 )
 def test_a_padding_free_batch_is_that_of_the_shorter_samples(options):
     samples = [[7], *SAMPLES, [9]]
-    short, right = truncate("seqlen")(flattened(samples, **options), EIGHT), [sample[:8] for sample in samples]
+    short = truncate("seqlen")(flattened(samples, **options), EIGHT)
+    right = [sample[:8] for sample in samples]
     assert repr(short) == repr(flattened(right, **options))
 
 

@@ -36,9 +36,9 @@ class SamplerView:
         return self.sampler.cursor.curriculum.pool.is_plain
 
     @property
-    def has_shares(self) -> bool:
+    def has_relative_marks(self) -> bool:
         """Whether the config names a share of the run, such as "40%"."""
-        return bool(self.sampler.cursor.curriculum.plan.shares_of_run)
+        return bool(self.sampler.cursor.curriculum.plan.relative_marks)
 
     @property
     def has_budget(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.config.metric import are_in_order
+from curriculum_sampler.config.metric import are_rising
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.values import Number, exact, shifted_steps, step_in_run
 from curriculum_sampler.errors import ConfigError, show
@@ -72,7 +72,7 @@ class Blend:
 
     def in_run(self, timeline: Timeline) -> "Blend":
         blend = Blend(self._origin, self.config, self._layout, self._amounts, timeline)
-        if timeline.run_steps < MAX_STEPS and not are_in_order(blend._firsts, strictly=False):
+        if timeline.run_steps < MAX_STEPS and not are_rising(blend._firsts, strictly=False):
             marks = [stage.from_step for stage in self.config.stages]
             raise ConfigError(
                 f"{self._origin}: the stages' from_step is {show(marks)}, which is {show(blend._firsts)} in this run "

@@ -45,7 +45,7 @@ class MixedPool(Pool):
         shares = cast(Blend, self.plan.blend).shares_at(1)
         for number, member in self.members.items():
             if shares[number]:
-                member.check_first(member.plan.in_order(difficulties))
+                member.check_first(member.plan.as_listed(difficulties))
 
     def ever_admitted(self) -> Array | None:
         flags = np.ones(self.data.num_samples, bool)

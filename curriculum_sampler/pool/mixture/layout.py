@@ -25,16 +25,25 @@ class Layout:
     """`labels` has each sample's place in `listed`, unless the sources lie one after another."""
 
     def __init__(self, listed: dict[str, int], labels: Array | None = None) -> None:
-        self.listed, self.names = listed, sorted(listed)
+        self.listed = listed
+        self.names = sorted(listed)
         self.numbers = {name: number for number, name in enumerate(self.names)}
         self.sizes = np.array([listed[name] for name in self.names], np.int64)
-        self.size, self._bases = sum(listed.values()), np.cumsum(self.sizes) - self.sizes
+        self.size = sum(listed.values())
+        self._bases = np.cumsum(self.sizes) - self.sizes  # each source's first portable id
+
+        # For sources that lie one after another: their numbers and ends in that order, and their starts by number.
         self._in_turn = np.array([self.numbers[name] for name in listed], np.min_scalar_type(len(listed)))
         self._ends = np.cumsum(self.sizes[self._in_turn])
         self._starts = np.empty_like(self.sizes)
         self._starts[self._in_turn] = self._ends - self.sizes[self._in_turn]
-        self._labels = None if labels is None or (labels[1:] >= labels[:-1]).all() else self._in_turn[labels]
-        self._rows = None if self._labels is None else np.argsort(self._labels, kind="stable")
+
+        # For sources that are interleaved: each sample's source, and the samples by their portable ids.
+        self._labels: Array | None = None
+        self._rows: Array | None = None
+        if labels is not None and (labels[1:] < labels[:-1]).any():
+            self._labels = self._in_turn[labels]
+            self._rows = np.argsort(self._labels, kind="stable")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -48,7 +57,8 @@ class Layout:
         return dict(zip(self.listed, values[self._in_turn].tolist(), strict=True))
 
     def number_of(self, name: object, where: str) -> int:
-        if (known := self.numbers.get(source_name(name))) is None:
+        known = self.numbers.get(source_name(name))
+        if known is None:
             guess = suggest(name, self.names)
             raise ConfigError(
                 f"{where} names {show(name)}, which is no source. The sources are {listing(self.listed)}.",
@@ -62,8 +72,9 @@ class Layout:
         return np.asarray(self._rows.take(self._bases.take(sources) + local_ids))
 
     def sources_of(self, ids: Array) -> Array:
-        labels = self._labels
-        return self._in_turn.take(self._ends.searchsorted(ids, "right")) if labels is None else labels.take(ids)
+        if self._labels is None:
+            return self._in_turn.take(self._ends.searchsorted(ids, "right"))
+        return self._labels.take(ids)
 
     def locate(self, ids: Array) -> tuple[Array, Array]:
         """The source and the local id of each."""
@@ -79,8 +90,12 @@ class Layout:
         return ids
 
     def rows(self, source: int) -> slice | Array:
-        start, size = int((self._starts if self._rows is None else self._bases)[source]), int(self.sizes[source])
-        return slice(start, start + size) if self._rows is None else self._rows[start : start + size]
+        size = int(self.sizes[source])
+        if self._rows is None:
+            start = int(self._starts[source])
+            return slice(start, start + size)
+        base = int(self._bases[source])
+        return self._rows[base : base + size]
 
     def portable(self, ids: list[int]) -> list[int]:
         sources, local_ids = self.locate(np.array(ids, np.int64))
@@ -88,46 +103,52 @@ class Layout:
 
     def from_portable(self, ids: list[int], names: list[str], sizes: list[int]) -> list[int]:
         """From those of a layout with these sources. A sample whose source is gone gets -1."""
-        ends, given = np.cumsum(sizes), np.array(ids, np.int64)
-        there = ends.searchsorted(given, "right")
-        here = np.array([self.numbers.get(name, -1) for name in names])[there]
-        found = np.full(len(given), -1)
-        found[here >= 0] = self.ids(here[here >= 0], (given - (ends - sizes)[there])[here >= 0])
+        portable_ids = np.array(ids, np.int64)
+        ends_there = np.cumsum(sizes)
+        bases_there = ends_there - sizes
+        sources_there = ends_there.searchsorted(portable_ids, "right")
+        local_ids = portable_ids - bases_there[sources_there]
+
+        numbers_here = np.array([self.numbers.get(name, -1) for name in names])
+        sources = numbers_here[sources_there]
+        is_kept = sources >= 0
+        found = np.full(len(ids), -1)
+        found[is_kept] = self.ids(sources[is_kept], local_ids[is_kept])
         return list(found.tolist())
 
     def split(self, index: Index) -> list[Index]:
         """From an index of the dataset to one per source, over its local ids."""
         index.check_all_ids()
         sources, local_ids = self.locate(index.ids)
-        rows = np.arange(len(index.offsets)).repeat(np.diff(index.offsets // index.offset_scale, append=len(index)))
+        row_sizes = np.diff(index.offsets // index.offset_scale, append=len(index))
+        row_of_place = np.arange(len(index.offsets)).repeat(row_sizes)
+        places_by_source = np.split(np.argsort(sources, kind="stable"), self._bases[1:])
         parts = []
-        for name, places in zip(self.names, np.split(np.argsort(sources, kind="stable"), self._bases[1:]), strict=True):
-            starts = run_starts(own_rows := rows[places])[: len(places)]
-            values = None if index.values is None else index.values[own_rows[starts]]
-            parts.append(
-                Index(f"source {name!r} of {index.origin}", local_ids[places].astype(index.ids.dtype), values, starts)
-            )
+        for name, places in zip(self.names, places_by_source, strict=True):
+            rows = row_of_place[places]
+            starts = run_starts(rows)[: len(places)]
+            values = None if index.values is None else index.values[rows[starts]]
+            ids = local_ids[places].astype(index.ids.dtype)
+            parts.append(Index(f"source {name!r} of {index.origin}", ids, values, starts))
         return parts
 
 
 def listing(names: Iterable[str], most: int = 20) -> str:
     shown = [show(name) for name in names]
-    return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
+    text = ", ".join(shown[:most])
+    return f"{text} and {len(shown) - most:,} more" if len(shown) > most else text
 
 
 def open_layout(settings: Settings, sources: Any, num_samples: int | None) -> Layout:
     configured = settings.mixture.sources if settings.mixture else {}
     sizes = {name: each.num_samples for name, each in configured.items() if each.num_samples is not None}
-    if sources is not None:
-        layout = _from_sizes(sources) if isinstance(sources, Mapping) else _from_labels(sources)
-    elif lacking := configured.keys() - sizes.keys() if sizes else ["any source"]:
-        named = f"source {listing(sorted(lacking))}" if sizes else "its sources"
-        raise ConfigError(
-            f"{settings.origin}: the mixture does not say where {named} lie{'s' * bool(sizes)} in the dataset.",
-            f"Give each source its num_samples, in the dataset's order, or pass {wording_in_force().sources_keyword}=.",
-        )
-    else:
+    if sources is None:
+        _check_sizes_are_configured(settings, sizes, lacking=configured.keys() - sizes.keys())
         layout = _from_sizes(sizes)
+    elif isinstance(sources, Mapping):
+        layout = _from_sizes(sources)
+    else:
+        layout = _from_labels(sources)
     for name in configured:
         layout.number_of(name, f"{settings.origin}: mixture.sources")
         if sizes.get(name, layout.listed[name]) != layout.listed[name]:
@@ -145,47 +166,60 @@ def open_layout(settings: Settings, sources: Any, num_samples: int | None) -> La
     return layout
 
 
+def _check_sizes_are_configured(settings: Settings, sizes: Mapping[str, int], lacking: set[str]) -> None:
+    if sizes and not lacking:
+        return
+    unplaced = f"source {listing(sorted(lacking))} lies" if sizes else "its sources lie"
+    raise ConfigError(
+        f"{settings.origin}: the mixture does not say where {unplaced} in the dataset.",
+        f"Give each source its num_samples, in the dataset's order, or pass {wording_in_force().sources_keyword}=.",
+    )
+
+
 def _from_sizes(sizes: Mapping[Any, Any]) -> Layout:
     _check_count(len(sizes))
     listed = {}
-    for label, size in sizes.items():
-        if (name := _checked_name(label, "sources")) in listed:
+    for label, given in sizes.items():
+        name = _checked_name(label, "sources")
+        if name in listed:
             raise ConfigError(f"sources has {name!r} both as a name and as an integer.", "Rename one of them.")
-        size = (
-            len(size)
-            if isinstance(size, Sized) and not isinstance(size, str) and getattr(size, "shape", None) != ()
-            else size
-        )
+        size = len(given) if _is_a_dataset(given) else given
         listed[name] = whole_number(f"The size of source {name!r}", size, 0, MAX_SAMPLES)
     whole_number("The sum of the sources' sizes", sum(listed.values()), 1, MAX_SAMPLES)
     return Layout(listed)
 
 
+def _is_a_dataset(value: object) -> bool:
+    is_scalar_array = getattr(value, "shape", None) == ()
+    return isinstance(value, Sized) and not isinstance(value, str) and not is_scalar_array
+
+
 def _from_labels(labels: Any) -> Layout:
     if isinstance(labels, str | bytes | set) or not isinstance(labels, Sized) or getattr(labels, "ndim", 1) != 1:
         raise ConfigError(f"sources is {show(labels)}.", _FORMS)
-    places: dict[str, int] = {}
-    seen: dict[Any, int] = {}
-    numbers = np.empty(len(labels), np.uint16)
+    place_of_name: dict[str, int] = {}
+    place_of_label: dict[Any, int] = {}
+    places = np.empty(len(labels), np.uint16)
     given: Any = labels
     for sample, label in enumerate(given.tolist() if hasattr(given, "tolist") else given):
-        if type(label) not in (str, int) or label not in seen:
+        if type(label) not in (str, int) or label not in place_of_label:
             name = _checked_name(label, f"Sample {sample} of sources")
-            seen[label] = places.setdefault(name, len(places))
-            _check_count(len(places))
-        numbers[sample] = seen[label]
-    _check_count(len(places))
-    return Layout(dict(zip(places, np.bincount(numbers).tolist(), strict=True)), numbers)
+            place_of_label[label] = place_of_name.setdefault(name, len(place_of_name))
+            _check_count(len(place_of_name))
+        places[sample] = place_of_label[label]
+    _check_count(len(place_of_name))
+    sizes = np.bincount(places).tolist()
+    return Layout(dict(zip(place_of_name, sizes, strict=True)), places)
 
 
 def _checked_name(label: object, where: str) -> str:
-    if not isinstance(name := source_name(label), str):
+    name = source_name(label)
+    if not isinstance(name, str):
         raise ConfigError(f"{where} has the label {show(label)}.", _FORMS)
     return str(name)
 
 
 def _check_count(count: int) -> None:
     if not 1 <= count <= MAX_SOURCES:
-        raise ConfigError(
-            f"sources has {'over ' * (count > 0)}{min(count, MAX_SOURCES):,} names.", f"Give 1 to {MAX_SOURCES:,}."
-        )
+        found = f"over {MAX_SOURCES:,}" if count else "0"
+        raise ConfigError(f"sources has {found} names.", f"Give 1 to {MAX_SOURCES:,}.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
-from curriculum_sampler.pool.coverage import Stage, expected_in_order
+from curriculum_sampler.pool.coverage import Stage, expected_under_once
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture.blend import normalised
 from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
@@ -165,7 +165,7 @@ def _expected_coverage(curriculum: MixedCurriculum, spans: list[_Span]) -> tuple
         # Before the first of these rows, nothing is drawn, so both are 0 already.
         active_rows = [row for row, span in enumerate(spans) if span.samples[number]]
         stages = _stages(member, number, [spans[row] for row in active_rows])
-        for row, outcome in zip(active_rows, expected_in_order(member, stages), strict=True):
+        for row, outcome in zip(active_rows, expected_under_once(member, stages), strict=True):
             seen[row:, number] = outcome.seen
             visits[row:, number] = outcome.easiest_visits
     return seen, visits

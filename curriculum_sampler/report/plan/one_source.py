@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from curriculum_sampler.pool.coverage import Outcome, Stage, expected_in_order
+from curriculum_sampler.pool.coverage import Outcome, Stage, expected_under_once
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.report.plan.mistakes import find_mistakes
 from curriculum_sampler.report.plan.stages import stages_of, stretches_in_force
@@ -67,7 +67,7 @@ def _outcomes(run: Run, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usag
     if cursor.curriculum.pool.runs_ahead:
         outcomes = expected_once(cursor, stages)
     else:
-        outcomes = expected_in_order(cursor.curriculum, stages)
+        outcomes = expected_under_once(cursor.curriculum, stages)
     return ((each, forecast.usage(each.stage.clusters, each.stage.difficulties)) for each in outcomes)
 
 
@@ -75,4 +75,4 @@ def _before_counting(curriculum: Curriculum, stages: Iterator[Stage]) -> Iterato
     """Outcomes that are right in what was admitted, which the batches do not show."""
     if curriculum.pool.runs_ahead:
         return (Outcome(stage, easiest_visits=0, seen=0, admitted=curriculum.pool.epoch_size) for stage in stages)
-    return expected_in_order(curriculum, stages)
+    return expected_under_once(curriculum, stages)

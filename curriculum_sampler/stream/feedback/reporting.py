@@ -26,7 +26,9 @@ def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
     pace = cursor.position.pace
     if not curriculum.plan.metrics:  # so that one script also runs the baseline
         return
-    at, by_rank = _gathered("report", group, lambda: (_metric_values(curriculum, values), _step(cursor, step, 1)))
+    at, by_rank = _gathered(
+        "report", group, lambda: (_metric_values(curriculum, values), _checked_step(cursor, step, 1))
+    )
     means = {}
     for name in sorted({name for each in by_rank for name in each}):
         given = [each[name] for each in by_rank if name in each]
@@ -49,7 +51,9 @@ def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> No
         )
     if cursor.reader is not None:
         cursor.reader.check(cursor)
-    at, by_rank = _gathered("set_weights", group, lambda: (_source_weights(cursor, weights), _step(cursor, step, 0)))
+    at, by_rank = _gathered(
+        "set_weights", group, lambda: (_source_weights(cursor, weights), _checked_step(cursor, step, 0))
+    )
     # One weight can't be left out alone: that would pause its source.
     finite = [each for each in by_rank if all(map(math.isfinite, each.values()))]
     if len(finite) < len(by_rank):
@@ -75,7 +79,7 @@ def _gathered(call: str, group: Any, checked: Callable[[], tuple[Values, int]]) 
     return steps[0], [values for values, _ in by_rank.values()]
 
 
-def _step(cursor: Cursor, given: object, first: int) -> int:
+def _checked_step(cursor: Cursor, given: object, first: int) -> int:
     position = cursor.position
     if given is not None:
         step = whole_number("step", given, first, MAX_STEPS)

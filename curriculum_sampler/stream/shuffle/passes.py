@@ -35,9 +35,9 @@ def read_picks(
     first_turns = np.cumsum(taken) - taken
     if slots is None:
         ids = _read_turns(clusters, keys, draws, np.arange(len(queue)), first_turns, taken, tables, counts_passes)
-        in_slot_order = np.empty_like(ids)
-        in_slot_order[queue] = ids
-        return in_slot_order
+        by_slot = np.empty_like(ids)
+        by_slot[queue] = ids
+        return by_slot
 
     # Other ranks' slots hold their turns in the queue, but are neither permuted nor read.
     is_own = np.zeros((len(picks) // count, count), bool)

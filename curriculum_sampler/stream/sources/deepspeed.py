@@ -3,10 +3,9 @@
 Each take is one of DeepSpeed's steps. A load replays the journal, from the last milestone in the cache.
 """
 
-import bisect
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +34,19 @@ def _too_large(curriculum: Curriculum, problem: str) -> ConfigError:
     )
 
 
+def _unchanged_cluster_files(folder: Path | None, origin: Origin) -> tuple[Array, ...]:
+    orders = []
+    for name, expected in zip(origin.files, origin.file_digests, strict=True):
+        ids, found = read_cluster_file(folder, name)
+        if found != expected:
+            raise CheckpointError(
+                f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it.",
+                f"Put it back as it was, or {wording_in_force().load_not_strictly} to start new passes.",
+            )
+        orders.append(ids)
+    return tuple(orders)
+
+
 class DeepSpeedSource(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
@@ -55,22 +67,23 @@ class DeepSpeedSource(NamedTuple):
     def from_origin(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
         if curriculum.data.num_samples > MAX_SAMPLES:
             raise _too_large(curriculum, f"over its limit of {MAX_SAMPLES:,}")
-        folder, orders = curriculum.pool.cache.folder, []
-        for name, expected in zip(origin.files, origin.file_digests, strict=True):
-            ids, found = read_cluster_file(folder, name)
-            if found != expected:
-                raise CheckpointError(
-                    f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it.",
-                    f"Put it back as it was, or {wording_in_force().load_not_strictly} to start new passes.",
-                )
-            orders.append(ids)
-        pool = curriculum.plan.fixed_difficulties(max(1, origin.step)), curriculum.pool.grouping.rebuild(origin.history)
-        draws, pending = np.array(origin.draws, np.int64), np.array(origin.pending, np.int64)
-        return cls(curriculum, new_generator(), *pool, origin.rng_state, tuple(orders), draws, Journal(origin), pending)
+        orders = _unchanged_cluster_files(curriculum.pool.cache.folder, origin)
+        return cls(
+            curriculum=curriculum,
+            generator=new_generator(),
+            difficulties=curriculum.plan.fixed_difficulties(max(1, origin.step)),
+            clusters=curriculum.pool.grouping.rebuild(origin.history),
+            rng_state=origin.rng_state,
+            orders=orders,
+            draws=np.array(origin.draws, np.int64),
+            journal=Journal(origin),
+            batch=np.array(origin.pending, np.int64),
+        )
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedSource":
-        journal, difficulties = Journal.parse(saved["journal"]), curriculum.plan.in_order(saved["current_difficulties"])
+        journal = Journal.parse(saved["journal"])
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         source = cls.from_origin(curriculum, journal.origin)._replayed(journal, step)
         if saved["np_rng_state"] not in (None, source.rng_state) or source.draws.tolist() != saved["cluster_draws"]:
             raise CheckpointError(
@@ -78,9 +91,8 @@ class DeepSpeedSource(NamedTuple):
                 f"{np.__version__} shuffles differently from the release that ran it.",
                 f"Install that release. {override_remedy()}",
             )
-        clusters = curriculum.pool.check_clusters(
-            source.clusters, curriculum.pool.cuts(difficulties), saved["cluster_sizes"]
-        )
+        cuts = curriculum.pool.cuts(difficulties)
+        clusters = curriculum.pool.check_clusters(source.clusters, cuts, saved["cluster_sizes"])
         return source._replace(difficulties=difficulties, clusters=clusters, undershoot=saved["undershoot"])
 
     def encode(self) -> dict[str, Any]:
@@ -143,15 +155,18 @@ class DeepSpeedSource(NamedTuple):
         return after.last_taken(count, slots), after
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "DeepSpeedSource":
+        source = self
         for step in range(thresholds.step, thresholds.step + steps):
-            self = self.stepped(step, self.rounded(step, thresholds.values), count, read=False)
-        return self
+            source = source.stepped(step, self.rounded(step, thresholds.values), count, read=False)
+        return source
 
     def last_taken(self, count: int, slots: Array | None) -> Array:
         if slots is None and len(self.batch) == count:
             return self.batch
-        # Slots before the batch's end were handed out already, so any id may stand in them.
-        return self.batch.take((np.arange(count) if slots is None else slots) - (count - len(self.batch)), mode="clip")
+        if slots is None:
+            slots = np.arange(count)
+        handed_out = count - len(self.batch)
+        return self.batch.take(slots - handed_out, mode="clip")  # any id may stand in a slot that was handed out
 
     def under_both_roundings(self) -> tuple["DeepSpeedSource", "DeepSpeedSource"]:
         """With today's rounding and with the old one. DeepSpeed's states do not say which ran."""
@@ -161,7 +176,8 @@ class DeepSpeedSource(NamedTuple):
         """The schedules' `difficulties` at `step`, as this run rounds them."""
         if not self.undershoot:
             return difficulties
-        return {**difficulties, **{name: ramp.rounded_down(step) for name, ramp in self.curriculum.plan.ramps.items()}}
+        rounded_down = {name: ramp.rounded_down(step) for name, ramp in self.curriculum.plan.ramps.items()}
+        return {**difficulties, **rounded_down}
 
     def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedSource":
         """Without `read`, the generator and the clusters move just the same, but `batch` holds no real ids."""
@@ -173,40 +189,77 @@ class DeepSpeedSource(NamedTuple):
     def _drawn(
         self, step: int, difficulties: Difficulties, clusters: Clusters, count: int, read: bool
     ) -> "DeepSpeedSource":
-        generator, journal = self.generator, self.journal
-        generator.bit_generator.state = self.rng_state
-        if clusters.cuts is not None and (not journal.entries or journal.entries[-1][1:] != (count, clusters.cuts)):
-            journal = replace(journal, entries=(*journal.entries, (step, count, clusters.cuts)))
-        orders, draws = (list(self.orders), self.draws) if clusters is self.clusters else self._regroup(clusters)
+        self.generator.bit_generator.state = self.rng_state
+        journal = self.journal
+        if clusters.cuts is not None:
+            journal = journal.noting(step, count, clusters.cuts)
+        if clusters is self.clusters:
+            orders = list(self.orders)
+            draws = self.draws
+        else:
+            orders, draws = self._regroup(clusters)
 
-        pool = np.flatnonzero(clusters.admitted)
-        picks = generator.choice(len(pool), count, p=clusters.sizes.take(pool) / clusters.pool_size)
-        counts = np.bincount(pool.take(picks), minlength=len(clusters))
+        counts = self._counts_by_cluster(clusters, count)
         ends = draws + counts
         wraps = (counts > 0) & (ends > clusters.sizes)
-        parts, short_by, visited = [], 0, np.flatnonzero(counts if read else wraps)
-        for cluster, start, end in zip(visited.tolist(), draws[visited].tolist(), ends[visited].tolist(), strict=True):
-            parts.append(orders[cluster][start:end])
-            missing = end - start - len(parts[-1])
-            while missing:
-                orders[cluster] = generator.permutation(orders[cluster])
-                parts.append(orders[cluster][:missing])
-                ends[cluster] = missing
-                missing -= len(parts[-1])
-                if step <= journal.origin.stock_until:
-                    short_by, missing = short_by + missing, 0
-        batch = np.concatenate(parts, dtype=np.int64, casting="unsafe") if read else np.empty(count - short_by, "i8")
-        generator.shuffle(batch)
+        visited = np.flatnonzero(counts if read else wraps)
+        parts, short_by = self._read(visited, orders, draws, ends, wraps_once=step <= journal.origin.stock_until)
+        if read:
+            batch = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+        else:
+            batch = np.empty(count - short_by, np.int64)
+        self.generator.shuffle(batch)
 
-        rng_state, cache = dict(generator.bit_generator.state), self.curriculum.pool.cache
-        if cache.folder is not None and step % self._milestone_interval(count) == 0:
-            arrays = [np.frombuffer(json.dumps(rng_state).encode(), np.uint8), clusters.flat_history, ends, *orders]
-            cache.publish(self._milestone_name(journal, step), lambda: arrays)
-        moved = difficulties, clusters, rng_state, tuple(orders), ends, journal, batch
-        return DeepSpeedSource(self.curriculum, generator, *moved, self.undershoot)
+        after = DeepSpeedSource(
+            curriculum=self.curriculum,
+            generator=self.generator,
+            difficulties=difficulties,
+            clusters=clusters,
+            rng_state=dict(self.generator.bit_generator.state),
+            orders=tuple(orders),
+            draws=ends,
+            journal=journal,
+            batch=batch,
+            undershoot=self.undershoot,
+        )
+        if self.curriculum.pool.cache.folder is not None and step % self._milestone_interval(count) == 0:
+            after._publish_milestone(step)
+        return after
+
+    def _counts_by_cluster(self, clusters: Clusters, count: int) -> Array:
+        """Each slot picks an admitted cluster, by its size."""
+        admitted = np.flatnonzero(clusters.admitted)
+        chances = clusters.sizes.take(admitted) / clusters.pool_size
+        picks = self.generator.choice(len(admitted), count, p=chances)
+        return np.bincount(admitted.take(picks), minlength=len(clusters))
+
+    def _read(
+        self, visited: Array, orders: list[Array], starts: Array, ends: Array, wraps_once: bool
+    ) -> tuple[list[Array], int]:
+        """The ids of these clusters between their starts and ends, and how many are lacking.
+
+        A cluster that runs out is shuffled and read on from its front, which changes `orders` and `ends` in place.
+        """
+        parts = []
+        short_by = 0
+        for cluster, start, end in zip(visited.tolist(), starts[visited].tolist(), ends[visited].tolist(), strict=True):
+            part = orders[cluster][start:end]
+            parts.append(part)
+            missing = end - start - len(part)
+            while missing:
+                orders[cluster] = self.generator.permutation(orders[cluster])
+                part = orders[cluster][:missing]
+                parts.append(part)
+                ends[cluster] = missing
+                missing -= len(part)
+                if wraps_once:
+                    short_by += missing
+                    break
+        return parts, short_by
 
     def _regroup(self, clusters: Clusters) -> tuple[list[Array], Array]:
-        orders, draws = list(self.orders), clusters.inherit(self.draws)
+        orders = list(self.orders)
+        draws = clusters.inherit(self.draws)
         for cluster in clusters.split[::-1].tolist():
             del orders[cluster]
         for cluster in clusters.fresh(self.clusters).tolist():
@@ -232,24 +285,42 @@ class DeepSpeedSource(NamedTuple):
     def _replayed(self, journal: Journal, last_step: int) -> "DeepSpeedSource":
         """From the journal's origin to `last_step`, with that step's batch."""
         source, done = self._last_milestone(journal, last_step)
-        first_steps = [first for first, _, _ in journal.entries]
         for step in replay_bar(range(done + 1, last_step + 1), self.curriculum.messenger.speaks):
-            _, count, cuts = journal.entries[bisect.bisect_right(first_steps, step) - 1]
+            entry = journal.entry_at(step)
             clusters = source.clusters
-            clusters = clusters if cuts == clusters.cuts else self.curriculum.pool.grouping.refine(clusters, cuts)
-            source = source._drawn(step, source.difficulties, clusters, count, read=step == last_step)
+            if entry.cuts != clusters.cuts:
+                clusters = self.curriculum.pool.grouping.refine(clusters, entry.cuts)
+            source = source._drawn(step, source.difficulties, clusters, entry.global_batch, read=step == last_step)
         return source
 
     def _last_milestone(self, journal: Journal, last_step: int) -> tuple["DeepSpeedSource", int]:
-        intervals = {self._milestone_interval(count) for _, count, _ in journal.entries}
+        intervals = {self._milestone_interval(entry.global_batch) for entry in journal.entries}
         steps = {step for interval in intervals for step in range(interval, last_step, interval)}
         for step in sorted(steps, reverse=True):
-            so_far = journal.until(step)
-            if so_far.entries and (arrays := self.curriculum.pool.cache.read(self._milestone_name(so_far, step))):
-                rng_text, flat_history, draws, *orders = arrays
-                history = [tuple(cuts) for cuts in flat_history.reshape(-1, len(so_far.entries[0][2])).tolist()]
-                source = self._replace(
-                    clusters=self.curriculum.pool.grouping.rebuild(history), journal=so_far, draws=draws
-                )
-                return source._replace(rng_state=json.loads(rng_text.tobytes()), orders=tuple(orders)), step
+            source = self._at_milestone(journal.until(step), step)
+            if source is not None:
+                return source, step
         return self, journal.origin.step
+
+    def _publish_milestone(self, step: int) -> None:
+        rng_text = np.frombuffer(json.dumps(self.rng_state).encode(), np.uint8)
+        arrays = [rng_text, self.clusters.flat_history, self.draws, *self.orders]
+        self.curriculum.pool.cache.publish(self._milestone_name(self.journal, step), lambda: arrays)
+
+    def _at_milestone(self, journal: Journal, step: int) -> "DeepSpeedSource | None":
+        """None if the cache has none of this step."""
+        if not journal.entries:
+            return None
+        arrays = self.curriculum.pool.cache.read(self._milestone_name(journal, step))
+        if not arrays:
+            return None
+        rng_text, flat_history, draws, *orders = arrays
+        width = len(journal.entries[0].cuts)
+        history = [tuple(cuts) for cuts in flat_history.reshape(-1, width).tolist()]
+        return self._replace(
+            clusters=self.curriculum.pool.grouping.rebuild(history),
+            rng_state=json.loads(rng_text.tobytes()),
+            orders=tuple(orders),
+            draws=draws,
+            journal=journal,
+        )

@@ -59,9 +59,25 @@ class _Leg(NamedTuple):
             lineup, counts = _sorted_by_standing(clusters, standings)
             sizes = counts[counts > 0]
             cluster_of_part, standing_of_part = counts.nonzero()
-        parts = Clusters((), None, np.append(0, sizes.cumsum()), np.ones(len(sizes), bool), lineup)
+        edges = np.append(0, sizes.cumsum())
         due = np.where(standing_of_part == _DONE, 0, sizes)
-        return cls(key, clusters, course, parts, cluster_of_part, standing_of_part == _UNSEEN, np.zeros_like(due), due)
+        return cls(
+            key=key,
+            clusters=clusters,
+            course=course,
+            parts=Clusters((), None, edges, np.ones(len(sizes), bool), lineup),
+            cluster_of_part=cluster_of_part,
+            began_unseen=standing_of_part == _UNSEEN,
+            draws=np.zeros_like(due),
+            due=due,
+        )
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, saved: Mapping[str, Any], standings: Array | None) -> "_Leg":
+        leg = cls.new(curriculum, saved["key"], list(map(tuple, saved["course"])), standings)
+        if leg.parts.sizes.tolist() != saved["sizes"]:
+            raise mismatch_error(["the index gives clusters of other sizes"])
+        return leg._replace(draws=np.array(saved["draws"], np.int64), due=np.array(saved["due"], np.int64))
 
     @property
     def is_unseen(self) -> Array:
@@ -89,8 +105,13 @@ class _Leg(NamedTuple):
                 standings[self.read(self.draws - given_in_pass + first, picks, tables)] = _DONE
 
     def encode(self) -> dict[str, Any]:
-        counts = {"sizes": self.parts.sizes, "draws": self.draws, "due": self.due}
-        return {"key": self.key, "course": self.course, **{name: each.tolist() for name, each in counts.items()}}
+        return {
+            "key": self.key,
+            "course": self.course,
+            "sizes": self.parts.sizes.tolist(),
+            "draws": self.draws.tolist(),
+            "due": self.due.tolist(),
+        }
 
 
 def _sorted_by_standing(clusters: Clusters, standings: Array) -> tuple[Array, Array]:
@@ -110,6 +131,9 @@ class _Past(NamedTuple):
 
     rising: OnceSource | None = None  # where the run began under schedules that only rose
     legs: tuple[_Leg, ...] = ()
+
+    def followed_by(self, leg: _Leg) -> "_Past":
+        return self._replace(legs=(*self.legs, leg))
 
     def standings(self, size: int) -> Array | None:
         if self.rising is None and not self.legs:
@@ -146,15 +170,8 @@ class FallingSource(NamedTuple):
     ) -> "FallingSource":
         standings = past.standings(curriculum.data.num_samples)
         leg = _Leg.new(curriculum, first_draw(rng_state), _course(curriculum, step), standings)
-        return cls(
-            curriculum,
-            Tables(),
-            advanced(rng_state, 1),
-            difficulties,
-            past,
-            leg,
-            leg.admitted(curriculum, difficulties),
-        )
+        admitted = leg.admitted(curriculum, difficulties)
+        return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, leg, admitted)
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "FallingSource":
@@ -163,22 +180,20 @@ class FallingSource(NamedTuple):
         if record["rising"] is not None:
             rising_curriculum = curriculum.as_saved(record["rising"]["schedules"])
             past = _Past(OnceSource.decode(rising_curriculum, step, record["rising"]))
-        for fields in record["legs"]:
-            course = list(map(tuple, fields["course"]))
-            leg = _Leg.new(curriculum, fields["key"], course, past.standings(curriculum.data.num_samples))
-            if leg.parts.sizes.tolist() != fields["sizes"]:
-                raise mismatch_error(["the index gives clusters of other sizes"])
-            leg = leg._replace(draws=np.array(fields["draws"], np.int64), due=np.array(fields["due"], np.int64))
-            past = past._replace(legs=(*past.legs, leg))
-        difficulties = curriculum.plan.in_order(saved["current_difficulties"])
-        past = past._replace(legs=past.legs[:-1])
+        size = curriculum.data.num_samples
+        *earlier_legs, current_leg = record["legs"]
+        for fields in earlier_legs:
+            past = past.followed_by(_Leg.decode(curriculum, fields, past.standings(size)))
+        leg = _Leg.decode(curriculum, current_leg, past.standings(size))
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         admitted = leg.admitted(curriculum, difficulties)
         return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, leg, admitted)
 
     def encode(self) -> dict[str, Any]:
         """It has the keys of the rising order, whose `legs` are a list."""
         record: dict[str, Any] = {"rising": None, "legs": [leg.encode() for leg in (*self.past.legs, self.leg)]}
-        if (rising := self.past.rising) is not None:
+        rising = self.past.rising
+        if rising is not None:
             record["rising"] = {"schedules": rising.curriculum.fingerprint["schedules"], **rising.encode()}
         return {
             "order": ONCE.name,
@@ -194,7 +209,7 @@ class FallingSource(NamedTuple):
     def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingSource":
         if set(_course(curriculum, step)) <= set(self.leg.course):
             return self._replace(curriculum=curriculum, admitted=self.leg.admitted(curriculum, self.difficulties))
-        past = self.past._replace(legs=(*self.past.legs, self.leg))
+        past = self.past.followed_by(self.leg)
         return self._after(past, curriculum, step, self.rng_state, self.difficulties)
 
     @property
@@ -272,7 +287,8 @@ class FallingSource(NamedTuple):
 
     def _picked(self, most: int, is_trial: bool) -> tuple[Array, "FallingSource"]:
         """The parts of the next slots, as far as these have the same samples to choose from."""
-        leg, tickets = self.leg, self._tickets()
+        leg = self.leg
+        tickets = self._tickets()
         if not tickets.any():
             if not is_trial:
                 _warn_of_another_pass(self.curriculum)
@@ -281,7 +297,8 @@ class FallingSource(NamedTuple):
         ends = tickets.cumsum()
         count = min(most, int(ends[-1]))
         key = np.array([first_draw(self.rng_state)], np.uint64)
-        picks = ends.searchsorted(permute(np.arange(count), ends[-1:], key), "right")
+        drawn_tickets = permute(np.arange(count), ends[-1:], key)
+        picks = ends.searchsorted(drawn_tickets, "right")
         taken = np.bincount(picks, minlength=len(tickets))
         leg = leg._replace(draws=leg.draws + taken, due=leg.due - taken)
         return picks, self._replace(leg=leg, rng_state=advanced(self.rng_state, count))

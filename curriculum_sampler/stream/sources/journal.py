@@ -8,8 +8,9 @@ import bisect
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,10 +36,18 @@ class Origin:
     stock_until: int = 0  # the name is part of format 1
 
 
+class Entry(NamedTuple):
+    """What holds from a step on. The journal's text has it as a list."""
+
+    first_step: int
+    global_batch: int
+    cuts: Cuts
+
+
 @dataclass(frozen=True)
 class Journal:
     origin: Origin
-    entries: tuple[tuple[int, int, Cuts], ...] = ()  # (first step, global batch, cuts)
+    entries: tuple[Entry, ...] = ()
 
     @cached_property
     def text(self) -> str:
@@ -48,17 +57,25 @@ class Journal:
     def parse(cls, text: str) -> "Journal":
         content = json.loads(text)
         origin = Origin(**{key: _as_tuples(value) for key, value in content["origin"].items()})
-        return cls(origin, _as_tuples(content["entries"]))
+        return cls(origin, tuple(Entry(*fields) for fields in _as_tuples(content["entries"])))
+
+    def noting(self, step: int, global_batch: int, cuts: Cuts) -> "Journal":
+        """With an entry for this step, unless the last one still holds."""
+        if self.entries:
+            last = self.entries[-1]
+            if last.global_batch == global_batch and last.cuts == cuts:
+                return self
+        return replace(self, entries=(*self.entries, Entry(step, global_batch, cuts)))
+
+    def entry_at(self, step: int) -> Entry:
+        return self.entries[self._entries_by(step) - 1]
 
     def until(self, step: int) -> "Journal":
         """The journal as it was at this step."""
-        count = bisect.bisect_right(self.entries, step, key=_first_step)
-        return replace(self, entries=self.entries[:count])
+        return replace(self, entries=self.entries[: self._entries_by(step)])
 
-
-def _first_step(entry: tuple[int, int, Cuts]) -> int:
-    first_step, _global_batch, _cuts = entry
-    return first_step
+    def _entries_by(self, step: int) -> int:
+        return bisect.bisect_right(self.entries, step, key=attrgetter("first_step"))
 
 
 def _as_tuples(value: Any) -> Any:

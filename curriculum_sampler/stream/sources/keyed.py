@@ -97,7 +97,7 @@ class KeyedSource(NamedTuple):
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedSource":
         pool = curriculum.pool
-        difficulties = curriculum.plan.in_order(saved["current_difficulties"])
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         own_cuts = tuple(saved["own_cuts"])
         cuts = own_cuts or pool.cuts(difficulties)
         clusters = pool.grouping.rebuild(unflattened(saved["cluster_cuts"], len(cuts)))

@@ -221,7 +221,7 @@ def _own(thresholds: Thresholds, source: Source) -> Thresholds:
     """Without the metrics of other sources."""
     if len(thresholds.values) == len(source.difficulties):
         return thresholds
-    return thresholds._replace(values=source.curriculum.plan.in_order(thresholds.values))
+    return thresholds._replace(values=source.curriculum.plan.as_listed(thresholds.values))
 
 
 def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Difficulties]) -> Source:

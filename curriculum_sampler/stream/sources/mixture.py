@@ -62,7 +62,7 @@ class MixtureSource(NamedTuple):
         mixed = cast(MixedCurriculum, curriculum)
         members = Members.decode(mixed, step, saved)
         scheduled = mixed.plan.fixed_difficulties(max(1, step))
-        difficulties = mixed.plan.in_order({**scheduled, **saved["current_difficulties"]})
+        difficulties = mixed.plan.as_listed({**scheduled, **saved["current_difficulties"]})
         has_same_sources = list(saved["names"]) == mixed.layout.names and saved["unit"] == mixed.blend.config.unit
         if has_same_sources and step:
             shares = np.array(saved["shares"], float)

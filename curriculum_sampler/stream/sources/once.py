@@ -163,7 +163,7 @@ class OnceSource(NamedTuple):
             if number:
                 source = source._next_leg(rng_state)
             source = source._replace(leg=saved_leg.rebuilt(source.whole.grouping, len(curriculum.pool.filters)))
-        return source._replace(difficulties=curriculum.plan.in_order(saved["current_difficulties"]))
+        return source._replace(difficulties=curriculum.plan.as_listed(saved["current_difficulties"]))
 
     def encode(self) -> dict[str, Any]:
         leg = self._here()

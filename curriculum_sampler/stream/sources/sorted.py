@@ -43,7 +43,7 @@ class SortedSource(NamedTuple):
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedSource":
-        difficulties = curriculum.plan.in_order(saved["current_difficulties"])
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         return cls(curriculum, difficulties, advanced(saved["np_rng_state"], -saved["slots"]), saved["slots"])
 
     def encode(self) -> dict[str, Any]:

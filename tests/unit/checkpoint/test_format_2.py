@@ -26,9 +26,11 @@ def test_it_resumes_at_every_batch(kind):
 
 def test_a_state_is_plain_with_fixed_keys_and_the_same_on_every_rank(kind):
     ranks = [make(kind, micro=2, rank=rank, world_size=2) for rank in range(2)]
-    fresh, whole = ranks[0].state_dict(), make(kind)
+    fresh = ranks[0].state_dict()
+    whole = make(kind)
     assert [left + right for left, right in zip(*(take(rank, 19) for rank in ranks), strict=True)] == take(whole, 19)
-    state, file = whole.state_dict(), io.BytesIO()
+    state = whole.state_dict()
+    file = io.BytesIO()
     assert state == ranks[0].state_dict() == ranks[1].state_dict() == through_json(state)
     assert (state["format_version"], key_paths(state)) == (2, key_paths(fresh))
     assert (state["curriculum_step"], state["current_difficulties"]) == (10, whole.current_difficulties)
@@ -45,7 +47,8 @@ def test_a_state_does_not_grow_with_the_step(kind):
 
 
 def test_a_legacy_generator_loses_nothing(kind, warned):
-    first, second = make(kind), make(kind)
+    first = make(kind)
+    second = make(kind)
     take(first, 9)
     second.load_state_dict(first.state_dict() | {"np_rng_state": np.random.get_state()})
     assert (take(second), len(warned())) == (take(first), 1)

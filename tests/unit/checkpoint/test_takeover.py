@@ -11,7 +11,8 @@ from curriculum_sampler.stream.sources import deepspeed as deepspeed_order
 
 from support import flat, global_generators, make, snapshot, take, through_json
 
-LEGACY, CURRENT = "0.19.6-seqlen", "0.20.3-voc"
+LEGACY = "0.19.6-seqlen"
+CURRENT = "0.20.3-voc"
 every_folder = pytest.mark.parametrize("folder", [LEGACY, "0.19.6-two-metrics", CURRENT])
 pytestmark = pytest.mark.usefixtures("made")
 
@@ -42,7 +43,8 @@ def reshuffle(folder):
 
 @every_folder
 def test_goes_on_as_deepspeed_does_and_then_exactly(folder, warned):
-    files, generators = snapshot(f"{folder}/clusters"), global_generators()
+    files = snapshot(f"{folder}/clusters")
+    generators = global_generators()
     sampler = loaded(folder)
     assert (sampler.curriculum_step, sampler.consumed_samples) == (26, 404)
     sampler.load_state_dict(saved(folder))
@@ -148,8 +150,10 @@ def test_milestones_shorten_a_replay_and_change_nothing(kind, tmp_path, monkeypa
     monkeypatch.setattr(deepspeed_order, "MILESTONE_STEPS", 10)
     first = sampler()
     take(first, 49)
-    state, rest = first.state_dict(), take(first)
-    files, replayed = snapshot(tmp_path / "cache"), []
+    state = first.state_dict()
+    rest = take(first)
+    files = snapshot(tmp_path / "cache")
+    replayed = []
     monkeypatch.setattr(deepspeed_order, "replay_bar", lambda steps, show: replayed.append(steps) or steps)
     for damage in (False, True):
         for path in (tmp_path / "cache").glob("*.cache"):

@@ -28,7 +28,7 @@ class _Timing(NamedTuple):
     per_step: int
 
     def allowed_lag(self, curriculum: Curriculum, step: int) -> int:
-        known_steps = curriculum.plan.timeline.run_steps if curriculum.plan.shares_of_run else 0
+        known_steps = curriculum.plan.timeline.run_steps if curriculum.plan.relative_marks else 0
         if self.budget.is_pass:  # whose `len` cannot depend on the run that is made of it
             known_steps = min(known_steps, self.budget.steps_per_epoch(self.per_step))
         return _lag_in_run(max(step, known_steps))
@@ -99,14 +99,14 @@ def steps_with_short_windows(budget: Budget, per_step: int) -> int:
     rising = [name for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more]
     if not budget.is_pass or not rising:
         return steps
-    longest = _window_within(_lag_in_run(steps if curriculum.plan.shares_of_run else 0))
+    longest = _window_within(_lag_in_run(steps if curriculum.plan.relative_marks else 0))
     if steps <= longest:
         return steps
     usual_samples = max(1, longest * budget.samples // steps * 3 // 4)  # a window is cut before it lasts too long
     if usual_samples >= budget.lookahead:
         return steps
     lost = budget.batches_lost_to(usual_samples)
-    if not curriculum.plan.shares_of_run and steps > 2 * _FIRST_STRETCH:
+    if not curriculum.plan.relative_marks and steps > 2 * _FIRST_STRETCH:
         moving_steps = min(steps, max(curriculum.plan.last_change(name) for name in rising) + longest)
         lost = min(lost, divided_up(lost * _losing_steps(moving_steps), steps) + 2)
     return min(steps + divided_up(lost, per_step), budget.most_steps(per_step))

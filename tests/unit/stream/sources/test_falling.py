@@ -45,7 +45,8 @@ def admitted(metrics, size, thresholds):
 
 class Model:
     def __init__(self):
-        self.seen, self.done = set(), set()
+        self.seen = set()
+        self.done = set()
 
     def follow(self, ids, pool):
         for sample in ids:
@@ -59,7 +60,8 @@ class Model:
 @given(schedules(), st.booleans(), st.integers(12, 90), st.integers(1, 9))
 def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, size, micro):
     metrics = {"a": schedule} | ({"b": stages([12, 4, 9], [3, 7])} if has_second else {})
-    sampler, model = build(metrics, size, micro), Model()
+    sampler = build(metrics, size, micro)
+    model = Model()
     assert len(sampler) == math.ceil(size / micro)
     for step in range(1, 30):
         (ids,) = take(sampler, 1)
@@ -70,7 +72,9 @@ def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, s
 @settings(max_examples=25)
 @given(schedules(), st.integers(12, 60))
 def test_a_resume_at_every_batch_on_other_ranks_and_a_skip(schedule, size):
-    first, states, run = build({"a": schedule}, size, 4, 2), [], []
+    first = build({"a": schedule}, size, 4, 2)
+    states = []
+    run = []
     for _ in range(30):
         states.append(through_json(first.state_dict()))
         run += take(first, 1)
@@ -87,9 +91,11 @@ def test_a_resume_at_every_batch_on_other_ranks_and_a_skip(schedule, size):
 
 @given(st.booleans(), st.lists(st.tuples(schedules(may_only_rise=True), st.integers(1, 9)), max_size=3), schedules())
 def test_the_rules_hold_across_changed_schedules(begins_rising, changes, first_change):
-    size, model = 120, Model()
+    size = 120
+    model = Model()
     metrics = {"a": metric(low=6, high=12, difficulty_step=1) if begins_rising else stages([12, 6], [2])}
-    sampler, pool = build(metrics, size, 3, 2), set()
+    sampler = build(metrics, size, 3, 2)
+    pool = set()
     for schedule, batches in [(None, 5), (first_change, 6), *changes]:
         if schedule is not None:
             changed, sampler, before = build({"a": schedule}, size, 3, 2), build({"a": schedule}, size, 3, 2), sampler
