@@ -20,11 +20,8 @@ _LIGHTNING_SHARDERS = ("lightning.fabric.utilities.distributed", "lightning_fabr
 _ACCELERATE = "accelerate.data_loader"
 _TORCHDATA = "torchdata."
 # These run a dataset. A sampler that a dataset iterates is not the sampler of the loader beyond them.
-_DATASET_RUNNERS = (
-    "torch.utils.data._utils.fetch",
-    "torch.utils.data._utils.worker",
-    "torchdata.stateful_dataloader.worker",
-)
+_FETCHERS = "torch.utils.data._utils.fetch"
+_WORKER_LOOP = "_worker_loop"  # by name, since torchdata's module of it also loads a loader's own sampler
 
 
 class _Call(NamedTuple):
@@ -32,6 +29,10 @@ class _Call(NamedTuple):
 
     def is_in(self, modules: str | tuple[str, ...]) -> bool:
         return str(self.frame.f_globals.get("__name__")).startswith(modules)
+
+    @property
+    def runs_a_dataset(self) -> bool:
+        return self.is_in(_FETCHERS) or self.frame.f_code.co_name == _WORKER_LOOP
 
     @property
     def owner(self) -> Any:
@@ -44,7 +45,7 @@ def _outer_calls() -> Iterator[_Call]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         call = _Call(frame)
-        if call.is_in(_DATASET_RUNNERS):
+        if call.runs_a_dataset:
             return
         if not call.is_in(__name__):
             yield call
