@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from curriculum_sampler.report.lookup import batches
     from curriculum_sampler.report.plan.planning import plan
     from curriculum_sampler.report.recovery import recover
+    from curriculum_sampler.windows.dataset import TokenWindows
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "CurriculumLoader",
     "CurriculumSampler",
     "IndexFileError",
+    "TokenWindows",
     "analyze",
     "analyze_files",
     "batches",
@@ -44,9 +46,10 @@ __all__ = [
     "write_index",
 ]
 
-# Imported on first use: the loader needs torch, and training needs none of the others.
+# Imported on first use: the loader needs torch, and most runs need none of the others.
 _LAZY = {
     "CurriculumLoader": "loader",
+    "TokenWindows": "windows.dataset",
     "analyze": "analysis.dataset",
     "analyze_files": "analysis.files",
     "index_scores": "analysis.files",

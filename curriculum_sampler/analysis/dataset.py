@@ -1,23 +1,26 @@
-"""Scoring a map-style dataset with the user's functions."""
+"""Scoring a map-style dataset with the user's functions, or token windows with the built-in metrics."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
+from curriculum_sampler.analysis.built_in import checked_names
 from curriculum_sampler.analysis.identity import code_digest
 from curriculum_sampler.analysis.notices import INDEX_FIELD_WARNING
 from curriculum_sampler.analysis.run import read_array, start_run
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
+from curriculum_sampler.analysis.windows import check_suit_windows, score_windows
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.dataset import dataset_size, fetch_samples
 from curriculum_sampler.support.files import Array, PathLike, digest
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.windows.dataset import TokenWindows
 
 _WANTED_CHUNKS = 64
 _LARGEST_CHUNK = 2**16
@@ -27,7 +30,7 @@ _NO_INDEX = -1
 
 def analyze(
     dataset: Any,
-    metrics: Mapping[str, Metric],
+    metrics: Mapping[str, Metric] | Sequence[str],
     output_dir: PathLike,
     batch_size: int = 256,
     num_workers: int = 0,
@@ -37,20 +40,36 @@ def analyze(
     progress: bool = True,
     distributed: bool = True,
     version: str | None = None,
+    model: str | None = None,
+    device: str | None = None,
 ) -> dict[str, Path]:
     """Score every sample in one pass, write an index per metric, and return their folders.
 
     Args:
-        metrics: By name, functions from a collated batch to one number per sample. Low is easy.
+        metrics: By name, functions from a collated batch to one number per sample. Low is easy. For a
+            `TokenWindows`, also a list of the names of built-in metrics.
         collate_fn: By default torch's.
         overwrite: Replace indexes that exist.
         distributed: Divide the work among the job's ranks, which must all make this call.
         version: Names the functions, in place of a digest of their code and values, when chunks are reused.
+        model, device: For the built-in metric `loss`: a causal language model's hub name or folder, and where it runs.
     """
     size = dataset_size(dataset)
     batch_size = whole_number("batch_size", batch_size, 1, 2**31)
+    windows = dataset.identity if isinstance(dataset, TokenWindows) else None
+    if windows is not None and _are_names(metrics):
+        names = checked_names(metrics, model, num_workers)
+        check_suit_windows(names)
+        with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
+            return run.publish(score_windows(run, dataset, model, device), windows)
     if not isinstance(metrics, Mapping) or not metrics or not all(map(callable, metrics.values())):
-        raise ConfigError(f"metrics is {show(metrics)}.", "Give a dict of names and functions.")
+        raise ConfigError(
+            f"metrics is {show(metrics)}.",
+            "Give a dict of names and functions. For a list of built-in metrics, give a TokenWindows, or call "
+            "analyze_files.",
+        )
+    if model is not None:
+        raise ConfigError("model is for the built-in metric loss.", "Leave it out.")
     chunks = _chunks(size, batch_size)
     scorer = _NotingIndexField(_Batches(dataset, collate_fn), metrics, batch_size)
     functions_identity = version or code_digest(list(metrics.values()))
@@ -59,7 +78,11 @@ def analyze(
         files = run.process(scorer, settings, chunks, "Scoring", size)
         if run.team.rank == 0:
             _compare_index_field(files, len(metrics))
-        return run.publish(files)
+        return run.publish(files, windows)
+
+
+def _are_names(metrics: object) -> TypeGuard[Sequence[str]]:
+    return isinstance(metrics, Sequence) and all(isinstance(name, str) for name in metrics)
 
 
 def _chunks(size: int, batch_size: int) -> Iterator[Chunk]:

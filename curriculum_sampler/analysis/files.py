@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.analysis import text_metrics
+from curriculum_sampler.analysis.built_in import checked_names
 from curriculum_sampler.analysis.chat import Chat
 from curriculum_sampler.analysis.model_loss import ModelLoss
 from curriculum_sampler.analysis.readers.columns import Wanted
@@ -16,26 +17,13 @@ from curriculum_sampler.analysis.run import read_chunk, start_run
 from curriculum_sampler.analysis.samples import sample_chunks
 from curriculum_sampler.analysis.score_files import ScoreColumn, gap_filler, joined_scores, read_npy
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
-from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, composed, text_of
-from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
+from curriculum_sampler.analysis.tokens import Rarity, TokenCounter, Tokenizer, composed, holds_ids, text_of, token_ids
+from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_index
-from curriculum_sampler.support.files import PathLike, digest
+from curriculum_sampler.support.files import Array, PathLike, digest
 from curriculum_sampler.support.limits import MAX_SAMPLES
 from curriculum_sampler.support.messages import Messenger
 
-METRICS = {
-    "seqlen": "sequence length: tokens, or words without a tokenizer",
-    "voc": "vocabulary rarity: the sum of -log p(token)",
-    "compression": "compression ratio: compressed size over original size",
-    "mtld": "lexical diversity (MTLD)",
-    "flesch": "Flesch reading ease, negated",
-    "loss": "a language model's mean loss per token",
-}
-_TEXT_METRICS = {
-    "compression": text_metrics.compression_ratio,
-    "mtld": text_metrics.mtld,
-    "flesch": text_metrics.flesch_difficulty,
-}
 _BATCH_SIZE = 256
 _MODEL_BATCH_SIZE = 32
 _MODEL_CHUNK_RECORDS = 512  # a model is slow, so a killed run should lose few
@@ -43,11 +31,24 @@ _SCORES_BATCH_SIZE = 4096
 
 
 @dataclass(frozen=True)
-class _EachText:
-    score: Callable[[str], float]
+class _EachRecord:
+    of_text: Callable[[str], float]
+    of_ids: Callable[[Array], float] | None = None
 
     def __call__(self, records: list[Any]) -> list[float]:
-        return [self.score(composed(text_of(record))) for record in records]
+        return [self._score(record) for record in records]
+
+    def _score(self, record: Any) -> float:
+        if self.of_ids is not None and holds_ids(record):
+            return self.of_ids(token_ids(record))
+        return self.of_text(composed(text_of(record)))
+
+
+_TEXT_METRICS: dict[str, Metric] = {
+    "compression": _EachRecord(text_metrics.compression_ratio, text_metrics.compression_ratio_of_ids),
+    "mtld": _EachRecord(text_metrics.mtld, text_metrics.mtld_of_ids),
+    "flesch": _EachRecord(text_metrics.flesch_difficulty),
+}
 
 
 def analyze_files(
@@ -69,22 +70,13 @@ def analyze_files(
     header: bool = True,
 ) -> dict[str, Path]:
     """`curriculum-sampler analyze`: score files with built-in metrics, and return each index's folder."""
-    names = [metrics] if isinstance(metrics, str) else list(dict.fromkeys(metrics))
-    for name in names or [""]:
-        if name not in METRICS:
-            raise ConfigError(f"There is no built-in metric {show(name)}.", suggest(name, METRICS))
-    if ("loss" in names) != (model is not None):
-        raise ConfigError("--metric loss and --model go together.", "Give both or neither.")
-    if model is not None and num_workers:
-        raise ConfigError(
-            "A model cannot be shared with workers.", "Leave --num-workers out; for more GPUs use torchrun."
-        )
+    names = checked_names(metrics, model, num_workers)
     corpus = open_corpus(data, Wanted.of(column), file_format, encoding, TableOptions(quoting, header))
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
         tokens = Tokenizer(tokenizer or model)
         if column is None and corpus.columns:
             Messenger().info(f"Scoring the columns {corpus.columns}.")
-        functions: dict[str, Metric] = {name: _EachText(score) for name, score in _TEXT_METRICS.items()}
+        functions = dict(_TEXT_METRICS)
         functions["seqlen"] = tokens.lengths
         identities: list[object] = [names, tokens.identity]
         word_metrics = _counting_words(names, tokens)

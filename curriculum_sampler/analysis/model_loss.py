@@ -30,8 +30,9 @@ class ModelLoss:
         self._longest = min(getattr(model.config, "max_position_embeddings", _TOKENS_PER_PASS), _TOKENS_PER_PASS)
         self.identity = [parameters, model.config.to_json_string(), self._longest]
 
-    def __call__(self, records: list[Any]) -> list[float]:
+    def __call__(self, records: Any) -> list[float]:
         rows = [self._with_start(tokens.tolist())[: self._longest] for tokens in self._tokenizer(records)]
+        self._check_known(rows)
         losses = [0.0] * len(rows)
         predictable = [place for place, row in enumerate(rows) if len(row) > 1]
         waiting = sorted(predictable, key=lambda place: len(rows[place]), reverse=True)
@@ -43,6 +44,14 @@ class ModelLoss:
             for place, loss in zip(group, group_losses, strict=True):
                 losses[place] = loss
         return losses
+
+    def _check_known(self, rows: list[list[int]]) -> None:
+        """On a GPU, an unknown id would stop the device with no word of the cause."""
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        for row in rows:
+            for token in (min(row, default=0), max(row, default=0)):
+                if not 0 <= token < vocabulary:
+                    raise ValueError(f"it has the token id {token}, and the model knows {vocabulary:,} tokens")
 
     def _with_start(self, tokens: list[int]) -> list[int]:
         """So that the first token is predicted too."""

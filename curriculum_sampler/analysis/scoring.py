@@ -63,6 +63,8 @@ class Scorer:
     def _load(self, chunk: Chunk, ids: range) -> Any:
         try:
             return self.load(chunk, ids)
+        except AnalysisError:  # it names its file and remedy
+            raise
         except Exception as error:
             where = _find_culprit(chunk, ids, lambda one: self.load(chunk, one))
             raise AnalysisError(

@@ -1,8 +1,13 @@
-"""Difficulty scores of one text. Low is easy, and an empty text is easiest. docs/scoring.md has the formulas."""
+"""Difficulty scores of one text, or of its token ids. Low is easy, and an empty text is easiest.
+
+docs/scoring.md has the formulas.
+"""
 
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
+
+from curriculum_sampler.support.files import Array
 
 _WORD = re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
 _SENTENCE_END = re.compile(r"[.!?](?=[\s\"')\u201d]|$)")
@@ -20,7 +25,15 @@ def words_of(text: str) -> list[str]:
 
 def compression_ratio(text: str) -> float:
     """Compressed size over original size: repetitive text scores low."""
-    data = text.encode(errors="replace")
+    return _compression_ratio(text.encode(errors="replace"))
+
+
+def compression_ratio_of_ids(ids: Array) -> float:
+    """Each id is four bytes, so that the score does not depend on how a file stores it."""
+    return _compression_ratio(ids.astype("<u4").tobytes())
+
+
+def _compression_ratio(data: bytes) -> float:
     if not data:
         return 0.0
     compressor = zlib.compressobj(level=9, wbits=-15)  # no header, which would dwarf a short text
@@ -30,16 +43,23 @@ def compression_ratio(text: str) -> float:
 
 def mtld(text: str) -> float:
     """The mean length of a run of words that keeps its ratio of distinct words above 0.72, read both ways."""
-    words = words_of(text)
+    return _mtld(words_of(text))
+
+
+def mtld_of_ids(ids: Array) -> float:
+    return _mtld(ids.tolist())
+
+
+def _mtld(words: Sequence[Hashable]) -> float:
     forwards = len(words) / (_factors(words) or 1)
     backwards = len(words) / (_factors(reversed(words)) or 1)
     return (forwards + backwards) / 2
 
 
-def _factors(words: Iterable[str]) -> float:
+def _factors(words: Iterable[Hashable]) -> float:
     whole = 0
     length = 0
-    distinct: set[str] = set()
+    distinct: set[Hashable] = set()
     for word in words:
         distinct.add(word)
         length += 1

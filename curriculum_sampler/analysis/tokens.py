@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from curriculum_sampler.analysis.scoring import Chunk, Scorer
 from curriculum_sampler.errors import AnalysisError, require, show
 from curriculum_sampler.support.files import Array, digest
 
+MOST_TABLED_IDS = 2**21  # ids from 0 up to here are counted and looked up by place, and others by sorting
 _COUNTING_BATCH = 256
 _MAYBE_MARKS = re.compile(r"[^\w\x00-\x7f]{32,}")
 
@@ -87,9 +89,9 @@ class Tokenizer:
 
     def _tokenize(self, records: list[Any]) -> list[Array]:
         records = [self._under_template(record) for record in records]
-        texts = [text_of(record) for record in records if not _holds_ids(record)]
+        texts = [text_of(record) for record in records if not holds_ids(record)]
         encoded = self._encode(texts)
-        return [_token_ids(record) if _holds_ids(record) else next(encoded) for record in records]
+        return [token_ids(record) if holds_ids(record) else next(encoded) for record in records]
 
     def _under_template(self, record: Any) -> Any:
         """A chat becomes token ids, if there is a template."""
@@ -106,7 +108,7 @@ class Tokenizer:
                 yield np.array(encoding.ids, np.int64)
 
 
-def _holds_ids(record: Any) -> bool:
+def holds_ids(record: Any) -> bool:
     return isinstance(record, list | np.ndarray)
 
 
@@ -114,7 +116,7 @@ def _word_id(word: str) -> int:
     return xxhash.xxh3_64_intdigest(word.encode(errors="replace")) >> 1
 
 
-def _token_ids(record: Any) -> Array:
+def token_ids(record: Any) -> Array:
     tokens = np.asarray(record)
     if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
         raise TypeError(f"it needs text or a list of token ids, but the record is {show(record)}")
@@ -144,7 +146,7 @@ class TokenCounter:
         return True
 
 
-class _Tally(NamedTuple):
+class Tally(NamedTuple):
     tokens: Array  # distinct, ascending
     counts: Array
 
@@ -154,7 +156,7 @@ class Rarity:
 
     def __init__(self, tokenizer: Tokenizer, counted: Iterable[list[Array]]) -> None:
         self._tokenizer = tokenizer
-        total = _total_of(_Tally(*arrays) for arrays in counted)
+        total = total_of(Tally(*arrays) for arrays in counted)
         self._tokens = total.tokens
         self._surprise = np.log(total.counts.sum() / total.counts)
         self.identity = digest(total.tokens, total.counts)
@@ -166,9 +168,25 @@ class Rarity:
         places = np.searchsorted(self._tokens, tokens)
         return float(self._surprise[places].sum())
 
+    def of_rows(self, rows: Array) -> Array:
+        """The same scores, for token ids of one length."""
+        if self._surprise_by_id is None:
+            surprises = self._surprise[np.searchsorted(self._tokens, rows.astype(np.int64))]
+        else:
+            surprises = self._surprise_by_id.take(rows.astype(np.intp))
+        return np.asarray(surprises.sum(axis=1))
 
-def _total_of(tallies: Iterable[_Tally]) -> _Tally:
-    total = _Tally(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    @cached_property
+    def _surprise_by_id(self) -> Array | None:
+        if self._tokens[0] < 0 or self._tokens[-1] >= MOST_TABLED_IDS:
+            return None
+        table = np.zeros(self._tokens[-1] + 1)
+        table[self._tokens] = self._surprise
+        return table
+
+
+def total_of(tallies: Iterable[Tally]) -> Tally:
+    total = Tally(np.zeros(0, np.int64), np.zeros(0, np.int64))
     waiting = []
     waiting_tokens = 0
     for tally in tallies:
@@ -181,8 +199,8 @@ def _total_of(tallies: Iterable[_Tally]) -> _Tally:
     return _merge([total, *waiting])
 
 
-def _merge(tallies: list[_Tally]) -> _Tally:
+def _merge(tallies: list[Tally]) -> Tally:
     tokens = np.concatenate([tally.tokens for tally in tallies])
     counts = np.concatenate([tally.counts for tally in tallies])
     distinct, places = np.unique(tokens, return_inverse=True)
-    return _Tally(distinct, np.bincount(places, counts, len(distinct)).astype(np.int64))
+    return Tally(distinct, np.bincount(places, counts, len(distinct)).astype(np.int64))

@@ -80,17 +80,20 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    config = arguments.write_config
-    if arguments.num_epochs is not None:
-        whole_number("--num-epochs", arguments.num_epochs, 1, MAX_MAGNITUDE)
-    if config is not None:
-        _check_config_path(config, arguments.overwrite)
+    check_config_flags(arguments)
     keys = ("file_format", "encoding", "quoting", "header", "overwrite", "progress")
     return {key: getattr(arguments, key) for key in keys}
 
 
+def check_config_flags(arguments: argparse.Namespace) -> None:
+    """Before the work, so that no analysis ends in such an error."""
+    if arguments.num_epochs is not None:
+        whole_number("--num-epochs", arguments.num_epochs, 1, MAX_MAGNITUDE)
+    if arguments.write_config is not None:
+        _check_config_path(arguments.write_config, arguments.overwrite)
+
+
 def _check_config_path(path: Path, overwrite: bool) -> None:
-    """Before the work, so that no analysis ends in this."""
     try:
         if path.is_dir():
             raise ConfigError(f"--write-config is {path}, which is a folder.", "Name a file.")

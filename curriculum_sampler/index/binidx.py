@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
-from curriculum_sampler.support.files import Array, PathLike, durable_file, pieces, spots
+from curriculum_sampler.support.files import Array, PathLike, durable_file, map_bytes, pieces, spots
 from curriculum_sampler.support.watched import WatchedFile
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -36,6 +36,7 @@ _DTYPES = {
     10: ["<u8"],
 }
 _UINT32_OR_FLOAT32 = 7
+_OPENING_BYTES = 4096
 
 # Up to this many entries, checks and fingerprints cover everything. Above it they cover `spot_check`.
 SMALL = 2**21
@@ -102,8 +103,14 @@ class _Table:
         """The size of the `.bin`, if it holds this type."""
         return int(self.byte_offsets[-1]) + int(self.sizes[-1]) * np.dtype(dtype).itemsize
 
-    def fits(self, data: Array, dtype: str) -> bool:
-        return self.data_bytes(dtype) == len(data) and len(data) % np.dtype(dtype).itemsize == 0
+    def fits(self, data_bytes: int, dtype: str) -> bool:
+        return self.data_bytes(dtype) == data_bytes and data_bytes % np.dtype(dtype).itemsize == 0
+
+    def begins_as(self, dtype: str) -> bool:
+        """Whether the first rows follow one another, if they hold this type."""
+        starts = self.byte_offsets[:_SPOT_LENGTH]
+        widths = self.sizes[: len(starts) - 1].astype(np.int64) * np.dtype(dtype).itemsize
+        return bool((starts[:-1] + widths == starts[1:]).all())
 
 
 def _read_table(content: Array, prefix: str) -> _Table:
@@ -133,7 +140,7 @@ def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
     table = _read_table(table_file.data, prefix)
     data = data_file.data
     meanings = _DTYPES[table.dtype_code]
-    fitting = [dtype for dtype in meanings if table.fits(data, dtype)]
+    fitting = [dtype for dtype in meanings if table.fits(len(data), dtype)]
     for dtype in fitting:  # several fit if the last row is empty, and then only the table tells
         is_ambiguous = may_hold_floats and table.dtype_code == _UINT32_OR_FLOAT32 and dtype == "<u4"
         read_as = "<f4" if is_ambiguous and _are_floats(data, prefix) else dtype
@@ -145,21 +152,39 @@ def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
                 raise
         else:
             return opened
-    raise IndexFileError(
-        f"{prefix}.bin is truncated or belongs to another index: it has {len(data):,} bytes, and {prefix}.idx "
-        f"describes {table.data_bytes(meanings[0]):,}.",
+    raise _misfit(prefix, len(data), table.data_bytes(meanings[0]))
+
+
+def dtype_of_rows(prefix: str, data_bytes: int) -> np.dtype[Any]:
+    """Of a `.bin` of this size. It reads only the ends of the table, and keeps nothing open."""
+    table = _read_table(map_bytes(Path(f"{prefix}.idx")), prefix)
+    meanings = [dtype for dtype in _DTYPES[table.dtype_code] if table.begins_as(dtype)]
+    if not meanings:
+        raise IndexFileError(f"{prefix}.idx is damaged: its row sizes and offsets disagree.", REBUILD)
+    for dtype in meanings:
+        if table.fits(data_bytes, dtype):
+            is_ambiguous = table.dtype_code == _UINT32_OR_FLOAT32 and dtype == "<u4"
+            holds_floats = is_ambiguous and _are_floats(map_bytes(Path(f"{prefix}.bin"))[:_OPENING_BYTES], prefix)
+            return np.dtype("<f4" if holds_floats else dtype)
+    raise _misfit(prefix, data_bytes, table.data_bytes(meanings[0]))
+
+
+def _misfit(prefix: str, data_bytes: int, described_bytes: int) -> IndexFileError:
+    return IndexFileError(
+        f"{prefix}.bin is truncated or belongs to another index: it has {data_bytes:,} bytes, and {prefix}.idx "
+        f"describes {described_bytes:,}.",
         REBUILD,
     )
 
 
 def _are_floats(data: Array, prefix: str) -> bool:
     """Read as a float32, an integer under 2^29 is next to nothing. Neither analyzer writes floats in this format."""
-    is_an_analyzers = any(Path(prefix).parent.glob("*_index_to_sample_percentile_merged.idx"))
     magnitudes = np.abs(spot_check(data.view("<f4")))
     magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes != 0)]
-    if is_an_analyzers or len(magnitudes) == 0:
+    if len(magnitudes) == 0 or magnitudes.max() >= 1e15 or np.median(magnitudes) <= 1e-12:
         return False
-    return bool(magnitudes.max() < 1e15 and np.median(magnitudes) > 1e-12)
+    is_an_analyzers = any(Path(prefix).parent.glob("*_index_to_sample_percentile_merged.idx"))
+    return not is_an_analyzers
 
 
 def watch(path: str) -> WatchedFile:

@@ -1,7 +1,7 @@
 """The length of each sample in tokens, from an array or from the analyzer's files."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from curriculum_sampler.errors import ConfigError, IndexFileError
 from curriculum_sampler.index.binidx import smallest_dtype
+from curriculum_sampler.index.equal_lengths import EqualLengths, equal_lengths, is_one_number
 from curriculum_sampler.index.reader import open_scores
+from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.index.scores import to_numbers
 from curriculum_sampler.support.files import Array, digest, pieces
 from curriculum_sampler.support.watched import WatchedFile
@@ -29,7 +31,12 @@ class TokenCounts:
 
     @cached_property
     def are_all_equal(self) -> bool:
-        return bool(self.values.min() == self.longest)
+        return is_one_number(self.values) or bool(self.values.min() == self.longest)
+
+    @property
+    def windows(self) -> WindowsIdentity | None:
+        """Where these are the lengths of a `TokenWindows`."""
+        return _windows_of(self.values)
 
     def check_size(self, num_samples: int) -> None:
         if len(self.values) != num_samples:
@@ -45,9 +52,15 @@ def counts_from_array(lengths: Any) -> TokenCounts:
     except ValueError as error:
         raise ConfigError(f"lengths has {error}.", "Give one number of tokens per sample.") from None
     longest, fingerprint = _checked("lengths", values)
-    if values.flags.writeable or values.dtype.kind == "f":  # a later change to the user's array must not reach the run
-        values = values.astype(smallest_dtype(0, longest))
+    if is_one_number(values):
+        values = equal_lengths(longest, len(values), _windows_of(lengths))
+    elif values.flags.writeable or values.dtype.kind == "f":
+        values = values.astype(smallest_dtype(0, longest))  # a later change to the user's array must not reach the run
     return TokenCounts("lengths", values, longest, fingerprint)
+
+
+def _windows_of(lengths: Any) -> WindowsIdentity | None:
+    return lengths.windows if isinstance(lengths, EqualLengths) else None
 
 
 def open_counts(folder: str) -> TokenCounts:
@@ -66,7 +79,7 @@ def open_counts(folder: str) -> TokenCounts:
 def _checked(origin: str, values: Array) -> tuple[int, str]:
     """The longest, and a digest."""
     longest = 0
-    for start, piece in pieces(values):
+    for start, piece in pieces(values[:1] if is_one_number(values) else values):
         high = piece.max().item()
         is_in_range = 0 <= piece.min().item() <= high <= MAX_LENGTH
         if not is_in_range or (piece.dtype.kind == "f" and (piece % 1).any()):
@@ -81,10 +94,27 @@ def _checked(origin: str, values: Array) -> tuple[int, str]:
     return longest, digest_of_counts(values)
 
 
+def total_of_counts(values: Array) -> int:
+    if is_one_number(values):
+        return int(values[0]) * len(values)
+    return int(values.sum(dtype=np.int64))
+
+
 def digest_of_counts(values: Array) -> str:
-    """It does not depend on the dtype."""
-    digests = []
-    for _, piece in pieces(values):
-        dtype = "<u2" if piece.max() < 2**16 else "<u4"
-        digests.append(digest(piece.astype(dtype, copy=False)))
-    return digest(*digests)
+    """It depends neither on the dtype, nor on whether equal counts are written out."""
+    if is_one_number(values):
+        return digest(*(_digest_of_equal(int(values[0]), len(piece)) for _, piece in pieces(values)))
+    return digest(*(_digest_of_piece(piece) for _, piece in pieces(values)))
+
+
+def _digest_of_piece(piece: Array) -> str:
+    return digest(piece.astype(_digested_dtype(piece.max()), copy=False))
+
+
+@lru_cache
+def _digest_of_equal(length: int, count: int) -> str:
+    return digest(np.full(count, length, _digested_dtype(length)))
+
+
+def _digested_dtype(longest: int) -> str:
+    return "<u2" if longest < 2**16 else "<u4"

@@ -11,6 +11,7 @@ import numpy as np
 
 from curriculum_sampler.errors import ConfigError, IndexFileError, show
 from curriculum_sampler.index.binidx import smallest_dtype, write_table
+from curriculum_sampler.index.scored_windows import RECORD_SUFFIX, WindowsIdentity
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.index.sorting import sorted_pieces
 from curriculum_sampler.support.files import PIECE, Array, PathLike, durable_file, map_bytes, pieces
@@ -26,6 +27,13 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
     `scores` holds one number per sample; low is easy. A different index that is already there is replaced only with
     `overwrite`.
     """
+    return write_scored(scores, output_dir, name, overwrite, windows=None)
+
+
+def write_scored(
+    scores: Any, output_dir: PathLike, name: str, overwrite: bool, windows: WindowsIdentity | None
+) -> Path:
+    """As `write_index`, with a record of the windows that the scores are of."""
     from filelock import FileLock  # slow to import
 
     folder = index_folder(output_dir, name)
@@ -33,7 +41,7 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{name}.lock")):
-            _publish(array, folder, overwrite)
+            _publish(array, folder, overwrite, windows)
     except OSError as error:
         raise IndexFileError(
             f"Cannot write the index {folder}: {error.strerror or error}.", "Free some space or choose another folder."
@@ -41,7 +49,7 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
     return folder
 
 
-def _publish(scores: Array, folder: Path, overwrite: bool) -> None:
+def _publish(scores: Array, folder: Path, overwrite: bool, windows: WindowsIdentity | None) -> None:
     """Write beside the folder, and rename."""
     staging = folder.with_name(f".{folder.name}.partial")
     retired = folder.with_name(f".{folder.name}.old")
@@ -52,6 +60,9 @@ def _publish(scores: Array, folder: Path, overwrite: bool) -> None:
     staging.mkdir()
     try:
         _write_files(scores, staging, folder.name)
+        if windows is not None:
+            with durable_file(staging / f"{folder.name}{RECORD_SUFFIX}") as record:
+                record.write(windows.record())
         if _same_files(staging, folder):
             return
         check_replaceable(folder, overwrite)
@@ -83,7 +94,7 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
 
 
 def _same_files(new: Path, old: Path) -> bool:
-    names = [file.name for file in new.iterdir()]
+    names = {file.name for file in [*new.iterdir(), *old.glob(f"*{RECORD_SUFFIX}")]}
     same, _, _ = filecmp.cmpfiles(new, old, names, shallow=False)
     return len(same) == len(names)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, IndexFileError, whole_number
 from curriculum_sampler.index.reader import Index
+from curriculum_sampler.index.scored_windows import WindowsIdentity, check_scored
 from curriculum_sampler.index.token_counts import TokenCounts, counts_from_array, open_counts
 from curriculum_sampler.pool.filters import Filter, open_filter
 from curriculum_sampler.pool.mixture.layout import Layout
@@ -62,7 +63,10 @@ class Data:
         return ids
 
 
-def open_data(settings: Settings, given: GivenData, source_name: str | None = None) -> Data:
+def open_data(
+    settings: Settings, given: GivenData, source_name: str | None = None, windows: WindowsIdentity | None = None
+) -> Data:
+    """`windows` are those of one source, whose lengths are not given."""
     settings.refuse_under_deepspeed_order(settings.additions + given.additions)
     lengths = _open_lengths(settings, given.lengths)
     num_samples = given.num_samples
@@ -73,7 +77,11 @@ def open_data(settings: Settings, given: GivenData, source_name: str | None = No
         num_samples = _size_in_files(settings, lengths, filters)
 
     of_source = "" if source_name is None else f" of source {source_name!r}"
+    if lengths is not None:
+        windows = lengths.windows
     for each in filters:
+        if windows is not None and each.index.paths is not None:
+            check_scored(each.index.origin, windows)
         if len(each.index) != num_samples:
             raise IndexFileError(
                 f"Metric {each.name!r}: {each.index.origin} covers {len(each.index)} samples, but the dataset"

@@ -111,6 +111,12 @@ def _is_behind_link(path: Path, pattern: Path) -> bool:
 def _format_of(path: Path) -> str:
     name = Path(path.name.lower())
     suffix = Path(name.stem).suffix if name.suffix in _PACKED else name.suffix
+    is_half_of_a_pair = suffix == ".bin" and Path(f"{prefix_of(path)}.idx").exists()
+    if suffix in (".npy", ".bin") and not is_half_of_a_pair:
+        raise AnalysisError(
+            f"{path} has no .idx beside it to tell where its samples begin.",
+            "To score windows of its tokens, pass --window.",
+        )
     if suffix not in _FORMAT_OF_SUFFIX:
         raise AnalysisError(f"Cannot tell the format of {path} from its name.", f"Pass --format: {', '.join(FORMATS)}.")
     return _FORMAT_OF_SUFFIX[suffix]

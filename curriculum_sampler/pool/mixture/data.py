@@ -10,7 +10,7 @@ from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import whole_number
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.index.token_counts import digest_of_counts
+from curriculum_sampler.index.token_counts import digest_of_counts, total_of_counts
 from curriculum_sampler.pool.data import Data, GivenData, open_data
 from curriculum_sampler.pool.mixture.layout import Layout, open_layout
 from curriculum_sampler.support.files import Array, digest
@@ -71,7 +71,7 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
     length_digests = ["" for _ in layout.names]
     if whole.lengths is not None:
         lengths = [whole.lengths.values[layout.rows(number)] for number in range(len(layout.names))]
-        tokens = np.array([each.sum(dtype=np.int64) for each in lengths])
+        tokens = np.array([total_of_counts(each) for each in lengths], np.int64)
         length_digests = [digest_of_counts(each)[:_DIGEST_LENGTH] for each in lengths]
 
     return MixedData(
@@ -93,6 +93,7 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
 def _open_parts(settings: Settings, layout: Layout, whole: Data, scores: Mapping[str, Any]) -> dict[int, Part]:
     config = settings.mixture or MixtureConfig()
     shared_indexes = {name: layout.split(index) for name, index in whole.indexes.items()}
+    windows = None if whole.lengths is None else whole.lengths.windows
     parts = {}
     for number, name in enumerate(layout.names):
         own_metrics = config.own_metrics(name)
@@ -105,7 +106,8 @@ def _open_parts(settings: Settings, layout: Layout, whole: Data, scores: Mapping
         else:
             own_scores = {metric: _rows_of(layout, number, scores[metric]) for metric in metrics if metric in scores}
         alone = settings.alone(metrics)
-        data = open_data(alone, GivenData(size, own_scores), source_name=name)
+        own_windows = None if windows is None else windows.of_source(name)
+        data = open_data(alone, GivenData(size, own_scores), name, own_windows)
         parts[number] = Part(alone, data, has_own_metrics=own_metrics is not None)
     return parts
 

@@ -1,0 +1,125 @@
+"""Scoring the windows of token files with the built-in metrics."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from curriculum_sampler.analysis import text_metrics
+from curriculum_sampler.analysis.identity import data_digest
+from curriculum_sampler.analysis.model_loss import ModelLoss
+from curriculum_sampler.analysis.run import Run, read_chunk
+from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
+from curriculum_sampler.analysis.tokens import MOST_TABLED_IDS, Rarity, Tally, Tokenizer, total_of
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.windows.dataset import TokenWindows
+
+_BATCH_TOKENS = 2**18  # so that the work on a batch stays in the processor's cache
+_CHUNK_TOKENS = 2**24
+_MODEL_BATCH_TOKENS = 2**13
+_MODEL_CHUNK_TOKENS = 2**19  # a model is slow, so a killed run should lose little
+_WANTED_CHUNKS = 64
+
+
+def check_suit_windows(names: Sequence[str]) -> None:
+    if "flesch" in names:
+        raise ConfigError("flesch needs text, and windows hold token ids.", "Use compression, voc, mtld or loss.")
+
+
+def score_windows(run: Run, data: TokenWindows, model: str | None, device: str | None) -> list[Path]:
+    """The result files of the metrics that the run names."""
+    ids_as_they_are = Tokenizer(None)
+    functions: dict[str, Metric] = {
+        "seqlen": _Constant(data.length),
+        "compression": _EachWindow(text_metrics.compression_ratio_of_ids),
+        "mtld": _EachWindow(text_metrics.mtld_of_ids),
+    }
+    identities: list[object] = [list(run.names), "windows", data.length]
+    reader = _Reader(data, _BATCH_TOKENS, _CHUNK_TOKENS)
+    if model is not None:
+        loss = ModelLoss(model, ids_as_they_are, device)
+        functions["loss"] = loss
+        identities.append(loss.identity)
+    if "voc" in run.names:
+        counted = run.process(_Counter(reader), digest("window counts"), reader.chunks(), "Counting tokens", len(data))
+        rarity = Rarity(ids_as_they_are, map(read_chunk, counted))
+        functions["voc"] = rarity.of_rows
+        identities.append(rarity.identity)
+    if model is not None:
+        reader = _Reader(data, _MODEL_BATCH_TOKENS, _MODEL_CHUNK_TOKENS)
+    scorer = Scorer(reader, {name: functions[name] for name in run.names}, reader.batch_size)
+    return run.process(scorer, digest(identities), reader.chunks(), "Scoring", len(data))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    data: TokenWindows
+    batch_tokens: int
+    chunk_tokens: int
+
+    @property
+    def batch_size(self) -> int:
+        return self._windows_in(self.batch_tokens)
+
+    def _windows_in(self, tokens: int) -> int:
+        return max(1, tokens // (self.data.length + self.data.overlap))
+
+    def chunks(self) -> Iterator[Chunk]:
+        size = len(self.data)
+        wanted_length = min(size // _WANTED_CHUNKS, self._windows_in(self.chunk_tokens))
+        length = self.batch_size * max(1, wanted_length // self.batch_size)
+        for start in range(0, size, length):
+            yield Chunk(range(start, min(start + length, size)))
+
+    def batches(self, chunk: Chunk) -> Iterator[Array]:
+        for start in range(0, len(chunk.ids), self.batch_size):
+            yield self.data.rows(chunk.ids[start : start + self.batch_size])
+
+    def __call__(self, chunk: Chunk, ids: range) -> Array:
+        return self.data.rows(ids)
+
+
+@dataclass(frozen=True)
+class _Counter:
+    """The first pass of vocabulary rarity: a chunk's distinct tokens and their counts."""
+
+    reader: _Reader
+
+    def content(self, chunk: Chunk) -> str:
+        return digest([data_digest(rows) for rows in self.reader.batches(chunk)])
+
+    def compute(self, chunk: Chunk) -> tuple[str, list[Array]]:
+        digests = []
+        by_id = np.zeros(0, np.int64)
+        outside_the_table = []
+        for rows in self.reader.batches(chunk):
+            digests.append(data_digest(rows))
+            if rows.min() < 0 or rows.max() >= MOST_TABLED_IDS:
+                outside_the_table.append(Tally(*np.unique(rows.astype(np.int64), return_counts=True)))
+                continue
+            counts = np.bincount(rows.astype(np.intp).ravel(), minlength=len(by_id))
+            counts[: len(by_id)] += by_id
+            by_id = counts
+        seen = np.flatnonzero(by_id)
+        return digest(digests), list(total_of([Tally(seen, by_id[seen]), *outside_the_table]))
+
+    def confirms(self, chunk: Chunk, kept: list[Array]) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class _Constant:
+    score: int
+
+    def __call__(self, rows: Array) -> Array:
+        return np.full(len(rows), self.score)
+
+
+@dataclass(frozen=True)
+class _EachWindow:
+    score: Callable[[Array], float]
+
+    def __call__(self, rows: Array) -> list[float]:
+        return [self.score(row) for row in rows]

@@ -1,0 +1,96 @@
+"""Which windows of which token files an index has scored, so that it is never used for others.
+
+The record holds no folders and no dates, since data gets copied to other machines.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from curriculum_sampler.errors import IndexFileError, show
+
+RECORD_SUFFIX = "_sample_to_window.json"
+
+
+class TokenContent(NamedTuple):
+    """What a file holds, whatever its name."""
+
+    dtype: str
+    tokens: int
+    spot_digest: str
+
+
+class FileIdentity(NamedTuple):
+    path: str
+    content: TokenContent
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class WindowsIdentity:
+    length: int
+    overlap: int
+    files: tuple[FileIdentity, ...]
+
+    def of_source(self, name: str) -> "WindowsIdentity | None":
+        files = tuple(file for file in self.files if file.source == name)
+        return replace(self, files=files) if files else None
+
+    def record(self) -> bytes:
+        files = [{"name": Path(file.path).name, **file.content._asdict()} for file in self.files]
+        return json.dumps({"length": self.length, "overlap": self.overlap, "files": files}, indent=1).encode()
+
+
+def check_scored(index_prefix: str, windows: WindowsIdentity) -> None:
+    """An index with no record passes."""
+    stem = index_prefix.removesuffix("_percentile_merged").removesuffix("_index_to_sample")
+    record_path = Path(stem + RECORD_SUFFIX)
+    if not record_path.exists():
+        return
+    difference = _difference(_read_record(record_path), windows)
+    if difference:
+        raise IndexFileError(
+            f"{index_prefix} holds the scores of other windows: {difference}.",
+            "Open the files that were scored, in the same order and with the same settings, or score these again.",
+        )
+
+
+def _read_record(path: Path) -> WindowsIdentity:
+    try:
+        record = json.loads(path.read_bytes())
+        files = tuple(
+            FileIdentity(file["name"], TokenContent(file["dtype"], int(file["tokens"]), file["spot_digest"]))
+            for file in record["files"]
+        )
+        return WindowsIdentity(record["length"], record["overlap"], files)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise IndexFileError(f"Cannot read {path} ({error}).", "Copy the index again, or score again.") from None
+
+
+def _difference(scored: WindowsIdentity, given: WindowsIdentity) -> str | None:
+    if (scored.length, scored.overlap) != (given.length, given.overlap):
+        return (
+            f"those had a length of {scored.length} and an overlap of {scored.overlap}, and these have "
+            f"{given.length} and {given.overlap}"
+        )
+    for old, new in zip_longest(scored.files, given.files):
+        if new is None:
+            return f"{show(old.path)} was scored, and is not among these files"
+        if old is None:
+            return f"{new.path} was not scored"
+        if old.content != new.content:
+            return _file_difference(old, new, scored)
+    return None
+
+
+def _file_difference(old: FileIdentity, new: FileIdentity, scored: WindowsIdentity) -> str:
+    was_scored_elsewhere = any(file.content == new.content for file in scored.files)
+    if was_scored_elsewhere or Path(new.path).name != old.path:
+        return f"{new.path} stands where another file, {show(old.path)}, was scored"
+    if old.content.dtype != new.content.dtype:
+        return f"{new.path} was scored as {old.content.dtype}, and is now read as {new.content.dtype}"
+    if old.content.tokens != new.content.tokens:
+        return f"{new.path} had {old.content.tokens:,} tokens when it was scored, and now has {new.content.tokens:,}"
+    return f"{new.path} has changed since it was scored"

@@ -1,0 +1,1 @@
+"""Token files as a dataset of windows."""

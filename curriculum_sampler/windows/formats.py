@@ -1,0 +1,117 @@
+"""Where a file's tokens begin and what type they have, by its header. docs/pretraining.md lists the formats."""
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+
+from curriculum_sampler.errors import AnalysisError, IndexFileError
+from curriculum_sampler.index.binidx import dtype_of_rows
+
+_NPY_MAGIC = b"\x93NUMPY"
+_LLM_C_HEADER_BYTES = 1024
+_LLM_C_FIELDS = struct.Struct("<III")  # magic, version, tokens
+_LLM_C_DTYPES = {struct.pack("<I", 20240520): np.dtype("<u2"), struct.pack("<I", 20240801): np.dtype("<u4")}
+_GIT_LFS_POINTER = b"version https://git-lfs"
+# Such files lie beside token files, and a wide glob finds them. Any bytes would pass for tokens.
+_OTHER_SUFFIXES = {
+    *(".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip", ".tar", ".npz"),
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml", ".log", ".py"),
+    *(".parquet", ".arrow", ".pkl", ".pt", ".safetensors", ".h5", ".index", ".metadata"),
+}
+_COPY_AGAIN = "Copy or write the file again."
+
+
+class Header(NamedTuple):
+    size: int  # in bytes
+    dtype: np.dtype[Any]
+    row_length: int | None = None  # of a table of tokens
+
+
+def read_header(path: Path, file: BinaryIO, file_size: int, dtype: np.dtype[Any] | None) -> Header:
+    """`dtype` is for a file that has none."""
+    opening = file.read(len(_GIT_LFS_POINTER))
+    if opening == _GIT_LFS_POINTER:
+        raise AnalysisError(f"{path} is a Git LFS pointer, and holds no tokens.", "Run `git lfs pull`.")
+    if path.suffix == ".bin" and path.with_suffix(".idx").exists():
+        return _megatron_header(path, file_size)
+    if opening.startswith(_NPY_MAGIC):
+        return _npy_header(path, file, file_size)
+    if opening[:4] in _LLM_C_DTYPES:
+        return _llm_c_header(path, opening, file_size)
+    return _no_header(path, file_size, dtype)
+
+
+def _megatron_header(path: Path, file_size: int) -> Header:
+    try:
+        dtype = dtype_of_rows(str(path.with_suffix("")), file_size)
+    except IndexFileError as error:
+        raise AnalysisError(error.cause, "Copy or write both files again.") from None
+    _check_holds_ids(path, dtype)
+    return Header(0, dtype)
+
+
+def _npy_header(path: Path, file: BinaryIO, file_size: int) -> Header:
+    file.seek(0)
+    npy = np.lib.format
+    try:
+        major_version, _ = npy.read_magic(file)
+        read = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
+        shape, is_by_columns, stated_dtype = read(file)
+    except Exception as error:  # NumPy's header parser raises many kinds
+        raise AnalysisError(f"The header of {path} is truncated or damaged ({error}).", _COPY_AGAIN) from None
+    dtype = cast("np.dtype[Any]", stated_dtype)
+    _check_holds_ids(path, dtype)
+    long_axes = [size for size in shape if size != 1]
+    is_table = len(long_axes) > 1
+    if is_table and is_by_columns:
+        raise AnalysisError(f"{path} holds a table of shape {shape}, column by column.", "Save array.ravel().")
+    header = Header(file.tell(), dtype, long_axes[-1] if is_table else None)
+    _check_size(path, header, math.prod(shape), file_size)
+    return header
+
+
+def _llm_c_header(path: Path, opening: bytes, file_size: int) -> Header:
+    if file_size < _LLM_C_HEADER_BYTES:
+        raise AnalysisError(f"{path} is truncated: it ends within its llm.c header.", _COPY_AGAIN)
+    _, _, tokens = _LLM_C_FIELDS.unpack_from(opening)
+    header = Header(_LLM_C_HEADER_BYTES, _LLM_C_DTYPES[opening[:4]])
+    _check_size(path, header, tokens, file_size)
+    return header
+
+
+def _no_header(path: Path, file_size: int, dtype: np.dtype[Any] | None) -> Header:
+    if path.suffix.lower() in _OTHER_SUFFIXES:
+        raise AnalysisError(
+            f"{path} is a {path.suffix} file, and no plain array of token ids.",
+            "Leave it out, or unpack or tokenize it first.",
+        )
+    if dtype is None:
+        raise AnalysisError(
+            f"{path} has no header, and no .idx beside it, to tell the type of its tokens.",
+            'Pass the dtype (--dtype) that it was written with, such as "uint16" for nanoGPT.',
+        )
+    if file_size % dtype.itemsize:
+        raise AnalysisError(
+            f"{path} has {file_size:,} bytes, which is no whole number of {dtype.name} tokens.",
+            "Check the dtype. If it is right, the file is truncated: copy it again.",
+        )
+    return Header(0, dtype)
+
+
+def _check_holds_ids(path: Path, dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "iu":
+        raise AnalysisError(f"{path} holds {dtype.name} values, and no token ids.", "Give a file of integers.")
+
+
+def _check_size(path: Path, header: Header, tokens: int, file_size: int) -> None:
+    expected = header.size + tokens * header.dtype.itemsize
+    if file_size != expected:
+        fault = "is truncated" if file_size < expected else "is longer than its header says"
+        raise AnalysisError(
+            f"{path} {fault}: {tokens:,} tokens of {header.dtype.name} and the header make {expected:,} bytes, and "
+            f"it has {file_size:,}.",
+            _COPY_AGAIN,
+        )
