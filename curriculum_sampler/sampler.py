@@ -14,7 +14,7 @@ from curriculum_sampler.checkpoint.search import saved_run_steps
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
-from curriculum_sampler.errors import CheckpointError, whole_number
+from curriculum_sampler.errors import CheckpointError, Wording, whole_number
 from curriculum_sampler.older import format_1
 from curriculum_sampler.pool.arguments import curriculum_arguments
 from curriculum_sampler.pool.coverage import short_run_warning
@@ -25,8 +25,10 @@ from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.batchers.batcher import Counts
 from curriculum_sampler.stream.builder import free_to_correct
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.feedback import reporting
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
+from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import FrameworkRun
@@ -158,7 +160,10 @@ class CurriculumSampler:
         position = self.cursor.position
         if position.step or self._has_begun:
             return
-        steps = self.run.steps(position)
+        if self.run.has_regular_steps:
+            steps = self.run.steps(position)
+        else:
+            steps = estimate(position, self.cursor.ending).last_step
         if not steps:
             return
         self._has_begun = True
@@ -178,6 +183,8 @@ class CurriculumSampler:
     @property
     def _position(self) -> Position:
         """The cursor's, as the job stands now. It is only good for counting."""
+        if not self.run.has_regular_steps:  # to count those, the run has to look ahead
+            return self.bind().position
         position = self.cursor.position
         shape = self._shape
         return position if shape is self.cursor.shape else position._replace(batcher=position.batcher.resized(shape))
@@ -203,10 +210,11 @@ class CurriculumSampler:
         self._followed = followed
         self._placement = placement
 
-    def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
+    def follow_run(self, steps: int | None, is_in_epochs: bool = False, epochs: Fraction | None = None) -> None:
         """For adapters: the framework's count of steps, which the config's shares are then shares of."""
         steps_per_epoch = self.bind().position.batcher.counts.steps_per_epoch
-        epochs = Fraction(steps, steps_per_epoch) if steps and is_in_epochs else None
+        if epochs is None and steps and is_in_epochs:
+            epochs = Fraction(steps, steps_per_epoch)
         followed = {**self._followed, "framework_steps": steps, "framework_epochs": epochs}
         self.run.follow_run(_framework_run(followed))
         self._followed = followed
@@ -230,12 +238,12 @@ class CurriculumSampler:
 
     @property
     def num_epochs(self) -> int:
-        """Under `total_steps`, the epochs that the run begins."""
-        return self.cursor.ending.epochs_in_run(self._position)
+        """Under `total_steps` or `total_tokens`, the epochs that the run begins."""
+        return self.run.epochs(self._position)
 
     @property
     def total_steps(self) -> int | None:
-        """The length of the run: as given, else a framework's count, else from a `num_epochs` that was given."""
+        """From `total_steps` or `total_tokens`, else a framework's count, else from a `num_epochs` that was given."""
         return self.run.steps(self._position)
 
     @property
@@ -255,7 +263,7 @@ class CurriculumSampler:
     @property
     def samples_in_step(self) -> int:
         """In the whole step of the last batch, on all ranks together."""
-        if self.cursor.curriculum.settings.has_uneven_batches:
+        if self.cursor.curriculum.settings.has_uneven_steps:
             return self._in_training.samples_in_step
         return self.cursor.position.batcher.counts.samples_in_step
 
@@ -282,11 +290,12 @@ class CurriculumSampler:
     def lr_scale(self) -> float:
         """What `lr_scaling_method` multiplies the learning rate by, in the last batch's step; 1 without that key."""
         settings = self.cursor.curriculum.settings
-        method = settings.sampling.dynamic_batching.lr_scaling_method
-        if method not in ("linear", "sqrt") or not self.samples_in_step:
+        method = settings.lr_scaling_method
+        if method is None or not self.samples_in_step:
             return 1.0
         configured = settings.whole.train_batch_size
-        ratio = self.samples_in_step / (configured if isinstance(configured, int) else self.global_batch_size)
+        base = configured if isinstance(configured, int) else max(settings.batch_sizes, default=self.global_batch_size)
+        ratio = self.samples_in_step / base
         return ratio if method == "linear" else math.sqrt(ratio)
 
     @property
@@ -333,10 +342,14 @@ class CurriculumSampler:
         return self._shape.world_size
 
     def __len__(self) -> int:
-        """This rank's micro-batches in one epoch."""
-        steps = self._counts.steps_per_epoch
-        if self.whole_run:
-            steps = self.cursor.ending.total_steps or steps * self.num_epochs
+        """This rank's micro-batches in one epoch. Under a `batch_schedule`, that is the current one."""
+        position = self._position
+        if not self.whole_run:
+            steps = self.run.steps_in_this_epoch(position)
+        elif self.run.has_regular_steps:
+            steps = self.cursor.ending.total_steps or position.batcher.counts.steps_per_epoch * self.num_epochs
+        else:
+            steps = position.step + self.run.steps_left()
         return steps * self._shape.accumulation
 
     def __iter__(self) -> "SamplerIterator":
@@ -347,7 +360,7 @@ class CurriculumSampler:
         """For a caller that reads ahead of training, where that matters."""
         curriculum = self.cursor.curriculum
         takes_feedback = self.cursor.position.pace is not None
-        steps_differ = curriculum.data.lengths is not None or curriculum.settings.has_uneven_batches
+        steps_differ = curriculum.data.lengths is not None or curriculum.settings.has_uneven_steps
         if not takes_feedback and not steps_differ:
             return None
         if takes_feedback:
@@ -537,11 +550,7 @@ class SamplerIterator:
         self._loads = sampler._loads
         ending = sampler.cursor.ending
         if ending.is_over(position) and not ending.is_dry(position):
-            run = f"{ending.total_steps} steps" if ending.total_steps else f"{ending.num_epochs} epochs"
-            key = sampler.messenger.wording.total_steps_key if ending.total_steps else "num_epochs"
-            sampler.messenger.warn_once(
-                f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."
-            )
+            sampler.messenger.warn_once(_finished_warning(ending, sampler.messenger.wording))
 
     def reaches(self, position: Position) -> bool:
         """Whether the batch that follows `position` belongs to this iteration."""
@@ -562,3 +571,16 @@ class SamplerIterator:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         add_late_feedback(self._sampler.cursor.position, state_dict.get("late_feedback"))
         self._stopped = bool(state_dict.get("stopped", False))
+
+
+def _finished_warning(ending: Ending, wording: Wording) -> str:
+    if ending.total_tokens is not None:
+        run = f"{ending.total_tokens:,} tokens"
+        key = "total_tokens"
+    elif ending.total_steps is not None:
+        run = f"{ending.total_steps} steps"
+        key = wording.total_steps_key
+    else:
+        run = f"{ending.num_epochs} epochs"
+        key = "num_epochs"
+    return f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."

@@ -23,7 +23,12 @@ from curriculum_sampler.stream.sources.members import changed_sources
 CHANGES = ("schedule", "mixture", "format")
 # These say what a metric's thresholds mean, so they are no part of its schedule. Each stands with its default.
 _MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
-_MIXTURE_LABELS = {"unit": "unit", "stages": "[from_step, ramp_steps]", "caps": "max_epochs, in samples,"}
+_MIXTURE_LABELS = {
+    "unit": "unit",
+    "points": "list of marks",
+    "stages": "[from_step, ramp_steps]",
+    "caps": "max_epochs, in samples,",
+}
 
 
 def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
@@ -73,6 +78,7 @@ class _Differences:
             self._refuse_another("num_samples", "the dataset's size (num_samples)")
         self.refused += _order_faults(saved["source"]["order"], curriculum)
         self._compare_schedules()
+        self._compare_batch_schedules()
         self._compare_feedback()
         self._compare_run_lengths()
         self._compare_indexes()
@@ -113,6 +119,14 @@ class _Differences:
                     f"the schedule of {name!r} has {key} {show(old.get(key))} in the checkpoint and "
                     f"{show(new.get(key))} here"
                 )
+
+    def _compare_batch_schedules(self) -> None:
+        there = self._saved["cursor"]["batch_schedule"]
+        here = self._curriculum.plan.listed_size_changes
+        if there != here:
+            self._of_schedule.append(
+                f"batch_schedule is {show(there or None)} in the checkpoint and {show(here or None)} here"
+            )
 
     def _compare_feedback(self) -> None:
         cursor = self._saved["cursor"]
@@ -164,8 +178,8 @@ def _mixture_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator
         if old["weights"] != new["weights"]:
             yield "the mixture's weights differ"
     for key, label in _MIXTURE_LABELS.items():
-        if old[key] != new[key]:
-            yield f"the mixture's {label} is {show(old[key])} in the checkpoint and {show(new[key])} here"
+        if old.get(key) != new.get(key):
+            yield f"the mixture's {label} is {show(old.get(key))} in the checkpoint and {show(new.get(key))} here"
 
 
 def _order_faults(saved_kind: str, curriculum: Curriculum) -> Iterator[str]:

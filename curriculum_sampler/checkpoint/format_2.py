@@ -28,8 +28,15 @@ KINDS: dict[str, type] = {
 }
 # The fields of each part that this format has no key for, and what they are in its runs.
 UNSAID: dict[str, dict[str, Any]] = {
-    "cursor": {"shift": 0, "truncation": None, "truncated_by": None},
-    "batcher": {"steering": None},
+    "cursor": {
+        "shift": 0,
+        "truncation": None,
+        "truncated_by": None,
+        "run_samples": None,
+        "timetable": None,
+        "batch_schedule": [],
+    },
+    "batcher": {"steering": None, "scheduled": None},
 }
 
 

@@ -11,6 +11,8 @@ from curriculum_sampler.checkpoint.changes import CHANGES
 from curriculum_sampler.config.values import MAX_MAGNITUDE
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
+from curriculum_sampler.index.token_counts import MAX_LENGTH
+from curriculum_sampler.pool.data import EachLength
 from curriculum_sampler.report.inspection import describe_index
 from curriculum_sampler.report.starter import STARTERS, starter_config
 from curriculum_sampler.report.table import cell, print_table
@@ -22,6 +24,7 @@ def add_size_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-samples", type=int, metavar="N", help="the dataset's size (default: the index's)")
     parser.add_argument("--global-batch-size", type=int, metavar="N", help="samples per step (default: the config's)")
     parser.add_argument("--world-size", type=int, metavar="N", help="the run's data-parallel ranks")
+    parser.add_argument("--window", type=int, metavar="N", help="the tokens of every sample, as of token windows")
 
 
 def add_generations_flag(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +35,10 @@ def add_generations_flag(parser: argparse.ArgumentParser) -> None:
 
 def sizes(arguments: argparse.Namespace) -> dict[str, Any]:
     keys = ("num_samples", "global_batch_size", "world_size", "num_generations")
-    return {key: getattr(arguments, key) for key in keys if key in arguments}
+    given = {key: getattr(arguments, key) for key in keys if key in arguments}
+    if arguments.window is not None:
+        given["lengths"] = EachLength(whole_number("--window", arguments.window, 1, MAX_LENGTH))
+    return given
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:

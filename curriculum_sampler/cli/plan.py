@@ -35,9 +35,7 @@ _STAGE_COLUMNS = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a DeepSpeed config or its data_efficiency section")
-    parser.add_argument(
-        "--steps", type=int, metavar="N", help="the run's length (default: total_steps, else num_epochs)"
-    )
+    parser.add_argument("--steps", type=int, metavar="N", help="the run's length (default: the config's)")
     parser.add_argument("--plot", metavar="FILE", help="draw the plan to a .png or .svg")
     parser.add_argument("--exact", action="store_const", const=True, help="count visits even in a long run")
     parser.add_argument("--fail-on-warning", action="store_true", help="exit with 1 if there is a warning")
@@ -61,6 +59,8 @@ def _print_plan(result: dict[str, Any]) -> None:
         print(_headline(result))
     if "mixture" in result:
         _print_mixture(result["mixture"])
+    if "marks" in result:
+        _print_clock(result)
     if "known_steps" in result:
         _print_levels(result)
     else:
@@ -76,7 +76,33 @@ def _headline(result: dict[str, Any]) -> str:
         step = f"{result['batches_per_step']:,} x {result['max_tokens']:,} tokens"
     else:
         step = f"{result['global_batch_size']:,}"
+    if "batch_sizes" in result:
+        step = f"up to {step}"
     return f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} ({result['epochs']:,.2f} epochs)."
+
+
+def _print_clock(result: dict[str, Any]) -> None:
+    about = "" if result["marks_are_exact"] else "about "
+    rows = [
+        {"mark": str(each["mark"]), "of": each["key"], **_when(each["step"], each["tokens"], about)}
+        for each in result["marks"]
+        if "batch_schedule" not in each["key"]
+    ]
+    for each in result.get("batch_sizes", ()):
+        size = "the full batch" if each["size"] is None else f"a batch of {each['size']:,}"
+        rows.append({"mark": size, "of": "batch_schedule", **_when(each["first_step"], each["tokens"], about)})
+    if rows:
+        print()
+        _print_rows(rows)
+    if result["tokens"] is not None:
+        print(f"\nThe run consumes {about}{result['tokens']:,} tokens.")
+
+
+def _when(step: int, tokens: int | None, about: str) -> dict[str, str]:
+    cells = {"step": f"{about}{step:,}"}
+    if tokens is not None:
+        cells["tokens before it"] = f"{about}{tokens:,}"
+    return cells
 
 
 def _print_levels(result: dict[str, Any]) -> None:

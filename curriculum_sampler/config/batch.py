@@ -55,6 +55,8 @@ def resolve_batch(
     sizes_give_accumulation = known.keys() == {_TOTAL, _MICRO}
     if settings.budget is not None and not sizes_give_accumulation:
         return _budget_shape(settings, keys, rank, world_size)
+    if settings.batch_sizes and not known.keys() & {_TOTAL, _MICRO}:
+        known[_TOTAL] = max(settings.batch_sizes)
     _check_enough_is_known(settings.origin, keys, known)
     return _derived_shape(settings.origin, known, rank, world_size)
 
@@ -109,8 +111,8 @@ def _budget_shape(settings: Settings, keys: dict[str, Any], rank: int, world_siz
         )
     has_micro = isinstance(keys[_MICRO], int)
     has_total = isinstance(settings.whole.train_batch_size, int)
-    method = settings.sampling.dynamic_batching.lr_scaling_method
-    if method in ("linear", "sqrt") and not (has_micro or has_total):
+    method = settings.lr_scaling_method
+    if method is not None and not (has_micro or has_total or settings.batch_sizes):
         raise ConfigError(
             f'{settings.origin}: lr_scaling_method is "{method}", but there is no batch size to scale against.',
             f"Set {_TOTAL} to the samples per step that your learning rate is meant for.",

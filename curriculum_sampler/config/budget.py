@@ -1,5 +1,6 @@
 """The keys of `dynamic_batching`: a budget of tokens per micro-batch."""
 
+from fractions import Fraction
 from typing import Any, Literal
 
 from pydantic import StrictBool, model_validator
@@ -8,6 +9,8 @@ from curriculum_sampler.config.values import Count, Natural, OptionalPath, Secti
 
 MAX_TOKENS = 2**24
 MAX_LOOKAHEAD = 2**20
+
+ScalingMethod = Literal["linear", "sqrt", "none"]
 
 
 class DynamicBatching(Section):
@@ -20,7 +23,7 @@ class DynamicBatching(Section):
     metrics_path: OptionalPath = None
     min_batch_size: Natural = 1
     max_batch_size: Natural | None = None  # as in DeepSpeed, 0 is no limit
-    lr_scaling_method: Literal["linear", "sqrt", "none"] | None = None
+    lr_scaling_method: ScalingMethod | None = None
     sequence_picking_order: Literal["dataloader", "random", "seqlen"] = "dataloader"
     verbose: StrictBool = False
 
@@ -29,6 +32,10 @@ class DynamicBatching(Section):
         """A padded batch costs a multiple of `pad_to_multiple_of`, so the rest of the budget is never used."""
         budget = self.max_tokens or 0
         return budget - budget % self.pad_to_multiple_of
+
+    def scaled(self, fraction: Fraction) -> "DynamicBatching":
+        max_tokens = max(self.pad_to_multiple_of, int((self.max_tokens or 0) * fraction))
+        return self.model_copy(update={"max_tokens": max_tokens})
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from curriculum_sampler.config.batch_schedule import BatchStage
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig
 from curriculum_sampler.config.mixture import MixtureConfig, SourceConfig, StageConfig
@@ -28,6 +29,7 @@ _SECTIONS_IN: dict[object, type[BaseModel]] = {
     "curriculum_metrics": MetricConfig,
     "sources": SourceConfig,
     "stages": StageConfig,
+    "batch_schedule": BatchStage,
 }
 _REMEDIES = {
     "bool_type": "Give true or false, without quotes.",

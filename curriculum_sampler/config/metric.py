@@ -1,24 +1,13 @@
 """The keys of one metric: what its thresholds mean, and the schedule that moves them."""
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic import model_validator
 
-from curriculum_sampler.config.values import (
-    Difficulty,
-    Number,
-    OptionalPath,
-    Positive,
-    Section,
-    Step,
-    StepOrZero,
-    share_of,
-    shifted_steps,
-    step_in_run,
-)
+from curriculum_sampler.config.marks import Mark, Step, StepOrZero, are_rising, is_relative, shifted_steps
+from curriculum_sampler.config.values import Difficulty, Number, OptionalPath, Positive, Section
 from curriculum_sampler.errors import show
 
 
@@ -53,15 +42,6 @@ _ADDED_CHOICES = {
 def quantile_remedy(number: Number) -> str:
     guess = f" For {number}%, write {number / 100:g}." if 1 < number <= 100 else ""
     return f"A quantile is from 0 to 1.{guess}"
-
-
-def are_rising(steps: Sequence[int | str], strictly: bool) -> bool:
-    """Steps are compared with steps and shares with shares. The two meet only in a run of known length."""
-    numbered = [step for step in steps if isinstance(step, int)]
-    shares = [share_of(step) for step in steps if isinstance(step, str)]
-    precedes = operator.lt if strictly else operator.le
-    neighbours: list[tuple[Any, Any]] = [*pairwise(numbered), *pairwise(shares)]
-    return all(precedes(early, late) for early, late in neighbours)
 
 
 class MetricConfig(Section):
@@ -105,11 +85,20 @@ class MetricConfig(Section):
         return {key: getattr(self.schedule_config, key) for key in SCHEDULE_KEYS[self.schedule_type]}
 
     @property
+    def mark_key(self) -> str | None:
+        """The one key of `schedule_config` that holds marks, if this type of schedule has it."""
+        return next((key for key in SCHEDULE_KEYS[self.schedule_type] if key in _STEP_KEYS), None)
+
+    @property
+    def marks(self) -> list[Mark]:
+        return [] if self.mark_key is None else _listed(self.schedule_values[self.mark_key])
+
+    @property
     def relative_marks(self) -> dict[str, Any]:
-        """The keys of `schedule_config` that hold a share of the run."""
-        return {
-            key: value for key, value in self.schedule_values.items() if key in _STEP_KEYS and _has_relative_mark(value)
-        }
+        """The key that holds a percentage of the run, with all of its value. Empty if none does."""
+        if self.mark_key is None or not any(map(is_relative, self.marks)):
+            return {}
+        return {self.mark_key: self.schedule_values[self.mark_key]}
 
     @property
     def falls(self) -> bool:
@@ -139,15 +128,13 @@ class MetricConfig(Section):
         window_moves_back = self.falls and self.window is not None
         return rises or window_moves_back
 
-    def in_run(self, run_steps: int) -> "MetricConfig":
-        """A copy with steps in place of shares."""
-        steps: dict[str, Any] = {}
-        for key, value in self.relative_marks.items():
-            if isinstance(value, list):
-                steps[key] = [step_in_run(step, run_steps) for step in value]
-            else:
-                steps[key] = step_in_run(value, run_steps)
-        return self._with_schedule_keys(steps)
+    def with_steps(self, step_of: Mapping[Mark, int]) -> "MetricConfig":
+        """A copy with steps in place of its marks."""
+        if self.mark_key is None:
+            return self
+        steps = [step_of[mark] for mark in self.marks]
+        is_list = isinstance(self.schedule_values[self.mark_key], list)
+        return self._with_schedule_keys({self.mark_key: steps if is_list else steps[0]})
 
     def shifted(self, written: "MetricConfig", shift: int) -> "MetricConfig":
         """A copy in which each listed step that `written` gives as a share comes `shift` steps later."""
@@ -155,7 +142,7 @@ class MetricConfig(Section):
         for key, given in written.relative_marks.items():
             if not isinstance(given, list):
                 continue
-            if key == "step" and given[0] in (0, 1) and isinstance(given[1], str):
+            if key == "step" and given[0] in (0, 1) and is_relative(given[1]):
                 given = ["0%", *given[1:]]  # a line from the start of the data moves as a whole
             steps[key] = shifted_steps(given, self.schedule_values[key], shift)
         return self._with_schedule_keys(steps)
@@ -239,10 +226,6 @@ class MetricConfig(Section):
         steps = self.schedule_values[key]
         if not are_rising(steps, strictly):
             raise ValueError(f"{key} is {show(steps)}.", "Give the steps in rising order.")
-
-
-def _has_relative_mark(steps: Any) -> bool:
-    return any(isinstance(step, str) for step in _listed(steps))
 
 
 def _listed(value: Any) -> list[Any]:

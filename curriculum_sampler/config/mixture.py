@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, model_validator
 
-from curriculum_sampler.config.metric import MetricConfig, are_rising
-from curriculum_sampler.config.values import Natural, Number, Positive, Section, Step, StepOrZero, plain_number
+from curriculum_sampler.config.marks import Mark, Step, StepOrZero, are_rising
+from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.values import Natural, Number, Positive, Section, plain_number
 from curriculum_sampler.errors import show
 
 MAX_SOURCES = 2**16
@@ -61,12 +62,11 @@ class MixtureConfig(Section):
         for number, stage in enumerate(self.stages):
             yield f"stages.{number}.weights", stage.weights
 
-    def relative_marks(self) -> Iterator[tuple[str, str]]:
-        """The keys that hold a share of the run, and what they hold."""
+    def marks(self) -> Iterator[tuple[str, Mark]]:
+        """Each after the key that holds it."""
         for number, stage in enumerate(self.stages):
-            for key, value in stage:
-                if isinstance(value, str):
-                    yield f"stages.{number}.{key}", value
+            yield f"stages.{number}.from_step", stage.from_step
+            yield f"stages.{number}.ramp_steps", stage.ramp_steps
 
     def own_metrics(self, source: str) -> dict[str, MetricConfig] | None:
         """A source's own metrics, each named "source/metric". None if it takes the config's."""

@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictStr, model_validator
 
+from curriculum_sampler.config.batch_schedule import BatchSchedule
+
 # Pickles of 5077cd1 look for DynamicBatching, MetricConfig and ScheduleConfig here.
-from curriculum_sampler.config.budget import DynamicBatching
+from curriculum_sampler.config.budget import DynamicBatching, ScalingMethod
+from curriculum_sampler.config.marks import Mark, TokenCount, is_in_tokens, tokens_of
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.orders import KEYED, ORDERS, Order
@@ -41,6 +44,9 @@ class DataSampling(Section):
     enabled: StrictBool = False
     num_epochs: Count = 1000
     total_steps: Count | None = None
+    total_tokens: TokenCount | None = None
+    batch_schedule: BatchSchedule | None = None
+    lr_scaling_method: ScalingMethod | None = None
     last_step: Literal["fill", "short"] = "fill"
     truncated_by: StrictStr | None = None
     feedback_delay: Count = 2
@@ -66,6 +72,54 @@ class DataSampling(Section):
     def order(self) -> Order:
         """A plain shuffle is keyed, whatever the config names."""
         return ORDERS[self.curriculum_learning.order] if self.all_metrics() else KEYED
+
+    def marks(self) -> Iterator[tuple[str, Mark]]:
+        """Each after words that name its key."""
+        for name, metric in self.all_metrics().items():
+            for mark in metric.marks:
+                yield f"{metric.mark_key} of metric {name!r}", mark
+        if self.mixture is not None and self.mixture.enabled:
+            for key, mark in self.mixture.marks():
+                yield f"mixture.{key}", mark
+        for stage in self.batch_schedule or ():
+            yield "a mark of batch_schedule", stage.from_step
+
+    def uses_of_tokens(self) -> Iterator[str]:
+        """The settings that count tokens, in words."""
+        if self.total_tokens is not None:
+            yield f"total_tokens is {self.total_tokens:,}"
+        for key, mark in self.marks():
+            if is_in_tokens(mark) and tokens_of(mark):
+                yield f"{key} is {show(mark)}"
+
+    @property
+    def has_clock(self) -> bool:
+        """Whether anything goes by the tokens or samples consumed, and not by the step alone."""
+        has_token_marks = any(is_in_tokens(mark) for _, mark in self.marks())
+        return has_token_marks or self.total_tokens is not None or self.batch_schedule is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_scaling_from_an_idle_budget(cls, raw: Any) -> Any:
+        """DeepSpeed has that key in `dynamic_batching`, whose keys are ignored while it is off."""
+        if not isinstance(raw, dict) or raw.get("batch_schedule") is None:
+            return raw
+        budget = raw.get("dynamic_batching")
+        method = budget.get("lr_scaling_method") if isinstance(budget, dict) else None
+        return raw if method in (None, "None") else {"lr_scaling_method": method, **raw}
+
+    @model_validator(mode="after")
+    def _check_length_and_scaling(self) -> "DataSampling":
+        if self.total_steps is not None and self.total_tokens is not None:
+            raise ValueError(
+                f"total_steps is {self.total_steps:,}, and total_tokens is {self.total_tokens:,}.", "Keep one of them."
+            )
+        if self.lr_scaling_method is not None and self.batch_schedule is None:
+            raise ValueError(
+                f'lr_scaling_method is "{self.lr_scaling_method}", and there is no batch_schedule.',
+                "Leave it out. For a token budget, it stands inside dynamic_batching.",
+            )
+        return self
 
     def _metrics_if_unseen_come_first(self) -> dict[str, MetricConfig]:
         return self.all_metrics() if self.order.gives_unseen_first else {}
@@ -113,6 +167,12 @@ class DataSampling(Section):
             yield f'order "{self.order.name}"'
         if self.last_step == "short":
             yield 'last_step "short"'
+        if self.batch_schedule is not None:
+            yield "batch_schedule"
+        elif self.total_tokens is not None:
+            yield "total_tokens"
+        elif self.has_clock:
+            yield "marks in tokens"
         if self.truncated_by is not None and self.all_metrics():
             yield "truncated_by"
         if self.dynamic_batching.pad_to_multiple_of > 1:

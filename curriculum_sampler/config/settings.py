@@ -70,6 +70,22 @@ class Settings:
         """Whether micro-batches may differ in their number of samples."""
         return self.budget is not None or self.sampling.last_step == "short"
 
+    @cached_property
+    def has_uneven_steps(self) -> bool:
+        """Whether steps may differ in their number of samples."""
+        return self.has_uneven_batches or self.sampling.batch_schedule is not None
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Those that `batch_schedule` names."""
+        return [stage.batch_size for stage in self.sampling.batch_schedule or ()]
+
+    @property
+    def lr_scaling_method(self) -> str | None:
+        """None where the learning rate is left alone."""
+        method = self.sampling.lr_scaling_method or self.sampling.dynamic_batching.lr_scaling_method
+        return None if method == "none" else method
+
     @property
     def additions(self) -> list[str]:
         """The settings that DeepSpeed and format 1 do not have."""
@@ -105,6 +121,10 @@ class Settings:
         sampling_keys = {}
         if num_epochs is not None:
             sampling_keys["num_epochs"] = whole_number("num_epochs", num_epochs, 1, MAX_MAGNITUDE)
+        if total_steps is not None and self.sampling.total_tokens is not None:
+            raise ConfigError(
+                f"total_steps is {show(total_steps)}, and {self.origin} has total_tokens.", "Keep one of them."
+            )
         if total_steps is not None:
             sampling_keys["total_steps"] = whole_number("total_steps", total_steps, 1, MAX_MAGNITUDE)
         section = self.whole.data_efficiency

@@ -3,10 +3,7 @@
 import math
 import numbers
 import os
-import re
-from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
@@ -15,8 +12,6 @@ Number = int | float
 
 MAX_MAGNITUDE = 2**63
 MAX_SEED = 2**128
-
-_SHARE = re.compile(r"\s*(?P<percent>[0-9]{1,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*%\s*")
 
 
 def plain_number(value: object) -> Number:
@@ -42,24 +37,6 @@ def exact(number: Number) -> int | Fraction:
     return number if isinstance(number, int) else Fraction(str(number))
 
 
-def share_of(step: str) -> Fraction:
-    return Fraction(step.removesuffix("%")) / 100
-
-
-def step_in_run(step: int | str, run_steps: int) -> int:
-    """A step as it is, and a share of the run rounded down, to at least 1."""
-    return step if isinstance(step, int) else max(1, int(share_of(step) * run_steps))
-
-
-def shifted_steps(written: Sequence[int | str], steps: Sequence[int], shift: int) -> list[int]:
-    """`steps`, with `shift` added to each that is a share in `written`. No step ends up before an earlier one."""
-    moved = []
-    for given, step in zip(written, steps, strict=True):
-        is_share = isinstance(given, str)
-        moved.append(step + shift if is_share else step)
-    return list(accumulate(moved, max))
-
-
 def _positive(value: object) -> Number:
     number = plain_number(value)
     if number <= 0:
@@ -69,21 +46,11 @@ def _positive(value: object) -> Number:
     return number
 
 
-def _whole(value: object, lowest: int) -> int:
+def whole(value: object, lowest: int) -> int:
     number = plain_number(value)
     if not isinstance(number, int) or number < lowest:
         raise ValueError(f"Give a whole number of {lowest} or more.")
     return number
-
-
-def _mark(value: object, lowest: int) -> int | str:
-    share = _SHARE.fullmatch(value) if isinstance(value, str) else None
-    if share:
-        return f"{share['percent']}%"
-    try:
-        return _whole(value, lowest)
-    except ValueError as error:
-        raise ValueError(f'{error} Or give a share of the run, such as "40%".') from None
 
 
 def _seed(value: object) -> int:
@@ -102,15 +69,13 @@ def _path(value: object) -> str | None:
 
 
 def _batch_key(value: object) -> object:
-    return value if value is None or value == "auto" else _whole(value, 1)
+    return value if value is None or value == "auto" else whole(value, 1)
 
 
 Difficulty = Annotated[Number, PlainValidator(plain_number)]
 Positive = Annotated[Number, PlainValidator(_positive)]
-Count = Annotated[int, PlainValidator(lambda value: _whole(value, 1))]
-Natural = Annotated[int, PlainValidator(lambda value: _whole(value, 0))]
-Step = Annotated[int | str, PlainValidator(lambda value: _mark(value, 1))]
-StepOrZero = Annotated[int | str, PlainValidator(lambda value: _mark(value, 0))]
+Count = Annotated[int, PlainValidator(lambda value: whole(value, 1))]
+Natural = Annotated[int, PlainValidator(lambda value: whole(value, 0))]
 Seed = Annotated[int, PlainValidator(_seed)]
 OptionalPath = Annotated[str | None, PlainValidator(_path)]
 BatchKey = Annotated[int | Literal["auto"] | None, PlainValidator(_batch_key)]

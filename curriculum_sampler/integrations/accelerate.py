@@ -115,7 +115,7 @@ class AcceleratedLoader(Skippable):
         self._accumulation = accumulation
         own_batches = binding.gathered(accumulation, self._gathering)
         # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
-        would_fill_up = not binding.has_uneven_batches and len(self.sampler) % own_batches != 0
+        would_fill_up = not binding.has_uneven_steps and len(self.sampler) % own_batches != 0
         if not (binding.is_plain and would_fill_up):
             binding.follow_accumulation(own_batches)
 
@@ -143,6 +143,7 @@ class AcceleratedLoader(Skippable):
                 "accelerator.deepspeed_ulysses_dl_adapter(loader, model), not on this loader."
             )
         self._check_schedulers()
+        self._check_lengths_of_schedulers()
         return self._epoch()
 
     def _epoch(self) -> Generator[Any, None, None]:
@@ -158,6 +159,14 @@ class AcceleratedLoader(Skippable):
         finally:
             self.end_of_dataloader = False
             self._gradient_state._remove_dataloader(self)
+
+    def _check_lengths_of_schedulers(self) -> None:
+        if self._binding.total_tokens is None:
+            return
+        self._follow_accumulation()
+        for each in self._schedulers:
+            is_repeated = getattr(each, "step_with_optimizer", False) and not each.split_batches
+            self._binding.check_scheduler(each.scheduler, self._processes if is_repeated else 1)
 
     def _check_schedulers(self) -> None:
         """Accelerate steps a scheduler once per process, to make up for a length that was taken before it sharded."""

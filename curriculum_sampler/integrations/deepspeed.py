@@ -22,7 +22,7 @@ from curriculum_sampler.integrations.deepspeed_hooks import EngineHooks
 from curriculum_sampler.integrations.deepspeed_loader import EngineLoader, build_loader, is_pipeline, settings_of
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler
 from curriculum_sampler.integrations.floors import require_floor
-from curriculum_sampler.integrations.learning_rate import SCALING_METHODS, EngineRate
+from curriculum_sampler.integrations.learning_rate import EngineRate
 from curriculum_sampler.support.collective import gather_or_fail
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
@@ -106,10 +106,10 @@ def _config_for_engine(config: Any) -> Any:
 def _scales_rate(engine: Any) -> bool:
     """From the config, since a rank may have no sampler."""
     sampling = engine._config._param_dict.get("data_efficiency", {}).get("data_sampling", {})
-    method = sampling.get("dynamic_batching", {}).get("lr_scaling_method")
-    if method not in SCALING_METHODS or engine.basic_optimizer is None:
+    names_a_method = "lr_scaling_method" in sampling or "lr_scaling_method" in sampling.get("dynamic_batching", {})
+    if not names_a_method or engine.basic_optimizer is None:
         return False
-    return settings_of(engine).budget is not None
+    return settings_of(engine).lr_scaling_method is not None
 
 
 def _group_the_readers(engine: Any, loader: EngineLoader | None) -> None:

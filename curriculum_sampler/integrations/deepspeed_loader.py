@@ -27,6 +27,7 @@ class EngineLoader(CurriculumLoader):
     sampler: EngineSampler
     binding: Binding  # a loader that no engine has made has none
     tput_timer: Any = None
+    unchecked_scheduler: Any = None
     reads_data = True  # which a pipeline's middle stages do not
     readers: Any = None  # the process group of those that do, unless that is all
     _current: Iterator[Any] | None = None
@@ -40,7 +41,7 @@ class EngineLoader(CurriculumLoader):
             super().set_weights(weights, step, self.readers if group is None else group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"readers": None}
+        return super().__getstate__() | {"readers": None, "unchecked_scheduler": None}
 
     @property
     def data_sampler(self) -> EngineSampler:
@@ -65,6 +66,9 @@ class EngineLoader(CurriculumLoader):
     def __next__(self) -> Any:
         if self.tput_timer is not None:
             self.tput_timer.start()
+        if self.unchecked_scheduler is not None:  # only now, since a load may change the steps that are left
+            self.binding.check_scheduler(self.unchecked_scheduler)
+            self.unchecked_scheduler = None
         self._current = self._current or super().__iter__()
         batch = next(self._current)
         if hasattr(self, "binding"):
@@ -96,8 +100,14 @@ def build_loader(engine: Any, dataset: Any, options: Mapping[str, Any]) -> Engin
     loader.binding = binding
 
     follow_engine(engine, binding)
+    if binding.total_tokens is not None:
+        loader.unchecked_scheduler = engine.lr_scheduler
+        binding.follow_run(None)
+        return loader
     steps = _scheduled_steps(engine)
     if steps is not None and binding.own_total_steps is None:
+        if binding.has_batch_schedule:  # whose own marks decide how many steps are left
+            binding.follow_run(steps)
         steps = min(steps, binding.steps_left)  # num_epochs still ends the run
     binding.follow_run(steps)
     return loader
@@ -150,8 +160,10 @@ def _gathering_ranks(engine: Any) -> int:
 
 def _check_shapes(engine: Any, binding: Binding) -> None:
     has_one_shape = is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape
-    if has_one_shape and binding.has_uneven_batches:
-        culprit = "dynamic_batching" if binding.has_budget else 'last_step "short"'
+    if has_one_shape and binding.has_uneven_steps:
+        culprit = "batch_schedule"
+        if binding.has_uneven_batches:
+            culprit = "dynamic_batching" if binding.has_budget else 'last_step "short"'
         raise ConfigError(
             f"{culprit} gives micro-batches of many shapes, and this pipeline's buffers have one.",
             "Make the PipelineModule with dynamic_shape=True.",

@@ -15,12 +15,14 @@ class EngineSampler(CurriculumSampler):
         super().__init__(*args, **kwargs)
         # Without a curriculum, DeepSpeed's loader gives one epoch. A config that names no num_epochs relies on that.
         view = SamplerView(self)
-        has_length = "num_epochs" in view.settings.sampling.model_fields_set or view.own_total_steps is not None
+        has_epochs = "num_epochs" in view.settings.sampling.model_fields_set
+        has_length = has_epochs or view.own_total_steps is not None or view.total_tokens is not None
         self.whole_run = has_length or not view.is_plain
 
     @property
     def total_samples(self) -> int:
-        steps = SamplerView(self).own_total_steps
+        view = SamplerView(self)
+        steps = view.own_total_steps if view.total_tokens is None else self.total_steps
         return self.num_samples * self.num_epochs if steps is None else steps * self.global_batch_size
 
     @property

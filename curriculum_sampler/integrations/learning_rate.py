@@ -7,8 +7,6 @@ import torch
 
 from curriculum_sampler.sampler import CurriculumSampler
 
-SCALING_METHODS = ("linear", "sqrt")
-
 
 def scale_each_update(optimizer: Any, factor: Callable[[], float]) -> list[Any]:
     """Only for the time of each update, so that schedulers and checkpoints have the rate that the user set.

@@ -14,7 +14,7 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.integrations.binding import Position, SamplerView, counting_steps
 from curriculum_sampler.integrations.floors import require_floor
-from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of
+from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of, withdraw_max_steps
 from curriculum_sampler.sampler import CurriculumSampler
 
 # In a checkpoint: per loader, whether its steps are Lightning's.
@@ -56,6 +56,7 @@ class FollowTrainer:
             self._is_active = False
             self._pending = None
             del trainer.fit_loop._data_source.dataloader
+            withdraw_max_steps(trainer)
             self._undo_trials()
             self._release_loaders()
 
@@ -104,6 +105,7 @@ class FollowTrainer:
         self._load_pending(trainer)
         for loader in loaders:
             loader.keep_length_of_loaded_run()
+            loader.follow_total_tokens()
 
     def _undo_trials(self) -> None:
         while self._trials:
@@ -147,7 +149,9 @@ class FollowTrainer:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:
             loader.binding.recount()
+            loader.follow_total_tokens()
             loader.follow_run_length()
+            loader.check_schedulers()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         for loader in self._loaders:

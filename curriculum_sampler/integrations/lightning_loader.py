@@ -78,6 +78,18 @@ class _Rows:
         return self.dataset[ids] if self.takes_lists else fetch_samples(self.dataset, ids)
 
 
+class _Supplied(int):
+    """A `max_steps` that the sampler has counted, for the time of one fit."""
+
+
+def _given_max_steps(trainer: Any) -> int:
+    return -1 if isinstance(trainer.max_steps, _Supplied) else int(trainer.max_steps)
+
+
+def withdraw_max_steps(trainer: Any) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = _given_max_steps(trainer)
+
+
 class FitLoader:
     """Lightning's epochs are windows on the stream: each goes on where training stands, for as long as Lightning's.
 
@@ -93,6 +105,7 @@ class FitLoader:
         self.is_cycling = False
         self.loaded: list[Any] = []  # the states that the callback has dealt with
         self._saved_at: Position | None = None
+        self._lightnings_steps: int | None = None
         self._steps = 0
         self._batches = 0
         self._follow_placement()
@@ -121,13 +134,47 @@ class FitLoader:
     def follow_count(self, batches_per_epoch: int | None) -> None:
         """Lightning's count of steps, given this loader's batches per epoch. Its own estimate would load the data."""
         trainer = self.trainer
-        counts = [trainer.max_steps] if trainer.max_steps > 0 else []
+        max_steps = _given_max_steps(trainer)
+        counts = [max_steps] if max_steps > 0 else []
         if batches_per_epoch is not None and trainer.max_epochs not in (None, *_NO_EPOCH_LIMIT):
             limit = trainer.limit_train_batches
             batches = min(batches_per_epoch, limit) if isinstance(limit, int) else int(batches_per_epoch * limit)
+            if (
+                batches == len(self)
+                and not counts
+                and self.binding.has_batch_schedule
+                and not self.binding.total_tokens
+            ):
+                self._follow_epochs(trainer.max_epochs)
+                return
             steps = divided_up(trainer.max_epochs * batches, self.sampler.gradient_accumulation_steps)
             counts.append(max(1, steps))
-        self.binding.follow_run(min(counts, default=None), is_in_epochs=trainer.max_steps <= 0)
+        self._lightnings_steps = min(counts, default=None)
+        self.binding.follow_run(self._lightnings_steps, is_in_epochs=max_steps <= 0)
+
+    def _follow_epochs(self, epochs: int) -> None:
+        """Lightning's epochs all have one length, so they share the steps of ours evenly."""
+        steps = self.binding.follow_epochs(epochs)
+        self._length = divided_up(steps, epochs) * self.sampler.gradient_accumulation_steps
+        self._supply_max_steps(steps)
+
+    def follow_total_tokens(self) -> None:
+        """After any load. Lightning's limit must agree, and without one it gets ours, for its count of steps."""
+        if self.binding.total_tokens is None:
+            return
+        if self._lightnings_steps is None:
+            self._supply_max_steps(self.binding.steps_for_total_tokens())
+        remedy = "Leave max_steps and max_epochs out, and max_steps is set for you."
+        self.binding.check_agrees_with_total_tokens(self._lightnings_steps, "Lightning counts on", remedy)
+
+    def check_schedulers(self) -> None:
+        for config in self.trainer.lr_scheduler_configs:
+            if config.interval == "step" and config.frequency == 1:
+                self.binding.check_scheduler(config.scheduler)
+
+    def _supply_max_steps(self, steps: int) -> None:
+        if self.trainer.lightning_module.automatic_optimization:  # else its steps need not be ours
+            self.trainer.fit_loop.epoch_loop.max_steps = _Supplied(steps)
 
     def release(self) -> None:
         self.go_back()
@@ -202,7 +249,7 @@ class FitLoader:
 
     def keep_length_of_loaded_run(self) -> None:
         """Before Lightning measures it. A budget of format 2 may have had fewer steps in an epoch."""
-        if self.binding.has_budget:
+        if self.binding.has_budget and not self.binding.has_batch_schedule:
             self._length = self._batches_per_epoch()
 
     def _batches_per_epoch(self) -> int:

@@ -53,10 +53,13 @@ class TrainerLoader(Skippable, CurriculumLoader):
         self._non_blocking = accelerator.non_blocking
         self._gathering = gathering_ranks(accelerator)
         self._turn = accelerator.process_index % self._gathering
-        self._length = divided_up(batches_per_epoch, self._gathering)
+        self.set_length(batches_per_epoch)
         self.binding = Binding(self.sampler, "the Trainer", TRAINER_WORDING)
         self.binding.follow_seed(seed)
         self.binding.check_gathering(self._gathering)
+
+    def set_length(self, batches_per_epoch: int) -> None:
+        self._length = divided_up(batches_per_epoch, self._gathering)
 
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         self._sampler_for_feedback.set_weights(weights, step, group)

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.integrations.learning_rate import SCALING_METHODS, scale_each_update
+from curriculum_sampler.integrations.learning_rate import scale_each_update
 from curriculum_sampler.integrations.trainer_loader import TrainerLoader, our_loader
 
 
@@ -37,6 +37,8 @@ class CurriculumState(TrainerCallback, ExportableState):
         loader.feedback.pools_rewards = False
         if state.global_step:  # at step 0 the entry is not from a checkpoint, but from this trainer's last run
             _resume(loader, state.stateful_callbacks.get(type(self).__name__, {}), state.global_step)
+        scheduler = kwargs["lr_scheduler"]
+        loader.binding.check_scheduler(getattr(scheduler, "scheduler", scheduler))  # which Accelerate may have wrapped
         _begin_training(loader, kwargs["optimizer"])
         self.on_step_end(args, state, control)
 
@@ -62,8 +64,7 @@ def _resume(loader: TrainerLoader, entry: Mapping[str, Any], step: int) -> None:
 def _begin_training(loader: TrainerLoader, optimizer: Any) -> None:
     feedback = loader.feedback
     feedback.in_training = loader.sampler
-    budget = loader.binding.settings.budget
-    if budget is not None and budget.lr_scaling_method in SCALING_METHODS:
+    if loader.binding.settings.lr_scaling_method is not None:
         feedback.rate_hooks = scale_each_update(optimizer, lambda: loader.sampler.lr_scale)
     if feedback.first_weights is not None:
         loader.sampler.set_weights(feedback.first_weights)

@@ -20,7 +20,11 @@ from curriculum_sampler.integrations.accelerate import data_parallel_placement
 from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions, is_format_2
 from curriculum_sampler.integrations.columns import MovedRows, is_hugging_face_dataset
 from curriculum_sampler.integrations.floors import require_floor
-from curriculum_sampler.integrations.trainer_length import batches_per_epoch, curriculum_steps
+from curriculum_sampler.integrations.trainer_length import (
+    batches_per_epoch,
+    curriculum_steps,
+    steps_only_the_sampler_can_count,
+)
 from curriculum_sampler.integrations.trainer_loader import Feedback, TrainerLoader, our_loader
 from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
@@ -56,6 +60,7 @@ class CurriculumTrainerMixin:
     _moved_rows: MovedRows | None = None  # by TRL
     _state_to_resume: Mapping[str, Any] | None = None
     _uneven_step: UnevenStep | None = None
+    _given_max_steps: int | None = None  # for the time of a `train`, in which the sampler may supply another
 
     def __init__(
         self: Any,
@@ -120,9 +125,12 @@ class CurriculumTrainerMixin:
     def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         """No public hook sees the checkpoint before the Trainer has counted its steps."""
         self._state_to_resume = _sampler_state_in(kwargs.get("resume_from_checkpoint"))
+        self._given_max_steps = self.args.max_steps
         try:
             return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         finally:
+            self.args.max_steps = self._given_max_steps
+            self._given_max_steps = None
             self._state_to_resume = None
             self._uneven_step = None
             self.curriculum_feedback.in_training = None
@@ -175,6 +183,10 @@ class CurriculumTrainerMixin:
         # The Trainer ends at its count of steps, whatever their size. Only a corrected format keeps it to its epochs.
         is_in_epochs = resumes_format_2 and view.may_change_format and args.max_steps <= 0
         loader.binding.follow_run(curriculum_steps(args, view, batches), is_in_epochs)
+        is_about_to_train = self._given_max_steps is not None and self.curriculum_feedback.in_training is None
+        if is_about_to_train:
+            args.max_steps = self._given_max_steps
+            args.max_steps = steps_only_the_sampler_can_count(args, loader, self._state_to_resume) or args.max_steps
         return loader
 
     def _check_options(self: Any) -> None:

@@ -118,7 +118,7 @@ def _outcome(stage: Stage, is_first: Array, visits: Array, unseen: Array, was_ad
     )
 
 
-def expected_under_once(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterator[Outcome]:
+def expected_coverage(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterator[Outcome]:
     """For a curriculum that does not run ahead."""
     return expected_unseen_first(stages) if curriculum.order.gives_unseen_first else expected(stages)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, IndexFileError, whole_number
+from curriculum_sampler.index.equal_lengths import equal_lengths
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.index.scored_windows import WindowsIdentity, check_scored
 from curriculum_sampler.index.token_counts import TokenCounts, counts_from_array, open_counts
@@ -16,6 +17,12 @@ from curriculum_sampler.pool.mixture.layout import Layout
 from curriculum_sampler.support.files import digest
 from curriculum_sampler.support.limits import MAX_SAMPLES
 from curriculum_sampler.support.watched import WatchedFile
+
+
+class EachLength(NamedTuple):
+    """In place of `lengths`, for a command that knows of the data only its windows' length."""
+
+    tokens: int
 
 
 class GivenData(NamedTuple):
@@ -68,13 +75,16 @@ def open_data(
 ) -> Data:
     """`windows` are those of one source, whose lengths are not given."""
     settings.refuse_under_deepspeed_order(settings.additions + given.additions)
-    lengths = _open_lengths(settings, given.lengths)
+    is_each = isinstance(given.lengths, EachLength)
+    lengths = None if is_each else _open_lengths(settings, given.lengths)
     num_samples = given.num_samples
     if num_samples is not None:
         num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
     filters = _open_filters(settings, {} if given.scores is None else given.scores)
     if num_samples is None:
         num_samples = _size_in_files(settings, lengths, filters)
+    if is_each:
+        lengths = counts_from_array(equal_lengths(given.lengths.tokens, num_samples))
 
     of_source = "" if source_name is None else f" of source {source_name!r}"
     if lengths is not None:

@@ -32,4 +32,6 @@ def _schedules(plan: Plan) -> str:
         }
         for name, metric in plan.metrics.items()
     }
+    for name in described.keys() & plan.points.keys():
+        described[name]["points"] = plan.points[name]
     return json.dumps(described, sort_keys=True)

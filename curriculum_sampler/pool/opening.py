@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.data import GivenData, open_data
 from curriculum_sampler.pool.mixture.curriculum import open_mixed_curriculum
@@ -25,4 +26,16 @@ def open_curriculum(
         curriculum = open_mixed_curriculum(settings, given, cache, messenger)
     curriculum = curriculum.under(Rules(truncation=curriculum.configured_truncation, generations=generations))
     settings.refuse_under_deepspeed_order(curriculum.additions)
+    _check_tokens_can_be_counted(curriculum)
     return curriculum
+
+
+def _check_tokens_can_be_counted(curriculum: Curriculum) -> None:
+    use = next(curriculum.settings.sampling.uses_of_tokens(), None)
+    lengths = curriculum.data.lengths
+    if use is None or (lengths is not None and lengths.longest):
+        return
+    raise ConfigError(
+        f"{curriculum.settings.origin}: {use}, but the samples have no lengths to count tokens by.",
+        f"Pass {wording_in_force().lengths_keyword}=, with each sample's number of tokens.",
+    )

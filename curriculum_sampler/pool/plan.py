@@ -8,13 +8,17 @@ from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig, are_rising
+from curriculum_sampler.config.marks import Mark, is_relative
+from curriculum_sampler.config.metric import SCHEDULE_KEYS, MetricConfig, ScheduleConfig
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.pool.mixture.blend import Blend
+from curriculum_sampler.pool.placing import metrics_in_step, place
 from curriculum_sampler.pool.schedules import Adaptive, Ramp, Schedule, build_schedule
 from curriculum_sampler.pool.timeline import Timeline
+from curriculum_sampler.pool.timetable import Amount, SizeChange, described
+from curriculum_sampler.pool.warp import Warp
 
 LAST_STEP = 2**80  # beyond every step that a schedule can name, also as a share
 
@@ -38,42 +42,56 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    origin: str  # how messages name the config
+    """A schedule that has a warp is read at the step that the warp gives. Any other is read at the run's step."""
+
+    settings: Settings
     written: Mapping[str, MetricConfig]  # as the config has them
-    metrics: Mapping[str, MetricConfig]  # with steps in place of shares
+    metrics: Mapping[str, MetricConfig]  # with steps in place of marks
     timeline: Timeline
     blend: Blend | None = None  # of a mixture
     functions: ScheduleFunctions = field(default_factory=dict)  # of the custom schedules
+    warps: Mapping[str, Warp] = field(default_factory=dict)
+    points: Mapping[str, list[Mark]] = field(default_factory=dict)  # of the metrics that have a warp
 
     @classmethod
     def of(cls, settings: Settings, blend: Blend | None = None) -> "Plan":
-        """For an endless run."""
-        timeline = Timeline()
-        metrics = {name: metric.in_run(timeline.run_steps) for name, metric in settings.metrics.items()}
-        return cls(settings.origin, settings.metrics, metrics, timeline, blend)
+        """For an endless run, but for the config's `total_tokens`."""
+        total_tokens = settings.sampling.total_tokens
+        timeline = Timeline(run_data=None if total_tokens is None else Amount(total_tokens, "tokens"))
+        return cls(settings, settings.metrics, settings.metrics, timeline, blend).in_run(timeline)
+
+    @property
+    def origin(self) -> str:
+        """How messages name the config."""
+        return self.settings.origin
 
     def in_run(self, timeline: Timeline) -> "Plan":
-        metrics = {name: self._metric_in_run(name, timeline) for name in self.written}
+        metrics, warps, points = place(self.origin, self.written, metrics_in_step(self.settings), timeline)
         blend = None if self.blend is None else self.blend.in_run(timeline)
-        return replace(self, metrics=metrics, timeline=timeline, blend=blend)
-
-    def _metric_in_run(self, name: str, timeline: Timeline) -> MetricConfig:
-        metric = self.written[name].in_run(timeline.run_steps)
-        for key, marks in self.written[name].relative_marks.items():
-            steps = metric.schedule_values[key]
-            if isinstance(marks, list) and not are_rising(steps, strictly=False):
-                raise ConfigError(
-                    f"{self.origin}: metric {name!r} has {key} {show(marks)}, which is {show(steps)} in "
-                    f"this run of {timeline.run_steps:,} steps.",
-                    "Give the steps in rising order.",
-                )
-        return metric
+        size_marks = [stage.from_step for stage in self.settings.sampling.batch_schedule or ()]
+        timeline.check_rising(size_marks, f"{self.origin}: the from_step in batch_schedule is", "sizes")
+        return replace(self, metrics=metrics, timeline=timeline, blend=blend, warps=warps, points=points)
 
     def only(self, names: Iterable[str]) -> "Plan":
         """For one source of a mixture, which has these of the metrics."""
         written = {name: self.written[name] for name in names}
         metrics = {name: self.metrics[name] for name in written}
-        return replace(self, written=written, metrics=metrics, blend=None)
+        warps = {name: self.warps[name] for name in written if name in self.warps}
+        return replace(self, written=written, metrics=metrics, blend=None, warps=warps)
+
+    @cached_property
+    def has_clock(self) -> bool:
+        """Whether a step's plan may depend on what was consumed before it."""
+        return self.settings.sampling.has_clock
+
+    @cached_property
+    def size_changes(self) -> list[SizeChange]:
+        return size_changes(self.settings, self.timeline)
+
+    @property
+    def listed_size_changes(self) -> list[list[Mark]]:
+        """As a state holds them."""
+        return [[described(point), size] for point, size in self.size_changes]
 
     def with_functions(self, functions: ScheduleFunctions) -> "Plan":
         for name, function in functions.items():
@@ -90,20 +108,26 @@ class Plan:
 
     def as_saved(self, schedules: str) -> "Plan":
         """Under the schedules in a state's fingerprint."""
-        saved = {name: _saved_metric(keys) for name, keys in json.loads(schedules).items()}
-        metrics = {name: saved.get(name, own) for name, own in self.metrics.items()}
-        return replace(self, metrics=metrics, timeline=self.timeline._replace(shift=0))
+        saved = json.loads(schedules)
+        points = {name: keys.pop("points") for name, keys in saved.items() if "points" in keys}
+        metrics = {name: _saved_metric(saved[name]) if name in saved else own for name, own in self.metrics.items()}
+        return replace(self, metrics=metrics, timeline=self.timeline._replace(shift=0), points=points)
 
     @cached_property
     def relative_marks(self) -> list[str]:
-        """The marks that are shares of the run, in words."""
+        """Those that need the run's length, in words. Under `total_tokens` they are marks in tokens."""
+        if self.settings.sampling.total_tokens is not None:
+            return []
         found = [
-            f"metric {name!r} has {key} {show(share)}"
+            f"metric {name!r} has {key} {show(marks)}"
             for name, metric in self.written.items()
-            for key, share in metric.relative_marks.items()
+            for key, marks in metric.relative_marks.items()
         ]
         if self.blend is not None:
-            found += [f"mixture.{key} is {show(share)}" for key, share in self.blend.config.relative_marks()]
+            found += [f"mixture.{key} is {show(mark)}" for key, mark in self.blend.config.marks() if is_relative(mark)]
+        for stage in self.settings.sampling.batch_schedule or ():
+            if is_relative(stage.from_step):
+                found.append(f"batch_schedule has from_step {show(stage.from_step)}")
         return found
 
     @cached_property
@@ -117,7 +141,9 @@ class Plan:
         return self.blend is not None and self.blend.has_caps
 
     def _shift_of(self, name: str) -> int:
-        return self.timeline.shift if self.written[name].relative_marks else 0
+        """A warp has the shift in its steps already."""
+        is_shifted = self.written[name].relative_marks and name not in self.warps
+        return self.timeline.shift if is_shifted else 0
 
     def _shifted(self, name: str) -> MetricConfig:
         shift = self._shift_of(name)
@@ -141,6 +167,14 @@ class Plan:
     def difficulties(self, step: int) -> Difficulties:
         """An adaptive metric is at its start here. A position knows its level."""
         return {name: schedule(step) for name, schedule in self.schedules.items()}
+
+    def difficulties_at(self, step: int, plan_steps: Mapping[str, int]) -> Difficulties:
+        """As `difficulties`, with these metrics at steps of their own."""
+        return {name: schedule(plan_steps.get(name, step)) for name, schedule in self.schedules.items()}
+
+    def first_step_after(self, step: int) -> int:
+        """The earliest at which a schedule may be read once the run has made `step` steps."""
+        return 1 if self.warps else step + 1
 
     def fixed_difficulties(self, step: int) -> Difficulties:
         """As `difficulties`, but calls no function of the user's: a custom schedule reports its easy end."""
@@ -194,6 +228,11 @@ class Plan:
         """`first`, and the later steps at which one of these metrics may move."""
         changes = (self.schedules[name].change_steps(first, last) for name in names)
         return (step for step, _ in groupby(heapq.merge([first], *changes)))
+
+
+def size_changes(settings: Settings, timeline: Timeline) -> list[SizeChange]:
+    stages = settings.sampling.batch_schedule or ()
+    return [SizeChange(timeline.point(stage.from_step), stage.batch_size) for stage in stages]
 
 
 def _saved_metric(keys: dict[str, Any]) -> MetricConfig:

@@ -16,12 +16,13 @@ from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.report.feedback import check_batches_are_known
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
+from curriculum_sampler.stream.batchers.scheduled import shape_of_size
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.source import delivered_lengths
-from curriculum_sampler.support.files import Array, PathLike
+from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.ranks import Placement
 
@@ -65,23 +66,23 @@ def batches(
     for warning in run.warnings():
         cursor.curriculum.messenger.warn(warning)
 
-    slots = None if rank is None else _own_slots(cursor, micro_batch_size, rank, world_size)
+    own_shape = None if rank is None else _own_shape(cursor, micro_batch_size, rank, world_size)
     if sample is not None:
         whole_number("The sample", sample, 0, cursor.curriculum.data.num_samples - 1)
     allowed = allowed_changes(allow_changes, cursor.curriculum)
     with speaking(FLAG_WORDING):
-        position = cursor.position if state is None else restore(run, state, allowed=allowed)
-    _check_steps_are_ahead(cursor, position, first, last)
+        if state is not None:
+            cursor.seek(restore(run, state, allowed=allowed))
+    position = cursor.position
+    _check_steps_are_ahead(run, first, last)
     check_batches_are_known(position, last)
 
     position = _skipped_to(cursor, position, first)
     for step in range(first, last + 1):
-        if cursor.ending.is_dry(position):
-            raise ConfigError(
-                f"The run ends at step {position.step}, before step {last}.",
-                "Ask for earlier steps, or raise max_epochs.",
-            )
-        drawn = _next_step(run, position, slots)
+        if cursor.ending.is_over(position):
+            key = "max_epochs" if cursor.ending.is_dry(position) else cursor.ending.key
+            raise _ends_before(position.step, last, key)
+        drawn = _next_step(run, position, own_shape)
         if sample is None or sample in drawn.ids:
             yield {
                 "step": step,
@@ -94,16 +95,20 @@ def batches(
         position = drawn.after
 
 
-def _check_steps_are_ahead(cursor: Cursor, position: Position, first: int, last: int) -> None:
+def _check_steps_are_ahead(run: Run, first: int, last: int) -> None:
+    position = run.cursor.position
     if first <= position.step:
         raise ConfigError(
             f"The checkpoint has begun step {position.step}, so it cannot show step {first}.",
             "Ask for later steps, or use an earlier checkpoint or none.",
         )
-    end = position.step + cursor.ending.steps_left(position)
-    if last > end:
-        key = "num_epochs" if cursor.ending.total_steps is None else "total_steps"
-        raise ConfigError(f"The run ends at step {end}, before step {last}.", f"Ask for earlier steps, or raise {key}.")
+    end = position.step + run.steps_left()
+    if last > end and (run.has_regular_steps or run.outlook().is_exact):
+        raise _ends_before(end, last, run.cursor.ending.key)
+
+
+def _ends_before(end: int, wanted: int, key: str) -> ConfigError:
+    return ConfigError(f"The run ends at step {end}, before step {wanted}.", f"Ask for earlier steps, or raise {key}.")
 
 
 def _skipped_to(cursor: Cursor, position: Position, step: int) -> Position:
@@ -121,31 +126,33 @@ class _Drawn(NamedTuple):
     after: Position
 
 
-def _next_step(run: Run, position: Position, slots: Array | None) -> _Drawn:
+def _next_step(run: Run, position: Position, own_shape: BatchShape | None) -> _Drawn:
     if run.cursor.curriculum.settings.has_uneven_batches:
-        return _uneven_step(run, position, slots)
-    return _even_step(run.cursor, position, slots)
+        return _uneven_step(run, position, own_shape)
+    return _even_step(run.cursor, position, own_shape)
 
 
-def _uneven_step(run: Run, position: Position, slots: Array | None) -> _Drawn:
+def _uneven_step(run: Run, position: Position, own_shape: BatchShape | None) -> _Drawn:
     micro_batches, after = run.cursor.peek_step(position)
-    if slots is not None:
-        micro_batches = [micro_batches[slot] for slot in slots]
+    if own_shape is not None:
+        micro_batches = [micro_batches[slot] for slot in own_shape.own_slots()]
     details: dict[str, Any] = {"micro_batches": micro_batches}
     if run.budget is not None:
         details["tokens"] = [int(delivered_lengths(after.source, np.array(ids)).sum()) for ids in micro_batches]
     return _Drawn(list(chain.from_iterable(micro_batches)), details, after)
 
 
-def _even_step(cursor: Cursor, position: Position, slots: Array | None) -> _Drawn:
+def _even_step(cursor: Cursor, position: Position, own_shape: BatchShape | None) -> _Drawn:
     ids, after = cursor.peek(position, cursor.shape.accumulation)
     details = {}
     generations = cursor.curriculum.rules.generations
     if generations is not None:
         ids = ids[: cursor.shape.micro]  # the other micro-batches repeat the first
         details["prompts"] = ids[::generations]
-    if slots is not None:
-        ids = [ids[slot] for slot in slots]
+    if own_shape is not None:
+        if cursor.curriculum.settings.batch_sizes:
+            own_shape = shape_of_size(cursor.curriculum.settings, own_shape, len(ids))
+        ids = [ids[slot] for slot in own_shape.own_slots()]
     return _Drawn(ids, details, after)
 
 
@@ -158,16 +165,16 @@ def _mixture_details(drawn: _Drawn) -> dict[str, Any]:
     return {"sources": [layout.names[number] for number in numbers], "weights": blended.shares_by_name}
 
 
-def _own_slots(cursor: Cursor, micro: int | None, rank: int, world_size: int | None) -> Array:
-    """A rank's places among a step's samples, or among its micro-batches where those differ in size."""
+def _own_shape(cursor: Cursor, micro: int | None, rank: int, world_size: int | None) -> BatchShape:
+    """How ranks split a step's samples, or its micro-batches where those differ in size."""
     settings = cursor.curriculum.settings
     shape = cursor.shape
     if settings.has_uneven_batches:
-        return _rank_shape(settings, shape.accumulation, 1, rank, world_size).own_slots()
+        return _rank_shape(settings, shape.accumulation, 1, rank, world_size)
     if cursor.curriculum.rules.generations is not None:
         rows_per_rank = max(1, shape.micro // (world_size or 1))
-        return _rank_shape(settings, shape.micro, rows_per_rank, rank, world_size).own_slots()
-    return _rank_shape(settings, shape.total, micro, rank, world_size).own_slots()
+        return _rank_shape(settings, shape.micro, rows_per_rank, rank, world_size)
+    return _rank_shape(settings, shape.total, micro, rank, world_size)
 
 
 def _rank_shape(settings: Settings, total: int, micro: int | None, rank: int, world_size: int | None) -> BatchShape:

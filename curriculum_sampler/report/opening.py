@@ -1,6 +1,8 @@
 """Opening a run for a report. Sizes that are not given come from the index, the config or a saved state."""
 
+import math
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
@@ -50,9 +52,12 @@ def open_run(
     shape, generations = _shape(settings, sizes, saved and saved["batcher"])
     curriculum = open_curriculum(settings, given, messenger or Messenger(), generations)
     curriculum.pool.cache.writable = False
+    framework_run = None if framework_steps is None else FrameworkRun(framework_steps)
     if saved and curriculum.plan.relative_marks and saved["cursor"]["is_frameworks_run"]:
-        framework_steps = saved["cursor"]["run_steps"]
-    run = Run(curriculum, shape, None if framework_steps is None else FrameworkRun(framework_steps))
+        run_samples = saved["cursor"]["run_samples"]
+        epochs = None if run_samples is None else Fraction(run_samples, curriculum.pool.epoch_size)
+        framework_run = FrameworkRun(saved["cursor"]["run_steps"], epochs)
+    run = Run(curriculum, shape, framework_run)
     run.set_functions(schedules or {})
     return run
 
@@ -72,8 +77,11 @@ def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) ->
     if sizes.num_generations is not None:
         generations = whole_number("num_generations", sizes.num_generations, 1, MAX_GLOBAL_BATCH)
         return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
-    if settings.budget is not None or settings.sampling.last_step != "short":
+    if settings.budget is not None:
         return BatchShape(1, total), None
+    if settings.sampling.last_step != "short":
+        micro_batches = math.gcd(total, *settings.batch_sizes)
+        return BatchShape(total // micro_batches, micro_batches), None
     micro = _micro_batch_of_short_steps(settings, sizes, total)
     return BatchShape(micro, total // micro), None
 
@@ -84,7 +92,7 @@ def _global_batch(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | N
     if isinstance(settings.whole.train_batch_size, int):
         return settings.whole.train_batch_size
     if saved and sizes.world_size is None:
-        return int(saved["global_batch_size"])
+        return max([int(saved["global_batch_size"]), *settings.batch_sizes])
     return _configured_shape(settings, sizes).total
 
 

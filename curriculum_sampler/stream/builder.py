@@ -1,5 +1,6 @@
 """Making positions: a run's start, and the same place under another shape, run length or rule."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,23 +9,21 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.older import format_2
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.plan import size_changes
 from curriculum_sampler.pool.timeline import Timeline
-from curriculum_sampler.pool.truncation import LengthLimit, Truncation
-from curriculum_sampler.stream.batchers.batcher import Batcher
+from curriculum_sampler.pool.timetable import START, Amount, Timetable
+from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.batchers.budget.budget import Budget
-from curriculum_sampler.stream.batchers.budget.tokens import TokenBatcher
-from curriculum_sampler.stream.batchers.fixed import FixedBatcher
-from curriculum_sampler.stream.batchers.groups import GroupBatcher
-from curriculum_sampler.stream.batchers.short import ShortBatcher
+from curriculum_sampler.stream.batchers.kinds import Batchers
+from curriculum_sampler.stream.batchers.scheduled import at_step
 from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, without_set_weights
+from curriculum_sampler.stream.outlook import timetable_of
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun, RunLength, drift, saved_steps_per_epoch, step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 from curriculum_sampler.stream.sources.kinds import SOURCES
 from curriculum_sampler.stream.sources.orders import rescheduled
-from curriculum_sampler.support.messages import Messenger
-
-_SILENT = Messenger(is_silent=True)
+from curriculum_sampler.support.messages import SILENT, Messenger
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Builder:
     """It moves no cursor, so whatever it refuses has changed nothing."""
 
     framework_run: FrameworkRun | None = None
-    _budgets: dict[LengthLimit | None, Budget] = field(default_factory=dict)  # kept, since each reads all lengths
+    batchers: Batchers = field(default_factory=Batchers)
 
     def following(self, framework_run: FrameworkRun | None) -> "Builder":
         return replace(self, framework_run=framework_run)
@@ -41,22 +40,7 @@ class Builder:
         return RunLength.of(curriculum.settings, self.framework_run)
 
     def budget(self, curriculum: Curriculum) -> Budget | None:
-        if curriculum.settings.budget is None:
-            return None
-        limit = curriculum.longest_limit()
-        if limit not in self._budgets:
-            self._budgets[limit] = Budget(curriculum, curriculum.settings.budget)
-        return self._budgets[limit]
-
-    def _batcher(self, curriculum: Curriculum, shape: BatchShape) -> Batcher:
-        if curriculum.rules.generations is not None:
-            return GroupBatcher.new(curriculum, shape, curriculum.rules.generations)
-        budget = self.budget(curriculum)
-        if budget is not None:
-            return TokenBatcher.new(budget, shape, curriculum.rules.is_corrected)
-        if curriculum.settings.sampling.last_step == "short":
-            return ShortBatcher.new(curriculum, shape)
-        return FixedBatcher.new(curriculum, shape)
+        return self.batchers.budget(curriculum)
 
     def start(self, curriculum: Curriculum, shape: BatchShape, pace: Pace | None = None) -> Position:
         """Under the rules of format 3 if the run needs them, unless it has to keep its old batches."""
@@ -69,16 +53,26 @@ class Builder:
         return self._start_under(curriculum.under(rules._replace(is_corrected=True)), shape, pace)
 
     def _start_under(self, curriculum: Curriculum, shape: BatchShape, pace: Pace | None) -> Position:
-        batcher = self._batcher(curriculum, shape)
-        curriculum = self._in_run(curriculum, batcher.counts.steps_per_epoch, shift=0)
+        batcher = self.batchers.new(curriculum, shape)
+        timeline = self._timeline(curriculum, batcher.counts.steps_per_epoch, shift=0)
+        if curriculum.plan.has_clock:
+            changes = size_changes(curriculum.settings, timeline)
+            first_thresholds = curriculum.plan.fixed_difficulties(1)
+            timeline = timeline._replace(timetable=timetable_of(curriculum, batcher, changes, START, first_thresholds))
+        curriculum = self._on_timeline(curriculum, timeline)
         source = SOURCES[curriculum.source_kind].start(curriculum, 0, seed_state(curriculum.settings.seed))
+        if curriculum.plan.size_changes:  # so that it takes the first size
+            batcher = batcher.decode(batcher.encode(), source, SILENT, strict=True)
         return Position(0, batcher, source, pace or Pace.decode(curriculum, 0, no_feedback(), {}))
 
     def _in_run(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Curriculum:
-        """With its shares as steps of this run. It keeps its plan where those are the same steps."""
+        """With its relative marks as steps of this run. It keeps its plan where those are the same steps."""
+        return self._on_timeline(curriculum, self._timeline(curriculum, steps_per_epoch, shift))
+
+    def _timeline(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Timeline:
         plan = curriculum.plan
         if not plan.relative_marks:
-            return curriculum
+            return plan.timeline
         length = self.run_length(curriculum)
         run_steps = length.in_steps(steps_per_epoch)
         if run_steps is None:
@@ -86,11 +80,17 @@ class Builder:
                 f"{plan.origin}: {plan.relative_marks[0]}, a share of the run, but the run has no length.",
                 f"{wording_in_force().give_run_length}, or give steps in place of shares.",
             )
-        timeline = Timeline(run_steps, shift)
-        if timeline != plan.timeline:
-            curriculum = curriculum.with_plan(plan.in_run(timeline))
-        if length.is_frameworks != curriculum.is_frameworks_run:
-            curriculum = replace(curriculum, is_frameworks_run=length.is_frameworks)
+        run_data = None
+        if curriculum.settings.batch_sizes and length.epochs is not None:  # its steps are no measure of its data
+            run_data = Amount(math.ceil(length.epochs * curriculum.pool.epoch_size), "samples")
+        return Timeline(run_steps, shift, run_data, plan.timeline.timetable)
+
+    def _on_timeline(self, curriculum: Curriculum, timeline: Timeline) -> Curriculum:
+        if timeline != curriculum.plan.timeline:
+            curriculum = curriculum.with_plan(curriculum.plan.in_run(timeline))
+        is_frameworks_run = bool(curriculum.plan.relative_marks) and self.run_length(curriculum).is_frameworks
+        if is_frameworks_run != curriculum.is_frameworks_run:
+            curriculum = replace(curriculum, is_frameworks_run=is_frameworks_run)
         return curriculum
 
     def in_new_run(self, position: Position) -> Position:
@@ -114,9 +114,11 @@ class Builder:
     def reshaped(self, position: Position, shape: BatchShape, messenger: Messenger) -> Position:
         saved = position.batcher.encode()
         batcher = position.batcher.resized(shape).decode(saved, position.source, messenger, strict=True)
+        curriculum = position.curriculum
+        if position.step == 0 and curriculum.plan.has_clock:
+            return self.start(curriculum, shape, position.pace)
         if step_size(saved) == step_size(batcher.encode()):
             return position._replace(batcher=batcher)
-        curriculum = position.curriculum
         start_depends_on_size = curriculum.plan.relative_marks or curriculum.settings.budget is not None
         if position.step == 0 and start_depends_on_size:
             return self.start(free_to_correct(curriculum), shape, position.pace)
@@ -140,6 +142,9 @@ class Builder:
         if rules.truncation is None and was_cut_by_a_loader:  # which may be yet to be made
             rules = rules._replace(truncation=curriculum.if_it_cuts(Truncation(**cursor["truncation"])))
         curriculum = curriculum.under(rules)
+        if curriculum.plan.has_clock and cursor["timetable"] is not None:  # it stays, whatever the batch is now
+            timetable = Timetable.decode(cursor["timetable"])
+            curriculum = self._on_timeline(curriculum, curriculum.plan.timeline._replace(timetable=timetable))
         if not curriculum.plan.relative_marks:
             return curriculum
         length = self.run_length(curriculum)
@@ -154,13 +159,14 @@ class Builder:
         step = saved["cursor"]["curriculum_step"]
         source = SOURCES[saved["source"]["order"]].decode(saved_under, step, saved["source"])
         pace = Pace.decode(curriculum, step, saved["cursor"], source.difficulties)
-        batcher = self._batcher(curriculum, shape)
+        batcher = self.batchers.new(curriculum, shape)
         if saved_under.plan is curriculum.plan:
             source = source.rebound(curriculum)
         else:
             source = rescheduled(batcher.settled(saved["batcher"], source), curriculum, step)
         held = curriculum.data.from_portable(saved["batcher"]["samples"], saved["source"])
-        batcher = batcher.decode({**saved["batcher"], "samples": held}, source, curriculum.messenger, strict)
+        saved_batcher = at_step({**saved["batcher"], "samples": held}, step)
+        batcher = batcher.decode(saved_batcher, source, curriculum.messenger, strict)
         return Position(step, batcher, source, pace)
 
     def carried_on(self, position: Position, may_correct: bool, is_resized: bool) -> Position:
@@ -193,8 +199,8 @@ class Builder:
 
     def _under_new_rules(self, position: Position, curriculum: Curriculum) -> Position:
         position = position.rebound(curriculum)
-        batcher = self._batcher(curriculum, position.batcher.shape)
-        batcher = batcher.decode(position.batcher.encode(), position.source, _SILENT, strict=True)
+        batcher = self.batchers.new(curriculum, position.batcher.shape)
+        batcher = batcher.decode(position.batcher.encode(), position.source, SILENT, strict=True)
         return position._replace(batcher=batcher.replanned())
 
     def restarted(
@@ -205,7 +211,7 @@ class Builder:
         curriculum = fresh.curriculum
         source = SOURCES[curriculum.source_kind].start(curriculum, step, rng_state)
         pace = Pace.decode(curriculum, step, without_set_weights(saved_pace), {})
-        return Position(step, fresh.batcher.restart(saved_batcher, source), source, pace)
+        return Position(step, fresh.batcher.restart(at_step(saved_batcher, step), source), source, pace)
 
 
 def free_to_correct(curriculum: Curriculum) -> Curriculum:
@@ -219,5 +225,5 @@ def _has_new_features(curriculum: Curriculum) -> bool:
 def _rescheduled(position: Position, curriculum: Curriculum) -> Position:
     saved = position.batcher.encode()
     source = rescheduled(position.batcher.settled(saved, position.source), curriculum, position.step)
-    batcher = position.batcher.decode(saved, source, _SILENT, strict=True).replanned()
+    batcher = position.batcher.decode(saved, source, SILENT, strict=True).replanned()
     return position._replace(batcher=batcher, source=source)

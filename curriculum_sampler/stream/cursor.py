@@ -10,6 +10,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position, in_force
 
 # Every slot that is passed over still draws from the generator, so one skip is limited to what takes minutes.
@@ -38,6 +39,7 @@ class PeekedStep(NamedTuple):
 
 class Cursor:
     reader: Reader | None = None
+    jumps = 0  # counted, so that whoever has looked ahead can tell if that still holds
 
     def __init__(self, position: Position, ending: Ending) -> None:
         self.position = position
@@ -62,18 +64,11 @@ class Cursor:
         if position.pace is not None:
             position.pace.log.forget_after(position.step)
         self.position = Position(*position)
+        self.jumps += 1
 
     def peek(self, position: Position, batches: int = 1) -> tuple[list[int], Position]:
         """This rank's next micro-batch, or several of one step, and the position after that."""
-        step, batcher, source, pace = position
-        if not batcher.in_step:
-            step += 1
-            curriculum = source.curriculum
-            curriculum.check_files()
-            thresholds, pace = in_force(curriculum, pace, step, curriculum.plan.difficulties(step))
-            batcher, source = batcher.draw(source, thresholds)
-        ids, batcher = batcher.hand_out(batches)
-        return ids, Position(step, batcher, source, pace)
+        return position.advanced(batches)
 
     def peek_step(self, position: Position) -> PeekedStep:
         """This rank's micro-batches of the next step."""
@@ -97,6 +92,9 @@ class Cursor:
 
     def _skipped_to(self, position: Position, goal: int) -> Position:
         """In several goes where the run's end shows only on the way."""
+        if position.curriculum.plan.has_clock:
+            _check_skip(position, min(goal, estimate(position, self.ending).last_step))
+            return self._walked_to(position, goal)
         while position.step < goal and not self.ending.is_over(position):
             last = min(goal, position.step + self.ending.steps_left(position))
             _check_skip(position, last)
@@ -106,9 +104,9 @@ class Cursor:
         return position
 
     def _walked_to(self, position: Position, last: int) -> Position:
-        """For a run that may end at any step."""
+        """For a run that may end at any step, or whose plan depends on what it has drawn."""
         while position.step < last and not self.ending.is_over(position):
-            _, position = self.peek(position, position.batcher.shape.accumulation)
+            position = position.after_step()
         return position
 
 

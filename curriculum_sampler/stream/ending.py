@@ -1,9 +1,9 @@
-"""Where a run ends: after its epochs, at `total_steps`, or where its samples run out."""
+"""Where a run ends: after its epochs, at `total_steps` or `total_tokens`, or where its samples run out."""
 
 from typing import NamedTuple
 
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.position import Position, in_force
+from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.numbers import divided_up
 
 
@@ -11,14 +11,26 @@ class Ending(NamedTuple):
     num_epochs: int
     total_steps: int | None  # it counts in place of the epochs
     may_run_dry: bool
+    total_tokens: int | None = None  # so does this
 
     @classmethod
     def of(cls, curriculum: Curriculum) -> "Ending":
         sampling = curriculum.settings.sampling
-        return cls(sampling.num_epochs, sampling.total_steps, curriculum.plan.may_run_dry)
+        return cls(sampling.num_epochs, sampling.total_steps, curriculum.plan.may_run_dry, sampling.total_tokens)
+
+    @property
+    def is_in_epochs(self) -> bool:
+        return self.total_steps is None and self.total_tokens is None
+
+    @property
+    def key(self) -> str:
+        """Of the config, which sets this ending."""
+        if self.total_tokens is not None:
+            return "total_tokens"
+        return "num_epochs" if self.total_steps is None else "total_steps"
 
     def is_over(self, position: Position) -> bool:
-        if self.total_steps is None and position.batcher.epoch >= self.num_epochs:
+        if position.batcher.epoch >= self.num_epochs and self.is_in_epochs:
             return True
         return self.is_cut_short(position)
 
@@ -26,19 +38,19 @@ class Ending(NamedTuple):
         """Whether the run ends here, wherever that is in its epoch."""
         if self.total_steps is not None and position.step >= self.total_steps:
             return not position.batcher.in_step
+        if self.total_tokens is not None and position.batcher.counts.consumed_tokens >= self.total_tokens:
+            return not position.batcher.in_step
         return self.may_run_dry and self.is_dry(position)
 
     def is_dry(self, position: Position) -> bool:
         """Whether too few samples are left for the next step."""
         if not self.may_run_dry or position.batcher.in_step:
             return False
-        curriculum = position.curriculum
-        step = position.step + 1
-        thresholds, _ = in_force(curriculum, position.pace, step, curriculum.plan.difficulties(step))
+        thresholds, _ = position.next_thresholds()
         return not position.batcher.can_draw(position.source, thresholds)
 
     def steps_left(self, position: Position) -> int:
-        """Those that have not begun, unless the samples run out sooner."""
+        """Those that have not begun, unless the samples run out sooner. With a clock, `Run` must be asked."""
         if self.total_steps is not None:
             return max(0, self.total_steps - position.step)
         later_epochs = self.num_epochs - position.batcher.epoch - 1

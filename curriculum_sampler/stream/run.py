@@ -1,6 +1,9 @@
 """A run: a cursor, and the builder that makes its position anew when the seed, the length or the shape changes."""
 
+import math
 from dataclasses import replace
+from fractions import Fraction
+from typing import NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
@@ -11,15 +14,26 @@ from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.builder import Builder
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.outlook import Outlook, foresee
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
+
+
+class _KeptOutlook(NamedTuple):
+    """It holds while the cursor only moves along its stream."""
+
+    outlook: Outlook
+    curriculum: Curriculum
+    jumps: int
 
 
 class Run:
     def __init__(self, curriculum: Curriculum, shape: BatchShape, framework_run: FrameworkRun | None = None) -> None:
         self.builder = Builder(framework_run)
         self.cursor = Cursor(self.builder.start(curriculum, shape), Ending.of(curriculum))
+        self._outlooks: dict[Ending, _KeptOutlook] = {}
 
     @property
     def curriculum(self) -> Curriculum:
@@ -29,9 +43,69 @@ class Run:
     def budget(self) -> Budget | None:
         return self.builder.budget(self.curriculum)
 
+    @property
+    def has_regular_steps(self) -> bool:
+        """Whether the steps of an epoch and of the run are known without looking ahead."""
+        sampling = self.curriculum.settings.sampling
+        return sampling.total_tokens is None and sampling.batch_schedule is None
+
+    def outlook(self, ending: Ending | None = None) -> Outlook:
+        """From the cursor's position, to the run's own ending or to another."""
+        cursor = self.cursor
+        ending = ending or cursor.ending
+        kept = self._outlooks.get(ending)
+        if kept is None or kept.curriculum is not cursor.curriculum or kept.jumps != cursor.jumps:
+            kept = _KeptOutlook(foresee(cursor.position, ending), cursor.curriculum, cursor.jumps)
+            self._outlooks[ending] = kept
+        return kept.outlook
+
     def steps(self, position: Position) -> int | None:
         """The length of the run, if anyone has given it."""
-        return self.builder.run_length(self.curriculum).true_steps(position)
+        length = self.builder.run_length(self.curriculum)
+        if self.cursor.ending.total_tokens is not None:
+            return self.outlook().last_step
+        if self.has_regular_steps or length.epochs is None:
+            return length.true_steps(position)
+        if length.framework is not None:
+            return length.framework.steps
+        return self.steps_in_epochs(length.epochs)
+
+    def steps_in_epochs(self, epochs: int | Fraction) -> int:
+        """From the run's start. A part of an epoch is that part of its steps."""
+        whole_epochs = math.floor(epochs)
+        steps = self._last_step_of(whole_epochs) if whole_epochs else 0
+        if epochs > whole_epochs:
+            steps += math.ceil((epochs - whole_epochs) * (self._last_step_of(whole_epochs + 1) - steps))
+        return steps
+
+    def _last_step_of(self, epochs: int) -> int:
+        return self.outlook(Ending(epochs, total_steps=None, may_run_dry=False)).last_step
+
+    def steps_in_this_epoch(self, position: Position) -> int:
+        """Even if the run ends inside it."""
+        counts = position.batcher.counts
+        if not self.curriculum.settings.batch_sizes:
+            return counts.steps_per_epoch
+        steps_begun = divided_up(counts.batches_done_in_epoch, position.batcher.shape.accumulation)
+        return steps_begun + self._last_step_of(position.batcher.epoch + 1) - position.step
+
+    def steps_left(self) -> int:
+        """Those that have not begun, unless the samples run out sooner."""
+        position = self.cursor.position
+        ending = self.cursor.ending
+        if self.has_regular_steps or ending.total_steps is not None:
+            return ending.steps_left(position)
+        fewest = 0 if ending.is_over(position) or position.batcher.in_step else 1
+        return max(fewest, self.outlook(ending._replace(may_run_dry=False)).last_step - position.step)
+
+    def epochs(self, position: Position) -> int:
+        """Those that the run begins."""
+        ending = self.cursor.ending
+        if self.has_regular_steps or ending.is_in_epochs:
+            return ending.epochs_in_run(position)
+        if ending.is_over(position):
+            return foresee(position, ending).epochs
+        return max(position.batcher.epoch + 1, self.outlook().epochs)
 
     def warnings(self) -> list[str]:
         """What the config is unlikely to have meant."""

@@ -1,6 +1,8 @@
 """Logging that speaks on global rank 0 only."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from curriculum_sampler.errors import OWN_WORDING, Wording
@@ -44,8 +46,23 @@ class Messenger:
             self._said_in_run.add(message)
             self.warn(message)
 
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Around a walk over steps that are yet to come. What it meets is said when the run gets there."""
+        was_silent = self.is_silent
+        said = set(self._said_in_run)
+        self.is_silent = True
+        try:
+            yield
+        finally:
+            self.is_silent = was_silent
+            self._said_in_run = said
+
     def warn_no_saved_position(self, checkpoint: object) -> None:
         self.warn(
             f"The checkpoint {checkpoint} has no sampler state, so the data position was not restored: a new sampler "
             f"starts over at step 1 of its curriculum. To go on from a later step, {self.wording.skip_steps}."
         )
+
+
+SILENT = Messenger(is_silent=True)

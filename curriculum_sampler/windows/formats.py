@@ -3,7 +3,7 @@
 import math
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from curriculum_sampler.index.binidx import dtype_of_rows
 _NPY_MAGIC = b"\x93NUMPY"
 _LLM_C_HEADER_BYTES = 1024
 _LLM_C_FIELDS = struct.Struct("<III")  # magic, version, tokens
-_LLM_C_DTYPES = {struct.pack("<I", 20240520): np.dtype("<u2"), struct.pack("<I", 20240801): np.dtype("<u4")}
+_LLM_C_DTYPES: dict[bytes, np.dtype[Any]] = {
+    struct.pack("<I", 20240520): np.dtype("<u2"),
+    struct.pack("<I", 20240801): np.dtype("<u4"),
+}
 _GIT_LFS_POINTER = b"version https://git-lfs"
 # Such files lie beside token files, and a wide glob finds them. Any bytes would pass for tokens.
 _OTHER_SUFFIXES = {
@@ -59,10 +62,9 @@ def _npy_header(path: Path, file: BinaryIO, file_size: int) -> Header:
     try:
         major_version, _ = npy.read_magic(file)
         read = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
-        shape, is_by_columns, stated_dtype = read(file)
+        shape, is_by_columns, dtype = read(file)
     except Exception as error:  # NumPy's header parser raises many kinds
         raise AnalysisError(f"The header of {path} is truncated or damaged ({error}).", _COPY_AGAIN) from None
-    dtype = cast("np.dtype[Any]", stated_dtype)
     _check_holds_ids(path, dtype)
     long_axes = [size for size in shape if size != 1]
     is_table = len(long_axes) > 1

@@ -7,6 +7,7 @@ what the config's shares are shares of.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import is_ours
@@ -16,13 +17,16 @@ from curriculum_sampler.errors import ConfigError, CurriculumError, Wording, spe
 from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.binding.view import is_format_2
 from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
+from curriculum_sampler.integrations.schedulers import planned_steps
 from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
 from curriculum_sampler.support.limits import MAX_STEPS
+from curriculum_sampler.support.numbers import divided_up
 
 # Where a framework calls `load_state_dict`, nobody can pass it a keyword.
 LOADED_FOR_YOU = Wording(
     load_not_strictly="make the sampler with strict=False", load_allowing="make the sampler with allow_changes="
 )
+_TOLERANCE_OF_AN_ESTIMATE = 0.05
 
 
 @contextmanager
@@ -158,6 +162,49 @@ class Binding(Progress):
                 f"total_steps is {own:,}, and {self._framework} counts on {steps:,}. The run ends with the first of "
                 f"the two. Shares in the config are of total_steps, but a learning rate follows {self._framework}."
             )
+
+    def follow_epochs(self, epochs: int | Fraction) -> int:
+        """As `follow_run`, where a `batch_schedule` leaves the framework unable to count. Returns the steps."""
+        with speaking(self.wording):
+            self.sampler.follow_run(MAX_STEPS, epochs=Fraction(epochs))
+            steps = self.sampler.run.steps_in_epochs(epochs)
+            self.sampler.follow_run(steps, epochs=Fraction(epochs))
+        return steps
+
+    def steps_for_total_tokens(self) -> int:
+        """Ask after any load, since a resume under another batch size has another number of steps left."""
+        self.sampler.bind()
+        outlook = self.sampler.run.outlook()
+        if not outlook.is_exact:
+            self.sampler.messenger.warn_once(
+                f"total_tokens will take about {outlook.last_step:,} steps. That is an estimate, since this run is too "
+                "long to draw ahead or takes feedback. So the run and its learning rate may end a little apart."
+            )
+        return outlook.last_step
+
+    def check_agrees_with_total_tokens(self, steps: int | None, counter: str, remedy: str) -> None:
+        """`counter` names what counts on that many steps. `remedy` has a place for the right `{steps}`."""
+        if steps is None or self.total_tokens is None:
+            return
+        needed = self.steps_for_total_tokens()
+        tolerance = 0 if self.sampler.run.outlook().is_exact else needed * _TOLERANCE_OF_AN_ESTIMATE
+        if abs(steps - needed) > tolerance:
+            raise ConfigError(
+                f"total_tokens is {self.total_tokens:,}, which takes {needed:,} steps, but {counter} {steps:,}.",
+                remedy.format(steps=needed),
+            )
+
+    def check_scheduler(self, scheduler: Any, calls_per_step: int = 1) -> None:
+        """A learning rate must not decay toward another end than `total_tokens`."""
+        calls = planned_steps(scheduler)
+        remedy = "Plan it for {steps} steps, which the sampler gives as total_steps."
+        if calls_per_step > 1:
+            remedy += f" Multiply them by {calls_per_step}, since {self._framework} steps it once per process."
+        self.check_agrees_with_total_tokens(
+            None if calls is None else divided_up(calls, calls_per_step),
+            f"the learning rate's {type(scheduler).__name__} is planned for",
+            remedy,
+        )
 
     def leave_end_to_framework(self) -> None:
         """The config's `num_epochs` no longer ends the run."""

@@ -111,7 +111,7 @@ class Progress(SamplerView):
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether `total_steps` or the sources' `max_epochs` end the run where training stands."""
+        """Whether `total_steps`, `total_tokens` or the sources' `max_epochs` end the run where training stands."""
         return self.sampler.cursor.ending.is_cut_short(self.position)
 
     def state_dict(self) -> dict[str, Any]:

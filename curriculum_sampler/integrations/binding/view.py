@@ -55,6 +55,19 @@ class SamplerView:
         return self.sampler.cursor.curriculum.settings.has_uneven_batches
 
     @property
+    def has_batch_schedule(self) -> bool:
+        return bool(self.settings.batch_sizes)
+
+    @property
+    def has_uneven_steps(self) -> bool:
+        """Whether steps may differ in their number of samples."""
+        return self.settings.has_uneven_steps
+
+    @property
+    def total_tokens(self) -> int | None:
+        return self.settings.sampling.total_tokens
+
+    @property
     def has_given_placement(self) -> bool:
         """Whether the user has passed both a rank and a world size."""
         arguments = self.sampler.arguments
@@ -135,7 +148,7 @@ class SamplerView:
     def repeats_that_fill_an_epoch(self) -> int:
         """The samples that come twice so that a pass ends with a full step. 0 where an epoch is no such pass."""
         cursor = self.sampler.cursor
-        if not cursor.position.source.epoch_is_a_pass or self.has_uneven_batches:
+        if not cursor.position.source.epoch_is_a_pass or self.has_uneven_steps:
             return 0
         return len(self.sampler) * self.shape.stride - cursor.curriculum.pool.epoch_size
 
@@ -151,8 +164,7 @@ class SamplerView:
 
     @property
     def steps_left(self) -> int:
-        cursor = self.sampler.cursor
-        return cursor.ending.steps_left(cursor.position)
+        return self.sampler.run.steps_left()
 
     def facts_for_all_ranks(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""
@@ -163,6 +175,8 @@ class SamplerView:
         for key in ("scores", "lengths"):
             facts[f"the sources' {key}"] = state.get("source", {}).get(key)
         facts["order"] = state["order"]
+        facts["total_tokens"] = self.total_tokens
+        facts["batch_schedule"] = self.sampler.cursor.curriculum.plan.listed_size_changes
         return facts
 
     # Where the stream stands, after the last batch that was fetched.

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.config.metric import are_rising
-from curriculum_sampler.config.mixture import MixtureConfig
-from curriculum_sampler.config.values import Number, exact, shifted_steps, step_in_run
-from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.config.marks import shifted_steps
+from curriculum_sampler.config.mixture import MixtureConfig, StageConfig
+from curriculum_sampler.config.values import Number, exact
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.mixture.layout import Layout, listing
 from curriculum_sampler.pool.timeline import Timeline
+from curriculum_sampler.pool.timetable import Amount, Point, described, is_start
+from curriculum_sampler.pool.warp import Boundary, Warp
 from curriculum_sampler.support.files import Array, digest
-from curriculum_sampler.support.limits import MAX_STEPS
 
 NO_CAP = 2**62
 
@@ -47,6 +48,33 @@ class _Stage(NamedTuple):
     shares: Array
 
 
+class _Ramp(NamedTuple):
+    steps: int
+    end: Point  # in the unit of the stage's own mark
+
+
+def _ramp_of(stage: StageConfig, first: int, timeline: Timeline) -> _Ramp:
+    timetable = timeline.timetable
+    start = timeline.shifted_point(stage.from_step)
+    length = timeline.point(stage.ramp_steps)
+    if isinstance(length, int):
+        if isinstance(start, int):
+            return _Ramp(length, start + length)
+        consumed = timetable.reading_at(first + length).amount(start.unit)
+        return _Ramp(length, Amount(math.ceil(consumed), start.unit))
+
+    has_one_unit = isinstance(start, Amount) and start.unit == length.unit
+    if isinstance(start, Amount) and has_one_unit:
+        before = start.number
+    else:
+        before = math.ceil(timetable.reading_at(first).amount(length.unit))
+    end = Amount(before + length.number, length.unit)
+    steps = max(0, timetable.step_of(end) - first)
+    if has_one_unit or is_start(start):
+        return _Ramp(steps, end)
+    return _ramp_of(stage.model_copy(update={"ramp_steps": steps}), first, timeline)
+
+
 class Blend:
     def __init__(self, origin: str, config: MixtureConfig, layout: Layout, amounts: Array, timeline: Timeline) -> None:
         """`amounts` is what each source has, in the config's unit."""
@@ -55,14 +83,18 @@ class Blend:
         self._origin = origin
         self._layout = layout
         self._amounts = amounts
-        self._firsts = [step_in_run(stage.from_step, timeline.run_steps) for stage in config.stages]
-        self._ramps = [step_in_run(stage.ramp_steps, timeline.run_steps) for stage in config.stages]
+        marks = [stage.from_step for stage in config.stages]
+        step_of = timeline.steps_of(marks)
+        self._firsts = [step_of[mark] for mark in marks]
+        ramps = [_ramp_of(stage, step_of[stage.from_step], timeline) for stage in config.stages]
+        self._ramps = [ramp.steps for ramp in ramps]
+        self.warp = self._warp(timeline, ramps)
 
         opening, *later = self._shares_by_stage()
         self.stages = [_Stage(1, 0, opening, opening)]
         self._later_firsts: list[int] = []
-        marks = [stage.from_step for stage in config.stages]
-        shifted = shifted_steps(marks, self._firsts, timeline.shift)
+        is_shifted_already = timeline.has_amounts(marks)
+        shifted = self._firsts if is_shifted_already else shifted_steps(marks, self._firsts, timeline.shift)
         for first, ramp, shares in zip(shifted, self._ramps, later, strict=True):
             self.stages.append(_Stage(first, ramp, self.shares_at(first - 1), shares))
             self._later_firsts.append(first)
@@ -71,15 +103,19 @@ class Blend:
         self.has_caps = bool((self.caps < NO_CAP).any())
 
     def in_run(self, timeline: Timeline) -> "Blend":
-        blend = Blend(self._origin, self.config, self._layout, self._amounts, timeline)
-        if timeline.run_steps < MAX_STEPS and not are_rising(blend._firsts, strictly=False):
-            marks = [stage.from_step for stage in self.config.stages]
-            raise ConfigError(
-                f"{self._origin}: the stages' from_step is {show(marks)}, which is {show(blend._firsts)} in this run "
-                f"of {timeline.run_steps:,} steps.",
-                "Give the stages in rising order.",
-            )
-        return blend
+        marks = [stage.from_step for stage in self.config.stages]
+        timeline.check_rising(marks, f"{self._origin}: the stages' from_step is", "stages")
+        return Blend(self._origin, self.config, self._layout, self._amounts, timeline)
+
+    def _warp(self, timeline: Timeline, ramps: list["_Ramp"]) -> Warp | None:
+        boundaries = []
+        for stage, first, ramp in zip(self.config.stages, self._firsts, ramps, strict=True):
+            boundaries.append(Boundary(first, timeline.shifted_point(stage.from_step)))
+            following = next((later for later in self._firsts if later > first), math.inf)
+            if ramp.steps and first + ramp.steps < following:
+                boundaries.append(Boundary(first + ramp.steps, ramp.end))
+        has_amounts = any(isinstance(boundary.point, Amount) for boundary in boundaries)
+        return Warp(boundaries, timeline.timetable) if has_amounts else None
 
     def _shares_by_stage(self) -> list[Array]:
         """The opening ones come first."""
@@ -118,7 +154,9 @@ class Blend:
     def described(self) -> dict[str, Any]:
         """For a fingerprint."""
         layout = self._layout
+        points = {} if self.warp is None else {"points": [described(each.point) for each in self.warp.boundaries]}
         return {
+            **points,
             "sources": layout.names,
             "sizes": layout.sizes.tolist(),
             "layout": layout.fingerprint,

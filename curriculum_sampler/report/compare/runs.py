@@ -86,8 +86,7 @@ def _content(points: Points, sampler: ArmSampler) -> Any:
     if not sampler.cursor.curriculum.plan.functions:
         return points
     # A `train` that works on a copy leaves the sampler at its start, and may have run to its end.
-    cursor = sampler.cursor
-    steps = sampler.curriculum_step or min(cursor.ending.steps_left(cursor.position), _MOST_UNKNOWN_STEPS)
+    steps = sampler.curriculum_step or min(sampler.run.steps_left(), _MOST_UNKNOWN_STEPS)
     return {"curve": points, "steps": steps, "thresholds": _thresholds_digest(sampler, steps)}
 
 

@@ -9,18 +9,19 @@ import numpy as np
 from curriculum_sampler.pool.mixture.blend import normalised
 from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
 from curriculum_sampler.report.plan.mixture_course import Slice, counted, estimated
+from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.report.plan.visits import Repeats
-from curriculum_sampler.stream.run import Run
 from curriculum_sampler.support.files import Array
 
 _MOST_PASSES = 4
 _HEAVY_VISITS = 10
 
 
-def plan_mixture(run: Run, steps: int, exact: bool) -> dict[str, Any]:
+def plan_mixture(subject: Subject, steps: int, exact: bool) -> dict[str, Any]:
     """The keys of `plan` that differ for a mixture."""
-    curriculum = cast(MixedCurriculum, run.cursor.curriculum)
-    course = list(counted(run, curriculum, steps)) if exact else estimated(run, curriculum, steps)
+    run = subject.run
+    curriculum = cast(MixedCurriculum, subject.curriculum)
+    course = list(counted(run, curriculum, steps)) if exact else estimated(subject, curriculum, steps)
     last_step = course[-1].last
     sources = _by_source(curriculum, course)
     result = {

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.index.equal_lengths import is_one_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
-from curriculum_sampler.pool.coverage import Stage, expected_under_once
+from curriculum_sampler.pool.coverage import Stage, expected_coverage
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture.blend import normalised
 from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
 from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.pool.truncation import LengthLimit, limited
+from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.sources.source import delivered_lengths
 from curriculum_sampler.support.files import Array
@@ -119,9 +121,15 @@ class _MeanLengths:
         limit = curriculum.length_limit(curriculum.plan.difficulties(step))
         if limit not in self._by_limit:
             lengths = (curriculum.data.lengths.values[layout.rows(number)] for number in range(len(layout.names)))
-            tokens = np.array([limited(each, limit).sum(dtype=np.int64) for each in lengths])
+            tokens = np.array([_tokens_in(each, limit) for each in lengths])
             self._by_limit[limit] = np.maximum(1, tokens / np.maximum(1, layout.sizes))
         return self._by_limit[limit]
+
+
+def _tokens_in(lengths: Array, limit: LengthLimit | None) -> int:
+    if is_one_number(lengths):
+        return int(limited(lengths[:1], limit)[0]) * len(lengths)
+    return int(limited(lengths, limit).sum(dtype=np.int64))
 
 
 class _Span(NamedTuple):
@@ -132,10 +140,10 @@ class _Span(NamedTuple):
     samples: Array
 
 
-def estimated(run: Run, curriculum: MixedCurriculum, steps: int) -> list[Slice]:
+def estimated(subject: Subject, curriculum: MixedCurriculum, steps: int) -> list[Slice]:
     """Each source's samples are taken to have its mean length, whatever the thresholds admit."""
     means_at = _MeanLengths(curriculum)
-    spans = list(_expected_spans(run, curriculum, steps, means_at))
+    spans = list(_expected_spans(subject, curriculum, steps, means_at))
     seen, visits = _expected_coverage(curriculum, spans)
     return [
         Slice(
@@ -165,7 +173,7 @@ def _expected_coverage(curriculum: MixedCurriculum, spans: list[_Span]) -> tuple
         # Before the first of these rows, nothing is drawn, so both are 0 already.
         active_rows = [row for row, span in enumerate(spans) if span.samples[number]]
         stages = _stages(member, number, [spans[row] for row in active_rows])
-        for row, outcome in zip(active_rows, expected_under_once(member, stages), strict=True):
+        for row, outcome in zip(active_rows, expected_coverage(member, stages), strict=True):
             seen[row:, number] = outcome.seen
             visits[row:, number] = outcome.easiest_visits
     return seen, visits
@@ -179,7 +187,9 @@ def _stages(member: Curriculum, number: int, spans: list[_Span]) -> Iterator[Sta
         yield Stage(first, last, difficulties, clusters, batch=samples[number] / (last - first + 1))
 
 
-def _expected_spans(run: Run, curriculum: MixedCurriculum, steps: int, means_at: _MeanLengths) -> Iterator[_Span]:
+def _expected_spans(
+    subject: Subject, curriculum: MixedCurriculum, steps: int, means_at: _MeanLengths
+) -> Iterator[_Span]:
     """They end early if every source that has a share reaches its cap."""
     blend = curriculum.blend
     left = blend.caps.astype(float)
@@ -193,7 +203,8 @@ def _expected_spans(run: Run, curriculum: MixedCurriculum, steps: int, means_at:
             mix = normalised(np.where(left > 0, in_samples, 0))
             if not mix.any():
                 break
-            rates = mix * _samples_per_step(run, mean_length=float(mix @ means))
+            full_size = _samples_per_step(subject.run, mean_length=float(mix @ means))
+            rates = mix * full_size * subject.part_of_full_size(first, last)
             steps_to_cap = np.divide(left, rates, out=np.full(len(left), np.inf), where=rates > 0)
             round_steps = min(steps_to_go, float(steps_to_cap.min()))
             samples = samples + round_steps * rates

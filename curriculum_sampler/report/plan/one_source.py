@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from curriculum_sampler.pool.coverage import Outcome, Stage, expected_under_once
+from curriculum_sampler.pool.coverage import Outcome, Stage, expected_coverage
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.report.plan.mistakes import find_mistakes
 from curriculum_sampler.report.plan.stages import stages_of, stretches_in_force
+from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.report.plan.usage import Forecast, Usage
 from curriculum_sampler.report.plan.visits import Repeats, counted, expected_once
-from curriculum_sampler.stream.run import Run
 
 
-def plan_one_source(run: Run, outline: Mapping[str, Any]) -> dict[str, Any]:
+def plan_one_source(subject: Subject, outline: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of `plan` that the outline lacks, or that a budget changes."""
-    curriculum = run.cursor.curriculum
+    run, curriculum, _ = subject
     budget = run.budget
     per_step = run.cursor.shape.total
     # An estimate of the "once" order knows whole epochs only.
@@ -24,7 +24,7 @@ def plan_one_source(run: Run, outline: Mapping[str, Any]) -> dict[str, Any]:
     whole_usage = Usage()
     repeats = Repeats()
     draws = 0.0
-    for outcome, usage in _outcomes(run, outline["steps"], outline["exact"]):
+    for outcome, usage in _outcomes(subject, outline["steps"], outline["exact"]):
         stage = outcome.stage
         draws = draws + stage.draws if outcome.draws is None else outcome.draws
         figures = _figures(curriculum, outcome)
@@ -58,21 +58,30 @@ def _figures(curriculum: Curriculum, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _outcomes(run: Run, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:
-    cursor = run.cursor
+def _outcomes(subject: Subject, steps: int, exact: bool) -> Iterator[tuple[Outcome, Usage]]:
+    run, curriculum, _ = subject
     forecast = Forecast(run, exact)
-    stages = stages_of(cursor.curriculum, steps, stretches_in_force(cursor, steps, exact), forecast.samples_per_step)
+    at_full_size = stages_of(curriculum, steps, stretches_in_force(subject, steps, exact), forecast.samples_per_step)
+    stages = (
+        each._replace(batch=each.batch * subject.part_of_full_size(each.first, each.last)) for each in at_full_size
+    )
     if exact:
-        return counted(run, _before_counting(cursor.curriculum, stages))
-    if cursor.curriculum.pool.runs_ahead:
-        outcomes = expected_once(cursor, stages)
-    else:
-        outcomes = expected_under_once(cursor.curriculum, stages)
-    return ((each, forecast.usage(each.stage.clusters, each.stage.difficulties)) for each in outcomes)
+        return counted(run, _before_counting(curriculum, stages))
+    runs_ahead = curriculum.pool.runs_ahead
+    outcomes = expected_once(subject, stages) if runs_ahead else expected_coverage(curriculum, stages)
+    return ((each, _expected_usage(subject, forecast, each.stage)) for each in outcomes)
+
+
+def _expected_usage(subject: Subject, forecast: Forecast, stage: Stage) -> Usage:
+    at_full_size = forecast.usage(stage.clusters, stage.difficulties)
+    usage = Usage()
+    usage.add(at_full_size, times=subject.part_of_full_size(stage.first, stage.last))
+    usage.batches = at_full_size.batches
+    return usage
 
 
 def _before_counting(curriculum: Curriculum, stages: Iterator[Stage]) -> Iterator[Outcome]:
     """Outcomes that are right in what was admitted, which the batches do not show."""
     if curriculum.pool.runs_ahead:
         return (Outcome(stage, easiest_visits=0, seen=0, admitted=curriculum.pool.epoch_size) for stage in stages)
-    return expected_under_once(curriculum, stages)
+    return expected_coverage(curriculum, stages)

@@ -15,6 +15,8 @@ from curriculum_sampler.report.plan.mistakes import unfinished_ramps, unit_of
 from curriculum_sampler.report.plan.mixture import plan_mixture
 from curriculum_sampler.report.plan.one_source import plan_one_source
 from curriculum_sampler.report.plan.plot import draw_plan
+from curriculum_sampler.report.plan.subject import Subject
+from curriculum_sampler.report.plan.survey import clock_figures
 from curriculum_sampler.report.plot import check_plot_path
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.run import Run
@@ -46,6 +48,7 @@ def plan(
 
     `steps` is what shares are shares of, unless the config has `total_steps`. With an adaptive metric, the stages end
     at `known_steps`, and what depends on reports is None. With `num_generations`, samples are counted in prompts.
+    A run that goes by tokens, or has a `batch_schedule`, also gets its `marks` as steps and as tokens.
     """
     if plot is not None:
         check_plot_path(plot)
@@ -73,23 +76,28 @@ def _of_prompts(run: Run) -> Run:
 def _plan_of(run: Run, most_steps: int, exact: bool | None) -> dict[str, Any]:
     cursor = run.cursor
     curriculum = cursor.curriculum
-    whole_run = min(most_steps, cursor.ending.steps_left(cursor.position))
+    whole_run = min(most_steps, run.steps_left())
     steps = known_steps(curriculum, whole_run)
     if exact is None:
         exact = _is_quick_to_count(cursor, steps)
 
+    subject = Subject.of(run, steps, exact)
     result = _outline(run, steps, exact)
+    result["samples_per_step"] *= subject.part_of_full_size(1, steps)
     if curriculum.data.layout is None:
-        result |= plan_one_source(run, result)
+        result |= plan_one_source(subject, result)
     else:
         run.check_start()
         curriculum.messenger.is_silent = True  # what the run would warn of is in the result
-        result |= plan_mixture(run, steps, exact)
-        result["warnings"] += unfinished_ramps(curriculum, result)
+        result |= plan_mixture(subject, steps, exact)
+        result["warnings"] += unfinished_ramps(subject.curriculum, result)
+    if subject.course is not None:
+        result |= clock_figures(curriculum, subject.course, result["steps"])
     result |= _totals(result["stages"])
     if steps < whole_run:
         result |= beyond_known_steps(curriculum, result, whole_run)
-    result["epochs"] = result["steps"] / cursor.position.batcher.counts.steps_per_epoch
+    full_steps = result["steps"] * subject.part_of_full_size(1, result["steps"])
+    result["epochs"] = full_steps / cursor.position.batcher.counts.steps_per_epoch
     result["warnings"] = run.warnings() + result["warnings"]
     return result
 

@@ -11,6 +11,9 @@ from curriculum_sampler.pool.coverage import Stage
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.pool.plan import Difficulties
+from curriculum_sampler.pool.timetable import Timetable
+from curriculum_sampler.report.plan.subject import Subject
+from curriculum_sampler.stream.batchers.batcher import Counts
 from curriculum_sampler.stream.cursor import Cursor
 
 _MAX_CUSTOM_STEPS = 10_000_000
@@ -29,28 +32,48 @@ class _Start(NamedTuple):
     difficulties: Difficulties
 
 
-def stretches_in_force(cursor: Cursor, steps: int, exact: bool) -> Stretches:
+def stretches_in_force(subject: Subject, steps: int, exact: bool) -> Stretches:
     """Those of the schedule, unless the pool runs ahead of it."""
-    curriculum = cursor.curriculum
+    curriculum = subject.curriculum
+    cursor = subject.run.cursor
     if not curriculum.pool.runs_ahead:
         return curriculum.plan.stretches(1, steps)
-    if exact and curriculum.settings.has_uneven_batches:
+    if exact and (curriculum.settings.has_uneven_batches or curriculum.plan.has_clock):
         return _read_off_the_stream(cursor, steps)
-    return _running_ahead(cursor, steps)
+    if subject.sizes is not None:
+        return _running_ahead_in_sizes(curriculum, subject.sizes, steps)
+    return _running_ahead(curriculum, cursor.position.batcher.counts, steps)
 
 
 def _read_off_the_stream(cursor: Cursor, steps: int) -> Stretches:
     position = cursor.position
     for step in range(1, steps + 1):
-        position = cursor.skipped(position, cursor.shape.accumulation)
+        position = position.after_step()
         yield step, step, position.source.difficulties
 
 
-def _running_ahead(cursor: Cursor, steps: int) -> Stretches:
+def _running_ahead_in_sizes(curriculum: Curriculum, sizes: Timetable, steps: int) -> Stretches:
+    """As `_running_ahead`, for steps of several sizes. It takes an epoch to end with its last new sample."""
+    plan = curriculum.plan
+    pool = curriculum.pool
+    for first, last, _ in plan.stretches(1, steps):
+        while first <= last:
+            before = sizes.reading_at(first).samples
+            in_earlier_epochs = before - before % pool.epoch_size
+            needed = min(math.ceil(sizes.reading_at(first + 1).samples - in_earlier_epochs), pool.epoch_size)
+            difficulties = plan.difficulties(pool.first_step_admitting(needed, first, pool.grouping))
+
+            pool_size = pool.grouping.count(pool.cuts(difficulties))
+            last_supplied = sizes.last_step_within(in_earlier_epochs + pool_size, "samples") - 1
+            end = min(last, max(first, last_supplied))
+            yield first, end, difficulties
+            first = end + 1
+
+
+def _running_ahead(curriculum: Curriculum, counts: Counts, steps: int) -> Stretches:
     """Each step takes the first thresholds that admit all that its epoch has drawn by then."""
-    plan = cursor.curriculum.plan
-    pool = cursor.curriculum.pool
-    counts = cursor.position.batcher.counts
+    plan = curriculum.plan
+    pool = curriculum.pool
     batch = counts.samples_per_step
     per_epoch = counts.steps_per_epoch
     for first, last, scheduled in plan.stretches(1, steps):

@@ -6,6 +6,8 @@ import numpy as np
 
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.pool.coverage import Outcome, Stage
+from curriculum_sampler.pool.timetable import Timetable
+from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.report.plan.usage import Usage
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.cursor import Cursor
@@ -87,11 +89,10 @@ def _next_step(cursor: Cursor, budget: Budget | None, position: Position, usage:
 class _ExpectedOnce:
     """Follows a sample of the first pool through the stages."""
 
-    def __init__(self, cursor: Cursor) -> None:
-        counts = cursor.position.batcher.counts
-        self._batch = float(counts.samples_per_step)
-        self._per_epoch = counts.steps_per_epoch
-        self._epoch_size = cursor.curriculum.pool.epoch_size
+    def __init__(self, batch: float, steps_per_epoch: int, epoch_size: int) -> None:
+        self._batch = batch
+        self._per_epoch = steps_per_epoch
+        self._epoch_size = epoch_size
         self._visits_in_ended_epochs = 0.0
         self._chance_unseen = 1.0  # in this epoch
         self._opening_pool = 0  # of this epoch
@@ -120,7 +121,7 @@ class _ExpectedOnce:
             self._opening_pool = pool
         unseen_before = pool - done * self._batch
         unseen_after = max(0, pool - (done + steps) * self._batch)
-        self._chance_unseen = self._chance_unseen * unseen_after / unseen_before
+        self._chance_unseen = self._chance_unseen * unseen_after / unseen_before if unseen_after else 0
         if done + steps == self._per_epoch:
             # The last batch is filled from the pool that opened the epoch.
             filling = max(0, self._per_epoch * self._batch - self._epoch_size)
@@ -138,10 +139,23 @@ class _ExpectedOnce:
         return max(0, 1 - steps * self._batch / self._epoch_size)
 
 
-def expected_once(cursor: Cursor, stages: Iterator[Stage]) -> Iterator[Outcome]:
-    expected = _ExpectedOnce(cursor)
+def expected_once(subject: Subject, stages: Iterator[Stage]) -> Iterator[Outcome]:
+    """Where steps differ in size, it goes as if each sample were a step."""
+    counts = subject.run.cursor.position.batcher.counts
+    epoch_size = subject.curriculum.pool.epoch_size
+    sizes = subject.sizes
+    if sizes is None:
+        expected = _ExpectedOnce(float(counts.samples_per_step), counts.steps_per_epoch, epoch_size)
+    else:
+        expected = _ExpectedOnce(1, epoch_size, epoch_size)
     admitted = 0
     for stage in stages:
-        expected.follow(stage)
+        followed = stage if sizes is None else _in_samples(stage, sizes)
+        expected.follow(followed)
         admitted = max(admitted, stage.clusters.pool_size)
-        yield Outcome(stage, expected.easiest_visits, expected.seen_after(stage.last), admitted)
+        yield Outcome(stage, expected.easiest_visits, expected.seen_after(followed.last), admitted)
+
+
+def _in_samples(stage: Stage, sizes: Timetable) -> Stage:
+    before = int(sizes.reading_at(stage.first).samples)
+    return stage._replace(first=before + 1, last=int(sizes.reading_at(stage.last + 1).samples))

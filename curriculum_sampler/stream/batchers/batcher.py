@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.pool.timetable import Rate
 from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
@@ -50,6 +51,9 @@ class Batcher(Protocol):
     @property
     def held(self) -> Array:
         """The ids that it has taken and not handed out, for all ranks. Empty where the source can recall them."""
+
+    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
+        """What a step is expected to consume, at a size of the batch schedule or with None at the shape's own."""
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         """Whether a source that may run dry has enough for a step."""

@@ -1,6 +1,7 @@
 """The batcher of a fixed size: a step takes one global batch from its source, and each rank hands out its slice."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.timetable import Rate
 from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
 from curriculum_sampler.stream.batchers.fixed_state import (
     check_fixed_size,
@@ -135,6 +137,9 @@ class FixedBatcher(NamedTuple):
     @property
     def held(self) -> Array:
         return self.step.all_ids[self.in_step :] if self.in_step else _NOTHING
+
+    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
+        return Rate(self.sizes.total, self.sizes.total * mean_length)
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         return source.left_in_run(thresholds) >= self.sizes.total

@@ -5,6 +5,7 @@ row, the ranks split that batch, and it is handed out `accumulation` times. Samp
 """
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.timetable import Rate
 from curriculum_sampler.stream.batchers.batcher import Batcher, Counts
 from curriculum_sampler.stream.batchers.fixed import FixedBatcher
 from curriculum_sampler.stream.sources.source import Source, Thresholds
@@ -58,6 +60,12 @@ class GroupBatcher(NamedTuple):
                 "every rank.",
                 'Set it to "fill".',
             )
+        if curriculum.settings.batch_sizes:
+            raise ConfigError(
+                f"{curriculum.settings.origin} has a batch_schedule, but groups of generations need batches of one "
+                "size.",
+                "Leave it out.",
+            )
         return cls(shape, generations, FixedBatcher.new(curriculum, _prompts_shape(shape, generations)))
 
     @property
@@ -90,6 +98,9 @@ class GroupBatcher(NamedTuple):
     @property
     def held(self) -> Array:
         return self.inner.held
+
+    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
+        return self.inner.rate(size, mean_length)
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         return self.inner.can_draw(source, thresholds)

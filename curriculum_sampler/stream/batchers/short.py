@@ -5,6 +5,7 @@ step is dealt like the whole of it, and other ranks can take it over.
 """
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, ConfigError, wording_in_force
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.timetable import Rate
 from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
 from curriculum_sampler.stream.batchers.fixed_state import (
     check_fixed_size,
@@ -93,6 +95,9 @@ class ShortBatcher(NamedTuple):
     @property
     def held(self) -> Array:
         return self.step.rest
+
+    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
+        return Rate(self.shape.total, self.shape.total * mean_length)
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         return source.left_in_run(thresholds) >= self.shape.batches_per_step

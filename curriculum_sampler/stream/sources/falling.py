@@ -313,7 +313,7 @@ def _warn_of_another_pass(curriculum: Curriculum) -> None:
 
 def _course(curriculum: Curriculum, step: int) -> list[Cuts]:
     """The different cuts that come after `step`."""
-    course = curriculum.pool.course(step + 1, MOST_CHANGES)
+    course = curriculum.pool.course(curriculum.plan.first_step_after(step), MOST_CHANGES)
     if course is None:
         raise ConfigError(
             f'{curriculum.settings.origin}: order is "once", with a window or a schedule that falls, and the '

@@ -182,7 +182,7 @@ class OnceSource(NamedTuple):
         leg = self._here()
         whole = self.whole._replace(curriculum=curriculum)
         source = OnceSource(whole, self.difficulties, 0, leg)
-        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(step + 1))
+        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(curriculum.plan.first_step_after(step)))
         rises = is_rising([*leg.clusters.history[-1:], next_cuts])
         if (rises and leg.slots == leg.seen) or not curriculum.pool.filters:
             return source._replace(whole=_without(whole, whole.excluded))
@@ -300,6 +300,16 @@ class OnceSource(NamedTuple):
         return OnceSource(self.whole, self.difficulties, self.read_at, leg)
 
     def _under(self, thresholds: Thresholds, count: int) -> "OnceSource":
+        if thresholds.plan_steps is None:
+            return self._read_from(thresholds, count)
+        # The filters share one step of the plan. The other metrics keep their own, so they do not run ahead.
+        filtering = self.curriculum.data.indexes
+        step = max((thresholds.plan_steps.get(name, thresholds.step) for name in filtering), default=1)
+        source = self._read_from(Thresholds(step, self.curriculum.plan.difficulties(step)), count)
+        of_filters = {name: source.difficulties[name] for name in filtering}
+        return source._replace(difficulties={**thresholds.values, **of_filters})
+
+    def _read_from(self, thresholds: Thresholds, count: int) -> "OnceSource":
         whole = self.whole
         clusters = self.leg.clusters
         needed = min(self.leg.slots + self.used + count, whole.size)

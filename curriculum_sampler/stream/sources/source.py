@@ -17,8 +17,9 @@ ENDLESS = 2**63  # what a source has left that never runs dry
 class Thresholds(NamedTuple):
     step: int
     values: Difficulties
-    shares: Array | None = None  # by source's number, where weights were set in place of the config's
+    shares: Array | None = None  # by source's number, where they are not the config's at `step`
     is_trial: bool = False  # the move will be thrown away, so it warns of nothing
+    plan_steps: Mapping[str, int] | None = None  # by metric, where a schedule is not read at `step`
 
 
 class Source(Protocol):

@@ -1,6 +1,7 @@
 """A token budget joined to a dataset: what an epoch holds, and how many steps it has."""
 
 import copy
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from curriculum_sampler.support.numbers import divided_up
 
 DEFAULT_LOOKAHEAD = 2048
 _WINDOWS_PER_PASS = 8
+_WHOLE = Fraction(1)
 
 
 class _Totals(NamedTuple):
@@ -27,7 +29,10 @@ class _Totals(NamedTuple):
 
 
 class Budget(Windows):
-    def __init__(self, curriculum: Curriculum, keys: DynamicBatching) -> None:
+    def __init__(self, curriculum: Curriculum, keys: DynamicBatching, fraction: Fraction = _WHOLE) -> None:
+        """Under a `fraction` of the keys' budget, a sample that only fits the whole one goes alone."""
+        longest_fitting = keys.usable_tokens
+        keys = keys.scaled(fraction)
         whole = curriculum.data.lengths
         if whole is None:
             raise ConfigError(
@@ -45,6 +50,7 @@ class Budget(Windows):
             lookahead=keys.lookahead or _default_lookahead(curriculum),
             skips=keys.too_long == "skip",
         )
+        self.longest_fitting = longest_fitting
 
         pool = curriculum.pool
         self.is_pass = pool.is_plain or pool.runs_ahead
@@ -62,7 +68,7 @@ class Budget(Windows):
         held = admitted if self.is_pass else None
         if not has_long_samples or self.keys.too_long == "alone":
             return held
-        fits = self.lengths <= self.max_tokens
+        fits = self.lengths <= self.longest_fitting
         return fits if held is None else fits & held
 
     def _totals(self, has_long_samples: bool) -> _Totals:

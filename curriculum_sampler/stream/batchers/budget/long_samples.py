@@ -27,7 +27,7 @@ class LongSamples:
 
     def check(self) -> list[str]:
         """Raises for what cannot be batched. Returns a note on what will be skipped, if anything is."""
-        is_long = self._among_admitted(self.windows.lengths > self.windows.max_tokens)
+        is_long = self._among_admitted(self.windows.lengths > self.windows.longest_fitting)
         count = int(np.count_nonzero(is_long))
         if count and self.keys.too_long == "error":
             raise ConfigError(f"{self._finding(is_long, count)}.", self._remedy())

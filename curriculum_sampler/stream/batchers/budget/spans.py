@@ -54,19 +54,24 @@ def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, threshol
     steps = _window_within(_Timing(budget, per_step).allowed_lag(curriculum, step))
     if not all(metric.is_foreseeable for metric in rising.values()):
         return steps
-    until_rise = steps_until_rise(curriculum, step)
+    until_rise = steps_until_rise(curriculum, thresholds)
     if until_rise is None:
         return None
     # A long window would make this order run ahead long before it has to.
     return steps if curriculum.order.gives_unseen_first else steps + until_rise
 
 
-def steps_until_rise(curriculum: Curriculum, step: int) -> int | None:
-    """Of fixed schedules."""
-    metrics = curriculum.plan.metrics
-    names = (name for name, metric in metrics.items() if metric.can_admit_more and metric.is_foreseeable)
-    rises = (_next_rise(curriculum, name, step) for name in names)
-    return min((rise - step for rise in rises if rise is not None), default=None)
+def steps_until_rise(curriculum: Curriculum, thresholds: Thresholds) -> int | None:
+    """Of fixed schedules. One that goes by tokens may rise at the next step, as long as it has a rise left."""
+    plan_steps = thresholds.plan_steps or {}
+    waits = []
+    for name, metric in curriculum.plan.metrics.items():
+        if not metric.can_admit_more or not metric.is_foreseeable:
+            continue
+        rise = _next_rise(curriculum, name, plan_steps.get(name, thresholds.step))
+        if rise is not None:
+            waits.append(1 if name in plan_steps else rise - thresholds.step)
+    return min(waits, default=None)
 
 
 def _next_rise(curriculum: Curriculum, name: str, step: int) -> int | None:
@@ -99,15 +104,16 @@ def steps_with_short_windows(budget: Budget, per_step: int) -> int:
     rising = [name for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more]
     if not budget.is_pass or not rising:
         return steps
-    longest = _window_within(_lag_in_run(steps if curriculum.plan.relative_marks else 0))
+    plan = curriculum.plan
+    longest = _window_within(_lag_in_run(steps if plan.relative_marks else 0))
     if steps <= longest:
         return steps
     usual_samples = max(1, longest * budget.samples // steps * 3 // 4)  # a window is cut before it lasts too long
     if usual_samples >= budget.lookahead:
         return steps
     lost = budget.batches_lost_to(usual_samples)
-    if not curriculum.plan.relative_marks and steps > 2 * _FIRST_STRETCH:
-        moving_steps = min(steps, max(curriculum.plan.last_change(name) for name in rising) + longest)
+    if not plan.relative_marks and not plan.has_clock and steps > 2 * _FIRST_STRETCH:
+        moving_steps = min(steps, max(plan.last_change(name) for name in rising) + longest)
         lost = min(lost, divided_up(lost * _losing_steps(moving_steps), steps) + 2)
     return min(steps + divided_up(lost, per_step), budget.most_steps(per_step))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import mismatch_error
+from curriculum_sampler.pool.timetable import Rate
 from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.queue import OPEN, Progress, Queue, Signature, Sizing, Steering, Stock
@@ -102,6 +103,10 @@ class TokenBatcher(NamedTuple):
     def held(self) -> Array:
         first = self.start + self.in_step if self.in_step else self.end
         return np.array([*self.queue.ids_from(first), *self.queue.steering.reserve], np.int64)
+
+    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
+        sizing = self.sizing
+        return Rate(sizing.samples_per_step, Fraction(sizing.budget.real_tokens, sizing.steps))
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         budget = self.sizing.budget

@@ -57,7 +57,7 @@ class WindowSizer:
         count = self._before_a_cap(count)
         if steps is not None:
             if unseen == 0:  # repeats must not hold up what a rise admits
-                until_rise = steps_until_rise(source.curriculum, self.supply.thresholds.step)
+                until_rise = steps_until_rise(source.curriculum, self.supply.thresholds)
                 steps = min(steps, until_rise or steps)
             count = self._before_running_ahead(self._lasting(count, steps))
         return self._before_a_source_repeats(count) or WindowSize(count, before_repeats)

@@ -21,10 +21,11 @@ class Windows:
         self.packer = packer
         self.max_tokens = packer.budget
         self.lookahead = lookahead
-        self.skips = skips  # samples that are over the budget
+        self.skips = skips  # samples that are over `longest_fitting`
+        self.longest_fitting = packer.budget  # it stays that of the full budget, where a schedule scales this one down
 
     def usable(self, ids: Array) -> Array:
-        return ids[self.lengths.take(ids) <= self.max_tokens] if self.skips else ids
+        return ids[self.lengths.take(ids) <= self.longest_fitting] if self.skips else ids
 
     def costs(self, ids: Array) -> Array:
         return self.packer.costs(limited(self.lengths.take(ids), self.limit))

@@ -14,6 +14,7 @@ from support import (
     through_json,
     with_budget,
     with_mixture,
+    with_sampling_keys,
     with_short_steps,
 )
 
@@ -27,6 +28,9 @@ BATCHERS = {
     "groups": (config(), {"num_generations": 2}),
     "budget": (with_budget(cost="packed", max_tokens=300), {}),
     "budget, steered": (with_budget(config(), 300), {}),
+    "scheduled": (with_sampling_keys(config(), batch_schedule="0:4 2K:8 6K:16"), {}),
+    "scheduled, short": (with_sampling_keys(config(order="once"), batch_schedule="0:8 4K:16", last_step="short"), {}),
+    "scheduled, budget": (with_sampling_keys(with_budget(config(), 300), batch_schedule="0:1 3K:2"), {}),
 }
 STEPS = 25
 

@@ -1,0 +1,18 @@
+"""The number of steps that a learning-rate scheduler was made for, where it says."""
+
+from typing import Any
+
+# DeepSpeed's decaying schedulers, torch's OneCycleLR, and Transformers' functions of the step.
+_LENGTH_KEYS = ("total_num_steps", "total_steps", "num_training_steps")
+
+
+def planned_steps(scheduler: Any) -> int | None:
+    """None for one that has no end, or whose length may be that of one cycle."""
+    settings = dict(getattr(scheduler, "__dict__", {}))
+    for function in getattr(scheduler, "lr_lambdas", ())[:1]:
+        settings |= getattr(function, "keywords", {})
+    for key in _LENGTH_KEYS:
+        steps = settings.get(key)
+        if isinstance(steps, int | float) and steps >= 1:
+            return int(steps)
+    return None
