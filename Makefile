@@ -32,7 +32,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 stress: $(READY)
-	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py) tests/unit/test_plan_is_delivered.py
+	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py) tests/unit/test_plan_is_delivered.py tests/unit/test_clock.py
 
 # For 10^8 and 10^9 samples: make bench ARGS=--large
 bench: $(READY)
@@ -42,6 +42,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 	$(BIN)/python benchmarks/reading.py
+	$(BIN)/python benchmarks/windows.py
 
 # Delete .venv/evidence to start over.
 evidence: $(READY)
