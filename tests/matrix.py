@@ -36,6 +36,7 @@ from support import (
     take,
     with_budget,
     with_mixture,
+    with_sampling_keys,
     with_short_steps,
 )
 
@@ -47,6 +48,12 @@ SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, e
 BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
 MIXED = with_mixture(RAMP, **MIXTURE)
 SHORT = with_short_steps(ONE_PASS)
+# A batch warm-up, alone and under tokens as the clock. Its sizes fit an accumulation of 2 on one rank and on two.
+WARM_UP = with_sampling_keys(RAMP, batch_schedule="0:4 1K:8")
+IN_TOKENS = with_sampling_keys(
+    config({"a": metric(total_curriculum_step="70%")}), total_tokens="6K", batch_schedule="0:4 1K:8"
+)
+WRONG_LENGTH = r"total_tokens is 6,000, which takes \d+ steps, but .* 99"
 PACED = config({"a": adaptive()}, epochs=99)
 OVER_BUDGET = r"input_ids of \d+ x \d+, which is \d+ tokens, and max_tokens is 200.*count them in lengths"
 OLD_BUDGET_WARNINGS = ("batches of format 2", "The collator makes batches of more than max_tokens 400")
@@ -61,7 +68,7 @@ def data_for(settings, size):
     """The sampler's keywords that describe the data."""
     sampling = settings["data_efficiency"]["data_sampling"] if settings else {}
     data = {"scores": {"a": scores("a", size)}}
-    data |= {"lengths": scores("lengths", size)} if "dynamic_batching" in sampling else {}
+    data |= {"lengths": scores("lengths", size)} if sampling.keys() & {"dynamic_batching", "batch_schedule"} else {}
     return data | ({"sources": {"x": size - size // 3, "y": size // 3}} if "mixture" in sampling else {})
 
 

@@ -170,7 +170,7 @@ class AcceleratedLoader(Skippable):
 
     def _check_schedulers(self) -> None:
         """Accelerate steps a scheduler once per process, to make up for a length that was taken before it sharded."""
-        if not self._was_measured or self._processes == 1:
+        if not self._was_measured or self._processes == 1 or self._binding.total_tokens is not None:
             return
         for each in self._schedulers:
             if getattr(each, "step_with_optimizer", False):

@@ -105,7 +105,7 @@ class FollowTrainer:
         self._load_pending(trainer)
         for loader in loaders:
             loader.keep_length_of_loaded_run()
-            loader.follow_total_tokens()
+            loader.settle_steps()
 
     def _undo_trials(self) -> None:
         while self._trials:
@@ -146,10 +146,15 @@ class FollowTrainer:
         if self._loaders and "loops" in checkpoint:
             checkpoint[_MARK] = [loader.binding.follows_accumulation for loader in self._loaders]
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning is about to restore its loops. With a `max_steps`, it would lose the epoch after the save."""
+        if self._is_active:
+            withdraw_max_steps(trainer)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:
             loader.binding.recount()
-            loader.follow_total_tokens()
+            loader.settle_steps()
             loader.follow_run_length()
             loader.check_schedulers()
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from torch.utils.data import DataLoader
 
@@ -27,6 +28,7 @@ _DATALOADER_OPTIONS = (
 )
 _NO_EPOCH_LIMIT = (-1, 1000)  # 1000 is what Lightning takes when it is given no limit
 _KNOWN_ITERATIONS = ("torch.utils.data.", "torchdata.")
+_WITH_SUPPLIED_MAX_STEPS: WeakSet[Any] = WeakSet()  # trainers, for the time of one fit
 
 
 def sampler_of(loader: Any) -> CurriculumSampler | None:
@@ -78,16 +80,14 @@ class _Rows:
         return self.dataset[ids] if self.takes_lists else fetch_samples(self.dataset, ids)
 
 
-class _Supplied(int):
-    """A `max_steps` that the sampler has counted, for the time of one fit."""
-
-
 def _given_max_steps(trainer: Any) -> int:
-    return -1 if isinstance(trainer.max_steps, _Supplied) else int(trainer.max_steps)
+    """The user's, and not one that the sampler has supplied."""
+    return -1 if trainer in _WITH_SUPPLIED_MAX_STEPS else int(trainer.max_steps)
 
 
 def withdraw_max_steps(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop.max_steps = _given_max_steps(trainer)
+    _WITH_SUPPLIED_MAX_STEPS.discard(trainer)
 
 
 class FitLoader:
@@ -106,6 +106,7 @@ class FitLoader:
         self.loaded: list[Any] = []  # the states that the callback has dealt with
         self._saved_at: Position | None = None
         self._lightnings_steps: int | None = None
+        self._own_steps: int | None = None
         self._steps = 0
         self._batches = 0
         self._follow_placement()
@@ -156,25 +157,23 @@ class FitLoader:
         """Lightning's epochs all have one length, so they share the steps of ours evenly."""
         steps = self.binding.follow_epochs(epochs)
         self._length = divided_up(steps, epochs) * self.sampler.gradient_accumulation_steps
-        self._supply_max_steps(steps)
+        self._own_steps = steps
 
-    def follow_total_tokens(self) -> None:
-        """After any load. Lightning's limit must agree, and without one it gets ours, for its count of steps."""
-        if self.binding.total_tokens is None:
-            return
-        if self._lightnings_steps is None:
-            self._supply_max_steps(self.binding.steps_for_total_tokens())
-        remedy = "Leave max_steps and max_epochs out, and max_steps is set for you."
-        self.binding.check_agrees_with_total_tokens(self._lightnings_steps, "Lightning counts on", remedy)
+    def settle_steps(self) -> None:
+        """After any load. Where only the sampler can count the steps, Lightning gets them as its `max_steps`."""
+        if self.binding.total_tokens is not None:
+            remedy = "Leave max_steps and max_epochs out, and max_steps is set for you."
+            self.binding.check_agrees_with_total_tokens(self._lightnings_steps, "Lightning counts on", remedy)
+            self._own_steps = self.binding.steps_for_total_tokens() if self._lightnings_steps is None else None
+        # Under manual optimization, Lightning's steps need not be ours.
+        if self._own_steps is not None and self.trainer.lightning_module.automatic_optimization:
+            self.trainer.fit_loop.epoch_loop.max_steps = self._own_steps
+            _WITH_SUPPLIED_MAX_STEPS.add(self.trainer)
 
     def check_schedulers(self) -> None:
         for config in self.trainer.lr_scheduler_configs:
             if config.interval == "step" and config.frequency == 1:
                 self.binding.check_scheduler(config.scheduler)
-
-    def _supply_max_steps(self, steps: int) -> None:
-        if self.trainer.lightning_module.automatic_optimization:  # else its steps need not be ours
-            self.trainer.fit_loop.epoch_loop.max_steps = _Supplied(steps)
 
     def release(self) -> None:
         self.go_back()

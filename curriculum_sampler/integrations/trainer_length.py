@@ -48,7 +48,8 @@ def steps_only_the_sampler_can_count(args: Any, loader: TrainerLoader, state_to_
         return steps * accumulation // trainers_accumulation
 
     if state_to_resume is not None:
-        binding.load(loader, state_to_resume, None)
+        with loader.sampler.messenger.looking_ahead():  # the load at the start of training speaks
+            binding.load(loader, state_to_resume, None)
     if args.max_steps <= 0:
         return binding.steps_for_total_tokens() * accumulation // trainers_accumulation
     given = divided_up(args.max_steps * trainers_accumulation, accumulation)

@@ -16,6 +16,7 @@ from curriculum_sampler.integrations.trl_trainers import ROWS_PER_PAIR, kind_of
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
 from curriculum_sampler.support.limits import MAX_STEPS
+from curriculum_sampler.windows.dataset import TokenWindows
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,18 @@ class SamplerRecipe:
         return sampler
 
     def _data(self, trainer: Any) -> dict[str, Any]:
-        budget = self.settings.budget
+        sampling = self.settings.sampling
         lengths = self.lengths
-        if budget is not None and not budget.metrics_path and lengths is None:
+        needs_lengths = self.settings.budget is not None or any(sampling.uses_of_tokens())
+        if needs_lengths and not sampling.dynamic_batching.metrics_path and lengths is None:
             lengths = _lengths_of_own_rows(trainer)
         scores = self.scores if self.settings.metrics else None  # so that a baseline needs no column
-        return with_columns_read(trainer.train_dataset, scores, lengths, self.sources)
+        sources = self.sources
+        if isinstance(trainer.train_dataset, TokenWindows):
+            lengths = trainer.train_dataset.lengths if lengths is None else lengths
+            has_weights = self.settings.mixture is not None
+            sources = trainer.train_dataset.sources if sources is None and has_weights else sources
+        return with_columns_read(trainer.train_dataset, scores, lengths, sources)
 
     def _with_collators_padding(self, settings: Settings, trainer: Any, resumes_format_2: bool) -> Settings:
         """The config's `pad_to_multiple_of` wins, so that a run can move to a device with another default."""

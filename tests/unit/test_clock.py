@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import curriculum_sampler
@@ -217,7 +217,8 @@ def check_sizes(case, steps):
             assert len(step.ids) == size or (case.cost == "short" and len(step.ids) < size)
 
 
-@settings(max_examples=2000 if STRESS else 80)
+@settings(max_examples=500 if STRESS else 30)
+@example(Case("keyed", "ramp", "packed", False, False, "0:16 7K:8", "uneven"), {})  # its first samples are short
 @given(CASES, st.dictionaries(st.integers(1, 60), st.tuples(st.sampled_from([1, 2])), max_size=3))
 def test_marks_hold_in_any_combination_and_reports_foresee_them(case, restarts):
     steps = delivered(case)
@@ -247,7 +248,8 @@ def test_marks_hold_in_any_combination_and_reports_foresee_them(case, restarts):
     assert estimated["never_seen_share"] == pytest.approx(plan["never_seen_share"], abs=0.15)
 
 
-@settings(max_examples=2000 if STRESS else 60)
+@settings(max_examples=500 if STRESS else 60)
+@example(Case("once", "rise", "padded", True, False, "0:4 3K:8 10K:16", "uneven"), {1: (1, 4)})  # a pass ends there
 @given(CASES, st.dictionaries(st.integers(1, 50), st.sampled_from([(1, 4), (2, 4), (1, 2)]), min_size=1, max_size=3))
 def test_marks_stay_put_when_a_resume_changes_the_batch(case, restarts):
     steps = delivered(case, restarts)

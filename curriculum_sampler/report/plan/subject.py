@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.timetable import Timetable
+from curriculum_sampler.pool.timetable import Timetable, Unit
 from curriculum_sampler.report.plan.survey import over_true_steps, survey
 from curriculum_sampler.stream.run import Run
 
@@ -26,9 +26,10 @@ class Subject(NamedTuple):
         return self.course if self.curriculum.plan.size_changes else None
 
     def part_of_full_size(self, first: int, last: int) -> float:
-        """The samples of these steps, over what they would have without a `batch_schedule`."""
+        """What these steps hold, over what they would hold without a `batch_schedule`."""
         if self.sizes is None:
             return 1
-        samples = self.sizes.reading_at(last + 1).samples - self.sizes.reading_at(first).samples
-        full_size = self.run.cursor.position.batcher.counts.samples_per_step
-        return float(samples / full_size / (last + 1 - first))
+        unit: Unit = "samples" if self.run.budget is None else "tokens"
+        held = self.sizes.reading_at(last + 1).amount(unit) - self.sizes.reading_at(first).amount(unit)
+        full_size = self.run.cursor.position.batcher.rate(None, mean_length=1).amount(unit)
+        return float(held / full_size / (last + 1 - first))

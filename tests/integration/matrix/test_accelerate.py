@@ -12,6 +12,7 @@ from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 import faulty_runs
 from matrix import (
     BUDGET,
+    IN_TOKENS,
     MIXED,
     OLD_BUDGET_WARNINGS,
     ONE_PASS,
@@ -20,6 +21,7 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    WRONG_LENGTH,
     Matrix,
     accepted,
     changed,
@@ -190,6 +192,44 @@ def a_short_last_step_ends_the_accumulation_and_drops_nothing():
         seen.append(batch.tolist())
         gathered += accelerator.gather_for_metrics(seen[-1], use_gather_object=True)
     assert (seen, sorted(gathered)) == (take(sampler_of(SHORT, 85, 3, 2)), DATA[:85])
+
+
+def train_on_tokens(planned_steps=None, resume=None):
+    from transformers import get_linear_schedule_with_warmup
+
+    accelerator, loader = start(loader=CurriculumLoader(DATA, sampler_of(IN_TOKENS, SIZE, 4, 2)))
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    calls = (planned_steps or loader.sampler.total_steps) * accelerator.num_processes
+    model, optimizer, scheduler = accelerator.prepare(
+        model, optimizer, get_linear_schedule_with_warmup(optimizer, 0, calls)
+    )
+    if resume:
+        accelerator.load_state(resume)
+    seen = []
+    while loader.sampler.epoch < loader.sampler.num_epochs:
+        for ids in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(ids[:, None].float()).mean())
+                optimizer.step()
+                scheduler.step()
+            seen.append(ids.tolist())
+            if len(seen) == 6 and not resume:
+                save(accelerator, "saved")
+    assert scheduler.get_last_lr() == [0]
+    return seen
+
+
+@row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH)
+def a_warm_up_in_tokens_ends_with_its_rate():
+    seen = train_on_tokens()
+    assert seen == stream(IN_TOKENS, SIZE, 999, 4, 2)
+    assert train_on_tokens(resume="saved") == seen[6:] != seen[:-6]
+
+
+@row("`total_tokens`, with a scheduler that disagrees", refused=WRONG_LENGTH, ranks=BOTH)
+def a_scheduler_of_another_length_is_refused():
+    train_on_tokens(planned_steps=99)
 
 
 @row("`allow_changes`")

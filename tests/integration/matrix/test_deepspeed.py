@@ -10,6 +10,7 @@ from curriculum_sampler import CheckpointError
 import faulty_runs
 from matrix import (
     BUDGET,
+    IN_TOKENS,
     MIXED,
     OLD_BUDGET_WARNINGS,
     ONE_PASS,
@@ -18,6 +19,7 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    WRONG_LENGTH,
     Matrix,
     accepted,
     changed,
@@ -31,7 +33,7 @@ from matrix import (
     stream,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import scores, take, with_budget
+from support import scores, take, with_budget, with_sampling_keys
 
 MATRIX = Matrix("DeepSpeed", "deepspeed")
 SIZE, BOTH = 96, (1, 2)
@@ -113,6 +115,33 @@ def shares_are_of_the_schedulers_steps():
     engine, loader = start(scheduler=scheduler, **SLOWER)
     assert train(engine, loader, 20) == stream(SLOWER, SIZE, 20, 4, 2, total_steps=10)
     assert len(train(engine, loader, 4)) == 4
+
+
+def decaying(steps):
+    return {"type": "WarmupDecayLR", "params": {"total_num_steps": steps, "warmup_num_steps": 2}}
+
+
+@row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH, restarts=True)
+def a_warm_up_in_tokens_resumes(restarted):
+    run = stream(IN_TOKENS, SIZE, 999, 4, 2)
+    exact(restarted, run, scheduler=decaying(len(run) // 2), zero_optimization={"stage": 1}, **IN_TOKENS)
+    assert [batch.tolist() for batch in start(**IN_TOKENS)[1]] == run
+
+
+@row("`batch_schedule`, with `lr_scaling_method`", ranks=BOTH)
+def the_rate_follows_the_warm_up():
+    settings = with_sampling_keys(None, batch_schedule="0:4 1:8", lr_scaling_method="linear") | {"gradient_clipping": 0}
+    engine, loader = start(optimizer={"type": "SGD", "params": {"lr": 0.01}}, **settings)
+    for rate in (0.005, 0.01):
+        bias = engine.module.bias.item()
+        train(engine, [next(loader), next(loader)], 2)
+        assert bias - engine.module.bias.item() == pytest.approx(rate, 1e-4)
+
+
+@row("`total_tokens`, with a scheduler that disagrees", refused=WRONG_LENGTH)
+def another_total_num_steps_is_refused():
+    _, loader = start(scheduler=decaying(99), **IN_TOKENS)
+    next(loader)
 
 
 @row("`allow_changes`")
@@ -254,6 +283,11 @@ def a_budget_is_refused_in_a_pipeline_of_one_shape():
 @row("short steps in such a pipeline", refused="short.*dynamic_shape", ranks=(2,), apart="pipeline")
 def short_steps_are_refused_in_a_pipeline_of_one_shape():
     pipeline(SHORT)
+
+
+@row("`batch_schedule` in such a pipeline", refused="batch_schedule.*dynamic_shape", ranks=(2,), apart="pipeline")
+def a_warm_up_is_refused_in_a_pipeline_of_one_shape():
+    pipeline(IN_TOKENS)
 
 
 @row("a `mixture`", ranks=BOTH, restarts=True)

@@ -14,6 +14,7 @@ from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 import faulty_runs
 from matrix import (
     BUDGET,
+    IN_TOKENS,
     MIXED,
     OLD_BUDGET_WARNINGS,
     ONE_PASS,
@@ -22,7 +23,9 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    WARM_UP,
     WORLD,
+    WRONG_LENGTH,
     Matrix,
     accepted,
     changed,
@@ -265,6 +268,48 @@ def total_steps_ends_the_fit():
         run = fit(lambda: ours(ONE_PASS, total_steps=11), max_epochs=limit)
         assert (run.seen, run.course[-1]) == (stream(ONE_PASS, SIZE, 99, 4, total_steps=11), "validated")
     expect_warnings("total_steps is 11, and Lightning counts on 24")
+
+
+def one_cycle(steps=None):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), self.lr)
+        total_steps = steps or self.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=total_steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    return {"configure_optimizers": configure_optimizers}
+
+
+def warming_up(settings, steps=None, **options):
+    return fit(lambda: ours(settings, 4, 2), one_cycle(steps), accumulate_grad_batches=2, **options)
+
+
+@row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH)
+def tokens_set_lightnings_length_and_rate():
+    first = warming_up(IN_TOKENS, max_epochs=None)
+    assert first.seen == right(999, 2, settings=IN_TOKENS)
+    assert first.trainer.lr_scheduler_configs[0].scheduler.total_steps == len(first.seen) // 2
+    assert first.trainer.max_steps == -1
+    again = warming_up(IN_TOKENS, max_epochs=None, resume=f"{first.folder}/epoch 0")
+    done = len(first.seen) - len(again.seen)
+    assert done == SIZE // 4 // WORLD
+    assert again.seen == first.seen[done:]
+
+
+@row("`total_tokens`, with a limit or a scheduler that disagrees", refused=WRONG_LENGTH)
+def another_length_is_refused():
+    with pytest.raises(ConfigError, match=WRONG_LENGTH):
+        warming_up(IN_TOKENS, max_epochs=None, max_steps=99)
+    warming_up(IN_TOKENS, steps=99, max_epochs=None)
+
+
+@row("`batch_schedule`, with `max_epochs`", ranks=BOTH)
+def epochs_of_a_warm_up_are_whole():
+    first = warming_up(WARM_UP)
+    assert first.seen == stream(WARM_UP, SIZE, 999, 4, 2, num_epochs=3)
+    assert first.trainer.lr_scheduler_configs[0].scheduler.total_steps == len(first.seen) // 2
+    again = warming_up(WARM_UP, resume=f"{first.folder}/epoch 0")
+    assert again.seen == first.seen[-len(again.seen) :] != first.seen
 
 
 @row("`allow_changes`")

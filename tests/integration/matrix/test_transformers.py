@@ -14,13 +14,16 @@ import faulty_runs
 from faulty_runs import stored
 from matrix import (
     BUDGET,
+    IN_TOKENS,
     MIXED,
     ONE_PASS,
     PACED,
     RAMP,
     SHORT,
     SLOWER,
+    WARM_UP,
     WORLD,
+    WRONG_LENGTH,
     Matrix,
     assert_close,
     changed,
@@ -34,7 +37,18 @@ from matrix import (
     with_total_steps,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import adaptive, config, flat, metric, scores, take, with_budget, with_mixture, with_short_steps
+from support import (
+    adaptive,
+    config,
+    flat,
+    metric,
+    scores,
+    take,
+    with_budget,
+    with_mixture,
+    with_sampling_keys,
+    with_short_steps,
+)
 
 MATRIX = Matrix("Transformers", "transformers")
 row = MATRIX.row
@@ -166,6 +180,50 @@ def total_steps_ends_training():
     expect_warnings("total_steps is 11, and the Trainer counts on 16")
 
 
+def counting_tokens(settings=IN_TOKENS, **options):
+    return build(settings, keywords={"curriculum_lengths": scores("lengths", SIZE)}, eval_strategy="no", **options)
+
+
+def rates(trainer):
+    return [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
+
+
+@row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH)
+def tokens_set_the_trainers_length_and_rate():
+    seen = train(first := counting_tokens())
+    steps = len(seen) // 2
+    assert seen == right(999, settings=IN_TOKENS)
+    assert (len(seen[0]), len(seen[-1])) == (2 // WORLD, 4 // WORLD)
+    assert rates(first) == pytest.approx([5e-5 * (1 - step / steps) for step in range(steps)])
+    assert first.args.max_steps == -1
+    assert train(counting_tokens(), saved(first, 3)) == seen[6:] != seen[:-6]
+    assert train(counting_tokens(max_steps=steps)) == seen
+
+
+@row("the same, resumed with another batch size")
+def the_steps_that_are_left_are_counted_anew():
+    settings = with_sampling_keys(IN_TOKENS, batch_schedule=None)
+    before = train(first := counting_tokens(settings))[:12]
+    rest = train(second := counting_tokens(settings, per_device_train_batch_size=2), saved(first, 6))
+    expect_warnings("global batch size changed from 8 to 4")
+    lengths = scores("lengths", SIZE)
+    assert lengths[flat(before + rest[:-2])].sum() < 6000 <= lengths[flat(before + rest)].sum()
+    assert second.state.global_step == second.state.max_steps
+
+
+@row("`total_tokens`, with a `max_steps` that disagrees", refused=WRONG_LENGTH)
+def another_max_steps_is_refused():
+    train(counting_tokens(max_steps=99))
+
+
+@row("`batch_schedule`, with `num_train_epochs`", ranks=BOTH)
+def epochs_of_a_warm_up_are_whole():
+    seen = train(first := counting_tokens(WARM_UP))
+    assert seen == right(999, settings=WARM_UP, num_epochs=2)
+    assert first.state.max_steps == len(seen) // 2
+    assert train(counting_tokens(WARM_UP), saved(first, 9)) == seen[18:] != seen[:-18]
+
+
 @row("`curriculum_allow_changes`")
 def a_changed_schedule_loads_when_allowed():
     train(first := build())
@@ -188,7 +246,7 @@ def a_budget_takes_lengths_from_an_array_or_a_column():
             train(build(BUDGET, keywords={"curriculum_lengths": column, "train_dataset": rows}))
 
 
-def check_the_rate_is_scaled(**options):
+def check_the_rate_is_scaled(settings=None, **options):
     from transformers import TrainerCallback
 
     biases = []
@@ -204,7 +262,7 @@ def check_the_rate_is_scaled(**options):
     options |= {"optim": "sgd", "learning_rate": 0.01, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     options |= {"max_steps": 4, "eval_strategy": "no"}
     keywords = {"curriculum_lengths": scores("lengths", SIZE), "model": Bias(), "callbacks": [Noting()]}
-    trainer = build(with_budget(None, 300, lr_scaling_method="linear"), keywords=keywords, **options)
+    trainer = build(settings or with_budget(None, 300, lr_scaling_method="linear"), keywords=keywords, **options)
     own_samples = torch.tensor([len(batch) for batch in train(trainer)])
     samples = trainer.accelerator.gather(own_samples).view(WORLD, 4, 2).sum(dim=(0, 2))
     assert len(samples[:3].unique()) > 1
@@ -216,6 +274,8 @@ def check_the_rate_is_scaled(**options):
 @row("the same, with `lr_scaling_method`", ranks=BOTH)
 def the_rate_follows_the_samples_of_each_step():
     check_the_rate_is_scaled()
+    warm_up = f"0:{4 * WORLD} 1:{8 * WORLD}"
+    check_the_rate_is_scaled(with_sampling_keys(None, batch_schedule=warm_up, lr_scaling_method="linear"))
 
 
 def check_one_whole_batch(make_model, rows, collate, loss_of=lambda model, batch: model(**batch)["loss"], **keywords):

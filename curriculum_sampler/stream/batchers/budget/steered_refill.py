@@ -53,7 +53,8 @@ class SteeredRefill(Refill):
         self._given_back = given_back
         self._reserve = Supply.of(source, np.array(steering.reserve, np.int64), thresholds).reserve
         self._packed_under = stock.queue.limit
-        self._thresholds_of_takes: list[Difficulties] = []
+        # The reserve is offered under the thresholds in force, which a source leaves when it begins another pass.
+        self._thresholds_of_takes: list[Difficulties] = [source.difficulties] if self._reserve.is_offered.any() else []
         self._before_repeats: int | None = None
         self._fruitless_windows = 0
 

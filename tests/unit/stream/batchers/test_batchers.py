@@ -85,19 +85,22 @@ def test_the_counts_are_those_of_the_batches(name):
         assert (counts.samples_in_step, counts.tokens_in_step) == (len(samples), LENGTHS[samples].sum())
         assert (counts.consumed_samples, counts.consumed_tokens) == (len(consumed), LENGTHS[consumed].sum())
         assert counts.steps_into_run == position.step
-        assert position.batcher.epoch == position.step // counts.steps_per_epoch
-        assert counts.steps_left_in_epoch == counts.steps_per_epoch - position.step % counts.steps_per_epoch
+        if not name.startswith("scheduled"):  # whose epochs differ in length
+            assert position.batcher.epoch == position.step // counts.steps_per_epoch
+            assert counts.steps_left_in_epoch == counts.steps_per_epoch - position.step % counts.steps_per_epoch
 
 
 @pytest.mark.parametrize("name", BATCHERS)
 def test_the_counts_follow_each_micro_batch(name):
     cursor = cursor_of(name)
     accumulation = cursor.shape.accumulation
+    epoch_starts = {0: 0}
     for done, (_, position) in enumerate(walk(cursor, cursor.position, STEPS * accumulation), 1):
         counts = position.batcher.counts
+        epoch_start = epoch_starts.setdefault(position.batcher.epoch, done)
         assert counts.batches_left_in_step == -done % accumulation
         assert bool(position.batcher.in_step) == bool(counts.batches_left_in_step)
-        assert counts.batches_done_in_epoch == done % (counts.steps_per_epoch * accumulation)
+        assert counts.batches_done_in_epoch == done - epoch_start
 
 
 @pytest.mark.parametrize("name", BATCHERS)

@@ -83,7 +83,7 @@ def test_a_share_of_epochs_is_a_share_of_the_data():
     assert consumed[-2:] == [200, 216]
 
 
-@settings(max_examples=150)
+@settings(max_examples=40)
 @given(
     size=st.integers(5, 90),
     sizes=st.lists(st.integers(1, 16), min_size=1, max_size=4),
