@@ -112,6 +112,16 @@ class CurriculumLoader:
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         self.sampler.set_weights(weights, step, group)
 
+    def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
+        self.sampler.report_samples(ids, values, step, group)
+
+    def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        self.sampler.exclude(ids, step, group)
+
+    @property
+    def samples_by_result(self) -> dict[str, int]:
+        return self.sampler.samples_by_result
+
     def state_dict(self) -> dict[str, Any]:
         return self.sampler.state_dict()
 

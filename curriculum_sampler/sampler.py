@@ -25,14 +25,15 @@ from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.batchers.batcher import Counts
 from curriculum_sampler.stream.builder import free_to_correct
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.ending import Ending
-from curriculum_sampler.stream.feedback import reporting
+from curriculum_sampler.stream.ending import Ending, dry_words
+from curriculum_sampler.stream.feedback import reporting, sample_reports
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
 from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.stream.sources.blended import as_blended
+from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.callers import (
     is_loaded_by_torchdata,
     lookahead_of_caller,
@@ -369,7 +370,7 @@ class CurriculumSampler:
         if lookahead is None:
             return None
         reader = ForeignReader(lookahead)
-        if curriculum.plan.adaptive:
+        if curriculum.plan.adaptive or curriculum.order.learns_from_results:
             reader.check(self.cursor)
         return reader
 
@@ -385,6 +386,26 @@ class CurriculumSampler:
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         """As `report`, for a mixture's weights. They hold until set again, and a source that is left out is paused."""
         reporting.set_weights(self.bind(), weights, step, group)
+
+    def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
+        """Under `sample_results`: give a result for each row of a batch. A sample's mean in a step decides its class.
+
+        Args:
+            ids: The rows' samples, repeated as they are in the batch.
+            values: One number per row. Higher is better.
+            step: As for `report`.
+            group: With torch.distributed, every rank of this group (by default, all) calls, with its own rows.
+        """
+        sample_reports.report_samples(self.bind(), ids, values, step, group)
+
+    def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        """Under `sample_results`: never draw these samples again, from `feedback_delay` steps after this step."""
+        sample_reports.exclude(self.bind(), ids, step, group)
+
+    @property
+    def samples_by_result(self) -> dict[str, int]:
+        """How many are unseen, failed, mixed, solved and excluded, by the results that have counted. Else empty."""
+        return sizes_by_class(self.cursor.position.source)
 
     def set_epoch(self, epoch: int) -> None:
         """Accepted for frameworks that call it. The sampler counts its own epochs, so this changes nothing."""
@@ -535,9 +556,10 @@ class SamplerIterator:
         if not self._stopped:
             return
         if cursor.ending.is_dry(cursor.position):
+            cause, remedy = dry_words(cursor.curriculum)
             self._sampler.messenger.warn_once_in_run(
-                f"The run ends after step {cursor.position.step:,}: the sources that have a weight have reached "
-                "their max_epochs, and cannot fill another step. Raise those to go on."
+                f"The run ends after step {cursor.position.step:,}: {cause}, and cannot fill another step. "
+                f"{remedy} to go on."
             )
         raise StopIteration
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
-from curriculum_sampler.config.orders import ORDERS
+from curriculum_sampler.config.orders import SAVED_ORDERS
 from curriculum_sampler.errors import (
     CheckpointError,
     ConfigError,
@@ -70,6 +70,9 @@ class _Differences:
         self._of_schedule: list[str] = []
         self._of_mixture: list[str] = []
 
+        has_results = curriculum.settings.results is not None
+        if has_results != (saved["cursor"]["sample_results"] is not None):
+            raise mismatch_error([f"only {'this run' if has_results else 'the checkpoint'} has sample_results"])
         are_both_mixed = "mixture" in self._there and "mixture" in self._here
         self._refuse_another("seed", "the seed")
         if are_both_mixed:
@@ -79,6 +82,7 @@ class _Differences:
         self.refused += _order_faults(saved["source"]["order"], curriculum)
         self._compare_schedules()
         self._compare_batch_schedules()
+        self._compare_sample_results()
         self._compare_feedback()
         self._compare_run_lengths()
         self._compare_indexes()
@@ -128,12 +132,21 @@ class _Differences:
                 f"batch_schedule is {show(there or None)} in the checkpoint and {show(here or None)} here"
             )
 
+    def _compare_sample_results(self) -> None:
+        there = self._saved["cursor"]["sample_results"]
+        results = self._curriculum.settings.results
+        if there is None or results is None:
+            return
+        for key, here in results.described.items():
+            if there[key] != here:
+                self._of_schedule.append(f"sample_results has {key} {there[key]} in the checkpoint and {here} here")
+
     def _compare_feedback(self) -> None:
         cursor = self._saved["cursor"]
         delay = self._curriculum.settings.sampling.feedback_delay
         if cursor["feedback_delay"] not in (0, delay):
             change = f"feedback_delay is {cursor['feedback_delay']} in the checkpoint and {delay} here"
-            if cursor["levels"]:
+            if cursor["levels"] or cursor["sample_results"]:
                 self._of_schedule.append(change)
             elif has_set_weights(cursor):
                 self._of_mixture.append(change)
@@ -189,7 +202,7 @@ def _order_faults(saved_kind: str, curriculum: Curriculum) -> Iterator[str]:
         if saved_kind != own_kind:
             yield f"only {'the checkpoint' if saved_kind == MIXTURE else 'this run'} is a mixture of sources"
         return
-    saved = ORDERS[saved_kind]
+    saved = SAVED_ORDERS[saved_kind]
     if not saved.stands_in_for(curriculum.order):
         yield f'the order is "{saved_kind}" in the checkpoint and "{own_kind}" here'
     elif saved.is_deepspeeds:
@@ -197,7 +210,7 @@ def _order_faults(saved_kind: str, curriculum: Curriculum) -> Iterator[str]:
 
 
 def _is_deepspeeds(source_kind: str) -> bool:
-    return source_kind in ORDERS and ORDERS[source_kind].is_deepspeeds
+    return source_kind in SAVED_ORDERS and SAVED_ORDERS[source_kind].is_deepspeeds
 
 
 def deepspeed_order_faults(curriculum: Curriculum) -> list[str]:

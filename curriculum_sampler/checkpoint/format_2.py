@@ -35,6 +35,8 @@ UNSAID: dict[str, dict[str, Any]] = {
         "run_samples": None,
         "timetable": None,
         "batch_schedule": [],
+        "sample_results": None,
+        "samples_by_result": {},
     },
     "batcher": {"steering": None, "scheduled": None},
 }

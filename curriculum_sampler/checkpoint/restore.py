@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import FiniteFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
 from curriculum_sampler.checkpoint.changes import changes_from, deepspeed_order_faults, outdates_set_weights
@@ -18,8 +18,11 @@ from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 
+_Reports = list[tuple[str, FiniteFloat, PositiveInt]]
+_Shares = list[tuple[str, FiniteFloat]]
+_Ids = list[NonNegativeInt]
 _LATE_FEEDBACK = TypeAdapter(
-    list[tuple[int, list[tuple[str, FiniteFloat, PositiveInt]], list[tuple[str, FiniteFloat]]]]
+    list[tuple[int, _Reports, _Shares] | tuple[int, _Reports, _Shares, _Ids, list[FiniteFloat], _Ids]]
 )
 
 
@@ -148,6 +151,6 @@ def add_late_feedback(position: Position, entries: object) -> None:
         raise damaged(f"late_feedback is {show(entries)}") from None
     layout = position.curriculum.data.layout
     known = () if layout is None else layout.numbers
-    for step, reports, shares in checked:
+    for step, reports, shares, *of_samples in checked:
         has_known_sources = all(name in known for name, _ in shares)
-        position.pace.log.restore([[step, reports, shares if has_known_sources else []]])
+        position.pace.log.restore([[step, reports, shares if has_known_sources else [], *of_samples]])

@@ -10,6 +10,7 @@ from curriculum_sampler.config.batch_schedule import BatchStage
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig
 from curriculum_sampler.config.mixture import MixtureConfig, SourceConfig, StageConfig
+from curriculum_sampler.config.results import ClassWeights, SampleResults
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig
 from curriculum_sampler.errors import ConfigError, show, suggest
 
@@ -23,6 +24,8 @@ _SECTION_UNDER: dict[object, type[BaseModel]] = {
     "schedule_config": ScheduleConfig,
     "dynamic_batching": DynamicBatching,
     "mixture": MixtureConfig,
+    "sample_results": SampleResults,
+    "weights": ClassWeights,  # a mixture's weights may have any keys
 }
 # Keys that hold several sections of one kind, under the user's names or by number.
 _SECTIONS_IN: dict[object, type[BaseModel]] = {

@@ -4,11 +4,11 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from curriculum_sampler.config.marks import Mark, Step, StepOrZero, are_rising
 from curriculum_sampler.config.metric import MetricConfig
-from curriculum_sampler.config.values import Natural, Number, Positive, Section, plain_number
+from curriculum_sampler.config.values import Natural, Number, Positive, Section, Weight
 from curriculum_sampler.errors import show
 
 MAX_SOURCES = 2**16
@@ -25,15 +25,7 @@ def _by_name(raw: object) -> object:
     return {source_name(label): value for label, value in raw.items()}
 
 
-def _weight(value: object) -> Number:
-    number = plain_number(value)
-    if number < 0:
-        raise ValueError("Give a weight of 0 or more.")
-    return number
-
-
-_Weight = Annotated[Number, PlainValidator(_weight)]
-Weights = Annotated[dict[str, _Weight], BeforeValidator(_by_name)]
+Weights = Annotated[dict[str, Weight], BeforeValidator(_by_name)]
 
 
 class SourceConfig(Section):

@@ -9,6 +9,12 @@ class Order(NamedTuple):
     gives_unseen_first: bool = False  # no sample repeats while an admitted one is unseen
     is_sorted: bool = False  # the scores decide each sample's place, and no schedule moves
     is_deepspeeds: bool = False  # it gives DeepSpeed's own batches, so it takes nothing that DeepSpeed lacks
+    learns_from_results: bool = False  # what was reported of a sample decides when it comes again
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether its thresholds may be those of a later step, when too few unseen samples are admitted."""
+        return self.gives_unseen_first or self.learns_from_results
 
     def stands_in_for(self, other: "Order") -> bool:
         """Whether a checkpoint in this order may go on in it under a config that names the other."""
@@ -19,5 +25,7 @@ KEYED = Order("keyed", first_format=1)
 ONCE = Order("once", first_format=2, gives_unseen_first=True)
 DEEPSPEED = Order("deepspeed", first_format=1, is_deepspeeds=True)
 SORTED = Order("sorted", first_format=3, gives_unseen_first=True, is_sorted=True)
+BY_RESULTS = Order("results", first_format=3, learns_from_results=True)  # `sample_results` turns it on
 
 ORDERS = {order.name: order for order in (KEYED, ONCE, DEEPSPEED, SORTED)}
+SAVED_ORDERS = {**ORDERS, BY_RESULTS.name: BY_RESULTS}

@@ -12,7 +12,8 @@ from curriculum_sampler.config.budget import DynamicBatching, ScalingMethod
 from curriculum_sampler.config.marks import Mark, TokenCount, is_in_tokens, tokens_of
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
 from curriculum_sampler.config.mixture import MixtureConfig
-from curriculum_sampler.config.orders import KEYED, ORDERS, Order
+from curriculum_sampler.config.orders import BY_RESULTS, KEYED, ONCE, ORDERS, Order
+from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
 from curriculum_sampler.errors import show, suggest
 
@@ -55,6 +56,7 @@ class DataSampling(Section):
     curriculum_learning: CurriculumLearning = CurriculumLearning()
     dynamic_batching: DynamicBatching = DynamicBatching()
     mixture: MixtureConfig | None = None
+    sample_results: SampleResults = SampleResults()
 
     def own_metrics(self) -> list[dict[str, MetricConfig]]:
         """Each source's own metrics, which may be none."""
@@ -70,8 +72,17 @@ class DataSampling(Section):
 
     @property
     def order(self) -> Order:
+        return BY_RESULTS if self.sample_results.enabled else self._named_order
+
+    @property
+    def _named_order(self) -> Order:
         """A plain shuffle is keyed, whatever the config names."""
         return ORDERS[self.curriculum_learning.order] if self.all_metrics() else KEYED
+
+    @property
+    def order_of_first_visits(self) -> Order:
+        """Under `sample_results`."""
+        return self._named_order if self._named_order.is_sorted else ONCE
 
     def marks(self) -> Iterator[tuple[str, Mark]]:
         """Each after words that name its key."""
@@ -153,6 +164,33 @@ class DataSampling(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_that_results_suit_the_rest(self) -> "DataSampling":
+        if not self.sample_results.enabled:
+            return self
+        clash = "sample_results is enabled, and"
+        if self._named_order.is_deepspeeds:
+            raise ValueError(f'{clash} order is "deepspeed", which gives DeepSpeed\'s own batches.', "Leave order out.")
+        if self.last_step == "short":
+            raise ValueError(
+                f'{clash} last_step is "short". No step is filled with repeats here, and an epoch is no pass.',
+                "Leave last_step out.",
+            )
+        for name, metric in self.all_metrics().items():
+            if metric.schedule_type == "adaptive":
+                raise ValueError(
+                    f"{clash} metric {name!r} is adaptive. Both would hold back what the model fails at, and with "
+                    "poor scores that does harm.",
+                    "Keep the adaptive level if the scores are good, and else sample_results.",
+                )
+            if metric.can_exclude or not metric.is_foreseeable:
+                raise ValueError(
+                    f"{clash} metric {name!r} has a fall, a window or a custom schedule. A curriculum decides only "
+                    "first visits here, so it cannot shut a sample out again.",
+                    "Use a fixed schedule that rises, and call exclude for samples that must not come again.",
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_truncating_metric(self) -> "DataSampling":
         metrics = self.all_metrics()
         # With the curriculum off it is ignored, so that one config also runs the baseline.
@@ -164,7 +202,7 @@ class DataSampling(Section):
 
     def newer_than_format_2(self) -> Iterator[str]:
         if self.order.first_format > 2:
-            yield f'order "{self.order.name}"'
+            yield "sample_results" if self.sample_results.enabled else f'order "{self.order.name}"'
         if self.last_step == "short":
             yield 'last_step "short"'
         if self.batch_schedule is not None:

@@ -15,6 +15,7 @@ from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.orders import Order
+from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig
 from curriculum_sampler.config.sections import as_whole_config, plain_shuffle_warning, top_level_warning
 from curriculum_sampler.config.values import MAX_MAGNITUDE, MAX_SEED
@@ -53,13 +54,19 @@ class Settings:
     def alone(self, metrics: dict[str, MetricConfig]) -> "Settings":
         """The settings of one source of a mixture: these metrics, under the config's order."""
         learning = self.learning.model_copy(update={"curriculum_metrics": metrics})
-        sampling = DataSampling.model_construct(curriculum_learning=learning)
+        sampling = DataSampling.model_construct(
+            curriculum_learning=learning, sample_results=self.sampling.sample_results
+        )
         section = DataEfficiency.model_construct(data_sampling=sampling)
         return Settings(self.origin, WholeConfig.model_construct(data_efficiency=section))
 
     @property
     def budget(self) -> DynamicBatching | None:
         return self.sampling.dynamic_batching if self.sampling.dynamic_batching.enabled else None
+
+    @property
+    def results(self) -> SampleResults | None:
+        return self.sampling.sample_results if self.sampling.sample_results.enabled else None
 
     @cached_property
     def order(self) -> Order:
@@ -172,6 +179,9 @@ class Settings:
         written_keys = self.learning.model_fields_set
         if "curriculum_metrics" in written_keys and "enabled" not in written_keys:
             yield 'curriculum_learning has metrics but no "enabled": true, so this is a plain shuffle.'
+        results_keys = self.sampling.sample_results.model_fields_set
+        if results_keys and "enabled" not in results_keys:
+            yield 'sample_results has keys but no "enabled": true, so it is off.'
         if self.metrics and "enabled" in written_keys and not self.learning.enabled:
             yield f"curriculum_learning is off, but the sources' own metrics {show(list(self.metrics))} apply."
 
@@ -227,6 +237,6 @@ def load_settings(config: ConfigLike, origin: str = "config") -> Settings:
         raise explain(failure, origin) from None
     settings = Settings(origin, whole)
     ignored = top_level_warning(config)
-    if not ignored and not settings.metrics and not settings.mixture:
+    if not ignored and not (settings.metrics or settings.mixture or settings.results):
         ignored = plain_shuffle_warning(config)
     return replace(settings, ignored=ignored) if ignored else settings

@@ -46,6 +46,13 @@ def _positive(value: object) -> Number:
     return number
 
 
+def _weight(value: object) -> Number:
+    number = plain_number(value)
+    if number < 0:
+        raise ValueError("Give a weight of 0 or more.")
+    return number
+
+
 def whole(value: object, lowest: int) -> int:
     number = plain_number(value)
     if not isinstance(number, int) or number < lowest:
@@ -74,6 +81,7 @@ def _batch_key(value: object) -> object:
 
 Difficulty = Annotated[Number, PlainValidator(plain_number)]
 Positive = Annotated[Number, PlainValidator(_positive)]
+Weight = Annotated[Number, PlainValidator(_weight)]
 Count = Annotated[int, PlainValidator(lambda value: whole(value, 1))]
 Natural = Annotated[int, PlainValidator(lambda value: whole(value, 0))]
 Seed = Annotated[int, PlainValidator(_seed)]

@@ -189,6 +189,16 @@ class AcceleratedLoader(Skippable):
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         self.loader.set_weights(weights, step, group)
 
+    def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
+        self.loader.report_samples(ids, values, step, group)
+
+    def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        self.loader.exclude(ids, step, group)
+
+    @property
+    def samples_by_result(self) -> dict[str, int]:
+        return self.loader.samples_by_result
+
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
 

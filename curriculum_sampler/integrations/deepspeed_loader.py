@@ -40,6 +40,14 @@ class EngineLoader(CurriculumLoader):
         if self.reads_data:
             super().set_weights(weights, step, self.readers if group is None else group)
 
+    def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
+        if self.reads_data:
+            super().report_samples(ids, values, step, self.readers if group is None else group)
+
+    def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        if self.reads_data:
+            super().exclude(ids, step, self.readers if group is None else group)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"readers": None, "unchecked_scheduler": None}
 

@@ -1,4 +1,4 @@
-"""What each adaptive metric hears of a generation's rewards."""
+"""What the sampler hears of a generation's rewards."""
 
 from collections.abc import Sequence
 
@@ -33,3 +33,11 @@ def mean_rewards(view: SamplerView, rewards: torch.Tensor, ids: Sequence[int] | 
         else:
             del means[metric]
     return means
+
+
+def share_of_equal_groups(rewards: torch.Tensor, generations: int) -> float:
+    """Of the prompts, those whose completions all got one reward, and so give no gradient."""
+    by_prompt = rewards.view(-1, generations)
+    lowest = by_prompt.nan_to_num(torch.inf).amin(dim=1)
+    highest = by_prompt.nan_to_num(-torch.inf).amax(dim=1)
+    return (lowest >= highest).float().mean().item()

@@ -69,6 +69,16 @@ class TrainerLoader(Skippable, CurriculumLoader):
     def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
         self._sampler_for_feedback.report(values, step, group)
 
+    def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
+        self._sampler_for_feedback.report_samples(ids, values, step, group)
+
+    def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        self._sampler_for_feedback.exclude(ids, step, group)
+
+    @property
+    def samples_by_result(self) -> dict[str, int]:
+        return self._sampler_for_feedback.samples_by_result
+
     @property
     def _sampler_for_feedback(self) -> CurriculumSampler:
         return self.sampler if self.feedback.in_training is None else self.feedback.in_training

@@ -19,7 +19,12 @@ from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.overriding import overriding
-from curriculum_sampler.integrations.rewards import check_reward_name, combined_rewards, mean_rewards
+from curriculum_sampler.integrations.rewards import (
+    check_reward_name,
+    combined_rewards,
+    mean_rewards,
+    share_of_equal_groups,
+)
 from curriculum_sampler.integrations.trainer_loader import our_loader
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
 from curriculum_sampler.integrations.trl_trainers import kind_of, trl_name
@@ -39,7 +44,7 @@ class CurriculumGroupsMixin(_OnTRL):
     A curriculum step is one generation, however often it is used.
 
     Unless there is a `curriculum_signal`, each generation's mean reward is reported to the adaptive metrics. A
-    source's own metric hears that of its rows.
+    source's own metric hears that of its rows. Under `sample_results`, each prompt's rewards are reported.
 
     Args:
         curriculum_reward: The name of the one reward function that counts, in place of the weighted sum of all.
@@ -78,7 +83,8 @@ class CurriculumGroupsMixin(_OnTRL):
             )
         at_once = divided_up(args.gradient_accumulation_steps, repeats)
         delay = settings.sampling.feedback_delay
-        if at_once > delay and any(metric.schedule_type == "adaptive" for metric in settings.metrics.values()):
+        is_adaptive = any(metric.schedule_type == "adaptive" for metric in settings.metrics.values())
+        if at_once > delay and (is_adaptive or settings.results is not None):
             raise ConfigError(
                 f"The Trainer fetches the prompts of {at_once} generations at once, before the first has a reward, and "
                 f"feedback_delay is {delay}.",
@@ -104,7 +110,8 @@ class CurriculumGroupsMixin(_OnTRL):
         start = binding.fetched
         batches, num_items = super().get_batch_samples(epoch_iterator, *args, **kwargs)
         self._left_at = binding.mark
-        self._ids_by_step = binding.ids_by_step(start, len(batches)) if binding.sources_of_adaptive_metrics else {}
+        needs_ids = binding.sources_of_adaptive_metrics or binding.learns_from_results
+        self._ids_by_step = binding.ids_by_step(start, len(batches)) if needs_ids else {}
         return batches, num_items
 
     def _put_in_phase(self: Any, binding: Binding) -> None:
@@ -141,12 +148,27 @@ class CurriculumGroupsMixin(_OnTRL):
             self.model.eval()
         binding = self._binding_in_training
         has_rewards = bool(getattr(self, "reward_func_names", None))
-        if is_training and has_rewards and binding is not None and self.signal_reporter is None:
-            cycles, phase = divmod(self._step, binding.shape.accumulation)
-            # A resume inside a cycle generates again, for a step whose reward is in the checkpoint.
-            if binding.adaptive_metrics and phase == 0:
-                self._report_rewards(binding, self._first_step + cycles)
+        if not is_training or not has_rewards or binding is None:
+            return scored
+        cycles, phase = divmod(self._step, binding.shape.accumulation)
+        if phase:  # a resume inside a cycle generates again, for a step whose reward is in the checkpoint
+            return scored
+        if binding.adaptive_metrics and self.signal_reporter is None:
+            self._report_rewards(binding, self._first_step + cycles)
+        if binding.learns_from_results:
+            self._report_results(binding, self._first_step + cycles)
         return scored
+
+    def _report_results(self: Any, binding: Binding, step: int) -> None:
+        """TRL has gathered the rewards of all ranks' rows."""
+        if self._curriculum_reward is None:
+            rewards = combined_rewards(self._rewards_by_function, self.reward_weights)
+        else:
+            rewards = self._rewards_by_function[:, self.reward_func_names.index(self._curriculum_reward)]
+        ids = self._ids_by_step[step]
+        own_rewards = rewards.view(-1, len(ids))[self.accelerator.process_index]
+        binding.sampler.report_samples(ids, own_rewards, step)
+        self._metrics["train"]["samples/equal_groups"].append(share_of_equal_groups(rewards, self.num_generations))
 
     def _report_rewards(self: Any, binding: Binding, step: int) -> None:
         ids = self._ids_of_all_ranks(binding, step) if binding.sources_of_adaptive_metrics else None

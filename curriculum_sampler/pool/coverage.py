@@ -164,7 +164,7 @@ def _remedy_for_repeats(curriculum: Curriculum) -> str:
 def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
     order = curriculum.order
     pool = curriculum.pool
-    if order.gives_unseen_first or order.is_deepspeeds or curriculum.data.layout is not None:
+    if order.may_run_ahead or order.is_deepspeeds or curriculum.data.layout is not None:
         return None
     if not pool.filters or not pool.is_foreseeable:
         return None

@@ -62,6 +62,11 @@ class Curriculum:
         """Under the schedules in a state's fingerprint."""
         return replace(self, pool=self.pool.as_saved(schedules))
 
+    @cached_property
+    def of_first_visits(self) -> "Curriculum":
+        """Under `sample_results`: the same, in the order that unseen samples come in."""
+        return replace(self, pool=replace(self.pool, order=self.settings.sampling.order_of_first_visits))
+
     def check_files(self) -> None:
         """Call it before anything that reads an index."""
         for file in (*self.data.files, *self.pool.cache.in_use):

@@ -22,7 +22,7 @@ class Placed(NamedTuple):
 
 def metrics_in_step(settings: Settings) -> list[list[str]]:
     """Sets of metrics that are read at one step. An order that knows what it has seen needs that of its filters."""
-    if not settings.order.gives_unseen_first:
+    if not settings.order.may_run_ahead:
         return [[name] for name in settings.metrics]
     by_source = (settings.learning.curriculum_metrics, *settings.sampling.own_metrics())
     filters = [[name for name, metric in metrics.items() if metric.filters] for metrics in by_source]

@@ -138,7 +138,7 @@ class Plan:
     @cached_property
     def may_run_dry(self) -> bool:
         """Whether the samples can run out before the run's end."""
-        return self.blend is not None and self.blend.has_caps
+        return self.settings.results is not None or (self.blend is not None and self.blend.has_caps)
 
     def _shift_of(self, name: str) -> int:
         """A warp has the shift in its steps already."""

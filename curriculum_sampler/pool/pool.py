@@ -49,7 +49,7 @@ class Pool:
     @cached_property
     def is_plain(self) -> bool:
         """Whether the run is a plain shuffle."""
-        return not self.plan.metrics and self.data.layout is None
+        return not self.plan.metrics and self.data.layout is None and not self.order.learns_from_results
 
     @property
     def is_foreseeable(self) -> bool:

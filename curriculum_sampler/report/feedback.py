@@ -7,6 +7,13 @@ from curriculum_sampler.stream.feedback.pace import has_set_weights
 from curriculum_sampler.stream.position import Position
 
 
+def steered_by_reports(curriculum: Curriculum) -> str | None:
+    """What makes its batches depend on reports, in words."""
+    if curriculum.plan.adaptive:
+        return f"The level of {listing(curriculum.plan.adaptive)} is adaptive"
+    return "sample_results is enabled" if curriculum.order.learns_from_results else None
+
+
 def notes_on_weights(curriculum: Curriculum) -> list[str]:
     """A config that names a delay is meant for feedback."""
     names_a_delay = "feedback_delay" in curriculum.settings.sampling.model_fields_set
@@ -20,11 +27,11 @@ def check_batches_are_known(position: Position, last: int) -> None:
     if pace is None:
         return
     curriculum = position.curriculum
-    adaptive = curriculum.plan.adaptive
-    takes_feedback = bool(adaptive) or has_set_weights(pace.encode(curriculum, position.step))
+    steering = steered_by_reports(curriculum)
+    takes_feedback = bool(steering) or has_set_weights(pace.encode(curriculum, position.step))
     last_known = position.step + pace.log.delay
     if takes_feedback and last > last_known:
-        cause = f"The level of {listing(adaptive)} is adaptive" if adaptive else "This run sets its weights"
+        cause = steering or "This run sets its weights"
         raise ConfigError(
             f"{cause}, so the batches after step {last_known:,} depend on feedback that is not known here.",
             f"Ask for steps up to {last_known:,}, or give a checkpoint from at most feedback_delay steps before yours.",
@@ -34,6 +41,6 @@ def check_batches_are_known(position: Position, last: int) -> None:
             f"These batches hold only if the run gave no more feedback on the steps up to {position.step:,} after this "
             "checkpoint was saved."
         )
-    elif not adaptive:
+    elif not steering:
         for note in notes_on_weights(curriculum):
             curriculum.messenger.warn(note)

@@ -22,6 +22,7 @@ from curriculum_sampler.older.format_2 import KEEPS_ITS_BATCHES
 from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
 from curriculum_sampler.stream.sources.journal import Journal
+from curriculum_sampler.stream.sources.learning import CLASS_NAMES
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 
@@ -160,6 +161,9 @@ def _mixture_figures(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _feedback_figures(cursor: Mapping[str, Any]) -> dict[str, Any]:
+    if cursor["samples_by_result"]:
+        sizes = {name: cursor["samples_by_result"][name] for name in CLASS_NAMES}
+        return {"samples_by_result": sizes, "steps_with_pending_feedback": len(cursor["pending"])}
     if not cursor["levels"] and not cursor["pending"]:
         return {}
     return {"levels": dict(cursor["levels"]), "steps_with_pending_feedback": len(cursor["pending"])}

@@ -18,6 +18,7 @@ from curriculum_sampler.report.feedback import check_batches_are_known
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
 from curriculum_sampler.stream.batchers.scheduled import shape_of_size
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.ending import dry_words
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.sources.blended import as_blended
@@ -80,6 +81,9 @@ def batches(
     position = _skipped_to(cursor, position, first)
     for step in range(first, last + 1):
         if cursor.ending.is_over(position):
+            if cursor.ending.is_dry(position) and cursor.curriculum.order.learns_from_results:
+                cause = dry_words(cursor.curriculum).cause
+                raise ConfigError(f"The run ends at step {position.step}, since {cause}.", "Ask for earlier steps.")
             key = "max_epochs" if cursor.ending.is_dry(position) else cursor.ending.key
             raise _ends_before(position.step, last, key)
         drawn = _next_step(run, position, own_shape)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.older import format_2
@@ -16,13 +18,15 @@ from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.kinds import Batchers
 from curriculum_sampler.stream.batchers.scheduled import at_step
-from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, without_set_weights
+from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, with_pending_ids, without_set_weights
 from curriculum_sampler.stream.outlook import timetable_of
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun, RunLength, drift, saved_steps_per_epoch, step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 from curriculum_sampler.stream.sources.kinds import SOURCES
+from curriculum_sampler.stream.sources.learning import as_learning
 from curriculum_sampler.stream.sources.orders import rescheduled
+from curriculum_sampler.stream.sources.source import Source
 from curriculum_sampler.support.messages import SILENT, Messenger
 
 
@@ -60,10 +64,18 @@ class Builder:
             first_thresholds = curriculum.plan.fixed_difficulties(1)
             timeline = timeline._replace(timetable=timetable_of(curriculum, batcher, changes, START, first_thresholds))
         curriculum = self._on_timeline(curriculum, timeline)
-        source = SOURCES[curriculum.source_kind].start(curriculum, 0, seed_state(curriculum.settings.seed))
+        source = self._new_source(curriculum, 0, seed_state(curriculum.settings.seed))
         if curriculum.plan.size_changes:  # so that it takes the first size
             batcher = batcher.decode(batcher.encode(), source, SILENT, strict=True)
         return Position(0, batcher, source, pace or Pace.decode(curriculum, 0, no_feedback(), {}))
+
+    def _new_source(self, curriculum: Curriculum, step: int, rng_state: RngState) -> Source:
+        source = SOURCES[curriculum.source_kind].start(curriculum, step, rng_state)
+        learning = as_learning(source)
+        budget = self.budget(curriculum)
+        if learning is None or budget is None or not budget.skips:
+            return source
+        return learning.excluding(np.flatnonzero(budget.lengths > budget.longest_fitting))
 
     def _in_run(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Curriculum:
         """With its relative marks as steps of this run. It keeps its plan where those are the same steps."""
@@ -158,7 +170,8 @@ class Builder:
         """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
         step = saved["cursor"]["curriculum_step"]
         source = SOURCES[saved["source"]["order"]].decode(saved_under, step, saved["source"])
-        pace = Pace.decode(curriculum, step, saved["cursor"], source.difficulties)
+        saved_pace = with_pending_ids(saved["cursor"], lambda ids: curriculum.data.from_portable(ids, saved["source"]))
+        pace = Pace.decode(curriculum, step, saved_pace, source.difficulties)
         batcher = self.batchers.new(curriculum, shape)
         if saved_under.plan is curriculum.plan:
             source = source.rebound(curriculum)
@@ -209,8 +222,9 @@ class Builder:
         """After `step`, with every pass still to begin, in the config's order and at its weights."""
         fresh = self.start(free_to_correct(like.curriculum), like.batcher.shape)
         curriculum = fresh.curriculum
-        source = SOURCES[curriculum.source_kind].start(curriculum, step, rng_state)
-        pace = Pace.decode(curriculum, step, without_set_weights(saved_pace), {})
+        source = self._new_source(curriculum, step, rng_state)
+        without_samples = with_pending_ids(saved_pace, lambda ids: [-1] * len(ids))
+        pace = Pace.decode(curriculum, step, without_set_weights(without_samples), {})
         return Position(step, fresh.batcher.restart(at_step(saved_batcher, step), source), source, pace)
 
 

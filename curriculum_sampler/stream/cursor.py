@@ -56,7 +56,7 @@ class Cursor:
     def commit(self, position: Position) -> None:
         """Move to a position that `peek` gave, once its batch is delivered."""
         if position.pace is not None and position.step > self.position.step:
-            position.pace.log.watch.note_step(position.source, position.batcher)
+            position.pace.log.note_step(position.source, position.batcher)
         self.position = position
 
     def seek(self, position: Position) -> None:

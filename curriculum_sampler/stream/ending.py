@@ -47,7 +47,7 @@ class Ending(NamedTuple):
         if not self.may_run_dry or position.batcher.in_step:
             return False
         thresholds, _ = position.next_thresholds()
-        return not position.batcher.can_draw(position.source, thresholds)
+        return not position.batcher.can_draw(position.informed_source, thresholds)
 
     def steps_left(self, position: Position) -> int:
         """Those that have not begun, unless the samples run out sooner. With a clock, `Run` must be asked."""
@@ -71,3 +71,18 @@ class Ending(NamedTuple):
             return batcher.epoch + is_inside_epoch
         steps_in_later_epochs = max(0, steps_left - counts.steps_left_in_epoch)
         return batcher.epoch + 1 + divided_up(steps_in_later_epochs, counts.steps_per_epoch)
+
+
+class DryWords(NamedTuple):
+    """On a run whose samples have run out."""
+
+    cause: str
+    remedy: str
+
+
+def dry_words(curriculum: Curriculum) -> DryWords:
+    blend = curriculum.plan.blend
+    if curriculum.settings.results is None:
+        return DryWords("the sources that have a weight have reached their max_epochs", "Raise those")
+    within_caps = " or past their source's max_epochs" if blend is not None and blend.has_caps else ""
+    return DryWords(f"the samples that are not excluded{within_caps} are too few", "Make a step smaller")

@@ -87,7 +87,8 @@ def expected_course(position: Position, ending: Ending) -> Timetable:
 def most_steps_to_draw(position: Position) -> int:
     """0 where the config does not say what will be drawn."""
     curriculum = position.curriculum
-    if not all(metric.is_foreseeable for metric in curriculum.plan.metrics.values()):
+    is_foreseeable = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
+    if not is_foreseeable or curriculum.order.learns_from_results:
         return 0
     most_samples = MOST_DRAWN_SAMPLES if curriculum.settings.budget is None else MOST_PACKED_SAMPLES
     return min(MOST_DRAWN_STEPS, most_samples // position.batcher.counts.samples_per_step)
@@ -131,7 +132,9 @@ def estimate(position: Position, ending: Ending) -> Outlook:
     for span, following in zip_longest(timetable.spans, timetable.spans[1:]):
         end_of_span = last_step if following is None else min(last_step, following.first.step - 1)
         epochs.go_to(end_of_span, span.rate.samples)
-    return Outlook(epochs.step, epochs.begun, timetable.is_exact and not ending.may_run_dry)
+    blend = position.curriculum.plan.blend
+    has_caps = ending.may_run_dry and blend is not None and blend.has_caps
+    return Outlook(epochs.step, epochs.begun, timetable.is_exact and not has_caps)
 
 
 class _Epochs:

@@ -8,6 +8,7 @@ from curriculum_sampler.pool.timetable import Reading
 from curriculum_sampler.pool.warp import Readings
 from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.feedback.pace import Pace, no_feedback
+from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.stream.sources.source import Source, Thresholds
 
 
@@ -49,6 +50,12 @@ class Position(NamedTuple):
             shares = plan.blend.shares_at(plan.blend.warp.plan_step(readings))
         return thresholds._replace(shares=shares, plan_steps=plan_steps or None), pace
 
+    @property
+    def informed_source(self) -> Source:
+        """For the next step: with the samples' results that count by then."""
+        pace = self.pace
+        return self.source if pace is None else pace.log.told(self.source, pace.counted, self.step + 1 - pace.log.delay)
+
     def advanced(self, batches: int = 1) -> tuple[list[int], "Position"]:
         """This rank's next micro-batch, or several of one step, and the position after that."""
         step, batcher, source, pace = self
@@ -56,7 +63,7 @@ class Position(NamedTuple):
             step += 1
             source.curriculum.check_files()
             thresholds, pace = self.next_thresholds()
-            batcher, source = batcher.draw(source, thresholds)
+            batcher, source = batcher.draw(self.informed_source, thresholds)
         ids, batcher = batcher.hand_out(batches)
         return ids, Position(step, batcher, source, pace)
 
@@ -70,6 +77,7 @@ class Position(NamedTuple):
         curriculum = self.curriculum
         timeline = curriculum.plan.timeline
         truncation = curriculum.rules.truncation
+        results = curriculum.settings.results
         cursor: dict[str, Any] = {
             "curriculum_step": self.step,
             "run_steps": timeline.run_steps if curriculum.plan.relative_marks else 0,
@@ -79,6 +87,8 @@ class Position(NamedTuple):
             "truncated_by": curriculum.settings.sampling.truncated_by,
             "run_samples": timeline.run_data.number if timeline.run_data and curriculum.plan.relative_marks else None,
             "timetable": timeline.timetable.encode() if curriculum.plan.has_clock else None,
+            "sample_results": None if results is None else results.described,
+            "samples_by_result": sizes_by_class(self.source),
             "batch_schedule": curriculum.plan.listed_size_changes,
         }
         cursor |= no_feedback() if self.pace is None else self.pace.encode(curriculum, self.step)

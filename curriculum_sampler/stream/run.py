@@ -118,11 +118,18 @@ class Run:
         curriculum = position.curriculum
         curriculum.pool.check_first(position.source.difficulties)
         is_custom = any(metric.schedule_type == "custom" for metric in curriculum.plan.metrics.values())
-        if not is_custom and self.cursor.ending.is_dry(position):
+        if is_custom or not self.cursor.ending.is_dry(position):
+            return
+        if curriculum.settings.results is not None:
             raise ConfigError(
-                f"{curriculum.settings.origin}: the sources' max_epochs leave too few samples for one step.",
-                "Raise them, or make a step smaller.",
+                f"{curriculum.settings.origin}: sample_results puts no sample into a step twice, and there are too few "
+                "samples for one step.",
+                "Make a step smaller.",
             )
+        raise ConfigError(
+            f"{curriculum.settings.origin}: the sources' max_epochs leave too few samples for one step.",
+            "Raise them, or make a step smaller.",
+        )
 
     def reseed(self, seed: int) -> None:
         """Go to the start of the run that has this seed."""

@@ -11,6 +11,7 @@ from curriculum_sampler.config.values import Number
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.sources.blended import as_blended
+from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
@@ -53,6 +54,10 @@ class SamplerView:
     def has_uneven_batches(self) -> bool:
         """Whether micro-batches may differ in their number of samples."""
         return self.sampler.cursor.curriculum.settings.has_uneven_batches
+
+    @property
+    def learns_from_results(self) -> bool:
+        return self.settings.results is not None
 
     @property
     def has_batch_schedule(self) -> bool:
@@ -175,6 +180,7 @@ class SamplerView:
         for key in ("scores", "lengths"):
             facts[f"the sources' {key}"] = state.get("source", {}).get(key)
         facts["order"] = state["order"]
+        facts["sample_results"] = self.settings.results
         facts["total_tokens"] = self.total_tokens
         facts["batch_schedule"] = self.sampler.cursor.curriculum.plan.listed_size_changes
         return facts
@@ -220,9 +226,9 @@ class SamplerView:
         return ids
 
     def figures_at(self, position: Position) -> dict[str, Number]:
-        """The thresholds and a mixture's weights, under the names that a log gives them."""
+        """The thresholds, a mixture's weights and the classes' sizes, under the names that a log gives them."""
         figures = {f"difficulty/{name}": value for name, value in position.source.difficulties.items()}
         blended = as_blended(position.source)
         if blended is not None:
             figures |= {f"weight/{name}": weight for name, weight in blended.shares_by_name.items()}
-        return figures
+        return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.source).items()}

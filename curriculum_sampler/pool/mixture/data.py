@@ -99,7 +99,8 @@ def _open_parts(settings: Settings, layout: Layout, whole: Data, scores: Mapping
         own_metrics = config.own_metrics(name)
         metrics = settings.learning.curriculum_metrics if own_metrics is None else own_metrics
         size = layout.listed[name]
-        if not size or not any(metric.filters for metric in metrics.values()):
+        needs_own_source = settings.results is not None or any(metric.filters for metric in metrics.values())
+        if not size or not needs_own_source:
             continue
         if own_metrics is None:
             own_scores = {metric: by_source[number] for metric, by_source in shared_indexes.items()}

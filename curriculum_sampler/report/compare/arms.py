@@ -41,7 +41,7 @@ class Arms:
         self._baseline = _without_metrics(self._settings) if baseline is None else load_settings(baseline)
         self._schedules = schedules or {}
         self._curriculum = CurriculumSampler(self._settings, num_samples, **arguments).cursor.curriculum
-        if not self._settings.metrics and baseline is None:
+        if not self._settings.metrics and self._settings.results is None and baseline is None:
             raise ConfigError(
                 f"{self._settings.origin} has no curriculum, so there is nothing to compare with a shuffle.",
                 'Give it a metric and "enabled": true, or pass another config as baseline=.',
@@ -64,6 +64,7 @@ def _without_metrics(settings: Settings) -> Settings:
     whole = settings.whole.model_dump(exclude_unset=True)
     sampling = whole.get("data_efficiency", {}).get("data_sampling", {})
     sampling.pop("curriculum_learning", None)
+    sampling.pop("sample_results", None)
     mixture = sampling.get("mixture") or {}
     for source in mixture.get("sources", {}).values():
         source.pop("curriculum_metrics", None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.mixture.layout import listing
+from curriculum_sampler.report.feedback import steered_by_reports
 
 _LEVELS_SHOWN = 11
 _OF_THE_WHOLE_RUN = ("easiest_visits", "never_seen_share", "repeats")
@@ -15,14 +15,14 @@ _OF_A_BUDGET = ("samples_per_step", "tokens_per_step", "fill", "real_share")
 
 def known_steps(curriculum: Curriculum, steps: int) -> int:
     """The first report is on step 1."""
-    return min(steps, curriculum.settings.sampling.feedback_delay) if curriculum.plan.adaptive else steps
+    return min(steps, curriculum.settings.sampling.feedback_delay) if steered_by_reports(curriculum) else steps
 
 
 def beyond_known_steps(curriculum: Curriculum, plan: dict[str, Any], steps: int) -> dict[str, Any]:
     """From the plan of the steps that are known, the keys that differ for the whole run."""
     note = (
-        f"The level of {listing(curriculum.plan.adaptive)} is adaptive, so only the steps up to {plan['steps']:,} are "
-        "known. The later thresholds, pools and visits depend on the run's reports."
+        f"{steered_by_reports(curriculum)}, so only the steps up to {plan['steps']:,} are known. The later thresholds, "
+        "pools and visits depend on the run's reports."
     )
     unknown = dict.fromkeys(_OF_THE_WHOLE_RUN)
     if "max_tokens" in plan:

@@ -91,7 +91,7 @@ def _threshold_stage(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict
         pools[number] = member.pool.grouping.count(member.pool.cuts(start.difficulties))
     is_drawn_from = np.any([each.samples for each in part], axis=0)
     pool = int(pools[is_drawn_from].sum())
-    can_run_ahead = curriculum.order.gives_unseen_first
+    can_run_ahead = curriculum.order.may_run_ahead
     return {
         "first_step": start.first,
         "last_step": end.last,

@@ -1,11 +1,11 @@
-"""What feedback has made of a run: the adaptive metrics' levels, and the weights that were set.
+"""What feedback has made of a run: the adaptive metrics' levels, the weights that were set, and samples' results.
 
 Feedback on step s counts from step s + delay, so the stream is a pure function of the feedback, whenever that came in.
 A position holds what has counted. What is yet to count is in a log that all positions of a run share, since a report
 comes after its step's position was made, and maybe after a loader has peeked past it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,17 @@ import numpy as np
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.plan import Difficulties
+from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.feedback.level_watch import LevelWatch
-from curriculum_sampler.stream.sources.source import Thresholds
+from curriculum_sampler.stream.feedback.result_watch import ResultWatch
+from curriculum_sampler.stream.feedback.verdicts import verdicts_on
+from curriculum_sampler.stream.sources.learning import as_learning
+from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 
 # A framework may hold a position from this many steps ago, and go back to it.
 _KEPT_STEPS = 4096
+_KEPT_STEPS_OF_RESULTS = 32  # since each has a value per row
 
 
 class Entry(NamedTuple):
@@ -30,18 +35,53 @@ class Entry(NamedTuple):
     step: int
     reports: list[list[Any]]  # [metric, sum, count]
     shares: list[list[Any]]  # [source, share]
+    ids: list[int]  # of the rows that have a result, ascending
+    results: list[float]  # of those rows
+    excluded: list[int]
+
+    @classmethod
+    def new(cls, step: int) -> "Entry":
+        return cls(step, reports=[], shares=[], ids=[], results=[], excluded=[])
 
     @classmethod
     def decode(cls, saved: Sequence[Any]) -> "Entry":
-        step, reports, shares = saved
-        return cls(step, [list(report) for report in reports], [list(share) for share in shares])
+        step, reports, shares, *of_samples = saved
+        ids, results, excluded = map(list, of_samples or ((), (), ()))
+        return cls(
+            step, [list(report) for report in reports], [list(share) for share in shares], ids, results, excluded
+        )
+
+    @property
+    def is_on_samples(self) -> bool:
+        return bool(self.ids or self.excluded)
+
+    def fields(self, has_samples: bool) -> list[Any]:
+        """Format 2 has none for samples."""
+        return list(self) if has_samples else [self.step, self.reports, self.shares]
 
     def encode(self) -> list[Any]:
-        return list(Entry.decode(self))
+        return Entry.decode(self).fields(self.is_on_samples)
+
+    def with_ids(self, translate: Callable[[list[int]], list[int]]) -> "Entry":
+        """An id that becomes -1 is left out."""
+        if not self.is_on_samples:
+            return self
+        rows = sorted(row for row in zip(translate(self.ids), self.results, strict=True) if row[0] >= 0)
+        return self._replace(
+            ids=[sample for sample, _ in rows],
+            results=[result for _, result in rows],
+            excluded=sorted(sample for sample in translate(self.excluded) if sample >= 0),
+        )
 
 
 def no_feedback() -> dict[str, Any]:
     return {"feedback_delay": 0, "levels": [], "set_weights": [], "pending": []}
+
+
+class _Hearing(NamedTuple):
+    before: Source
+    question: tuple[int, int, int]
+    after: Source
 
 
 class FeedbackLog:
@@ -50,6 +90,9 @@ class FeedbackLog:
         self.entries: dict[int, Entry] = {}
         self.edits = 0  # so that whoever has peeked ahead can tell if that still holds
         self.watch = LevelWatch(delay)
+        self.result_watch = ResultWatch(delay)
+        self._kept_steps = _KEPT_STEPS + delay
+        self._last_hearing: _Hearing | None = None
         self.restore(saved_entries)
 
     def restore(self, saved_entries: Iterable[Sequence[Any]]) -> None:
@@ -58,10 +101,10 @@ class FeedbackLog:
         self.edits += 1
 
     def entry(self, step: int) -> Entry:
-        kept = _KEPT_STEPS + self.delay
+        kept = self._kept_steps
         if len(self.entries) > 2 * kept:
             self.entries = {at: entry for at, entry in self.entries.items() if at > step - kept}
-        return self.entries.setdefault(step, Entry(step, [], []))
+        return self.entries.setdefault(step, Entry.new(step))
 
     def add_report(self, step: int, values: Mapping[str, float]) -> None:
         reports = self.entry(step).reports
@@ -77,6 +120,40 @@ class FeedbackLog:
         self.entry(step).shares[:] = _listed_shares(shares)
         self.edits += 1
 
+    def add_results(self, step: int, ids: Array, results: Array) -> None:
+        """They are kept sorted, so that a state is the same however ranks and calls have split the rows."""
+        self._kept_steps = _KEPT_STEPS_OF_RESULTS + self.delay
+        entry = self.entry(step)
+        ids = np.concatenate([np.array(entry.ids, np.int64), ids])
+        results = np.concatenate([entry.results, results])
+        ascending = np.lexsort((results, ids))
+        entry.ids[:] = ids[ascending].tolist()
+        entry.results[:] = results[ascending].tolist()
+        self.edits += 1
+
+    def add_exclusions(self, step: int, ids: Array) -> None:
+        entry = self.entry(step)
+        entry.excluded[:] = sorted({*entry.excluded, *ids.tolist()})
+        self.edits += 1
+
+    def told(self, source: Source, after: int, last: int) -> Source:
+        """A source that learns, with the results of these steps. Each step asks often, so the last answer is kept."""
+        learning = as_learning(source)
+        bounds = source.curriculum.settings.results
+        if learning is None or bounds is None:
+            return source
+        known = self._last_hearing
+        if known is None or known.before is not source or known.question != (after, last, self.edits):
+            entries = (entry for entry in self.between(after, last) if entry.is_on_samples)
+            verdicts = [verdicts_on(each.step, each.ids, each.results, each.excluded, bounds) for each in entries]
+            known = _Hearing(source, (after, last, self.edits), learning.hearing(verdicts, last))
+            self._last_hearing = known
+        return known.after
+
+    def note_step(self, source: Source, batcher: Batcher) -> None:
+        self.watch.note_step(source, batcher)
+        self.result_watch.note_step(source)
+
     def forget_after(self, step: int) -> None:
         self.entries = {at: entry for at, entry in self.entries.items() if at <= step}
         self.edits += 1
@@ -87,7 +164,7 @@ class FeedbackLog:
         if last - after > len(self.entries):
             steps = sorted(step for step in self.entries if after < step <= last)
         found = (self.entries[step] for step in steps if step in self.entries)
-        return [entry for entry in found if entry.reports or entry.shares]
+        return [entry for entry in found if entry.reports or entry.shares or entry.is_on_samples]
 
 
 class Pace(NamedTuple):
@@ -102,7 +179,7 @@ class Pace(NamedTuple):
         cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any], in_force: Difficulties
     ) -> "Pace | None":
         """None for a run that takes no feedback. A metric that has become adaptive starts where it is `in_force`."""
-        if not curriculum.plan.adaptive and curriculum.data.layout is None:
+        if not curriculum.plan.adaptive and curriculum.data.layout is None and curriculum.settings.results is None:
             return None
         known = {**(in_force if step else {}), **dict(saved["levels"])}
         levels = {
@@ -116,11 +193,12 @@ class Pace(NamedTuple):
     def encode(self, curriculum: Curriculum, step: int) -> dict[str, Any]:
         layout = curriculum.data.layout
         shares = {} if self.shares is None or layout is None else layout.by_name(self.shares)
+        pending = self.log.between(self.counted, step)
         return {
             "feedback_delay": self.log.delay,
             "levels": [[name, level] for name, level in sorted(self.levels.items())],
             "set_weights": _listed_shares(shares),
-            "pending": [entry.encode() for entry in self.log.between(self.counted, step)],
+            "pending": [entry.with_ids(curriculum.data.to_portable).encode() for entry in pending],
         }
 
     def at(self, curriculum: Curriculum, step: int) -> "Pace":
@@ -154,6 +232,10 @@ def has_set_weights(saved: Mapping[str, Any]) -> bool:
 def without_set_weights(saved: Mapping[str, Any]) -> dict[str, Any]:
     pending = [Entry.decode(entry)._replace(shares=[]).encode() for entry in saved["pending"]]
     return {**saved, "set_weights": [], "pending": pending}
+
+
+def with_pending_ids(saved: Mapping[str, Any], translate: Callable[[list[int]], list[int]]) -> dict[str, Any]:
+    return {**saved, "pending": [Entry.decode(entry).with_ids(translate).encode() for entry in saved["pending"]]}
 
 
 def _listed_shares(shares: Mapping[str, float]) -> list[list[Any]]:

@@ -63,4 +63,5 @@ class ForeignReader:
         if pace is None:
             return []
         steps = range(max(0, pace.counted + 1), cursor.position.step + 1)
-        return [list(pace.log.entry(step)) for step in steps]
+        has_samples = cursor.curriculum.order.learns_from_results
+        return [pace.log.entry(step).fields(has_samples) for step in steps]

@@ -4,7 +4,7 @@ import math
 import numbers
 import statistics
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -16,9 +16,10 @@ from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.ranks import process_group
 
 # Larger values count as this, so that no sum overflows.
-_LARGEST = 1e100
+LARGEST = 1e100
 
 Values = dict[str, float]
+Given = TypeVar("Given")
 
 
 def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
@@ -26,9 +27,7 @@ def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
     pace = cursor.position.pace
     if not curriculum.plan.metrics:  # so that one script also runs the baseline
         return
-    at, by_rank = _gathered(
-        "report", group, lambda: (_metric_values(curriculum, values), _checked_step(cursor, step, 1))
-    )
+    at, by_rank = gathered("report", group, lambda: (_metric_values(curriculum, values), checked_step(cursor, step, 1)))
     means = {}
     for name in sorted({name for each in by_rank for name in each}):
         given = [each[name] for each in by_rank if name in each]
@@ -51,8 +50,8 @@ def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> No
         )
     if cursor.reader is not None:
         cursor.reader.check(cursor)
-    at, by_rank = _gathered(
-        "set_weights", group, lambda: (_source_weights(cursor, weights), _checked_step(cursor, step, 0))
+    at, by_rank = gathered(
+        "set_weights", group, lambda: (_source_weights(cursor, weights), checked_step(cursor, step, 0))
     )
     # One weight can't be left out alone: that would pause its source.
     finite = [each for each in by_rank if all(map(math.isfinite, each.values()))]
@@ -65,7 +64,7 @@ def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> No
         pace.log.set_shares(at, curriculum.data.layout.by_name(shares_of(sums, curriculum.data.layout, "set_weights")))
 
 
-def _gathered(call: str, group: Any, checked: Callable[[], tuple[Values, int]]) -> tuple[int, list[Values]]:
+def gathered(call: str, group: Any, checked: Callable[[], tuple[Given, int]]) -> tuple[int, list[Given]]:
     """The step, and each rank's values."""
     if process_group() is None:
         values, step = checked()
@@ -79,7 +78,7 @@ def _gathered(call: str, group: Any, checked: Callable[[], tuple[Values, int]]) 
     return steps[0], [values for values, _ in by_rank.values()]
 
 
-def _checked_step(cursor: Cursor, given: object, first: int) -> int:
+def checked_step(cursor: Cursor, given: object, first: int) -> int:
     position = cursor.position
     if given is not None:
         step = whole_number("step", given, first, MAX_STEPS)
@@ -154,4 +153,4 @@ def _number(value: Any, what: str) -> float:
         raise ConfigError(f"{what} is {show(value)}.", "Give one number, such as the batch's mean.")
     if number != number or number in (math.inf, -math.inf):
         return float(number)
-    return float(min(max(number, -_LARGEST), _LARGEST))  # type: ignore[arg-type]
+    return float(min(max(number, -LARGEST), LARGEST))  # type: ignore[arg-type]

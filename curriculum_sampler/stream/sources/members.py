@@ -1,7 +1,8 @@
 """The sources of a mixture, each at its place in its own passes.
 
-One that filters is a Source of its own. One that does not needs only a key and a count, since its n-th sample is
-`permute(n % size)` under `derive(key, n // size)`. So any number of those are read at once.
+One that filters, or learns from results, is a Source of its own. Any other needs only a key and a count, since its
+n-th sample is `permute(n % size)` under `derive(key, n // size)`.
+So any number of those are read at once.
 
 A source's key derives from the mixture's key and its name. What it gives does not depend on the others.
 """
@@ -125,6 +126,14 @@ class Members(NamedTuple):
     def spent(self) -> Array:
         """What counts toward each source's cap."""
         return self.given if self.reserve is None else self.given - self.reserve.counts(len(self.given))
+
+    def room(self, thresholds: Thresholds) -> Array:
+        """The most that each source can give in a take."""
+        room: Array = self.curriculum.blend.caps - self.spent
+        if self.curriculum.order.learns_from_results:
+            for number, source in self.filtering.items():
+                room[number] = min(room[number], source.left_in_run(thresholds))
+        return room
 
     def at(self, thresholds: Thresholds) -> "Members":
         """Those that run ahead, as far as they have to under these thresholds."""

@@ -1,6 +1,6 @@
 """A Source made of Sources. Quotas say how many of a take's ids each gives, and a raw draw per slot says where."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,9 +11,11 @@ from curriculum_sampler.pool.mixture.curriculum import MIXTURE, MixedCurriculum
 from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw, new_generator
+from curriculum_sampler.stream.sources.learning import Verdicts
 from curriculum_sampler.stream.sources.members import Members, Taken
 from curriculum_sampler.stream.sources.quotas import by_cost, debts, sums_by_source, whole_samples
 from curriculum_sampler.stream.sources.reserve import Reserve
+from curriculum_sampler.stream.sources.results.in_mixture import Learners
 from curriculum_sampler.stream.sources.source import Thresholds
 from curriculum_sampler.support.files import Array
 
@@ -136,8 +138,7 @@ class MixtureSource(NamedTuple):
         return layout.by_name(self.members.given - self.members.skipped - undelivered)
 
     def left_in_run(self, thresholds: Thresholds) -> int:
-        room = self.curriculum.blend.caps - self.members.spent
-        return sum(room[self._shares(thresholds) > 0].tolist())
+        return sum(self.members.room(thresholds)[self._shares(thresholds) > 0].tolist())
 
     def left_after(self, given_back: Array, thresholds: Thresholds) -> int:
         return self._owing(given_back).left_in_run(thresholds)
@@ -229,12 +230,34 @@ class MixtureSource(NamedTuple):
     def last_taken(self, count: int, slots: Array | None) -> Array:
         raise NotImplementedError("A take may span passes and sources that are gone, so the batcher keeps its ids.")
 
+    # As `Learning`, where its sources are.
+
+    def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> "MixtureSource":
+        return self._replace(members=self.members._replace(filtering=self._learners.hearing(verdicts, last_step)))
+
+    def excluding(self, ids: Array) -> "MixtureSource":
+        return self._replace(members=self.members._replace(filtering=self._learners.excluding(ids)))
+
+    def delivered_in(self, step: int) -> Array:
+        return self._learners.delivered_in(step)
+
+    @property
+    def class_sizes(self) -> Array:
+        return self._learners.class_sizes
+
+    @property
+    def has_drawn_without_weight(self) -> bool:
+        return self._learners.has_drawn_without_weight
+
+    @property
+    def _learners(self) -> Learners:
+        return Learners(self.curriculum.layout, self.members.filtering)
+
     def _shares(self, thresholds: Thresholds) -> Array:
-        blend = self.curriculum.blend
         shares = self.planned_shares(thresholds)
-        if not blend.has_caps:
+        if not self.curriculum.plan.may_run_dry:
             return shares
-        is_spent = self.members.spent >= blend.caps
+        is_spent = self.members.room(thresholds) <= 0
         return normalised(np.where(is_spent, 0, shares)) if is_spent.any() else shares
 
     def _moved(self, thresholds: Thresholds, count: int, reads: bool = True) -> "_Move":
@@ -254,12 +277,11 @@ class MixtureSource(NamedTuple):
         return _Move(taken.ids, counts, after)
 
     def _quota(self, thresholds: Thresholds, count: int) -> _Quota:
-        blend = self.curriculum.blend
         shares = self._shares(thresholds)
         most = np.where(shares > 0, count, 0)
-        if not blend.has_caps:
+        if not self.curriculum.plan.may_run_dry:
             return _Quota(count, shares, most, None)
-        room = np.maximum(blend.caps - self.members.spent, 0)
+        room = np.maximum(self.members.room(thresholds), 0)
         most = np.minimum(most, room)
         return _Quota(min(count, int(most.sum())), shares, most, room)
 
@@ -310,7 +332,7 @@ class MixtureSource(NamedTuple):
     def _counts_by_cost(self, thresholds: Thresholds, quota: _Quota) -> Array:
         """It looks at each source's next samples, and at more of them wherever all were chosen."""
         count, shares, most, _ = quota
-        left = self.curriculum.blend.caps - self.members.spent
+        left = self.members.room(thresholds)
         limit = self._limit_in_force(thresholds, self.members, shares, ())
         offered = np.minimum(most, (2 * count * shares).astype(np.int64) + 2)
         while True:
@@ -324,7 +346,7 @@ class MixtureSource(NamedTuple):
     def _hardest(
         self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
     ) -> Difficulties:
-        if not self.curriculum.order.gives_unseen_first:
+        if not self.curriculum.order.may_run_ahead:
             return thresholds.values
         in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
         return self.curriculum.plan.hardest(thresholds.values, *ahead, *in_force)

@@ -213,8 +213,8 @@ class OnceSource(NamedTuple):
         return max(0, self.whole.size - self.leg.slots - self.used)
 
     @property
-    def left_before_repeats(self) -> None:
-        return None
+    def left_before_repeats(self) -> int:
+        return max(0, self.pool_size - self.leg.slots - self.used)
 
     @property
     def recalls_last_take(self) -> bool:

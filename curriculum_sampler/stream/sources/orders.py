@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from curriculum_sampler.config.orders import DEEPSPEED, KEYED, ONCE, SORTED
+from curriculum_sampler.config.orders import BY_RESULTS, DEEPSPEED, KEYED, ONCE, SORTED
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.shuffle.generator import RngState
 from curriculum_sampler.stream.sources.deepspeed import DeepSpeedSource
 from curriculum_sampler.stream.sources.falling import FallingSource
 from curriculum_sampler.stream.sources.keyed import KeyedSource
 from curriculum_sampler.stream.sources.once import OnceSource
+from curriculum_sampler.stream.sources.results.source import ResultsSource
 from curriculum_sampler.stream.sources.sorted import SortedSource
 from curriculum_sampler.stream.sources.source import Source
 
@@ -38,6 +39,7 @@ MAKERS: dict[str, Maker] = {
     ONCE.name: _Once(),
     DEEPSPEED.name: DeepSpeedSource,
     SORTED.name: SortedSource,
+    BY_RESULTS.name: ResultsSource,
 }
 
 

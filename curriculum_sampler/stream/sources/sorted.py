@@ -70,8 +70,8 @@ class SortedSource(NamedTuple):
         return max(0, self.pool_size - self.slots)
 
     @property
-    def left_before_repeats(self) -> None:
-        return None
+    def left_before_repeats(self) -> int:
+        return self.left_in_pass
 
     @property
     def recalls_last_take(self) -> bool:

@@ -58,7 +58,7 @@ class Source(Protocol):
 
     @property
     def left_before_repeats(self) -> int | None:
-        """The admitted samples that were never seen, if it gives those before any repeat and epochs are no passes."""
+        """The admitted samples that it has yet to give, if it gives those before any repeat."""
 
     @property
     def recalls_last_take(self) -> bool:

@@ -20,6 +20,7 @@ from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.queue import OPEN, Progress, Queue, Signature, Sizing, Steering, Stock
 from curriculum_sampler.stream.batchers.budget.refill import refilled
 from curriculum_sampler.stream.batchers.budget.steering import steered
+from curriculum_sampler.stream.batchers.budget.stepwise import stocked_for_one_step
 from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
@@ -110,6 +111,8 @@ class TokenBatcher(NamedTuple):
 
     def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
         budget = self.sizing.budget
+        if source.curriculum.order.learns_from_results:
+            return source.left_in_run(thresholds) >= self.sizing.per_step * budget.packer.fewest
         plenty = self.sizing.per_step * budget.packer.most
         if budget.skips:
             plenty += 2 * len(budget.lengths)
@@ -120,6 +123,8 @@ class TokenBatcher(NamedTuple):
 
     def _stocked(self, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
         stock = Stock(self.sizing, self.queue, self.end, self.goal, self.epoch, self.steps_done)
+        if source.curriculum.order.learns_from_results:
+            return stocked_for_one_step(stock, source, thresholds)
         if self.sizing.is_steered:
             return steered(stock, source, thresholds)
         return refilled(stock, source, thresholds)
