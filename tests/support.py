@@ -88,6 +88,10 @@ def with_mixture(whole=None, **keys):
     return with_sampling_keys(whole, mixture=keys)
 
 
+def with_results(whole=None, **keys):
+    return with_sampling_keys(whole, sample_results={"enabled": True, **keys})
+
+
 def with_short_steps(whole=None):
     return with_sampling_keys(whole, last_step="short")
 

@@ -14,7 +14,7 @@ from curriculum_sampler import ConfigError, CurriculumLoader, CurriculumSampler
 from curriculum_sampler.integrations import dcp
 
 from ranks import launch, new_warnings
-from support import adaptive, batches, config, reward_at, scores, take, with_delay, with_mixture
+from support import adaptive, batches, config, reward_at, scores, take, with_delay, with_mixture, with_results
 
 
 def make(delay=1):
@@ -69,3 +69,49 @@ def test_a_kill_with_reports_pending(tmp_path, monkeypatch):
         launch(train, 1, tmp_path, 40, 11)
     assert len(json.loads(Path("state.json").read_text())["cursor"]["pending"]) == 3
     assert launch(train, 1, tmp_path, 29) == [run[11:]] != [run[:29]]
+
+
+def learning(micro):
+    return CurriculumSampler(with_results(), 90, micro, num_generations=4)
+
+
+def result_of(sample, row):
+    """On two ranks, a group spans both, and only its second half may be right."""
+    return float(sample % 3 == 0 or (sample % 3 == 1 and row % 4 > 1))
+
+
+def learn(loader, count):
+    seen = []
+    for rows in islice(batches(loader), count):
+        first_row = loader.sampler.rank * len(rows)
+        loader.report_samples(rows, [result_of(sample, row) for row, sample in enumerate(rows, first_row)])
+        loader.exclude([sample for sample in rows if sample % 10 == 0])
+        seen.append(rows)
+    return seen
+
+
+def results_on_two_ranks():
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    loader = CurriculumLoader(range(90), learning(6), num_workers=1)
+    seen = learn(loader, 25)
+    before = loader.state_dict()
+    for bad_call in (
+        lambda: loader.report_samples(seen[-1], [1] * (6 - rank)),
+        lambda: loader.report_samples([seen[-1][0] + 0.5 * rank], [1]),
+        lambda: loader.exclude([89 + rank]),
+    ):
+        with pytest.raises(ConfigError, match="Rank 1 failed" if rank == 0 else "got"):
+            bad_call()
+    assert loader.state_dict() == before
+    torch.distributed.checkpoint.save({"data": loader}, checkpoint_id="saved")
+    return seen
+
+
+def test_ranks_pool_their_rows_and_one_rank_goes_on(tmp_path):
+    right = learn(CurriculumLoader(range(90), learning(12)), 60)
+    first, second = launch(results_on_two_ranks, 2, tmp_path)
+    assert [own + other for own, other in zip(first, second, strict=True)] == right[:25]
+    resumed = CurriculumLoader(range(90), learning(12))
+    dcp.load({"data": resumed}, tmp_path / "saved")
+    assert learn(resumed, 35) == right[25:] != right[:35]

@@ -29,7 +29,18 @@ from matrix import (
     stream,
 )
 from ranks import new_warnings
-from support import adaptive, flat, reward_at, scores, take, with_budget, with_delay, with_mixture, with_short_steps
+from support import (
+    adaptive,
+    flat,
+    reward_at,
+    scores,
+    take,
+    with_budget,
+    with_delay,
+    with_mixture,
+    with_results,
+    with_short_steps,
+)
 
 MATRIX = Matrix("TRL", "trl")
 row = MATRIX.row
@@ -424,7 +435,54 @@ def only_the_named_reward_moves_the_level():
         groups(PACED, keywords=keywords | {"curriculum_reward": "corect"})
 
 
-@row("the same, with `use_transformers_continuous_batching` and evaluation")
+def by_prompt(prompt, row):
+    """A third of the prompts are failed, a third solved, and a third mixed."""
+    return [0.0, 1.0, float(row % 2)][prompt % 3]
+
+
+@row("`sample_results`", ranks=BOTH)
+def each_prompts_training_rewards_decide_when_it_comes_again():
+    settings = with_results(RAMP)
+    plain = sampler_of(settings, SIZE, 2 * WORLD, 1, 0, 1, drop_last=True)
+    right = []
+    for _ in range(20):
+        (prompts,) = take(plain, 1)
+        rows = [prompt for prompt in prompts for _ in range(2)]
+        right.append(rows[4 * rank() : 4 * rank() + 4])
+        plain.report_samples(rows, [by_prompt(prompt, place) for place, prompt in enumerate(rows)])
+
+    def new(kind):
+        def reward(number, **_):
+            return [by_prompt(prompt, place) if trainer.model.training else 1.0 for place, prompt in enumerate(number)]
+
+        options = {"max_steps": 20, "eval_strategy": "steps", "eval_steps": 7, "per_device_eval_batch_size": 2}
+        trainer = groups(settings, kind=kind, keywords={"reward_funcs": reward}, **options)
+        return trainer
+
+    for kind in ("GRPO", "RLOO"):
+        assert train(first := new(kind)) == right != in_groups(20, 2 * WORLD, 1, settings)
+    assert train(new("RLOO"), saved(first, 9)) == right[9:]
+    logged = [entry for entry in first.state.log_history if "loss" in entry][-1]
+    assert {name: logged[f"samples/{name}"] for name in plain.samples_by_result} == plain.samples_by_result
+    assert logged["samples/equal_groups"] == sum(prompt % 3 < 2 for prompt in prompts) / len(prompts)
+
+
+@row("the same, with `curriculum_reward`")
+def only_the_named_reward_sorts_the_prompts():
+    def well_formed(number, **_):
+        return [0.4] * len(number)
+
+    def correct(number, **_):
+        return [0.0] * len(number)
+
+    for name, failed in (("correct", 16), (None, 0)):
+        keywords = {"reward_funcs": [well_formed, correct], "curriculum_reward": name}
+        train(trainer := groups(with_results(weights={"failed": 0}), keywords=keywords, max_steps=10))
+        assert trainer.callback_handler.train_dataloader.samples_by_result["failed"] == failed
+    expect_warnings("seldom reach either bound")
+
+
+@row("an `adaptive` metric, with `use_transformers_continuous_batching` and evaluation")
 def evaluation_is_not_taken_for_training():
     options = {"use_transformers_continuous_batching": True, "eval_strategy": "steps", "eval_steps": 2}
     options["transformers_continuous_batching_config"] = {"num_blocks": 16, "max_batch_tokens": 64}

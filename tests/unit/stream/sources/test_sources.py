@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import CurriculumSampler
 from curriculum_sampler.config.orders import ORDERS
+from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.stream.shuffle.generator import advanced, seed_state
 from curriculum_sampler.stream.sources.kinds import SOURCES
 from curriculum_sampler.stream.sources.source import Thresholds
 
-from support import KINDS, MIXTURE, config, make, scores, stages, through_json, with_mixture
+from support import KINDS, MIXTURE, config, make, scores, stages, through_json, with_mixture, with_results
 
 SIZE = 300
 LABELS = ["xy"[sample % 3 == 0] for sample in range(SIZE)]
@@ -22,14 +23,21 @@ CASES = [(kind, order, False) for kind in KINDS for order in SCHEDULED_ORDERS]
 CASES += [(kind, order, True) for kind, order, _ in CASES if kind in ("value", "falling") and order in MIXABLE_ORDERS]
 CASES += [("still", order, False) for order in ORDERS]
 CASES += [(kind, order, True) for kind in ("still", "plain") for order in MIXABLE_ORDERS]
+CASES += [(kind, "results", is_mixed) for kind in ("plain", "value", "two metrics") for is_mixed in (False, True)]
+
+
+def config_of(kind, order):
+    metrics = METRICS[kind]
+    if order == "results":
+        return with_results(None if metrics is None else config(metrics))
+    return None if metrics is None else config(metrics, order=order)
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}, {case[1]}{', mixed' if case[2] else ''}")
 def source(request):
     kind, order, is_mixed = request.param
-    metrics = METRICS[kind]
-    settings = None if metrics is None else config(metrics, order=order)
-    options = {"scores": {name: scores(name, SIZE) for name in metrics or ()}}
+    settings = config_of(kind, order)
+    options = {"scores": {name: scores(name, SIZE) for name in METRICS[kind] or ()}}
     if is_mixed:
         settings = with_mixture(settings, **MIXTURE)
         options["sources"] = LABELS
@@ -55,7 +63,7 @@ def decoded(source, step):
 
 
 def test_the_cases_reach_every_kind_of_source():
-    kinds = {make(METRICS[kind], order=order).cursor.curriculum.source_kind for kind, order, _ in CASES}
+    kinds = {load_settings(config_of(kind, order)).order.name for kind, order, _ in CASES}
     assert kinds | {make("mixture").cursor.curriculum.source_kind} == SOURCES.keys()
 
 
@@ -111,7 +119,8 @@ def test_a_source_keeps_what_its_properties_promise(source):
         assert after.left_in_pass == source.left_in_pass - 8
     if after.curriculum.order.gives_unseen_first:
         assert len(set(ids)) == 8
-    assert after.left_in_run(thresholds_at(after, 2)) > 10**15
+    left = after.left_in_run(thresholds_at(after, 2))
+    assert left == SIZE if after.curriculum.order.learns_from_results else left > 10**15
     assert after.encode()["np_rng_state"] == after.rng_state != source.rng_state
 
 
