@@ -39,6 +39,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/sampler.py $(ARGS)
 	$(BIN)/python benchmarks/budget.py $(ARGS)
 	$(BIN)/python benchmarks/feedback.py
+	$(BIN)/python benchmarks/results.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 	$(BIN)/python benchmarks/reading.py
@@ -48,6 +49,7 @@ bench: $(READY)
 evidence: $(READY)
 	$(PIP) scikit-learn
 	$(BIN)/python benchmarks/evidence.py .venv/evidence
+	$(BIN)/python benchmarks/results_evidence.py .venv/evidence
 
 # These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
 # TRL's floor is the release that CI has.

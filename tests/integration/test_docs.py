@@ -86,8 +86,8 @@ def test_the_bandit_example():
 
 
 def test_the_grpo_example():
-    printed = python(ROOT / "examples" / "grpo_arithmetic.py", 20).stdout
-    assert re.search(r"step 20: reward 0\.\d+, level 1", printed)
+    levels = re.findall(r"level (\d)", python(ROOT / "examples" / "grpo_arithmetic.py", 100).stdout)
+    assert levels[0] == "1" < levels[-1]
 
 
 def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):

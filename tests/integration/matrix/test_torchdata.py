@@ -8,7 +8,7 @@ from curriculum_sampler import CurriculumLoader
 from curriculum_sampler.testing import assert_resumes
 
 from matrix import BUDGET, MIXED, PACED, RAMP, Matrix, paced, sampler_of, stream
-from support import reward_at, with_delay
+from support import reward_at, with_delay, with_results
 
 MATRIX = Matrix("torchdata", "torchdata")
 row = MATRIX.row
@@ -97,7 +97,31 @@ def a_state_holds_the_reports_that_came_late():
         assert with_feedback(3, state=state)[0] == with_feedback(3, state=state, is_ours=True)[0] == run[done:]
 
 
-@row("the same, with a shorter one", refused="StatefulDataLoader.*4 batches.*feedback_delay to 3")
+@row("`sample_results`, with such a delay")
+def a_state_holds_the_results_that_came_late():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def learn(workers, state=None):
+        sampler = sampler_of(with_delay(with_results(RAMP), 3), 40, 4, 2, num_epochs=3)
+        loader = StatefulDataLoader(range(40), batch_sampler=sampler, num_workers=workers)
+        if state is not None:
+            loader.load_state_dict(pickle.loads(state))
+        run = []
+        states = []
+        while sampler.epoch < 3:
+            for batch in loader:
+                run.append(batch.tolist())
+                sampler.report_samples(batch, batch % 3 / 2)
+                states.append(pickle.dumps(loader.state_dict()))
+        return run, states
+
+    run, states = learn(2)
+    assert run == learn(0)[0] != stream(with_delay(with_results(RAMP), 3), 40, 30, 4, 2)
+    for done in (3, 10, 16):
+        assert learn(2, states[done - 1])[0] == run[done:]
+
+
+@row("feedback, with a shorter delay", refused="StatefulDataLoader.*4 batches.*feedback_delay to 3")
 def a_delay_below_the_lookahead_is_refused():
     with_feedback(2)
 

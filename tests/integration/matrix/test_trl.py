@@ -460,7 +460,8 @@ def each_prompts_training_rewards_decide_when_it_comes_again():
         return trainer
 
     for kind in ("GRPO", "RLOO"):
-        assert train(first := new(kind)) == right != in_groups(20, 2 * WORLD, 1, settings)
+        first = new(kind)
+        assert train(first) == right != in_groups(20, 2 * WORLD, 1, settings)
     assert train(new("RLOO"), saved(first, 9)) == right[9:]
     logged = [entry for entry in first.state.log_history if "loss" in entry][-1]
     assert {name: logged[f"samples/{name}"] for name in plain.samples_by_result} == plain.samples_by_result
