@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit lint format stress bench evidence test-oldest test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: demo test test-unit lint format stress bench evidence test-axolotl test-oldest test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -50,6 +50,18 @@ evidence: $(READY)
 	$(PIP) scikit-learn
 	$(BIN)/python benchmarks/evidence.py .venv/evidence
 	$(BIN)/python benchmarks/results_evidence.py .venv/evidence
+
+# Axolotl pins its own Transformers, so it has an environment of its own, of about 3 GB.
+AXOLOTL ?= .venv-axolotl
+$(AXOLOTL)/.ready: tests/with_axolotl/requirements.txt tests/with_axolotl/requirements-no-deps.txt
+	test -x $(AXOLOTL)/bin/python || $(PYTHON) -m venv $(AXOLOTL)
+	$(AXOLOTL)/bin/python -m pip install --quiet --constraint constraints.txt torch
+	$(AXOLOTL)/bin/python -m pip install --quiet --requirement tests/with_axolotl/requirements.txt --editable .
+	$(AXOLOTL)/bin/python -m pip install --quiet --no-deps --requirement tests/with_axolotl/requirements-no-deps.txt
+	touch $@
+
+test-axolotl: $(AXOLOTL)/.ready
+	$(AXOLOTL)/bin/python -m pytest --confcutdir tests/with_axolotl tests/with_axolotl
 
 # These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
 # TRL's floor is the release that CI has.

@@ -319,7 +319,7 @@ class _Walk:
             raise StopIteration
         kept_ids = ids if before.pace is None else ids.copy()  # to compare, whatever a dataset does to its list
         self.ahead.append(_Request(before, _edits(before), kept_ids, self._position))
-        return (ids, _batch_seed(self._sampler, before)) if self._is_seeded else ids
+        return (_batch_seed(self._sampler, before), ids) if self._is_seeded else ids
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
         """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""

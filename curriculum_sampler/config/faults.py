@@ -16,6 +16,8 @@ from curriculum_sampler.errors import ConfigError, show, suggest
 
 _MAX_FURTHER_FAULTS = 5
 
+Sections = Mapping[object, type[BaseModel]]  # by the key that holds each
+
 # Keys that hold one section.
 _SECTION_UNDER: dict[object, type[BaseModel]] = {
     "data_efficiency": DataEfficiency,
@@ -48,10 +50,10 @@ class _Fault(NamedTuple):
     remedy: str
 
 
-def explain(failure: ValidationError, origin: str) -> ConfigError:
+def explain(failure: ValidationError, origin: str, further_sections: Sections | None = None) -> ConfigError:
     """One error for all faults. Misspelt keys come first, since they cause others."""
     errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-    first, *further = map(_fault, errors)
+    first, *further = (_fault(error, {**_SECTION_UNDER, **(further_sections or {})}) for error in errors)
     sentences = [first.remedy]
     for fault in further[:_MAX_FURTHER_FAULTS]:
         sentences += [fault.cause, fault.remedy]
@@ -60,13 +62,13 @@ def explain(failure: ValidationError, origin: str) -> ConfigError:
     return ConfigError(f"{origin}: {first.cause}", " ".join(sentences))
 
 
-def _fault(error: Mapping[str, Any]) -> _Fault:
+def _fault(error: Mapping[str, Any], sections: Sections) -> _Fault:
     kind = error["type"]
     value = error["input"]
     where = ".".join(str(part)[:80] for part in error["loc"])
     if kind == "extra_forbidden":
         *parents, key = error["loc"]
-        return _Fault(f"{where} is not a known key.", suggest(key, _section_at(parents).model_fields))
+        return _Fault(f"{where} is not a known key.", suggest(key, _section_at(parents, sections).model_fields))
     if kind == "missing":
         return _Fault(f"{where} is missing.", "Add it.")
     if kind == "literal_error":
@@ -86,10 +88,10 @@ def _fault(error: Mapping[str, Any]) -> _Fault:
     return _Fault(f"{where} is {show(value)}.", remedy)
 
 
-def _section_at(path: Sequence[object]) -> type[BaseModel]:
+def _section_at(path: Sequence[object], sections: Sections) -> type[BaseModel]:
     """The kind of section that these keys lead to."""
     if len(path) >= 2 and path[-2] in _SECTIONS_IN:
         return _SECTIONS_IN[path[-2]]
-    if path and path[-1] in _SECTION_UNDER:
-        return _SECTION_UNDER[path[-1]]
+    if path and path[-1] in sections:
+        return sections[path[-1]]
     return WholeConfig

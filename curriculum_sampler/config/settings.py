@@ -152,6 +152,9 @@ class Settings:
                 f"The collator pads a sample to at least {multiple:,} tokens, and max_tokens is {budget.max_tokens:,}.",
                 "Raise max_tokens, or lower pad_to_multiple_of.",
             )
+        return self.with_budget(budget)
+
+    def with_budget(self, budget: DynamicBatching) -> "Settings":
         section = self._section_with({"dynamic_batching": budget})
         return replace(self, whole=self.whole.model_copy(update={"data_efficiency": section}))
 

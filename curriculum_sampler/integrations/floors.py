@@ -9,6 +9,7 @@ from curriculum_sampler.errors import ConfigError
 # Those on which `make test-oldest` passes.
 FLOORS = {
     "accelerate": "1.9.0",
+    "axolotl": "0.19.0",  # by `make test-axolotl`
     "deepspeed": "0.16.9",
     "lightning": "2.4.0",
     "transformers": "4.57.6",

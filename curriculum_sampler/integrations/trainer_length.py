@@ -22,36 +22,64 @@ def batches_per_epoch(args: Any, view: SamplerView, state_to_resume: object) -> 
     return view.steps_per_epoch_after_load(state_to_resume) * view.shape.accumulation
 
 
-def curriculum_steps(args: Any, view: SamplerView, batches_in_epoch: int) -> int:
+def curriculum_steps(args: Any, loader: TrainerLoader, batches_in_epoch: int) -> int:
     """Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short."""
-    accumulation = args.gradient_accumulation_steps
+    accumulation = _batches_per_update(args, loader)
     steps_in_epoch = divided_up(batches_in_epoch, accumulation)
     optimizer_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_in_epoch)
     whole_epochs, further_steps = divmod(optimizer_steps, steps_in_epoch)
     batches = whole_epochs * batches_in_epoch + further_steps * accumulation
-    return divided_up(batches, view.shape.accumulation)
+    return divided_up(batches, loader.binding.shape.accumulation)
 
 
-def steps_only_the_sampler_can_count(args: Any, loader: TrainerLoader, state_to_resume: object) -> int | None:
-    """The Trainer's `max_steps` under `total_tokens`, or for epochs whose steps differ in size. Else None."""
+def _batches_per_update(args: Any, loader: TrainerLoader) -> int:
+    """The sampler's micro-batches in an optimizer step."""
+    return int(args.gradient_accumulation_steps) * loader.joined_batches
+
+
+def max_steps_by_sampler(
+    args: Any, loader: TrainerLoader, state_to_resume: object, keeps_to_epochs: bool
+) -> int | None:
+    """The Trainer's `max_steps`, where only the sampler can count them. Else None.
+
+    With `keeps_to_epochs`, a run in epochs ends with them even if a resume has changed the size of a step.
+    """
     binding = loader.binding
-    if binding.total_tokens is None and (args.max_steps > 0 or not binding.has_batch_schedule):
-        return None
-    (seed,) = broadcast_object_list([loader.seed])  # which decides the lengths that each step draws
-    binding.follow_seed(seed)
-    accumulation = binding.shape.accumulation
-    trainers_accumulation: int = args.gradient_accumulation_steps
-    if binding.total_tokens is None:
+    is_in_epochs = args.max_steps <= 0
+    if binding.total_tokens is not None:
+        steps = _steps_for_total_tokens(args, loader, state_to_resume)
+    elif is_in_epochs and binding.has_batch_schedule:
+        _follow_first_ranks_seed(loader)
         epochs = Fraction(str(args.num_train_epochs))
         steps = binding.follow_epochs(epochs)
-        loader.set_length(math.ceil(steps / epochs) * accumulation)
-        return steps * accumulation // trainers_accumulation
+        loader.set_length(math.ceil(steps / epochs) * binding.shape.accumulation)
+    elif is_in_epochs and keeps_to_epochs and state_to_resume is not None:
+        _load_to_count(loader, state_to_resume)
+        steps = loader.sampler.total_steps
+    else:
+        return None
+    return None if steps is None else steps * binding.shape.accumulation // _batches_per_update(args, loader)
 
+
+def _steps_for_total_tokens(args: Any, loader: TrainerLoader, state_to_resume: object) -> int | None:
+    """None where the user has given them."""
+    binding = loader.binding
+    _follow_first_ranks_seed(loader)
     if state_to_resume is not None:
-        with loader.sampler.messenger.looking_ahead():  # the load at the start of training speaks
-            binding.load(loader, state_to_resume, None)
+        _load_to_count(loader, state_to_resume)
     if args.max_steps <= 0:
-        return binding.steps_for_total_tokens() * accumulation // trainers_accumulation
-    given = divided_up(args.max_steps * trainers_accumulation, accumulation)
+        return binding.steps_for_total_tokens()
+    given = divided_up(args.max_steps * _batches_per_update(args, loader), binding.shape.accumulation)
     binding.check_agrees_with_total_tokens(given, "max_steps makes it", "Leave max_steps out, and it is set for you.")
     return None
+
+
+def _follow_first_ranks_seed(loader: TrainerLoader) -> None:
+    """It decides the lengths that each step draws."""
+    (seed,) = broadcast_object_list([loader.seed])
+    loader.binding.follow_seed(seed)
+
+
+def _load_to_count(loader: TrainerLoader, state: object) -> None:
+    with loader.sampler.messenger.looking_ahead():  # the load at the start of training speaks
+        loader.binding.load(loader, state, None)

@@ -46,20 +46,21 @@ class Feedback:
 class TrainerLoader(Skippable, CurriculumLoader):
     """The Trainer counts out each epoch itself, so an iteration must not end before the Trainer stops asking."""
 
-    def attach(self, accelerator: Any, feedback: Feedback, seed: int, batches_per_epoch: int) -> None:
+    joined_batches = 1  # for subclasses: this many of the sampler's micro-batches make one batch of the Trainer's
+
+    def attach(self, accelerator: Any, feedback: Feedback, seed: int, wording: Wording) -> None:
         self.feedback = feedback
         self.seed = seed
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
         self._gathering = gathering_ranks(accelerator)
         self._turn = accelerator.process_index % self._gathering
-        self.set_length(batches_per_epoch)
-        self.binding = Binding(self.sampler, "the Trainer", TRAINER_WORDING)
+        self.binding = Binding(self.sampler, "the Trainer", wording)
         self.binding.follow_seed(seed)
         self.binding.check_gathering(self._gathering)
 
     def set_length(self, batches_per_epoch: int) -> None:
-        self._length = divided_up(batches_per_epoch, self._gathering)
+        self._length = divided_up(batches_per_epoch, self._gathering * self.joined_batches)
 
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         self._sampler_for_feedback.set_weights(weights, step, group)
@@ -89,11 +90,15 @@ class TrainerLoader(Skippable, CurriculumLoader):
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()
         while not self.binding.has_run_out:
-            # A sequence-parallel group trains on its ranks' batches in turn, so each supplies one of the next few.
-            of_group = [self.binding.fetch(batches) for _ in range(self._gathering)]
-            batch = of_group[self._turn]
-            self.binding.check_collated(batch, _MEASURE_OWN_ROWS)
+            batch = self.next_batch(batches)
             yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+
+    def next_batch(self, batches: Iterator[Any]) -> Any:
+        """A sequence-parallel group trains on its ranks' batches in turn, so each supplies one of the next few."""
+        of_group = [self.binding.fetch(batches) for _ in range(self._gathering)]
+        batch = of_group[self._turn]
+        self.binding.check_collated(batch, _MEASURE_OWN_ROWS)
+        return batch
 
     def begin_at(self, number: int) -> Iterator[Any]:
         """The loader is in place already, so nothing is skipped."""

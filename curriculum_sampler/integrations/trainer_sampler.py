@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.errors import speaking
+from curriculum_sampler.errors import Wording, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import ScheduleFunctions
 from curriculum_sampler.integrations.columns import MovedRows, check_rows_follow, lengths_in, with_columns_read
@@ -30,6 +30,7 @@ class SamplerRecipe:
     schedules: ScheduleFunctions
     strict: bool
     allow_changes: Collection[str]
+    wording: Wording = TRAINER_WORDING
 
     def build(self, trainer: Any, moved_rows: MovedRows | None, resumes_format_2: bool) -> CurriculumSampler:
         settings = self.settings.overridden(num_epochs=MAX_STEPS)  # the Trainer ends the run
@@ -39,7 +40,7 @@ class SamplerRecipe:
         options = trainer.sampler_keywords(settings) | self._data(trainer) | _placement(trainer.accelerator)
         options |= {"strict": self.strict, "allow_changes": self.allow_changes}
         options["framework_steps"] = MAX_STEPS  # until `follow_run`
-        with speaking(TRAINER_WORDING):
+        with speaking(self.wording):
             sampler = CurriculumSampler(settings, dataset_size(trainer.train_dataset), **options)
             sampler.set_custom_curriculum_learning_schedule(self.schedules)
         sampler.whole_run = True

@@ -30,7 +30,7 @@ class CurriculumState(TrainerCallback, ExportableState):
                 "The training loader is not the curriculum's.", "Put CurriculumTrainerMixin first among the bases."
             )
         self.loader = loader
-        accumulation = args.gradient_accumulation_steps
+        accumulation = args.gradient_accumulation_steps * loader.joined_batches
         loader.binding.trained = lambda: state.global_step * accumulation
         (seed,) = broadcast_object_list([loader.seed])  # scripts may give each rank a seed of its own
         loader.binding.follow_seed(seed)

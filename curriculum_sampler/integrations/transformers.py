@@ -23,7 +23,7 @@ from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.trainer_length import (
     batches_per_epoch,
     curriculum_steps,
-    steps_only_the_sampler_can_count,
+    max_steps_by_sampler,
 )
 from curriculum_sampler.integrations.trainer_loader import Feedback, TrainerLoader, our_loader
 from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors
@@ -57,6 +57,7 @@ class CurriculumTrainerMixin:
         curriculum_post_process: The loader's `post_process`.
     """
 
+    keeps_to_epochs = False  # for subclasses: whether a resume under another batch size still ends with the epochs
     _moved_rows: MovedRows | None = None  # by TRL
     _state_to_resume: Mapping[str, Any] | None = None
     _uneven_step: UnevenStep | None = None
@@ -81,7 +82,7 @@ class CurriculumTrainerMixin:
         kind_of(self)  # which refuses some of TRL's trainers, before they reach for a server
         super().__init__(*args, **kwargs)
         self._note_dropped_rows([kwargs.get("train_dataset"), *args])
-        self._sampler_recipe = SamplerRecipe(
+        recipe = SamplerRecipe(
             settings=load_settings(curriculum_config),
             scores=curriculum_scores,
             lengths=curriculum_lengths,
@@ -90,11 +91,18 @@ class CurriculumTrainerMixin:
             strict=curriculum_strict,
             allow_changes=curriculum_allow_changes,
         )
-        self._curriculum_post_process = curriculum_post_process
+        self.take_curriculum(recipe, curriculum_post_process, curriculum_signal)
+
+    def take_curriculum(
+        self: Any, recipe: SamplerRecipe, post_process: PostProcess | None = None, signal: Signal | None = None
+    ) -> None:
+        """For adapters whose framework has called the trainer's own constructor."""
+        self._sampler_recipe = recipe
+        self._curriculum_post_process = post_process
         self.curriculum_feedback = Feedback()
         self.signal_reporter = None
-        if curriculum_signal is not None:
-            self.signal_reporter = SignalReporter(curriculum_signal)
+        if signal is not None:
+            self.signal_reporter = SignalReporter(signal)
             self.callback_handler.callbacks.insert(0, self.signal_reporter)
         self.add_callback(CurriculumState())
 
@@ -176,17 +184,19 @@ class CurriculumTrainerMixin:
         if self.signal_reporter is not None:
             self.signal_reporter.check(view)
 
-        loader = self._loader_around(sampler)
+        loader = self.loader_around(sampler)
         batches = batches_per_epoch(args, view, self._state_to_resume)
         seed = args.seed if args.data_seed is None else args.data_seed
-        loader.attach(self.accelerator, self.curriculum_feedback, seed, batches)
+        loader.attach(self.accelerator, self.curriculum_feedback, seed, self._sampler_recipe.wording)
+        loader.set_length(batches)
         # The Trainer ends at its count of steps, whatever their size. Only a corrected format keeps it to its epochs.
-        is_in_epochs = resumes_format_2 and view.may_change_format and args.max_steps <= 0
-        loader.binding.follow_run(curriculum_steps(args, view, batches), is_in_epochs)
+        keeps_to_epochs = self.keeps_to_epochs or (resumes_format_2 and view.may_change_format)
+        loader.binding.follow_run(curriculum_steps(args, loader, batches), keeps_to_epochs and args.max_steps <= 0)
         is_about_to_train = self._given_max_steps is not None and self.curriculum_feedback.in_training is None
         if is_about_to_train:
             args.max_steps = self._given_max_steps
-            args.max_steps = steps_only_the_sampler_can_count(args, loader, self._state_to_resume) or args.max_steps
+            counted = max_steps_by_sampler(args, loader, self._state_to_resume, self.keeps_to_epochs)
+            args.max_steps = counted or args.max_steps
         return loader
 
     def _check_options(self: Any) -> None:
@@ -201,27 +211,28 @@ class CurriculumTrainerMixin:
                 "Set it to False, and lower max_tokens if memory runs out.",
             )
 
-    def _loader_around(self: Any, sampler: CurriculumSampler) -> TrainerLoader:
-        args = self.args
+    def loader_around(self: Any, sampler: CurriculumSampler) -> TrainerLoader:
+        """For subclasses: how the sampler's ids become batches."""
         dataset = self.train_dataset
         collator = self.data_collator
         if is_hugging_face_dataset(dataset):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Training")
-        return TrainerLoader(
-            dataset,
-            sampler,
-            collate_fn=collator,
-            post_process=self._curriculum_post_process,
+        return TrainerLoader(dataset, sampler, collate_fn=collator, **self.loader_keywords())
+
+    def loader_keywords(self: Any) -> dict[str, Any]:
+        args = self.args
+        return {
+            "post_process": self._curriculum_post_process,
             # The Trainer restores the global generators only after its first fetch, too late for a masking collator.
-            seed_batches=True,
-            num_workers=args.dataloader_num_workers,
-            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
-            persistent_workers=args.dataloader_persistent_workers,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
-        )
+            "seed_batches": True,
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
+            "persistent_workers": args.dataloader_persistent_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        }
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
         """For subclasses: how the sampler's batches are shaped."""

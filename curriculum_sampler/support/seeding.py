@@ -25,8 +25,8 @@ class SeededBatches:
     dataset: Any
     collate_fn: Callable[[Any], Any]
 
-    def __getitem__(self, key: tuple[list[int], int]) -> Any:
-        ids, seed = key
+    def __getitem__(self, key: tuple[int, list[int]]) -> Any:
+        seed, ids = key  # the seed comes first, since Axolotl's fetcher takes a key that begins with a list apart
         in_worker = get_worker_info() is not None
         # A GPU is not started just to seed it. A worker's seed waits for that start.
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []

@@ -127,12 +127,15 @@ class Binding(Progress):
                 'Use the cost "packed", with a collator that makes one row.',
             )
 
-    def check_collated(self, batch: Any, remedy: str = COUNT_ALL_TOKENS) -> None:
-        """Refuse a batch that the collator has put over the budget, unless it is that of an older checkpoint."""
+    def check_collated(self, batch: Any, remedy: str = COUNT_ALL_TOKENS, most_tokens: int | None = None) -> None:
+        """Refuse a batch that the collator has put over the budget, unless it is that of an older checkpoint.
+
+        `most_tokens` is for a batch that holds several of the sampler's.
+        """
         budget = self.settings.budget
         if budget is None:
             return
-        error = over_budget(batch, budget, self.most_tokens or 0, remedy)
+        error = over_budget(batch, budget, most_tokens or self.most_tokens or 0, remedy)
         if error is None:
             return
         if not (self._resumed_format_2 or self.sampler.cursor.curriculum.rules.keeps_old_batches):

@@ -1,0 +1,55 @@
+"""What Axolotl's own trainer gets mixed in, so that its training batches are the curriculum's."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.integrations.axolotl.options import Packing
+from curriculum_sampler.integrations.trainer_loader import TrainerLoader
+from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.numbers import divided_up
+
+_UNKNOWN_COLLATOR = "Use Axolotl's own collator with sample_packing."
+
+
+class PackedLoader(TrainerLoader):
+    """Each of the sampler's micro-batches is one packed row. Axolotl's collator makes a batch of several."""
+
+    def join(self, packing: Packing, collate_rows: Callable[[list[Any]], Any]) -> None:
+        self.joined_batches = packing.rows
+        self._collate_rows = collate_rows
+        multiple = getattr(collate_rows, "pad_to_multiple_of", None) or 1
+        self._most_tokens = packing.rows * divided_up(packing.tokens_per_row, multiple) * multiple
+
+    def next_batch(self, batches: Iterator[Any]) -> Any:
+        batch = self._collate_rows([self.binding.fetch(batches) for _ in range(self.joined_batches)])
+        self.binding.check_collated(batch, _UNKNOWN_COLLATOR, self._most_tokens)
+        return batch
+
+
+class AxolotlCurriculum(CurriculumTrainerMixin):
+    keeps_to_epochs = True
+    packing: Packing | None = None
+
+    def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
+        keywords = super().sampler_keywords(settings)
+        if self.packing is not None:
+            keywords["gradient_accumulation_steps"] *= self.packing.rows
+        return keywords
+
+    def loader_around(self: Any, sampler: CurriculumSampler) -> TrainerLoader:
+        if self.packing is None:
+            return super().loader_around(sampler)
+        # With no mask, attention goes by the positions, and so stays within each sample.
+        unwanted = {"length", "attention_mask"} & set(self.train_dataset.column_names)
+        dataset = self.train_dataset.remove_columns(sorted(unwanted))
+        loader = PackedLoader(dataset, sampler, collate_fn=list, **self.loader_keywords())
+        loader.join(self.packing, self.data_collator)
+        return loader
+
+
+def mix_into(trainer: Any) -> None:
+    """The trainer keeps its class as a base, whichever option or plugin has chosen that."""
+    own_class = type(trainer)
+    trainer.__class__ = type(own_class.__name__, (AxolotlCurriculum, own_class), {})
