@@ -343,7 +343,7 @@ class CurriculumSampler:
         return self._shape.world_size
 
     def __len__(self) -> int:
-        """This rank's micro-batches in one epoch. Under a `batch_schedule`, that is the current one."""
+        """This rank's micro-batches in one epoch. Where epochs differ in length, it is the current one."""
         position = self._position
         if not self.whole_run:
             steps = self.run.steps_in_this_epoch(position)

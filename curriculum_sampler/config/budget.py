@@ -20,6 +20,7 @@ class DynamicBatching(Section):
     pad_to_multiple_of: Count = 1
     too_long: Literal["error", "skip", "alone"] = "error"
     lookahead: Count | None = None
+    tight_epochs: StrictBool | None = None  # by default, only under the "sorted" order
     metrics_path: OptionalPath = None
     min_batch_size: Natural = 1
     max_batch_size: Natural | None = None  # as in DeepSpeed, 0 is no limit

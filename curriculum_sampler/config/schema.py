@@ -104,10 +104,21 @@ class DataSampling(Section):
                 yield f"{key} is {show(mark)}"
 
     @property
+    def has_tight_epochs(self) -> bool:
+        """Whether an epoch under a budget takes just the steps that its samples need, and no number fixed ahead."""
+        budget = self.dynamic_batching
+        return budget.enabled and (self.order.is_sorted if budget.tight_epochs is None else budget.tight_epochs)
+
+    @property
+    def has_uneven_epochs(self) -> bool:
+        """Whether epochs may differ in their number of steps."""
+        return self.batch_schedule is not None or self.has_tight_epochs
+
+    @property
     def has_clock(self) -> bool:
         """Whether anything goes by the tokens or samples consumed, and not by the step alone."""
         has_token_marks = any(is_in_tokens(mark) for _, mark in self.marks())
-        return has_token_marks or self.total_tokens is not None or self.batch_schedule is not None
+        return has_token_marks or self.total_tokens is not None or self.has_uneven_epochs
 
     @model_validator(mode="before")
     @classmethod
@@ -209,6 +220,8 @@ class DataSampling(Section):
             yield "batch_schedule"
         elif self.total_tokens is not None:
             yield "total_tokens"
+        elif self.has_tight_epochs:
+            yield "tight_epochs"
         elif self.has_clock:
             yield "marks in tokens"
         if self.truncated_by is not None and self.all_metrics():

@@ -114,7 +114,7 @@ def build_loader(engine: Any, dataset: Any, options: Mapping[str, Any]) -> Engin
         return loader
     steps = _scheduled_steps(engine)
     if steps is not None and binding.own_total_steps is None:
-        if binding.has_batch_schedule:  # whose own marks decide how many steps are left
+        if binding.has_uneven_epochs:  # whose own marks decide how many steps are left
             binding.follow_run(steps)
         steps = min(steps, binding.steps_left)  # num_epochs still ends the run
     binding.follow_run(steps)

@@ -140,12 +140,7 @@ class FitLoader:
         if batches_per_epoch is not None and trainer.max_epochs not in (None, *_NO_EPOCH_LIMIT):
             limit = trainer.limit_train_batches
             batches = min(batches_per_epoch, limit) if isinstance(limit, int) else int(batches_per_epoch * limit)
-            if (
-                batches == len(self)
-                and not counts
-                and self.binding.has_batch_schedule
-                and not self.binding.total_tokens
-            ):
+            if batches == len(self) and not counts and self.binding.has_uneven_epochs and not self.binding.total_tokens:
                 self._follow_epochs(trainer.max_epochs)
                 return
             steps = divided_up(trainer.max_epochs * batches, self.sampler.gradient_accumulation_steps)
@@ -248,7 +243,7 @@ class FitLoader:
 
     def keep_length_of_loaded_run(self) -> None:
         """Before Lightning measures it. A budget of format 2 may have had fewer steps in an epoch."""
-        if self.binding.has_budget and not self.binding.has_batch_schedule:
+        if self.binding.has_budget and not self.binding.has_uneven_epochs:
             self._length = self._batches_per_epoch()
 
     def _batches_per_epoch(self) -> int:

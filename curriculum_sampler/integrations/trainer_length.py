@@ -48,11 +48,14 @@ def max_steps_by_sampler(
     is_in_epochs = args.max_steps <= 0
     if binding.total_tokens is not None:
         steps = _steps_for_total_tokens(args, loader, state_to_resume)
-    elif is_in_epochs and binding.has_batch_schedule:
+    elif is_in_epochs and binding.has_uneven_epochs:
         _follow_first_ranks_seed(loader)
         epochs = Fraction(str(args.num_train_epochs))
         steps = binding.follow_epochs(epochs)
         loader.set_length(math.ceil(steps / epochs) * binding.shape.accumulation)
+        if state_to_resume is not None:  # its steps so far may have had another size
+            _load_to_count(loader, state_to_resume)
+            steps = binding.steps_in_epochs(epochs)
     elif is_in_epochs and keeps_to_epochs and state_to_resume is not None:
         _load_to_count(loader, state_to_resume)
         steps = loader.sampler.total_steps

@@ -93,7 +93,8 @@ class Builder:
                 f"{wording_in_force().give_run_length}, or give steps in place of shares.",
             )
         run_data = None
-        if curriculum.settings.batch_sizes and length.epochs is not None:  # its steps are no measure of its data
+        # Steps are no measure of the data where epochs differ in length.
+        if curriculum.settings.sampling.has_uneven_epochs and length.epochs is not None:
             run_data = Amount(math.ceil(length.epochs * curriculum.pool.epoch_size), "samples")
         return Timeline(run_steps, shift, run_data, plan.timeline.timetable)
 

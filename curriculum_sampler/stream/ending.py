@@ -12,6 +12,7 @@ class Ending(NamedTuple):
     total_steps: int | None  # it counts in place of the epochs
     may_run_dry: bool
     total_tokens: int | None = None  # so does this
+    total_samples: int | None = None  # for looking ahead to a part of an epoch
 
     @classmethod
     def of(cls, curriculum: Curriculum) -> "Ending":
@@ -39,6 +40,8 @@ class Ending(NamedTuple):
         if self.total_steps is not None and position.step >= self.total_steps:
             return not position.batcher.in_step
         if self.total_tokens is not None and position.batcher.counts.consumed_tokens >= self.total_tokens:
+            return not position.batcher.in_step
+        if self.total_samples is not None and position.batcher.counts.consumed_samples >= self.total_samples:
             return not position.batcher.in_step
         return self.may_run_dry and self.is_dry(position)
 

@@ -127,6 +127,8 @@ def estimate(position: Position, ending: Ending) -> Outlook:
     last_step = ending.total_steps or MAX_STEPS
     if ending.total_tokens is not None:
         last_step = timetable.step_of(Amount(ending.total_tokens, "tokens")) - 1
+    if ending.total_samples is not None:
+        last_step = timetable.step_of(Amount(ending.total_samples, "samples")) - 1
 
     epochs = _Epochs(position, ending.num_epochs if ending.is_in_epochs else MAX_STEPS)
     for span, following in zip_longest(timetable.spans, timetable.spans[1:]):

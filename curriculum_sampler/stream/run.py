@@ -47,7 +47,7 @@ class Run:
     def has_regular_steps(self) -> bool:
         """Whether the steps of an epoch and of the run are known without looking ahead."""
         sampling = self.curriculum.settings.sampling
-        return sampling.total_tokens is None and sampling.batch_schedule is None
+        return sampling.total_tokens is None and not sampling.has_uneven_epochs
 
     def outlook(self, ending: Ending | None = None) -> Outlook:
         """From the cursor's position, to the run's own ending or to another."""
@@ -71,23 +71,18 @@ class Run:
         return self.steps_in_epochs(length.epochs)
 
     def steps_in_epochs(self, epochs: int | Fraction) -> int:
-        """From the run's start. A part of an epoch is that part of its steps."""
-        whole_epochs = math.floor(epochs)
-        steps = self._last_step_of(whole_epochs) if whole_epochs else 0
-        if epochs > whole_epochs:
-            steps += math.ceil((epochs - whole_epochs) * (self._last_step_of(whole_epochs + 1) - steps))
-        return steps
-
-    def _last_step_of(self, epochs: int) -> int:
-        return self.outlook(Ending(epochs, total_steps=None, may_run_dry=False)).last_step
+        """From the run's start. Where the last epoch is only begun, the run ends by its samples."""
+        whole_epochs = math.ceil(epochs)
+        samples = None if epochs == whole_epochs else math.ceil(epochs * self.curriculum.pool.epoch_size)
+        return self.outlook(Ending(whole_epochs, total_steps=None, may_run_dry=False, total_samples=samples)).last_step
 
     def steps_in_this_epoch(self, position: Position) -> int:
         """Even if the run ends inside it."""
         counts = position.batcher.counts
-        if not self.curriculum.settings.batch_sizes:
+        if not self.curriculum.settings.sampling.has_uneven_epochs:
             return counts.steps_per_epoch
         steps_begun = divided_up(counts.batches_done_in_epoch, position.batcher.shape.accumulation)
-        return steps_begun + self._last_step_of(position.batcher.epoch + 1) - position.step
+        return steps_begun + self.steps_in_epochs(position.batcher.epoch + 1) - position.step
 
     def steps_left(self) -> int:
         """Those that have not begun, unless the samples run out sooner."""

@@ -119,7 +119,11 @@ def train(model, tmp_path):
         search = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
         variables = {"AXOLOTL_DO_NOT_TRACK": "1", "PYTHONPATH": search, "OMP_NUM_THREADS": "1"}
         variables |= {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
-        variables |= {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "HF_DATASETS_CACHE": str(tmp_path / "hf")}
+        variables |= {
+            "ACCELERATE_USE_CPU": "true",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "HF_DATASETS_CACHE": str(tmp_path / "hf"),
+        }
         line = ["axolotl", command, "config.yml", *(launcher(ranks) if command == "train" else [])]
         done = subprocess.run(line, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
         return Trained(output, done)

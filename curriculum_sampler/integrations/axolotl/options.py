@@ -89,6 +89,7 @@ class Packing(NamedTuple):
             enabled=True,
             max_tokens=self.tokens_per_row,
             cost="packed",
+            tight_epochs=True,
             max_batch_size=self.samples_per_row,
             pad_to_multiple_of=1,  # Axolotl fills its own rows to `sequence_len`, whatever it then pads them to
         )

@@ -111,7 +111,7 @@ def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None) -> in
     if given:
         return int(given)
     epochs = Fraction(str(cfg.num_epochs))
-    return binding.follow_epochs(epochs) if binding.has_batch_schedule else math.ceil(epochs * binding.steps_per_epoch)
+    return binding.follow_epochs(epochs) if binding.has_uneven_epochs else math.ceil(epochs * binding.steps_per_epoch)
 
 
 @contextmanager

@@ -167,7 +167,7 @@ class Binding(Progress):
             )
 
     def follow_epochs(self, epochs: int | Fraction) -> int:
-        """As `follow_run`, where a `batch_schedule` leaves the framework unable to count. Returns the steps."""
+        """As `follow_run`, where epochs differ in length, so that the framework cannot count. Returns the steps."""
         with speaking(self.wording):
             self.sampler.follow_run(MAX_STEPS, epochs=Fraction(epochs))
             steps = self.sampler.run.steps_in_epochs(epochs)

@@ -1,6 +1,7 @@
 """What an adapter may ask of a sampler. No question moves it along the stream."""
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,9 @@ class SamplerView:
         return self.settings.results is not None
 
     @property
-    def has_batch_schedule(self) -> bool:
-        return bool(self.settings.batch_sizes)
+    def has_uneven_epochs(self) -> bool:
+        """Whether epochs may differ in their number of steps."""
+        return self.settings.sampling.has_uneven_epochs
 
     @property
     def has_uneven_steps(self) -> bool:
@@ -170,6 +172,10 @@ class SamplerView:
     @property
     def steps_left(self) -> int:
         return self.sampler.run.steps_left()
+
+    def steps_in_epochs(self, epochs: Fraction) -> int:
+        """From the run's start, where epochs differ in length."""
+        return self.sampler.run.steps_in_epochs(epochs)
 
     def facts_for_all_ranks(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""

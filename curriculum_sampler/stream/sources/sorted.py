@@ -89,6 +89,20 @@ class SortedSource(NamedTuple):
     def rng_state(self) -> RngState:
         return advanced(self.rng_at_start, self.slots)
 
+    @property
+    def reach_among_ties(self) -> int:
+        """How many of the next ids may be mixed up: they tie, and are no more than those of their score so far.
+
+        So a sample that has waited from an easier score is soon delivered.
+        """
+        if not self.left_in_pass:
+            return 0
+        (metric,) = self.curriculum.pool.filters
+        size = len(metric.index)
+        place = size - 1 - self.slots if metric.is_high_first else self.slots
+        start, end = metric.index.edges_of_ties(place, place).tolist()
+        return max(1, min(place - start, end - 1 - place))
+
     def left_in_run(self, thresholds: Thresholds) -> int:
         return ENDLESS
 

@@ -181,8 +181,8 @@ def _packer_of(keys: DynamicBatching) -> Packer:
 
 
 def _default_lookahead(curriculum: Curriculum) -> int:
-    if curriculum.order.is_sorted:
-        return 1  # a window still holds two steps
+    if curriculum.order.is_sorted:  # a window still holds two steps, and in a pass it stays among equal scores
+        return DEFAULT_LOOKAHEAD if curriculum.pool.runs_ahead else 1
     if not curriculum.order.gives_unseen_first:
         return DEFAULT_LOOKAHEAD
     # A window's batches are shuffled, so a large window would blur a pass from easy to hard.

@@ -14,7 +14,7 @@ from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.packing import Batches
 from curriculum_sampler.stream.batchers.budget.spans import steps_with_short_windows
 
-OPEN = 0  # an epoch's steps after a change of budget, until the end of its pass is in sight
+OPEN = 0  # the steps of a tight epoch, or of one after a change of budget, until the end of its pass is in sight
 
 
 class Signature(NamedTuple):
@@ -44,6 +44,8 @@ class Sizing:
             self.steps = steps_with_short_windows(budget, self.per_step)
         else:
             self.steps = budget.steps_per_epoch(self.per_step)
+        is_tight = budget.is_pass and budget.curriculum.settings.sampling.has_tight_epochs
+        self.first_goal = OPEN if is_tight else self.steps  # of each epoch
         self.samples_per_step = Fraction(budget.samples, self.steps)
 
     @property

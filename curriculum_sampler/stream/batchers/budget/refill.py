@@ -150,7 +150,9 @@ class Refill:
         elif self.progress.number == stock.epoch and self.progress.is_over:
             needed = divided_up(len(self.batches) + packer.fewest_batches(costs), per_step)
             possible = (len(self.batches) + len(costs) // packer.fewest) // per_step
-            self.goal = stock.steps_done + max(1, min(needed, possible))
+            # A tight epoch leaves no sample behind. If need be, the next pass completes its last step.
+            is_tight = self.sizing.first_goal == OPEN
+            self.goal = stock.steps_done + max(1, needed if is_tight else min(needed, possible))
 
 
 def shuffled(packed: Batches, ids: Array, key: int) -> Batches:

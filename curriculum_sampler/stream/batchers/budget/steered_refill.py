@@ -34,6 +34,7 @@ _LARGEST_RATIONED_RESERVE = 2
 _MOST_TOP_UPS = 3
 _MOST_FRUITLESS_WINDOWS = 8
 _MOST_STRANDED_COPIES = 256
+_STEPS_IN_A_LAST_WINDOW = 3  # at least, at one sample a batch
 
 
 class _Keys(NamedTuple):
@@ -81,6 +82,7 @@ class SteeredRefill(Refill):
         self._ration_reserve(count)
         ids, _ = self.budget.window(self.waiting, count, self.take, self.sizing.per_step)
         ids = self._with_debts_paid(ids)
+        ids = self._with_a_short_rest(ids)
         ids = self._with_the_rest_of_the_pass(ids) if self._is_pass else self._with_the_rest_of_the_run(ids)
 
         self.source = reporting(self.source, self._thresholds_to_keep())
@@ -160,6 +162,15 @@ class SteeredRefill(Refill):
             count = min(len(ids), divided_up(gap * len(ids), int(amounts.sum())))
             ids = np.concatenate([ids, self.budget.usable(self.take(count))])
         return ids
+
+    def _with_a_short_rest(self, ids: Array) -> Array:
+        """Of a tight epoch. Alone, those samples might be too few to make whole steps."""
+        if self.sizing.first_goal != OPEN:
+            return ids
+        left = self._supply.left_in_pass
+        if not 0 < left < _STEPS_IN_A_LAST_WINDOW * self.sizing.per_step * self.budget.packer.fewest:
+            return ids
+        return np.concatenate([ids, self.budget.usable(self.take(left))])
 
     def _with_the_rest_of_the_run(self, ids: Array) -> Array:
         """If capped sources have too few samples left for a step of their own."""

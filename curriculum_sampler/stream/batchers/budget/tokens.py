@@ -56,7 +56,7 @@ class TokenBatcher(NamedTuple):
     @classmethod
     def new(cls, budget: Budget, shape: BatchShape, is_steered: bool) -> "TokenBatcher":
         sizing = Sizing(budget, shape, is_steered)
-        return cls(sizing, Queue.empty(), sizing.steps)
+        return cls(sizing, Queue.empty(), sizing.first_goal)
 
     @property
     def shape(self) -> BatchShape:
@@ -165,7 +165,7 @@ class TokenBatcher(NamedTuple):
             self.dealt + last - first,
         )
         if ends_step and self.goal != OPEN and after.steps_done >= self.goal:
-            after = after._replace(goal=sizing.steps, steps_done=0, epoch=self.epoch + 1, in_epoch=0)
+            after = after._replace(goal=sizing.first_goal, steps_done=0, epoch=self.epoch + 1, in_epoch=0)
         return ids, after
 
     def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
@@ -174,7 +174,7 @@ class TokenBatcher(NamedTuple):
     def resized(self, shape: BatchShape) -> "TokenBatcher":
         sizing = Sizing(self.sizing.budget, shape, self.sizing.is_steered)
         has_begun_epoch = self.steps_done or self.in_step
-        return self._replace(sizing=sizing, goal=self.goal if has_begun_epoch else sizing.steps)
+        return self._replace(sizing=sizing, goal=self.goal if has_begun_epoch else sizing.first_goal)
 
     def encode(self) -> dict[str, Any]:
         sizing = self.sizing
@@ -293,7 +293,7 @@ class TokenBatcher(NamedTuple):
         steps_begun = self.steps_done + 1 if is_inside_step else self.steps_done
         if source.epoch_is_a_pass:
             is_between_passes = not waiting and (progress.is_over or not progress.samples)
-            goal = steps if is_between_passes and not steps_begun else OPEN
+            goal = self.sizing.first_goal if is_between_passes and not steps_begun else OPEN
         else:  # the same share of the epoch is done
             steps_begun = min(steps - 1, divided_up(steps_begun * steps, steps_before))
             goal = steps
@@ -313,7 +313,7 @@ class TokenBatcher(NamedTuple):
         return TokenBatcher(
             sizing=self.sizing,
             queue=Queue.empty(saved["epoch"]),
-            goal=self.sizing.steps,
+            goal=self.sizing.first_goal,
             epoch=saved["epoch"],
             consumed=consumed,
             consumed_tokens=saved["consumed_tokens"],

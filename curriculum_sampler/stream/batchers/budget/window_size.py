@@ -1,7 +1,7 @@
 """How many samples a window of format 3 draws. It starts from the look-ahead, and cuts that for each reason in turn."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from curriculum_sampler.stream.batchers.budget.distinct import packer_for
 from curriculum_sampler.stream.batchers.budget.spans import steps_until_rise
 from curriculum_sampler.stream.batchers.budget.supply import Supply
 from curriculum_sampler.stream.sources.blended import as_blended
+from curriculum_sampler.stream.sources.sorted import SortedSource
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
@@ -37,6 +38,8 @@ class WindowSizer:
         """Where an epoch is a pass, for a window that may last this many steps."""
         left = self.supply.left_in_pass
         count = self.budget.even_count(left, len(self.waiting))
+        if self.supply.source.curriculum.order.is_sorted:
+            return WindowSize(min(count, cast(SortedSource, self.supply.source).reach_among_ties))
         if not count or steps is None:
             return WindowSize(count)
         windows = divided_up(left, self._lasting(count, steps))

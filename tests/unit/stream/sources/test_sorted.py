@@ -118,3 +118,27 @@ def test_a_config_that_has_no_one_order_is_refused(metrics, cause):
 def test_a_bad_argument_fails_at_once():
     with pytest.raises(ConfigError, match="sorted_pass.*easy"):
         sorted_pass("level", easy="short")
+
+
+@pytest.mark.parametrize("easy", ["low", "high"])
+def test_under_a_budget_large_ties_are_packed_tightly_and_stay_apart(easy):
+    lengths = np.random.default_rng(1).lognormal(4.7, 0.7, 3000).astype(int).clip(2, 512)
+    levels = np.arange(3000) // 1000
+    sampler = sampler_of(levels, whole=with_budget(sorted_pass("level", easy), 512, cost="packed"), lengths=lengths)
+    promised = len(sampler)
+    steps = take(sampler)
+    assert len(steps) == promised < lengths.sum() / 512 / 0.985
+    in_turn = levels[flat(steps)] if easy == "low" else 2 - levels[flat(steps)]
+    assert np.abs(np.flatnonzero(in_turn != levels)[:, None] - [1000, 2000]).min(axis=1).max(initial=0) < 30
+
+
+def test_under_a_budget_no_sample_is_left_for_the_next_epoch():
+    """Rows of one length pack worse than the mixed ones by which an epoch's steps were once planned."""
+    lengths = np.random.default_rng(1).lognormal(5.8, 0.7, 20_000).astype(int).clip(2, 2048)
+    sampler = sampler_of(
+        lengths,
+        whole=with_budget(sorted_pass("level"), 2048, cost="packed"),
+        lengths=lengths,
+        gradient_accumulation_steps=2,
+    )
+    assert set(flat(sampler)) == set(range(20_000))
