@@ -112,6 +112,7 @@ def train(model, tmp_path):
             "warmup_steps": 0,
             "bf16": False,
             "save_steps": 5,
+            "save_total_limit": 100,
             **({} if curriculum is None else {"curriculum": curriculum}),
             **options,
         }
