@@ -16,7 +16,7 @@ from statistics import median
 import numpy as np
 from common import cpu_seconds, duration, peak_growth, print_versions, quiet, row, start_deepspeed
 
-from curriculum_sampler import CurriculumSampler, write_index
+from curriculum_sampler import CurriculumSampler, sorted_pass, write_index
 
 BATCH, RAMP = 1024, 1000
 # (index, difficulty type, minimum, maximum, difficulty step)
@@ -150,6 +150,19 @@ def once(bench: Bench, large_size: int) -> None:
     state, slower = sampler.state_dict(), bench.config(large_size, QUANTILE, order="once", ramp=20 * RAMP)
     for title, settings, times in (("a resume at step 5,000", config, 9), ("the same under a slower ramp", slower, 1)):
         row(title, duration(repeated(lambda s=settings: resume(s, large_size, state), times)), "", "")
+
+
+def sorted_order(bench: Bench) -> None:
+    size = 10**6
+    noise = np.random.default_rng(0)
+    config = sorted_pass("level", num_epochs=1000)
+    for title, levels in (
+        ("distinct scores", noise.permutation(size)),
+        ("10 ties a score", noise.permutation(size) // 10),
+    ):
+        in_order = endless(CurriculumSampler(config, size, BATCH, scores={"level": levels}))
+        our_time, keyed = per_step(in_order, ours(bench.config(size, PERCENTILE), size))
+        compare(f"a step of sorted_pass, 10^6 samples, {title}", our_time, "keyed", keyed)
 
 
 def mixtures(bench: Bench) -> None:
@@ -290,6 +303,7 @@ def main() -> None:
         start_deepspeed(bench.folder)
         steps(bench)
         once(bench, 10**8 if large else 10**7)
+        sorted_order(bench)
         mixtures(bench)
         two_metrics(bench, 10**6, with_stock=True)
         two_metrics(bench, 10**8 if large else 10**7, with_stock=False)

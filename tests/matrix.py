@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from curriculum_sampler import ConfigError, CurriculumSampler, one_pass
+from curriculum_sampler import ConfigError, CurriculumSampler, one_pass, sorted_pass
 from curriculum_sampler.support import messages
 
 from ranks import launch, new_warnings
@@ -46,6 +46,8 @@ ONE_PASS = one_pass("a", start=0.1, ramp="40%", seed=1234)
 # What RAMP's checkpoints go on under, with allow_changes.
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
 BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
+SORTED = sorted_pass("a", seed=1234)
+TIGHT = with_budget(SORTED, 200)  # whose epochs take just the steps that they need
 MIXED = with_mixture(RAMP, **MIXTURE)
 SHORT = with_short_steps(ONE_PASS)
 # A batch warm-up, alone and under tokens as the clock. Its sizes fit an accumulation of 2 on one rank and on two.
@@ -75,6 +77,11 @@ def data_for(settings, size):
 def stream(settings, size, count, *shape, **options):
     """The plain sampler's micro-batches."""
     return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
+
+
+def is_one_sorted_pass(ids, size):
+    in_turn = scores("a", size)[ids].tolist()
+    return in_turn == sorted(in_turn) and (WORLD > 1 or sorted(ids) == list(range(size)))
 
 
 def first_gradient(trainer, train):

@@ -236,6 +236,20 @@ def test_packing_resumes_from_two_ranks_on_one(train):
     assert [sorted(first + second) for first, second in zip(rest[::2], rest[1::2], strict=True)] == steps[5:]
 
 
+def test_the_example(train):
+    for name, samples in FILES.items():
+        train.write_rows(name, [{"messages": [{"role": "assistant", "content": text_of(n)}]} for n in samples])
+    example = yaml.safe_load((HERE.parents[1] / "examples" / "axolotl.yml").read_text())
+    for key in ("base_model", "plugins", "output_dir"):
+        del example[key]
+    template = "{% for each in messages %}{{ each.content }} <end> {% endfor %}"
+    example |= {"chat_template": "jinja", "chat_template_jinja": template, "train_on_inputs": True}
+    run = train(**example | {"sequence_len": 64})
+    assert sorted(run.samples) == list(range(96))
+    assert set(run.samples[:30]) < set(FILES["easy"])
+    assert set(run.samples[-20:]) < set(FILES["hard"])
+
+
 @pytest.mark.parametrize(
     ("curriculum", "options", "message"),
     [

@@ -21,11 +21,13 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    SORTED,
     WRONG_LENGTH,
     Matrix,
     accepted,
     changed,
     expect_warnings,
+    is_one_sorted_pass,
     own_reward,
     paced,
     padded_rows,
@@ -182,6 +184,14 @@ def one_pass_and_total_steps_end_the_loader():
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS, total_steps=5)))
     ends = [(batch.tolist(), accelerator.gradient_state.end_of_dataloader) for batch in loader]
     assert ends == list(zip(take(sampler(ONE_PASS, 2, total_steps=5)), [False] * 9 + [True], strict=True))
+
+
+@row("`sorted_pass`", ranks=BOTH)
+def a_sorted_pass_comes_in_order():
+    _, loader = start(loader=CurriculumLoader(DATA[:80], sampler_of(SORTED, 80, 4)))
+    seen = rows(loader)
+    assert seen == take(sampler_of(SORTED, 80, 4, 2))
+    assert is_one_sorted_pass([sample for batch in seen for sample in batch], 80)
 
 
 @row('`last_step: "short"`', ranks=BOTH)

@@ -19,12 +19,14 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    SORTED,
     WRONG_LENGTH,
     Matrix,
     accepted,
     changed,
     data_for,
     expect_warnings,
+    is_one_sorted_pass,
     own_reward,
     paced,
     padded_rows,
@@ -100,6 +102,13 @@ def an_epochs_short_step_is_dropped(restarted):
 def one_pass_goes_by_total_steps(restarted):
     exact(restarted, stream(ONE_PASS, SIZE, 99, 4, 2, total_steps=15), keywords={"total_steps": 15}, **ONE_PASS)
     assert [batch.tolist() for batch in start(**ONE_PASS)[1]] == take(sampler_of(ONE_PASS, SIZE, 4, 2))
+
+
+@row("`sorted_pass`", ranks=BOTH, restarts=True)
+def a_sorted_pass_comes_in_order(restarted):
+    right = take(sampler_of(SORTED, 80, 4, 2))
+    assert is_one_sorted_pass([sample for batch in right for sample in batch], 80)
+    exact(restarted, right, 80, **SORTED)
 
 
 @row('`last_step: "short"`', ranks=BOTH)

@@ -23,6 +23,8 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    SORTED,
+    TIGHT,
     WARM_UP,
     WORLD,
     WRONG_LENGTH,
@@ -30,6 +32,7 @@ from matrix import (
     accepted,
     changed,
     expect_warnings,
+    is_one_sorted_pass,
     own_reward,
     paced,
     padded_rows,
@@ -173,6 +176,14 @@ def shares_are_of_lightnings_steps():
     assert fit(loader, resume=f"{run.folder}/epoch 1", **options).seen == run.seen[per_rank(8) :]
     with pytest.raises(ConfigError, match="a share of the run, but the run has no length"):
         fit(loader, max_epochs=-1)
+
+
+@row("`sorted_pass`, also under a budget", ranks=BOTH)
+def a_sorted_pass_comes_in_order():
+    assert is_one_sorted_pass(flat(fit(lambda: ours(SORTED), max_epochs=1).seen), SIZE)
+    first = fit(lambda: ours(TIGHT, None))
+    assert first.seen == stream(TIGHT, SIZE, 999, None, num_epochs=3)
+    assert fit(lambda: ours(TIGHT, None), resume=f"{first.folder}/step 3").seen == first.seen[3:]
 
 
 class Wrapper:

@@ -21,6 +21,8 @@ from matrix import (
     RAMP,
     SHORT,
     SLOWER,
+    SORTED,
+    TIGHT,
     WARM_UP,
     WORLD,
     WRONG_LENGTH,
@@ -29,6 +31,7 @@ from matrix import (
     changed,
     expect_warnings,
     first_gradient,
+    is_one_sorted_pass,
     own_reward,
     paced,
     rank,
@@ -152,6 +155,15 @@ def one_pass_trains_on_every_row():
     assert seen == take(sampler_of(ONE_PASS, SIZE, 4, 2))
     assert set(first.accelerator.gather(torch.tensor(flat(seen))).tolist()) == set(range(SIZE))
     assert train(build(ONE_PASS, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
+
+
+@row("`sorted_pass`, also under a budget", ranks=BOTH)
+def a_sorted_pass_comes_in_order():
+    assert is_one_sorted_pass(flat(train(build(SORTED, size=48, num_train_epochs=1))), 48)
+    keywords = {"curriculum_lengths": scores("lengths", SIZE)}
+    seen = train(first := build(TIGHT, keywords=keywords))
+    assert seen == stream(TIGHT, SIZE, 999, None, 2, num_epochs=2)
+    assert train(build(TIGHT, keywords=keywords), saved(first, 3)) == seen[6:] != seen[:-6]
 
 
 @row('`last_step: "short"`', ranks=BOTH)

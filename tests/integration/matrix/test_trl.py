@@ -17,12 +17,14 @@ from matrix import (
     ONE_PASS,
     PACED,
     RAMP,
+    SORTED,
     WORLD,
     Matrix,
     accepted,
     assert_close,
     expect_warnings,
     first_gradient,
+    is_one_sorted_pass,
     paced,
     rank,
     sampler_of,
@@ -363,6 +365,12 @@ def one_pass_drops_no_prompt():
     seen = train(groups(ONE_PASS, per_device_train_batch_size=10, num_iterations=2, num_train_epochs=1))
     assert seen == in_groups(10, 5, 2, ONE_PASS, drop_last=False)
     assert set(flat(seen)) == set(range(SIZE))
+
+
+@row("`sorted_pass`")
+def a_sorted_pass_comes_in_order():
+    seen = train(groups(SORTED, per_device_train_batch_size=2 * SIZE // 4, num_train_epochs=1))
+    assert is_one_sorted_pass(flat(seen)[::2], SIZE)
 
 
 @row("an `adaptive` metric", ranks=BOTH)
