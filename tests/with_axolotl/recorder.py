@@ -20,6 +20,9 @@ class Rates(TrainerCallback):
 
 
 class Recorder(BasePlugin):
+    def load_datasets(self, cfg, preprocess=False):
+        cfg.device_map = None  # on several ranks, Axolotl asks for a GPU by its number
+
     def pre_model_load(self, cfg):
         Path(cfg.output_dir).mkdir(exist_ok=True)
         Path(cfg.output_dir, "model-was-loaded").touch()
