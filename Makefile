@@ -63,7 +63,7 @@ $(AXOLOTL)/.ready: tests/with_axolotl/requirements.txt tests/with_axolotl/requir
 test-axolotl: $(AXOLOTL)/.ready
 	$(AXOLOTL)/bin/python -m pytest --confcutdir tests/with_axolotl tests/with_axolotl
 
-# These put older releases in front of the installed ones. The floors are also in integrations/binding.py.
+# These put older releases in front of the installed ones. The floors are also in integrations/floors.py.
 # TRL's floor is the release that CI has.
 OLDEST := accelerate==1.9.0 deepspeed==0.16.9 lightning==2.4.0 transformers==4.57.6
 OLDEST += datasets==4.0.0 huggingface_hub==0.36.2 tokenizers==0.22.2  # what that Transformers needs
@@ -77,4 +77,4 @@ test-deepspeed-0.19.6: $(READY)
 
 test-numpy-1.26: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/numpy-1.26 "numpy==1.26.*"
-	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/test_format_1.py tests/unit/checkpoint/test_format_2_frozen.py
+	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/test_format_1.py $(addprefix tests/unit/checkpoint/test_format_,2_frozen.py 3_frozen.py)

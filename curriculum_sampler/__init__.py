@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from curriculum_sampler.report.recovery import recover
     from curriculum_sampler.windows.dataset import TokenWindows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AnalysisError",

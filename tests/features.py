@@ -1,9 +1,9 @@
-"""A run for each feature of formats 2 and 3. As a script, it records those that fixtures/format-2 lacks."""
+"""A run for each feature of formats 2 and 3. As a script, it records those that the fixtures lack."""
 
 import json
 from itertools import islice
 
-from curriculum_sampler import CurriculumSampler
+from curriculum_sampler import CurriculumSampler, sorted_pass
 from curriculum_sampler.config.settings import load_settings
 
 from support import (
@@ -20,11 +20,13 @@ from support import (
     with_budget,
     with_delay,
     with_mixture,
+    with_results,
     with_sampling_keys,
     with_short_steps,
 )
 
 FOLDER = TESTS / "fixtures" / "format-2"
+FOLDER_3 = TESTS / "fixtures" / "format-3"
 SIZE, SAVED_AFTER, RECORDED = 400, 37, 45
 SIZES, LABELS = {"x": 300, "y": 100}, ["xy"[sample % 4 == 0] for sample in range(SIZE)]
 ONCE, SLOW = config({"a": QUANTILE}, order="once", epochs=2), metric(low=5, total_curriculum_step=90, difficulty_step=1)
@@ -58,6 +60,9 @@ FORMAT_2 = {
 }
 ANNEAL = lines([1, 10, 30], [100, 100, 30])
 CUT = metric(low=20, high=80, total_curriculum_step=24, clustering_type="single_cluster")
+SORTED = sorted_pass("a", num_epochs=9)
+BY_TOKENS = metric(low=10, total_curriculum_step="30K tokens", difficulty_step=1)
+ANNEALED_MIX = {"weights": {"x": 3, "y": 1}, "stages": [{"from_step": "20K tokens", "weights": {"x": 1, "y": 3}}]}
 FORMAT_3 = {
     "short": (with_short_steps(ONCE), {"lengths": True}),
     "short-capped": (
@@ -81,6 +86,31 @@ FORMAT_3 = {
     "budget-resized-shares": (
         with_budget(config({"a": QUANTILE}, order="once"), 500),
         {"lengths": True, "before": (with_budget(config({"a": QUANTILE}, order="once"), 200), {"lengths": True})},
+    ),
+    "budget-padded-to-a-multiple": (with_budget(None, 400, pad_to_multiple_of=16), {"lengths": True}),
+    "budget-tight-epochs": (with_budget(ONCE, 300, cost="packed", tight_epochs=True), {"lengths": True}),
+    "sorted": (SORTED, {}),
+    "sorted-high-first-short": (with_short_steps(sorted_pass("a", "high", num_epochs=9)), {}),
+    "sorted-budget": (with_budget(SORTED, 300, cost="packed"), {"lengths": True}),
+    "sorted-mixture": (with_mixture(SORTED, **MIXTURE), {"sources": LABELS}),
+    "total-tokens": (with_sampling_keys(config({"a": QUANTILE}), total_tokens="90K"), {"lengths": True}),
+    "token-marks-mixture": (
+        with_mixture(config({"a": BY_TOKENS}, epochs=9), **ANNEALED_MIX),
+        {"sources": SIZES, "lengths": True},
+    ),
+    "batch-schedule": (
+        with_sampling_keys(config({"a": BY_TOKENS}, order="once"), batch_schedule="0:8 5K:16 25K:24"),
+        {"lengths": True},
+    ),
+    "batch-schedule-budget": (
+        with_sampling_keys(with_budget(config(), 400), batch_schedule="0:8 15K:16", total_tokens="60K"),
+        {"lengths": True},
+    ),
+    "results": (with_results(config({"a": SLOW}, epochs=9)), {}),
+    "results-groups": (with_results(), {"num_generations": 2, "num_epochs": 9}),
+    "results-mixture-budget": (
+        with_results(with_budget(with_mixture(**MIXTURE), 300, cost="packed")),
+        {"sources": LABELS, "lengths": True, "num_epochs": 9},
     ),
 }
 FEATURES = FORMAT_2 | FORMAT_3
@@ -107,6 +137,11 @@ def give_feedback(sampler, number):
         sampler.report({"a": reward_at(number)})
         if sampler.current_weights and number % 3 == 0:
             sampler.set_weights({"x": 1 + number % 4, "y": number % 5})
+    if sampler.samples_by_result:
+        ids = sampler.cursor.position.source.delivered_in(sampler.curriculum_step)
+        sampler.report_samples(ids, (ids + number) % 3 / 2)
+        if number % 7 == 0:
+            sampler.exclude([number])
 
 
 def drive(sampler, count):
@@ -117,11 +152,19 @@ def drive(sampler, count):
     return seen
 
 
+def record_missing(features, folder):
+    folder.mkdir(exist_ok=True)
+    for name, (settings, options) in features.items():
+        path = folder / f"{name}.json"
+        if path.exists():
+            continue
+        sampler = build(settings, options)
+        drive(sampler, SAVED_AFTER)
+        record = {"config": settings, "options": options, "len": len(sampler), "state": sampler.state_dict()}
+        record |= {"batches": drive(sampler, RECORDED), "last_state": sampler.state_dict()}
+        path.write_text(json.dumps(record, separators=(",", ":")) + "\n")
+
+
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, (settings, options) in FORMAT_2.items():
-        if not (path := FOLDER / f"{name}.json").exists():
-            drive(sampler := build(settings, options), SAVED_AFTER)
-            record = {"config": settings, "options": options, "len": len(sampler), "state": sampler.state_dict()}
-            record |= {"batches": drive(sampler, RECORDED), "last_state": sampler.state_dict()}
-            path.write_text(json.dumps(record, separators=(",", ":")) + "\n")
+    record_missing(FORMAT_2, FOLDER)
+    record_missing(FORMAT_3, FOLDER_3)

@@ -1,0 +1,55 @@
+"""Format 3 is frozen. If a test here fails, stored checkpoints would go on with other batches: fix the code.
+
+Each file in fixtures/format-3 holds a config, a state from inside a step, the batches that follow and the last state.
+"""
+
+import json
+
+import pytest
+
+from curriculum_sampler import CurriculumSampler, TokenWindows
+
+from features import FOLDER_3, FORMAT_3, SAVED_AFTER, build, drive
+from support import TESTS, take
+
+TOKEN_FILES = TESTS / "fixtures" / "token-files"
+
+
+def record_of(name):
+    return json.loads((FOLDER_3 / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", FORMAT_3)
+def test_stored_checkpoints_go_on_with_the_same_batches(name):
+    stored = record_of(name)
+    run = stored["batches"]
+    resumed, fresh = (build(stored["config"], stored["options"]) for _ in range(2))
+    resumed.load_state_dict(stored["state"])
+    assert drive(resumed, len(run)) == run != drive(fresh, len(run))
+    assert resumed.state_dict() == stored["last_state"]
+
+
+@pytest.mark.parametrize("name", FORMAT_3)
+def test_a_fresh_run_keeps_its_batches_and_its_format(name):
+    stored = record_of(name)
+    fresh = build(stored["config"], stored["options"])
+    drive(fresh, SAVED_AFTER)
+    assert (fresh.state_dict(), len(fresh), stored["state"]["format_version"]) == (stored["state"], stored["len"], 3)
+    assert drive(fresh, len(stored["batches"])) == stored["batches"] != []
+
+
+def test_every_stored_file_is_checked():
+    assert {path.stem for path in FOLDER_3.iterdir()} == FORMAT_3.keys()
+
+
+def windows_and_sampler():
+    data = TokenWindows({name: TOKEN_FILES / f"megatron-{name}.bin" for name in ("int32", "uint16")}, 4)
+    config = {"data_sampling": {"total_tokens": 400, "batch_schedule": "0:2 100:4"}}
+    return data, CurriculumSampler(config, len(data), 4, sources=data.sources, lengths=data.lengths)
+
+
+def test_a_stored_run_on_token_files_goes_on_with_the_same_tokens():
+    stored = json.loads((TOKEN_FILES / "format-3-run.json").read_text())
+    data, sampler = windows_and_sampler()
+    sampler.load_state_dict(stored["state"])
+    assert [[data[window].tolist() for window in batch] for batch in take(sampler)] == stored["tokens"] != []
