@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
@@ -32,6 +33,7 @@ def _is_finite(number: object) -> bool:
     return not is_nan and number not in (math.inf, -math.inf)
 
 
+@lru_cache(maxsize=4096, typed=True)  # parsing is slow, and many sources ask for the same threshold
 def exact(number: Number) -> int | Fraction:
     """The number as it was written, so that 0.29 of 100 is 29."""
     return number if isinstance(number, int) else Fraction(str(number))

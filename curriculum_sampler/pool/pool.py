@@ -20,6 +20,7 @@ from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 
 MAX_PLANNED_CHANGES = 2**16
+_MOST_KNOWN_CUTS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,20 @@ class Pool:
         return self._counted[cuts]
 
     def cuts(self, difficulties: Difficulties) -> Cuts:
+        thresholds = tuple(difficulties[each.name] for each in self.filters)
+        cuts = self._known_cuts.get(thresholds)
+        if cuts is None:
+            if len(self._known_cuts) >= _MOST_KNOWN_CUTS:
+                self._known_cuts.clear()
+            cuts = self._known_cuts[thresholds] = self._looked_up_cuts(difficulties)
+        return cuts
+
+    @cached_property
+    def _known_cuts(self) -> dict[tuple[Number, ...], Cuts]:
+        """A small source asks for the same ones in each of its passes."""
+        return {}
+
+    def _looked_up_cuts(self, difficulties: Difficulties) -> Cuts:
         size = self.data.num_samples
         cuts = [each.cut(difficulties[each.name]) for each in self.filters]
         if self.has_window:

@@ -4,8 +4,9 @@ Sources are numbered by name, and a sample's portable id is its place with the s
 that is drawn or saved depends on the order in which they lie in the dataset.
 """
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from curriculum_sampler.index.scores import run_starts
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.limits import MAX_SAMPLES
 
+_LABELS_AT_ONCE = 2**16
 _FORMS = 'Give sizes, such as {"web": 6000, "code": 3000}, or one name or integer per sample.'
 
 
@@ -198,18 +200,28 @@ def _from_labels(labels: Any) -> Layout:
     if isinstance(labels, str | bytes | set) or not isinstance(labels, Sized) or getattr(labels, "ndim", 1) != 1:
         raise ConfigError(f"sources is {show(labels)}.", _FORMS)
     place_of_name: dict[str, int] = {}
-    place_of_label: dict[Any, int] = {}
     places = np.empty(len(labels), np.uint16)
-    given: Any = labels
-    for sample, label in enumerate(given.tolist() if hasattr(given, "tolist") else given):
-        if type(label) not in (str, int) or label not in place_of_label:
-            name = _checked_name(label, f"Sample {sample} of sources")
-            place_of_label[label] = place_of_name.setdefault(name, len(place_of_name))
-            _check_count(len(place_of_name))
-        places[sample] = place_of_label[label]
+    for start, piece in _lists_of(labels):
+        if not set(map(type, piece)) <= {str, int}:  # a dict would take True and 1.0 for 1
+            piece = [_checked_name(label, f"Sample {sample} of sources") for sample, label in enumerate(piece, start)]
+        place_of_label = {
+            label: place_of_name.setdefault(_checked_name(label, "sources"), len(place_of_name))
+            for label in dict.fromkeys(piece)
+        }
+        _check_count(len(place_of_name))
+        places[start : start + len(piece)] = np.fromiter(map(place_of_label.get, piece), np.uint16, len(piece))
     _check_count(len(place_of_name))
     sizes = np.bincount(places).tolist()
     return Layout(dict(zip(place_of_name, sizes, strict=True)), places)
+
+
+def _lists_of(labels: Any) -> Iterator[tuple[int, list[Any]]]:
+    """Each after its first sample's id. An array's names are never all Python objects at once."""
+    starts = range(0, len(labels), _LABELS_AT_ONCE)
+    if isinstance(labels, np.ndarray):
+        return ((start, labels[start : start + _LABELS_AT_ONCE].tolist()) for start in starts)
+    rest = iter(labels.tolist() if hasattr(labels, "tolist") else labels)
+    return ((start, list(islice(rest, _LABELS_AT_ONCE))) for start in starts)
 
 
 def _checked_name(label: object, where: str) -> str:

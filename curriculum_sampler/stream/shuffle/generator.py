@@ -20,10 +20,11 @@ def seed_state(seed: int) -> RngState:
 
 
 def first_draw(rng_state: RngState) -> int:
-    """The raw draw that follows this state."""
-    bits: Any = np.random.PCG64(0)
-    bits.state = rng_state
-    return int(bits.random_raw())
+    """The raw draw that follows this state, by PCG64's output function. Making a generator takes ten times as long."""
+    upper, lower = divmod(advanced(rng_state, 1)["state"]["state"], 2**64)
+    folded: int = upper ^ lower
+    rotation: int = upper >> 58
+    return (folded >> rotation | folded << (64 - rotation)) % 2**64
 
 
 def advanced(rng_state: RngState, draws: int) -> RngState:

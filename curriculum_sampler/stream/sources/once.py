@@ -25,7 +25,7 @@ from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.stream.shuffle.passes import read_picks
-from curriculum_sampler.stream.shuffle.permutation import derive, permute
+from curriculum_sampler.stream.shuffle.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.stream.shuffle.tables import Tables
 from curriculum_sampler.stream.sources.source import ENDLESS, Thresholds
 from curriculum_sampler.support.files import PIECE, Array
@@ -253,10 +253,12 @@ class OnceSource(NamedTuple):
             if unseen < count:
                 source = source._passed(count)
                 return source.last_taken(count, slots), source
-            # The longer a phase has lasted, the further ahead it pays to work.
+            # The longer a phase has lasted, the further ahead it pays to work. A tiny one is permuted whole anyway.
             age = leg.slots - int(leg.earlier_draws.sum())
-            takes = max(1, min(3 * (age + count), unseen, _BLOCK_SLOTS) // count)
-            picks = leg.picks(leg.slots, takes * count)
+            length = max(count, min(max(3 * (age + count), SORTED_UP_TO), unseen, _BLOCK_SLOTS))
+            if slots is not None:  # they are places in whole takes
+                length -= length % count
+            picks = leg.picks(leg.slots, length)
             ids = leg.read(picks, count, slots, whole.tables)
             whole.grouping.check(ids)
         read = count if slots is None else len(slots)
