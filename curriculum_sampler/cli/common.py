@@ -8,6 +8,7 @@ from typing import Any
 
 from curriculum_sampler.analysis.readers.paths import FORMATS
 from curriculum_sampler.checkpoint.changes import CHANGES
+from curriculum_sampler.config.paths import made_portable
 from curriculum_sampler.config.values import MAX_MAGNITUDE
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
@@ -72,7 +73,9 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-header", action="store_false", dest="header", help="a CSV or TSV has none: its columns are 0, 1, ..."
     )
-    parser.add_argument("--write-config", type=Path, metavar="FILE", help="also save the printed config")
+    parser.add_argument(
+        "--write-config", type=Path, metavar="FILE", help="also save the config, with paths from its own folder"
+    )
     parser.add_argument(
         "--starter",
         choices=STARTERS,
@@ -124,7 +127,7 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace, co
     config = starter_config(indexes, arguments.output, arguments.starter, arguments.easy, arguments.num_epochs)
     if arguments.write_config is not None:
         with atomic_file(arguments.write_config) as file:
-            file.write(json.dumps(config, indent=2).encode() + b"\n")
+            file.write(json.dumps(made_portable(config, arguments.write_config), indent=2).encode() + b"\n")
     if arguments.json:
         print(json.dumps({"metrics": reports, "config": config, "columns": list(columns)}))
         return

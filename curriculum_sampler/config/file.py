@@ -6,6 +6,7 @@ from typing import Any
 
 import hjson
 
+from curriculum_sampler.config.paths import anchored
 from curriculum_sampler.errors import ConfigError, show
 
 MAX_CONFIG_BYTES = 2**20
@@ -33,7 +34,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(config, dict) or not config:
         raise ConfigError(f"{path} holds no settings.", "Give a DeepSpeed config or its data_efficiency section.")
-    return config
+    return anchored(config, path)
 
 
 def _read_text(path: Path) -> str:

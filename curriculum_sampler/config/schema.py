@@ -48,6 +48,7 @@ class DataSampling(Section):
     total_tokens: TokenCount | None = None
     batch_schedule: BatchSchedule | None = None
     lr_scaling_method: ScalingMethod | None = None
+    paths_from: Literal["working_directory", "config_file"] = "working_directory"  # config/paths.py applies it
     last_step: Literal["fill", "short"] = "fill"
     truncated_by: StrictStr | None = None
     feedback_delay: Count = 2

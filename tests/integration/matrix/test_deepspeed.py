@@ -1,11 +1,13 @@
 """The engine's options. The rows run in processes of their own; test_deepspeed_engine.py has the losses as well."""
 
+import json
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
 
-from curriculum_sampler import CheckpointError
+from curriculum_sampler import CheckpointError, write_index
 
 import faulty_runs
 from matrix import (
@@ -35,7 +37,7 @@ from matrix import (
     stream,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import scores, take, with_budget, with_sampling_keys
+from support import config, metric, paths, scores, take, with_budget, with_sampling_keys
 
 MATRIX = Matrix("DeepSpeed", "deepspeed")
 SIZE, BOTH = 96, (1, 2)
@@ -91,6 +93,24 @@ def a_restarted_engine_goes_on_with_the_stream(restarted):
 @row("`train_batch_size` in place of the accumulation", ranks=(2,), restarts=True)
 def the_accumulation_follows_from_the_global_batch(restarted):
     exact(restarted, right(30, 4, 3), train_batch_size=24, gradient_accumulation_steps=None)
+
+
+@row("a config file with `paths_from`, under `initialize` or `attach`")
+def a_config_file_finds_its_index_from_its_own_folder():
+    import deepspeed
+
+    from curriculum_sampler.integrations.deepspeed import attach, initialize
+
+    skip_compiling_deepspeed()
+    write_index(scores("a", SIZE), "moved", "a")
+    on_files = {"a": metric(total_curriculum_step=30, difficulty_step=2) | paths(Path(), "a")}
+    whole = with_sampling_keys(config(on_files, train_micro_batch_size_per_gpu=4), paths_from="config_file")
+    Path("moved/config.json").write_text(json.dumps(whole))
+    engine, *_ = deepspeed.initialize(model=torch.nn.Linear(1, 1), config="moved/config.json")
+    attached = attach(engine, range(SIZE))
+    _, _, own, _ = initialize(model=torch.nn.Linear(1, 1), config="moved/config.json", training_data=range(SIZE))
+    for loader in (attached, own):
+        assert [batch.tolist() for batch in islice(loader, 9)] == right(9, 4, 1)
 
 
 @row("`dataloader_drop_last`", restarts=True)

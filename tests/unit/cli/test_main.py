@@ -34,6 +34,21 @@ def test_the_one_pass_starter_sees_every_sample_best_first(command):
     assert json.loads(printed)["indices"] == run[69]
 
 
+@pytest.mark.parametrize("file", ["c.json", "configs/deep/c.json"])
+def test_the_written_config_moves_with_its_indexes(command, file, tmp_path, monkeypatch):
+    np.save("quality.npy", np.random.default_rng(0).random(100))
+    command("index", "quality.npy", "--output", tmp_path / "here" / "out", "--write-config", f"{tmp_path}/here/{file}")
+    before = take(CurriculumSampler(tmp_path / "here" / file, 100, 10))
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    assert str(tmp_path) not in (moved / file).read_text()
+
+    np.save("quality.npy", np.arange(100))
+    command("index", "quality.npy", "--output", "out")  # another index, under the same name from here
+    assert take(CurriculumSampler(moved / file, 100, 10)) == before
+    monkeypatch.chdir((moved / file).parent)
+    assert take(CurriculumSampler(json.loads(Path("c.json").read_text()), 100, 10)) == before
+
+
 def test_inspect_and_batches_take_a_changed_schedule(command):
     whole = json.loads(Path(CONFIG).read_text())
     first = CurriculumSampler(whole, 1000)
