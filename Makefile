@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit lint format stress bench evidence test-axolotl test-oldest test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: api demo test test-unit lint format stress bench evidence test-axolotl test-oldest test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -30,6 +30,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+api: $(READY)
+	$(BIN)/python tests/api_page.py
 
 stress: $(READY)
 	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py) tests/unit/test_plan_is_delivered.py tests/unit/test_clock.py tests/unit/stream/sources/results

@@ -104,25 +104,32 @@ class CurriculumLoader:
         return _LoaderIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
+        """The sampler's `set_epoch`."""
         self.sampler.set_epoch(epoch)
 
     def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
+        """The sampler's `report`."""
         self.sampler.report(values, step, group)
 
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
+        """The sampler's `set_weights`."""
         self.sampler.set_weights(weights, step, group)
 
     def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
+        """The sampler's `report_samples`."""
         self.sampler.report_samples(ids, values, step, group)
 
     def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        """The sampler's `exclude`."""
         self.sampler.exclude(ids, step, group)
 
     @property
     def samples_by_result(self) -> dict[str, int]:
+        """The sampler's `samples_by_result`."""
         return self.sampler.samples_by_result
 
     def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, whatever the workers have read ahead."""
         return self.sampler.state_dict()
 
     def load_state_dict(
@@ -134,6 +141,7 @@ class CurriculumLoader:
         allow_changes: Collection[str] | None = None,
     ) -> None:
         # An older subclass has no such keyword.
+        """The sampler's `load_state_dict`. Batches that the workers had read ahead are dropped."""
         changes = {} if allow_changes is None else {"allow_changes": allow_changes}
         self.sampler.load_state_dict(state_dict, strict, recover=recover, **changes)
 

@@ -61,17 +61,17 @@ class CurriculumSampler:
     Args:
         config: A path or dict: a whole DeepSpeed config, or its `data_efficiency` section. None is a plain shuffle.
         num_samples: The dataset's size. A mixture's sources can supply it.
-        micro_batch_size, gradient_accumulation_steps: In place of the config's batch keys.
+        micro_batch_size, gradient_accumulation_steps: They replace the config's batch keys.
         rank, world_size: Data-parallel. By default from torch.distributed, else the launcher, else 0 and 1.
-        scores: One number per sample for a metric, in place of its index files.
-        seed, num_epochs, drop_last: In place of the config's `seed`, `num_epochs` and `dataloader_drop_last`.
-        lengths: Each sample's tokens, in place of `dynamic_batching.metrics_path`. Without a budget they are counted.
+        scores: For each metric's name, one number per sample. They replace its index files.
+        seed, num_epochs, drop_last: They replace the config's `seed`, `num_epochs` and `dataloader_drop_last`.
+        total_steps: It replaces the config's, and ends the run, inside an epoch if need be.
+        lengths: Each sample's number of tokens. A token budget and all counts of tokens need them.
         sources: For a mixture: the sizes (or datasets) by name, in the dataset's order, or one label per sample.
-        num_generations: For GRPO. A step's one batch has each prompt this many times in a row, and is given
-            `gradient_accumulation_steps` times.
-        total_steps: In place of the config's. It ends the run, inside an epoch if need be.
+        num_generations: For GRPO. Each prompt comes this many times in a row. A step then has one batch, which is
+            given `gradient_accumulation_steps` times.
         strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
-        framework_steps: For adapters: the framework's count of steps, which the config's shares are shares of.
+        framework_steps: For adapters: the run's length by the framework's count. Marks such as "40%" refer to it.
     """
 
     # For adapters: whether one iteration goes on through all epochs, and who speaks where the job has no global rank.
@@ -239,16 +239,17 @@ class CurriculumSampler:
 
     @property
     def num_epochs(self) -> int:
-        """Under `total_steps` or `total_tokens`, the epochs that the run begins."""
+        """The number of epochs in the run. Under `total_steps` or `total_tokens`, the last may be cut short."""
         return self.run.epochs(self._position)
 
     @property
     def total_steps(self) -> int | None:
-        """From `total_steps` or `total_tokens`, else a framework's count, else from a `num_epochs` that was given."""
+        """The run's length in steps. None if neither the config nor a framework gives a length."""
         return self.run.steps(self._position)
 
     @property
     def num_samples(self) -> int:
+        """The size of the dataset."""
         return self.cursor.curriculum.data.num_samples
 
     @property
@@ -263,7 +264,7 @@ class CurriculumSampler:
 
     @property
     def samples_in_step(self) -> int:
-        """In the whole step of the last batch, on all ranks together."""
+        """The samples in the last batch's step, on all ranks together."""
         if self.cursor.curriculum.settings.has_uneven_steps:
             return self._in_training.samples_in_step
         return self.cursor.position.batcher.counts.samples_in_step
@@ -277,12 +278,12 @@ class CurriculumSampler:
 
     @property
     def tokens_in_step(self) -> int | None:
-        """As `samples_in_step`, without padding. None if the sampler has no lengths."""
+        """The tokens in the last batch's step, on all ranks and without padding. None without lengths."""
         return None if self.cursor.curriculum.data.lengths is None else self._in_training.tokens_in_step
 
     @property
     def consumed_tokens(self) -> int | None:
-        """As `consumed_samples`, without padding. None if the sampler has no lengths."""
+        """The tokens handed out so far, by all ranks and without padding. None without lengths."""
         return (
             None if self.cursor.curriculum.data.lengths is None else self.cursor.position.batcher.counts.consumed_tokens
         )
@@ -317,29 +318,34 @@ class CurriculumSampler:
 
     @property
     def consumed_by_source(self) -> dict[str, int]:
-        """As `consumed_samples`, for each source. Empty without a mixture."""
+        """The samples handed out so far from each source. Empty without a mixture."""
         position = self.cursor.position
         blended = as_blended(position.source)
         return {} if blended is None else blended.consumed_by_name(position.batcher.held)
 
     @property
     def micro_batch_size(self) -> int:
+        """The samples in one of this rank's batches. A token budget does not use it."""
         return self._shape.micro
 
     @property
     def gradient_accumulation_steps(self) -> int:
+        """This rank's micro-batches in one step."""
         return self._shape.accumulation
 
     @property
     def global_batch_size(self) -> int:
+        """The samples in a full step, on all ranks together. Where steps vary, see `samples_in_step`."""
         return self._shape.total
 
     @property
     def rank(self) -> int:
+        """This process's data-parallel rank."""
         return self._shape.rank
 
     @property
     def world_size(self) -> int:
+        """The number of data-parallel ranks."""
         return self._shape.world_size
 
     def __len__(self) -> int:
@@ -384,7 +390,10 @@ class CurriculumSampler:
         reporting.report(self.bind(), values, step, group)
 
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
-        """As `report`, for a mixture's weights. They hold until set again, and a source that is left out is paused."""
+        """Replace a mixture's weights until the next call. A source that is left out is paused.
+
+        `step` and `group` are as for `report`, and so is the delay.
+        """
         reporting.set_weights(self.bind(), weights, step, group)
 
     def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
@@ -404,7 +413,7 @@ class CurriculumSampler:
 
     @property
     def samples_by_result(self) -> dict[str, int]:
-        """How many are unseen, failed, mixed, solved and excluded, by the results that have counted. Else empty."""
+        """How many samples are unseen, failed, mixed, solved and excluded. Empty without `sample_results`."""
         return sizes_by_class(self.cursor.position.source)
 
     def set_epoch(self, epoch: int) -> None:

@@ -178,6 +178,7 @@ class Row:
     restarts: bool  # called with False, and then with True in new processes
     since: str  # the release of the framework that brought the option
     apart: str  # names a launch of its own, for what changes a process for good
+    is_listed: bool  # in docs/frameworks.md; the section on upgrading covers the others
 
     @property
     def name(self):
@@ -201,8 +202,8 @@ class Matrix:
         self.rows = []
         self._failures = {}  # by launch: what `run` gave in each of its processes
 
-    def row(self, option, refused=None, ranks=(1,), restarts=False, since="0", apart=""):
-        return lambda check: self.rows.append(Row(option, check, refused, ranks, restarts, since, apart))
+    def row(self, option, refused=None, ranks=(1,), restarts=False, since="0", apart="", is_listed=True):
+        return lambda check: self.rows.append(Row(option, check, refused, ranks, restarts, since, apart, is_listed))
 
     def _applies(self, row):
         return Version(import_module(self.package).__version__) >= Version(row.since)
@@ -267,4 +268,6 @@ class Matrix:
         section = (ROOT / "docs" / "frameworks.md").read_text().partition(f"\n## {self.heading}\n")[2]
         listed = re.findall(r"^\| (.*?) \| (exact|refused by name) \|", section.partition("\n## ")[0], re.MULTILINE)
         assert len({row.name for row in self.rows} - {"_", "<lambda>"}) == len(self.rows)
-        assert listed == [(row.option, "refused by name" if row.refused else "exact") for row in self.rows]
+        assert listed == [
+            (row.option, "refused by name" if row.refused else "exact") for row in self.rows if row.is_listed
+        ]

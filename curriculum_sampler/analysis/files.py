@@ -69,7 +69,20 @@ def analyze_files(
     quoting: bool | None = None,
     header: bool = True,
 ) -> dict[str, Path]:
-    """`curriculum-sampler analyze`: score files with built-in metrics, and return each index's folder."""
+    """Score files with built-in metrics, and return each index's folder. This is `curriculum-sampler analyze`.
+
+    Args:
+        data: A path, a glob or a list of those.
+        metrics: Names of built-in metrics, such as "seqlen".
+        output_dir: It gets a folder for each metric.
+        column: The column or columns to score. By default, a usual form of text or chat is looked for.
+        tokenizer: A hub name or a folder. Without one, tokens are the model's, or else words.
+        model, device: For the metric `loss`: a causal language model, and where it runs.
+        file_format, encoding: By default, the format goes by the file's name, and text is UTF-8 or has a BOM.
+        quoting, header: For a CSV or TSV: whether quotes enclose fields, and whether the first line has names.
+        num_workers: Processes that read and score.
+        overwrite, progress, distributed: As for `analyze`.
+    """
     names = checked_names(metrics, model, num_workers)
     corpus = open_corpus(data, Wanted.of(column), file_format, encoding, TableOptions(quoting, header))
     with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:

@@ -151,7 +151,9 @@ def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float
 
 
 def _remedy_for_repeats(curriculum: Curriculum) -> str:
-    train_longer = f"train longer ({curriculum.messenger.wording.epochs_keyword})"
+    is_in_tokens = curriculum.settings.sampling.total_tokens is not None
+    length_key = "total_tokens" if is_in_tokens else curriculum.messenger.wording.epochs_keyword
+    train_longer = f"train longer ({length_key})"
     is_foreseeable = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
     if curriculum.order.gives_unseen_first or not is_foreseeable:
         return f"Admit more samples sooner, or {train_longer}."

@@ -44,7 +44,14 @@ def inspect(
     allow_changes: Collection[str] = (),
     num_generations: int | None = None,
 ) -> dict[str, Any]:
-    """Describe an index, after checking all of it, or a checkpoint, and whether `config` can load that."""
+    """Describe an index or a checkpoint. An index is checked whole.
+
+    Args:
+        path: An index's folder, a saved state, or a framework's checkpoint.
+        config: With it, the load is tried. The result's `loads` says whether it works.
+        num_samples, global_batch_size, world_size, scores, lengths, sources, num_generations: As for `plan`.
+        total_steps, allow_changes: As for `CurriculumSampler`.
+    """
     prefix = _index_prefix(path)
     if prefix is not None:
         if config is not None:

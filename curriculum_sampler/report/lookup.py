@@ -48,11 +48,23 @@ def batches(
     allow_changes: Collection[str] = (),
     num_generations: int | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Steps `first` to `last`, from 1 and inclusive; with `sample`, only those that hold it.
+    """Look up the global batches of some steps, without training. It yields a dict for each step.
 
-    Under a token budget, each also has its `micro_batches` and their `tokens`. Under a mixture, it has the
-    `weights` in force, and in `sources` the source of each id. With `num_generations`, `indices` are the rows of one
-    generation, and `prompts` has each of them once.
+    Args:
+        first, last: The steps, counted from 1. Both are included. By default there is only the first.
+        rank, micro_batch_size: With these, only that rank's part of each step is given.
+        checkpoint: A saved state to start from, in place of the run's start.
+        sample: An id. Only the steps that hold it are given.
+        total_steps, allow_changes: As for `CurriculumSampler`.
+        config, num_samples, global_batch_size, world_size, scores, schedules, lengths, sources: As for `plan`.
+        num_generations: For GRPO. `indices` are then the rows of one generation.
+
+    Returns:
+        step, epoch, difficulties: Where the run is, and the thresholds in force.
+        indices: The ids.
+        micro_batches, tokens: Under a token budget: the ids of each micro-batch, and its tokens.
+        weights, sources: Under a mixture: the weights in force, and the source of each id.
+        prompts: With `num_generations`: each id once.
     """
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)

@@ -27,7 +27,14 @@ def recover(
     schedules: ScheduleFunctions | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Replay the run from its seed, check it against the checkpoint, and return our state; with `output`, as JSON."""
+    """Turn a checkpoint of DeepSpeed's sampler into our state, by replaying its run from the seed.
+
+    Args:
+        checkpoint: The file or folder. The replay must agree with it.
+        output: A file that gets the state as JSON. The state is also returned.
+        overwrite: Replace that file if it exists.
+        config, num_samples, global_batch_size, world_size, scores, schedules: As for `plan`.
+    """
     file, state = read_state(checkpoint)
     if is_ours(state):
         raise CheckpointError(f"{file} is already in our format and resumes exactly.", "Load it as it is.")

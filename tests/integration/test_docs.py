@@ -1,6 +1,7 @@
 """The code in the README, the docs and the examples, run as a reader would run it."""
 
 import ast
+import inspect
 import math
 import os
 import re
@@ -12,8 +13,22 @@ from pathlib import Path
 
 import pytest
 
+import curriculum_sampler
+
+import api_page
 from ranks import free_port
-from support import ROOT, environment, flat, python
+from support import (
+    ROOT,
+    adaptive,
+    config,
+    environment,
+    flat,
+    python,
+    scores,
+    with_budget,
+    with_mixture,
+    with_sampling_keys,
+)
 
 PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```" in page.read_text()]
 # Set-up, and what the tests and benchmarks are themselves run by.
@@ -53,6 +68,23 @@ def test_links_lead_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
 
 
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert api_page.PAGE.read_text() == api_page.page(), "Run `make api`."
+    assert set(curriculum_sampler.__all__) <= set(flat(api_page.SECTIONS.values()))
+
+
+def test_the_api_reference_has_each_argument_of_the_sampler_and_each_key_of_a_plan():
+    explained = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (.*?) \|", api_page.page(), re.MULTILINE))))
+    assert set(inspect.signature(curriculum_sampler.CurriculumSampler).parameters) <= explained
+    data = {"num_samples": 60, "scores": {"a": scores("a")}, "lengths": scores("lengths")}
+    in_tokens = with_sampling_keys(with_mixture(config()), total_tokens="2K", batch_schedule="0:2 1K:4")
+    plans = [
+        curriculum_sampler.plan(with_budget(config({"a": adaptive()})), world_size=1, **data),
+        curriculum_sampler.plan(in_tokens, sources={"x": 30, "y": 30}, **data),
+    ]
+    assert set(flat(plans)) <= explained
+
+
 def test_the_demo():
     assert "Final weights: bit-identical" in python(ROOT / "examples" / "demo.py").stdout
 
@@ -90,7 +122,7 @@ def test_the_grpo_example():
     assert levels[0] == "1" < levels[-1]
 
 
-def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
+def test_a_wheel_runs_the_readme_examples_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "curriculum_sampler", source / "curriculum_sampler")
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
@@ -98,6 +130,8 @@ def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
     offline = ["--no-deps", "--no-index", "--quiet"]
     python("-m", "pip", "wheel", *offline, "--no-build-isolation", "--wheel-dir", tmp_path, source)
     python("-m", "pip", "install", *offline, "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
-    example = blocks(ROOT / "README.md", "python")[0] + "import curriculum_sampler; print(curriculum_sampler.__file__)"
+    example = (
+        "".join(blocks(ROOT / "README.md", "python")) + "import curriculum_sampler; print(curriculum_sampler.__file__)"
+    )
     assert str(tmp_path / "site") in python("-c", example, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")).stdout
     assert (tmp_path / "site" / "curriculum_sampler" / "py.typed").exists()

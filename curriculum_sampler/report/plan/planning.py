@@ -44,11 +44,41 @@ def plan(
     sources: Any = None,
     num_generations: int | None = None,
 ) -> dict[str, Any]:
-    """The figures of a run of `steps` (by default, the config's), with a stage per set of thresholds in force.
+    """Work out what a run will do, without training: its stages, its repeats, and likely mistakes.
 
-    `steps` is what shares are shares of, unless the config has `total_steps`. With an adaptive metric, the stages end
-    at `known_steps`, and what depends on reports is None. With `num_generations`, samples are counted in prompts.
-    A run that goes by tokens, or has a `batch_schedule`, also gets its `marks` as steps and as tokens.
+    Args:
+        config: As for `CurriculumSampler`.
+        steps: The run's length. By default, the config's.
+        num_samples, scores, lengths, sources: The data, as for `CurriculumSampler`. An index can supply the size.
+        global_batch_size: The samples in a step. By default, the config's.
+        world_size: The number of ranks. It is needed under a token budget, or if the config has only a micro-batch.
+        schedules: The functions of `custom` schedules, by metric.
+        exact: True draws the whole run and counts. False gives expected values. By default, short runs are drawn.
+        plot: A .png or .svg file to draw the plan into.
+        num_generations: For GRPO. Samples are then counted in prompts.
+
+    Returns:
+        num_samples, steps, epochs: The size of the data, and the length of the run.
+        global_batch_size, samples_per_step: The full step, which is None under a token budget, and the mean one.
+        order, exact: The order's name, and whether the figures were counted.
+        units: For each metric, the unit of its thresholds.
+        stages: One dict for each set of thresholds. It has `first_step`, `last_step`, `difficulties`, `runs_ahead`,
+            `pool_size` and `pool_share`, and the next three keys for that stage.
+        easiest_visits: How often a sample of the first pool has been seen by the end, on average.
+        never_seen_share: The part of the data that has not been seen by then.
+        repeats: The draws of a sample that was seen before.
+        warnings, notes: Likely mistakes, and what the plan cannot know, as lists of sentences.
+        max_tokens, cost, batches_per_step: Under a token budget: its keys, and the micro-batches in a step.
+        tokens_per_step, fill, real_share: Under a token budget: the mean tokens in a step, their part of the
+            budget, and their part of the padded batches.
+        mixture: Under a mixture. Its `sources` has each one's `share`, `samples`, `tokens` and `passes`. Its `stages`
+            have the same for each stage, and its `course` has the shares over the steps.
+        tokens, marks, marks_are_exact: Where tokens are the clock: the run's tokens, each mark as a `step` and in
+            `tokens`, and whether those were counted.
+        batch_sizes: Under a `batch_schedule`: each `size` with its `first_step`.
+        known_steps: Where reports steer the run: the last step that none can change. The stages end there, and the
+            figures that depend on reports are None.
+        levels: In such a run: how many samples each threshold of an adaptive metric would admit.
     """
     if plot is not None:
         check_plot_path(plot)

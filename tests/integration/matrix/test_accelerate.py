@@ -370,7 +370,7 @@ def the_sampler_follows_accelerates_accumulation():
     assert (len(rows(loader)), loader.sampler.curriculum_step) == (30, 40)
 
 
-@row("a checkpoint of release 5077cd1 with accumulation")
+@row("a checkpoint of the first release with accumulation", is_listed=False)
 def an_old_run_keeps_its_own_steps():
     accelerator, loader = start(gradient_accumulation_steps=1)
     take(loader, 5)

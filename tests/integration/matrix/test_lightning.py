@@ -422,7 +422,7 @@ def the_sampler_follows_lightnings_accumulation():
     expect_warnings("2 in the sampler and 4 in Lightning")
 
 
-@row("a checkpoint of release 5077cd1 with accumulation")
+@row("a checkpoint of the first release with accumulation", is_listed=False)
 def an_old_run_keeps_its_own_steps():
     path = f"{fit(accumulate_grad_batches=2).folder}/epoch 0"
     checkpoint, sampler = torch.load(f"{path}.ckpt"), ours().sampler

@@ -534,7 +534,7 @@ def the_first_ranks_seed_decides_unless_one_is_named():
     assert train(build(UNSEEDED, seed=7), saved(first, 3)) == seen[6:]
 
 
-@row("a checkpoint of release 5077cd1")
+@row("a checkpoint of the first release", is_listed=False)
 def an_old_run_keeps_its_seed():
     seen = train(first := build())
     sampler, path = sampler_of(UNSEEDED, SIZE, 4, 2), Path(saved(first, 3), "trainer_state.json")
