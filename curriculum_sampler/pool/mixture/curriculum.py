@@ -75,6 +75,11 @@ class MixedCurriculum(Curriculum):
         return MIXTURE
 
     @cached_property
+    def source_filters(self) -> Array:
+        """A flag for each source: whether it has a curriculum of its own."""
+        return np.isin(np.arange(len(self.layout.names)), list(self.pool.members))
+
+    @cached_property
     def layout(self) -> Layout:
         return self.pool.data.layout
 

@@ -181,6 +181,10 @@ class KeyedSource(NamedTuple):
         after = KeyedSource(curriculum, generator, tables, difficulties, block, used + count, has_own_cuts)
         return block.ids[first : first + read], after
 
+    def given_back(self, count: int) -> "KeyedSource":
+        """As if the last take had ended this many ids sooner."""
+        return self._replace(used=self.used - count)
+
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
         source = self.at(thresholds)
         left = count * steps

@@ -21,6 +21,7 @@ from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.stream.shuffle.generator import seed_state
 from curriculum_sampler.stream.shuffle.permutation import derive, permute
 from curriculum_sampler.stream.sources.orders import MAKERS, rescheduled
+from curriculum_sampler.stream.sources.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_thresholds
 from curriculum_sampler.stream.sources.reserve import Reserve
 from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
@@ -66,9 +67,10 @@ class Members(NamedTuple):
     keys: Array
     given: Array
     skipped: Array  # of those given, the samples that were too long to train on
-    filtering: dict[int, Source]  # never changed in place
+    filtering: Mapping[int, Source]  # never changed in place
     absent: list[_Row]  # the sources that have left the mixture, for when they come back
     block: _Block | None = None
+    streak: Streak | None = None  # only where the sources that filter can be read ahead
     reserve: Reserve | None = None  # for the time of one call
 
     @classmethod
@@ -138,7 +140,7 @@ class Members(NamedTuple):
     def at(self, thresholds: Thresholds) -> "Members":
         """Those that run ahead, as far as they have to under these thresholds."""
         filtering = {
-            number: source.at(_own(thresholds, source)) if source.epoch_is_a_pass else source
+            number: source.at(own_thresholds(thresholds, source)) if source.epoch_is_a_pass else source
             for number, source in self.filtering.items()
         }
         return self._replace(filtering=filtering)
@@ -166,19 +168,42 @@ class Members(NamedTuple):
                 block = self._work_out(counts)
             local_ids = block.local_ids.take(np.arange(len(sources)) + (given - ends + block.shifts).repeat(counts))
 
-        filtering = self.filtering
+        moved = self._replace(given=given, block=block, reserve=None)
         ran_ahead: list[Difficulties] = []
-        if filtering:
-            filtering = filtering.copy()
-            count_of = counts.tolist()
-            end_of = ends.tolist()
-            for number, source in self.filtering.items():
-                if count_of[number]:
-                    own_ids = local_ids[end_of[number] - count_of[number] : end_of[number]]
-                    filtering[number] = _fill(own_ids, source, thresholds, ran_ahead)
-
-        moved = Members(self.curriculum, self.key, self.keys, given, self.skipped, filtering, self.absent, block)
+        if len(self.filtering) >= FEWEST_SOURCES and not self.curriculum.order.may_run_ahead:
+            moved = moved._filling_ahead(local_ids, thresholds, counts)
+        elif self.filtering:
+            moved = moved._filling(local_ids, thresholds, counts, ran_ahead)
         return Taken(self.curriculum.layout.ids(sources, local_ids), ran_ahead, moved)
+
+    def _filling(
+        self, local_ids: Array, thresholds: Thresholds, counts: Array, ran_ahead: list[Difficulties]
+    ) -> "Members":
+        """Each source that filters writes its own part of `local_ids`."""
+        filtering = dict(self.filtering)
+        count_of = counts.tolist()
+        end_of = counts.cumsum().tolist()
+        for number, source in filtering.items():
+            if count_of[number]:
+                own_ids = local_ids[end_of[number] - count_of[number] : end_of[number]]
+                filtering[number] = _fill(own_ids, source, thresholds, ran_ahead)
+        return self._replace(filtering=filtering)
+
+    def _filling_ahead(self, local_ids: Array, thresholds: Thresholds, counts: Array) -> "Members":
+        """As `_filling`, for keyed sources."""
+        filters = self.curriculum.source_filters
+        own_counts = np.where(filters, counts, 0)
+        latest = Streak(thresholds.values, own_counts)
+        streak = latest if self.streak is None else self.streak.after(thresholds.values, own_counts)
+        ahead = self.filtering
+        if not isinstance(ahead, ReadAhead) or not ahead.covers(thresholds, own_counts):
+            if not streak.is_long:
+                return self._replace(streak=streak)._filling(local_ids, thresholds, counts, [])
+            ahead = ReadAhead.of(ahead, thresholds, np.maximum(streak.forecast(), own_counts))
+            streak = latest
+        own_ids, ahead = ahead.take(own_counts)
+        local_ids[filters.repeat(counts)] = own_ids
+        return self._replace(filtering=ahead, streak=streak)
 
     def _work_out(self, counts: Array) -> _Block:
         """For some takes like this one."""
@@ -226,16 +251,9 @@ def _decoded(member: Curriculum, step: int, place: str) -> Source:
     return rescheduled(MAKERS[member.source_kind].decode(member.as_saved(schedules), step, saved), member, step)
 
 
-def _own(thresholds: Thresholds, source: Source) -> Thresholds:
-    """Without the metrics of other sources."""
-    if len(thresholds.values) == len(source.difficulties):
-        return thresholds
-    return thresholds._replace(values=source.curriculum.plan.as_listed(thresholds.values))
-
-
 def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Difficulties]) -> Source:
     """Where an epoch is a pass, the source begins its next as soon as it needs to."""
-    thresholds = _own(thresholds, source)
+    thresholds = own_thresholds(thresholds, source)
     if not source.epoch_is_a_pass:
         ids[:], source = source.take(thresholds, len(ids), None)
         return source
