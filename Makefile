@@ -44,6 +44,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/feedback.py
 	$(BIN)/python benchmarks/results.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/slow_spots.py
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/windows.py

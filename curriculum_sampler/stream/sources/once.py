@@ -24,6 +24,7 @@ from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
 from curriculum_sampler.stream.shuffle.generator import RngState, advanced, first_draw
+from curriculum_sampler.stream.shuffle.lottery import Holders
 from curriculum_sampler.stream.shuffle.passes import read_picks
 from curriculum_sampler.stream.shuffle.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.stream.shuffle.tables import Tables
@@ -57,7 +58,8 @@ class _Leg(NamedTuple):
             return np.zeros(count, np.int64)
         first -= self.clusters.pool_size - int(ends[-1])
         keys = derive(np.array([self.key], np.uint64), np.array([2 * len(ends) + 1]))
-        return ends.searchsorted(permute(np.arange(first, first + count), ends[-1:], keys), "right")
+        tickets = permute(np.arange(first, first + count), ends[-1:], keys)
+        return Holders(ends - 1).of(tickets)
 
     def read(self, picks: Array, count: int, slots: Array | None, tables: Tables) -> Array:
         keys = derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
