@@ -73,8 +73,8 @@ def first_batch(size: int, **data: object) -> str:
 
 
 def budget_with_a_name_per_sample(_: Bench) -> str:
-    names = np.array(["web", "code", "math", "books"], object)
-    return first_batch(10**7, sources=names[np.random.default_rng(0).integers(4, size=10**7)].tolist())
+    names = np.array(["web", "code", "math", "books"])
+    return first_batch(10**7, sources=names[np.random.default_rng(0).integers(4, size=10**7)])
 
 
 def budget_at_10_to_the_8(_: Bench) -> str:
