@@ -344,9 +344,10 @@ def a_budget_resumes_with_the_same_batches():
     first, right = fit(lambda: ours(BUDGET, None), **options), stream(BUDGET, SIZE, 99, None, 2, num_epochs=2)
     assert first.seen == right
     assert fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/epoch 0", **options).seen == right[len(right) // 2 :]
-    assert (
-        fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/step 1", **options).seen[:6] == right[2:8] != right[:6]
-    )
+    again = fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/step 1", **options)
+    assert again.seen[:6] == right[2:8] != right[:6]
+    if version("lightning") < "2.5":  # it adds a batch to the epoch that it resumes
+        expect_warnings("inside a curriculum step")
 
 
 @row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
