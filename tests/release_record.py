@@ -14,10 +14,10 @@ from unittest import mock
 import torch
 
 import curriculum_sampler
-from curriculum_sampler import CurriculumLoader, CurriculumSampler, cli, truncate
+from curriculum_sampler import CurriculumLoader, CurriculumSampler, cli, sorted_pass, truncate
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler
 
-from support import TWO, config, make, metric, paths, scores, take
+from support import TWO, config, make, metric, paths, scores, take, with_results, with_sampling_keys
 
 ADAPTERS = {
     "accelerate": ["prepare", "AcceleratedLoader", "data_parallel_placement"],
@@ -27,7 +27,10 @@ ADAPTERS = {
     "lightning": ["CurriculumCallback"],
     "pytorch_lightning": ["CurriculumCallback"],
     "transformers": ["CurriculumTrainer", "CurriculumTrainerMixin", "CurriculumState"],
-    "trl": [f"Curriculum{name}" for name in ("SFTTrainer", "DPOTrainer", "GRPOTrainer", "RLOOTrainer", "GroupsMixin")],
+    "trl": [
+        "CurriculumGroupsMixin",
+        *(f"Curriculum{name}Trainer" for name in ("SFT", "DPO", "Reward", "GRPO", "RLOO", "Distillation")),
+    ],
 }
 # Pickles open their index by its whole path. This stands for the folder of the format-1 fixtures.
 FOLDER_MARK = b"FORMAT-1"
@@ -55,6 +58,7 @@ def resolve(dotted):
 
 def public_names():
     names = ["curriculum_sampler.cli.main", "curriculum_sampler.sampler.SamplerIterator"]
+    names += ["curriculum_sampler.testing.assert_resumes"]
     for name in curriculum_sampler.__all__:
         names += [f"curriculum_sampler.{name}", f"{getattr(curriculum_sampler, name).__module__}.{name}"]
     names += [f"curriculum_sampler.integrations.{module}.{name}" for module in ADAPTERS for name in ADAPTERS[module]]
@@ -102,6 +106,10 @@ def to_pickle(folder):
         yield f"stand-in, {order}", stand_in
     yield "plain", CurriculumSampler(None, 61, 4, 2, seed=7, num_epochs=2, drop_last=True, strict=False)
     yield "truncating", CurriculumLoader(list(TOKENS.numpy()), make(epochs=1), post_process=truncate("a"))
+    yield "sorted", CurriculumSampler(sorted_pass("a"), 60, 4, 2, scores={"a": scores("a")})
+    yield "results", CurriculumSampler(with_results(), 60, 4, 2, num_epochs=2)
+    in_tokens = with_sampling_keys(None, total_tokens="4K", batch_schedule="0:4 1K:8")
+    yield "tokens", CurriculumSampler(in_tokens, 60, 4, 2, lengths=scores("lengths"))
 
 
 def summary(source):

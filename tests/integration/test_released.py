@@ -9,7 +9,7 @@ import pytest
 from release_record import FOLDER_MARK, flags, parameters, resolve, summary
 from support import TESTS
 
-RELEASES = ("5077cd1", "d915025")
+RELEASES = ("5077cd1", "d915025", "0.2.0")
 
 
 def record_of(release):
@@ -75,4 +75,4 @@ def test_pickles_go_on_with_the_same_batches(name):
 
 
 def test_the_record_is_whole():
-    assert (len(NAMES), len(FLAGS), len(BATCHES)) == (51 + 60, 7 + 7, 12 + 12)
+    assert (len(NAMES), len(FLAGS), len(BATCHES)) == (51 + 60 + 67, 7 + 7 + 7, 12 + 12 + 15)

@@ -212,7 +212,7 @@ def tokens_set_the_trainers_length_and_rate():
     assert train(counting_tokens(max_steps=steps)) == seen
 
 
-@row("the same, resumed with another batch size")
+@row("the same, resumed with another batch size", since="5")
 def the_steps_that_are_left_are_counted_anew():
     settings = with_sampling_keys(IN_TOKENS, batch_schedule=None)
     before = train(first := counting_tokens(settings))[:12]
