@@ -5,7 +5,6 @@ from typing import Any
 
 import deepspeed
 
-from curriculum_sampler.config.paths import anchored
 from curriculum_sampler.config.settings import Settings, load_settings
 from curriculum_sampler.errors import ConfigError, Wording
 from curriculum_sampler.integrations.binding import Binding
@@ -91,10 +90,7 @@ def is_pipeline(engine: Any) -> bool:
 
 def settings_of(engine: Any) -> Settings:
     """The engine has settled the batch sizes, and counts sequence-parallel ranks in its own way."""
-    config = {**engine._config._param_dict, "train_batch_size": None}
-    if isinstance(engine.config, str) and engine.config.endswith("json"):  # DeepSpeed has read the file itself
-        config = anchored(config, engine.config)
-    return load_settings(config, "DeepSpeed's config")
+    return load_settings({**engine._config._param_dict, "train_batch_size": None}, "DeepSpeed's config")
 
 
 def build_loader(engine: Any, dataset: Any, options: Mapping[str, Any]) -> EngineLoader:

@@ -95,22 +95,17 @@ def the_accumulation_follows_from_the_global_batch(restarted):
     exact(restarted, right(30, 4, 3), train_batch_size=24, gradient_accumulation_steps=None)
 
 
-@row("a config file with `paths_from`, under `initialize` or `attach`")
+@row("a config file with `paths_from`")
 def a_config_file_finds_its_index_from_its_own_folder():
-    import deepspeed
-
-    from curriculum_sampler.integrations.deepspeed import attach, initialize
+    from curriculum_sampler.integrations.deepspeed import initialize
 
     skip_compiling_deepspeed()
     write_index(scores("a", SIZE), "moved", "a")
     on_files = {"a": metric(total_curriculum_step=30, difficulty_step=2) | paths(Path(), "a")}
     whole = with_sampling_keys(config(on_files, train_micro_batch_size_per_gpu=4), paths_from="config_file")
     Path("moved/config.json").write_text(json.dumps(whole))
-    engine, *_ = deepspeed.initialize(model=torch.nn.Linear(1, 1), config="moved/config.json")
-    attached = attach(engine, range(SIZE))
-    _, _, own, _ = initialize(model=torch.nn.Linear(1, 1), config="moved/config.json", training_data=range(SIZE))
-    for loader in (attached, own):
-        assert [batch.tolist() for batch in islice(loader, 9)] == right(9, 4, 1)
+    _, _, loader, _ = initialize(model=torch.nn.Linear(1, 1), config="moved/config.json", training_data=range(SIZE))
+    assert [batch.tolist() for batch in islice(loader, 9)] == right(9, 4, 1)
 
 
 @row("`dataloader_drop_last`", restarts=True)
