@@ -83,7 +83,7 @@ class Block(Section):
 
 
 class _Holder(BaseModel):
-    curriculum: Block
+    block: Block = Field(alias="curriculum")  # so that errors name the whole key
 
 
 def read_block(yaml: Mapping[str, Any]) -> Block:
@@ -92,7 +92,7 @@ def read_block(yaml: Mapping[str, Any]) -> Block:
         found = "missing" if given is None else show(given)
         raise ConfigError(f"{ORIGIN} lists CurriculumPlugin, and its key curriculum is {found}.", _EXAMPLE)
     try:
-        block = _Holder.model_validate({"curriculum": given}).curriculum
+        block = _Holder.model_validate({"curriculum": given}).block
     except ValidationError as failure:
         raise explain(failure, ORIGIN, {"curriculum": Block}) from None
     if block.num_epochs not in (None, yaml.get("num_epochs", 1)):

@@ -23,7 +23,7 @@ _SCORE = f"{PREFIX}score/"
 class _Score(NamedTuple):
     metric: str
     column: str
-    source: str | None  # whose own metric it is
+    owner: str | None  # the source whose own metric it is
 
 
 def source_names(listed: Sequence[Mapping[str, Any]], settings: Settings) -> list[str]:
@@ -65,7 +65,7 @@ class Tags:
     def needed_columns(self) -> list[list[str]]:
         """Of each dataset's raw rows."""
         of_columns = [score for score in self._scores if score.column not in (BY_DATASET, BY_LENGTH)]
-        return [sorted({each.column for each in of_columns if each.source in (None, name)}) for name in self.sources]
+        return [sorted({each.column for each in of_columns if each.owner in (None, name)}) for name in self.sources]
 
     def read(self, raw: Any, number: int) -> dict[str, Array]:
         """Our columns for the rows of one dataset, before they are tokenized. All datasets get the same ones."""

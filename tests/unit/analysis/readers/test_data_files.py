@@ -118,11 +118,12 @@ def test_the_printed_config_works_from_anywhere(command, monkeypatch):
     options = ["--output", "out", "--encoding", "cp1252", "--write-config", "c.json"]
     printed = command("analyze", "*.txt", "--metric", "seqlen", "--metric", "compression", *options)
     config = json.loads(printed[printed.index("{") :])
-    assert config == json.loads(Path("c.json").read_text())
     assert printed.splitlines()[3].split()[:2] == ["seqlen", "0"]
     assert "already exists" in command("analyze", "d.txt", "--metric", "voc", *options, code=1)
     monkeypatch.chdir("out")
-    assert len(take(CurriculumSampler(config, 200, 8))) == 75
+    run = take(CurriculumSampler(config, 200, 8))
+    assert len(run) == 75
+    assert run == take(CurriculumSampler("../c.json", 200, 8))
 
 
 def test_scores_from_elsewhere(command):
