@@ -140,8 +140,8 @@ class CurriculumLoader:
         recover: bool | None = None,
         allow_changes: Collection[str] | None = None,
     ) -> None:
-        # An older subclass has no such keyword.
         """The sampler's `load_state_dict`. Batches that the workers had read ahead are dropped."""
+        # An older subclass has no such keyword.
         changes = {} if allow_changes is None else {"allow_changes": allow_changes}
         self.sampler.load_state_dict(state_dict, strict, recover=recover, **changes)
 

@@ -1,5 +1,6 @@
 """Data under a plan: which samples each set of thresholds admits, and the clusters that this makes of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby, islice
@@ -42,6 +43,11 @@ class Pool:
     @cached_property
     def filters(self) -> list[Filter]:
         return [Filter(name, self.plan.metrics[name], index) for name, index in self.data.indexes.items()]
+
+    @property
+    def members(self) -> Mapping[int, "Pool"]:
+        """Of the sources that may filter, by number. Without a mixture, this is the only one."""
+        return {0: self}
 
     @cached_property
     def has_window(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mean_lengths import MeanLengths
 from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
 from curriculum_sampler.pool.timetable import Amount, Reading, SizeChange, Span, Timetable, size_at
 from curriculum_sampler.pool.truncation import limited
@@ -18,6 +19,7 @@ from curriculum_sampler.pool.warp import Readings
 from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 
 MOST_DRAWN_STEPS = 200_000
@@ -54,8 +56,11 @@ def _mean_length(curriculum: Curriculum, difficulties: Difficulties) -> Fraction
 
 def _is_steady(curriculum: Curriculum) -> bool:
     """Whether all steps of one batch size consume the same."""
-    if curriculum.settings.has_uneven_batches:
-        return False
+    return not curriculum.settings.has_uneven_batches and _has_even_tokens(curriculum)
+
+
+def _has_even_tokens(curriculum: Curriculum) -> bool:
+    """Whether all samples count for as many tokens, or nothing goes by tokens."""
     if not any(curriculum.settings.sampling.uses_of_tokens()):
         return True
     lengths = curriculum.data.lengths
@@ -63,25 +68,60 @@ def _is_steady(curriculum: Curriculum) -> bool:
 
 
 def expected_course(position: Position, ending: Ending) -> Timetable:
-    """From between two steps. Where a schedule cuts the samples, it goes by short spans, each with its own limit."""
+    """From between two steps. While the plan moves the mean length, it goes by short spans, each with its own."""
     curriculum = position.curriculum
     plan = curriculum.plan
     batcher = position.batcher
     reading = position.readings.now
-    truncation = curriculum.rules.truncation
+    lengths = curriculum.data.lengths
+    if lengths is None or not _has_moving_lengths(curriculum):
+        return timetable_of(curriculum, batcher, plan.size_changes, reading, plan.fixed_difficulties(LAST_STEP))
+
+    mean_lengths = MeanLengths(curriculum, lengths.values)
     spans = []
-    if truncation is not None and plan.metrics[truncation.metric].is_foreseeable:
-        name = truncation.metric
-        stands_still_from = plan.last_change(name)
-        while reading.step <= (ending.total_steps or MAX_STEPS):
-            plan_step = plan.warps[name].plan_step(Readings(reading, reading)) if name in plan.warps else reading.step
-            if plan_step > stands_still_from:
-                break
-            mean_length = _mean_length(curriculum, {name: plan.schedules[name](plan_step)})
-            spans.append(Span(reading, batcher.rate(size_at(plan.size_changes, reading), mean_length)))
-            reading = spans[-1].reading_at(reading.step + max(1, reading.step // _STEPS_OVER_SPAN))
-    rest = timetable_of(curriculum, batcher, plan.size_changes, reading, plan.fixed_difficulties(LAST_STEP))
+    while True:
+        planned = _planned_at(position, reading)
+        mean_length = Fraction(mean_lengths.of_step(planned.difficulties, planned.shares)).limit_denominator()
+        if planned.stands_still or reading.step > (ending.total_steps or MAX_STEPS):
+            break
+        spans.append(Span(reading, batcher.rate(size_at(plan.size_changes, reading), mean_length)))
+        reading = spans[-1].reading_at(reading.step + max(1, reading.step // _STEPS_OVER_SPAN))
+    rest = Timetable.ahead_of(reading, plan.size_changes, lambda size: batcher.rate(size, mean_length), is_exact=False)
     return rest._replace(spans=(*spans, *rest.spans))
+
+
+def _has_moving_lengths(curriculum: Curriculum) -> bool:
+    """Whether the tokens of a step count, and may depend on its thresholds or its mix."""
+    if curriculum.settings.budget is not None or _has_even_tokens(curriculum):
+        return False
+    return bool(curriculum.plan.metrics) or curriculum.plan.blend is not None
+
+
+class _Planned(NamedTuple):
+    difficulties: Difficulties
+    shares: Array | None
+    stands_still: bool  # from here on
+
+
+def _planned_at(position: Position, reading: Reading) -> _Planned:
+    """What feedback has made of the run is taken to stay."""
+    plan = position.curriculum.plan
+    readings = Readings(reading, reading)
+    difficulties = dict(position.source.difficulties)
+    stands_still = True
+    for name, metric in plan.metrics.items():
+        if metric.is_foreseeable:
+            plan_step = plan.warps[name].plan_step(readings) if name in plan.warps else reading.step
+            difficulties[name] = plan.schedules[name](plan_step)
+            stands_still &= plan_step > plan.last_change(name)
+
+    shares = None if position.pace is None else position.pace.shares
+    blend = plan.blend
+    if blend is not None and shares is None:
+        plan_step = reading.step if blend.warp is None else blend.warp.plan_step(readings)
+        shares = blend.shares_at(plan_step)
+        stands_still &= all(plan_step >= stage.first + stage.ramp for stage in blend.stages)
+    return _Planned(difficulties, shares, stands_still)
 
 
 def most_steps_to_draw(position: Position) -> int:

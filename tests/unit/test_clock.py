@@ -1,6 +1,8 @@
 """Tokens as the clock: marks and `total_tokens`, against the tokens of the ids that are delivered."""
 
 import copy
+import json
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import curriculum_sampler
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
+from curriculum_sampler.stream.outlook import estimate
 
 from support import (
     STRESS,
@@ -219,6 +222,7 @@ def check_sizes(case, steps):
 
 @settings(max_examples=500 if STRESS else 30)
 @example(Case("keyed", "ramp", "packed", False, False, "0:16 7K:8", "uneven"), {})  # its first samples are short
+@example(Case("keyed", "rise", "padded", False, False, None, "uneven"), {})  # its rises show late
 @given(CASES, st.dictionaries(st.integers(1, 60), st.tuples(st.sampled_from([1, 2])), max_size=3))
 def test_marks_hold_in_any_combination_and_reports_foresee_them(case, restarts):
     steps = delivered(case)
@@ -245,7 +249,28 @@ def test_marks_hold_in_any_combination_and_reports_foresee_them(case, restarts):
     for stage in plan["stages"]:
         assert stage["difficulties"] == steps[stage["last_step"] - 1].difficulties
     estimated = curriculum_sampler.plan(whole, exact=False, **sizes)
-    assert estimated["never_seen_share"] == pytest.approx(plan["never_seen_share"], abs=0.15)
+    assert estimated["never_seen_share"] < plan["never_seen_share"] + 0.15
+    # An estimate takes a rise to show at once. Under a budget it may take 20 steps, a third of this run.
+    if not (case.has_budget and case.schedule in ("rise", "ramp")):
+        assert estimated["never_seen_share"] > plan["never_seen_share"] - 0.15
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("schedule", ["rise", "ramp", "fall"])
+def test_an_estimate_under_a_budget_is_close_in_a_longer_run(schedule, is_mixed):
+    times = 20
+    case = Case("keyed", schedule, "padded", is_mixed, False, None, "uneven")
+    longer = re.sub(r"(\d+)K tokens", lambda mark: f"{int(mark[1]) * times}K tokens", json.dumps(case.config))
+    whole = {**ending_at(TOTAL * times, json.loads(longer)), "gradient_accumulation_steps": 1}
+    data = {
+        "scores": {"a": SCORES.repeat(times)},
+        "lengths": UNEVEN.repeat(times),
+        "sources": {name: size * times for name, size in SOURCES.items()} if is_mixed else None,
+    }
+    counted = curriculum_sampler.plan(whole, num_samples=SIZE * times, world_size=2, exact=True, **data)
+    estimated = curriculum_sampler.plan(whole, num_samples=SIZE * times, world_size=2, exact=False, **data)
+    assert estimated["never_seen_share"] == pytest.approx(counted["never_seen_share"], abs=0.02)
+    assert estimated["repeats"] == pytest.approx(counted["repeats"], rel=0.05)
 
 
 @settings(max_examples=500 if STRESS else 60)
@@ -319,6 +344,32 @@ def test_an_estimate_follows_a_moving_truncation():
     sampler = CurriculumSampler(whole, SIZE, 8, lengths=np.full(SIZE, 64))
     at_each_length = sum(100e6 / 7 / (8 * length) for length in range(8, 64, 8))
     assert sampler.total_steps == pytest.approx(at_each_length + 100e6 / (8 * 64), rel=0.01)
+
+
+def test_an_estimate_follows_the_lengths_that_the_thresholds_admit():
+    sampler = sampler_of(ending_at("10B", config({"a": stages([20, 100], ["60%"])})), lengths=SCORES)
+    easy_steps = 6e9 / (8 * SCORES[SCORES <= 20].mean())
+    assert sampler.total_steps == pytest.approx(easy_steps + 4e9 / (8 * SCORES.mean()), rel=0.01)
+
+
+@pytest.mark.parametrize("share_of_data", [0.05, 1])
+def test_an_estimate_of_one_pass_is_close_whether_the_run_is_short_or_whole(share_of_data):
+    lengths = np.tile(SCORES, 4000)
+    total = int(share_of_data * lengths.sum())
+    whole = ending_at(total, config({"a": stages([40, 100], ["10%"])}, order="once"))
+    sampler = CurriculumSampler(whole, len(lengths), 1, scores={"a": lengths}, lengths=lengths)
+    easy_samples = 0.1 * total / SCORES[SCORES <= 40].mean()
+    mean_of_the_rest = (lengths.sum() - 0.1 * total) / (len(lengths) - easy_samples)
+    steps = easy_samples + 0.9 * total / mean_of_the_rest
+    assert estimate(sampler.cursor.position, sampler.cursor.ending).last_step == pytest.approx(steps, rel=0.01)
+
+
+@pytest.mark.parametrize(("unit", "mean_length"), [("samples", (10 + 90) / 2), ("tokens", 2 / (1 / 10 + 1 / 90))])
+def test_an_estimate_follows_the_lengths_of_the_sources_in_the_mix(unit, mean_length):
+    only_y = {"from_step": "50%", "weights": {"y": 1}}
+    whole = with_mixture(ending_at("10B"), unit=unit, weights={"x": 1, "y": 1}, stages=[only_y])
+    sampler = sampler_of(whole, lengths=np.repeat([10, 90], [400, 200]), sources=SOURCES)
+    assert sampler.total_steps == pytest.approx(5e9 / (8 * mean_length) + 5e9 / (8 * 90), rel=0.01)
 
 
 def test_plan_prints_marks_as_steps_and_as_tokens(command, tmp_path):

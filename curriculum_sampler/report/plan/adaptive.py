@@ -42,16 +42,16 @@ def _pools_by_level(curriculum: Curriculum, name: str) -> list[dict[str, Any]]:
     """What this metric alone admits, from its easy end to its hard one."""
     metric = curriculum.plan.metrics[name]
     schedule = curriculum.plan.adaptive[name]
-    members = getattr(curriculum, "members", {0: curriculum}).values()
-    filters = [each for member in members for each in member.pool.filters if each.name == name]
+    pools = curriculum.pool.members.values()
+    filters = [each for pool in pools for each in pool.filters if each.name == name]
     low_to_high = np.linspace(metric.min_difficulty, metric.max_difficulty, _LEVELS_SHOWN).tolist()
     easy_to_hard = low_to_high[:: metric.sign]
 
-    pools = []
+    by_level = []
     for threshold in dict.fromkeys(map(schedule.threshold, easy_to_hard)):
         admits = sum(each.cut(threshold) - each.retired(threshold) for each in filters)
-        pools.append({"threshold": threshold, "admits": admits if filters else None})
-    return pools
+        by_level.append({"threshold": threshold, "admits": admits if filters else None})
+    return by_level
 
 
 def _small_pools(levels: dict[str, list[dict[str, Any]]], batch: float) -> Iterator[str]:

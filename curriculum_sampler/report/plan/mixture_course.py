@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.index.equal_lengths import is_one_number
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.coverage import Stage, expected_coverage
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mean_lengths import MeanLengths
 from curriculum_sampler.pool.mixture.blend import normalised
 from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
 from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.sources.source import delivered_lengths
@@ -106,44 +105,17 @@ def _first_pools(curriculum: MixedCurriculum) -> tuple[Array, Array]:
     return is_in_pool, sizes
 
 
-class _MeanLengths:
-    """Of each source's samples, as they are cut at a step."""
-
-    def __init__(self, curriculum: MixedCurriculum) -> None:
-        self._curriculum = curriculum
-        self._by_limit: dict[LengthLimit | None, Array] = {}
-
-    def __call__(self, step: int) -> Array:
-        curriculum = self._curriculum
-        layout = curriculum.layout
-        if curriculum.data.lengths is None:
-            return np.zeros(len(layout.names))
-        limit = curriculum.length_limit(curriculum.plan.difficulties(step))
-        if limit not in self._by_limit:
-            lengths = (curriculum.data.lengths.values[layout.rows(number)] for number in range(len(layout.names)))
-            tokens = np.array([_tokens_in(each, limit) for each in lengths])
-            self._by_limit[limit] = np.maximum(1, tokens / np.maximum(1, layout.sizes))
-        return self._by_limit[limit]
-
-
-def _tokens_in(lengths: Array, limit: LengthLimit | None) -> int:
-    if is_one_number(lengths):
-        return int(limited(lengths[:1], limit)[0]) * len(lengths)
-    return int(limited(lengths, limit).sum(dtype=np.int64))
-
-
 class _Span(NamedTuple):
     """A slice, before it is known what its samples repeat."""
 
     first: int
     last: int
     samples: Array
+    tokens: Array
 
 
 def estimated(subject: Subject, curriculum: MixedCurriculum, steps: int) -> list[Slice]:
-    """Each source's samples are taken to have its mean length, whatever the thresholds admit."""
-    means_at = _MeanLengths(curriculum)
-    spans = list(_expected_spans(subject, curriculum, steps, means_at))
+    spans = list(_expected_spans(subject, curriculum, steps))
     seen, visits = _expected_coverage(curriculum, spans)
     return [
         Slice(
@@ -151,7 +123,7 @@ def estimated(subject: Subject, curriculum: MixedCurriculum, steps: int) -> list
             last=span.last,
             difficulties=curriculum.plan.difficulties(span.first),
             samples=span.samples,
-            tokens=span.samples * means_at(span.first),
+            tokens=span.tokens,
             seen=seen[row],
             easiest_visits=visits[row],
         )
@@ -181,20 +153,21 @@ def _expected_coverage(curriculum: MixedCurriculum, spans: list[_Span]) -> tuple
 
 def _stages(member: Curriculum, number: int, spans: list[_Span]) -> Iterator[Stage]:
     clusters = NO_CLUSTERS
-    for first, last, samples in spans:
+    for first, last, samples, _ in spans:
         difficulties = member.plan.difficulties(first)
         clusters = member.pool.admit(clusters, first, difficulties)
         yield Stage(first, last, difficulties, clusters, batch=samples[number] / (last - first + 1))
 
 
-def _expected_spans(
-    subject: Subject, curriculum: MixedCurriculum, steps: int, means_at: _MeanLengths
-) -> Iterator[_Span]:
+def _expected_spans(subject: Subject, curriculum: MixedCurriculum, steps: int) -> Iterator[_Span]:
     """They end early if every source that has a share reaches its cap."""
     blend = curriculum.blend
+    lengths = curriculum.data.lengths
+    mean_lengths = None if lengths is None else MeanLengths(curriculum, lengths.values)
     left = blend.caps.astype(float)
     for first, last in _slice_bounds(curriculum, steps):
-        means = means_at(first)
+        difficulties = curriculum.plan.difficulties(first)
+        means = np.zeros(len(left)) if mean_lengths is None else mean_lengths.by_source(difficulties)
         shares = (blend.shares_at(first) + blend.shares_at(last)) / 2
         in_samples = shares / means if blend.by_tokens else shares
         samples = np.zeros(len(left))
@@ -214,9 +187,9 @@ def _expected_spans(
         if steps_to_go:
             last_whole_step = int(last - steps_to_go + 1e-9)
             if last_whole_step >= first:
-                yield _Span(first, last_whole_step, samples)
+                yield _Span(first, last_whole_step, samples, samples * means)
             return
-        yield _Span(first, last, samples)
+        yield _Span(first, last, samples, samples * means)
 
 
 def _samples_per_step(run: Run, mean_length: float) -> float:
