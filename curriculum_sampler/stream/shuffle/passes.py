@@ -5,10 +5,12 @@ For a slot, n counts the cluster's earlier draws and its earlier slots among the
 those slots up, so that the second count is a distance in the queue.
 """
 
+from functools import partial
+
 import numpy as np
 
 from curriculum_sampler.pool.clusters import Clusters
-from curriculum_sampler.stream.shuffle.permutation import SORTED_UP_TO, derive, permute
+from curriculum_sampler.stream.shuffle.permutation import SORTED_UP_TO, derive, permute, permute_runs
 from curriculum_sampler.stream.shuffle.tables import Tables
 from curriculum_sampler.support.files import Array
 
@@ -68,18 +70,18 @@ def _read_turns(
     passes, first_places = np.divmod(draws.take(picked), cluster_sizes)
 
     places = turns + (first_places - first_turns.take(picked)).repeat(runs)
-    sizes = cluster_sizes.repeat(runs)
-    if (places >= sizes).any():  # a run goes on into its cluster's next pass, which is rare
+    # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
+    uses_tables = len(places) < len(clusters) and not len(clusters.split) and cluster_sizes.min() <= SORTED_UP_TO
+    last_places = places.take(runs.cumsum() - 1)
+    enters_next_pass = (last_places >= cluster_sizes).any()
+    if not uses_tables and not enters_next_pass:  # as nearly always
+        lineup_places = permute_runs(places, cluster_sizes, _pass_keys(cluster_keys, passes, counts_passes), runs)
+    else:
+        sizes = cluster_sizes.repeat(runs)
         further_passes, places = np.divmod(places, sizes)
         pass_keys = _pass_keys(cluster_keys.repeat(runs), passes.repeat(runs) + further_passes, counts_passes)
-    else:
-        pass_keys = _pass_keys(cluster_keys, passes, counts_passes).repeat(runs)
-
-    # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
-    if len(places) < len(clusters) and not len(clusters.split) and cluster_sizes.min() <= SORTED_UP_TO:
-        lineup_places = tables.permute(picked.repeat(runs), places, sizes, pass_keys)
-    else:
-        lineup_places = permute(places, sizes, pass_keys)
+        permuted = partial(tables.permute, picked.repeat(runs)) if uses_tables else permute
+        lineup_places = permuted(places, sizes, pass_keys)
     lineup_places += clusters.edges.take(picked).repeat(runs)
     return _ids_at(clusters, lineup_places)
 

@@ -7,6 +7,8 @@ than the size, so few results fall outside it; those go through the rounds again
 Feistel rounds are visibly biased when a part has only a few values, so tiny sizes sort hashed places instead.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from curriculum_sampler.support.files import Array
@@ -19,6 +21,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_64 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _FIRST_MIX_32 = np.uint32(0x85EBCA6B)
 _SECOND_MIX_32 = np.uint32(0xC2B2AE35)
+_HASH_SHIFT = np.uint32(15)
+_WEAK_BITS = np.uint32(4)
 _COLUMN_MASK = SORTED_UP_TO - 1
 
 
@@ -46,7 +50,7 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
     """
     tiny = sizes <= SORTED_UP_TO
     if not tiny.any():
-        return _by_feistel(places, sizes, keys)
+        return _by_feistel(places, _Network.of(sizes, keys))
     if len(sizes) < len(places):
         tables, _ = tiny_tables(sizes, keys)
         return np.asarray(tables[0].take(places), np.int64)
@@ -54,8 +58,15 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
     result[tiny] = _by_sorting(places[tiny], sizes[tiny], keys[tiny])
     if not tiny.all():
         large = ~tiny
-        result[large] = _by_feistel(places[large], sizes[large], keys[large])
+        result[large] = _by_feistel(places[large], _Network.of(sizes[large], keys[large]))
     return result
+
+
+def permute_runs(places: Array, sizes: Array, keys: Array, runs: Array) -> Array:
+    """As `permute`, with a size and a key for each run of places. `runs` has their lengths."""
+    if sizes.min() <= SORTED_UP_TO:
+        return permute(places, sizes.repeat(runs), keys.repeat(runs))
+    return _by_feistel(places, _Network.of(sizes, keys).repeated(runs))
 
 
 def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
@@ -106,27 +117,74 @@ def _sorted(hashes: Array, sizes: Array) -> Array:
     return hashes
 
 
-def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:
-    """The rounds work in place, with `spare` as scratch space, since a new array costs more than the arithmetic."""
-    has_one_size = len(sizes) == 1
-    last_places = sizes - 1
-    _, bit_lengths = np.frexp(last_places)  # exact for sizes below 2**53
-    low_bits = (bit_lengths >> 1).astype(np.int64)
-    high_count = (last_places >> low_bits).astype(np.uint32) + np.uint32(1)
-    high = places >> low_bits
-    low = (places - (high << low_bits)).astype(np.uint32)
-    high = high.astype(np.uint32)
-    surplus_bits = np.uint32(32) - low_bits.astype(np.uint32)  # of a hash, over those of `low`
-    round_key = keys.astype(np.uint32)
-    key_step = (keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
+class _Network(NamedTuple):
+    """What the rounds need of sizes and keys. Each field has a value per place, or one for all."""
+
+    low_bits: Array
+    high_count: Array
+    last_low: Array  # where `high` is at its last value
+    first_key: Array
+    key_step: Array
+
+    @classmethod
+    def of(cls, sizes: Array, keys: Array) -> "_Network":
+        last_places = sizes - 1
+        _, bit_lengths = np.frexp(last_places)  # exact for sizes below 2**53
+        low_bits = bit_lengths >> 1
+        last_high = last_places >> low_bits
+        return cls(
+            low_bits=low_bits.astype(np.uint32),
+            high_count=last_high.astype(np.uint32) + np.uint32(1),
+            last_low=(last_places - (last_high << low_bits)).astype(np.uint32),
+            first_key=keys.astype(np.uint32),
+            key_step=(keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1),
+        )
+
+    def repeated(self, runs: Array) -> "_Network":
+        return _Network(*(values.repeat(runs) for values in self))
+
+    def of_some(self, places: Array) -> "_Network":
+        return self if len(self.low_bits) == 1 else _Network(*(values.take(places) for values in self))
+
+
+def _by_feistel(places: Array, network: _Network) -> Array:
+    high = (places >> network.low_bits).astype(np.uint32)
+    low = places.astype(np.uint32) - (high << network.low_bits)  # both may wrap around, and alike
+    _scramble(high, low, network)
+    result: Array = high.astype(np.int64)
+    result <<= network.low_bits
+    result |= low
+    return result
+
+
+def _scramble(high: Array, low: Array, network: _Network) -> None:
+    """In place, until each place is inside its size."""
+    _run_rounds(high, low, network)
+    is_last_high = high + np.uint32(1) == network.high_count
+    outside = np.flatnonzero(is_last_high & (low > network.last_low))
+    if len(outside):
+        outer_high = high[outside]
+        outer_low = low[outside]
+        _scramble(outer_high, outer_low, network.of_some(outside))
+        high[outside] = outer_high
+        low[outside] = outer_low
+
+
+def _run_rounds(high: Array, low: Array, network: _Network) -> None:
+    """In place, with `spare` as scratch space, since a new array costs more than the arithmetic."""
+    high_count = network.high_count
+    first_count = high_count[:1]
+    has_one_count = (high_count == first_count).all()
+    surplus_bits = np.uint32(32) - network.low_bits  # of a hash, over those of `low`
+    round_key = network.first_key.copy()
     hashed: Array = np.empty_like(low)
     spare = np.empty_like(low)
 
     def hash_of(part: Array) -> Array:
-        np.add(round_key, key_step, out=round_key)
+        np.add(round_key, network.key_step, out=round_key)
         np.bitwise_xor(part, round_key, out=hashed)
         np.multiply(hashed, _FIRST_MIX_32, out=hashed)
-        np.right_shift(hashed, np.uint32(15), out=spare)
+        np.right_shift(hashed, _HASH_SHIFT, out=spare)
         np.bitwise_xor(hashed, spare, out=hashed)
         np.multiply(hashed, _SECOND_MIX_32, out=hashed)
         return hashed
@@ -134,17 +192,9 @@ def _by_feistel(places: Array, sizes: Array, keys: Array) -> Array:
     for _ in range(_DOUBLE_ROUNDS):
         # The lowest bits of a product depend on little of its input, so neither half uses them.
         low ^= np.right_shift(hash_of(high), surplus_bits, out=spare)
-        high += np.right_shift(hash_of(low), np.uint32(4), out=spare)
-        if has_one_size:  # NumPy divides by one number in SIMD, but takes no remainder that way
-            np.floor_divide(high, high_count[0], out=spare)
-            high -= np.multiply(spare, high_count[0], out=spare)
+        high += np.right_shift(hash_of(low), _WEAK_BITS, out=spare)
+        if has_one_count:  # NumPy divides by one number in SIMD, but takes no remainder that way
+            np.floor_divide(high, first_count, out=spare)
+            high -= np.multiply(spare, first_count, out=spare)
         else:
             high %= high_count
-    result: Array = (high.astype(np.int64) << low_bits) | low
-    outside = np.flatnonzero(result >= sizes)
-    if len(outside):
-        if not has_one_size:
-            sizes = sizes[outside]
-            keys = keys[outside]
-        result[outside] = _by_feistel(result[outside], sizes, keys)
-    return result

@@ -17,7 +17,7 @@ import numpy as np
 from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.stream.batchers.budget.packing import TrimmingPacker
 from curriculum_sampler.stream.batchers.budget.windows import Windows
-from curriculum_sampler.stream.shuffle.permutation import derive, permute
+from curriculum_sampler.stream.shuffle.permutation import derive, permute_runs
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
@@ -109,9 +109,11 @@ class Trial:
                 yield np.tile(ids, max(1, length // len(ids)))
 
     def _shuffled(self, length: int) -> Array:
-        passes, places = np.divmod(np.arange(length), self.samples)
-        keys = derive(np.zeros(length, np.uint64), passes)
-        shuffled = permute(places, np.full(length, self.samples), keys)
+        passes = np.arange(divided_up(length, self.samples))
+        keys = derive(np.zeros(1, np.uint64), passes)
+        in_each_pass = np.minimum(self.samples, length - passes * self.samples)
+        places = np.arange(length) % self.samples
+        shuffled = permute_runs(places, np.full(len(passes), self.samples), keys, in_each_pass)
         return shuffled if self.held is None else np.flatnonzero(self.held).take(shuffled)
 
     def _packed(self, sequence: Array, count: int, per_step: int) -> list[_Packed]:

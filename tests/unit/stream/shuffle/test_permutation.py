@@ -3,9 +3,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import chi2_contingency, chisquare
 
-from curriculum_sampler.stream.shuffle.permutation import SORTED_UP_TO, derive, permute
+from curriculum_sampler.stream.shuffle.permutation import SORTED_UP_TO, derive, permute, permute_runs
 
 
 def keys(count):
@@ -27,6 +29,36 @@ def test_mixed_sizes_give_what_each_gives_alone():
     places = np.concatenate([np.arange(size) for size in sizes])
     together = permute(places, np.repeat(sizes, sizes), np.repeat(keys(1), len(places)))
     assert np.array_equal(together, np.concatenate([shuffled(size) for size in sizes]))
+
+
+def in_plain_integers(place, size, key):
+    """The frozen rounds, for one place of a size that is not tiny."""
+    low_bits = (size - 1).bit_length() // 2
+    high_count = ((size - 1) >> low_bits) + 1
+
+    def hashed(part, turn):
+        round_key = (key + turn * (key >> 32 | 1)) % 2**32
+        mixed = (part ^ round_key) * 0x85EBCA6B % 2**32
+        return (mixed ^ mixed >> 15) * 0xC2B2AE35 % 2**32
+
+    high, low = divmod(place, 2**low_bits)
+    for turn in range(1, 11, 2):
+        low ^= hashed(high, turn) >> (32 - low_bits)
+        high = (high + (hashed(low, turn + 1) >> 4)) % high_count
+    result = high << low_bits | low
+    return result if result < size else in_plain_integers(result, size, key)
+
+
+@given(st.lists(st.integers(SORTED_UP_TO + 1, 300) | st.integers(301, 2**48), min_size=1, max_size=4))
+def test_runs_of_places_go_where_plain_integers_take_them(sizes):
+    run_keys = keys(len(sizes))
+    places = [[size - 1 - step * (size // 40) for step in range(40)] for size in sizes]
+    expected = [
+        in_plain_integers(place, size, key)
+        for own_places, size, key in zip(places, sizes, run_keys.tolist(), strict=True)
+        for place in own_places
+    ]
+    assert permute_runs(np.ravel(places), np.array(sizes), run_keys, np.full(len(sizes), 40)).tolist() == expected
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
