@@ -196,23 +196,31 @@ def _is_a_dataset(value: object) -> bool:
     return isinstance(value, Sized) and not isinstance(value, str) and not is_scalar_array
 
 
+class _PlaceOfLabel(dict[object, int]):
+    """It lists each name when it is first asked for. The labels 1 and "1" have one name."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, int] = {}
+
+    def __missing__(self, label: object) -> int:
+        self[label] = self.names.setdefault(_checked_name(label, "sources"), len(self.names))
+        _check_count(len(self.names))
+        return self[label]
+
+
 def _from_labels(labels: Any) -> Layout:
     if isinstance(labels, str | bytes | set) or not isinstance(labels, Sized) or getattr(labels, "ndim", 1) != 1:
         raise ConfigError(f"sources is {show(labels)}.", _FORMS)
-    place_of_name: dict[str, int] = {}
+    place_of_label = _PlaceOfLabel()
     places = np.empty(len(labels), np.uint16)
+    has_one_type = isinstance(labels, np.ndarray) and labels.dtype.kind in "Uiu"
     for start, piece in _lists_of(labels):
-        if not set(map(type, piece)) <= {str, int}:  # a dict would take True and 1.0 for 1
+        if not has_one_type and not set(map(type, piece)) <= {str, int}:  # a dict would take True and 1.0 for 1
             piece = [_checked_name(label, f"Sample {sample} of sources") for sample, label in enumerate(piece, start)]
-        place_of_label = {
-            label: place_of_name.setdefault(_checked_name(label, "sources"), len(place_of_name))
-            for label in dict.fromkeys(piece)
-        }
-        _check_count(len(place_of_name))
-        places[start : start + len(piece)] = np.fromiter(map(place_of_label.get, piece), np.uint16, len(piece))
-    _check_count(len(place_of_name))
+        places[start : start + len(piece)] = np.fromiter(map(place_of_label.__getitem__, piece), np.uint16, len(piece))
+    _check_count(len(place_of_label.names))
     sizes = np.bincount(places).tolist()
-    return Layout(dict(zip(place_of_name, sizes, strict=True)), places)
+    return Layout(dict(zip(place_of_label.names, sizes, strict=True)), places)
 
 
 def _lists_of(labels: Any) -> Iterator[tuple[int, list[Any]]]:
