@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -54,10 +55,12 @@ def mixture_budget_on_many_ranks(_: Bench) -> str:
     size = 10**7
     config = {"data_sampling": {"dynamic_batching": PACKED, "mixture": {"weights": {"a": 3, "b": 1}}}}
     sources = {"a": size // 2, "b": size // 2}
-    sampler = CurriculumSampler(config, size, rank=5, world_size=8192, lengths=log_normal(size), sources=sources)
-    batches = endless(sampler)
+    lengths = log_normal(size)
+    began = time.process_time()
+    batches = endless(CurriculumSampler(config, size, rank=5, world_size=8192, lengths=lengths, sources=sources))
     next(batches)
-    return f"{duration(run(batches, 8) / 8)} a step"
+    until_first = time.process_time() - began
+    return f"{duration(until_first)} to the first batch; {duration(run(batches, 8) / 8)} a step"
 
 
 def first_batch(size: int, **data: object) -> str:

@@ -121,7 +121,7 @@ class Index:
         seen = np.zeros(len(self), bool)
         for _, piece in pieces(self.ids):
             self.check_range(piece)
-            seen[piece] = True
+            seen[piece.astype(np.intp)] = True  # NumPy is several times slower on other indices
         distinct = int(np.count_nonzero(seen))
         if distinct != len(self):
             raise IndexFileError(
