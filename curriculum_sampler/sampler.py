@@ -17,7 +17,7 @@ from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, Wording, whole_number
 from curriculum_sampler.older import format_1
 from curriculum_sampler.pool.arguments import curriculum_arguments
-from curriculum_sampler.pool.coverage import short_run_warning
+from curriculum_sampler.pool.coverage import has_short_run_warning, short_run_warning
 from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.pool.opening import open_curriculum
 from curriculum_sampler.pool.plan import ScheduleFunctions
@@ -159,7 +159,7 @@ class CurriculumSampler:
     def _warn_if_short(self) -> None:
         """Before the first batch, when an adapter has supplied the run's length. A resumed run is past the advice."""
         position = self.cursor.position
-        if position.step or self._has_begun:
+        if position.step or self._has_begun or not has_short_run_warning(position.curriculum):
             return
         if self.run.has_regular_steps:
             steps = self.run.steps(position)

@@ -163,13 +163,16 @@ def _remedy_for_repeats(curriculum: Curriculum) -> str:
     )
 
 
-def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
+def has_short_run_warning(curriculum: Curriculum) -> bool:
+    """Whether `short_run_warning` is for this kind of run."""
     order = curriculum.order
-    pool = curriculum.pool
     if order.may_run_ahead or order.is_deepspeeds or curriculum.data.layout is not None:
-        return None
-    if not pool.filters or not pool.is_foreseeable:
-        return None
+        return False
+    return bool(curriculum.pool.filters) and curriculum.pool.is_foreseeable
+
+
+def short_run_warning(curriculum: Curriculum, steps: int, batch: float) -> str | None:
+    pool = curriculum.pool
     rises = not pool.has_window and not any(each.config.falls for each in pool.filters)
     if steps >= MAX_STEPS or (rises and _ends_with_a_whole_pass(curriculum, steps, batch)):
         return None

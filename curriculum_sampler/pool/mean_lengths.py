@@ -1,6 +1,6 @@
 """The mean length of what a step draws, for estimates. Scores often go with length, so it moves with the thresholds."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class MeanLengths:
         self._sizes = [len(lengths)] if self._layout is None else self._layout.sizes.tolist()
         self._most_measured = max(_FEWEST_PER_SOURCE, _MEASURED_SAMPLES // len(self._sizes))
         self._known: dict[tuple[Number, ...], Array] = {}
+        self._of_whole_source = cache(self._measure_whole_source)
 
     def by_source(self, difficulties: Difficulties) -> Array:
         key = tuple(difficulties.values())
@@ -47,7 +48,7 @@ class MeanLengths:
 
     def _of_source(self, number: int, difficulties: Difficulties, limit: LengthLimit | None) -> float:
         """Of several metrics, the one that moves the mean most stands for all, which spares a scan of the data."""
-        whole = self._mean(number, self._spread(self._sizes[number]), limit)
+        whole = self._of_whole_source(number, limit)
         pool = self._curriculum.pool.members.get(number)
         if pool is None:
             return whole
@@ -59,6 +60,9 @@ class MeanLengths:
                 local_ids = self._admitted_by(metric, difficulties[metric.name])
                 means.append(self._mean(number, local_ids, limit) if len(local_ids) else whole)
         return max(means, key=lambda mean: abs(mean - whole))
+
+    def _measure_whole_source(self, number: int, limit: LengthLimit | None) -> float:
+        return self._mean(number, self._spread(self._sizes[number]), limit)
 
     @cached_property
     def _may_draw_most(self) -> bool:
