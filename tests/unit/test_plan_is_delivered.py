@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import curriculum_sampler
@@ -150,7 +150,23 @@ def check_predictions(run, steps):
         assert planned == Counter(run.sources[ids].tolist())
 
 
+REPEATS_WAIT_AT_THE_LAST_RISE = Run(
+    order="once",
+    schedule="down and up",
+    cost="padded",
+    mix="none",
+    unit="samples",
+    sets_weights=False,
+    truncates=False,
+    lengths_go_by="source",
+    per_step=1,
+    size=400,
+    seed=0,
+)
+
+
 @settings(max_examples=3000 if STRESS else 120)
+@example(REPEATS_WAIT_AT_THE_LAST_RISE, set())
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

@@ -17,6 +17,7 @@ from curriculum_sampler.support.numbers import divided_up
 _LEAST_LAG = 20
 _RUN_OVER_LAG = 20
 _FIRST_STRETCH = _LEAST_LAG * _RUN_OVER_LAG  # the steps until a run's own length counts
+_WINDOW_AFTER_LAST_RISE = _LEAST_LAG // 2 - 1  # in steps; two of them are within the lag
 # After this many changes that admit nothing new, the next is taken for a rise.
 _CHANGES_LOOKED_AT = 64
 
@@ -44,7 +45,7 @@ def _window_within(lag: int) -> int:
 
 
 def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, thresholds: Thresholds) -> int | None:
-    """For a window that begins under these thresholds. None where no rise is to come."""
+    """For a window that begins under these thresholds. None where no rise is to come, or has just come."""
     step = thresholds.step
     rising = {name: metric for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more}
     for name in curriculum.plan.adaptive.keys() & rising.keys():
@@ -56,9 +57,22 @@ def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, threshol
         return steps
     until_rise = steps_until_rise(curriculum, thresholds)
     if until_rise is None:
-        return None
+        return _WINDOW_AFTER_LAST_RISE if _may_hold_outdated_repeats(curriculum, thresholds) else None
     # A long window would make this order run ahead long before it has to.
     return steps if curriculum.order.gives_unseen_first else steps + until_rise
+
+
+def _may_hold_outdated_repeats(curriculum: Curriculum, thresholds: Thresholds) -> bool:
+    """Repeats that wait from just before a rise would be spread over a long window, ahead of unseen samples."""
+    if not curriculum.order.gives_unseen_first or not curriculum.plan.can_exclude:
+        return False
+
+    def earlier(step: int) -> int:
+        return max(1, step - _WINDOW_AFTER_LAST_RISE)
+
+    plan_steps = {name: earlier(step) for name, step in (thresholds.plan_steps or {}).items()}
+    just_before = thresholds._replace(step=earlier(thresholds.step), plan_steps=plan_steps)
+    return steps_until_rise(curriculum, just_before) is not None
 
 
 def steps_until_rise(curriculum: Curriculum, thresholds: Thresholds) -> int | None:
