@@ -150,23 +150,17 @@ def check_predictions(run, steps):
         assert planned == Counter(run.sources[ids].tolist())
 
 
-REPEATS_WAIT_AT_THE_LAST_RISE = Run(
-    order="once",
-    schedule="down and up",
-    cost="padded",
-    mix="none",
-    unit="samples",
-    sets_weights=False,
-    truncates=False,
-    lengths_go_by="source",
-    per_step=1,
-    size=400,
-    seed=0,
-)
+CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 
 
 @settings(max_examples=3000 if STRESS else 120)
-@example(REPEATS_WAIT_AT_THE_LAST_RISE, set())
+# Repeats wait at the last rise.
+@example(Run("once", "down and up", "padded", "none", lengths_go_by="source", per_step=1, size=400), set())
+# A longer cut packs the samples from before a rise again.
+@example(Run("keyed", "ramp", "padded", "none", seed=96, **CUT_BY_SOURCE), set())
+@example(Run("keyed", "rise", "packed", "none", seed=90, **CUT_BY_SOURCE), {32})
+# A source that runs ahead moves the cut.
+@example(Run("once", "ramp", "packed", "pause", unit="tokens", size=400, seed=33, **CUT_BY_SOURCE), set())
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

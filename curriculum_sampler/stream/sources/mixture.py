@@ -20,6 +20,8 @@ from curriculum_sampler.stream.sources.source import Thresholds
 from curriculum_sampler.support.files import Array
 
 _SOURCE_BITS = np.uint64(2**16 - 1)
+# A take that runs ahead may move the length that samples are cut to, and with it what each source should give.
+_TRIES_AT_A_LIMIT = 2
 
 
 class _Quota(NamedTuple):
@@ -296,9 +298,15 @@ class MixtureSource(NamedTuple):
         return _Payment(counts, owed - counts, taken)
 
     def _paid_by_cost(self, thresholds: Thresholds, quota: _Quota) -> _Payment:
-        counts = self._counts_by_cost(thresholds, quota)
-        taken = self.members.take(thresholds, counts)
-        costs = self._costs(taken.ids, self._limit_in_force(thresholds, taken.members, quota.shares, taken.ran_ahead))
+        limit = self._limit_in_force(thresholds, self.members, quota.shares, ())
+        for _ in range(_TRIES_AT_A_LIMIT):
+            chosen_under = limit
+            counts = self._counts_by_cost(thresholds, quota, chosen_under)
+            taken = self.members.take(thresholds, counts)
+            limit = self._limit_in_force(thresholds, taken.members, quota.shares, taken.ran_ahead)
+            if limit == chosen_under:
+                break
+        costs = self._costs(taken.ids, limit)
         paid = sums_by_source(costs, counts)
         skipped = taken.members.skipped + sums_by_source(costs == 0, counts)
         room = None if quota.room is None else np.where(counts == quota.room, paid, np.inf)
@@ -329,11 +337,10 @@ class MixtureSource(NamedTuple):
             return costs
         return np.where(limited(lengths, curriculum.longest_limit()) > budget.usable_tokens, 0, costs)
 
-    def _counts_by_cost(self, thresholds: Thresholds, quota: _Quota) -> Array:
+    def _counts_by_cost(self, thresholds: Thresholds, quota: _Quota, limit: LengthLimit | None) -> Array:
         """It looks at each source's next samples, and at more of them wherever all were chosen."""
         count, shares, most, _ = quota
         left = self.members.room(thresholds)
-        limit = self._limit_in_force(thresholds, self.members, shares, ())
         offered = np.minimum(most, (2 * count * shares).astype(np.int64) + 2)
         while True:
             trial = self.members.take(thresholds._replace(is_trial=True), offered)

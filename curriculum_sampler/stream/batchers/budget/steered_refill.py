@@ -1,5 +1,6 @@
 """The windows of format 3: from the reserve first, no longer than the plan allows, and delivered in its mix."""
 
+from fractions import Fraction
 from itertools import chain
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ from curriculum_sampler.support.numbers import divided_up
 _STEPS_AFTER_A_MOVE = 32
 # A reserve of more look-aheads than this is used up first, or it could grow without end.
 _LARGEST_RATIONED_RESERVE = 2
+_MUCH_LONGER = Fraction(21, 20)
 _MOST_TOP_UPS = 3
 _MOST_FRUITLESS_WINDOWS = 8
 _MOST_STRANDED_COPIES = 256
@@ -146,7 +148,14 @@ class SteeredRefill(Refill):
         """Not where the data ends, since a sample that waited past that would be lost."""
         is_bounded = 0 < len(self._reserve.ids) <= _LARGEST_RATIONED_RESERVE * self.budget.lookahead
         if self._has_rises and is_bounded and not self._is_pass and not self._curriculum.plan.may_run_dry:
-            self._reserve = self._supply.rationed(count, self._given_back).reserve
+            going_in_again = 0 if self._cuts_much_longer() else self._given_back
+            self._reserve = self._supply.rationed(count, going_in_again).reserve
+
+    def _cuts_much_longer(self) -> bool:
+        """Than under the last window. Its samples could then fill this one too, and so put off a rise once more."""
+        before = self._packed_under
+        now = self.budget.limit
+        return before is not None and now is not None and now.tokens > _MUCH_LONGER * before.tokens
 
     def _with_debts_paid(self, ids: Array) -> Array:
         """Quotas in tokens can miss where lengths change within a take. The next window would mend that too late."""

@@ -96,5 +96,5 @@ def _dissolved(stock: Stock, source: Source, thresholds: Thresholds) -> tuple[St
         tokens = max(0, progress.tokens - int(budget.costs(ids).sum()))
         progress = progress._replace(samples=samples, tokens=tokens, is_over=False)
     steering = steering._replace(reserve=[*ids.tolist(), *steering.reserve])
-    emptied = queue.holding([], budget, None)._replace(waiting=[], progress=progress, steering=steering)
+    emptied = queue.holding([], budget, queue.limit)._replace(waiting=[], progress=progress, steering=steering)
     return stock._replace(queue=emptied, first=0), source
