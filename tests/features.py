@@ -17,6 +17,7 @@ from support import (
     metric,
     reward_at,
     scores,
+    stages,
     with_budget,
     with_delay,
     with_mixture,
@@ -78,6 +79,21 @@ FORMAT_3 = {
     "budget-once-falling-truncated": (
         with_sampling_keys(with_budget(config({"a": ANNEAL, "b": CUT}, order="once"), 300), truncated_by="b"),
         {"lengths": True},
+    ),
+    "budget-once-last-rise": (
+        with_budget(config({"a": stages([100, 20, 100], [3, 16])}, order="once"), 300),
+        {"lengths": True},
+    ),
+    "budget-growing-cut": (
+        with_sampling_keys(with_budget(config({"a": SLOW, "b": CUT}), 300, cost="packed"), truncated_by="b"),
+        {"lengths": True},
+    ),
+    "budget-once-mixture-cut": (
+        with_sampling_keys(
+            with_budget(with_mixture(config({"a": SLOW, "b": CUT}, order="once"), unit="tokens", **MIXTURE), 300),
+            truncated_by="b",
+        ),
+        {"sources": SIZES, "lengths": True},
     ),
     "budget-once-mixture": (
         with_budget(with_mixture(ONCE, sources={"y": {"max_epochs": 1}}, **MIXTURE), 300, cost="packed"),

@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from support import TOO_SHORT, environment
+from support import STRESS, TOO_SHORT, environment
 
 WARNINGS = []
 
@@ -79,7 +79,7 @@ def launch(function, world_size, folder, *arguments, launcher=True, preloaded=Fa
                         [sys.executable, __file__, *call], cwd=folder, env=env, stdout=log, stderr=log
                     )
                 )
-        deadline = time.monotonic() + (1600 if os.environ.get("STRESS") else 400)
+        deadline = time.monotonic() + (1600 if STRESS else 400)
         while None in (codes := [p.poll() for p in processes]) and not any(codes) and time.monotonic() < deadline:
             time.sleep(0.1)
         for process in processes:

@@ -161,6 +161,7 @@ CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 @example(Run("keyed", "rise", "packed", "none", seed=90, **CUT_BY_SOURCE), {32})
 # A source that runs ahead moves the cut.
 @example(Run("once", "ramp", "packed", "pause", unit="tokens", size=400, seed=33, **CUT_BY_SOURCE), set())
+@example(Run("once", "rise", "packed", "still", unit="tokens", seed=3, **CUT_BY_SOURCE), {12})
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

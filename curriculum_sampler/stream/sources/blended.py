@@ -28,6 +28,9 @@ class Blended(Source, Protocol):
     def debts_without(self, ids: Array) -> Array:
         """What each source would owe if these ids of the last take had not been drawn."""
 
+    def recounted(self, ids: Array, counted_under: LengthLimit | None) -> Source:
+        """With these ids, which are drawn already, counted as they are cut now."""
+
     def given_back(self, ids: Array, shares: Array | None, limit: LengthLimit | None) -> Source:
         """With the debts that it had before it gave these ids, under those shares and that limit. Else with none."""
 

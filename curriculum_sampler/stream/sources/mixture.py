@@ -165,6 +165,10 @@ class MixtureSource(NamedTuple):
         np.add.at(paid, self.curriculum.layout.sources_of(ids), costs)
         return np.asarray(self.credit + paid - int(costs.sum()) * shares)
 
+    def recounted(self, ids: Array, counted_under: LengthLimit | None) -> "MixtureSource":
+        gained = self.debts_without(ids) - self._debts_without(ids, self.shares, counted_under)
+        return self._replace(credit=self.credit - gained)
+
     def given_back(self, ids: Array, shares: Array | None, limit: LengthLimit | None) -> "MixtureSource":
         caps = self.curriculum.blend.caps
         has_room = self._owing(ids).members.spent < caps

@@ -60,6 +60,7 @@ class SteeredRefill(Refill):
         self._thresholds_of_takes: list[Difficulties] = [source.difficulties] if self._reserve.is_offered.any() else []
         self._before_repeats: int | None = None
         self._fruitless_windows = 0
+        self._undelivered = np.array(stock.queue.ids_from(stock.first), np.int64)
 
     @property
     def _supply(self) -> Supply:
@@ -106,11 +107,20 @@ class SteeredRefill(Refill):
             count = min(count, self._before_repeats)
             self._before_repeats -= count
         ids, supply = self._supply.take(count)
-        self.source = supply.source
+        self.source = self._recounted(supply.source)
+        self._undelivered = np.concatenate([self._undelivered, ids])
         self._reserve = supply.reserve
         self._thresholds_of_takes.append(self.source.difficulties)
         self.is_dry = len(ids) < count
         return ids
+
+    def _recounted(self, after_take: Source) -> Source:
+        """A take that runs ahead may lengthen the cut, also for the samples that were drawn before it."""
+        blended = as_blended(after_take)
+        limit_before = self._curriculum.length_limit(self.source.difficulties)
+        if blended is None or limit_before == self._curriculum.length_limit(after_take.difficulties):
+            return after_take
+        return blended.recounted(self._undelivered, limit_before)
 
     def part_of_owed(self, costs: Array) -> int:
         """Where `max_batch_size` fills batches, short samples that are yet to come need more than their tokens say."""
