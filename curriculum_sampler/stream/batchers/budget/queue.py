@@ -13,6 +13,7 @@ from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.packing import Batches
 from curriculum_sampler.stream.batchers.budget.spans import steps_with_short_windows
+from curriculum_sampler.support.files import Array
 
 OPEN = 0  # the steps of a tight epoch, or of one after a change of budget, until the end of its pass is in sight
 
@@ -133,6 +134,11 @@ class Stock(NamedTuple):
     goal: int  # this epoch's steps
     epoch: int
     steps_done: int  # in this epoch
+
+    @property
+    def undelivered(self) -> Array:
+        """The ids that are queued or wait, without the reserve."""
+        return np.array(self.queue.ids_from(self.first), np.int64)
 
     @property
     def has_a_step(self) -> bool:

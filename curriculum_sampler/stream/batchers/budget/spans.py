@@ -45,7 +45,7 @@ def _window_within(lag: int) -> int:
 
 
 def window_steps(budget: Budget, per_step: int, curriculum: Curriculum, thresholds: Thresholds) -> int | None:
-    """For a window that begins under these thresholds. None where no rise is to come, or has just come."""
+    """For a window that begins under these thresholds. None where it may last any number of steps."""
     step = thresholds.step
     rising = {name: metric for name, metric in curriculum.plan.metrics.items() if metric.can_admit_more}
     for name in curriculum.plan.adaptive.keys() & rising.keys():

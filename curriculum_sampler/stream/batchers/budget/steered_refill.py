@@ -60,7 +60,7 @@ class SteeredRefill(Refill):
         self._thresholds_of_takes: list[Difficulties] = [source.difficulties] if self._reserve.is_offered.any() else []
         self._before_repeats: int | None = None
         self._fruitless_windows = 0
-        self._undelivered = np.array(stock.queue.ids_from(stock.first), np.int64)
+        self._undelivered = stock.undelivered
 
     @property
     def _supply(self) -> Supply:

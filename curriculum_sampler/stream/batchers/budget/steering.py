@@ -40,10 +40,6 @@ def _with_steering(stock: Stock, steering: Steering) -> Stock:
     return stock._replace(queue=stock.queue._replace(steering=steering))
 
 
-def _undelivered(stock: Stock) -> Array:
-    return np.array(stock.queue.ids_from(stock.first), np.int64)
-
-
 def _in_force(stock: Stock, source: Source, thresholds: Thresholds) -> Source:
     """The source with the thresholds and the shares that hold for what is delivered."""
     steering = stock.queue.steering
@@ -68,7 +64,7 @@ def _is_off_plan(stock: Stock, source: Source, thresholds: Thresholds, has_moved
         if blended is not None and _has_another_mix(queue.steering.shares, blended.planned_shares(thresholds)):
             return True
     if queue.steering.is_outdated or (has_moved and curriculum.plan.can_exclude):
-        return not curriculum.pool.admits(_undelivered(stock), source.difficulties).all()
+        return not curriculum.pool.admits(stock.undelivered, source.difficulties).all()
     return False
 
 
@@ -83,7 +79,7 @@ def _has_another_mix(drawn_under: list[float], shares: Array) -> bool:
 def _dissolved(stock: Stock, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
     queue = stock.queue
     budget = stock.sizing.budget
-    ids = _undelivered(stock)
+    ids = stock.undelivered
     steering = queue.steering
     progress = queue.progress
     blended = as_blended(source)
