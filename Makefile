@@ -81,4 +81,4 @@ test-deepspeed-0.19.6: $(READY)
 
 test-numpy-1.26: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/numpy-1.26 "numpy==1.26.*"
-	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/test_format_1.py $(addprefix tests/unit/checkpoint/test_format_,2_frozen.py 3_frozen.py)
+	PYTHONPATH=$(CURDIR)/.venv/numpy-1.26 $(BIN)/python -m pytest tests/unit/checkpoint/migrate

@@ -141,9 +141,7 @@ class CurriculumLoader:
         allow_changes: Collection[str] | None = None,
     ) -> None:
         """The sampler's `load_state_dict`. Batches that the workers had read ahead are dropped."""
-        # An older subclass has no such keyword.
-        changes = {} if allow_changes is None else {"allow_changes": allow_changes}
-        self.sampler.load_state_dict(state_dict, strict, recover=recover, **changes)
+        self.sampler.load_state_dict(state_dict, strict, recover=recover, allow_changes=allow_changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetcher": None}

@@ -9,13 +9,12 @@ from typing import Any
 
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.envelope import encode
-from curriculum_sampler.checkpoint.restore import add_late_feedback, restore
-from curriculum_sampler.checkpoint.search import saved_run_steps
+from curriculum_sampler.checkpoint.migrate import pickles
+from curriculum_sampler.checkpoint.restore import add_late_feedback, restore, saved_run_steps
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import CheckpointError, Wording, whole_number
-from curriculum_sampler.older import format_1
 from curriculum_sampler.pool.arguments import curriculum_arguments
 from curriculum_sampler.pool.coverage import has_short_run_warning, short_run_warning
 from curriculum_sampler.pool.data import GivenData
@@ -23,7 +22,6 @@ from curriculum_sampler.pool.opening import open_curriculum
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.batchers.batcher import Counts
-from curriculum_sampler.stream.builder import free_to_correct
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending, dry_words
 from curriculum_sampler.stream.feedback import reporting, sample_reports
@@ -452,8 +450,7 @@ class CurriculumSampler:
                 generator, and starts new passes.
             recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
             allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
-                "mixture", under its weights and sources, each from its place. With "format", under the corrected
-                rules, where the checkpoint's format had a fault.
+                "mixture", under its weights and sources, each from its place.
         """
         if state_dict is None and is_loaded_by_torchdata():  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
@@ -471,26 +468,23 @@ class CurriculumSampler:
 
     @contextmanager
     def _in_run_of(self, state_dict: object) -> Iterator[None]:
-        """Where a framework had not given the run's length, at the save or by now, the checkpoint's length counts."""
+        """Where a framework had not given the run's length, at the save or by now, load under the saved length."""
         plan = self.cursor.curriculum.plan
-        saved = saved_run_steps(state_dict)
         own = plan.timeline.run_steps
+        saved = saved_run_steps(state_dict) if self.curriculum_step == 0 and plan.relative_marks else None
+        if saved in (None, own) or MAX_STEPS not in (saved, own):
+            yield
+            return
         followed = self._followed
-        is_open = self.curriculum_step == 0 and plan.relative_marks
-        if is_open and saved not in (None, own) and MAX_STEPS in (saved, own):
-            self.follow_run(saved)
+        self.follow_run(saved)
+        keeps_saved_length = False
         try:
             yield
-        except BaseException:
-            if self._followed is not followed:
+            keeps_saved_length = own == MAX_STEPS
+        finally:
+            if not keeps_saved_length:
                 self.run.follow_run(_framework_run(followed))
                 self._followed = followed
-            raise
-        if saved == MAX_STEPS and self._followed is not followed:
-            self.messenger.warn(
-                "This checkpoint's run had no length, so the config's shares of the run never come. It goes on like "
-                f'that. To have them count, {self.messenger.wording.load_allowing}{{"schedule"}}.'
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         curriculum = self.cursor.curriculum
@@ -499,15 +493,14 @@ class CurriculumSampler:
             "arguments": self.arguments | curriculum_arguments(curriculum),
             "state": self.state_dict(),
             "job": self._placement.job,
-            "keeps_old_batches": curriculum.rules.keeps_old_batches,
             "truncation": tuple(curriculum.rules.truncation or ()),
             "schedules": curriculum.plan.functions,
             "attributes": {key: vars(self)[key] for key in vars(self).keys() - rebuilt},
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        if format_1.is_its_pickle(pickled):
-            pickled = format_1.upgrade(pickled)
+        if pickles.is_of_first_release(pickled):
+            pickled = pickles.upgrade(pickled)
         vars(self).update(pickled["attributes"])
         self.arguments = dict(pickled["arguments"])
         settings = load_settings(self.arguments.pop("config"))
@@ -523,8 +516,6 @@ class CurriculumSampler:
                 f"This pickled or copied sampler cannot go on here. {error.cause}",
                 "Put its files back as they were, and use the same number of ranks. Or make a new sampler.",
             ) from None
-        if not pickled.get("keeps_old_batches", True):  # a copy is no load
-            self.cursor.seek(self.cursor.position.rebound(free_to_correct(self.cursor.curriculum)))
 
 
 class SamplerIterator:

@@ -1,6 +1,5 @@
-"""A run for each feature of formats 2 and 3. As a script, it records those that the fixtures lack."""
+"""A run for each feature of formats 2 and 3. The fixtures hold them as those formats' releases ran them."""
 
-import json
 from itertools import islice
 
 from curriculum_sampler import CurriculumSampler, sorted_pass
@@ -166,21 +165,3 @@ def drive(sampler, count):
         seen.append(batch)
         give_feedback(sampler, sampler.curriculum_step)
     return seen
-
-
-def record_missing(features, folder):
-    folder.mkdir(exist_ok=True)
-    for name, (settings, options) in features.items():
-        path = folder / f"{name}.json"
-        if path.exists():
-            continue
-        sampler = build(settings, options)
-        drive(sampler, SAVED_AFTER)
-        record = {"config": settings, "options": options, "len": len(sampler), "state": sampler.state_dict()}
-        record |= {"batches": drive(sampler, RECORDED), "last_state": sampler.state_dict()}
-        path.write_text(json.dumps(record, separators=(",", ":")) + "\n")
-
-
-if __name__ == "__main__":
-    record_missing(FORMAT_2, FOLDER)
-    record_missing(FORMAT_3, FOLDER_3)

@@ -58,7 +58,6 @@ IN_TOKENS = with_sampling_keys(
 WRONG_LENGTH = r"total_tokens is 6,000, which takes \d+ steps, but .* 99"
 PACED = config({"a": adaptive()}, epochs=99)
 OVER_BUDGET = r"input_ids of \d+ x \d+, which is \d+ tokens, and max_tokens is 200.*count them in lengths"
-OLD_BUDGET_WARNINGS = ("batches of format 2", "The collator makes batches of more than max_tokens 400")
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 
 

@@ -57,7 +57,7 @@ def resolve(dotted):
 
 
 def public_names():
-    names = ["curriculum_sampler.cli.main", "curriculum_sampler.sampler.SamplerIterator"]
+    names = ["curriculum_sampler.cli.main"]
     names += ["curriculum_sampler.testing.assert_resumes"]
     for name in curriculum_sampler.__all__:
         names += [f"curriculum_sampler.{name}", f"{getattr(curriculum_sampler, name).__module__}.{name}"]

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from curriculum_sampler import CurriculumSampler
+from curriculum_sampler.checkpoint.envelope import decode
+from curriculum_sampler.checkpoint.integrity import SUMMARY_KINDS
 from curriculum_sampler.index.reader import open_with_siblings
 
 TESTS = Path(__file__).parent
@@ -114,7 +116,7 @@ KINDS = {
     "plain": None,
 }
 QUANTILE = metric("quantile", 0.2, 1, total_curriculum_step="50%", difficulty_step=0.1, easy="high")
-# What needs format 2, as metrics and an order.
+# What DeepSpeed lacks, as metrics and an order.
 NEW_KINDS = {
     "once": ({"a": metric(low=5, high=90)}, "once"),
     "once, two metrics": ({"a": QUANTILE, "b": metric()}, "once"),
@@ -156,6 +158,16 @@ def take(source, count=None):
 
 def flat(rows):
     return [item for row in rows for item in row]
+
+
+def parts_of(state):
+    """The parts of the position that a state of any format holds."""
+    parts = decode(state)
+    return {name: parts[name] for name in ("cursor", "batcher", "source")}
+
+
+def summary_of(state):
+    return {key: state[key] for key in ("fingerprint", *SUMMARY_KINDS)}
 
 
 def through_json(state):

@@ -1,36 +1,48 @@
-"""The envelope around the parts' states: version, fingerprint and checksum. A run writes the oldest format that fits.
+"""The format of a state: a summary, the run's fingerprint, the position, the data's contents and a checksum.
 
-A format's module has `KINDS`, `encode`, `is_intact` and `decode`. Every format has the keys of `format_2.SUMMARY`.
+torch.distributed.checkpoint takes each dict apart, and loads only into the keys of a fresh state. So all that can
+vary with the run is JSON text.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from curriculum_sampler.checkpoint import format_1, format_2, format_3
-from curriculum_sampler.checkpoint.integrity import damaged
+import xxhash
+
+from curriculum_sampler.checkpoint.integrity import SUMMARY, SUMMARY_KINDS, check_rng_state, damaged
+from curriculum_sampler.checkpoint.legacy import is_global_rng_state
+from curriculum_sampler.checkpoint.migrate import OLDER_FORMATS, upgraded_parts
 from curriculum_sampler.errors import CheckpointError, show
 from curriculum_sampler.stream.position import Position
 
-FORMATS = {1: format_1, 2: format_2, 3: format_3}
-FORMAT_VERSION = max(FORMATS)
+FORMAT_VERSION = 4
+_TEXTS = ("position", "contents")
+_KINDS = {**SUMMARY_KINDS, "fingerprint": Mapping, **dict.fromkeys(_TEXTS, str), "checksum": str}
 
 
 def encode(position: Position) -> dict[str, Any]:
-    curriculum = position.curriculum
     parts = position.encode()
-    fingerprint = dict(curriculum.fingerprint)
-    if curriculum.rules.is_corrected:
-        return format_3.encode(fingerprint, parts)
-    if curriculum.additions or parts["source"].get("own_cuts"):
-        return format_2.encode(fingerprint, parts)
-    return format_1.encode(fingerprint, parts)
+    state = {
+        "format_version": FORMAT_VERSION,
+        **{key: parts[part][key] for part, keys in SUMMARY.items() for key in keys},
+        "fingerprint": dict(position.curriculum.fingerprint),
+        "position": json.dumps(parts, sort_keys=True, separators=(",", ":")),
+        "contents": "{}",
+    }
+    state["np_rng_state"] = check_rng_state(state["np_rng_state"], "np_rng_state")  # a copy
+    state["checksum"] = _checksum(state)
+    return state
 
 
 def decode(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The fingerprint and each part's state, from a state that is intact."""
+    """Give the fingerprint, the contents and each part of the position, from a state of any format."""
     check_intact(state)
-    parts: dict[str, Any] = FORMATS[state["format_version"]].decode(state)
-    return {"format_version": state["format_version"], "fingerprint": state["fingerprint"], **parts}
+    if state["format_version"] in OLDER_FORMATS:
+        parts = upgraded_parts(state)
+    else:
+        parts = {**json.loads(state["position"]), "contents": json.loads(state["contents"])}
+    return {"fingerprint": state["fingerprint"], **parts}
 
 
 def is_ours(state: Mapping[str, Any]) -> bool:
@@ -38,7 +50,7 @@ def is_ours(state: Mapping[str, Any]) -> bool:
 
 
 def unknown_keys(state: Mapping[str, Any]) -> list[Any]:
-    known = {"format_version", *FORMATS[state["format_version"]].KINDS}
+    known = {"format_version", *_kinds_in(state["format_version"])}
     return [key for key in state if key not in known]
 
 
@@ -52,10 +64,34 @@ def check_intact(state: Mapping[str, Any]) -> None:
         )
     if type(version) is not int or version < 1:
         raise damaged(f"format_version is {show(version)}")
-    for key, kind in FORMATS[version].KINDS.items():
+    for key, kind in _kinds_in(version).items():
         if key not in state:
             raise damaged(f"{key} is missing")
         if state[key] is None or not isinstance(state[key], kind):
             raise damaged(f"{key} is {show(state[key])}")
-    if not FORMATS[version].is_intact(state):
+    is_intact = OLDER_FORMATS[version].is_intact if version in OLDER_FORMATS else _is_intact
+    if not is_intact(state):
         raise damaged("it does not match its checksum. It was edited, or saved by a tool that rounds large integers")
+
+
+def _kinds_in(version: int) -> Mapping[str, type]:
+    return OLDER_FORMATS[version].KINDS if version in OLDER_FORMATS else _KINDS
+
+
+def _is_intact(state: Mapping[str, Any]) -> bool:
+    try:
+        rng_state = state["np_rng_state"]
+        if is_global_rng_state(rng_state):  # the position has a second copy of ours
+            rng_state = json.loads(state["position"])["source"]["np_rng_state"]
+        with_own_generator = {**state, "np_rng_state": check_rng_state(rng_state, "np_rng_state")}
+        return bool(_checksum(with_own_generator) == state["checksum"])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return False
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    values = [state[key] for key in ("format_version", "fingerprint", *SUMMARY_KINDS)]
+    hasher = xxhash.xxh3_64(json.dumps(values, sort_keys=True, default=dict).encode())
+    for key in _TEXTS:
+        hasher.update(b"\0" + state[key].encode())
+    return hasher.hexdigest()

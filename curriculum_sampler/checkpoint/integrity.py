@@ -1,10 +1,18 @@
 """What all formats share in refusing a damaged state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from curriculum_sampler.errors import CheckpointError, show
 
 USE_ANOTHER = "Use another checkpoint."
+# What hooks and tools read stands at the top of a state. These are its keys, by the part that they come from.
+SUMMARY: dict[str, dict[str, type]] = {
+    "cursor": {"curriculum_step": int},
+    "batcher": dict.fromkeys(("consumed_samples", "epoch", "epoch_samples", "step_samples", "global_batch_size"), int),
+    "source": {"order": str, "current_difficulties": Mapping, "np_rng_state": object},
+}
+SUMMARY_KINDS = {key: kind for kinds in SUMMARY.values() for key, kind in kinds.items()}
 
 
 def damaged(fault: str) -> CheckpointError:

@@ -15,7 +15,7 @@ from curriculum_sampler.errors import CheckpointError, mismatch_error, show, who
 from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.run_length import step_size
+from curriculum_sampler.stream.run_length import has_misplaced_marks, step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 
 _Reports = list[tuple[str, FiniteFloat, PositiveInt]]
@@ -73,21 +73,19 @@ def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozen
         order = saved["source"]["order"]
         if order != curriculum.source_kind:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
-        position = _carried_on(run, position, saved, bool(changes), "format" in allowed)
+        position = _carried_on(run, position, saved, bool(changes))
     if is_global_rng_state(state["np_rng_state"]):
         curriculum.messenger.warn_once(OUR_LEGACY_WARNING)
     return position
 
 
-def _carried_on(
-    run: Run, position: Position, saved: Mapping[str, Any], is_replanned: bool, wants_corrections: bool
-) -> Position:
-    """A load that changes the plan or the step has other batches anyway, so it takes the corrections too."""
+def _carried_on(run: Run, position: Position, saved: Mapping[str, Any], is_replanned: bool) -> Position:
     now = position.encode()
-    is_resized = step_size(saved["batcher"]) != step_size(now["batcher"])
     if is_replanned or saved["cursor"]["truncation"] != now["cursor"]["truncation"]:
         position = position._replace(batcher=position.batcher.replanned())
-    return run.builder.carried_on(position, is_replanned or is_resized or wants_corrections, is_resized)
+    is_resized = step_size(saved["batcher"]) != step_size(now["batcher"])
+    lacks_shift = saved["cursor"]["shift"] is None and has_misplaced_marks(position)
+    return run.builder.with_marks_in_place(position, realigns=is_resized or lacks_shift)
 
 
 def _from_deepspeeds(run: Run, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
@@ -154,3 +152,12 @@ def add_late_feedback(position: Position, entries: object) -> None:
     for step, reports, shares, *of_samples in checked:
         has_known_sources = all(name in known for name, _ in shares)
         position.pace.log.restore([[step, reports, shares if has_known_sources else [], *of_samples]])
+
+
+def saved_run_steps(state: object) -> int | None:
+    """Give the length that a saved run's shares were of. It is None if the run has no shares, or had not begun."""
+    inner = find_state(state)
+    if inner is None or not envelope.is_ours(inner):
+        return None
+    cursor = envelope.decode(inner)["cursor"]
+    return int(cursor["run_steps"]) if cursor["curriculum_step"] and cursor["run_steps"] else None

@@ -48,13 +48,3 @@ def _has_keys(node: Mapping[Any, Any], keys: set[str]) -> bool:
 
 def is_stateful_dataloaders(state: object) -> bool:
     return isinstance(state, Mapping) and "_iterator_finished" in state
-
-
-def saved_run_steps(saved: Any) -> int | None:
-    """The length that a saved run's shares were of. None if it has no shares, or had not begun."""
-    state = find_state(saved) or {}
-    cursor = state.get("cursor")
-    if not isinstance(cursor, Mapping) or not cursor.get("curriculum_step"):
-        return None
-    steps = cursor.get("run_steps")
-    return steps if isinstance(steps, int) and steps > 0 else None

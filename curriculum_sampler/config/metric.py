@@ -152,7 +152,7 @@ class MetricConfig(Section):
         return self.model_copy(update={"schedule_config": schedule_config})
 
     def additions(self) -> Iterator[str]:
-        """The settings that DeepSpeed and format 1 do not have."""
+        """The settings that DeepSpeed does not have."""
         for key, added in _ADDED_CHOICES.items():
             choice = getattr(self, key)
             if choice in added:

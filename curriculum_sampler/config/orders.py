@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Order(NamedTuple):
     name: str
-    first_format: int  # the oldest format of states that has it
+    is_in_deepspeed_configs: bool = False  # a config with only DeepSpeed's keys may run in it
     gives_unseen_first: bool = False  # no sample repeats while an admitted one is unseen
     is_sorted: bool = False  # the scores decide each sample's place, and no schedule moves
     is_deepspeeds: bool = False  # it gives DeepSpeed's own batches, so it takes nothing that DeepSpeed lacks
@@ -18,14 +18,14 @@ class Order(NamedTuple):
 
     def stands_in_for(self, other: "Order") -> bool:
         """Whether a checkpoint in this order may go on in it under a config that names the other."""
-        return self == other or self.first_format == other.first_format == 1
+        return self == other or (self.is_in_deepspeed_configs and other.is_in_deepspeed_configs)
 
 
-KEYED = Order("keyed", first_format=1)
-ONCE = Order("once", first_format=2, gives_unseen_first=True)
-DEEPSPEED = Order("deepspeed", first_format=1, is_deepspeeds=True)
-SORTED = Order("sorted", first_format=3, gives_unseen_first=True, is_sorted=True)
-BY_RESULTS = Order("results", first_format=3, learns_from_results=True)  # `sample_results` turns it on
+KEYED = Order("keyed", is_in_deepspeed_configs=True)
+ONCE = Order("once", gives_unseen_first=True)
+DEEPSPEED = Order("deepspeed", is_in_deepspeed_configs=True, is_deepspeeds=True)
+SORTED = Order("sorted", gives_unseen_first=True, is_sorted=True)
+BY_RESULTS = Order("results", learns_from_results=True)  # `sample_results` turns it on
 
 ORDERS = {order.name: order for order in (KEYED, ONCE, DEEPSPEED, SORTED)}
 SAVED_ORDERS = {**ORDERS, BY_RESULTS.name: BY_RESULTS}

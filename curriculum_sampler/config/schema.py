@@ -212,42 +212,26 @@ class DataSampling(Section):
             )
         return self
 
-    def newer_than_format_2(self) -> Iterator[str]:
-        if self.order.first_format > 2:
-            yield "sample_results" if self.sample_results.enabled else f'order "{self.order.name}"'
-        if self.last_step == "short":
-            yield 'last_step "short"'
-        if self.batch_schedule is not None:
-            yield "batch_schedule"
-        elif self.total_tokens is not None:
-            yield "total_tokens"
-        elif self.has_tight_epochs:
-            yield "tight_epochs"
-        elif self.has_clock:
-            yield "marks in tokens"
-        if self.truncated_by is not None and self.all_metrics():
-            yield "truncated_by"
-        if self.dynamic_batching.pad_to_multiple_of > 1:
-            yield "pad_to_multiple_of"
-        for name, metric in self._metrics_if_unseen_come_first().items():
-            if metric.falls or metric.window is not None:
-                yield f'a fall or a window under order "{self.order.name}" (metric {name!r})'
-
     def additions(self) -> Iterator[str]:
-        """The settings that DeepSpeed and format 1 do not have."""
-        metrics = self.curriculum_learning.curriculum_metrics
-        if metrics and self.order.first_format == 2:
+        """The settings that DeepSpeed does not have."""
+        if self.sample_results.enabled:
+            yield "sample_results"
+        elif not self.order.is_in_deepspeed_configs:
             yield f'order "{self.order.name}"'
-        for name, metric in metrics.items():
+        for name, metric in self.curriculum_learning.curriculum_metrics.items():
             for addition in metric.additions():
                 yield f"{addition} (metric {name!r})"
-        if self.total_steps is not None:
-            yield "total_steps"
+        for key in ("total_steps", "total_tokens", "batch_schedule", "truncated_by"):
+            if getattr(self, key) is not None:
+                yield key
         if self.dynamic_batching.enabled:
             yield "dynamic_batching"
         if self.mixture is not None and self.mixture.enabled:
             yield "mixture"
-        yield from self.newer_than_format_2()
+        if self.last_step == "short":
+            yield 'last_step "short"'
+        if any(is_in_tokens(mark) for _, mark in self.marks()):
+            yield "marks in tokens"
 
 
 class DataEfficiency(Section):

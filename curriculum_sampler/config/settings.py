@@ -95,7 +95,7 @@ class Settings:
 
     @property
     def additions(self) -> list[str]:
-        """The settings that DeepSpeed and format 1 do not have."""
+        """The settings that DeepSpeed does not have."""
         return list(self.sampling.additions())
 
     def refuse_under_deepspeed_order(self, additions: list[str]) -> None:

@@ -82,13 +82,11 @@ class AcceleratedLoader(Skippable):
 
         self._binding = Binding(loader.sampler, "Accelerate")
         self._binding.follow_placement(*data_parallel_placement(accelerator))
-        self._own_shape = self._binding.shape
-        self._accumulation = 1
+        self._accumulation: int | None = 1  # Accelerate's, as last followed; None while the sampler has left it
         self._follow_accumulation()
         seed = accelerator.dataloader_config.data_seed
         if seed is not None:
             self._binding.follow_seed(seed)
-        self._warn_of_own_accumulation()
 
         plugin = accelerator.state.deepspeed_plugin
         if plugin and plugin.is_auto("train_micro_batch_size_per_gpu"):
@@ -96,14 +94,6 @@ class AcceleratedLoader(Skippable):
             plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = self.batch_size
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
-
-    def _warn_of_own_accumulation(self) -> None:
-        own = self._own_shape.accumulation
-        if self._accumulation == 1 and own > 1 and not self._binding.is_plain:
-            self.sampler.messenger.warn(
-                f"gradient_accumulation_steps is {own} in the sampler and 1 in Accelerate, so "
-                "curriculum steps are optimizer steps only if your loop accumulates by itself."
-            )
 
     def _follow_accumulation(self) -> None:
         """It can be set at any time, and DeepSpeed's config sets it when the model is prepared."""
@@ -209,21 +199,19 @@ class AcceleratedLoader(Skippable):
         """Accelerate refuses a checkpoint with fewer registered objects, so the loader is not one of those."""
         return Path(folder, f"curriculum_sampler_{self._number}.json")
 
-    def _mark_file(self, folder: str) -> Path:
-        """It says whether the state's steps are Accelerate's."""
-        return Path(folder, f"curriculum_steps_{self._number}.json")
-
     def _save(self, models: object, model_states: object, folder: str) -> None:
         if self._writes:
-            write_json_state({"follows_accumulation": self._binding.follows_accumulation}, self._mark_file(folder))
             write_json_state(self.state_dict(), self._state_file(folder))
 
     def _load(self, models: object, folder: str) -> None:
         state = self._saved_state(folder)
         self._follow_accumulation()
-        mark = self._mark_file(folder)
-        has_followed = mark.exists() and read_json_state(mark) == {"follows_accumulation": True}
-        self._binding.load(self.loader, state, folder, None if has_followed else self._own_shape)
+        shape = self._binding.shape
+        if self._accumulation != 1:  # else the sampler keeps its own
+            self._binding.make_room_for_saved_step(state)
+        if self._binding.shape != shape:
+            self._accumulation = None
+        self._binding.load(self.loader, state, folder)
 
     def _saved_state(self, folder: str) -> Any:
         if self._state_file(folder).exists():

@@ -8,7 +8,7 @@ loaders before Lightning has rebuilt and measured them, so for the time of a fit
 import copy
 import sys
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
@@ -17,19 +17,6 @@ from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of, withdraw_max_steps
 from curriculum_sampler.sampler import CurriculumSampler
 
-# In a checkpoint: per loader, whether its steps are Lightning's.
-_MARK = "curriculum_sampler_follows_accumulation"
-
-
-class _Saved(NamedTuple):
-    """What a checkpoint has on its training loaders."""
-
-    states: list[Any]
-    mark: Any
-
-    def has_followed_accumulation(self, place: int) -> bool:
-        return isinstance(self.mark, list) and place < len(self.mark) and self.mark[place] is True
-
 
 class FollowTrainer:
     combined_loader: ClassVar[Any]
@@ -37,7 +24,7 @@ class FollowTrainer:
     def __init__(self) -> None:
         self._loaders: list[FitLoader] = []
         self._trials: list[tuple[FitLoader, Position]] = []  # a tuner's loaders, and where each began
-        self._pending: _Saved | None = None  # until there are loaders
+        self._pending: list[Any] | None = None  # a checkpoint's states of loaders, until there are loaders
         self._is_active = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +91,6 @@ class FollowTrainer:
         self._loaders = loaders
         self._load_pending(trainer)
         for loader in loaders:
-            loader.keep_length_of_loaded_run()
             loader.settle_steps()
 
     def _undo_trials(self) -> None:
@@ -121,7 +107,7 @@ class FollowTrainer:
         saved_loop = checkpoint.get("loops", {}).get("fit_loop", {})
         states = saved_loop.get("state_dict", {}).get("combined_loader", [])
         if states or (checkpoint.get("global_step") and not is_tuners):
-            self._pending = _Saved(states, checkpoint.get(_MARK))
+            self._pending = states
         loop = trainer.fit_loop
         if loop._combined_loader is not None:  # as after a tuner's trial, or `estimated_stepping_batches`
             self._loaders = _ours_in(loop._combined_loader)
@@ -134,17 +120,13 @@ class FollowTrainer:
         if saved is None:
             return
         self._pending = None
-        ours = [state for state in saved.states if find_state(state) is not None]
+        ours = [state for state in saved if find_state(state) is not None]
         for place, loader in enumerate(self._loaders):
-            loader.loaded = saved.states
+            loader.loaded = saved
             loader.binding.take_back()
             state = ours[place] if place < len(ours) else None
-            unfollowed = None if saved.has_followed_accumulation(place) else loader.own_shape
-            loader.binding.load(loader.loader, state, trainer.ckpt_path, unfollowed)
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._loaders and "loops" in checkpoint:
-            checkpoint[_MARK] = [loader.binding.follows_accumulation for loader in self._loaders]
+            loader.binding.make_room_for_saved_step(state)
+            loader.binding.load(loader.loader, state, trainer.ckpt_path)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Lightning is about to restore its loops. With a `max_steps`, it would lose the epoch after the save."""
@@ -216,14 +198,13 @@ def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
     is_placed = sampler.curriculum_step > 0 and sampler is not earlier.sampler
     if not earlier.binding.has_trained or is_placed:
         return
-    unfollowed = None if earlier.binding.follows_accumulation else loader.own_shape
     # Under the same config, only the run's length can have moved the schedules, as in a second `fit`.
     old = earlier.binding.settings
     new = loader.binding.settings
     is_same_config = old.metrics == new.metrics and old.mixture == new.mixture
     options = {"allow_changes": ("schedule", "mixture")} if loader.binding.has_relative_marks and is_same_config else {}
     try:
-        loader.binding.load(sampler, earlier.binding.state_dict(), None, unfollowed, **options)
+        loader.binding.load(sampler, earlier.binding.state_dict(), None, **options)
     except CheckpointError as error:
         if not loader.binding.is_plain:  # a plain shuffle of other data has nothing to carry
             sampler.messenger.warn_once(

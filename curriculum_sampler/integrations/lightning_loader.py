@@ -110,10 +110,9 @@ class FitLoader:
         self._steps = 0
         self._batches = 0
         self._follow_placement()
-        self.own_shape = self.binding.shape
         if trainer.lightning_module.automatic_optimization:
             self.binding.follow_accumulation(trainer.accumulate_grad_batches)
-        self._length = self._batches_per_epoch()
+        self._length = self.binding.steps_per_epoch * sampler.gradient_accumulation_steps
         self.follow_run_length()
 
     def _follow_placement(self) -> None:
@@ -240,14 +239,6 @@ class FitLoader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if not any(state_dict is each for each in self.loaded):
             self.binding.load(self.loader, state_dict, self.trainer.ckpt_path)
-
-    def keep_length_of_loaded_run(self) -> None:
-        """Before Lightning measures it. A budget of format 2 may have had fewer steps in an epoch."""
-        if self.binding.has_budget and not self.binding.has_uneven_epochs:
-            self._length = self._batches_per_epoch()
-
-    def _batches_per_epoch(self) -> int:
-        return self.binding.steps_per_epoch * self.sampler.gradient_accumulation_steps
 
 
 class _Window:

@@ -11,7 +11,7 @@ from curriculum_sampler.integrations.trainer_loader import TrainerLoader
 from curriculum_sampler.support.numbers import divided_up
 
 
-def batches_per_epoch(args: Any, view: SamplerView, state_to_resume: object) -> int:
+def batches_per_epoch(args: Any, view: SamplerView) -> int:
     """This rank's micro-batches."""
     is_like_trainers_own = view.is_plain and not view.has_uneven_steps and not view.has_groups
     if args.dataloader_drop_last and is_like_trainers_own:
@@ -19,7 +19,7 @@ def batches_per_epoch(args: Any, view: SamplerView, state_to_resume: object) -> 
         whole_batches = max(1, view.sampler.num_samples // view.shape.stride)
         accumulation: int = args.gradient_accumulation_steps
         return divided_up(whole_batches, accumulation) * accumulation
-    return view.steps_per_epoch_after_load(state_to_resume) * view.shape.accumulation
+    return view.steps_per_epoch * view.shape.accumulation
 
 
 def curriculum_steps(args: Any, loader: TrainerLoader, batches_in_epoch: int) -> int:

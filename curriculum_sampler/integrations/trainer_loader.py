@@ -40,7 +40,6 @@ class Feedback:
     in_training: CurriculumSampler | None = None
     first_weights: dict[Any, Any] | None = None  # set before `train`
     rate_hooks: Collection[Any] = ()  # on the optimizer, for the time of a `train`
-    pools_rewards: bool = False  # as the run did whose checkpoint has no such entry
 
 
 class TrainerLoader(Skippable, CurriculumLoader):

@@ -32,9 +32,9 @@ class SamplerRecipe:
     allow_changes: Collection[str]
     wording: Wording = TRAINER_WORDING
 
-    def build(self, trainer: Any, moved_rows: MovedRows | None, resumes_format_2: bool) -> CurriculumSampler:
+    def build(self, trainer: Any, moved_rows: MovedRows | None) -> CurriculumSampler:
         settings = self.settings.overridden(num_epochs=MAX_STEPS)  # the Trainer ends the run
-        settings = self._with_collators_padding(settings, trainer, resumes_format_2)
+        settings = self._with_collators_padding(settings, trainer)
         if moved_rows is not None:
             check_rows_follow(moved_rows, settings, self.scores, self.lengths, self.sources)
         options = trainer.sampler_keywords(settings) | self._data(trainer) | _placement(trainer.accelerator)
@@ -60,15 +60,13 @@ class SamplerRecipe:
             sources = trainer.train_dataset.sources if sources is None and has_weights else sources
         return with_columns_read(trainer.train_dataset, scores, lengths, sources)
 
-    def _with_collators_padding(self, settings: Settings, trainer: Any, resumes_format_2: bool) -> Settings:
+    def _with_collators_padding(self, settings: Settings, trainer: Any) -> Settings:
         """The config's `pad_to_multiple_of` wins, so that a run can move to a device with another default."""
         budget = settings.budget
         if budget is None:
             return settings
         if "pad_to_multiple_of" in budget.model_fields_set:
             multiple = budget.pad_to_multiple_of
-        elif resumes_format_2 and "format" not in self.allow_changes:
-            multiple = 1  # as its batches were packed
         else:
             multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
         if multiple == 1:

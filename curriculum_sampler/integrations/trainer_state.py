@@ -1,6 +1,5 @@
 """The callback that joins the loader to a run of the Trainer: its start, its checkpoints and its end."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
@@ -20,8 +19,7 @@ class CurriculumState(TrainerCallback, ExportableState):
 
     def state(self) -> dict[str, Any]:
         saved = None if self.loader is None else self.loader.binding.state_dict()
-        pools_rewards = self.loader is not None and self.loader.feedback.pools_rewards
-        return {"args": {}, "attributes": {}, "sampler": saved, "pools_rewards": pools_rewards}
+        return {"args": {}, "attributes": {}, "sampler": saved}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = our_loader(kwargs["train_dataloader"])
@@ -34,9 +32,9 @@ class CurriculumState(TrainerCallback, ExportableState):
         loader.binding.trained = lambda: state.global_step * accumulation
         (seed,) = broadcast_object_list([loader.seed])  # scripts may give each rank a seed of its own
         loader.binding.follow_seed(seed)
-        loader.feedback.pools_rewards = False
         if state.global_step:  # at step 0 the entry is not from a checkpoint, but from this trainer's last run
-            _resume(loader, state.stateful_callbacks.get(type(self).__name__, {}), state.global_step)
+            entry = state.stateful_callbacks.get(type(self).__name__, {})
+            loader.binding.load(loader, entry.get("sampler"), f"of step {state.global_step}")
         scheduler = kwargs["lr_scheduler"]
         loader.binding.check_scheduler(getattr(scheduler, "scheduler", scheduler))  # which Accelerate may have wrapped
         _begin_training(loader, kwargs["optimizer"])
@@ -53,12 +51,6 @@ class CurriculumState(TrainerCallback, ExportableState):
         if self.loader is not None and self.loader.binding.has_trained_all:
             control.should_training_stop = True
             control.should_save |= args.save_strategy == "steps"  # as at the Trainer's own last step
-
-
-def _resume(loader: TrainerLoader, entry: Mapping[str, Any], step: int) -> None:
-    loader.binding.load(loader, entry.get("sampler"), f"of step {step}")
-    keeps_its_batches = "sampler" in entry and not loader.binding.may_change_format
-    loader.feedback.pools_rewards = keeps_its_batches and entry.get("pools_rewards", True)
 
 
 def _begin_training(loader: TrainerLoader, optimizer: Any) -> None:

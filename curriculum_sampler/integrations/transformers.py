@@ -14,10 +14,11 @@ with needing("transformers"):
     from transformers import Trainer, TrainerState
     from transformers.trainer import TRAINER_STATE_NAME
 
+from curriculum_sampler.checkpoint.migrate import may_change_epoch_length
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.integrations.accelerate import data_parallel_placement
-from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions, is_format_2
+from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions
 from curriculum_sampler.integrations.columns import MovedRows, is_hugging_face_dataset
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.trainer_length import (
@@ -35,7 +36,7 @@ from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
 
-__all__ = ["CurriculumState", "CurriculumTrainer", "CurriculumTrainerMixin", "our_loader"]
+__all__ = ["CurriculumState", "CurriculumTrainer", "CurriculumTrainerMixin"]
 
 # Training arguments that ask for another order, with the value that does no harm.
 _ORDERING_OPTIONS = {"train_sampling_strategy": "random", "group_by_length": False}
@@ -176,8 +177,7 @@ class CurriculumTrainerMixin:
     def get_train_dataloader(self: Any) -> Any:
         args = self.args
         self._check_options()
-        resumes_format_2 = is_format_2(self._state_to_resume)
-        sampler = self._sampler_recipe.build(self, self._moved_rows, resumes_format_2)
+        sampler = self._sampler_recipe.build(self, self._moved_rows)
         view = SamplerView(sampler)
         if view.has_uneven_batches:
             check_uneven_batches(self, view.has_budget)
@@ -185,17 +185,17 @@ class CurriculumTrainerMixin:
             self.signal_reporter.check(view)
 
         loader = self.loader_around(sampler)
-        batches = batches_per_epoch(args, view, self._state_to_resume)
+        batches = batches_per_epoch(args, view)
         seed = args.seed if args.data_seed is None else args.data_seed
         loader.attach(self.accelerator, self.curriculum_feedback, seed, self._sampler_recipe.wording)
         loader.set_length(batches)
-        # The Trainer ends at its count of steps, whatever their size. Only a corrected format keeps it to its epochs.
-        keeps_to_epochs = self.keeps_to_epochs or (resumes_format_2 and view.may_change_format)
+        # The Trainer ends at its count of steps, whatever their size. A migration must not cost it samples, though.
+        keeps_to_epochs = self.keeps_to_epochs or may_change_epoch_length(self._state_to_resume or {})
         loader.binding.follow_run(curriculum_steps(args, loader, batches), keeps_to_epochs and args.max_steps <= 0)
         is_about_to_train = self._given_max_steps is not None and self.curriculum_feedback.in_training is None
         if is_about_to_train:
             args.max_steps = self._given_max_steps
-            counted = max_steps_by_sampler(args, loader, self._state_to_resume, self.keeps_to_epochs)
+            counted = max_steps_by_sampler(args, loader, self._state_to_resume, keeps_to_epochs)
             args.max_steps = counted or args.max_steps
         return loader
 

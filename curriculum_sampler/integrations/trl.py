@@ -180,13 +180,7 @@ class CurriculumGroupsMixin(_OnTRL):
             rewards = torch.tensor(self._metrics["train"]["reward"][-1:], dtype=torch.float64)
         binding.sampler.report(mean_rewards(binding, rewards, ids), step)
 
-    def _ids_of_all_ranks(self: Any, binding: Binding, step: int) -> list[int] | None:
-        if self.curriculum_feedback.pools_rewards:
-            binding.sampler.messenger.warn_once(
-                "This run goes on as its checkpoint began, with each source's level moved by the rewards of all "
-                'sources. To have each hear its own, pass curriculum_allow_changes={"format"}.'
-            )
-            return None
+    def _ids_of_all_ranks(self: Any, binding: Binding, step: int) -> list[int]:
         own = torch.tensor(self._ids_by_step[step], device=self.accelerator.device)
         return list(self.accelerator.gather(own).tolist())
 

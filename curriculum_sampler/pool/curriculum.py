@@ -46,7 +46,7 @@ class Curriculum:
 
     @cached_property
     def additions(self) -> list[str]:
-        """What this run has that DeepSpeed and format 1 do not."""
+        """What this run has that DeepSpeed does not."""
         found = [*self.settings.additions, *self.data.additions]
         if self.rules.generations is not None:
             found.append("groups of generations")
@@ -81,7 +81,7 @@ class Curriculum:
     def longest_limit(self) -> LengthLimit | None:
         """What a budget can count on at every step."""
         truncation = self.rules.truncation
-        if truncation is None or truncation.is_reshaped or not self.rules.is_corrected:
+        if truncation is None or truncation.is_reshaped:
             return None
         bounds = self.plan.bounds(truncation.metric)
         return None if bounds is None else LengthLimit(max(1, int(bounds.highest)))

@@ -35,7 +35,7 @@ class GivenData(NamedTuple):
 
     @property
     def additions(self) -> list[str]:
-        """What of it DeepSpeed and format 1 do not have."""
+        """What of it DeepSpeed does not have."""
         return [] if self.lengths is None else ["lengths"]
 
 

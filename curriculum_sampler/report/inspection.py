@@ -18,7 +18,6 @@ from curriculum_sampler.errors import CheckpointError, ConfigError, speaking
 from curriculum_sampler.index.audit import check_against_siblings
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.older.format_2 import KEEPS_ITS_BATCHES
 from curriculum_sampler.pool.data import GivenData
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
 from curriculum_sampler.stream.sources.journal import Journal
@@ -79,13 +78,12 @@ def inspect(
     except CheckpointError as error:
         return {**report, "loads": False, "resumes_exactly": False, "notes": [str(error)]}
 
-    doubts = [note for note in listener.heard if not note.startswith(KEEPS_ITS_BATCHES)]
     keeps_its_notes = is_ours(state) and not listener.heard
     return {
         **report,
         "epoch": position.batcher.epoch,
         "loads": True,
-        "resumes_exactly": doubts == unknown_key_notes(state),
+        "resumes_exactly": listener.heard == unknown_key_notes(state),
         "notes": report["notes"] if keeps_its_notes else listener.heard,
     }
 
@@ -147,7 +145,7 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
     if "cluster_sizes" in source:
         report["clusters"] = len(source["cluster_sizes"])
     notes = [OUR_LEGACY_WARNING] if is_legacy else []
-    notes += _needs_of_a_resume(state, parts["batcher"])
+    notes += _needs_of_a_resume(parts["batcher"], source)
     return {**report, "resumes_exactly": not is_legacy, "notes": notes}
 
 
@@ -176,14 +174,14 @@ def _feedback_figures(cursor: Mapping[str, Any]) -> dict[str, Any]:
     return {"levels": dict(cursor["levels"]), "steps_with_pending_feedback": len(cursor["pending"])}
 
 
-def _needs_of_a_resume(state: Mapping[str, Any], batcher: Mapping[str, Any]) -> Iterator[str]:
-    if state["step_samples"]:
+def _needs_of_a_resume(batcher: Mapping[str, Any], source: Mapping[str, Any]) -> Iterator[str]:
+    if batcher["step_samples"]:
         yield "It was saved in the middle of a step, so it needs the same global batch size."
     repeats_left = batcher.get("repeats_left")
     if repeats_left:
         yield f"It was saved inside a step whose prompts come {repeats_left} more times, so it needs the same sizes."
-    if state.get("journal"):
-        files = Journal.parse(state["journal"]).origin.files
+    if source.get("journal"):
+        files = Journal.parse(source["journal"]).origin.files
         if files:
             yield f"It needs {len(files)} of DeepSpeed's cluster files, unchanged, in data_cluster_path."
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, wording_in_force
-from curriculum_sampler.older import format_2
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.plan import size_changes
 from curriculum_sampler.pool.timeline import Timeline
@@ -47,16 +46,6 @@ class Builder:
         return self.batchers.budget(curriculum)
 
     def start(self, curriculum: Curriculum, shape: BatchShape, pace: Pace | None = None) -> Position:
-        """Under the rules of format 3 if the run needs them, unless it has to keep its old batches."""
-        rules = curriculum.rules._replace(is_corrected=_has_new_features(curriculum))
-        position = self._start_under(curriculum.under(rules), shape, pace)
-        if rules.is_corrected or rules.keeps_old_batches:
-            return position
-        if not any(format_2.faults_of_a_fresh_run(position, self.budget(position.curriculum))):
-            return position
-        return self._start_under(curriculum.under(rules._replace(is_corrected=True)), shape, pace)
-
-    def _start_under(self, curriculum: Curriculum, shape: BatchShape, pace: Pace | None) -> Position:
         batcher = self.batchers.new(curriculum, shape)
         timeline = self._timeline(curriculum, batcher.counts.steps_per_epoch, shift=0)
         if curriculum.plan.has_clock:
@@ -114,7 +103,7 @@ class Builder:
         if curriculum.plan is before.plan:
             return position.rebound(curriculum)
         if position.step == 0:
-            return self.start(free_to_correct(curriculum), position.batcher.shape, position.pace)
+            return self.start(curriculum, position.batcher.shape, position.pace)
         if self.run_length(before).epochs is None:
             curriculum = self._in_run(curriculum, steps_per_epoch, shift=0)
         curriculum.messenger.warn(
@@ -122,7 +111,7 @@ class Builder:
             f"the config's shares of it are other steps. It goes on after step {position.step:,} under those, and "
             "every cluster keeps its place."
         )
-        return self.carried_on(_rescheduled(position, curriculum), may_correct=True, is_resized=False)
+        return self.with_marks_in_place(_rescheduled(position, curriculum), realigns=False)
 
     def reshaped(self, position: Position, shape: BatchShape, messenger: Messenger) -> Position:
         saved = position.batcher.encode()
@@ -134,8 +123,8 @@ class Builder:
             return position._replace(batcher=batcher)
         start_depends_on_size = curriculum.plan.relative_marks or curriculum.settings.budget is not None
         if position.step == 0 and start_depends_on_size:
-            return self.start(free_to_correct(curriculum), shape, position.pace)
-        return self.carried_on(position._replace(batcher=batcher), may_correct=True, is_resized=True)
+            return self.start(curriculum, shape, position.pace)
+        return self.with_marks_in_place(position._replace(batcher=batcher), realigns=True)
 
     def truncating(self, position: Position, truncation: Truncation | None) -> Position:
         rules = position.curriculum.rules._replace(truncation=truncation)
@@ -144,13 +133,12 @@ class Builder:
             position = self.start(curriculum, position.batcher.shape, position.pace)
         else:
             position = self._under_new_rules(position, curriculum)
-        return self.carried_on(position, may_correct=not rules.keeps_old_batches, is_resized=False)
+        return self.with_marks_in_place(position, realigns=False)
 
     def curriculum_of(self, saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:
-        """This config as the saved run had it: in its format, and with shares in steps of its size."""
+        """This config as the saved run had it: with its cut, and with shares in steps of its size."""
         cursor = saved["cursor"]
-        is_corrected = saved["format_version"] >= 3 or _has_new_features(curriculum)
-        rules = curriculum.rules._replace(is_corrected=is_corrected, keeps_old_batches=not is_corrected)
+        rules = curriculum.rules
         was_cut_by_a_loader = cursor["truncation"] is not None and cursor["truncated_by"] is None
         if rules.truncation is None and was_cut_by_a_loader:  # which may be yet to be made
             rules = rules._replace(truncation=curriculum.if_it_cuts(Truncation(**cursor["truncation"])))
@@ -161,9 +149,10 @@ class Builder:
         if not curriculum.plan.relative_marks:
             return curriculum
         length = self.run_length(curriculum)
+        saved_shift = cursor["shift"] or 0
         keeps_shift = length.epochs is not None or length.steps == cursor["run_steps"]
         steps_per_epoch = saved_steps_per_epoch(saved["batcher"], curriculum)
-        return self._in_run(curriculum, steps_per_epoch, cursor["shift"] if keeps_shift else 0)
+        return self._in_run(curriculum, steps_per_epoch, saved_shift if keeps_shift else 0)
 
     def decode(
         self, saved: Mapping[str, Any], shape: BatchShape, strict: bool, saved_under: Curriculum, curriculum: Curriculum
@@ -183,24 +172,8 @@ class Builder:
         batcher = batcher.decode(saved_batcher, source, curriculum.messenger, strict)
         return Position(step, batcher, source, pace)
 
-    def carried_on(self, position: Position, may_correct: bool, is_resized: bool) -> Position:
-        """A run that was loaded or resized, under the rules and with the shares that it goes on with."""
-        curriculum = position.curriculum
-        if curriculum.rules.is_corrected:
-            return self._with_marks_in_place(position, realigns=is_resized)
-        review = format_2.review(position, self.budget(curriculum), self.run_length(curriculum), is_resized)
-        if not may_correct:
-            if review.faults:
-                curriculum.messenger.warn_once(review.keeping_warning(curriculum.messenger.wording))
-            return position
-        curriculum = free_to_correct(curriculum)
-        if review.needs_format_3:
-            position = self._under_new_rules(position, curriculum.under(curriculum.rules._replace(is_corrected=True)))
-        else:
-            position = position.rebound(curriculum)
-        return self._with_marks_in_place(position, realigns=is_resized or review.has_misplaced_marks)
-
-    def _with_marks_in_place(self, position: Position, realigns: bool) -> Position:
+    def with_marks_in_place(self, position: Position, realigns: bool) -> Position:
+        """Give a run that was loaded or resized the shares that it goes on with."""
         before = position.curriculum
         steps_per_epoch = position.batcher.counts.steps_per_epoch
         curriculum = self._in_run(before, steps_per_epoch, before.plan.timeline.shift)
@@ -221,20 +194,12 @@ class Builder:
         self, like: Position, step: int, saved_batcher: Mapping[str, Any], rng_state: RngState, saved_pace: Any
     ) -> Position:
         """After `step`, with every pass still to begin, in the config's order and at its weights."""
-        fresh = self.start(free_to_correct(like.curriculum), like.batcher.shape)
+        fresh = self.start(like.curriculum, like.batcher.shape)
         curriculum = fresh.curriculum
         source = self._new_source(curriculum, step, rng_state)
         without_samples = with_pending_ids(saved_pace, lambda ids: [-1] * len(ids))
         pace = Pace.decode(curriculum, step, without_set_weights(without_samples), {})
         return Position(step, fresh.batcher.restart(at_step(saved_batcher, step), source), source, pace)
-
-
-def free_to_correct(curriculum: Curriculum) -> Curriculum:
-    return curriculum.under(curriculum.rules._replace(keeps_old_batches=False))
-
-
-def _has_new_features(curriculum: Curriculum) -> bool:
-    return any(curriculum.settings.sampling.newer_than_format_2())
 
 
 def _rescheduled(position: Position, curriculum: Curriculum) -> Position:

@@ -17,6 +17,8 @@ from curriculum_sampler.stream.batchers.fixed import Sizes
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.limits import MAX_STEPS
 
+_RUN_OVER_ROUNDING = 100
+
 
 class FrameworkRun(NamedTuple):
     """A framework's count for the run. It ends nothing."""
@@ -75,3 +77,10 @@ def step_size(saved_batcher: Mapping[str, Any]) -> list[Any]:
     if "plan" in saved_batcher:
         return [saved_batcher["max_tokens"], saved_batcher["batches_per_step"], *saved_batcher["plan"]]
     return [saved_batcher["global_batch_size"]]
+
+
+def has_misplaced_marks(position: Position) -> bool:
+    """Tell whether a change of batch size has moved the shares of the run, by more than their rounding."""
+    timeline = position.curriculum.plan.timeline
+    tolerance = max(1, timeline.run_steps // _RUN_OVER_ROUNDING)
+    return abs(drift(position) - timeline.shift) > tolerance

@@ -178,9 +178,8 @@ def test_the_floors_are_the_same_everywhere():
 def test_a_refused_load_keeps_the_frameworks_steps(warned):
     sampler = make(accumulation=1)
     binding = Binding(sampler, "a loop")
-    own = binding.shape
     binding.follow_batch(4, 3)
     with pytest.raises(CheckpointError, match="the seed"):
-        binding.load(sampler, make(accumulation=1, seed=6).state_dict(), "here", own)
-    assert (binding.follows_accumulation, warned()) == (True, [])
+        binding.load(sampler, make(accumulation=1, seed=6).state_dict(), "here")
+    assert warned() == []
     assert take(pickle.loads(pickle.dumps(sampler))) == take(sampler) == take(make(accumulation=3))

@@ -119,7 +119,7 @@ def on_ranks_kill_each_feature():
     return len(places)
 
 
-def test_sigkill_under_each_feature_of_format_2(tmp_path):
+def test_sigkill_under_each_feature(tmp_path):
     assert launch(on_ranks_kill_each_feature, 1, tmp_path)[0] > len(FEATURES) // 2
 
 

@@ -15,7 +15,7 @@ from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.pool.schedules import build_schedule
 
 from ranks import skip_compiling_deepspeed
-from support import config, metric, paths, scores, stages, take, through_json
+from support import config, metric, parts_of, paths, scores, stages, take, through_json
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,7 @@ def test_clusters_that_deepspeed_doubled_are_left_out(stock_class, tmp_path, war
     list(islice(stock, 60))
     ours = CurriculumSampler(settings, 550, 4, 2)
     ours.load_state_dict(stock.state_dict())
-    assert sum(ours.state_dict()["cluster_sizes"]) == 550 < sum(stock.data_cluster_sizes)
+    assert sum(parts_of(ours.state_dict())["source"]["cluster_sizes"]) == 550 < sum(stock.data_cluster_sizes)
     assert "admit no new samples" in warned()[0]
 
 

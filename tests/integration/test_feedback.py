@@ -14,7 +14,7 @@ from curriculum_sampler import ConfigError, CurriculumLoader, CurriculumSampler
 from curriculum_sampler.integrations import dcp
 
 from ranks import launch, new_warnings
-from support import adaptive, batches, config, reward_at, scores, take, with_delay, with_mixture, with_results
+from support import adaptive, batches, config, parts_of, reward_at, scores, take, with_delay, with_mixture, with_results
 
 
 def make(delay=1):
@@ -67,7 +67,7 @@ def test_a_kill_with_reports_pending(tmp_path, monkeypatch):
     run = train(40)
     with pytest.raises(AssertionError):
         launch(train, 1, tmp_path, 40, 11)
-    assert len(json.loads(Path("state.json").read_text())["cursor"]["pending"]) == 3
+    assert len(parts_of(json.loads(Path("state.json").read_text()))["cursor"]["pending"]) == 3
     assert launch(train, 1, tmp_path, 29) == [run[11:]] != [run[:29]]
 
 

@@ -37,7 +37,11 @@ def check_accepts_the_same_calls(released, function):
     assert all(default is not None for name, kind, default in today if [name, kind, default] not in released)
 
 
-@pytest.mark.parametrize("name", NAMES)
+# Paths that no page of the manual has shown.
+UNDOCUMENTED = ("report.planning.plan", "report.comparison.compare", "sampler.SamplerIterator")
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith(UNDOCUMENTED)])
 def test_names_and_signatures(name):
     value = resolve(name.partition(" ")[2])
     if not inspect.isclass(value):

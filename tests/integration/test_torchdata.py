@@ -124,7 +124,7 @@ def test_a_distributed_checkpoint_from_before_our_loader_warns(tmp_path, warned)
 
 
 @pytest.mark.parametrize("kind", NEW_KINDS)
-def test_format_2_through_a_distributed_checkpoint(kind, tmp_path):
+def test_each_kind_through_a_distributed_checkpoint(kind, tmp_path):
     first, *others = (CurriculumLoader(DATA, make(kind)) for _ in range(3))
     start = take(first, 19)
     checkpoint.save({"loader": first}, checkpoint_id=tmp_path)
@@ -133,7 +133,7 @@ def test_format_2_through_a_distributed_checkpoint(kind, tmp_path):
     assert take(others[0], 19) == take(others[1], 19) == take(first, 19) != start
 
 
-def test_a_changed_schedule_from_a_distributed_checkpoint_of_format_1(tmp_path):
+def test_a_changed_schedule_from_a_distributed_checkpoint(tmp_path):
     first, (second, third) = make(), (make({"a": metric(window=50)}, allow_changes={"schedule"}) for _ in range(2))
     take(first, 19)
     checkpoint.save({"loader": first}, checkpoint_id=tmp_path)

@@ -36,7 +36,7 @@ def test_total_steps_ends_the_run_whatever_the_epochs(kind, steps, warned):
     per_epoch, epochs = len(sampler), sampler.num_epochs
     assert [batch for _ in range(epochs) for batch in sampler] == whole[: 2 * steps]
     assert sampler.epoch == sampler.num_epochs == epochs == -(-2 * steps // per_epoch)
-    assert (sampler.total_steps, sampler.state_dict()["format_version"], warned()) == (steps, 2, [])
+    assert (sampler.total_steps, warned()) == (steps, [])
     assert list(sampler) == []
     assert "Raise total_steps" in warned()[0]
     longer = make(kind, total_steps=steps + 9)

@@ -11,7 +11,7 @@ To an adapter a `Position` is opaque: it keeps one, compares it by identity, and
 
 from curriculum_sampler.integrations.binding.following import Binding, counting_steps
 from curriculum_sampler.integrations.binding.progress import Progress
-from curriculum_sampler.integrations.binding.view import SamplerView, is_format_2
+from curriculum_sampler.integrations.binding.view import SamplerView
 from curriculum_sampler.integrations.floors import FLOORS, require_floor
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.stream.position import Position
@@ -24,6 +24,5 @@ __all__ = [
     "SamplerView",
     "ScheduleFunctions",
     "counting_steps",
-    "is_format_2",
     "require_floor",
 ]

@@ -11,11 +11,10 @@ from fractions import Fraction
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import is_ours
+from curriculum_sampler.checkpoint.migrate import size_of_unaligned_step
 from curriculum_sampler.checkpoint.search import find_state
-from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, CurriculumError, Wording, speaking
 from curriculum_sampler.integrations.binding.progress import Progress
-from curriculum_sampler.integrations.binding.view import is_format_2
 from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
 from curriculum_sampler.integrations.schedulers import planned_steps
 from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
@@ -46,8 +45,6 @@ def counting_steps() -> Iterator[list[CurriculumSampler]]:
 
 
 class Binding(Progress):
-    _resumed_format_2 = False
-
     def __init__(
         self,
         sampler: CurriculumSampler,
@@ -56,7 +53,6 @@ class Binding(Progress):
         trained: Callable[[], int] | None = None,
     ) -> None:
         super().__init__(sampler, wording, trained)
-        self.follows_accumulation = True  # else the run began under a release that did not, and keeps its batches
         self._framework = framework
         self._takes_seed = False
         sampler.messenger.wording = wording
@@ -79,14 +75,14 @@ class Binding(Progress):
         """It may be called before every batch. A change that comes inside a step waits for that step's end."""
         shape = self.shape
         is_new = micro != shape.micro or accumulation != shape.accumulation
-        if is_new and self.follows_accumulation and not self.is_inside_step:
+        if is_new and not self.is_inside_step:
             self.sampler.follow(micro_batch_size=micro, gradient_accumulation_steps=accumulation)
 
     def follow_accumulation(self, accumulation: int) -> None:
         """As `follow_batch`, at the start of a run, with a warning where the user had said otherwise."""
         sampler = self.sampler
         own = sampler.gradient_accumulation_steps
-        if own != accumulation and self.follows_accumulation and self._has_given_accumulation:
+        if own != accumulation and self._has_given_accumulation:
             batches = accumulation * sampler.world_size
             size = f"{batches} micro-batches" if self.has_budget else f"{sampler.micro_batch_size * batches} samples"
             sampler.messenger.warn_once(
@@ -128,7 +124,7 @@ class Binding(Progress):
             )
 
     def check_collated(self, batch: Any, remedy: str = COUNT_ALL_TOKENS, most_tokens: int | None = None) -> None:
-        """Refuse a batch that the collator has put over the budget, unless it is that of an older checkpoint.
+        """Refuse a batch that the collator has put over the budget.
 
         `most_tokens` is for a batch that holds several of the sampler's.
         """
@@ -136,14 +132,8 @@ class Binding(Progress):
         if budget is None:
             return
         error = over_budget(batch, budget, most_tokens or self.most_tokens or 0, remedy)
-        if error is None:
-            return
-        if not (self._resumed_format_2 or self.sampler.cursor.curriculum.rules.keeps_old_batches):
+        if error is not None:
             raise error
-        self.sampler.messenger.warn_once(
-            f"The collator makes batches of more than max_tokens {budget.max_tokens:,}. "
-            "The run goes on with them, since they are those of its checkpoint. A new run is held to the budget."
-        )
 
     def follow_seed(self, seed: int) -> None:
         """Unless the user named one, or the run has begun. A checkpoint's seed then wins over this one."""
@@ -220,38 +210,25 @@ class Binding(Progress):
         cursor = self.sampler.cursor
         cursor.ending = cursor.ending._replace(num_epochs=epochs)
 
-    def load(
-        self, loader: Any, state: Any, checkpoint: object, unfollowed: BatchShape | None = None, **options: Any
-    ) -> None:
-        """Go on from `state`, or warn that `checkpoint` has none.
-
-        `unfollowed` is the sampler's own shape, for a checkpoint that does not say that it followed the framework's.
-        """
+    def load(self, loader: Any, state: Any, checkpoint: object, **options: Any) -> None:
+        """Go on from `state`, or warn that `checkpoint` has none."""
         if state is None:
             self.sampler.messenger.warn_no_saved_position(checkpoint)
             return
-        saved = _our_part_of(state)
-        if unfollowed is not None and not self._was_saved_under(unfollowed, saved):
-            unfollowed = None
         with self._undone_if_refused():
-            if unfollowed is not None:
-                self._take_sizes_of(unfollowed)
-            self._take_seed_of(saved)
+            self._take_seed_of(_our_part_of(state))
             with speaking(self.wording):
                 loader.load_state_dict(state, **options)
-        self._resumed_format_2 = is_format_2(saved)
-        if unfollowed is not None:
-            self.follows_accumulation = False
-            self.sampler.messenger.warn_once(
-                f"This run began with curriculum steps of {unfollowed.total} samples, which are not "
-                f"{self._framework}'s optimizer steps. It keeps them, so that its batches stay the same."
-            )
 
-    def _was_saved_under(self, other: BatchShape, saved: Mapping[str, Any]) -> bool:
-        return other.total != self.shape.total and saved.get("global_batch_size") == other.total
+    def make_room_for_saved_step(self, state: object) -> None:
+        """Before a load, let an unfinished step of another accumulation end at its own size.
 
-    def _take_sizes_of(self, shape: BatchShape) -> None:
-        self.sampler.follow(micro_batch_size=shape.micro, gradient_accumulation_steps=shape.accumulation)
+        It is for adapters that call `follow_batch` before each batch, which brings their own size back.
+        """
+        size = size_of_unaligned_step(_our_part_of(state))
+        shape = self.shape
+        if size is not None and size % shape.stride == 0:
+            self.follow_batch(shape.micro, size // shape.stride)
 
     def _take_seed_of(self, saved: Mapping[str, Any]) -> None:
         fingerprint = saved.get("fingerprint")
@@ -261,14 +238,11 @@ class Binding(Progress):
 
     @contextmanager
     def _undone_if_refused(self) -> Iterator[None]:
-        shape = self.shape
         position = self.fetched
         seed = self.settings.seed
         try:
             yield
         except CurriculumError:
-            if self.shape != shape:
-                self._take_sizes_of(shape)
             if self._takes_seed:
                 self.sampler.run.reseed(seed)
             self.return_to(position)

@@ -1,6 +1,6 @@
 """What an adapter may ask of a sampler. No question moves it along the stream."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -16,10 +16,6 @@ from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
-
-
-def is_format_2(state: object) -> bool:
-    return isinstance(state, Mapping) and state.get("format_version") == 2
 
 
 class SamplerView:
@@ -81,10 +77,6 @@ class SamplerView:
         return arguments["rank"] is not None and arguments["world_size"] is not None
 
     @property
-    def may_change_format(self) -> bool:
-        return "format" in self.sampler.arguments["allow_changes"]
-
-    @property
     def metric_names(self) -> list[str]:
         return list(self.sampler.cursor.curriculum.plan.metrics)
 
@@ -142,15 +134,6 @@ class SamplerView:
     def steps_per_epoch(self) -> int:
         return self.sampler.cursor.position.batcher.counts.steps_per_epoch
 
-    def steps_per_epoch_after_load(self, state: object) -> int:
-        """For a framework that counts its steps before it loads. A budget of format 2 may have had fewer."""
-        cursor = self.sampler.bind()
-        if not is_format_2(state) or self.may_change_format:
-            return self.steps_per_epoch
-        rules = cursor.curriculum.rules._replace(keeps_old_batches=True)
-        start = self.sampler.run.builder.start(cursor.curriculum.under(rules), cursor.shape)
-        return start.batcher.counts.steps_per_epoch
-
     @property
     def repeats_that_fill_an_epoch(self) -> int:
         """The samples that come twice so that a pass ends with a full step. 0 where an epoch is no such pass."""
@@ -180,11 +163,12 @@ class SamplerView:
     def facts_for_all_ranks(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""
         state = self.sampler.state_dict()
+        parts = self.fetched.encode()
         facts = dict(state["fingerprint"])
         for key in ("lengths", "max_tokens", "plan"):
-            facts[key] = state.get("batcher", {}).get(key)
+            facts[key] = parts["batcher"].get(key)
         for key in ("scores", "lengths"):
-            facts[f"the sources' {key}"] = state.get("source", {}).get(key)
+            facts[f"the sources' {key}"] = parts["source"].get(key)
         facts["order"] = state["order"]
         facts["sample_results"] = self.settings.results
         facts["total_tokens"] = self.total_tokens

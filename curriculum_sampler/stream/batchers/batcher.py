@@ -74,7 +74,7 @@ class Batcher(Protocol):
         """For when the plan is no longer the one under which it has drawn what it holds."""
 
     def encode(self) -> dict[str, Any]:
-        """Its `kind`, the batcher's keys in `format_2.SUMMARY`, the ids that it keeps as `samples`, and its own."""
+        """Its `kind`, the batcher's keys of a state's summary, the ids that it keeps as `samples`, and its own."""
 
     def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
         """The source without what this batcher, at the saved place, has given up on."""

@@ -31,7 +31,7 @@ class Batchers:
     def _of_size(self, curriculum: Curriculum, shape: BatchShape, size: int | None) -> Batcher:
         budget = self.budget(curriculum, size)
         if budget is not None:
-            return TokenBatcher.new(budget, shape, curriculum.rules.is_corrected)
+            return TokenBatcher.new(budget, shape)
         if size is not None:
             shape = shape_of_size(curriculum.settings, shape, size)
         if curriculum.settings.sampling.last_step == "short":

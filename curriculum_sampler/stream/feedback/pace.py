@@ -56,7 +56,7 @@ class Entry(NamedTuple):
         return bool(self.ids or self.excluded)
 
     def fields(self, has_samples: bool) -> list[Any]:
-        """Format 2 has none for samples."""
+        """Those for samples are left out where a run has no use for them."""
         return list(self) if has_samples else [self.step, self.reports, self.shares]
 
     def encode(self) -> list[Any]:

@@ -7,7 +7,6 @@ So any number of those are read at once.
 A source's key derives from the mixture's key and its name. What it gives does not depend on the others.
 """
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -40,7 +39,7 @@ class _Row(NamedTuple):
     length_digest: str
     given: int
     skipped: int
-    place: str  # of one that filters, as JSON text, since torch would take a dict in a list apart
+    place: list[Any]  # of one that filters: its schedules, and its state
 
 
 # A state has a list for each field of the rows, under these keys.
@@ -101,9 +100,9 @@ class Members(NamedTuple):
 
     def encode(self) -> dict[str, Any]:
         data = self.curriculum.pool.data
-        places = ["" for _ in data.layout.names]
+        places: list[list[Any]] = [[] for _ in data.layout.names]
         for number, source in self.filtering.items():
-            places[number] = json.dumps([source.curriculum.fingerprint["schedules"], source.encode()], sort_keys=True)
+            places[number] = [source.curriculum.fingerprint["schedules"], source.encode()]
         return {
             "key": self.key,
             "absent": [list(row) for row in self.absent],
@@ -244,8 +243,8 @@ def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> li
     return faults[:_MOST_FAULTS]
 
 
-def _decoded(member: Curriculum, step: int, place: str) -> Source:
-    schedules, saved = json.loads(place)
+def _decoded(member: Curriculum, step: int, place: list[Any]) -> Source:
+    schedules, saved = place
     if schedules == member.fingerprint["schedules"]:
         return MAKERS[member.source_kind].decode(member, step, saved)
     return rescheduled(MAKERS[member.source_kind].decode(member.as_saved(schedules), step, saved), member, step)

@@ -154,10 +154,10 @@ class MixtureSource(NamedTuple):
         return delivered.at(thresholds)._replace(members=source.members)
 
     def amounts(self, ids: Array) -> tuple[Array, Array]:
-        return self.curriculum.layout.sources_of(ids), self._costs(ids, self._limit(self.difficulties))
+        return self.curriculum.layout.sources_of(ids), self._costs(ids, self.curriculum.length_limit(self.difficulties))
 
     def debts_without(self, ids: Array) -> Array:
-        return self._debts_without(ids, self.shares, self._limit(self.difficulties))
+        return self._debts_without(ids, self.shares, self.curriculum.length_limit(self.difficulties))
 
     def _debts_without(self, ids: Array, shares: Array, limit: LengthLimit | None) -> Array:
         costs = self._costs(ids, limit)
@@ -317,9 +317,6 @@ class MixtureSource(NamedTuple):
         credit = debts(self.credit, quota.shares, int(paid.sum()), room) - paid
         return _Payment(counts, credit, taken._replace(members=taken.members._replace(skipped=skipped)))
 
-    def _limit(self, difficulties: Difficulties) -> LengthLimit | None:
-        return self.curriculum.length_limit(difficulties) if self.curriculum.rules.is_corrected else None
-
     def _limit_in_force(
         self, thresholds: Thresholds, members: Members, shares: Array, ahead: Iterable[Difficulties]
     ) -> LengthLimit | None:
@@ -327,7 +324,7 @@ class MixtureSource(NamedTuple):
         if self.curriculum.rules.truncation is None:
             return None
         waiting = [] if members.reserve is None else [self.difficulties]
-        return self._limit(self._hardest(thresholds, members, shares, [*ahead, *waiting]))
+        return self.curriculum.length_limit(self._hardest(thresholds, members, shares, [*ahead, *waiting]))
 
     def _costs(self, ids: Array, limit: LengthLimit | None) -> Array:
         """In the mixture's unit. A sample that the batcher will skip counts for nothing."""

@@ -1,5 +1,6 @@
 """Accelerate's options. The rows run in processes of their own."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -9,12 +10,11 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
-import faulty_runs
+import stored_runs
 from matrix import (
     BUDGET,
     IN_TOKENS,
     MIXED,
-    OLD_BUDGET_WARNINGS,
     ONE_PASS,
     OVER_BUDGET,
     PACED,
@@ -281,17 +281,6 @@ def a_collated_batch_over_the_budget_is_refused():
     sizes(extra=64)
 
 
-@row("such a collator, in a run from a checkpoint of format 2")
-def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
-    record = faulty_runs.stored("one-pass")
-    collate = padded_rows(faulty_runs.LENGTHS, extra=64)
-    given = CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"), collate_fn=collate)
-    _, loader = start(loader=given, gradient_accumulation_steps=1)
-    loader.load_state_dict(record["state"])
-    assert [batch["input_ids"][:, 0].tolist() for batch in loader] == record["batches"]
-    expect_warnings(*OLD_BUDGET_WARNINGS)
-
-
 @row("a `mixture`, and a dict of datasets", ranks=BOTH)
 def a_mixture_of_datasets_resumes():
     def new():
@@ -371,16 +360,17 @@ def the_sampler_follows_accelerates_accumulation():
 
 
 @row("a checkpoint of the first release with accumulation", is_listed=False)
-def an_old_run_keeps_its_own_steps():
-    accelerator, loader = start(gradient_accumulation_steps=1)
-    take(loader, 5)
+def an_old_step_ends_at_its_own_size():
+    record = stored_runs.stored("keyed-three-metrics")  # of 3 micro-batches a step
+    accelerator, loader = start(
+        loader=CurriculumLoader(range(200), stored_runs.build(*stored_runs.RUNS["keyed-three-metrics"]))
+    )
     save(accelerator, "old")
-    Path("old/curriculum_steps_0.json").unlink()
-    accelerator, loader = resumed("old")
-    assert take(loader, 4) == right(9, 1)[5:]
-    save(accelerator, "new")
-    assert take(resumed("new")[1], 20) == right(29, 1)[9:]
-    expect_warnings("began with curriculum steps of 3")
+    Path("old/curriculum_sampler_0.json").write_text(json.dumps(record["states"]["4"]))
+    accelerator.load_state("old")
+    assert take(loader, 8)[:2] == record["batches"][4:6]
+    assert (loader.sampler.curriculum_step, loader.sampler.gradient_accumulation_steps) == (2 + 3, 2)
+    expect_warnings("3 in the sampler and 2 in Accelerate")
 
 
 @row("`data_seed`", ranks=BOTH)

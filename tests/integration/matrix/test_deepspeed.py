@@ -9,12 +9,10 @@ import torch
 
 from curriculum_sampler import CheckpointError, write_index
 
-import faulty_runs
 from matrix import (
     BUDGET,
     IN_TOKENS,
     MIXED,
-    OLD_BUDGET_WARNINGS,
     ONE_PASS,
     OVER_BUDGET,
     PACED,
@@ -196,16 +194,6 @@ def a_collated_batch_over_the_budget_is_refused():
     with accepted():
         assert 150 < max(sizes(extra=0)) <= 200
     sizes(extra=64)
-
-
-@row("such a collator, in a run from a checkpoint of format 2")
-def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
-    record = faulty_runs.stored("one-pass")
-    keywords = {"collate_fn": padded_rows(faulty_runs.LENGTHS, extra=64)}
-    _, loader = start(faulty_runs.SIZE, keywords=keywords, gradient_accumulation_steps=1, **faulty_runs.ONE_PASS)
-    loader.load_state_dict(record["state"])
-    assert [batch["input_ids"][:, 0].tolist() for batch in loader] == record["batches"]
-    expect_warnings(*OLD_BUDGET_WARNINGS)
 
 
 @row("`dynamic_batching` with DeepSpeed's keys, `metrics_path` and `lr_scaling_method`")

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 
 import faulty_runs
+import stored_runs
 from matrix import (
     BUDGET,
     IN_TOKENS,
     MIXED,
-    OLD_BUDGET_WARNINGS,
     ONE_PASS,
     OVER_BUDGET,
     PACED,
@@ -260,17 +260,15 @@ def with_state(state, run, name):
     return path
 
 
-@row("a budget's checkpoint of format 2")
-def an_old_budget_keeps_its_batches_and_its_end():
+@row("a budget's checkpoint of format 2", is_listed=False)
+def an_old_budget_loses_and_repeats_nothing():
     def loader():
         return CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"))
 
     record = faulty_runs.stored("one-pass")
     checkpoint = with_state(record["state"], fit(loader, max_epochs=1, max_steps=3), "step 3")
     seen = fit(loader, max_epochs=1, resume=checkpoint, save=False).seen
-    assert seen[: len(record["batches"])] == record["batches"]
-    assert len(seen) == len(record["batches"]) + (version("lightning") < "2.5")
-    expect_warnings('make the sampler with allow_changes={"format"}')
+    assert sorted(flat(record["before"] + seen)[:600]) == list(range(600))
 
 
 @row("`total_steps`")
@@ -361,19 +359,6 @@ def a_collated_batch_over_the_budget_is_refused():
     fit(lambda: loader(extra=64), max_epochs=1, save=False)
 
 
-@row("such a collator, in a run from a checkpoint of format 2")
-def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
-    def loader(extra):
-        collate = padded_rows(faulty_runs.LENGTHS, extra)
-        return CurriculumLoader(range(faulty_runs.SIZE), faulty_runs.build("one-pass"), collate_fn=collate)
-
-    record = faulty_runs.stored("one-pass")
-    checkpoint = with_state(record["state"], fit(lambda: loader(extra=0), max_epochs=1, max_steps=3), "step 3")
-    seen = fit(lambda: loader(extra=64), max_epochs=1, resume=checkpoint, save=False).seen
-    assert seen[: len(record["batches"])] == record["batches"]
-    expect_warnings(*OLD_BUDGET_WARNINGS)
-
-
 @row("a `mixture`", ranks=BOTH)
 def a_mixture_resumes_with_the_same_batches():
     first = fit(lambda: ours(MIXED))
@@ -424,17 +409,13 @@ def the_sampler_follows_lightnings_accumulation():
 
 
 @row("a checkpoint of the first release with accumulation", is_listed=False)
-def an_old_run_keeps_its_own_steps():
-    path = f"{fit(accumulate_grad_batches=2).folder}/epoch 0"
-    checkpoint, sampler = torch.load(f"{path}.ckpt"), ours().sampler
-    sampler.skip(8)
-    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [sampler.state_dict()]
-    del checkpoint["curriculum_sampler_follows_accumulation"]
-    torch.save(checkpoint, f"{path}.ckpt")
-    second = fit(accumulate_grad_batches=2, resume=path, reload_dataloaders_every_n_epochs=1)
-    assert second.seen == right(24)[8:]
-    assert fit(accumulate_grad_batches=2, resume=f"{second.folder}/epoch 1").seen == right(24)[16:]
-    expect_warnings("began with curriculum steps of 4")
+def an_old_step_ends_at_its_own_size():
+    checkpoint = with_state(stored_runs.stored("plain")["states"]["4"], fit(accumulate_grad_batches=2), "epoch 0")
+    seen = fit(
+        lambda: CurriculumLoader(range(200), stored_runs.build(None, {})), accumulate_grad_batches=2, resume=checkpoint
+    ).seen
+    assert seen[:40] == stored_runs.stored("plain")["batches"][4:44]
+    expect_warnings("3 in the sampler and 2 in Lightning")
 
 
 @row("`GradientAccumulationScheduler`")

@@ -402,23 +402,20 @@ def plant(state, checkpoint):
     file.write_text(json.dumps(content))
 
 
-@row("a budget's checkpoint of format 2")
-def an_old_budget_keeps_its_batches_and_its_end():
+@row("a budget's checkpoint of format 2", is_listed=False)
+def an_old_budget_loses_and_repeats_nothing():
     record, options = stored("one-pass"), {"size": 600, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
     keywords = {"curriculum_lengths": faulty_runs.LENGTHS}
     train(first := build(faulty_runs.ONE_PASS, keywords=keywords, **options))
     plant(record["state"], saved(first, 3))
     assert first.state.max_steps > record["len"]
-    assert train(build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(first, 3)) == record["batches"]
-    expect_warnings('pass curriculum_allow_changes={"format"}')
-    keywords["curriculum_allow_changes"] = {"format"}
     seen = train(moved := build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(first, 3))
     assert sorted(flat(record["before"] + seen)[:600]) == list(range(600))
     assert train(build(faulty_runs.ONE_PASS, keywords=keywords, **options), saved(moved, 6)) == seen[3:]
 
 
-@row("the same, where the collator's padding puts it over the budget")
-def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
+@row("the same, where the collator's padding put it over the budget", is_listed=False)
+def an_old_budget_is_packed_for_the_collator():
     import torch
 
     def collate(rows):
@@ -440,8 +437,8 @@ def an_old_budget_keeps_batches_that_a_new_run_would_not_have():
     first = padded()
     assert train(first)[3:] != record["batches"]
     plant(record["state"], saved(first, 3))
-    assert train(padded(), saved(first, 3)) == record["batches"]
-    expect_warnings("batches of format 2", "The collator makes batches of more than max_tokens")
+    assert sorted(flat(record["before"] + train(padded(), saved(first, 3)))[:600]) == list(range(600))
+    expect_warnings("and is now 1 of 384. No sample is lost")
 
 
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")

@@ -2,7 +2,6 @@
 
 import ast
 import itertools
-import json
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -411,20 +410,6 @@ def each_source_hears_its_own_rewards():
     assert max(LEVELS[sample] for sample in flat(seen) if sample % 2 == 0) <= 20
     assert max(LEVELS[sample] for sample in flat(seen) if sample % 2 == 1) > 50
     assert train(two_sources(), saved(first, 3)) == seen[3:] != seen[:-3]
-
-
-@row("the same, from an older checkpoint whose run pooled the rewards")
-def an_old_run_goes_on_with_the_pooled_reward():
-    seen = train(first := two_sources())
-    file = Path(saved(first, 3), "trainer_state.json")
-    content = json.loads(file.read_text())
-    del content["stateful_callbacks"]["CurriculumState"]["pools_rewards"]
-    file.write_text(json.dumps(content))
-    pooled = train(second := two_sources(), saved(first, 3))
-    assert levels_of(second)["even/a"] > 20
-    expect_warnings("the rewards of all sources")
-    assert train(two_sources(), saved(second, 6)) == pooled[3:]
-    assert train(two_sources(curriculum_allow_changes={"format"}), saved(first, 3)) == seen[3:] != pooled
 
 
 @row("an `adaptive` metric, with `curriculum_reward`")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 from curriculum_sampler.checkpoint.files import read_state
 
-from support import KINDS, QUANTILE, flat, lines, make, metric, scores, stages, take, through_json
+from support import KINDS, QUANTILE, flat, lines, make, metric, parts_of, scores, stages, take, through_json
 
 LONGER = {"a": metric(total_curriculum_step=80)}
 
@@ -31,7 +31,6 @@ def test_a_longer_ramp_goes_on_with_every_pass(warned):
     assert (second.curriculum_step, second.current_difficulties) == (23, {"a": 40})
     assert max(Counter(before + after).values()) == 1
     assert scores("a", 4000)[after].max() == 40
-    assert second.state_dict()["format_version"] == 1
 
 
 def test_only_a_cluster_that_is_split_starts_again():
@@ -41,7 +40,7 @@ def test_only_a_cluster_that_is_split_starts_again():
     )
     sampler.load_state_dict(state)
     take(sampler, 1)
-    keys, (first, second, third) = sampler.state_dict()["cluster_keys"], state["cluster_keys"]
+    keys, (first, second, third) = (parts_of(each)["source"]["cluster_keys"] for each in (sampler.state_dict(), state))
     assert (len(keys), keys[0], keys[3], second in keys) == (4, first, third, False)
 
 

@@ -35,17 +35,6 @@ def test_only_rank_0_warns(warned):
     assert warned() == []
 
 
-def test_a_generator_that_cannot_be_found_again_keeps_the_step_and_the_places():
-    first, other, resumed = make(), make(seed=5), make(seed=5)
-    take(first, 6)
-    other.load_state_dict(first.state_dict(), strict=False)
-    take(other, 9)
-    resumed.load_state_dict(as_legacy(other))
-    changed = {key for key, value in resumed.state_dict().items() if value != other.state_dict()[key]}
-    assert changed == {"np_rng_state", "checksum"}
-    assert len(take(resumed)) == len(take(other))
-
-
 @pytest.mark.parametrize("order", ORDERS)
 def test_another_run_and_plain_damage_are_still_refused(order):
     first, other = make(order=order), make(order=order, seed=5)
@@ -54,7 +43,7 @@ def test_another_run_and_plain_damage_are_still_refused(order):
         other.load_state_dict(as_legacy(first))
     other.load_state_dict(as_legacy(first), strict=False)
     assert other.curriculum_step == 5
-    for damage in ({"cluster_draws": [1]}, {"epoch": -1}, {"journal": "{"}, {"current_difficulties": {}}):
+    for damage in ({"position": "{"}, {"epoch": -1}, {"current_difficulties": {}}):
         with pytest.raises(CheckpointError, match="damaged"):
             first.load_state_dict(as_legacy(first) | damage)
 

@@ -17,6 +17,7 @@ from support import (
     global_generators,
     make,
     metric,
+    parts_of,
     paths,
     python,
     scores,
@@ -115,7 +116,9 @@ def test_a_remainder_that_cannot_be_shared_is_refused(micro, accumulation, warne
     with pytest.raises(CheckpointError, match="middle of a step.*strict=False"):
         sampler.load_state_dict(state_after(3))
     sampler.load_state_dict(state_after(3), strict=False)
-    assert sampler.state_dict()["cluster_draws"] == state_after(4)["cluster_draws"]
+    assert (
+        parts_of(sampler.state_dict())["source"]["cluster_draws"] == parts_of(state_after(4))["source"]["cluster_draws"]
+    )
     assert "4 samples" in warned()[0]
 
 
@@ -204,7 +207,7 @@ def test_another_run_is_refused_unless_overridden(other, message, warned):
     assert sampler.state_dict() == before
     sampler.load_state_dict(state, strict=False)
     assert "new passes" in warned()[0]
-    assert (sampler.curriculum_step, sum(sampler.state_dict()["cluster_draws"])) == (6, 0)
+    assert (sampler.curriculum_step, sum(parts_of(sampler.state_dict())["source"]["cluster_draws"])) == (6, 0)
     for _ in range(3):
         resumed = other()
         resumed.load_state_dict(sampler.state_dict())
@@ -222,7 +225,7 @@ def test_a_missing_or_wrong_entry_is_named(key):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (state_after(5) | {"format_version": 4}, "newer.*Upgrade"),
+        (state_after(5) | {"format_version": 5}, "newer.*Upgrade"),
         (state_after(5) | {"consumed_samples": 24}, "checksum"),
         (json.loads(json.dumps(state_after(5)), parse_int=lambda text: int(float(text))), "rounds large integers"),
         ({"model": {}}, "not a sampler state"),

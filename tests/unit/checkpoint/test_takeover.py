@@ -53,7 +53,7 @@ def test_goes_on_as_deepspeed_does_and_then_exactly(folder, warned):
         run += take(sampler, count)
         sampler = loaded(folder, through_json(sampler.state_dict()))
     assert run == expected(folder) != take(sampler_for(folder), 200)
-    assert (sampler.state_dict()["format_version"], sampler.state_dict()["order"]) == (1, "deepspeed")
+    assert (sampler.state_dict()["format_version"], sampler.state_dict()["order"]) == (4, "deepspeed")
     assert warned() == ([] if folder == CURRENT else [takeover.LEGACY_WARNING])
     assert {path: content for path, content in snapshot(f"{folder}/clusters").items() if path in files} == files
     assert global_generators() == generators

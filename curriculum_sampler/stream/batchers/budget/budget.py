@@ -104,18 +104,6 @@ class Budget(Windows):
         other.limit = limit
         return other
 
-    def heaviest_mean(self, curriculum: Curriculum) -> int:
-        """About the mean cost of a sample: in all, or in a metric's first pool, whichever is more."""
-        means = [divided_up(self.tokens, self.samples)]
-        first_difficulties = curriculum.plan.fixed_difficulties(1)
-        for each in curriculum.pool.filters:
-            pool_size = each.cut(first_difficulties[each.name])
-            evenly_spread = np.arange(SMALLEST_WINDOW) * pool_size // SMALLEST_WINDOW
-            ids = each.easy_first.take(evenly_spread)
-            each.index.check_range(ids)
-            means.append(divided_up(int(self.costs(ids).sum()), len(ids)))
-        return max(means)
-
     def fits_one_window(self, per_step: int) -> bool:
         batches = 2 * per_step
         is_under_two_steps = self.tokens < batches * self.max_tokens and self.samples < batches * self.packer.most

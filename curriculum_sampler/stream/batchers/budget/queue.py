@@ -36,15 +36,11 @@ class Signature(NamedTuple):
 class Sizing:
     """What stays the same from step to step."""
 
-    def __init__(self, budget: Budget, shape: BatchShape, is_steered: bool) -> None:
+    def __init__(self, budget: Budget, shape: BatchShape) -> None:
         self.budget = budget
         self.shape = shape
-        self.is_steered = is_steered
         self.per_step = shape.batches_per_step
-        if is_steered:
-            self.steps = steps_with_short_windows(budget, self.per_step)
-        else:
-            self.steps = budget.steps_per_epoch(self.per_step)
+        self.steps = steps_with_short_windows(budget, self.per_step)
         is_tight = budget.is_pass and budget.curriculum.settings.sampling.has_tight_epochs
         self.first_goal = OPEN if is_tight else self.steps  # of each epoch
         self.samples_per_step = Fraction(budget.samples, self.steps)
@@ -69,7 +65,7 @@ class Steering(NamedTuple):
     reserve: list[int]  # drawn, and taken out of the queue again
     shares: list[float]  # a mixture's planned ones, when the queue was drawn
     ran_ahead: list[Difficulties]  # thresholds that waiting samples may need, where the source has left them since
-    is_outdated: bool = False  # the queue was drawn under another config, or under format 2
+    is_outdated: bool = False  # the queue was drawn under another config, or by an older release
 
     @classmethod
     def new(cls, is_outdated: bool = False) -> "Steering":

@@ -1,30 +1,23 @@
-"""Drawing windows and packing them, until the queue has a step. Its batches are frozen as part of format 2.
+"""Drawing windows and packing them, until the queue has a step.
 
 Where an epoch is a pass, pass p is paced to end with epoch p, which has a few batches to spare: the last windows are
 packed into more batches than they need. A pass that is late simply goes on into the next epoch.
 """
 
+from abc import ABC, abstractmethod
 from itertools import chain
 
 import numpy as np
 
 from curriculum_sampler.stream.batchers.budget.packing import Batches, Packer
 from curriculum_sampler.stream.batchers.budget.queue import OPEN, Progress, Stock
-from curriculum_sampler.stream.shuffle.generator import first_draw
 from curriculum_sampler.stream.shuffle.permutation import derive
 from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
 
-def refilled(stock: Stock, source: Source, thresholds: Thresholds) -> tuple[Stock, Source]:
-    source = source.at(thresholds)
-    if stock.has_a_step:
-        return stock, source
-    return Refill(stock, source, thresholds).result()
-
-
-class Refill:
+class Refill(ABC):
     def __init__(self, stock: Stock, source: Source, thresholds: Thresholds) -> None:
         self.stock = stock
         self.sizing = stock.sizing
@@ -48,32 +41,9 @@ class Refill:
         queue = queue._replace(waiting=self.waiting.tolist(), progress=self.progress)
         return self.stock._replace(queue=queue, first=0, goal=self.goal), self.source
 
+    @abstractmethod
     def add_window(self) -> None:
-        budget = self.budget
-        overdue = len(self.waiting)
-        if budget.is_pass:
-            count = budget.even_count(self.source.left_in_pass, overdue)
-        else:
-            count = budget.count_from_pool(self.source.pool_size, overdue)
-        ids, costs = budget.window(self.waiting, count, self.take, self.sizing.per_step)
-        if budget.is_pass:
-            packed, left = self.paced(budget.packer, costs, overdue, is_last=self.source.left_in_pass == 0)
-        elif self.is_dry:
-            ids = self.with_the_queue(ids)
-            packed, left = self.in_whole_steps(budget.packer, budget.costs(ids))
-        else:
-            packed, left = budget.packer.pack_most(costs, overdue)
-        self.batches += shuffled(packed, ids, first_draw(self.source.rng_state))
-        self.waiting = ids[left]
-
-    def take(self, count: int) -> Array:
-        if self.budget.is_pass:
-            count = min(count, self.source.left_in_pass)
-        if not count:
-            return np.zeros(0, np.int64)
-        ids, self.source = self.source.take(self.thresholds, count, None)
-        self.is_dry = len(ids) < count
-        return ids
+        """Draw and pack one window, and queue its batches."""
 
     def with_the_queue(self, ids: Array) -> Array:
         """The queued samples and these, to be packed together."""
@@ -124,7 +94,10 @@ class Refill:
 
     def part_of_owed(self, costs: Array) -> int:
         """For the window that the pass has just drawn."""
-        return self.part_by(int(costs.sum()), self.progress.tokens, self.budget.tokens)
+        by_tokens = self.part_by(int(costs.sum()), self.progress.tokens, self.budget.tokens)
+        # Where `max_batch_size` fills batches, short samples that are yet to come need more than their tokens say.
+        by_samples = self.part_by(len(costs), self.progress.samples, self.budget.samples)
+        return min(by_tokens, by_samples)
 
     def part_by(self, here: int, so_far: int, in_pass: int) -> int:
         """In proportion to these amounts, so long as the rest of the pass keeps twice its usual room."""

@@ -102,15 +102,6 @@ def _next_rise(curriculum: Curriculum, name: str, step: int) -> int | None:
     return None
 
 
-def shows_rises_late(budget: Budget, per_step: int, curriculum: Curriculum) -> bool:
-    """Whether whole windows may last too long. It errs toward yes."""
-    if not any(metric.can_admit_more for metric in curriculum.plan.metrics.values()):
-        return False
-    tokens = budget.lookahead * budget.heaviest_mean(curriculum)
-    steps = tokens * budget.steps_per_epoch(per_step) // budget.tokens
-    return 2 * steps > _Timing(budget, per_step).allowed_lag(curriculum, 0)
-
-
 def steps_with_short_windows(budget: Budget, per_step: int) -> int:
     """The steps of an epoch. A pass needs more of them while its windows are short, since those pack worse."""
     curriculum = budget.curriculum

@@ -1,4 +1,4 @@
-"""The windows of format 3: from the reserve first, no longer than the plan allows, and delivered in its mix."""
+"""Drawing a window: from the reserve first, no longer than the plan allows, and delivered in its mix."""
 
 from fractions import Fraction
 from itertools import chain
@@ -121,11 +121,6 @@ class SteeredRefill(Refill):
         if blended is None or limit_before == self._curriculum.length_limit(after_take.difficulties):
             return after_take
         return blended.recounted(self._undelivered, limit_before)
-
-    def part_of_owed(self, costs: Array) -> int:
-        """Where `max_batch_size` fills batches, short samples that are yet to come need more than their tokens say."""
-        by_samples = self.part_by(len(costs), self.progress.samples, self.budget.samples)
-        return min(super().part_of_owed(costs), by_samples)
 
     def _cut_lengths(self) -> None:
         if not self._is_pass:

@@ -1,4 +1,4 @@
-"""Keeping a token budget's queue true to the plan of each step. This is the rule of format 3.
+"""Keeping a token budget's queue true to the plan of each step.
 
 When the plan shuts out a sample that waits, moves the mix or changes the length that samples are cut to, the queue is
 dissolved. Its samples go to a reserve, and the next window takes from that first, as far as the new plan wants them. So

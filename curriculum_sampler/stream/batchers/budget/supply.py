@@ -1,4 +1,4 @@
-"""Where a window of format 3 gets its samples: from the reserve first, and then from the source."""
+"""Where a window gets its samples: from the reserve first, and then from the source."""
 
 from typing import NamedTuple
 

@@ -1,8 +1,7 @@
 """The batcher of a token budget.
 
 It draws a window of samples, packs it, and queues the batches. A step is the next `accumulation x ranks` of the queue,
-so every rank knows the whole step. `refill` makes the queue where nothing but the draw decides it, and `steering` where
-it has to follow a plan.
+so every rank knows the whole step. `steering` keeps the queue true to the plan.
 """
 
 from collections.abc import Mapping
@@ -18,7 +17,6 @@ from curriculum_sampler.pool.timetable import Rate
 from curriculum_sampler.stream.batchers.batcher import Batcher, Counts, skip_by_drawing
 from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.batchers.budget.queue import OPEN, Progress, Queue, Signature, Sizing, Steering, Stock
-from curriculum_sampler.stream.batchers.budget.refill import refilled
 from curriculum_sampler.stream.batchers.budget.steering import steered
 from curriculum_sampler.stream.batchers.budget.stepwise import stocked_for_one_step
 from curriculum_sampler.stream.sources.source import Source, Thresholds
@@ -54,8 +52,8 @@ class TokenBatcher(NamedTuple):
     dealt: int = 0  # micro-batches
 
     @classmethod
-    def new(cls, budget: Budget, shape: BatchShape, is_steered: bool) -> "TokenBatcher":
-        sizing = Sizing(budget, shape, is_steered)
+    def new(cls, budget: Budget, shape: BatchShape) -> "TokenBatcher":
+        sizing = Sizing(budget, shape)
         return cls(sizing, Queue.empty(), sizing.first_goal)
 
     @property
@@ -125,9 +123,7 @@ class TokenBatcher(NamedTuple):
         stock = Stock(self.sizing, self.queue, self.end, self.goal, self.epoch, self.steps_done)
         if source.curriculum.order.learns_from_results:
             return stocked_for_one_step(stock, source, thresholds)
-        if self.sizing.is_steered:
-            return steered(stock, source, thresholds)
-        return refilled(stock, source, thresholds)
+        return steered(stock, source, thresholds)
 
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["TokenBatcher", Source]:
         stock, source = self._stocked(source, thresholds)
@@ -172,7 +168,7 @@ class TokenBatcher(NamedTuple):
         return skip_by_drawing(self, source, thresholds, steps)
 
     def resized(self, shape: BatchShape) -> "TokenBatcher":
-        sizing = Sizing(self.sizing.budget, shape, self.sizing.is_steered)
+        sizing = Sizing(self.sizing.budget, shape)
         has_begun_epoch = self.steps_done or self.in_step
         return self._replace(sizing=sizing, goal=self.goal if has_begun_epoch else sizing.first_goal)
 
@@ -200,15 +196,13 @@ class TokenBatcher(NamedTuple):
             "plan": sizing.signature.encode(),
             "counts": list(counts),
             "pass": list(queue.progress),
-            "steering": queue.steering.encode() if sizing.is_steered else None,
+            "steering": queue.steering.encode(),
             # The last step's samples come first, then those that are queued, those in no batch, and the reserve.
             "batch_sizes": list(map(len, queue.batches[self.start :])),
             "samples": [*queue.ids_from(self.start), *queue.steering.reserve],
         }
 
     def replanned(self) -> "TokenBatcher":
-        if not self.sizing.is_steered:
-            return self
         steering = self.queue.steering._replace(is_outdated=True)
         return self._replace(queue=self.queue._replace(steering=steering))
 
@@ -227,8 +221,9 @@ class TokenBatcher(NamedTuple):
         has_other_epochs = signature.steps != sizing.steps or (batcher.goal == OPEN and not source.epoch_is_a_pass)
         if change is None and not has_other_epochs:
             return batcher
-        keeps_step = change is None and sizing.is_steered
-        if saved["consumed_samples"]:
+        keeps_step = change is None
+        is_due_to_migration = saved["steering"] is None and change in (None, _OTHER_SETTINGS)
+        if saved["consumed_samples"] and not is_due_to_migration:
             rest = " The saved step ends where it was saved." if batcher.in_step and not keeps_step else ""
             messenger.warn(
                 f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}"

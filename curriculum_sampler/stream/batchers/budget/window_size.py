@@ -1,4 +1,4 @@
-"""How many samples a window of format 3 draws. It starts from the look-ahead, and cuts that for each reason in turn."""
+"""How many samples a window draws. It starts from the look-ahead, and cuts that for each reason in turn."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, cast

@@ -8,7 +8,7 @@ import pytest
 from curriculum_sampler import ConfigError, CurriculumSampler, compare, one_pass, write_index
 from curriculum_sampler.report.compare.speedup import judge
 
-from support import config, flat, metric, paths, scores, take, with_budget, with_mixture
+from support import config, flat, metric, parts_of, paths, scores, take, with_budget, with_mixture
 
 SIZE = 200
 DATA = {"micro_batch_size": 4, "scores": {"a": np.arange(SIZE)}}
@@ -109,7 +109,7 @@ def test_controls_keep_the_pacing_of_an_index_with_ties(tmp_path):
         assert (
             len(
                 {
-                    str(state["source"]["cluster_sizes"] if "source" in state else state["cluster_sizes"])
+                    str(parts_of(state)["source"]["cluster_sizes"])
                     for (arm, _), (_, state) in seen.items()
                     if arm != "shuffle"
                 }

@@ -26,7 +26,7 @@ def with_drop_last(flag, size=60, settings=None):
 
 @pytest.mark.parametrize("settings", [None, config()], ids=["plain", "curriculum"])
 @pytest.mark.parametrize("saved_with", [False, True])
-def test_a_changed_drop_last_is_seen_from_the_first_epochs_end(settings, saved_with, warned):
+def test_a_changed_drop_last_is_seen_at_every_batch(settings, saved_with, warned):
     first, seen = with_drop_last(saved_with, settings=settings), []
     for cut in range(1, 40):
         take(first, 1)
@@ -34,7 +34,7 @@ def test_a_changed_drop_last_is_seen_from_the_first_epochs_end(settings, saved_w
         assert len(warned()) == len(seen)
         with_drop_last(not saved_with, settings=settings).load_state_dict(first.state_dict())
         seen += [cut] * (len(warned()) - len(seen))
-    assert seen == list(range(14, 40))
+    assert seen == list(range(1, 40))
     assert f"drop_last is {not saved_with} here, and was {saved_with}" in warned()[0]
 
 
@@ -43,10 +43,3 @@ def test_drop_last_is_no_change_where_there_is_nothing_to_drop(warned):
     take(first, 20)
     with_drop_last(False, 64).load_state_dict(first.state_dict())
     assert warned() == []
-
-
-def test_the_batchers_own_state_records_drop_last(warned):
-    saved = with_drop_last(True).cursor.position.encode()
-    run = with_drop_last(False).run
-    run.builder.decode(saved, run.cursor.shape, True, run.curriculum, run.curriculum)
-    assert "drop_last is False here" in warned()[0]

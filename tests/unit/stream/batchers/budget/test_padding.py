@@ -49,7 +49,6 @@ def test_without_the_key_the_same_batches_would_not_fit():
 
 def test_it_resumes():
     assert_resumes(lambda: sampler_for("once", pad_to_multiple_of=16), 20)
-    assert sampler_for(pad_to_multiple_of=16).state_dict()["format_version"] == 3
 
 
 @pytest.mark.parametrize(

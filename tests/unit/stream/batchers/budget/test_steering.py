@@ -15,6 +15,7 @@ from support import (
     flat,
     lines,
     metric,
+    parts_of,
     paths,
     scores,
     stages,
@@ -207,7 +208,7 @@ def test_the_reserve_does_not_grow_while_feedback_swings(cost):
         seen += take(sampler, 1)
         sampler.report({"a": noise.random()})
         sampler.set_weights({"a": step // 7 % 2, "b": noise.random()})
-        sizes.append(len(json.dumps(sampler.state_dict()["batcher"])))
+        sizes.append(len(json.dumps(parts_of(sampler.state_dict())["batcher"])))
     assert max(sizes[600:]) < 1.3 * max(sizes[:600])
     assert Counter(sampler.consumed_by_source) == Counter("ab"[sample // 1000] for sample in flat(seen))
 

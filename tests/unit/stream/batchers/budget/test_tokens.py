@@ -23,7 +23,7 @@ from curriculum_sampler import (
 )
 from curriculum_sampler.testing import assert_resumes
 
-from support import config, flat, metric, scores, stages, take, through_json, with_budget
+from support import config, flat, metric, parts_of, scores, stages, take, through_json, with_budget
 
 SOURCES = {"plain": None, "keyed": config({"a": metric()}), "once": config({"a": metric()}, order="once")}
 LENGTHS = scores("lengths", 300)
@@ -133,7 +133,7 @@ def test_a_changed_budget_warns_and_ends_its_epoch_with_its_pass(source, warned)
     seen = take(first, 21)
     second.load_state_dict(first.state_dict())
     assert "2 micro-batches of 200 tokens, and is now 3 of 333. No sample is lost" in warned()[0]
-    waiting = Counter(second.state_dict()["batcher"]["samples"]) - Counter(seen[-1])
+    waiting = Counter(parts_of(second.state_dict())["batcher"]["samples"]) - Counter(seen[-1])
     rest = flat(second)
     assert waiting and waiting <= Counter(rest)
     assert source == "keyed" or sorted(flat(seen) + rest) == sorted(flat(second)) == list(range(300))
@@ -287,7 +287,7 @@ def test_a_state_does_not_grow_and_a_batch_is_the_users():
     for batch in take(sampler, 3000):
         batch.clear()
     assert len(json.dumps(sampler.state_dict())) < 2000
-    assert sampler.samples_in_step == sum(sampler.state_dict()["batcher"]["batch_sizes"][:2]) > 0
+    assert sampler.samples_in_step == sum(parts_of(sampler.state_dict())["batcher"]["batch_sizes"][:2]) > 0
 
 
 def test_a_fixed_size_counts_tokens_too():

@@ -1,4 +1,4 @@
-"""Format 1 is flat: the keys of the cursor, the batcher and both of its orders stand side by side. It is frozen."""
+"""Format 1 is flat: the keys of the cursor, the batcher and both of its orders stand side by side."""
 
 import struct
 from collections.abc import Mapping
@@ -7,9 +7,10 @@ from typing import Any
 
 import xxhash
 
-from curriculum_sampler.checkpoint import format_2
 from curriculum_sampler.checkpoint.integrity import check_rng_state
-from curriculum_sampler.checkpoint.legacy import is_global_rng_state, is_plausible, keyed_generators
+from curriculum_sampler.checkpoint.legacy import is_global_rng_state
+from curriculum_sampler.checkpoint.migrate import format_2
+from curriculum_sampler.checkpoint.migrate.lost_generator import is_plausible, keyed_generators
 from curriculum_sampler.stream.feedback.pace import no_feedback
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 
@@ -41,18 +42,7 @@ _UNSAID: dict[str, Any] = {
 }
 
 
-def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    state = {"format_version": 1, "fingerprint": fingerprint}
-    state |= {"cluster_keys": [], "journal": "", "undershoot": False}  # each is left out by one of the orders
-    for part in parts.values():
-        state |= part
-    for key in _UNSAID:
-        state.pop(key, None)
-    state["checksum"] = _checksum(state)
-    return state
-
-
-def decode(state: Mapping[str, Any]) -> dict[str, Any]:
+def parts_of(state: Mapping[str, Any]) -> dict[str, Any]:
     flat = {**state, "np_rng_state": _generator(state), **_UNSAID}
     return {"cursor": flat, "batcher": flat, "source": flat}
 

@@ -1,7 +1,4 @@
-"""Format 2 nests each part's state. What hooks and tools read is also at the top, under format 1's names.
-
-torch.distributed.checkpoint takes every dict apart by its keys, so a part keeps whatever varies in lists.
-"""
+"""Format 2 nests each part's state in a dict. What hooks and tools read is also at the top."""
 
 import json
 from collections.abc import Mapping
@@ -9,27 +6,18 @@ from typing import Any
 
 import xxhash
 
-from curriculum_sampler.checkpoint.integrity import check_rng_state
+from curriculum_sampler.checkpoint.integrity import SUMMARY_KINDS, check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state
-from curriculum_sampler.stream.shuffle.generator import advanced
 
-SUMMARY: dict[str, dict[str, type]] = {
-    "cursor": {"curriculum_step": int},
-    "batcher": dict.fromkeys(("consumed_samples", "epoch", "epoch_samples", "step_samples", "global_batch_size"), int),
-    "source": {"order": str, "current_difficulties": Mapping, "np_rng_state": object},
-}
 KINDS: dict[str, type] = {
-    **SUMMARY["cursor"],
-    **SUMMARY["batcher"],
-    **SUMMARY["source"],
-    **dict.fromkeys(SUMMARY, Mapping),  # the parts themselves
-    "fingerprint": Mapping,
+    **SUMMARY_KINDS,
+    **dict.fromkeys(("cursor", "batcher", "source", "fingerprint"), Mapping),
     "checksum": str,
 }
 # The fields of each part that this format has no key for, and what they are in its runs.
 UNSAID: dict[str, dict[str, Any]] = {
     "cursor": {
-        "shift": 0,
+        "shift": None,  # unknown, so the load works it out
         "truncation": None,
         "truncated_by": None,
         "run_samples": None,
@@ -42,20 +30,7 @@ UNSAID: dict[str, dict[str, Any]] = {
 }
 
 
-def encode(fingerprint: dict[str, Any], parts: dict[str, dict[str, Any]], version: int = 2) -> dict[str, Any]:
-    for part, fields in UNSAID.items():
-        for field in fields:
-            parts[part].pop(field, None)
-    summary = {key: parts[part][key] for part, keys in SUMMARY.items() for key in keys}
-    state = {"format_version": version, "fingerprint": fingerprint, **summary, **parts}
-    # The source keeps its own generator, so that a legacy one at the top loses nothing. They must not be one object.
-    state["np_rng_state"] = advanced(parts["source"]["np_rng_state"], 0)
-    del parts["source"]["current_difficulties"]  # which may be empty, and torch saves nothing for an empty dict
-    state["checksum"] = _checksum(state)
-    return state
-
-
-def decode(state: Mapping[str, Any]) -> dict[str, Any]:
+def parts_of(state: Mapping[str, Any]) -> dict[str, Any]:
     source = {**state["source"], "current_difficulties": state["current_difficulties"]}
     source["np_rng_state"] = check_rng_state(source["np_rng_state"], "np_rng_state")
     completed = {part: {**state[part], **fields} for part, fields in UNSAID.items()}

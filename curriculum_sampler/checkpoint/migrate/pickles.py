@@ -41,7 +41,7 @@ def _provide_retired_classes() -> None:
 _provide_retired_classes()
 
 
-def is_its_pickle(pickled: dict[str, Any]) -> bool:
+def is_of_first_release(pickled: dict[str, Any]) -> bool:
     return "_stream" in pickled
 
 

@@ -1,1 +1,0 @@
-"""What exists only to go on from an older format, in a module for each."""
