@@ -24,6 +24,10 @@ class ConfigError(CurriculumError):
     """A setting or an argument is wrong."""
 
 
+class PastLastEpochError(ConfigError):
+    """An iteration began after the last of the run's `num_epochs`."""
+
+
 class IndexFileError(CurriculumError):
     """An index, or the scores given in its place, cannot be used or written."""
 
@@ -59,6 +63,7 @@ class Wording:
     skip_steps: str = "call sampler.skip(steps)"
 
 
+USE_ANOTHER = "Use another checkpoint."
 OWN_WORDING = Wording()
 _spoken = ContextVar("wording", default=OWN_WORDING)
 
@@ -87,6 +92,10 @@ def override_remedy() -> str:
 def mismatch_error(differences: list[str]) -> CheckpointError:
     cause = f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}."
     return CheckpointError(cause, override_remedy())
+
+
+def damaged(fault: str) -> CheckpointError:
+    return CheckpointError(f"The sampler state is damaged: {fault}.", USE_ANOTHER)
 
 
 def stop_iteration_error(culprit: str) -> CurriculumError:

@@ -14,7 +14,8 @@ with needing("torch", "CurriculumLoader"):
 from curriculum_sampler.lengths import noting_cuts, truncation_of
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.sampler import CurriculumSampler, SamplerIterator
+from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.dataset import Joined, dataset_size
 from curriculum_sampler.support.seeding import SeededBatches, as_is, seed_for
@@ -102,6 +103,10 @@ class CurriculumLoader:
     def __iter__(self) -> Iterator[Any]:
         self._tell_sampler_of_cuts()  # a checkpoint may have come with others
         return _LoaderIterator(self)
+
+    def until_done(self) -> Iterator[Any]:
+        """Iterate over the rest of the run, across epochs. A run that was given no length has no end."""
+        return self.sampler.across_epochs(self)
 
     def set_epoch(self, epoch: int) -> None:
         """The sampler's `set_epoch`."""
@@ -218,7 +223,7 @@ class _Prefetcher:
 class _LoaderIterator:
     def __init__(self, loader: CurriculumLoader) -> None:
         self._loader = loader
-        self._span = SamplerIterator(loader.sampler)
+        self._span = loader.sampler.iteration()
         self._batches: Iterator[Any] | None = None
         self._walk: _Walk | None = None
         self._expected: Position | None = None

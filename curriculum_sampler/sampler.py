@@ -1,20 +1,20 @@
 """The sampler: this rank's view of the stream, epoch by epoch, and saving and loading."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.migrate import pickles
-from curriculum_sampler.checkpoint.restore import add_late_feedback, restore, saved_run_steps
+from curriculum_sampler.checkpoint.restore import restore, saved_run_steps
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
-from curriculum_sampler.errors import CheckpointError, Wording, whole_number
+from curriculum_sampler.errors import CheckpointError, whole_number
 from curriculum_sampler.pool.arguments import curriculum_arguments
 from curriculum_sampler.pool.coverage import has_short_run_warning, short_run_warning
 from curriculum_sampler.pool.data import GivenData
@@ -23,9 +23,11 @@ from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.stream.batchers.batcher import Counts
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.ending import Ending, dry_words
+from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.epochs import EpochRequests
 from curriculum_sampler.stream.feedback import reporting, sample_reports
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
+from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
@@ -33,7 +35,7 @@ from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.callers import (
-    is_loaded_by_torchdata,
+    is_called_by_torchdata,
     lookahead_of_caller,
     make_caller_copy_its_states,
     refuse_second_split,
@@ -41,6 +43,8 @@ from curriculum_sampler.support.callers import (
 from curriculum_sampler.support.limits import MAX_SAMPLES, MAX_STEPS
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
+
+Batch = TypeVar("Batch")
 
 # Set by an adapter around code that makes a sampler: its framework's count of steps, or MAX_STEPS if that is to follow.
 FRAMEWORK_STEPS: ContextVar[int | None] = ContextVar("framework_steps", default=None)
@@ -72,9 +76,7 @@ class CurriculumSampler:
         framework_steps: For adapters: the run's length by the framework's count. Marks such as "40%" refer to it.
     """
 
-    # For adapters: whether one iteration goes on through all epochs, and who speaks where the job has no global rank.
-    whole_run = False
-    global_rank: int | None = None
+    global_rank: int | None = None  # for adapters: who speaks where the job has no global rank
     _followed: Mapping[str, Any] = {}
     _has_begun = False
 
@@ -115,7 +117,6 @@ class CurriculumSampler:
         }
         if num_generations is not None:
             self.arguments["num_generations"] = whole_number("num_generations", num_generations, 1, MAX_GLOBAL_BATCH)
-        self._loads = 0  # counted, so that iterators notice them
         if sources is None and settings.mixture is None:
             whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
         self._build(settings, GivenData(num_samples, scores, lengths, sources))
@@ -130,6 +131,18 @@ class CurriculumSampler:
         curriculum = open_curriculum(settings, given, messenger, self.arguments.get("num_generations"))
         self.run = Run(curriculum, shape, _framework_run(self._followed))
         self.cursor = self.run.cursor
+        self.epoch_requests = EpochRequests()
+        self.whole_run = self.whole_run
+
+    @property
+    def whole_run(self) -> bool:
+        """For adapters: whether one iteration goes on through all epochs, as in DeepSpeed."""
+        return bool(vars(self).get("whole_run"))  # the name under which pickles hold it
+
+    @whole_run.setter
+    def whole_run(self, is_whole: bool) -> None:
+        vars(self)["whole_run"] = is_whole
+        self.cursor.ending = Ending.of(self.cursor.curriculum, has_default_cap=is_whole)
 
     def _comment_on_config(self, settings: Settings) -> None:
         for warning in self.run.warnings():
@@ -184,7 +197,9 @@ class CurriculumSampler:
         """The cursor's, as the job stands now. It is only good for counting."""
         if not self.run.has_regular_steps:  # to count those, the run has to look ahead
             return self.bind().position
-        position = self.cursor.position
+        return self._resized(self.cursor.position)
+
+    def _resized(self, position: Position) -> Position:
         shape = self._shape
         return position if shape is self.cursor.shape else position._replace(batcher=position.batcher.resized(shape))
 
@@ -198,6 +213,21 @@ class CurriculumSampler:
         if shape is not self.cursor.shape:
             self.cursor.seek(self.run.reshaped(self.cursor.position, shape))
         return self.cursor
+
+    def _placed(self) -> Cursor:
+        """Give the bound cursor, in the epoch that `set_epoch` has asked for."""
+        cursor = self.bind()
+        self.epoch_requests.fulfil(cursor)
+        return cursor
+
+    @property
+    def _delivered(self) -> Position:
+        """The position after the last batch that training got, as far as a loader that reads ahead shows that."""
+        cursor = self._placed() if self.epoch_requests.is_pending else self.cursor
+        reader = cursor.reader
+        if isinstance(reader, ForeignReader) and reader.knows_what_is_delivered:
+            return reader.delivered(cursor)
+        return cursor.position
 
     def follow(self, **sizes: int) -> None:
         """For adapters: a framework's rank and batch sizes, in place of the constructor's arguments of those names."""
@@ -229,16 +259,25 @@ class CurriculumSampler:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0. One that `total_steps` has cut short counts as done."""
-        return self.num_epochs if self._is_cut_short else self.cursor.position.batcher.epoch
+        return self.num_epochs if self._is_cut_short else self._delivered.batcher.epoch
 
     @property
     def _is_cut_short(self) -> bool:
-        return self.cursor.ending.is_cut_short(self.cursor.position)
+        return self.cursor.ending.is_cut_short(self._delivered)
 
     @property
     def num_epochs(self) -> int:
-        """The number of epochs in the run. Under `total_steps` or `total_tokens`, the last may be cut short."""
-        return self.run.epochs(self._position)
+        """The number of epochs in the run. Under `total_steps` or `total_tokens`, the last may be cut short.
+
+        A run that was given no length has no end. For it this is 1,000, or as many as it has begun.
+        """
+        ending = self.cursor.ending
+        sampling = self.cursor.curriculum.settings.sampling
+        if not ending.is_in_epochs or sampling.has_given_epochs:
+            return self.run.epochs(self._position)
+        batcher = self._delivered.batcher
+        is_inside_epoch = batcher.counts.batches_done_in_epoch > 0
+        return max(sampling.num_epochs, batcher.epoch + is_inside_epoch)
 
     @property
     def total_steps(self) -> int | None:
@@ -253,38 +292,41 @@ class CurriculumSampler:
     @property
     def curriculum_step(self) -> int:
         """The step of the last batch, from 1; 0 before the first."""
-        return self.cursor.position.step
+        return self._delivered.step
 
     @property
     def consumed_samples(self) -> int:
         """Samples handed out so far, by all ranks together."""
-        return self.cursor.position.batcher.counts.consumed_samples
+        return self._delivered.batcher.counts.consumed_samples
 
     @property
     def samples_in_step(self) -> int:
         """The samples in the last batch's step, on all ranks together."""
         if self.cursor.curriculum.settings.has_uneven_steps:
-            return self._in_training.samples_in_step
-        return self.cursor.position.batcher.counts.samples_in_step
+            return self._in_training.batcher.counts.samples_in_step
+        return self._delivered.batcher.counts.samples_in_step
 
     @property
-    def _in_training(self) -> Counts:
-        """A loader that is not ours may have read on."""
+    def _in_training(self) -> Position:
+        """As `_delivered`, but it is an error if the loader does not show that."""
         cursor = self.cursor
-        position = cursor.position if cursor.reader is None else cursor.reader.delivered(cursor)
-        return position.batcher.counts
+        return cursor.position if cursor.reader is None else cursor.reader.delivered(cursor)
+
+    @property
+    def ends_step(self) -> bool:
+        """Whether the last batch was its step's last on this rank."""
+        position = self._in_training
+        return position.step > 0 and not position.batcher.in_step
 
     @property
     def tokens_in_step(self) -> int | None:
         """The tokens in the last batch's step, on all ranks and without padding. None without lengths."""
-        return None if self.cursor.curriculum.data.lengths is None else self._in_training.tokens_in_step
+        return None if self.cursor.curriculum.data.lengths is None else self._in_training.batcher.counts.tokens_in_step
 
     @property
     def consumed_tokens(self) -> int | None:
         """The tokens handed out so far, by all ranks and without padding. None without lengths."""
-        return (
-            None if self.cursor.curriculum.data.lengths is None else self.cursor.position.batcher.counts.consumed_tokens
-        )
+        return None if self.cursor.curriculum.data.lengths is None else self._delivered.batcher.counts.consumed_tokens
 
     @property
     def lr_scale(self) -> float:
@@ -301,23 +343,23 @@ class CurriculumSampler:
     @property
     def batches_done_in_epoch(self) -> int:
         """This rank's micro-batches that are done in the current epoch."""
-        return 0 if self._is_cut_short else self._counts.batches_done_in_epoch
+        return 0 if self._is_cut_short else self._resized(self._delivered).batcher.counts.batches_done_in_epoch
 
     @property
     def current_difficulties(self) -> dict[str, Number]:
         """The thresholds of the last batch. Before the first, those of step 1, or a custom schedule's minimum."""
-        return dict(self.cursor.position.source.difficulties)
+        return dict(self._delivered.source.difficulties)
 
     @property
     def current_weights(self) -> dict[str, float]:
         """Each source's share in the last batch's step, or else in step 1. Empty without a mixture."""
-        blended = as_blended(self.cursor.position.source)
+        blended = as_blended(self._delivered.source)
         return {} if blended is None else blended.shares_by_name
 
     @property
     def consumed_by_source(self) -> dict[str, int]:
         """The samples handed out so far from each source. Empty without a mixture."""
-        position = self.cursor.position
+        position = self._delivered
         blended = as_blended(position.source)
         return {} if blended is None else blended.consumed_by_name(position.batcher.held)
 
@@ -348,6 +390,8 @@ class CurriculumSampler:
 
     def __len__(self) -> int:
         """This rank's micro-batches in one epoch. Where epochs differ in length, it is the current one."""
+        if self.cursor.curriculum.settings.sampling.has_uneven_epochs:
+            self._placed()
         position = self._position
         if not self.whole_run:
             steps = self.run.steps_in_this_epoch(position)
@@ -357,18 +401,30 @@ class CurriculumSampler:
             steps = position.step + self.run.steps_left()
         return steps * self._shape.accumulation
 
-    def __iter__(self) -> "SamplerIterator":
+    def __iter__(self) -> SamplerIterator:
         refuse_second_split(self.world_size)
-        return SamplerIterator(self, self._foreign_reader())
+        return self.iteration(self._foreign_reader())
+
+    def iteration(self, reader: ForeignReader | None = None) -> SamplerIterator:
+        """For loaders: begin an iteration, after the last batch that training got."""
+        self._take_back_unread()
+        return SamplerIterator(self.cursor, self._prepare_iteration, self.whole_run, reader)
+
+    def _take_back_unread(self) -> None:
+        reader = self.cursor.reader
+        if isinstance(reader, ForeignReader):
+            reader.take_back(self.cursor)
+
+    def _prepare_iteration(self) -> None:
+        self.bind()
+        self._placement.require_rank()
+        self._warn_if_short()
+        self._placed()
 
     def _foreign_reader(self) -> ForeignReader | None:
-        """For a caller that reads ahead of training, where that matters."""
+        """For a caller that reads ahead of training."""
         curriculum = self.cursor.curriculum
-        takes_feedback = self.cursor.position.pace is not None
-        steps_differ = curriculum.data.lengths is not None or curriculum.settings.has_uneven_steps
-        if not takes_feedback and not steps_differ:
-            return None
-        if takes_feedback:
+        if self.cursor.position.pace is not None:
             make_caller_copy_its_states()
         lookahead = lookahead_of_caller()
         if lookahead is None:
@@ -377,6 +433,16 @@ class CurriculumSampler:
         if curriculum.plan.adaptive or curriculum.order.learns_from_results:
             reader.check(self.cursor)
         return reader
+
+    def until_done(self) -> Iterator[list[int]]:
+        """Iterate over the rest of the run, across epochs. A run that was given no length has no end."""
+        return self.across_epochs(self)
+
+    def across_epochs(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """For loaders: iterate over this sampler's `batches` again and again, until the run is done."""
+        self._take_back_unread()
+        while not self.cursor.ending.is_over(self._placed().position):
+            yield from batches
 
     def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
         """Give each named `adaptive` metric a reward or a loss. It counts `feedback_delay` steps after its step.
@@ -412,10 +478,14 @@ class CurriculumSampler:
     @property
     def samples_by_result(self) -> dict[str, int]:
         """How many samples are unseen, failed, mixed, solved and excluded. Empty without `sample_results`."""
-        return sizes_by_class(self.cursor.position.source)
+        return sizes_by_class(self._delivered.source)
 
     def set_epoch(self, epoch: int) -> None:
-        """Accepted for frameworks that call it. The sampler counts its own epochs, so this changes nothing."""
+        """Skip ahead to this epoch, if your loop leaves epochs out. A loop that counts up by one needs no such call.
+
+        It never goes back, and a loaded state wins over it.
+        """
+        self.epoch_requests.note(whole_number("epoch", epoch, 0, MAX_STEPS))
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
         """Give each `custom` metric its function from a step, counted from 1, to a difficulty."""
@@ -423,17 +493,25 @@ class CurriculumSampler:
 
     def skip(self, steps: int) -> None:
         """Move on by whole global batches, reading no data."""
-        cursor = self.bind()
         steps = whole_number("The number of steps to skip", steps, 0, MAX_STEPS)
-        goal = self.curriculum_step + steps
+        reader = self.cursor.reader
+        if isinstance(reader, ForeignReader) and not reader.is_in_use:
+            reader.take_back(self.cursor)
+        cursor = self._placed()
+        goal = cursor.position.step + steps
         cursor.seek(cursor.skipped(cursor.position, steps * cursor.shape.accumulation))
         cursor.reader = None
         if self.curriculum_step < goal:
             self.messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, as a fresh dict of plain values that is the same on every rank."""
-        return encode(self.bind().position)
+        """The position after the last batch that training got, as a fresh dict that is the same on every rank."""
+        reader = self.cursor.reader
+        if not isinstance(reader, ForeignReader):
+            return encode(self._placed().position)
+        if is_called_by_torchdata():  # it saves at each request, and keeps each state until its batch is delivered
+            return encode(self.bind().position)
+        return encode(reader.position_to_save(self.bind()))
 
     def load_state_dict(
         self,
@@ -452,26 +530,32 @@ class CurriculumSampler:
             allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
                 "mixture", under its weights and sources, each from its place.
         """
-        if state_dict is None and is_loaded_by_torchdata():  # saved with a sampler that kept no state
+        if state_dict is None and is_called_by_torchdata():  # saved with a sampler that kept no state
             self.messenger.warn_no_saved_position("of this StatefulDataLoader")
             return
-        before = self.state_dict()
+        before = encode(self.bind().position)
         strict = self.arguments["strict"] if strict is None else strict
         recover = self.arguments["recover"] if recover is None else recover
         changes = self.arguments.get("allow_changes", ()) if allow_changes is None else allow_changes
         allowed = allowed_changes(changes, self.cursor.curriculum)
         with self._in_run_of(state_dict) if "schedule" not in allowed else nullcontext():
             self.cursor.seek(restore(self.run, state_dict, strict, recover, allowed))
-        if self.state_dict() != before:
-            self._loads += 1
-            self.cursor.reader = None
+        self.cursor.loads += encode(self.cursor.position) != before
+        self._note_load()
+
+    def _note_load(self) -> None:
+        cursor = self.cursor
+        cursor.reader = None
+        cursor.is_freshly_loaded = True
+        if cursor.position.step:
+            self.epoch_requests.give_way_to_load()
 
     @contextmanager
     def _in_run_of(self, state_dict: object) -> Iterator[None]:
         """Where a framework had not given the run's length, at the save or by now, load under the saved length."""
         plan = self.cursor.curriculum.plan
         own = plan.timeline.run_steps
-        saved = saved_run_steps(state_dict) if self.curriculum_step == 0 and plan.relative_marks else None
+        saved = saved_run_steps(state_dict) if self.cursor.position.step == 0 and plan.relative_marks else None
         if saved in (None, own) or MAX_STEPS not in (saved, own):
             yield
             return
@@ -488,7 +572,7 @@ class CurriculumSampler:
 
     def __getstate__(self) -> dict[str, Any]:
         curriculum = self.cursor.curriculum
-        rebuilt = {"arguments", "_placement", "run", "cursor"}
+        rebuilt = {"arguments", "_placement", "run", "cursor", "epoch_requests"}
         return {
             "arguments": self.arguments | curriculum_arguments(curriculum),
             "state": self.state_dict(),
@@ -516,93 +600,4 @@ class CurriculumSampler:
                 f"This pickled or copied sampler cannot go on here. {error.cause}",
                 "Put its files back as they were, and use the same number of ranks. Or make a new sampler.",
             ) from None
-
-
-class SamplerIterator:
-    """Runs to the end of the epoch that the sampler is in at its first batch, or that a later load puts it in."""
-
-    def __init__(self, sampler: CurriculumSampler, reader: ForeignReader | None = None) -> None:
-        self._sampler = sampler
-        self._reader = reader
-        self._epoch: int | None = None
-        self._loads = sampler._loads
-        self._stopped = False
-
-    def __iter__(self) -> "SamplerIterator":
-        return self
-
-    def __next__(self) -> list[int]:
-        cursor = self._sampler.cursor
-        cursor.reader = self._reader
-        before = cursor.position
-        try:
-            self.stop_if_done()
-            ids, after = cursor.peek(cursor.position)
-            cursor.commit(after)
-        finally:
-            if self._reader is not None:
-                self._reader.note_request(before, cursor.position)
-        return ids
-
-    @property
-    def _has_begun(self) -> bool:
-        return self._epoch is not None and self._loads == self._sampler._loads
-
-    def stop_if_done(self) -> None:
-        cursor = self._sampler.cursor
-        if not self._stopped and not self._has_begun:
-            self._begin()
-        self._stopped = self._stopped or not self.reaches(cursor.position)
-        if not self._stopped:
-            return
-        if cursor.ending.is_dry(cursor.position):
-            cause, remedy = dry_words(cursor.curriculum)
-            self._sampler.messenger.warn_once_in_run(
-                f"The run ends after step {cursor.position.step:,}: {cause}, and cannot fill another step. "
-                f"{remedy} to go on."
-            )
-        raise StopIteration
-
-    def _begin(self) -> None:
-        sampler = self._sampler
-        position = sampler.bind().position
-        sampler._placement.require_rank()
-        sampler._warn_if_short()
-        self._epoch = sampler.epoch
-        self._loads = sampler._loads
-        ending = sampler.cursor.ending
-        if ending.is_over(position) and not ending.is_dry(position):
-            sampler.messenger.warn_once(_finished_warning(ending, sampler.messenger.wording))
-
-    def reaches(self, position: Position) -> bool:
-        """Whether the batch that follows `position` belongs to this iteration."""
-        sampler = self._sampler
-        is_in_span = sampler.whole_run or position.batcher.epoch == self._epoch
-        return is_in_span and not sampler.cursor.ending.is_over(position)
-
-    # StatefulDataLoader saves these beside the sampler's state. Restored at an epoch's end, it prefetches from an
-    # iterator that it then throws away, which must not take batches from the next epoch.
-    def state_dict(self) -> dict[str, Any]:
-        cursor = self._sampler.cursor
-        is_at_end = self._has_begun and not self.reaches(cursor.position)
-        state: dict[str, Any] = {"stopped": self._stopped or is_at_end}
-        if self._reader is not None and cursor.position.pace is not None:
-            state["late_feedback"] = self._reader.open_entries(cursor)
-        return state
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        add_late_feedback(self._sampler.cursor.position, state_dict.get("late_feedback"))
-        self._stopped = bool(state_dict.get("stopped", False))
-
-
-def _finished_warning(ending: Ending, wording: Wording) -> str:
-    if ending.total_tokens is not None:
-        run = f"{ending.total_tokens:,} tokens"
-        key = "total_tokens"
-    elif ending.total_steps is not None:
-        run = f"{ending.total_steps} steps"
-        key = wording.total_steps_key
-    else:
-        run = f"{ending.num_epochs} epochs"
-        key = "num_epochs"
-    return f"The sampler has run all of its {run}, so it gives no more batches. Raise {key} to go on."
+        self._note_load()

@@ -3,12 +3,13 @@
 import copy
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.errors import show, whole_number
+from curriculum_sampler.errors import PastLastEpochError, show, whole_number
 from curriculum_sampler.support.nested import Leaf, children
 
 __all__ = ["assert_resumes"]
@@ -73,11 +74,12 @@ def _check_goes_on(resumed: Any, run: list[Any], done: int) -> None:
 def _epochs(loader: Any) -> Iterator[Any]:
     """Copies of the batches to the run's end. torchdata's first iteration after a load may be empty, but not two."""
     empty_epochs = 0  # in a row
-    while empty_epochs < 2:
-        empty_epochs += 1
-        for batch in loader:
-            empty_epochs = 0
-            yield copy.deepcopy(batch)  # a loader may reuse its buffers
+    with suppress(PastLastEpochError):
+        while empty_epochs < 2:
+            empty_epochs += 1
+            for batch in loader:
+                empty_epochs = 0
+                yield copy.deepcopy(batch)  # a loader may reuse its buffers
 
 
 def _difference(expected: Any, found: Any, where: str) -> str | None:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from curriculum_sampler.checkpoint.integrity import USE_ANOTHER, check_rng_state
+from curriculum_sampler.checkpoint.integrity import check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state
 from curriculum_sampler.config.values import Number, plain_number
-from curriculum_sampler.errors import CheckpointError, show
+from curriculum_sampler.errors import USE_ANOTHER, CheckpointError, show
 
 _KEYS = (
     "batch",

@@ -10,10 +10,10 @@ from typing import Any
 
 import xxhash
 
-from curriculum_sampler.checkpoint.integrity import SUMMARY, SUMMARY_KINDS, check_rng_state, damaged
+from curriculum_sampler.checkpoint.integrity import SUMMARY, SUMMARY_KINDS, check_rng_state
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state
 from curriculum_sampler.checkpoint.migrate import OLDER_FORMATS, upgraded_parts
-from curriculum_sampler.errors import CheckpointError, show
+from curriculum_sampler.errors import CheckpointError, damaged, show
 from curriculum_sampler.stream.position import Position
 
 FORMAT_VERSION = 4

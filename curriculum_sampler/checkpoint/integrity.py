@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from curriculum_sampler.errors import CheckpointError, show
+from curriculum_sampler.errors import damaged, show
 
-USE_ANOTHER = "Use another checkpoint."
 # What hooks and tools read stands at the top of a state. These are its keys, by the part that they come from.
 SUMMARY: dict[str, dict[str, type]] = {
     "cursor": {"curriculum_step": int},
@@ -13,10 +12,6 @@ SUMMARY: dict[str, dict[str, type]] = {
     "source": {"order": str, "current_difficulties": Mapping, "np_rng_state": object},
 }
 SUMMARY_KINDS = {key: kind for kinds in SUMMARY.values() for key, kind in kinds.items()}
-
-
-def damaged(fault: str) -> CheckpointError:
-    return CheckpointError(f"The sampler state is damaged: {fault}.", USE_ANOTHER)
 
 
 def check_rng_state(rng: Any, key: str) -> dict[str, Any]:

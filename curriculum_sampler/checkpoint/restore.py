@@ -3,27 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
-
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
 from curriculum_sampler.checkpoint.changes import changes_from, deepspeed_order_faults, outdates_set_weights
-from curriculum_sampler.checkpoint.integrity import damaged
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
+from curriculum_sampler.stream.feedback.late import add_late_feedback
 from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import has_misplaced_marks, step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
-
-_Reports = list[tuple[str, FiniteFloat, PositiveInt]]
-_Shares = list[tuple[str, FiniteFloat]]
-_Ids = list[NonNegativeInt]
-_LATE_FEEDBACK = TypeAdapter(
-    list[tuple[int, _Reports, _Shares] | tuple[int, _Reports, _Shares, _Ids, list[FiniteFloat], _Ids]]
-)
 
 
 def restore(
@@ -137,21 +128,6 @@ def _from_stateful_dataloader(
             "they were. The resume is exact only with the same micro-batch size and number of ranks."
         )
     return run.cursor.skipped(position, since)
-
-
-def add_late_feedback(position: Position, entries: object) -> None:
-    """torchdata takes a sampler's state when it asks for a batch. What came until it saved is kept beside that."""
-    if position.pace is None or not entries:
-        return
-    try:
-        checked = _LATE_FEEDBACK.validate_python(entries)
-    except ValidationError:
-        raise damaged(f"late_feedback is {show(entries)}") from None
-    layout = position.curriculum.data.layout
-    known = () if layout is None else layout.numbers
-    for step, reports, shares, *of_samples in checked:
-        has_known_sources = all(name in known for name, _ in shares)
-        position.pace.log.restore([[step, reports, shares if has_known_sources else [], *of_samples]])
 
 
 def saved_run_steps(state: object) -> int | None:

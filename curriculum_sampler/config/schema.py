@@ -72,6 +72,10 @@ class DataSampling(Section):
         return metrics
 
     @property
+    def has_given_epochs(self) -> bool:
+        return "num_epochs" in self.model_fields_set
+
+    @property
     def order(self) -> Order:
         return BY_RESULTS if self.sample_results.enabled else self._named_order
 

@@ -170,6 +170,9 @@ class AcceleratedLoader(Skippable):
                     f"it ends {self._processes} times too soon: multiply its steps by accelerator.num_processes."
                 )
 
+    def until_done(self) -> Iterator[Any]:
+        return self.sampler.across_epochs(self)
+
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
 
@@ -225,7 +228,7 @@ class AcceleratedLoader(Skippable):
         sampler = self.sampler
         epoch = sampler.epoch
         for number in range(len(self)):
-            if sampler.epoch != epoch or epoch >= sampler.num_epochs:
+            if sampler.epoch != epoch or self._binding.has_run_out:
                 return
             yield number
         if sampler.epoch == epoch and sampler.batches_done_in_epoch:  # the rest of the epoch was skipped

@@ -15,7 +15,7 @@ class EngineSampler(CurriculumSampler):
         super().__init__(*args, **kwargs)
         # Without a curriculum, DeepSpeed's loader gives one epoch. A config that names no num_epochs relies on that.
         view = SamplerView(self)
-        has_epochs = "num_epochs" in view.settings.sampling.model_fields_set
+        has_epochs = view.settings.sampling.has_given_epochs
         has_length = has_epochs or view.own_total_steps is not None or view.total_tokens is not None
         self.whole_run = has_length or not view.is_plain
 

@@ -149,7 +149,7 @@ class FollowTrainer:
             loader.go_back()
             loader.is_cycling = False
             sampler = loader.sampler
-            trainer.should_stop |= sampler.epoch >= sampler.num_epochs
+            trainer.should_stop |= loader.binding.has_run_out
             if loader.binding.is_inside_step and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
                 sampler.messenger.warn_once(
                     "This epoch has ended inside a curriculum step, where Lightning makes a short optimizer step. No "

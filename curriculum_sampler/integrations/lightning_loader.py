@@ -125,6 +125,7 @@ class FitLoader:
     def follow_run_length(self) -> None:
         """With no limit of Lightning's, the run ends when the sampler's does."""
         trainer = self.trainer
+        self.binding.ignore_set_epoch()
         has_maximum = trainer.max_steps != -1 or trainer.max_epochs not in _NO_EPOCH_LIMIT
         if has_maximum or trainer.min_steps or trainer.min_epochs:
             self.binding.leave_end_to_framework()
@@ -172,6 +173,7 @@ class FitLoader:
     def release(self) -> None:
         self.go_back()
         self.binding.answer_for_last_fetch()
+        self.binding.ignore_set_epoch(False)
         self.binding.end_with_own_epochs()
 
     def go_back(self) -> None:

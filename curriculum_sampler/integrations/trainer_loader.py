@@ -56,6 +56,7 @@ class TrainerLoader(Skippable, CurriculumLoader):
         self._turn = accelerator.process_index % self._gathering
         self.binding = Binding(self.sampler, "the Trainer", wording)
         self.binding.follow_seed(seed)
+        self.binding.ignore_set_epoch()
         self.binding.check_gathering(self._gathering)
 
     def set_length(self, batches_per_epoch: int) -> None:

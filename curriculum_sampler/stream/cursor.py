@@ -40,6 +40,8 @@ class PeekedStep(NamedTuple):
 class Cursor:
     reader: Reader | None = None
     jumps = 0  # counted, so that whoever has looked ahead can tell if that still holds
+    loads = 0  # counted, so that iterators notice them
+    is_freshly_loaded = False  # no iteration has begun since the last load
 
     def __init__(self, position: Position, ending: Ending) -> None:
         self.position = position
@@ -112,7 +114,7 @@ class Cursor:
 
 def _jumped_to(position: Position, last: int) -> Position:
     """Over all steps at a time that have the same thresholds."""
-    step, batcher, source, pace = position
+    step, batcher, source, pace, _ = position
     curriculum = source.curriculum
     for stretch in curriculum.plan.stretches(step + 1, last):
         while step < stretch.last:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
 
@@ -15,9 +16,11 @@ class Ending(NamedTuple):
     total_samples: int | None = None  # for looking ahead to a part of an epoch
 
     @classmethod
-    def of(cls, curriculum: Curriculum) -> "Ending":
+    def of(cls, curriculum: Curriculum, has_default_cap: bool = False) -> "Ending":
+        """Make the ending that the config gives. With `has_default_cap`, DeepSpeed's default of epochs counts too."""
         sampling = curriculum.settings.sampling
-        return cls(sampling.num_epochs, sampling.total_steps, curriculum.plan.may_run_dry, sampling.total_tokens)
+        num_epochs = sampling.num_epochs if sampling.has_given_epochs or has_default_cap else MAX_STEPS
+        return cls(num_epochs, sampling.total_steps, curriculum.plan.may_run_dry, sampling.total_tokens)
 
     @property
     def is_in_epochs(self) -> bool:

@@ -17,6 +17,7 @@ class Position(NamedTuple):
     batcher: Batcher
     source: Source
     pace: Pace | None = None  # in a run that can take feedback
+    last_batch: tuple[int, ...] = ()  # this rank's; empty after a jump
 
     @property
     def curriculum(self) -> Curriculum:
@@ -58,14 +59,14 @@ class Position(NamedTuple):
 
     def advanced(self, batches: int = 1) -> tuple[list[int], "Position"]:
         """This rank's next micro-batch, or several of one step, and the position after that."""
-        step, batcher, source, pace = self
+        step, batcher, source, pace, _ = self
         if not batcher.in_step:
             step += 1
             source.curriculum.check_files()
             thresholds, pace = self.next_thresholds()
             batcher, source = batcher.draw(self.informed_source, thresholds)
         ids, batcher = batcher.hand_out(batches)
-        return ids, Position(step, batcher, source, pace)
+        return ids, Position(step, batcher, source, pace, tuple(ids))
 
     def after_step(self) -> "Position":
         """At the end of the step that is under way, or else of the next."""

@@ -41,8 +41,7 @@ class RunLength(NamedTuple):
             return cls(sampling.total_steps, None, framework)
         if framework is not None:
             return cls(framework.steps if framework.epochs is None else None, framework.epochs, framework)
-        has_epochs = "num_epochs" in sampling.model_fields_set
-        return cls(None, sampling.num_epochs if has_epochs else None, None)
+        return cls(None, sampling.num_epochs if sampling.has_given_epochs else None, None)
 
     def in_steps(self, steps_per_epoch: int) -> int | None:
         """If all were of one size."""

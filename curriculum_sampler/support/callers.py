@@ -7,7 +7,7 @@ stack. It goes as far as there are calls, so no answer depends on how many wrapp
 import copy
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -75,6 +75,7 @@ class Lookahead(NamedTuple):
     batches: int
     is_countable: bool  # whether the sampler is asked once for each batch that is delivered
     snapshot_interval: int
+    holds_batches: Callable[[], bool]  # that it has asked for and not yet delivered
 
 
 class _LoaderOptions(NamedTuple):
@@ -104,18 +105,37 @@ def lookahead_of_caller() -> Lookahead | None:
     workers, prefetch_factor, interval = _options_of_calling_loader()
     batches = workers * (prefetch_factor or 0)
     kind = "StatefulDataLoader" if is_called_from(_TORCHDATA) else "DataLoader"
-    is_accelerates = any(type(call.owner).__name__.startswith("DataLoader") for call in _calls_in(_ACCELERATE))
-    if is_accelerates:
+    wrappers = [call.owner for call in _calls_in(_ACCELERATE) if type(call.owner).__name__.startswith("DataLoader")]
+    if wrappers:
         batches += 1  # to see where an epoch ends
         kind += " of Accelerate"
     if not batches:
         return None
+    iterator = _calling_iterator()
+    is_in_order = getattr(iterator, "_in_order", True)
+    holder = wrappers[0] if wrappers else iterator
     return Lookahead(
         loader=f"{kind} (num_workers={workers}, prefetch_factor={prefetch_factor})",
         batches=batches,
-        is_countable=_is_called_directly_from(_LOADERS) and not (is_accelerates and workers),
+        is_countable=_is_called_directly_from(_LOADERS) and is_in_order and not (wrappers and workers),
         snapshot_interval=interval if workers and interval else 1,
+        # A strong reference would keep the workers alive.
+        holds_batches=bool if holder is None else partial(_holds_batches, weakref.ref(holder)),
     )
+
+
+def _calling_iterator() -> Any:
+    """Find the iterator of the loader that is calling, or give None."""
+    return next((call.owner for call in _calls_in(_LOADERS) if hasattr(call.owner, "_dataset")), None)
+
+
+def _holds_batches(reference: "weakref.ref[Any]") -> bool:
+    holder = reference()
+    if holder is None:
+        return False
+    if hasattr(holder, "end_of_dataloader"):  # a wrapper of Accelerate's
+        return not holder.end_of_dataloader
+    return bool(holder._rcvd_idx < holder._send_idx)
 
 
 def make_caller_copy_its_states() -> None:
@@ -172,6 +192,6 @@ def _decides_ranks(wrapper: Any) -> bool:
     return bool(getattr(wrapper, "num_processes", 1) > 1)
 
 
-def is_loaded_by_torchdata() -> bool:
-    """For a sampler's `load_state_dict`."""
+def is_called_by_torchdata() -> bool:
+    """For a sampler's `state_dict` and `load_state_dict`."""
     return is_called_from(_TORCHDATA)

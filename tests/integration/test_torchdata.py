@@ -22,7 +22,11 @@ def stateful(workers, **options):
 
 
 def epochs(loader):
-    return [batch.tolist() for _ in range(3) for batch in loader]
+    sampler = loader.sampler if isinstance(loader, CurriculumLoader) else loader.batch_sampler
+    run = []
+    while sampler.epoch < 3:
+        run += [batch.tolist() for batch in loader]
+    return run
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -37,8 +37,7 @@ def test_total_steps_ends_the_run_whatever_the_epochs(kind, steps, warned):
     assert [batch for _ in range(epochs) for batch in sampler] == whole[: 2 * steps]
     assert sampler.epoch == sampler.num_epochs == epochs == -(-2 * steps // per_epoch)
     assert (sampler.total_steps, warned()) == (steps, [])
-    assert list(sampler) == []
-    assert "Raise total_steps" in warned()[0]
+    assert list(sampler) == warned() == []
     longer = make(kind, total_steps=steps + 9)
     longer.load_state_dict(sampler.state_dict())
     assert take(CurriculumLoader(range(60), longer)) == whole[2 * steps : 2 * steps + 18]

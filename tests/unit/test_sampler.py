@@ -140,8 +140,7 @@ def test_epochs_are_windows_on_one_stream(warned):
         run += sampler
     assert run == take(make())
     assert all(type(sample) is int for sample in flat(run))
-    assert list(sampler) == []
-    assert "num_epochs" in warned()[0]
+    assert list(sampler.until_done()) == warned() == []
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from curriculum_sampler import ConfigError, CurriculumLoader
+from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.testing import assert_resumes
 
 from support import make, python, take
@@ -46,7 +47,7 @@ def test_a_collator_with_a_state_of_its_own_is_caught():
 
 class Prefetching(DataLoader):
     def state_dict(self):
-        return self.batch_sampler.state_dict()
+        return encode(self.batch_sampler.cursor.position)
 
     def load_state_dict(self, state):
         self.batch_sampler.load_state_dict(state)

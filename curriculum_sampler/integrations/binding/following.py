@@ -18,6 +18,7 @@ from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
 from curriculum_sampler.integrations.schedulers import planned_steps
 from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
+from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
@@ -201,14 +202,16 @@ class Binding(Progress):
 
     def leave_end_to_framework(self) -> None:
         """The config's `num_epochs` no longer ends the run."""
-        self._end_after(MAX_STEPS)
+        cursor = self.sampler.cursor
+        cursor.ending = cursor.ending._replace(num_epochs=MAX_STEPS)
 
     def end_with_own_epochs(self) -> None:
-        self._end_after(self.settings.sampling.num_epochs)
-
-    def _end_after(self, epochs: int) -> None:
         cursor = self.sampler.cursor
-        cursor.ending = cursor.ending._replace(num_epochs=epochs)
+        cursor.ending = Ending.of(cursor.curriculum, has_default_cap=self.sampler.whole_run)
+
+    def ignore_set_epoch(self, is_ignored: bool = True) -> None:
+        """For a framework that calls it with a count of its own, which need not be the sampler's."""
+        self.sampler.epoch_requests.are_ignored = is_ignored
 
     def load(self, loader: Any, state: Any, checkpoint: object, **options: Any) -> None:
         """Go on from `state`, or warn that `checkpoint` has none."""

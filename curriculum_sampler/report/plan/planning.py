@@ -19,6 +19,7 @@ from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.report.plan.survey import clock_figures
 from curriculum_sampler.report.plot import check_plot_path
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
@@ -90,6 +91,7 @@ def plan(
         run = open_run(settings, given, sizes, schedules=schedules, framework_steps=steps)
     if num_generations is not None:
         run = _of_prompts(run)
+    run.cursor.ending = Ending.of(run.curriculum, has_default_cap=True)  # a plan needs an end
     result = _plan_of(run, steps or MAX_STEPS, exact)
     if plot is not None:
         draw_plan(run.cursor.curriculum, result, plot)

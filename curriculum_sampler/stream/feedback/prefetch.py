@@ -18,12 +18,18 @@ class ForeignReader:
         self._lookahead = lookahead
         # After each of the last requests, so the oldest is that of the batch in training.
         self._positions: deque[Position] = deque(maxlen=lookahead.batches + 1)
+        self._has_asked_for_all = False
 
-    def note_request(self, before: Position, after: Position) -> None:
+    def note_request(self, before: Position, after: Position, is_past_the_end: bool) -> None:
+        self._has_asked_for_all = is_past_the_end
         if not self._positions:
             # Until the look-ahead is full, training has got nothing.
             self._positions.extend(repeat(before, self._lookahead.batches))
         self._positions.append(after)
+
+    @property
+    def knows_what_is_delivered(self) -> bool:
+        return self._lookahead.is_countable or (self._has_asked_for_all and not self._lookahead.holds_batches())
 
     def delivered(self, cursor: Cursor) -> Position:
         return self._delivered(cursor, "Use CurriculumLoader, or count the batch's own tokens and samples.")
@@ -31,12 +37,26 @@ class ForeignReader:
     def delivered_step(self, cursor: Cursor) -> int:
         return self._delivered(cursor, "Pass step=, or use CurriculumLoader.").step
 
+    def position_to_save(self, cursor: Cursor) -> Position:
+        return self._delivered(cursor, "Use CurriculumLoader, or save after the epoch's last batch.")
+
     def _delivered(self, cursor: Cursor, remedy: str) -> Position:
-        if not self._lookahead.is_countable:
+        if not self.knows_what_is_delivered:
             raise ConfigError(
                 f"This {self._lookahead.loader} reads ahead, and it does not show which batch training has got.", remedy
             )
-        return self._positions[0] if self._positions else cursor.position
+        return self._positions[0] if self._positions and self._lookahead.is_countable else cursor.position
+
+    def take_back(self, cursor: Cursor) -> None:
+        """Undo the requests whose batches training never got, since the loop was broken off."""
+        is_ahead = self._lookahead.is_countable and self._positions and self._positions[0] is not cursor.position
+        if is_ahead and self._positions[-1] is cursor.position:
+            cursor.seek(self._positions[0])
+        cursor.reader = None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._lookahead.holds_batches()
 
     def check(self, cursor: Cursor) -> None:
         loader = self._lookahead.loader

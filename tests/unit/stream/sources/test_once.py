@@ -72,7 +72,7 @@ def test_an_epoch_visits_what_is_ever_admitted_once(run):
         assert len(ids) == steps * total == len(sampler) * micro
         assert len(set(ids)) == min(len(ever), len(ids))
         assert ids[len(ever) :] == (ids[: len(ever)] * total)[: max(0, len(ids) - len(ever))]
-    assert list(sampler) == []
+    assert list(sampler.until_done()) == []
 
 
 @settings(max_examples=25)
