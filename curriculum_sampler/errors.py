@@ -60,11 +60,14 @@ class Wording:
     give_run_length: str = "Set total_steps or num_epochs"
     give_schedules: str = "Call set_custom_curriculum_learning_schedule({schedules}) before the first batch"
     give_feedback: str = "Call sampler.report at each step"
-    skip_steps: str = "call sampler.skip(steps)"
 
 
 USE_ANOTHER = "Use another checkpoint."
 OWN_WORDING = Wording()
+# Where a framework calls `load_state_dict`, nobody can pass it a keyword.
+LOADED_FOR_YOU = Wording(
+    load_not_strictly="make the sampler with strict=False", load_allowing="make the sampler with allow_changes="
+)
 _spoken = ContextVar("wording", default=OWN_WORDING)
 
 
@@ -86,7 +89,7 @@ def override_remedy() -> str:
     """For a state that is refused."""
     wording = wording_in_force()
     go_on = f"To go on regardless, {wording.load_not_strictly}, which keeps the step and the generator"
-    return f"{wording.start_from_weights} {go_on} and starts new passes.".lstrip()
+    return f"{wording.start_from_weights} {go_on} and starts new passes, so samples may be repeated or lost.".lstrip()
 
 
 def mismatch_error(differences: list[str]) -> CheckpointError:

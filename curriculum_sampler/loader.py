@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from curriculum_sampler.errors import ConfigError, needing, show, stop_iteration_error
@@ -18,7 +19,7 @@ from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.dataset import Joined, dataset_size
-from curriculum_sampler.support.seeding import SeededBatches, as_is, seed_for
+from curriculum_sampler.support.seeding import SeededBatches, as_is, init_worker, seed_for
 
 PostProcess: TypeAlias = Callable[[Any, dict[str, Any]], Any]
 
@@ -40,7 +41,8 @@ class CurriculumLoader:
     Args:
         dataset: A map-style one. For a mixture, also a dict with each source's own.
         post_process: `(batch, state) -> batch`, run in this process with the sampler state of that very batch.
-        seed_batches: Seed `random`, NumPy and torch for each batch while it is read and collated.
+        seed_batches: Seed `random`, NumPy and torch for each batch while it is read and collated, so that random
+            augmentations resume exactly.
     """
 
     was_measured = False  # whether anyone has asked for its length, which tells an adapter how a schedule was sized
@@ -51,7 +53,7 @@ class CurriculumLoader:
         sampler: CurriculumSampler,
         *,
         post_process: PostProcess | None = None,
-        seed_batches: bool = False,
+        seed_batches: bool = True,
         **options: Any,
     ) -> None:
         if not isinstance(sampler, CurriculumSampler):
@@ -66,6 +68,7 @@ class CurriculumLoader:
             value = options.pop(key, None)
             if value not in (None, harmless):
                 raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches.", "Leave it out here.")
+        sampler.follow_dataset(dataset)
         sampling = sampler.cursor.curriculum.settings.sampling
         self.dataset = dataset
         self.sampler = sampler
@@ -101,6 +104,7 @@ class CurriculumLoader:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        self.sampler.follow_dataset(self.dataset)  # a copy has lost it
         self._tell_sampler_of_cuts()  # a checkpoint may have come with others
         return _LoaderIterator(self)
 
@@ -215,6 +219,7 @@ class _Prefetcher:
         self.loader: DataLoader[Any]
         if loader._seed_batches:
             batches: Any = SeededBatches(loader.dataset, options.pop("collate_fn", None) or default_collate)
+            options["worker_init_fn"] = partial(init_worker, options.get("worker_init_fn"))
             self.loader = DataLoader(batches, batch_size=None, sampler=self.requests, collate_fn=as_is, **options)
         else:
             self.loader = DataLoader(loader.dataset, batch_sampler=self.requests, **options)

@@ -1,23 +1,24 @@
 """The sampler: this rank's view of the stream, epoch by epoch, and saving and loading."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from curriculum_sampler.checkpoint.changes import allowed_changes
+from curriculum_sampler.checkpoint.changes import CHANGES, allowed_changes, check_custom_schedules, check_same_data
 from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.migrate import pickles
-from curriculum_sampler.checkpoint.restore import restore, saved_run_steps
+from curriculum_sampler.checkpoint.restore import restore, saved_run_steps, without_state
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
-from curriculum_sampler.errors import CheckpointError, whole_number
+from curriculum_sampler.errors import LOADED_FOR_YOU, CheckpointError, ConfigError, show, speaking, whole_number
 from curriculum_sampler.pool.arguments import curriculum_arguments
 from curriculum_sampler.pool.coverage import has_short_run_warning, short_run_warning
 from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.pool.datasets import contents_of, sources_in
 from curriculum_sampler.pool.opening import open_curriculum
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.pool.truncation import Truncation
@@ -35,6 +36,7 @@ from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.callers import (
+    dataset_of_caller,
     is_called_by_torchdata,
     lookahead_of_caller,
     make_caller_copy_its_states,
@@ -79,6 +81,8 @@ class CurriculumSampler:
     global_rank: int | None = None  # for adapters: who speaks where the job has no global rank
     _followed: Mapping[str, Any] = {}
     _has_begun = False
+    # The kinds of change that the last load did not allow. A function or a dataset may come after that load.
+    _refused_changes: Collection[str] = ()
 
     def __init__(
         self,
@@ -94,7 +98,7 @@ class CurriculumSampler:
         num_epochs: int | None = None,
         drop_last: bool | None = None,
         strict: bool = True,
-        recover: bool = False,
+        recover: bool | None = None,
         total_steps: int | None = None,
         lengths: Any = None,
         sources: Any = None,
@@ -132,6 +136,9 @@ class CurriculumSampler:
         self.run = Run(curriculum, shape, _framework_run(self._followed))
         self.cursor = self.run.cursor
         self.epoch_requests = EpochRequests()
+        self._dataset: object = None
+        # Kept where only the order of the config's keys says which rows are which source.
+        self._unplaced = given if given.sources is None and settings.mixture is not None else None
         self.whole_run = self.whole_run
 
     @property
@@ -247,6 +254,33 @@ class CurriculumSampler:
         followed = {**self._followed, "framework_steps": steps, "framework_epochs": epochs}
         self.run.follow_run(_framework_run(followed))
         self._followed = followed
+
+    def follow_dataset(self, dataset: Any) -> None:
+        """For loaders: learn from the dataset where its sources lie, and whether it is that of a loaded state."""
+        if dataset is self._dataset:
+            return
+        self._follow_sources_in(dataset)
+        curriculum = self.cursor.curriculum
+        contents = contents_of(dataset, self.num_samples, curriculum.data.layout)
+        saved = curriculum.contents.only(is_from_a_state=True)
+        check_same_data(contents, saved, allows_edits="content" not in self._refused_changes)
+        self.run.take_contents(contents)
+        self._dataset = dataset
+
+    def _follow_sources_in(self, dataset: Any) -> None:
+        curriculum = self.cursor.curriculum
+        layout = curriculum.data.layout
+        sources = None if layout is None else sources_in(dataset, layout)
+        if layout is None or sources is None or layout.has_order_of(sources):
+            return
+        if self._unplaced is None or self.cursor.position.step:
+            raise ConfigError(
+                f"The dataset holds the sources {show(list(sources.items()))} in that order, and the sampler takes "
+                f"them to be {show(list(layout.listed.items()))}.",
+                f"Give the sampler {self.messenger.wording.sources_keyword}= in the dataset's order.",
+            )
+        given = self._unplaced._replace(sources=sources)
+        self.run.reopen(open_curriculum(curriculum.settings, given, self.messenger, curriculum.rules.generations))
 
     def follow_truncation(self, truncation: Truncation | None) -> None:
         """For loaders: how they cut samples. Without a cut of theirs, the config's `truncated_by` holds."""
@@ -403,6 +437,9 @@ class CurriculumSampler:
 
     def __iter__(self) -> SamplerIterator:
         refuse_second_split(self.world_size)
+        dataset = dataset_of_caller()
+        if isinstance(dataset, Sized) and len(dataset) == self.num_samples:
+            self.follow_dataset(dataset)
         return self.iteration(self._foreign_reader())
 
     def iteration(self, reader: ForeignReader | None = None) -> SamplerIterator:
@@ -489,6 +526,11 @@ class CurriculumSampler:
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
         """Give each `custom` metric its function from a step, counted from 1, to a difficulty."""
+        plan = self.cursor.curriculum.plan
+        self.cursor.curriculum.settings.check_metric_names("The custom schedule", schedule_func_dict)
+        if "schedule" in self._refused_changes and plan.metrics:
+            first_set = {name: each for name, each in schedule_func_dict.items() if name not in plan.functions}
+            check_custom_schedules(self.cursor.position, first_set)
         self.run.set_functions(schedule_func_dict)
 
     def skip(self, steps: int) -> None:
@@ -526,21 +568,26 @@ class CurriculumSampler:
         Args:
             strict: False accepts a state from another seed, schedule or dataset: it keeps the step and the
                 generator, and starts new passes.
-            recover: Replay a DeepSpeed checkpoint from the seed, however long, to get its exact order back.
+            recover: A DeepSpeed checkpoint is replayed from the seed to get its exact order back, if that is quick
+                and reaches it. True lifts the limit, and refuses one that it does not reach. False goes on from a
+                legacy one as DeepSpeed does.
             allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
-                "mixture", under its weights and sources, each from its place.
+                "mixture", under its weights and sources, each from its place. With "content", on samples that were
+                edited in place.
         """
+        strict = self.arguments["strict"] if strict is None else strict
         if state_dict is None and is_called_by_torchdata():  # saved with a sampler that kept no state
-            self.messenger.warn_no_saved_position("of this StatefulDataLoader")
+            with speaking(LOADED_FOR_YOU):
+                self.cursor.seek(without_state(self.run, "of this StatefulDataLoader", strict))
             return
         before = encode(self.bind().position)
-        strict = self.arguments["strict"] if strict is None else strict
         recover = self.arguments["recover"] if recover is None else recover
         changes = self.arguments.get("allow_changes", ()) if allow_changes is None else allow_changes
         allowed = allowed_changes(changes, self.cursor.curriculum)
         with self._in_run_of(state_dict) if "schedule" not in allowed else nullcontext():
             self.cursor.seek(restore(self.run, state_dict, strict, recover, allowed))
         self.cursor.loads += encode(self.cursor.position) != before
+        self._refused_changes = sorted(set(CHANGES) - allowed) if strict else ()
         self._note_load()
 
     def _note_load(self) -> None:
@@ -572,7 +619,7 @@ class CurriculumSampler:
 
     def __getstate__(self) -> dict[str, Any]:
         curriculum = self.cursor.curriculum
-        rebuilt = {"arguments", "_placement", "run", "cursor", "epoch_requests"}
+        rebuilt = {"arguments", "_placement", "run", "cursor", "epoch_requests", "_dataset", "_unplaced"}
         return {
             "arguments": self.arguments | curriculum_arguments(curriculum),
             "state": self.state_dict(),
@@ -583,6 +630,7 @@ class CurriculumSampler:
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._refused_changes = ("content",)  # unless the original was loaded under other terms
         if pickles.is_of_first_release(pickled):
             pickled = pickles.upgrade(pickled)
         vars(self).update(pickled["attributes"])
@@ -594,7 +642,7 @@ class CurriculumSampler:
         if pickled.get("truncation"):
             self.follow_truncation(Truncation(*pickled["truncation"]))
         try:
-            self.cursor.seek(restore(self.run, pickled["state"]))
+            self.cursor.seek(restore(self.run, pickled["state"], checks_functions=False))
         except CheckpointError as error:
             raise CheckpointError(
                 f"This pickled or copied sampler cannot go on here. {error.cause}",

@@ -67,7 +67,8 @@ def _check_goes_on(resumed: Any, run: list[Any], done: int) -> None:
         if difference:
             raise AssertionError(
                 f"Restored after {done} batches, batch {number + 1} differs from the uninterrupted run: {difference}. "
-                "If the dataset or the collator draws random numbers, give CurriculumLoader seed_batches=True."
+                "If the dataset or the collator draws random numbers, "
+                "use CurriculumLoader, and draw them from the global generators."
             )
 
 

@@ -39,6 +39,13 @@ def warned(caplog):
 
 
 @pytest.fixture
+def noted(caplog):
+    """A function that gives the messages so far that are no warnings."""
+    caplog.set_level(logging.INFO, "curriculum_sampler")
+    return lambda: [r.message for r in caplog.records if r.name == "curriculum_sampler" and r.levelno == logging.INFO]
+
+
+@pytest.fixture
 def made(tmp_path, monkeypatch):
     """A copy of DeepSpeed's files, as the working directory."""
     folder = shutil.copytree(DEEPSPEED_MADE, tmp_path / "made")

@@ -14,13 +14,16 @@ from curriculum_sampler.errors import (
     suggest,
     wording_in_force,
 )
+from curriculum_sampler.pool.contents import Contents
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture.curriculum import MIXTURE, MixedCurriculum
 from curriculum_sampler.pool.mixture.layout import listing
+from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.stream.feedback.pace import has_set_weights
-from curriculum_sampler.stream.sources.members import changed_sources
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.sources.members import changed_sources, sources_with_other_lengths
 
-CHANGES = ("schedule", "mixture", "format")
+CHANGES = ("schedule", "mixture", "content", "format")  # the last names what every load does
 # These say what a metric's thresholds mean, so they are no part of its schedule. Each stands with its default.
 _MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
 _MIXTURE_LABELS = {
@@ -39,7 +42,7 @@ def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
     for word in listed:
         if not isinstance(word, str) or word not in CHANGES:
             raise ConfigError(f"allow_changes has {show(word)}, which is no known change.", suggest(word, CHANGES))
-    if listed:
+    if {"schedule", "mixture"}.intersection(listed):
         curriculum.settings.refuse_under_deepspeed_order(["allow_changes"])
     return frozenset(listed)
 
@@ -50,14 +53,56 @@ def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: froz
     changes = differences.by_word()
     listed = [change for found in changes.values() for change in found]
     is_unchangeable = _is_deepspeeds(saved["source"]["order"]) and "schedule" not in allowed
-    if differences.refused or (changes and is_unchangeable):
+    if differences.refused or (changes.keys() - {"content"} and is_unchangeable):
         raise mismatch_error(differences.refused + listed)
+    if "content" in changes.keys() - allowed:  # it stands alone, since other lengths also move the natural weights
+        raise _not_allowed({"content": changes["content"]})
     if changes.keys() - allowed:
-        words = ", ".join(f'"{word}"' for word in changes)
-        go_on = f"To go on under the new {' and '.join(changes)}, each cluster from its place"
-        remedy = f"{go_on}, {wording_in_force().load_allowing}{{{words}}}. {override_remedy()}"
-        raise CheckpointError(mismatch_error(listed).cause, remedy)
+        raise _not_allowed(changes)
     return changes
+
+
+def _not_allowed(changes: Mapping[str, list[str]]) -> CheckpointError:
+    listed = [change for found in changes.values() for change in found]
+    words = ", ".join(f'"{word}"' for word in changes)
+    go_on = f"To go on under the new {' and '.join(changes)}, each cluster from its place"
+    remedy = f"{go_on}, {wording_in_force().load_allowing}{{{words}}}."
+    if "content" in changes:
+        remedy += (
+            " Do so only if samples were edited in place: of other or reordered data, some would be lost or repeated."
+        )
+    return CheckpointError(mismatch_error(listed).cause, f"{remedy} {override_remedy()}")
+
+
+def check_same_data(contents: Contents, saved: Contents, allows_edits: bool) -> None:
+    """For data that comes after the load."""
+    differences = contents.differences_from(saved)
+    words = [difference.words for difference in differences]
+    if not all(difference.is_an_edit for difference in differences):
+        raise mismatch_error(words)
+    if differences and not allows_edits:
+        raise _not_allowed({"content": words})
+
+
+def check_custom_schedules(position: Position, functions: ScheduleFunctions) -> None:
+    """A function has no fingerprint, but it must give the threshold that was in force at the saved step."""
+    source = position.source
+    if not position.step or not source.pool_size:  # no step was drawn since the passes began
+        return
+    plan = position.curriculum.plan.with_functions(functions)
+    changes = []
+    for name in functions:
+        saved = source.difficulties[name]
+        here = plan.schedules[name](position.step)
+        # DeepSpeed's own sampler stays at the maximum once it is there.
+        may_be_stuck = saved >= plan.metrics[name].max_difficulty and _is_deepspeeds(source.encode()["order"])
+        if saved != here and not may_be_stuck:
+            changes.append(
+                f"at step {position.step:,} the custom schedule of {name!r} gives {saved} in the checkpoint and "
+                f"{here} here"
+            )
+    if changes:
+        raise _not_allowed({"schedule": changes})
 
 
 class _Differences:
@@ -69,6 +114,7 @@ class _Differences:
         self.refused: list[str] = []
         self._of_schedule: list[str] = []
         self._of_mixture: list[str] = []
+        self._of_content: list[str] = []
 
         has_results = curriculum.settings.results is not None
         if has_results != (saved["cursor"]["sample_results"] is not None):
@@ -86,9 +132,11 @@ class _Differences:
         self._compare_feedback()
         self._compare_run_lengths()
         self._compare_indexes()
+        if not self.refused:
+            self._compare_contents()
 
     def by_word(self) -> dict[str, list[str]]:
-        changes = {"schedule": self._of_schedule, "mixture": self._of_mixture}
+        changes = {"schedule": self._of_schedule, "mixture": self._of_mixture, "content": self._of_content}
         return {word: found for word, found in changes.items() if found}
 
     def _refuse_another(self, key: str, label: str) -> None:
@@ -100,9 +148,11 @@ class _Differences:
 
     def _compare_mixtures(self) -> None:
         """A source's changed data stands alone, since that also moves the natural weights and an epoch's length."""
-        faults = changed_sources(cast(MixedCurriculum, self._curriculum), self._saved["source"])
+        mixed = cast(MixedCurriculum, self._curriculum)
+        faults = changed_sources(mixed, self._saved["source"])
         if faults:
             raise mismatch_error(faults)
+        self._of_content += sources_with_other_lengths(mixed, self._saved["source"])
         if self._there["mixture"] != self._here["mixture"]:
             self._of_mixture += _mixture_changes(*self._parsed("mixture"))
 
@@ -168,6 +218,16 @@ class _Differences:
             if old[name] != new.get(name):
                 self.refused.append(f"the index (scores) of {name!r} has other content")
 
+    def _compare_contents(self) -> None:
+        own = self._curriculum.contents.only(is_from_a_state=False)
+        for difference in own.differences_from(Contents.decode(self._saved["contents"])):
+            found = self._of_content if difference.is_an_edit else self.refused
+            found.append(difference.words)
+        packed_lengths = self._saved["batcher"].get("lengths")
+        has_budget = self._curriculum.settings.budget is not None
+        if has_budget and packed_lengths not in (None, self._curriculum.data.lengths_fingerprint):
+            self._of_content.append("the samples have other lengths")
+
 
 def outdates_set_weights(saved: Mapping[str, Any], curriculum: Curriculum) -> bool:
     """Whether the config has other sources or weights than the run that set its own."""
@@ -187,7 +247,10 @@ def _mixture_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator
         yield f"source {listing(added)} is new"
     if old["sources"] == new["sources"]:
         if old["layout"] != new["layout"]:
-            yield "the sources lie elsewhere in the dataset"
+            yield (
+                "the sources lie elsewhere in the dataset (if only the keys of mixture.sources were reordered, put "
+                "them back instead)"
+            )
         if old["weights"] != new["weights"]:
             yield "the mixture's weights differ"
     for key, label in _MIXTURE_LABELS.items():

@@ -15,6 +15,7 @@ from curriculum_sampler.checkpoint.legacy import is_global_rng_state
 from curriculum_sampler.checkpoint.migrate import OLDER_FORMATS, upgraded_parts
 from curriculum_sampler.errors import CheckpointError, damaged, show
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.shuffle.generator import advanced
 
 FORMAT_VERSION = 4
 _TEXTS = ("position", "contents")
@@ -23,14 +24,17 @@ _KINDS = {**SUMMARY_KINDS, "fingerprint": Mapping, **dict.fromkeys(_TEXTS, str),
 
 def encode(position: Position) -> dict[str, Any]:
     parts = position.encode()
+    summary = {key: parts[part].pop(key) for part, keys in SUMMARY.items() for key in keys}
+    # A second copy, so that a state whose generator was replaced by a legacy one loses nothing.
+    parts["source"]["np_rng_state"] = summary["np_rng_state"]
     state = {
         "format_version": FORMAT_VERSION,
-        **{key: parts[part][key] for part, keys in SUMMARY.items() for key in keys},
+        **summary,
+        "np_rng_state": advanced(summary["np_rng_state"], 0),  # which shares nothing with the position
         "fingerprint": dict(position.curriculum.fingerprint),
         "position": json.dumps(parts, sort_keys=True, separators=(",", ":")),
-        "contents": "{}",
+        "contents": position.curriculum.contents.text,
     }
-    state["np_rng_state"] = check_rng_state(state["np_rng_state"], "np_rng_state")  # a copy
     state["checksum"] = _checksum(state)
     return state
 
@@ -42,6 +46,8 @@ def decode(state: Mapping[str, Any]) -> dict[str, Any]:
         parts = upgraded_parts(state)
     else:
         parts = {**json.loads(state["position"]), "contents": json.loads(state["contents"])}
+        for part, keys in SUMMARY.items():
+            parts[part] = {key: state[key] for key in keys} | parts[part]
     return {"fingerprint": state["fingerprint"], **parts}
 
 

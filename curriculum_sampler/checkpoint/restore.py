@@ -4,21 +4,34 @@ from collections.abc import Mapping
 from typing import Any
 
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
-from curriculum_sampler.checkpoint.changes import changes_from, deepspeed_order_faults, outdates_set_weights
+from curriculum_sampler.checkpoint.changes import (
+    changes_from,
+    check_custom_schedules,
+    deepspeed_order_faults,
+    outdates_set_weights,
+)
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
-from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
+from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number, wording_in_force
+from curriculum_sampler.pool.contents import Contents
+from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.feedback.late import add_late_feedback
 from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import has_misplaced_marks, step_size
 from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
+from curriculum_sampler.support.limits import MAX_STEPS
 
 
 def restore(
-    run: Run, state: object, strict: bool = True, recover: bool = False, allowed: frozenset[str] = frozenset()
+    run: Run,
+    state: object,
+    strict: bool = True,
+    recover: bool | None = None,
+    allowed: frozenset[str] = frozenset(),
+    checks_functions: bool = True,
 ) -> Position:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The sampler state is {show(state)}.", "Give the dict that state_dict() returned.")
@@ -29,6 +42,8 @@ def restore(
         position = _from_ours(run, state, strict, allowed)
     else:
         position = _from_deepspeeds(run, state, strict, recover)
+    if strict and "schedule" not in allowed and checks_functions:
+        check_custom_schedules(position, run.curriculum.plan.functions)
     for note in unknown_key_notes(state):
         run.curriculum.messenger.warn(note)
     return position
@@ -42,13 +57,15 @@ def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
 
 def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
     saved = envelope.decode(state)
-    curriculum = run.builder.curriculum_of(saved, run.curriculum)
+    curriculum = run.builder.curriculum_of(saved, _with_seed_of(saved, run.curriculum))
     try:
         changes = changes_from(saved, curriculum, allowed)
+        curriculum = _with_contents_of(saved, curriculum, checks_later=strict)
         saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if "schedule" in changes else curriculum
         if outdates_set_weights(saved, curriculum):
             saved["cursor"] = without_set_weights(saved["cursor"])
-        position = run.builder.decode(saved, run.cursor.shape, strict, saved_under, curriculum)
+        with curriculum.messenger.expecting_changes(bool(changes)):
+            position = run.builder.decode(saved, run.cursor.shape, strict, saved_under, curriculum)
     except CheckpointError as mismatch:
         if strict:
             raise
@@ -57,7 +74,7 @@ def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozen
         position = _restart(run, mismatch, step, saved["batcher"], rng_state, saved["cursor"])
     else:
         if changes:
-            curriculum.messenger.warn(
+            curriculum.messenger.note_change(
                 f"The run goes on after step {position.step:,} under a new {' and '.join(changes)}, and every cluster "
                 f"keeps its place: {'; '.join(each for found in changes.values() for each in found)}."
             )
@@ -70,6 +87,23 @@ def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozen
     return position
 
 
+def _with_seed_of(saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:
+    """Where a framework chose the seed, then or now, the checkpoint's wins over any that the user did not name."""
+    settings = curriculum.settings
+    is_frameworks = settings.is_frameworks_seed or saved["cursor"]["is_frameworks_seed"]
+    return (
+        curriculum.with_seed(saved["fingerprint"]["seed"])
+        if is_frameworks and not settings.has_own_seed
+        else curriculum
+    )
+
+
+def _with_contents_of(saved: Mapping[str, Any], curriculum: Curriculum, checks_later: bool) -> Curriculum:
+    """Keep what only the state knows of the data, for a loader that is yet to bring that data."""
+    own = curriculum.contents.only(is_from_a_state=False)
+    return curriculum.knowing(own.over(Contents.decode(saved["contents"])) if checks_later else own)
+
+
 def _carried_on(run: Run, position: Position, saved: Mapping[str, Any], is_replanned: bool) -> Position:
     now = position.encode()
     if is_replanned or saved["cursor"]["truncation"] != now["cursor"]["truncation"]:
@@ -79,7 +113,7 @@ def _carried_on(run: Run, position: Position, saved: Mapping[str, Any], is_repla
     return run.builder.with_marks_in_place(position, realigns=is_resized or lacks_shift)
 
 
-def _from_deepspeeds(run: Run, state: Mapping[str, Any], strict: bool, recover: bool) -> Position:
+def _from_deepspeeds(run: Run, state: Mapping[str, Any], strict: bool, recover: bool | None) -> Position:
     theirs = deepspeed_state.parse_deepspeed_state(state)
     try:
         faults = deepspeed_order_faults(run.curriculum)
@@ -102,23 +136,25 @@ def _restart(
 ) -> Position:
     curriculum = run.curriculum
     rest = " The rest of the saved step is skipped." if batcher["step_samples"] or batcher.get("repeats_left") else ""
-    curriculum.messenger.warn(
+    curriculum.messenger.note_change(
         f"{curriculum.messenger.wording.strict_keyword}=False: keeping the step and the generator, starting new "
         f"passes.{rest} {mismatch.cause}"
     )
     rng_state = rng_state or seed_state(curriculum.settings.seed)
-    return run.builder.restarted(run.cursor.position, step, batcher, rng_state, pace)
+    like = run.cursor.position.rebound(curriculum.knowing(curriculum.contents.only(is_from_a_state=False)))
+    return run.builder.restarted(like, step, batcher, rng_state, pace)
 
 
 def _from_stateful_dataloader(
-    run: Run, state: Mapping[str, Any], strict: bool, recover: bool, allowed: frozenset[str]
+    run: Run, state: Mapping[str, Any], strict: bool, recover: bool | None, allowed: frozenset[str]
 ) -> Position:
     """With workers, torchdata saves its last snapshot of the sampler, and the batches that were delivered since."""
     messenger = run.curriculum.messenger
     inner = find_state(state)
     if inner is None:
-        messenger.warn_no_saved_position("of a StatefulDataLoader")
-        return run.cursor.position
+        snapshot_step = state.get("_snapshot", {}).get("_snapshot_step", 0)
+        delivered = state.get("_num_yielded", snapshot_step + state.get("_steps_since_snapshot", 0))
+        return without_state(run, "of a StatefulDataLoader", strict, delivered)
     since = whole_number("_steps_since_snapshot", state.get("_steps_since_snapshot", 0), 0, 2**31)
     position = restore(run, inner, strict, recover, allowed)
     add_late_feedback(position, find_late_feedback(state))
@@ -137,3 +173,24 @@ def saved_run_steps(state: object) -> int | None:
         return None
     cursor = envelope.decode(inner)["cursor"]
     return int(cursor["run_steps"]) if cursor["curriculum_step"] and cursor["run_steps"] else None
+
+
+def without_state(run: Run, checkpoint: object, strict: bool, batches_done: int | None = None) -> Position:
+    """Refuse a checkpoint with no sampler state, or go on after the micro-batches that its framework counts."""
+    cursor = run.cursor
+    if strict:
+        where = "where the sampler stands" if batches_done is None else "the checkpoint's step"
+        wording = wording_in_force()
+        raise CheckpointError(
+            f"The checkpoint {checkpoint} has no sampler state, so it does not say which samples were trained on.",
+            f"{wording.start_from_weights} To go on from {where} all the same, {wording.load_not_strictly}. Some "
+            "samples may then come twice, and others never.".lstrip(),
+        )
+    position = cursor.position
+    if batches_done is not None:
+        start = run.builder.start(cursor.curriculum, cursor.shape)
+        position = cursor.skipped(start, whole_number("The checkpoint's count of batches", batches_done, 0, MAX_STEPS))
+    cursor.curriculum.messenger.note_change(
+        f"The checkpoint {checkpoint} has no sampler state. The run goes on after step {position.step:,}."
+    )
+    return position

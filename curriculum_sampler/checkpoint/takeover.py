@@ -26,16 +26,20 @@ MAX_REPLAY_SAMPLES = 500_000_000
 
 _NUMBER = r"-?\d{1,18}(?:\.\d+)?(?:e-\d+)?"
 
-LEGACY_WARNING = (
-    "This legacy DeepSpeed checkpoint saved NumPy's global RNG state, not the sampler's generator. The step, the "
-    "difficulties and the cluster positions are restored, but the generator starts again from its seed, as it does "
-    "in DeepSpeed, so the order from here on differs from that of an uninterrupted run. If the run was never resumed "
-    "before, `curriculum-sampler recover` or loading with recover=True gets the exact order back. Checkpoints saved "
-    "from now on resume exactly."
+_LEGACY = "This legacy DeepSpeed checkpoint saved NumPy's global RNG state, not the sampler's generator."
+_REPLAYED = (
+    "A replay from the seed has reached the saved positions, so the run goes on with the batches of an uninterrupted "
+    "one."
 )
+_NOT_REPLAYED = (
+    "The step, the difficulties and the cluster positions are restored, but the generator starts again from its seed, "
+    "as it does in DeepSpeed, so the order from here on differs from that of an uninterrupted run."
+)
+_TOO_LONG = "The run is too long to replay while loading (`curriculum-sampler recover` or recover=True does it)"
 
 
-def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool) -> Position:
+def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> Position:
+    """With `recover`, a replay must succeed. With False, none is tried for a legacy state."""
     curriculum = cursor.curriculum
     counts = batcher_state(cursor, theirs)
     batcher = FixedBatcher.new(curriculum, cursor.shape)
@@ -45,14 +49,22 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool) -> Position
     if same_batch or not recover:  # a recovery says by itself that the run differs
         batcher.check_remainder(counts)
     unchanged_total = total if same_batch else None
+    is_legacy = theirs.rng_state is None
+    doubt = None
     if theirs.step == 0:
         source = DeepSpeedSource.start(curriculum, 0, theirs.rng_state or seed_state(curriculum.settings.seed))
     elif recover:
         source = _recover(curriculum, theirs, unchanged_total)
     else:
-        source = _resume(curriculum, theirs, unchanged_total)
-    if theirs.rng_state is None and not recover:
-        curriculum.messenger.warn_once(LEGACY_WARNING)
+        source, doubt = _resume(curriculum, theirs, unchanged_total, replays=recover is None or not is_legacy)
+    if is_legacy and not recover:
+        outcome = _REPLAYED if doubt is None else f"{doubt}. {_NOT_REPLAYED}"
+        curriculum.messenger.warn_once(f"{_LEGACY} {outcome} Checkpoints saved from now on resume exactly.", _LEGACY)
+    elif doubt is not None:
+        curriculum.messenger.warn(
+            f"{doubt}, so the run goes on from DeepSpeed's cluster files in {curriculum.pool.cache.folder}. The resume "
+            "is exact only if they are as they were at the save: DeepSpeed rewrites them when it runs on."
+        )
     curriculum.messenger.info(f"Took over a checkpoint of {theirs.writer} at step {theirs.step}.")
     # Another global batch is only an estimate, which is not worth reporting.
     batcher = batcher.decode({**counts, "global_batch_size": total}, source, curriculum.messenger, strict=True)
@@ -110,26 +122,37 @@ def _check_schedules(curriculum: Curriculum, theirs: DeepSpeedState) -> None:
         raise mismatch_error(differences)
 
 
-def _resume(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -> DeepSpeedSource:
-    """A replay is trusted over the files, which DeepSpeed may have rewritten. `total` is None if it has changed."""
-    if theirs.rng_state is None:
-        return _from_files(curriculum, theirs)
+def _resume(
+    curriculum: Curriculum, theirs: DeepSpeedState, total: int | None, replays: bool
+) -> tuple[DeepSpeedSource, str | None]:
+    """Give the source, and why it is from the files, if it is. `total` is None if it has changed.
+
+    A replay is trusted over the files, which DeepSpeed may have rewritten.
+    """
+    if not replays:
+        return _from_files(curriculum, theirs), "As recover is False, the run is not replayed"
     if theirs.step > MAX_REPLAY_STEPS or theirs.step * (total or 0) > MAX_REPLAY_SAMPLES:
-        reason = "The run is too long to replay while loading (`curriculum-sampler recover` or recover=True does it)"
-    else:
-        try:
-            replayed = _replay(curriculum, theirs, total) if total else None
-            if replayed is not None:
-                return replayed
-            reason = "A replay from the seed does not reach the saved state"
-        except ConfigError as error:
-            reason = f"The run cannot be replayed from the seed ({error})"
-    source = _from_files(curriculum, theirs)
-    curriculum.messenger.warn(
-        f"{reason}, so the run goes on from DeepSpeed's cluster files in {curriculum.pool.cache.folder}. The resume is "
-        "exact only if they are as they were at the save: DeepSpeed rewrites them when it runs on."
-    )
-    return source
+        return _from_files(curriculum, theirs), _TOO_LONG
+    try:
+        replayed = _replay(curriculum, theirs, total) if total else None
+    except ConfigError as error:
+        return _from_files(curriculum, theirs), f"The run cannot be replayed from the seed ({error})"
+    if replayed is None or (_fits_any_seed(replayed, theirs) and _file_contradicts(replayed, theirs)):
+        return _from_files(curriculum, theirs), "A replay from the seed does not reach the saved state"
+    return replayed, None
+
+
+def _fits_any_seed(source: DeepSpeedSource, theirs: DeepSpeedState) -> bool:
+    return theirs.rng_state is None and not theirs.pending and len(source.clusters) == 1
+
+
+def _file_contradicts(source: DeepSpeedSource, theirs: DeepSpeedState) -> bool:
+    """Tell whether the file of the only cluster is there, and has another order than the replay."""
+    try:
+        ids, _ = read_cluster_file(source.curriculum.pool.cache.folder, theirs.files[0])
+    except CheckpointError:
+        return False
+    return not np.array_equal(ids, source.orders[0])
 
 
 def _recover(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -> DeepSpeedSource:
@@ -140,7 +163,7 @@ def _recover(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) 
             "run was resumed before, or its seed, schedule, global batch size or index differs from this config.",
             "Use the run's own config, or load the checkpoint without recovering.",
         )
-    if theirs.rng_state is None and not theirs.pending and len(source.clusters) == 1:
+    if _fits_any_seed(source, theirs):
         curriculum.messenger.warn(
             "This checkpoint has one cluster and no pending batch, so any seed would match it. The recovered order is "
             "right only if the config is the run's own and the run was never resumed before."

@@ -54,6 +54,12 @@ class MixtureConfig(Section):
         for number, stage in enumerate(self.stages):
             yield f"stages.{number}.weights", stage.weights
 
+    @property
+    def names(self) -> list[str]:
+        """The sources that the config names anywhere."""
+        weighted = (name for _, weights in self.all_weights() for name in weights)
+        return list(dict.fromkeys([*self.sources, *weighted]))
+
     def marks(self) -> Iterator[tuple[str, Mark]]:
         """Each after the key that holds it."""
         for number, stage in enumerate(self.stages):

@@ -28,10 +28,19 @@ class Settings:
     origin: str  # how messages name the config
     whole: WholeConfig
     ignored: str = ""  # a warning of a section that is not read, though it seems meant for us
+    is_frameworks_seed: bool = False
 
     @property
     def seed(self) -> int:
         return self.whole.data_efficiency.seed
+
+    @property
+    def has_own_seed(self) -> bool:
+        """Whether the user has named one, in the config or as an argument."""
+        return "seed" in self.whole.data_efficiency.model_fields_set and not self.is_frameworks_seed
+
+    def with_frameworks_seed(self, seed: int) -> "Settings":
+        return replace(self.overridden(seed=seed), is_frameworks_seed=True)
 
     @property
     def sampling(self) -> DataSampling:

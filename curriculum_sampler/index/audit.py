@@ -6,6 +6,7 @@ import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
 from curriculum_sampler.index.binidx import REBUILD, open_rows
+from curriculum_sampler.index.digests import DIGESTS_SUFFIX, IndexDigests, recorded_digests
 from curriculum_sampler.index.reader import Index, open_scores
 from curriculum_sampler.support.files import pieces
 
@@ -20,6 +21,11 @@ def check_against_siblings(index: Index) -> list[str]:
         if exists and prefix != index.origin:
             check(index, prefix)
             compared.append(Path(prefix).name)
+    recorded = recorded_digests(index)
+    if recorded is not None and index.values is not None:
+        if recorded != IndexDigests.of(index):
+            raise _disagreement(index, stem + DIGESTS_SUFFIX, "the index has changed since it was written")
+        compared.append(Path(stem + DIGESTS_SUFFIX).name)
     return compared
 
 

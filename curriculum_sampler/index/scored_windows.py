@@ -4,8 +4,11 @@ The record holds no folders and no dates, since data gets copied to other machin
 """
 
 import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from functools import cached_property
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +40,28 @@ class WindowsIdentity:
     def of_source(self, name: str) -> "WindowsIdentity | None":
         files = tuple(file for file in self.files if file.source == name)
         return replace(self, files=files) if files else None
+
+    def _windows_in(self, file: FileIdentity) -> int:
+        return (file.content.tokens - self.overlap) // self.length
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(map(self._windows_in, self.files), initial=0))
+
+    def files_within(self, windows: range) -> Iterator[tuple[int, FileIdentity]]:
+        """Give each file that holds some of these windows, after the number of its first."""
+        first = bisect_right(self._starts, windows.start) - 1
+        end = bisect_left(self._starts, windows.stop)
+        return zip(self._starts[first:end], self.files[first:end], strict=False)
+
+    def sizes_of(self, names: Collection[str]) -> dict[str, int] | None:
+        """Give the sources' numbers of windows in the files' order. It is None unless each file is of a named one."""
+        sizes: dict[str, int] = {}
+        for file in self.files:
+            if file.source is None or file.source not in names:
+                return None
+            sizes[file.source] = sizes.get(file.source, 0) + self._windows_in(file)
+        return sizes | {name: 0 for name in names if name not in sizes}
 
     def record(self) -> bytes:
         files = [{"name": Path(file.path).name, **file.content._asdict()} for file in self.files]

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, IndexFileError, show
-from curriculum_sampler.index.binidx import smallest_dtype, write_table
+from curriculum_sampler.index.binidx import SMALL, smallest_dtype, write_table
+from curriculum_sampler.index.digests import DIGESTS_SUFFIX, IndexDigests
+from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.index.scored_windows import RECORD_SUFFIX, WindowsIdentity
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.index.sorting import sorted_pieces
-from curriculum_sampler.support.files import PIECE, Array, PathLike, durable_file, map_bytes, pieces
+from curriculum_sampler.support.files import PIECE, Array, PathLike, atomic_file, durable_file, map_bytes, pieces
 
 _NAME = re.compile(r"\w[\w .,;+=@()-]*")
 _MAX_NAME_BYTES = 100
@@ -63,7 +65,10 @@ def _publish(scores: Array, folder: Path, overwrite: bool, windows: WindowsIdent
         if windows is not None:
             with durable_file(staging / f"{folder.name}{RECORD_SUFFIX}") as record:
                 record.write(windows.record())
-        if _same_files(staging, folder):
+        is_there_already = _same_files(staging, folder)
+        if len(scores) > SMALL:
+            _write_digests(staging, folder.name, into=folder if is_there_already else staging)
+        if is_there_already:
             return
         check_replaceable(folder, overwrite)
         if folder.exists():
@@ -72,6 +77,12 @@ def _publish(scores: Array, folder: Path, overwrite: bool, windows: WindowsIdent
         shutil.rmtree(retired, ignore_errors=True)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_digests(folder: Path, name: str, into: Path) -> None:
+    digests = IndexDigests.of(open_with_siblings(folder / f"{name}_index_to_sample"))
+    with atomic_file(into / f"{name}{DIGESTS_SUFFIX}") as record:
+        record.write(digests.record())
 
 
 def index_folder(output_dir: PathLike, name: str) -> Path:

@@ -1,6 +1,5 @@
 """Reading a named column of a training set, so that what it says of each row follows that row."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,12 +7,9 @@ import numpy as np
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, show, suggest
+from curriculum_sampler.support.dataset import is_hugging_face_dataset
 
 _ROWS_AT_ONCE = 4096
-
-
-def is_hugging_face_dataset(dataset: object) -> bool:
-    return "datasets" in sys.modules and isinstance(dataset, getattr(sys.modules["datasets"], "Dataset", ()))
 
 
 def with_columns_read(dataset: Any, scores: Any, lengths: Any, sources: Any) -> dict[str, Any]:

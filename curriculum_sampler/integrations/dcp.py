@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from curriculum_sampler.errors import needing
+from curriculum_sampler.errors import LOADED_FOR_YOU, needing, speaking
 
 with needing("torch"):
     from torch.distributed import checkpoint
 
+from curriculum_sampler.checkpoint.restore import without_state
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.files import PathLike
@@ -16,7 +17,7 @@ _TORCHDATA_KEYS = ("_iterator_finished", "_steps_since_snapshot", "_snapshot_ste
 
 
 def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) -> None:
-    """`torch.distributed.checkpoint.load`, except that a state may have another format, and that none is a warning."""
+    """`torch.distributed.checkpoint.load`, but also for a state of an older format or of a StatefulDataLoader."""
     metadata = checkpoint.FileSystemReader(checkpoint_id).read_metadata()  # type: ignore[attr-defined]
     saved_paths = (metadata.planner_data or {}).values()
     to_load = dict(state_dict)
@@ -30,7 +31,8 @@ def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) ->
             to_load[key] = template
             ours[key] = value
         else:
-            sampler.messenger.warn_no_saved_position(checkpoint_id)
+            with speaking(LOADED_FOR_YOU):
+                without_state(sampler.run, checkpoint_id, sampler.arguments["strict"])
             del to_load[key]
     checkpoint.load(to_load, checkpoint_id=checkpoint_id, **options)  # type: ignore[attr-defined]
     for key, value in ours.items():

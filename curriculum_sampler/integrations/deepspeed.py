@@ -32,7 +32,7 @@ def initialize(
     *args: Any,
     scores: Mapping[str, Any] | None = None,
     strict: bool = True,
-    recover: bool = False,
+    recover: bool | None = None,
     total_steps: int | None = None,
     lengths: Any = None,
     sources: Any = None,

@@ -110,8 +110,18 @@ class EngineHooks:
             if not is_ours(state):
                 self._warn_of_samples_read_ahead(loader)
         elif path is not None and not is_module_only:
-            loader.sampler.messenger.warn_no_saved_position(path)
+            self._go_on_without_state(loader, path)
         return path, client_state
+
+    def _go_on_without_state(self, loader: EngineLoader, path: str) -> None:
+        binding = loader.binding
+        if not binding.is_plain:
+            binding.load(loader, None, path, self._engine.global_steps * binding.shape.accumulation)
+            return
+        loader.sampler.messenger.warn(
+            f"The checkpoint {path} has no sampler state, so the data starts over, as it does with DeepSpeed's own "
+            "loader. To go on from a later step, call loader.sampler.skip(steps)."
+        )
 
     def _warn_of_samples_read_ahead(self, loader: EngineLoader) -> None:
         ahead = loader.sampler.consumed_samples - self._engine.global_samples

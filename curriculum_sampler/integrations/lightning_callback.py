@@ -8,7 +8,7 @@ loaders before Lightning has rebuilt and measured them, so for the time of a fit
 import copy
 import sys
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
@@ -18,13 +18,20 @@ from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_
 from curriculum_sampler.sampler import CurriculumSampler
 
 
+class _Saved(NamedTuple):
+    """What a checkpoint has on its training loaders."""
+
+    states: list[Any]
+    batches_done: int
+
+
 class FollowTrainer:
     combined_loader: ClassVar[Any]
 
     def __init__(self) -> None:
         self._loaders: list[FitLoader] = []
         self._trials: list[tuple[FitLoader, Position]] = []  # a tuner's loaders, and where each began
-        self._pending: list[Any] | None = None  # a checkpoint's states of loaders, until there are loaders
+        self._pending: _Saved | None = None  # until there are loaders
         self._is_active = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +114,7 @@ class FollowTrainer:
         saved_loop = checkpoint.get("loops", {}).get("fit_loop", {})
         states = saved_loop.get("state_dict", {}).get("combined_loader", [])
         if states or (checkpoint.get("global_step") and not is_tuners):
-            self._pending = states
+            self._pending = _Saved(states, _batches_done(checkpoint, trainer))
         loop = trainer.fit_loop
         if loop._combined_loader is not None:  # as after a tuner's trial, or `estimated_stepping_batches`
             self._loaders = _ours_in(loop._combined_loader)
@@ -120,13 +127,13 @@ class FollowTrainer:
         if saved is None:
             return
         self._pending = None
-        ours = [state for state in saved if find_state(state) is not None]
+        ours = [state for state in saved.states if find_state(state) is not None]
         for place, loader in enumerate(self._loaders):
-            loader.loaded = saved
+            loader.loaded = saved.states
             loader.binding.take_back()
             state = ours[place] if place < len(ours) else None
             loader.binding.make_room_for_saved_step(state)
-            loader.binding.load(loader.loader, state, trainer.ckpt_path)
+            loader.binding.load(loader.loader, state, trainer.ckpt_path, saved.batches_done)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Lightning is about to restore its loops. With a `max_steps`, it would lose the epoch after the save."""
@@ -156,6 +163,13 @@ class FollowTrainer:
                     "batch is lost, but curriculum steps fall behind optimizer steps. To avoid that, make an epoch "
                     "(see limit_train_batches) a multiple of accumulate_grad_batches."
                 )
+
+
+def _batches_done(checkpoint: dict[str, Any], trainer: Any) -> int:
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+    if progress is None:  # only the weights were saved
+        return int(checkpoint["global_step"] * trainer.accumulate_grad_batches)
+    return int(progress["total"]["processed"])
 
 
 def _ours_in(combined: Any) -> list[FitLoader]:
@@ -202,9 +216,11 @@ def _carry_over(earlier: FitLoader, loader: FitLoader) -> None:
     old = earlier.binding.settings
     new = loader.binding.settings
     is_same_config = old.metrics == new.metrics and old.mixture == new.mixture
-    options = {"allow_changes": ("schedule", "mixture")} if loader.binding.has_relative_marks and is_same_config else {}
+    allowed = {"content", *sampler.arguments["allow_changes"]}  # a reload is there to bring fresh data
+    if loader.binding.has_relative_marks and is_same_config:
+        allowed |= {"schedule", "mixture"}
     try:
-        loader.binding.load(sampler, earlier.binding.state_dict(), None, **options)
+        loader.binding.load(sampler, earlier.binding.state_dict(), None, allow_changes=allowed)
     except CheckpointError as error:
         if not loader.binding.is_plain:  # a plain shuffle of other data has nothing to carry
             sampler.messenger.warn_once(

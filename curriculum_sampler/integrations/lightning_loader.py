@@ -1,5 +1,6 @@
 """What Lightning iterates in place of a training loader that has our sampler."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,7 @@ def as_curriculum_loader(loader: Any, sampler: CurriculumSampler) -> CurriculumL
         raise ConfigError(
             "The dataset of this StatefulDataLoader has a state of its own, which Lightning would not restore at an "
             "epoch's end.",
-            "Use CurriculumLoader, with seed_batches=True if that state is a random generator.",
+            "Use CurriculumLoader. If that state is a random generator, draw from the global ones, which it seeds.",
         )
     dataset = loader.dataset
     if loader.batch_sampler is None or len(dataset) != sampler.num_samples:
@@ -110,6 +111,7 @@ class FitLoader:
         self._steps = 0
         self._batches = 0
         self._follow_placement()
+        self._follow_seed()
         if trainer.lightning_module.automatic_optimization:
             self.binding.follow_accumulation(trainer.accumulate_grad_batches)
         self._length = self.binding.steps_per_epoch * sampler.gradient_accumulation_steps
@@ -121,6 +123,12 @@ class FitLoader:
             return
         placement = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         self.binding.follow_placement(placement["rank"], placement["num_replicas"])
+
+    def _follow_seed(self) -> None:
+        """Take the seed of `seed_everything`. Scripts may give each rank its own, so that of rank 0 counts."""
+        seed = self.trainer.strategy.broadcast(os.environ.get("PL_GLOBAL_SEED"))
+        if seed is not None:
+            self.binding.follow_seed(int(seed))
 
     def follow_run_length(self) -> None:
         """With no limit of Lightning's, the run ends when the sampler's does."""

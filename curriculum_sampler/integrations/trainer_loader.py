@@ -25,7 +25,6 @@ TRAINER_WORDING = Wording(
     load_allowing="pass curriculum_allow_changes=",
     give_schedules="Pass curriculum_schedules={schedules} to the trainer",
     give_feedback="Pass curriculum_signal to the trainer",
-    skip_steps="call train_dataloader.sampler.skip(steps) in a callback's on_train_begin",
 )
 _MEASURE_OWN_ROWS = (
     "Leave out curriculum_lengths and metrics_path, so that the trainer's own rows are measured. "

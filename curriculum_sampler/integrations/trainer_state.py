@@ -34,7 +34,8 @@ class CurriculumState(TrainerCallback, ExportableState):
         loader.binding.follow_seed(seed)
         if state.global_step:  # at step 0 the entry is not from a checkpoint, but from this trainer's last run
             entry = state.stateful_callbacks.get(type(self).__name__, {})
-            loader.binding.load(loader, entry.get("sampler"), f"of step {state.global_step}")
+            batches_done = state.global_step * accumulation
+            loader.binding.load(loader, entry.get("sampler"), f"of step {state.global_step}", batches_done)
         scheduler = kwargs["lr_scheduler"]
         loader.binding.check_scheduler(getattr(scheduler, "scheduler", scheduler))  # which Accelerate may have wrapped
         _begin_training(loader, kwargs["optimizer"])

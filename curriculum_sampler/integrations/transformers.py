@@ -19,7 +19,7 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.integrations.accelerate import data_parallel_placement
 from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions
-from curriculum_sampler.integrations.columns import MovedRows, is_hugging_face_dataset
+from curriculum_sampler.integrations.columns import MovedRows
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.trainer_length import (
     batches_per_epoch,
@@ -34,7 +34,7 @@ from curriculum_sampler.integrations.trainer_state import CurriculumState
 from curriculum_sampler.integrations.trl_trainers import check_uneven_batches, kind_of, trl_name
 from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.dataset import dataset_size, is_hugging_face_dataset
 
 __all__ = ["CurriculumState", "CurriculumTrainer", "CurriculumTrainerMixin"]
 
@@ -225,8 +225,6 @@ class CurriculumTrainerMixin:
         args = self.args
         return {
             "post_process": self._curriculum_post_process,
-            # The Trainer restores the global generators only after its first fetch, too late for a masking collator.
-            "seed_batches": True,
             "num_workers": args.dataloader_num_workers,
             "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
             "persistent_workers": args.dataloader_persistent_workers,

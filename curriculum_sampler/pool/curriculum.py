@@ -1,11 +1,12 @@
 """A config joined to a dataset: the frozen parts that a stream of batches is made from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from curriculum_sampler.config.orders import Order
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.pool.contents import Contents
 from curriculum_sampler.pool.data import Data
 from curriculum_sampler.pool.fingerprint import fingerprint_of
 from curriculum_sampler.pool.plan import Difficulties, Plan
@@ -22,6 +23,7 @@ class Curriculum:
     messenger: Messenger
     rules: Rules = Rules()  # noqa: RUF009
     is_frameworks_run: bool = False  # a framework gave the length that the plan's shares are of
+    contents: Contents = field(default_factory=Contents)
 
     @cached_property
     def data(self) -> Data:
@@ -54,6 +56,13 @@ class Curriculum:
 
     def under(self, rules: Rules) -> "Curriculum":
         return self if rules == self.rules else replace(self, rules=rules)
+
+    def knowing(self, contents: Contents) -> "Curriculum":
+        return self if contents == self.contents else replace(self, contents=contents)
+
+    def with_seed(self, seed: int) -> "Curriculum":
+        """Take a seed that the user did not name."""
+        return replace(self, settings=self.settings.with_frameworks_seed(seed))
 
     def with_plan(self, plan: Plan) -> "Curriculum":
         return replace(self, pool=self.pool.under(plan))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, IndexFileError, whole_number
-from curriculum_sampler.index.equal_lengths import equal_lengths
+from curriculum_sampler.index.digests import whole_fingerprint
+from curriculum_sampler.index.equal_lengths import EqualLengths, equal_lengths
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.index.scored_windows import WindowsIdentity, check_scored
 from curriculum_sampler.index.token_counts import TokenCounts, counts_from_array, open_counts
@@ -34,6 +35,11 @@ class GivenData(NamedTuple):
     sources: Any = None
 
     @property
+    def windows(self) -> WindowsIdentity | None:
+        """The token windows that the lengths are of."""
+        return self.lengths.windows if isinstance(self.lengths, EqualLengths) else None
+
+    @property
     def additions(self) -> list[str]:
         """What of it DeepSpeed does not have."""
         return [] if self.lengths is None else ["lengths"]
@@ -50,6 +56,7 @@ class Data:
     # Both are worked out when the data is opened, so that a run whose files are harmed later can still save.
     index_fingerprint: str
     lengths_fingerprint: str
+    whole_fingerprints: Mapping[str, str]  # of the indexes that the first covers in spots, by words that name each
     of_source: str = ""  # words that name it in a message, where it is one source of a mixture
 
     @property
@@ -105,6 +112,7 @@ def open_data(
 
     # A state has fixed keys, so the metrics go into one JSON text.
     fingerprints = {each.name: each.index.fingerprint(each.by_value, each.goes_by_ties) for each in filters}
+    whole = {each.name: whole_fingerprint(each.index, each.by_value, each.goes_by_ties) for each in filters}
     return Data(
         num_samples=num_samples,
         indexes={each.name: each.index for each in filters},
@@ -114,6 +122,7 @@ def open_data(
         additions=tuple(given.additions),
         index_fingerprint=json.dumps(fingerprints, sort_keys=True),
         lengths_fingerprint="" if lengths is None else lengths.fingerprint,
+        whole_fingerprints={f"{name!r}{of_source}": found for name, found in whole.items() if found},
         of_source=of_source,
     )
 

@@ -1,11 +1,15 @@
 """From a config and what a caller gives of the data to a curriculum, with the plan of an endless run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.index.scored_windows import WindowsIdentity
+from curriculum_sampler.pool.contents import Contents
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.data import GivenData, open_data
+from curriculum_sampler.pool.data import Data, GivenData, open_data
+from curriculum_sampler.pool.datasets import contents_of
 from curriculum_sampler.pool.mixture.curriculum import open_mixed_curriculum
 from curriculum_sampler.pool.plan import Plan
 from curriculum_sampler.pool.pool import Pool
@@ -27,7 +31,15 @@ def open_curriculum(
     curriculum = curriculum.under(Rules(truncation=curriculum.configured_truncation, generations=generations))
     settings.refuse_under_deepspeed_order(curriculum.additions)
     _check_tokens_can_be_counted(curriculum)
-    return curriculum
+    return curriculum.knowing(_given_contents(curriculum.data, given))
+
+
+def _given_contents(data: Data, given: GivenData) -> Contents:
+    contents = Contents(indexes=data.whole_fingerprints)
+    for dataset in (given.windows, given.sources):
+        if isinstance(dataset, WindowsIdentity | Mapping):
+            contents = contents_of(dataset, data.num_samples, data.layout).over(contents)
+    return contents
 
 
 def _check_tokens_can_be_counted(curriculum: Curriculum) -> None:

@@ -71,7 +71,7 @@ def inspect(
     given = GivenData(num_samples, scores, lengths, sources)
     sizes = Sizes(global_batch_size, world_size, num_generations=num_generations)
     listener = _Listener()
-    run = open_run(settings, given, sizes, state=state, messenger=listener)
+    run = open_run(settings, given, sizes, state=state, messenger=listener, allow_changes=allow_changes)
     try:
         with speaking(FLAG_WORDING):
             position = restore(run, state, allowed=allowed_changes(allow_changes, run.curriculum))
@@ -216,7 +216,8 @@ class _Listener(Messenger):
     def info(self, message: str) -> None:
         """A trial is no news."""
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: str, subject: str | None = None) -> None:
         self.heard.append(message)
 
     warn_once = warn
+    note_change = warn

@@ -74,7 +74,7 @@ def batches(
         _, state = read_state(checkpoint)
     given = GivenData(num_samples, scores, lengths, sources)
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
-    run = open_run(settings, given, sizes, schedules=schedules, state=state)
+    run = open_run(settings, given, sizes, schedules=schedules, state=state, allow_changes=allow_changes)
     cursor = run.cursor
     for warning in run.warnings():
         cursor.curriculum.messenger.warn(warning)

@@ -1,7 +1,7 @@
 """Opening a run for a report. Sizes that are not given come from the index, the config or a saved state."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ def open_run(
     state: Mapping[str, Any] | None = None,
     messenger: Messenger | None = None,
     framework_steps: int | None = None,
+    allow_changes: Collection[str] = (),
 ) -> Run:
     """A run on one rank, with micro-batches as small as they can be, so that any saved state fits it.
 
@@ -45,6 +46,8 @@ def open_run(
     count of steps.
     """
     saved = decode(state) if state is not None and is_ours(state) else None
+    if saved and given.sources is None and "mixture" not in allow_changes:
+        given = given._replace(sources=_saved_layout(settings, saved))
     is_mixed = given.sources is not None or settings.mixture is not None
     has_index = any(metric.filters for metric in settings.metrics.values())
     if saved and given.num_samples is None and not is_mixed and not has_index:
@@ -60,6 +63,14 @@ def open_run(
     run = Run(curriculum, shape, framework_run)
     run.set_functions(schedules or {})
     return run
+
+
+def _saved_layout(settings: Settings, saved: Mapping[str, Any]) -> dict[str, int] | None:
+    """The run may have learnt from its data where the sources lie, which the config's order of keys need not tell."""
+    layout = dict(saved["cursor"]["layout"] or ())
+    configured = settings.mixture.sources if settings.mixture else {}
+    agrees = all(name in layout and each.num_samples in (None, layout[name]) for name, each in configured.items())
+    return layout if layout and agrees else None
 
 
 def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> tuple[BatchShape, int | None]:

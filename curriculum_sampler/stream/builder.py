@@ -106,7 +106,7 @@ class Builder:
             return self.start(curriculum, position.batcher.shape, position.pace)
         if self.run_length(before).epochs is None:
             curriculum = self._in_run(curriculum, steps_per_epoch, shift=0)
-        curriculum.messenger.warn(
+        curriculum.messenger.note_change(
             f"The run now has {curriculum.plan.timeline.run_steps:,} steps, not {before.plan.timeline.run_steps:,}, so "
             f"the config's shares of it are other steps. It goes on after step {position.step:,} under those, and "
             "every cluster keeps its place."

@@ -79,10 +79,13 @@ class Position(NamedTuple):
         timeline = curriculum.plan.timeline
         truncation = curriculum.rules.truncation
         results = curriculum.settings.results
+        layout = curriculum.data.layout
         cursor: dict[str, Any] = {
             "curriculum_step": self.step,
             "run_steps": timeline.run_steps if curriculum.plan.relative_marks else 0,
             "is_frameworks_run": curriculum.is_frameworks_run,
+            "is_frameworks_seed": curriculum.settings.is_frameworks_seed,
+            "layout": None if layout is None or layout.is_interleaved else list(layout.listed.items()),
             "shift": timeline.shift,
             "truncation": None if truncation is None else truncation._asdict(),
             "truncated_by": curriculum.settings.sampling.truncated_by,

@@ -1,12 +1,12 @@
 """A run: a cursor, and the builder that makes its position anew when the seed, the length or the shape changes."""
 
 import math
-from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.pool.contents import Contents
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.pool.truncation import Truncation
@@ -127,11 +127,20 @@ class Run:
         )
 
     def reseed(self, seed: int) -> None:
-        """Go to the start of the run that has this seed."""
+        """Before the first batch, take a framework's seed."""
         position = self.cursor.position
-        curriculum = replace(position.curriculum, settings=position.curriculum.settings.overridden(seed=seed))
-        pace = position.pace if position.step == 0 else None
-        self.cursor.position = self.builder.start(curriculum, position.batcher.shape, pace)
+        self.cursor.position = self.builder.start(self.curriculum.with_seed(seed), self.cursor.shape, position.pace)
+
+    def reopen(self, curriculum: Curriculum) -> None:
+        """Before the first batch, take the same config on data that lies in another way."""
+        builder = Builder(self.builder.framework_run)
+        curriculum = curriculum.with_plan(curriculum.plan.with_functions(self.curriculum.plan.functions))
+        self.cursor.seek(builder.start(curriculum.under(self.curriculum.rules), self.cursor.shape))
+        self.builder = builder
+
+    def take_contents(self, contents: Contents) -> None:
+        curriculum = self.curriculum
+        self.cursor.position = self.cursor.position.rebound(curriculum.knowing(contents.over(curriculum.contents)))
 
     def follow_run(self, framework_run: FrameworkRun | None) -> None:
         builder = self.builder.following(framework_run)

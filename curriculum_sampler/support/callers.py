@@ -129,6 +129,11 @@ def _calling_iterator() -> Any:
     return next((call.owner for call in _calls_in(_LOADERS) if hasattr(call.owner, "_dataset")), None)
 
 
+def dataset_of_caller() -> Any:
+    """For a sampler's `__iter__`: the dataset of the loader that calls it, or None."""
+    return getattr(_calling_iterator(), "_dataset", None)
+
+
 def _holds_batches(reference: "weakref.ref[Any]") -> bool:
     holder = reference()
     if holder is None:

@@ -21,6 +21,10 @@ def dataset_size(dataset: Any) -> int:
     return len(dataset)
 
 
+def is_hugging_face_dataset(dataset: object) -> bool:
+    return "datasets" in sys.modules and isinstance(dataset, getattr(sys.modules["datasets"], "Dataset", ()))
+
+
 def fetch_samples(dataset: Any, ids: list[int]) -> Any:
     fetch_many = getattr(dataset, "__getitems__", None)
     return fetch_many(ids) if fetch_many else [dataset[sample] for sample in ids]
@@ -30,11 +34,11 @@ class Joined:
     """Datasets as one. `locate` gives the dataset's number and the local id for each of an array of ids."""
 
     def __init__(self, parts: list[Any], locate: Callable[[Array], tuple[Array, Array]]) -> None:
-        self._parts = parts
+        self.parts = parts
         self._locate = locate
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return sum(map(len, self.parts))
 
     def __getitem__(self, sample: int) -> Any:
         sample = range(len(self))[sample]  # counts a negative id from the end, and refuses one out of range
@@ -45,7 +49,7 @@ class Joined:
         samples: list[Any] = [None] * len(ids)
         for number in np.unique(numbers).tolist():
             slots = np.flatnonzero(numbers == number)
-            fetched = fetch_samples(self._parts[number], local_ids[slots].tolist())
+            fetched = fetch_samples(self.parts[number], local_ids[slots].tolist())
             for slot, sample in zip(slots, fetched, strict=True):
                 samples[slot] = sample
         return samples

@@ -21,6 +21,7 @@ class Messenger:
     wording: Wording = OWN_WORDING
     is_silent: bool = False
     _said_in_run: set[str] = field(default_factory=set)
+    _expects_changes: bool = False
 
     @property
     def speaks(self) -> bool:
@@ -34,10 +35,30 @@ class Messenger:
         if self.speaks:
             logger.warning(message)
 
-    def warn_once(self, message: str) -> None:
-        """Once per process. A rank that stays silent has not used the warning up."""
-        if self.speaks and message not in _already_said:
-            _already_said.add(message)
+    def note_change(self, message: str) -> None:
+        """Say that the batches differ from here on, in a way that the user has asked for."""
+        self.info(message)
+
+    def warn_of_change(self, message: str) -> None:
+        """Say that the batches differ from here on. That is no news in a load whose changes were allowed."""
+        if self._expects_changes:
+            self.note_change(message)
+        else:
+            self.warn(message)
+
+    @contextmanager
+    def expecting_changes(self, are_expected: bool) -> Iterator[None]:
+        self._expects_changes = are_expected
+        try:
+            yield
+        finally:
+            self._expects_changes = False
+
+    def warn_once(self, message: str, subject: str | None = None) -> None:
+        """Once per process, or once for all messages on a subject. A rank that stays silent has not used it up."""
+        subject = subject or message
+        if self.speaks and subject not in _already_said:
+            _already_said.add(subject)
             logger.warning(message)
 
     def warn_once_in_run(self, message: str) -> None:
@@ -57,12 +78,6 @@ class Messenger:
         finally:
             self.is_silent = was_silent
             self._said_in_run = said
-
-    def warn_no_saved_position(self, checkpoint: object) -> None:
-        self.warn(
-            f"The checkpoint {checkpoint} has no sampler state, so the data position was not restored: a new sampler "
-            f"starts over at step 1 of its curriculum. To go on from a later step, {self.wording.skip_steps}."
-        )
 
 
 SILENT = Messenger(is_silent=True)

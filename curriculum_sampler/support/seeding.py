@@ -54,3 +54,11 @@ def _keeping_generators(gpus: list[int]) -> Iterator[None]:
 
 def as_is(batch: Any) -> Any:
     return batch
+
+
+def init_worker(users_function: Callable[[int], Any] | None, worker_id: int) -> None:
+    """Show the worker the user's dataset, and not `SeededBatches`, in `get_worker_info`."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # it is frozen
+    if users_function is not None:
+        users_function(worker_id)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from curriculum_sampler import ConfigError, CurriculumSampler, write_index
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler, write_index
 from curriculum_sampler.checkpoint.files import read_state
 
 import ranks
@@ -218,14 +218,20 @@ def on_ranks_check_features():
 
     for enabled in (True, False):
         engine, nothing = start(ds_config(enabled=enabled), data=None, stock=True)
+        engine.global_steps = 3
         engine.save_checkpoint("stateless")
         loader = attach(engine, DATA)
         engine.load_checkpoint("stateless", load_module_only=True)
         engine.load_checkpoint("no such folder")
         assert (nothing, new_warnings()) == (None, [])
+        if enabled:
+            with pytest.raises(CheckpointError, match="no sampler state.*pass strict=False to initialize"):
+                engine.load_checkpoint("stateless")
+            loader = attach(engine, DATA, strict=False)
         engine.load_checkpoint("stateless")
-        assert ["no sampler state" in warning for warning in new_warnings()] == [True] * (rank == 0)
-        assert next(loader)[0].tolist() == reference(ds_config(enabled=enabled), rank, 2, 1)[0]
+        assert ["starts over" in warning for warning in new_warnings()] == [True] * (rank == 0 and not enabled)
+        done = 3 * engine.gradient_accumulation_steps() if enabled else 0
+        assert next(loader)[0].tolist() == reference(ds_config(enabled=enabled), rank, 2, done + 1)[done]
 
     engine, loader = start(ds_config(), data=None if rank else DATA)
     engine.save_checkpoint("half")

@@ -111,7 +111,7 @@ def test_runs_that_rounded_below_the_minimum(stock_class, tmp_path, count):
     recovered, plain = (CurriculumSampler(settings, 500, 4, 2) for _ in range(2))
     recovered.load_state_dict(state, recover=True)
     recovered.load_state_dict(through_json(recovered.state_dict()))
-    plain.load_state_dict(state)
+    plain.load_state_dict(state, recover=False)
     resumed.load_state_dict(copy.deepcopy(state))
     assert take(plain, 8) == list(islice(resumed, 8))
     assert take(recovered, 8) == list(islice(iterator, 8))

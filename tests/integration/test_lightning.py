@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from curriculum_sampler import CurriculumLoader, CurriculumSampler
+from curriculum_sampler import CheckpointError, CurriculumLoader, CurriculumSampler
 
 import ranks
 from ranks import new_warnings
@@ -87,7 +87,8 @@ def on_ranks_resume(package, world, names):
             == result
         )
     assert new_warnings() == []
-    fit(package, world, "plain 2")
+    with pytest.raises(CheckpointError, match="no sampler state"):
+        fit(package, world, "plain 2")
     return results, new_warnings()
 
 
@@ -105,7 +106,7 @@ def test_a_restart_is_exact_from_every_kind_of_checkpoint(tmp_path, package, wor
         for (name, cut), result in zip(cuts.items(), results, strict=True):
             assert result == [seen[cut:], weights], name
             assert result[0][:3] != seen[:3]
-        assert ["no sampler state" in warning for warning in warnings] == [True] * (rank == 0)
+        assert warnings == []
 
 
 def test_a_loader_made_before_lightning_starts_its_processes(tmp_path):

@@ -28,7 +28,12 @@ def entries(kind):
 NAMES, FLAGS, BATCHES = map(entries, ("names", "flags", "batches"))
 
 
+# By name and released default. CHANGELOG.md has the upgrade step of each.
+CHANGED_DEFAULTS = {("seed_batches", "False"): "True", ("recover", "False"): "None"}
+
+
 def check_accepts_the_same_calls(released, function):
+    released = [[name, kind, CHANGED_DEFAULTS.get((name, default), default)] for name, kind, default in released]
     required = {name for name, _, default in released if default is None}  # which may since have gained a default
     today = [[name, kind, None if name in required else default] for name, kind, default in parameters(function)]
     by_place = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]

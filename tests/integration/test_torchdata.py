@@ -7,7 +7,7 @@ import torch
 from torch.distributed import checkpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from curriculum_sampler import CurriculumLoader
+from curriculum_sampler import CheckpointError, CurriculumLoader, CurriculumSampler
 from curriculum_sampler.integrations import dcp
 from curriculum_sampler.testing import assert_resumes
 
@@ -50,13 +50,19 @@ def test_stateful_dataloader(workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_state_from_before_our_sampler_warns(workers, warned):
+def test_a_state_from_before_our_sampler_is_refused(workers, warned):
     old = StatefulDataLoader(DATA, batch_size=4, shuffle=True, num_workers=workers)
-    next(iter(old))
-    for loader in (stateful(workers), CurriculumLoader(DATA, make("two metrics"))):
+    list(islice(old, 3))
+    loader = stateful(workers)
+    loader.load_state_dict(old.state_dict())
+    with pytest.raises(CheckpointError, match="no sampler state.*make the sampler with strict=False"):
+        iter(loader)
+    loader = CurriculumLoader(DATA, make("two metrics"))
+    with pytest.raises(CheckpointError, match="no sampler state.*load with strict=False"):
         loader.load_state_dict(old.state_dict())
-        assert epochs(loader) == take(make("two metrics"))
-    assert ["no sampler state" in warning for warning in warned()] == [True, True]
+    loader.load_state_dict(old.state_dict(), strict=False)
+    assert epochs(loader) == take(make("two metrics"))[3:]
+    assert warned() == []
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "snapshot_every_n_steps": 3}], ids=str)
@@ -119,12 +125,14 @@ def test_a_plain_shuffle_through_a_distributed_checkpoint(tmp_path):
     assert take(second, 21) == take(first, 21) != start
 
 
-def test_a_distributed_checkpoint_from_before_our_loader_warns(tmp_path, warned):
+def test_a_distributed_checkpoint_from_before_our_loader_is_refused(tmp_path, warned):
     checkpoint.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path)
     state = {"weight": torch.zeros(2), "loader": CurriculumLoader(DATA, make())}
+    with pytest.raises(CheckpointError, match="no sampler state.*strict=False"):
+        dcp.load(state, tmp_path)
+    state["loader"] = CurriculumLoader(DATA, CurriculumSampler(None, 60, 4, strict=False))
     dcp.load(state, tmp_path)
-    assert state["weight"].tolist() == [1, 1]
-    assert ["no sampler state" in warning for warning in warned()] == [True]
+    assert (state["weight"].tolist(), warned()) == ([1, 1], [])
 
 
 @pytest.mark.parametrize("kind", NEW_KINDS)

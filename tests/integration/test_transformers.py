@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from curriculum_sampler import CurriculumSampler
+from curriculum_sampler import CheckpointError, CurriculumSampler
 
 import ranks
 from ranks import new_warnings
@@ -89,8 +89,8 @@ def on_ranks_train(resumes):
     if resumes == [0]:
         plain.train()
     else:
-        trainer(CurriculumTrainer, "switched", Rows()).train(resume_from_checkpoint="plain/checkpoint-2")
-        assert ["no sampler state" in warning for warning in new_warnings()] == [True] * run.is_world_process_zero()
+        with pytest.raises(CheckpointError, match="no sampler state"):
+            trainer(CurriculumTrainer, "switched", Rows()).train(resume_from_checkpoint="plain/checkpoint-2")
     return results
 
 

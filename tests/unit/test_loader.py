@@ -201,3 +201,28 @@ def test_a_default_device_other_than_the_cpu(options):
     """As under `torch.set_default_device("cuda")`, which no CPU generator can draw for."""
     with torch.device("meta"):
         assert take(CurriculumLoader(DATA, make(), collate_fn=list, **options), 3) == take(make(), 3)
+
+
+class Augmented:
+    shift = 0
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, sample):
+        return sample + self.shift + torch.rand(()).item() / 2
+
+
+def shift_dataset(_):
+    torch.utils.data.get_worker_info().dataset.shift = 100
+
+
+def test_augmentations_resume_by_default_and_a_worker_sees_its_own_dataset():
+    def loader(workers):
+        return CurriculumLoader(Augmented(), make(), num_workers=workers, worker_init_fn=shift_dataset)
+
+    first, resumed = loader(2), loader(1)
+    start = take(first, 5)
+    resumed.load_state_dict(first.state_dict())
+    assert take(resumed, 15) == take(first, 15) != take(loader(2), 15)
+    assert [[int(value) - 100 for value in batch] for batch in start] == take(make(), 5)

@@ -92,17 +92,18 @@ def test_another_length_is_another_schedule():
 
 
 @pytest.mark.parametrize("order", ["keyed", "once"])
-def test_shares_follow_a_framework(order, warned):
+def test_shares_follow_a_framework(order, noted, warned):
     sampler = make(SHARE, accumulation=1, order=order)
     sampler.follow(gradient_accumulation_steps=2)
     assert take(copy.deepcopy(sampler)) == take(make(SHARE, order=order))
     sampler.follow_run(10)
-    assert (take(sampler, 6), warned()) == (take(make(SHARE, order=order, total_steps=10), 6), [])
+    assert (take(sampler, 6), noted()) == (take(make(SHARE, order=order, total_steps=10), 6), [])
     changed = make(SHARE, order=order, total_steps=20)
     changed.load_state_dict(sampler.state_dict(), allow_changes="schedule")
     sampler.follow_run(20)
-    assert "now has 20 steps, not 10" in warned()[-1]
+    assert "now has 20 steps, not 10" in noted()[-1]
     assert take(copy.deepcopy(sampler), 30) == take(sampler, 30) == take(changed, 30)
+    assert warned() == []
 
 
 def short(warned):

@@ -31,9 +31,9 @@ def test_it_returns_the_run_of_a_sampler():
 
 
 def test_a_random_collator_passes_only_with_seeded_batches():
-    assert len(assert_resumes(lambda: CurriculumLoader(DATA, make(), collate_fn=collate, seed_batches=True), 18)) == 18
-    with pytest.raises(AssertionError, match=r"after 0 batches, batch 1.*\['extras'\]\['noise'\].*seed_batches"):
-        assert_resumes(lambda: CurriculumLoader(DATA, make(), collate_fn=collate), 18)
+    assert len(assert_resumes(lambda: CurriculumLoader(DATA, make(), collate_fn=collate), 18)) == 18
+    with pytest.raises(AssertionError, match=r"after 0 batches, batch 1.*\['extras'\]\['noise'\].*global generators"):
+        assert_resumes(lambda: CurriculumLoader(DATA, make(), collate_fn=collate, seed_batches=False), 18)
 
 
 def test_a_collator_with_a_state_of_its_own_is_caught():

@@ -22,7 +22,6 @@ AXOLOTL_WORDING = Wording(
     load_not_strictly="set curriculum.strict to false",
     load_allowing="list in curriculum.allow_changes: ",
     give_feedback="Set curriculum.signal to loss",
-    skip_steps="start a new run from this checkpoint's weights",
 )
 _EXAMPLE = "Write, for one, `curriculum: {by: dataset}`. It may also go by length or by a column, or hold a config."
 _OF_A_RAMP = ("start", "ramp")

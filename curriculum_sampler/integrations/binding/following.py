@@ -12,8 +12,9 @@ from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.checkpoint.migrate import size_of_unaligned_step
+from curriculum_sampler.checkpoint.restore import without_state
 from curriculum_sampler.checkpoint.search import find_state
-from curriculum_sampler.errors import ConfigError, CurriculumError, Wording, speaking
+from curriculum_sampler.errors import LOADED_FOR_YOU, ConfigError, Wording, speaking
 from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
 from curriculum_sampler.integrations.schedulers import planned_steps
@@ -22,10 +23,6 @@ from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
-# Where a framework calls `load_state_dict`, nobody can pass it a keyword.
-LOADED_FOR_YOU = Wording(
-    load_not_strictly="make the sampler with strict=False", load_allowing="make the sampler with allow_changes="
-)
 _TOLERANCE_OF_AN_ESTIMATE = 0.05
 
 
@@ -55,7 +52,6 @@ class Binding(Progress):
     ) -> None:
         super().__init__(sampler, wording, trained)
         self._framework = framework
-        self._takes_seed = False
         sampler.messenger.wording = wording
 
     def follow_placement(self, rank: int, world_size: int) -> None:
@@ -138,9 +134,7 @@ class Binding(Progress):
 
     def follow_seed(self, seed: int) -> None:
         """Unless the user named one, or the run has begun. A checkpoint's seed then wins over this one."""
-        if "seed" not in self.settings.whole.data_efficiency.model_fields_set:
-            self._takes_seed = True
-        if self._takes_seed and self.sampler.curriculum_step == 0:
+        if not self.settings.has_own_seed and self.fetched.step == 0:
             self.sampler.run.reseed(seed)
 
     def follow_run(self, steps: int | None, is_in_epochs: bool = False) -> None:
@@ -213,15 +207,16 @@ class Binding(Progress):
         """For a framework that calls it with a count of its own, which need not be the sampler's."""
         self.sampler.epoch_requests.are_ignored = is_ignored
 
-    def load(self, loader: Any, state: Any, checkpoint: object, **options: Any) -> None:
-        """Go on from `state`, or warn that `checkpoint` has none."""
-        if state is None:
-            self.sampler.messenger.warn_no_saved_position(checkpoint)
-            return
-        with self._undone_if_refused():
-            self._take_seed_of(_our_part_of(state))
-            with speaking(self.wording):
+    def load(
+        self, loader: Any, state: Any, checkpoint: object, batches_done: int | None = None, **options: Any
+    ) -> None:
+        """Go on from `state`. If `checkpoint` has none, `batches_done` is the framework's count of micro-batches."""
+        with speaking(self.wording):
+            if state is not None:
                 loader.load_state_dict(state, **options)
+                return
+            cursor = self.sampler.bind()
+            cursor.seek(without_state(self.sampler.run, checkpoint, self.sampler.arguments["strict"], batches_done))
 
     def make_room_for_saved_step(self, state: object) -> None:
         """Before a load, let an unfinished step of another accumulation end at its own size.
@@ -232,24 +227,6 @@ class Binding(Progress):
         shape = self.shape
         if size is not None and size % shape.stride == 0:
             self.follow_batch(shape.micro, size // shape.stride)
-
-    def _take_seed_of(self, saved: Mapping[str, Any]) -> None:
-        fingerprint = saved.get("fingerprint")
-        seed = fingerprint.get("seed") if isinstance(fingerprint, Mapping) else None
-        if self._takes_seed and type(seed) is int and seed != self.settings.seed:
-            self.sampler.run.reseed(seed)
-
-    @contextmanager
-    def _undone_if_refused(self) -> Iterator[None]:
-        position = self.fetched
-        seed = self.settings.seed
-        try:
-            yield
-        except CurriculumError:
-            if self._takes_seed:
-                self.sampler.run.reseed(seed)
-            self.return_to(position)
-            raise
 
 
 def _our_part_of(state: object) -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.learning import sizes_by_class
-from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
@@ -169,6 +169,7 @@ class SamplerView:
             facts[key] = parts["batcher"].get(key)
         for key in ("scores", "lengths"):
             facts[f"the sources' {key}"] = parts["source"].get(key)
+        facts["the data"] = digest(state["contents"])
         facts["order"] = state["order"]
         facts["sample_results"] = self.settings.results
         facts["total_tokens"] = self.total_tokens

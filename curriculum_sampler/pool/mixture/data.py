@@ -57,15 +57,20 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
     num_samples = given.num_samples
     if num_samples is not None:
         num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
-    layout = open_layout(settings, given.sources, num_samples)
+    sources = given.sources
+    if sources is None and given.windows is not None and settings.mixture is not None:
+        sources = given.windows.sizes_of(settings.mixture.names)
+    layout = open_layout(settings, sources, num_samples)
     whole = open_data(settings, given._replace(num_samples=layout.size))
     parts = _open_parts(settings, layout, whole, given.scores or {})
 
     score_digests = ["" for _ in layout.names]
     files = list(whole.files)
+    whole_fingerprints: dict[str, str] = {}
     for number, part in parts.items():
         score_digests[number] = digest(part.data.index_fingerprint, part.settings.order.name)[:_DIGEST_LENGTH]
         files += part.data.files
+        whole_fingerprints |= part.data.whole_fingerprints
 
     tokens = None
     length_digests = ["" for _ in layout.names]
@@ -83,6 +88,7 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
         additions=whole.additions if settings.mixture else (*whole.additions, "sources"),
         index_fingerprint="{}",
         lengths_fingerprint="",
+        whole_fingerprints=whole_fingerprints,
         parts=parts,
         tokens=tokens,
         length_digests=length_digests,

@@ -51,6 +51,16 @@ class Layout:
     def fingerprint(self) -> str:
         return digest(list(self.listed.items())) if self._labels is None else digest(self._labels.astype("<u4"))
 
+    @property
+    def is_interleaved(self) -> bool:
+        return self._labels is not None
+
+    def has_order_of(self, sizes: Mapping[str, int]) -> bool:
+        """Tell whether these sources, one after another, lie as the layout's do. An empty one lies anywhere."""
+        theirs = [(name, size) for name, size in sizes.items() if size]
+        own = [(name, size) for name, size in self.listed.items() if size]
+        return theirs == own and not self.is_interleaved
+
     def as_argument(self) -> Any:
         return self.listed if self._labels is None else np.array(self.names, object)[self._labels]
 

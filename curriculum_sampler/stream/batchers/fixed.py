@@ -15,9 +15,9 @@ from curriculum_sampler.stream.batchers.fixed_state import (
     check_fixed_size,
     check_rest_has_its_sources,
     fixed_size_state,
+    note_skipped_rest,
     saved_step_ids,
     warn_of_another_size,
-    warn_of_skipped_rest,
 )
 from curriculum_sampler.stream.sources.source import Source, Thresholds, delivered_lengths
 from curriculum_sampler.support.files import Array
@@ -218,7 +218,7 @@ class FixedBatcher(NamedTuple):
             if strict:
                 raise
             is_inside_step = False
-            warn_of_skipped_rest(saved["global_batch_size"] - saved["step_samples"], messenger)
+            note_skipped_rest(saved["global_batch_size"] - saved["step_samples"], messenger)
         warn_of_another_size(saved, sizes.total, messenger)
         if self._had_other_epochs(saved):
             messenger.warn(

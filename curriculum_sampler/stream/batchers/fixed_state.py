@@ -52,8 +52,8 @@ def warn_of_another_size(saved: Mapping[str, Any], total: int, messenger: Messen
         )
 
 
-def warn_of_skipped_rest(samples: int, messenger: Messenger) -> None:
-    messenger.warn(
+def note_skipped_rest(samples: int, messenger: Messenger) -> None:
+    messenger.note_change(
         f"{messenger.wording.strict_keyword}=False: the last {samples} samples of the saved step are skipped."
     )
 

@@ -19,9 +19,9 @@ from curriculum_sampler.stream.batchers.fixed_state import (
     check_fixed_size,
     check_rest_has_its_sources,
     fixed_size_state,
+    note_skipped_rest,
     saved_step_ids,
     warn_of_another_size,
-    warn_of_skipped_rest,
 )
 from curriculum_sampler.stream.sources.source import Source, Thresholds, delivered_lengths
 from curriculum_sampler.support.files import Array
@@ -235,7 +235,7 @@ class ShortBatcher(NamedTuple):
             if strict:
                 raise
             batcher = after
-            warn_of_skipped_rest(after.consumed - saved["consumed_samples"], messenger)
+            note_skipped_rest(after.consumed - saved["consumed_samples"], messenger)
         warn_of_another_size(saved, self.shape.total, messenger)
         return batcher._in_next_epoch_if_done()
 

@@ -233,13 +233,22 @@ def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> li
             continue
         old = rows[name]
         size = data.layout.listed[name]
-        both_have_lengths = old.length_digest and data.lengths is not None
         if old.size != size:
             faults.append(f"source {name!r} has {old.size:,} samples in the checkpoint and {size:,} here")
         elif old.score_digest != data.score_digests[number]:
             faults.append(f"source {name!r} has other scores or metrics, or another order")
-        elif both_have_lengths and old.length_digest != data.length_digests[number]:
-            faults.append(f"source {name!r} has other lengths")
+    return faults[:_MOST_FAULTS]
+
+
+def sources_with_other_lengths(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
+    """Say so of the first few. Lengths that only one side has do not count."""
+    data = curriculum.pool.data
+    rows = _saved_rows(saved)
+    faults = [
+        f"source {name!r} has other lengths"
+        for name, here in zip(data.layout.names, data.length_digests, strict=True)
+        if name in rows and here and rows[name].length_digest not in ("", here)
+    ]
     return faults[:_MOST_FAULTS]
 
 

@@ -251,7 +251,6 @@ def a_changed_schedule_loads_only_when_allowed():
         resumed("saved", loader=CurriculumLoader(DATA, sampler(SLOWER)))
     loader = CurriculumLoader(DATA, sampler(SLOWER, total_steps=20, allow_changes={"schedule"}))
     seen = take(resumed("saved", loader=loader)[1])
-    expect_warnings("under a new schedule")
     assert seen == changed(SIZE, 6, 20, 3, 2)
 
 
@@ -351,7 +350,6 @@ def the_sampler_follows_accelerates_accumulation():
     assert rows(start(loader=CurriculumLoader(DATA, sampler(RAMP, 5)), gradient_accumulation_steps=1)[1]) == right(
         30, 5
     )
-    expect_warnings("accumulates by itself")
     accelerator, loader = start(gradient_accumulation_steps=1)
     accelerator.gradient_accumulation_steps = 3
     assert rows(loader) == right(30, 3)
@@ -423,8 +421,12 @@ def a_foreign_checkpoint_is_never_taken_silently():
     save(accelerator, "stateful")
     check_rest(resumed("stateful")[1], 3)
     save(accelerator_with(), "before")
-    assert rows(resumed("before")[1]) == right(30)
-    expect_warnings("no sampler state")
+    with pytest.raises(CheckpointError, match="no sampler state.*make the sampler with strict=False"):
+        resumed("before")
+    accelerator, loader = resumed("before", None, CurriculumLoader(DATA, sampler(strict=False)))
+    loader.set_epoch(1)
+    length = len(loader)
+    assert rows(accelerator.skip_first_batches(loader, 4)) == right(2 * length)[length + 4 :]
 
 
 @row("a sampler whose `rank` or `world_size` is not Accelerate's", refused="rank 0 of 5")

@@ -175,7 +175,6 @@ def a_changed_schedule_loads_only_when_allowed():
         start(**SLOWER)[0].load_checkpoint("saved")
     engine, loader = start(keywords={"allow_changes": {"schedule"}, "total_steps": 20}, **SLOWER)
     engine.load_checkpoint("saved")
-    expect_warnings("under a new schedule")
     assert train(engine, loader, 99) == changed(SIZE, 6, 20, 4, 2)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -219,8 +220,13 @@ def a_hidden_sampler_has_the_length_of_its_own_config():
     with counting_steps():
         endless = ours(settings)
     _, state, rest_without_length = epochs(endless, 1), endless.state_dict(), epochs(endless, 2)
-    assert epochs(resumed(state), 2) == rest_without_length != rest
-    expect_warnings("had no length")
+    corrected = resumed(state)
+    assert (
+        max(scores("a", SIZE)[flat(rest_without_length)])
+        <= 20
+        < 90
+        < max(scores("a", SIZE)[flat(epochs(corrected, 2))])
+    )
 
 
 @row("shares of `max_epochs`, when the batch changes")
@@ -327,7 +333,6 @@ def a_changed_schedule_loads_only_when_allowed():
     with pytest.raises(CheckpointError, match="make the sampler with allow_changes="):
         fit(lambda: ours(SLOWER), resume=path)
     run = fit(lambda: ours(SLOWER, allow_changes={"schedule"}), resume=path)
-    expect_warnings("under a new schedule")
     assert run.seen == changed(SIZE, 8, 24, 4)
     run.trainer.fit_loop.max_epochs, run.model.train_dataloader = 4, lambda: ours(SLOWER)
     run.trainer.fit_loop._combined_loader = None
@@ -487,7 +492,6 @@ def a_reload_with_another_seed_is_a_new_stream():
     assert by_epoch(None).seen[8:16] == stream(None, SIZE, 8, 4, seed=1)
     expect_warnings()
     assert by_epoch(RAMP, strict=False).trainer.train_dataloader.sampler.curriculum_step == 24
-    expect_warnings("new passes", "new passes")
     assert by_epoch(RAMP).seen[16:] == stream(RAMP, SIZE, 8, 4, seed=2)
     expect_warnings("starts at step 1", "starts at step 1")
 
@@ -651,8 +655,30 @@ def a_batch_that_a_hook_turns_down_counts_as_done():
 def a_foreign_checkpoint_is_never_taken_silently():
     with pytest.raises(CheckpointError, match="seed is 1234.*make the sampler with strict=False"):
         fit(lambda: ours(seed=5), resume=f"{fit().folder}/epoch 0")
-    assert fit(resume=f"{fit(lambda: DataLoader(DATA, 4)).folder}/epoch 0").seen == right(16)
-    expect_warnings("no sampler state")
+    stock = f"{fit(lambda: DataLoader(DATA, 4)).folder}/epoch 0"
+    with pytest.raises(CheckpointError, match="no sampler state.*make the sampler with strict=False"):
+        fit(resume=stock)
+    assert fit(lambda: ours(strict=False), resume=stock).seen == right(24)[8:]
+
+
+@row("`seed_everything`", ranks=BOTH)
+def lightnings_seed_decides_a_fresh_runs_order():
+    from lightning import seed_everything
+
+    def seeded(seed, named=None, **options):
+        seed_everything(seed + rank())
+        try:
+            return fit(lambda: ours(None, seed=named), **options)
+        finally:
+            del os.environ["PL_GLOBAL_SEED"]
+
+    first = seeded(5)
+    count = len(first.seen)
+    assert first.seen == stream(None, SIZE, count, 4, seed=5) != seeded(6).seen
+    assert seeded(6, named=5).seen == first.seen
+    rest = first.seen[count // 3 :]
+    assert seeded(6, resume=f"{first.folder}/epoch 0").seen == rest
+    assert fit(lambda: ours(None), resume=f"{first.folder}/epoch 0").seen == rest
 
 
 @row("`use_distributed_sampler=False`", ranks=(2,))

@@ -240,7 +240,6 @@ def epochs_of_a_warm_up_are_whole():
 def a_changed_schedule_loads_when_allowed():
     train(first := build())
     seen = train(second := build(SLOWER, keywords={"curriculum_allow_changes": {"schedule"}}), saved(first, 3))
-    expect_warnings("under a new schedule")
     assert seen == changed(SIZE, 6, 16, 4, 2)
     assert train(build(SLOWER), saved(second, 6)) == seen[6:]
 
@@ -665,6 +664,18 @@ def non_blocking_reaches_the_transfer():
         assert found[0][1] == found[1][1] == flag
 
 
+@row("a `datasets.Dataset` that was shuffled since the save")
+def reordered_rows_are_refused():
+    from datasets import Dataset
+
+    rows = Dataset.from_dict({"ids": range(SIZE), "labels": [0] * SIZE})
+    seen = train(first := build(None, keywords={"train_dataset": rows, "curriculum_scores": None}))
+    again = build(None, keywords={"train_dataset": rows.add_column("unused", [1] * SIZE), "curriculum_scores": None})
+    assert train(again, saved(first, 3)) == seen[6:]
+    with pytest.raises(CheckpointError, match="rows of the dataset are in another order"):
+        train(build(None, keywords={"train_dataset": rows.shuffle(0), "curriculum_scores": None}), saved(first, 3))
+
+
 @row("a checkpoint of another run, or with no sampler state")
 def a_foreign_checkpoint_is_never_taken_silently():
     train(first := build())
@@ -673,8 +684,9 @@ def a_foreign_checkpoint_is_never_taken_silently():
     train(loose := build(size=64, keywords={"curriculum_strict": False}), saved(first, 3))
     assert loose.callback_handler.train_dataloader.sampler.curriculum_step == 16
     train(stock := build(stock=True))
-    assert train(build(), saved(stock, 3)) == right(26)
-    expect_warnings("curriculum_strict=False: keeping", "no sampler state")
+    with pytest.raises(CheckpointError, match="no sampler state.*pass curriculum_strict=False"):
+        train(build(SORTED), saved(stock, 3))
+    assert train(build(SORTED, keywords={"curriculum_strict": False}), saved(stock, 3)) == train(build(SORTED))[6:]
     for keywords, remedy in (
         ({"curriculum_scores": None}, "pass curriculum_scores="),
         (

@@ -20,17 +20,18 @@ def saved(kind="value", count=14, size=60, **options):
     return sampler.state_dict()
 
 
-def test_a_longer_ramp_goes_on_with_every_pass(warned):
+def test_a_longer_ramp_goes_on_with_every_pass(noted, warned):
     first, second = make(size=4000, micro=16), make(LONGER, 4000, 16)
     before = flat(take(first, 16))
     with pytest.raises(CheckpointError, match='12 in the checkpoint and 80 here.*allow_changes={"schedule"}.*strict'):
         second.load_state_dict(first.state_dict())
     CurriculumLoader(range(4000), second).load_state_dict(first.state_dict(), allow_changes={"schedule"})
-    assert "after step 8 under a new schedule" in warned()[0]
+    assert "after step 8 under a new schedule" in noted()[0]
     after = flat(take(second, 30))
     assert (second.curriculum_step, second.current_difficulties) == (23, {"a": 40})
     assert max(Counter(before + after).values()) == 1
     assert scores("a", 4000)[after].max() == 40
+    assert warned() == []
 
 
 def test_only_a_cluster_that_is_split_starts_again():

@@ -111,7 +111,7 @@ def test_on_another_split(kind, order, micro, accumulation, world, cut):
 
 
 @pytest.mark.parametrize(("micro", "accumulation"), [(8, 1), (4, 4)])
-def test_a_remainder_that_cannot_be_shared_is_refused(micro, accumulation, warned):
+def test_a_remainder_that_cannot_be_shared_is_refused(micro, accumulation, noted):
     sampler = make(micro=micro, accumulation=accumulation)
     with pytest.raises(CheckpointError, match="middle of a step.*strict=False"):
         sampler.load_state_dict(state_after(3))
@@ -119,7 +119,7 @@ def test_a_remainder_that_cannot_be_shared_is_refused(micro, accumulation, warne
     assert (
         parts_of(sampler.state_dict())["source"]["cluster_draws"] == parts_of(state_after(4))["source"]["cluster_draws"]
     )
-    assert "4 samples" in warned()[0]
+    assert "4 samples" in noted()[0]
 
 
 @both_orders
@@ -198,7 +198,7 @@ def other_scores():
         (other_scores, "index .* of 'a'"),
     ],
 )
-def test_another_run_is_refused_unless_overridden(other, message, warned):
+def test_another_run_is_refused_unless_overridden(other, message, noted, warned):
     state, sampler = state_after(12), other()
     take(sampler, 3)
     before = sampler.state_dict()
@@ -206,12 +206,13 @@ def test_another_run_is_refused_unless_overridden(other, message, warned):
         sampler.load_state_dict(state)
     assert sampler.state_dict() == before
     sampler.load_state_dict(state, strict=False)
-    assert "new passes" in warned()[0]
+    assert "new passes" in noted()[0]
     assert (sampler.curriculum_step, sum(parts_of(sampler.state_dict())["source"]["cluster_draws"])) == (6, 0)
     for _ in range(3):
         resumed = other()
         resumed.load_state_dict(sampler.state_dict())
         assert take(resumed, 5) == take(sampler, 5)
+    assert warned() == []
 
 
 @pytest.mark.parametrize("key", state_after(0))

@@ -26,7 +26,8 @@ def sampler_for(folder, *arguments, **keywords):
 
 
 def loaded(folder, state=None, **keywords):
-    sampler = sampler_for(folder)
+    """Unless the keywords say otherwise, a legacy state goes on as in DeepSpeed."""
+    sampler = sampler_for(folder, recover=False)
     sampler.load_state_dict(saved(folder) if state is None else state, **keywords)
     return sampler
 
@@ -54,9 +55,32 @@ def test_goes_on_as_deepspeed_does_and_then_exactly(folder, warned):
         sampler = loaded(folder, through_json(sampler.state_dict()))
     assert run == expected(folder) != take(sampler_for(folder), 200)
     assert (sampler.state_dict()["format_version"], sampler.state_dict()["order"]) == (4, "deepspeed")
-    assert warned() == ([] if folder == CURRENT else [takeover.LEGACY_WARNING])
+    assert ["starts again from its seed" in warning for warning in warned()] == [True] * (folder != CURRENT)
     assert {path: content for path, content in snapshot(f"{folder}/clusters").items() if path in files} == files
     assert global_generators() == generators
+
+
+@pytest.mark.parametrize("folder", [LEGACY, "0.19.6-two-metrics"])
+def test_by_default_a_legacy_state_is_replayed(folder, warned):
+    reshuffle(folder)
+    sampler = sampler_for(folder)
+    generators = global_generators()
+    sampler.load_state_dict(saved(folder))
+    assert take(sampler, 200) == expected(folder, "uninterrupted") != expected(folder)
+    assert global_generators() == generators
+    (warning,) = warned()
+    assert "legacy" in warning and "batches of an uninterrupted one" in warning
+
+
+@pytest.mark.parametrize(("seed", "limit", "reason"), [(7, 26, "does not reach"), (None, 25, "too long")])
+def test_a_legacy_state_that_cannot_be_replayed_goes_on_from_its_files(seed, limit, reason, warned, monkeypatch):
+    monkeypatch.setattr(takeover, "MAX_REPLAY_STEPS", limit)
+    sampler, as_deepspeed = sampler_for(LEGACY, seed=seed), sampler_for(LEGACY, seed=seed, recover=False)
+    for each in (sampler, as_deepspeed):
+        each.load_state_dict(saved(LEGACY))
+    assert take(sampler, 200) == take(as_deepspeed, 200) != expected(LEGACY, "uninterrupted")
+    (warning,) = warned()
+    assert reason in warning and "differs from that of an uninterrupted run" in warning
 
 
 def test_the_legacy_warning_is_given_once_and_by_global_rank_0(warned, monkeypatch):
@@ -70,7 +94,7 @@ def test_the_legacy_warning_is_given_once_and_by_global_rank_0(warned, monkeypat
     for _ in range(2):
         sampler_for(LEGACY, 2, 4, 1, 2).load_state_dict(state)
     assert len(warned()) == 1
-    assert "recover" in warned()[0]
+    assert "legacy" in warned()[0]
 
 
 def test_a_used_sampler_on_two_ranks_takes_over_alike():
@@ -78,7 +102,9 @@ def test_a_used_sampler_on_two_ranks_takes_over_alike():
     for sampler in ranks:
         take(sampler, 7)
         sampler.load_state_dict(saved(LEGACY))
-    assert flat(flat(zip(*(take(sampler, 200) for sampler in ranks), strict=True))) == flat(expected(LEGACY))
+    assert flat(flat(zip(*(take(sampler, 200) for sampler in ranks), strict=True))) == flat(
+        expected(LEGACY, "uninterrupted")
+    )
 
 
 @pytest.mark.parametrize("fork", [False, True])

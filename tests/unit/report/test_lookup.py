@@ -35,7 +35,7 @@ def test_batches_are_those_of_training(command):
 
 def test_batches_from_a_checkpoint(command):
     job = ["batches", CONFIG, "--checkpoint", f"{LEGACY}/data_sampler.pt", "--json", "--steps"]
-    resumed = json.loads(Path(LEGACY, "batches.json").read_text())["after_deepspeed_resume"]
+    resumed = json.loads(Path(LEGACY, "batches.json").read_text())["uninterrupted"][-200:]
     assert flat(line["indices"] for line in lines(command(*job, "27-28"))) == flat(resumed[3:11])
     assert "begun step 26" in command(*job, 26, code=1)
 

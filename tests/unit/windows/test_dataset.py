@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import AnalysisError, ConfigError, CurriculumLoader, CurriculumSampler, TokenWindows
 
-from support import TESTS, flat, take
+from support import TESTS, flat, parts_of, take
 
 FIXTURES = TESTS / "fixtures" / "token-files"
 TOKENS = np.arange(1000, 1050)
@@ -115,7 +115,7 @@ def test_equal_lengths_are_the_same_written_out():
     config = {"data_sampling": {"dynamic_batching": {"enabled": True, "max_tokens": 15}}}
     first, second = (CurriculumSampler(config, 10, lengths=lengths) for lengths in (data.lengths, [5] * 10))
     assert take(first, 5) == take(second, 5)
-    assert first.state_dict() == second.state_dict()
+    assert parts_of(first.state_dict()) == parts_of(second.state_dict())
 
 
 def cut(name, size):

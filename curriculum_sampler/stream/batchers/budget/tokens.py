@@ -213,8 +213,6 @@ class TokenBatcher(NamedTuple):
         sizing = self.sizing
         if saved["kind"] != "tokens":
             raise mismatch_error(["its batches have a fixed size, and here dynamic_batching is enabled"])
-        if saved["lengths"] != sizing.budget.fingerprint:
-            raise mismatch_error(["the samples have other lengths"])
         batcher = self._as_saved(saved, source)
         signature = Signature.decode(saved["plan"])
         change = batcher._change_of_step(saved, signature)
@@ -225,9 +223,8 @@ class TokenBatcher(NamedTuple):
         is_due_to_migration = saved["steering"] is None and change in (None, _OTHER_SETTINGS)
         if saved["consumed_samples"] and not is_due_to_migration:
             rest = " The saved step ends where it was saved." if batcher.in_step and not keeps_step else ""
-            messenger.warn(
-                f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}"
-            )
+            say = messenger.warn_of_change if change in (None, _OTHER_SETTINGS) else messenger.warn
+            say(f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}")
         return batcher._repacking(signature.steps, source, keeps_step).replanned()
 
     def _as_saved(self, saved: Mapping[str, Any], source: Source) -> "TokenBatcher":
@@ -257,7 +254,7 @@ class TokenBatcher(NamedTuple):
                 f"A step was {saved['batches_per_step']} micro-batches of {saved['max_tokens']} tokens, and is now "
                 f"{per_step} of {budget.max_tokens}."
             )
-        if signature.packing != budget.signature or -1 in saved["samples"]:
+        if signature.packing != budget.signature or saved["lengths"] != budget.fingerprint or -1 in saved["samples"]:
             return _OTHER_SETTINGS
         ranks = self.shape.world_size
         if self.in_step % ranks:

@@ -8,16 +8,17 @@ from support import KINDS, ORDERS, config, make, scores, take
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cut", [3, 15])
-def test_an_override_inside_a_step_lands_at_its_end(kind, order, cut, warned):
+def test_an_override_inside_a_step_lands_at_its_end(kind, order, cut, noted, warned):
     first, inside, at_end = (make(kind, 64, order=order, seed=seed) for seed in (1, 2, 2))
     for resumed, count in ((inside, cut), (at_end, 1)):
         take(first, count)
         resumed.load_state_dict(first.state_dict(), strict=False)
     assert inside.state_dict() == at_end.state_dict()
-    assert ["rest of the saved step" in warning for warning in warned()] == [True, False]
+    assert ["rest of the saved step" in warning for warning in noted()] == [True, False]
     list(inside)
     # A plain shuffle's epoch is a pass, so it begins again.
     assert inside.consumed_samples == (128 if cut == 15 else 80 if kind == "plain" else 64)
+    assert warned() == []
 
 
 def with_drop_last(flag, size=60, settings=None):

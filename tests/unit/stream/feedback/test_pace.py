@@ -323,9 +323,10 @@ def test_a_changed_schedule_keeps_the_level():
     assert thresholds(loaded(make(metrics={"a": metric()}), first, **changes), [[]] * 3) == [40, 50, 60]
 
 
-def test_new_weights_in_the_config_replace_those_that_were_set(warned):
+def test_new_weights_in_the_config_replace_those_that_were_set(noted, warned):
     run(first := make("mixture"), 12)
     second = loaded(make("mixture", weights={"x": 1, "y": 3}), first, allow_changes={"mixture"})
     take(second, 8)
     assert second.current_weights == {"x": 0.25, "y": 0.75}
-    assert "replace those that set_weights gave" in warned()[0]
+    assert "replace those that set_weights gave" in noted()[0]
+    assert warned() == []

@@ -242,7 +242,7 @@ def test_a_resume_at_every_batch_and_on_other_ranks_across_a_stage_and_a_cap(ord
 
 @pytest.mark.parametrize("has_budget", [False, True])
 @pytest.mark.parametrize("order", ["plain", "once"])
-def test_a_changed_mixture_skips_and_repeats_nothing(order, has_budget, warned):
+def test_a_changed_mixture_skips_and_repeats_nothing(order, has_budget, noted, warned):
     whole = with_budget(ORDERS[order], lookahead=16) if has_budget else order
     courses = [
         (SIZES, WEIGHTS, 5),
@@ -261,12 +261,13 @@ def test_a_changed_mixture_skips_and_repeats_nothing(order, has_budget, warned):
         for name, ids in by_source(take(sampler, count), sizes).items():
             seen[name] += ids
         state = through_json(sampler.state_dict())
-    assert sum("under a new mixture" in each for each in warned()) == 4
+    assert sum("under a new mixture" in each for each in noted()) == 4
     for name, size in (("web", 60),) if has_budget else SIZES.items():
         visits = Counter(seen[name])
         assert len(visits) == size and max(visits.values()) - min(visits.values()) <= 1 + has_budget
         assert has_budget or are_whole_passes(seen[name], size)
         assert sampler.consumed_by_source[name] == len(seen[name])
+    assert warned() == []
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -316,7 +317,9 @@ def test_a_source_that_changed_is_refused_by_name():
 def test_changed_lengths_are_not_blamed_on_the_natural_weights(allowed):
     longer = column("lengths", SIZES) + (labels_of(SIZES) == "math")
     changed = build(unit="tokens", options={"lengths": longer})
-    with pytest.raises(CheckpointError, match="would differ: source 'math' has other lengths\\. To go on regardless"):
+    with pytest.raises(
+        CheckpointError, match="would differ: source 'math' has other lengths\\. To go on under the new content,"
+    ):
         changed.load_state_dict(build(unit="tokens").state_dict(), allow_changes=allowed)
 
 
