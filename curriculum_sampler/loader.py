@@ -18,6 +18,7 @@ from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.callers import refuse_accelerators_prepare
 from curriculum_sampler.support.dataset import Joined, dataset_size
 from curriculum_sampler.support.seeding import SeededBatches, as_is, init_worker, seed_for
 
@@ -76,6 +77,12 @@ class CurriculumLoader:
         self._seed_batches = seed_batches
         self._options = {"num_workers": sampling.num_workers, "pin_memory": sampling.pin_memory, **options}
         self._prefetcher: _Prefetcher | None = _Prefetcher(self)  # made now, so that a bad keyword fails now
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`accelerator.prepare` only asks what an object is, and passes over one that it does not know."""
+        refuse_accelerators_prepare()
+        return type(self)
 
     @property
     def post_process(self) -> PostProcess | None:

@@ -29,6 +29,7 @@ from curriculum_sampler.stream.epochs import EpochRequests
 from curriculum_sampler.stream.feedback import reporting, sample_reports
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
 from curriculum_sampler.stream.iteration import SamplerIterator
+from curriculum_sampler.stream.loss import loss_scale
 from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
@@ -351,6 +352,11 @@ class CurriculumSampler:
         """Whether the last batch was its step's last on this rank."""
         position = self._in_training
         return position.step > 0 and not position.batcher.in_step
+
+    @property
+    def loss_scale(self) -> float:
+        """Multiply the last batch's mean loss by this, and average as usual. It goes by the config's key `loss`."""
+        return loss_scale(self._in_training)
 
     @property
     def tokens_in_step(self) -> int | None:

@@ -45,9 +45,9 @@ RAMP = config({"a": metric(total_curriculum_step=30, difficulty_step=2)}, epochs
 ONE_PASS = one_pass("a", start=0.1, ramp="40%", seed=1234)
 # What RAMP's checkpoints go on under, with allow_changes.
 SLOWER = config({"a": metric(total_curriculum_step="90%", difficulty_step=3)}, epochs=99)
-BUDGET = with_budget(ONE_PASS, 200, lookahead=24)
+BUDGET = with_sampling_keys(with_budget(ONE_PASS, 200, lookahead=24), loss="weighted")
 SORTED = sorted_pass("a", seed=1234)
-TIGHT = with_budget(SORTED, 200)  # whose epochs take just the steps that they need
+TIGHT = with_sampling_keys(with_budget(SORTED, 200), loss="weighted")  # whose epochs take just the steps that they need
 MIXED = with_mixture(RAMP, **MIXTURE)
 SHORT = with_short_steps(ONE_PASS)
 # A batch warm-up, alone and under tokens as the clock. Its sizes fit an accumulation of 2 on one rank and on two.

@@ -50,6 +50,7 @@ class DataSampling(Section):
     lr_scaling_method: ScalingMethod | None = None
     paths_from: Literal["working_directory", "config_file"] = "working_directory"  # config/paths.py applies it
     last_step: Literal["fill", "short"] = "fill"
+    loss: Literal["rows", "tokens", "weighted"] | None = None
     truncated_by: StrictStr | None = None
     feedback_delay: Count = 2
     num_workers: Natural = 0
@@ -225,7 +226,7 @@ class DataSampling(Section):
         for name, metric in self.curriculum_learning.curriculum_metrics.items():
             for addition in metric.additions():
                 yield f"{addition} (metric {name!r})"
-        for key in ("total_steps", "total_tokens", "batch_schedule", "truncated_by"):
+        for key in ("total_steps", "total_tokens", "batch_schedule", "truncated_by", "loss"):
             if getattr(self, key) is not None:
                 yield key
         if self.dynamic_batching.enabled:

@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,25 @@ with needing("accelerate"):
     from accelerate.utils import send_to_device
 
 from curriculum_sampler.checkpoint.files import read_json_state, read_torch, write_json_state
-from curriculum_sampler.integrations.binding import Binding
+from curriculum_sampler.integrations.accelerate_schedulers import SchedulerWatch
+from curriculum_sampler.integrations.binding import Binding, SamplerView
 from curriculum_sampler.integrations.floors import require_floor
+from curriculum_sampler.integrations.loss_scaling import LossScaler
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.support.callers import is_called_from
 
-_prepared: "weakref.WeakKeyDictionary[Any, list[AcceleratedLoader]]" = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Prepared:
+    """What is ours of one accelerator."""
+
+    loaders: list["AcceleratedLoader"] = field(default_factory=list)
+    scaler: LossScaler = field(default_factory=LossScaler)
+    scales_backward: bool = False
+
+
+_prepared: "weakref.WeakKeyDictionary[Any, _Prepared]" = weakref.WeakKeyDictionary()
 
 
 def prepare(accelerator: Any, loader: CurriculumLoader) -> "AcceleratedLoader":
@@ -33,12 +47,15 @@ def prepare(accelerator: Any, loader: CurriculumLoader) -> "AcceleratedLoader":
             "split_batches=True says that a batch size is that of all processes, and the sampler's is that of one.",
             "Set it to False, and give the sampler the batch size per process or train_batch_size.",
         )
-    loaders = _prepared.setdefault(accelerator, [])
-    for prepared in loaders:
+    ours = _prepared.setdefault(accelerator, _Prepared())
+    for prepared in ours.loaders:
         if prepared.loader is loader:
             return prepared
-    prepared = AcceleratedLoader(accelerator, loader, len(loaders))
-    loaders.append(prepared)
+    prepared = AcceleratedLoader(accelerator, loader, len(ours.loaders))
+    ours.loaders.append(prepared)
+    if SamplerView(loader.sampler).has_loss_to_scale and not ours.scales_backward:
+        accelerator.backward = partial(ours.scaler.backward, accelerator.backward)
+        ours.scales_backward = True
     return prepared
 
 
@@ -70,10 +87,9 @@ class AcceleratedLoader(Skippable):
         self.dataset = loader.dataset
         self.end_of_dataloader = False
         self._number = number
-        self._was_measured = loader.was_measured
         # Not the accelerator itself, which `_prepared` would then keep alive.
-        self._schedulers = accelerator._schedulers
-        self._processes = accelerator.num_processes
+        self._scheduler_watch = SchedulerWatch(accelerator._schedulers, accelerator.num_processes, loader.was_measured)
+        self._scaler = _prepared.setdefault(accelerator, _Prepared()).scaler
         self._writes = accelerator.is_local_main_process
         self._gradient_state = accelerator.gradient_state
         self._gathering = gathering_ranks(accelerator)
@@ -84,6 +100,7 @@ class AcceleratedLoader(Skippable):
         self._binding.follow_placement(*data_parallel_placement(accelerator))
         self._accumulation: int | None = 1  # Accelerate's, as last followed; None while the sampler has left it
         self._follow_accumulation()
+        self._binding.check_loss_is_named()
         seed = accelerator.dataloader_config.data_seed
         if seed is not None:
             self._binding.follow_seed(seed)
@@ -128,47 +145,31 @@ class AcceleratedLoader(Skippable):
 
     def __iter__(self) -> Generator[Any, None, None]:
         if self._gathering > 1 and not is_called_from("deepspeed.runtime.sequence_parallel"):
-            self.sampler.messenger.warn_once(
-                f"With sp_size {self._gathering}, each rank reads a batch of its own for the group to gather. Train on "
-                "accelerator.deepspeed_ulysses_dl_adapter(loader, model), not on this loader."
+            raise ConfigError(
+                f"With sp_size {self._gathering}, each rank reads a batch of its own for the group to gather.",
+                "Train on accelerator.deepspeed_ulysses_dl_adapter(loader, model), not on this loader.",
             )
-        self._check_schedulers()
-        self._check_lengths_of_schedulers()
+        self._follow_accumulation()
+        self._scheduler_watch.check_plans(self._binding)
         return self._epoch()
 
     def _epoch(self) -> Generator[Any, None, None]:
         self._gradient_state._add_dataloader(self)
+        self._scaler.note_iteration()
         try:
             self._follow_accumulation()
             for batch in self.loader:
                 self._binding.check_collated(batch)
+                self._scaler.note_batch(self._binding)
                 self.end_of_dataloader = self.sampler.batches_done_in_epoch == 0
                 yield batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+                self._scheduler_watch.check_progress()
                 if self._gradient_state.num_steps != self._accumulation:
                     self._follow_accumulation()
         finally:
+            self._scaler.note_end()
             self.end_of_dataloader = False
             self._gradient_state._remove_dataloader(self)
-
-    def _check_lengths_of_schedulers(self) -> None:
-        if self._binding.total_tokens is None:
-            return
-        self._follow_accumulation()
-        for each in self._schedulers:
-            is_repeated = getattr(each, "step_with_optimizer", False) and not each.split_batches
-            self._binding.check_scheduler(each.scheduler, self._processes if is_repeated else 1)
-
-    def _check_schedulers(self) -> None:
-        """Accelerate steps a scheduler once per process, to make up for a length that was taken before it sharded."""
-        if not self._was_measured or self._processes == 1 or self._binding.total_tokens is not None:
-            return
-        for each in self._schedulers:
-            if getattr(each, "step_with_optimizer", False):
-                self.sampler.messenger.warn_once(
-                    f"Accelerate steps the scheduler {type(each.scheduler).__name__} {self._processes} times per "
-                    "optimizer step, and len(loader) is that of one process even before `prepare`. A schedule sized by "
-                    f"it ends {self._processes} times too soon: multiply its steps by accelerator.num_processes."
-                )
 
     def until_done(self) -> Iterator[Any]:
         return self.sampler.across_epochs(self)
@@ -250,6 +251,6 @@ class AcceleratedLoader(Skippable):
                 "and a run whose settings changed on the way cannot go back.",
                 "Leave that call out.",
             )
-        self.sampler.messenger.warn(
+        self.sampler.messenger.note_change(
             f"skip_first_batches goes back to batch {number}, so {done - number} batches come again."
         )

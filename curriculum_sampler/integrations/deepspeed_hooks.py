@@ -7,6 +7,7 @@ from typing import Any
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.deepspeed_loader import EngineLoader, build_loader, follow_engine, is_pipeline
+from curriculum_sampler.integrations.deepspeed_loss import scale_losses
 from curriculum_sampler.integrations.learning_rate import EngineRate
 from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.loader import PostProcess
@@ -39,6 +40,7 @@ class EngineHooks:
             rate.sampler = None if loader is None else loader.sampler
         if loader is None:
             return
+        scale_losses(engine, loader)
         engine.training_data = loader.dataset
         engine.set_data_post_process_func = self.set_data_post_process_func
         engine.set_custom_curriculum_learning_schedule = loader.sampler.set_custom_curriculum_learning_schedule
@@ -66,13 +68,9 @@ class EngineHooks:
         if loader is None:
             return
         follow_engine(self._engine, loader.binding)
-        done = self._batches_accumulated
-        if done and not is_pipeline(self._engine):
-            loader.sampler.messenger.warn(
-                f"After {method}({size}), DeepSpeed counts {done} micro-batches of its next step as done, so its steps "
-                "and the curriculum's are out of phase. Change it when engine.micro_steps is a multiple of the new "
-                "gradient_accumulation_steps."
-            )
+        if not is_pipeline(self._engine):
+            # DeepSpeed ends a step wherever its count is a multiple of the accumulation, which would cut one short.
+            self._engine.micro_steps += -self._engine.micro_steps % self._engine.gradient_accumulation_steps()
 
     @property
     def _batches_accumulated(self) -> int:

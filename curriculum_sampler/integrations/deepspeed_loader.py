@@ -9,6 +9,7 @@ from curriculum_sampler.config.settings import Settings, load_settings
 from curriculum_sampler.errors import ConfigError, Wording
 from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.integrations.deepspeed_sampler import EngineSampler
+from curriculum_sampler.integrations.loss_scaling import LossScaler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.support.dataset import dataset_size
 from curriculum_sampler.support.limits import MAX_STEPS
@@ -26,6 +27,7 @@ class EngineLoader(CurriculumLoader):
 
     sampler: EngineSampler
     binding: Binding  # a loader that no engine has made has none
+    scaler: LossScaler | None = None
     tput_timer: Any = None
     unchecked_scheduler: Any = None
     reads_data = True  # which a pipeline's middle stages do not
@@ -49,7 +51,7 @@ class EngineLoader(CurriculumLoader):
             super().exclude(ids, step, self.readers if group is None else group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"readers": None, "unchecked_scheduler": None}
+        return super().__getstate__() | {"readers": None, "unchecked_scheduler": None, "scaler": None}
 
     @property
     def data_sampler(self) -> EngineSampler:
@@ -69,6 +71,8 @@ class EngineLoader(CurriculumLoader):
 
     def __iter__(self) -> "EngineLoader":
         self._current = super().__iter__()
+        if self.scaler is not None:
+            self.scaler.note_iteration()
         return self
 
     def __next__(self) -> Any:
@@ -81,6 +85,8 @@ class EngineLoader(CurriculumLoader):
         batch = next(self._current)
         if hasattr(self, "binding"):
             self.binding.check_collated(batch)
+        if self.scaler is not None:
+            self.scaler.note_batch(self.binding)
         return batch
 
 
@@ -108,6 +114,7 @@ def build_loader(engine: Any, dataset: Any, options: Mapping[str, Any]) -> Engin
     loader.binding = binding
 
     follow_engine(engine, binding)
+    binding.check_loss_is_named()
     if binding.total_tokens is not None:
         loader.unchecked_scheduler = engine.lr_scheduler
         binding.follow_run(None)
@@ -128,6 +135,11 @@ def follow_engine(engine: Any, binding: Binding) -> None:
 
 def _build_sampler(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineSampler:
     settings = settings_of(engine)
+    if options.get("scores") and not settings.metrics and not settings.learning.model_fields_set:
+        raise ConfigError(
+            "scores is given, but DeepSpeed's config has no curriculum_learning, so this would be a plain shuffle.",
+            'Add it under data_efficiency.data_sampling. For a baseline, give it "enabled": false.',
+        )
     size = dataset_size(dataset)
     is_mixed = settings.mixture is not None or options.get("sources") is not None
     if is_mixed and isinstance(dataset, Mapping) and all(isinstance(name, str) for name in dataset):

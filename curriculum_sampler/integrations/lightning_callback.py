@@ -147,6 +147,10 @@ class FollowTrainer:
             loader.follow_run_length()
             loader.check_schedulers()
 
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        for loader in self._loaders:
+            loader.scale_gradient_of(loss)
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         for loader in self._loaders:
             trainer.should_stop |= loader.binding.is_cut_short
@@ -158,7 +162,7 @@ class FollowTrainer:
             sampler = loader.sampler
             trainer.should_stop |= loader.binding.has_run_out
             if loader.binding.is_inside_step and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
-                sampler.messenger.warn_once(
+                sampler.messenger.info(
                     "This epoch has ended inside a curriculum step, where Lightning makes a short optimizer step. No "
                     "batch is lost, but curriculum steps fall behind optimizer steps. To avoid that, make an epoch "
                     "(see limit_train_batches) a multiple of accumulate_grad_batches."

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from torch.utils.data import DataLoader
 
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.integrations.binding import Binding, Position
+from curriculum_sampler.integrations.binding import Binding, Position, unknown_batch_error
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import fetch_samples
@@ -114,6 +114,7 @@ class FitLoader:
         self._follow_seed()
         if trainer.lightning_module.automatic_optimization:
             self.binding.follow_accumulation(trainer.accumulate_grad_batches)
+        self.binding.check_loss_is_named()
         self._length = self.binding.steps_per_epoch * sampler.gradient_accumulation_steps
         self.follow_run_length()
 
@@ -193,10 +194,27 @@ class FitLoader:
         binding = self.binding
         if self.trainer.lightning_module.automatic_optimization:  # a callback may change it from epoch to epoch
             binding.follow_batch(binding.shape.micro, self.trainer.accumulate_grad_batches)
+        binding.check_loss_is_named()
         batch = binding.fetch(batches)
         binding.check_collated(batch)
         binding.answer_for(self._position_in_training, self._warning_of_late_feedback)
         return batch
+
+    def scale_gradient_of(self, loss: Any) -> None:
+        """A callback cannot replace the loss, but it can change the gradient that leaves it."""
+        if not self.binding.has_loss_to_scale or not loss.requires_grad:
+            return
+        if self._step_takes_iterator:
+            raise unknown_batch_error(self.binding, "training_step takes dataloader_iter")
+        if len(self.trainer.fit_loop._combined_loader.flattened) > 1:
+            raise unknown_batch_error(self.binding, "training_step gets the batches of several loaders")
+        scale = self.sampler.loss_scale
+
+        def scale_once(gradient: Any) -> Any:
+            handle.remove()  # a loss whose graph is retained comes here again
+            return gradient * scale
+
+        handle = loss.register_hook(scale_once)
 
     @property
     def _step_takes_iterator(self) -> bool:

@@ -16,3 +16,11 @@ def planned_steps(scheduler: Any) -> int | None:
         if isinstance(steps, int | float) and steps >= 1:
             return int(steps)
     return None
+
+
+def decay_steps(scheduler: Any) -> int | None:
+    """As `planned_steps`, and also for torch's schedulers that decay over what may be one cycle of several."""
+    settings = getattr(scheduler, "__dict__", {})
+    is_a_warm_up = settings.get("start_factor", 1) < settings.get("end_factor", 0) or "factor" in settings
+    steps = planned_steps(scheduler) or settings.get("T_max") or (None if is_a_warm_up else settings.get("total_iters"))
+    return None if steps is None else int(steps)

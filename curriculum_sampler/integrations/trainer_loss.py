@@ -19,13 +19,15 @@ from curriculum_sampler.integrations.trl_trainers import kind_of, trl_name
 _IGNORED_LABEL = -100
 
 
-def needs_loss_factors(trainer: Any, items_in_step: Any) -> bool:
+def needs_loss_factors(trainer: Any, items_in_step: Any, loss_key: str | None) -> bool:
     """False where the loss is known to be over the whole step. `items_in_step` is the Trainer's count of labels."""
+    if loss_key == "weighted":
+        return False
     if kind_of(trainer).sample_key is not None:
         return True
     if trainer.compute_loss_func is not None or getattr(trainer, "loss_is_scaled_for_ga", None):
         return False
-    if items_in_step is None:
+    if items_in_step is None or loss_key == "rows":
         return True
     # The Trainer takes any model with **kwargs to divide by that count. Causal ones do, and many others do not.
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
@@ -36,8 +38,9 @@ def needs_loss_factors(trainer: Any, items_in_step: Any) -> bool:
 class UnevenStep:
     """The micro-batches of one optimizer step. Making it is a collective."""
 
-    def __init__(self, trainer: Any, batches: list[Any]) -> None:
+    def __init__(self, trainer: Any, batches: list[Any], loss_key: str | None) -> None:
         self._trainer = trainer
+        self._goes_by_rows = loss_key == "rows"
         self._kind = kind_of(trainer)
         self._batches = len(batches)
         self._average_size = self._average_over_all_ranks([self._size(batch) for batch in batches])
@@ -58,7 +61,7 @@ class UnevenStep:
             items = None
             if items_in_step is not None:
                 # With the batch's own count, the loss is its mean whether the model divides by that count or not.
-                items = torch.tensor(max(size, 1), device=trainer.accelerator.device)
+                items = torch.tensor(max(self._items(batch), 1), device=trainer.accelerator.device)
                 changes.enter_context(overriding(trainer.args, average_tokens_across_devices=False))
                 if getattr(trainer, "loss_is_scaled_for_ga", None) is None:  # so the Trainer takes no average
                     factor /= self._batches
@@ -75,7 +78,12 @@ class UnevenStep:
         return float(self._batches / accelerator.gradient_accumulation_steps)
 
     def _size(self, batch: Any) -> int:
-        """What its loss is a mean over: the labels that count, or else its rows."""
+        """What its loss is a mean over."""
+        is_counted_by_rows = self._goes_by_rows and self._kind.sample_key is None and isinstance(batch, Mapping)
+        return _count_rows(batch) if is_counted_by_rows else self._items(batch)
+
+    def _items(self, batch: Any) -> int:
+        """The labels that count, or else its rows."""
         if self._kind.sample_key is not None:
             return len(batch[self._kind.sample_key])
         if not isinstance(batch, Mapping):

@@ -49,7 +49,7 @@ class SamplerRecipe:
     def _data(self, trainer: Any) -> dict[str, Any]:
         sampling = self.settings.sampling
         lengths = self.lengths
-        needs_lengths = self.settings.budget is not None or any(sampling.uses_of_tokens())
+        needs_lengths = self.settings.budget is not None or sampling.loss == "tokens" or any(sampling.uses_of_tokens())
         if needs_lengths and not sampling.dynamic_batching.metrics_path and lengths is None:
             lengths = _lengths_of_own_rows(trainer)
         scores = self.scores if self.settings.metrics else None  # so that a baseline needs no column

@@ -155,10 +155,11 @@ class CurriculumTrainerMixin:
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         batches, items_in_step = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
         sampler = self.curriculum_feedback.in_training
-        is_uneven = sampler is not None and SamplerView(sampler).has_uneven_batches
         self._uneven_step = None
-        if batches and is_uneven and needs_loss_factors(self, items_in_step):
-            self._uneven_step = UnevenStep(self, batches)
+        is_uneven = sampler is not None and SamplerView(sampler).has_uneven_batches
+        loss_key = self._sampler_recipe.settings.sampling.loss
+        if batches and is_uneven and needs_loss_factors(self, items_in_step, loss_key):
+            self._uneven_step = UnevenStep(self, batches, loss_key)
         return batches, items_in_step
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -43,7 +43,13 @@ def _given_contents(data: Data, given: GivenData) -> Contents:
 
 
 def _check_tokens_can_be_counted(curriculum: Curriculum) -> None:
-    use = next(curriculum.settings.sampling.uses_of_tokens(), None)
+    sampling = curriculum.settings.sampling
+    if sampling.loss == "tokens" and curriculum.rules.generations is not None:
+        raise ConfigError(
+            f'{curriculum.settings.origin}: loss is "tokens", and with num_generations only the prompts have lengths.',
+            "Leave loss out, and count the generated tokens yourself.",
+        )
+    use = 'loss is "tokens"' if sampling.loss == "tokens" else next(sampling.uses_of_tokens(), None)
     lengths = curriculum.data.lengths
     if use is None or (lengths is not None and lengths.longest):
         return

@@ -186,6 +186,17 @@ def refuse_second_split(world_size: int) -> None:
         )
 
 
+def refuse_accelerators_prepare() -> None:
+    """For a loader's `__class__`."""
+    if "accelerate" in sys.modules and is_called_from("accelerate.accelerator", "prepare"):
+        raise ConfigError(
+            "accelerator.prepare does not know a CurriculumLoader. It would leave it out of save_state, so that a "
+            "resume starts the data over.",
+            "Take the loader out of that call, and first do: loader = "
+            "curriculum_sampler.integrations.accelerate.prepare(accelerator, loader).",
+        )
+
+
 def _decides_ranks(wrapper: Any) -> bool:
     """Whether one of Accelerate's wrappers deals batches out. One that only skips or moves them does no harm."""
     kind = type(wrapper).__name__

@@ -203,7 +203,7 @@ def test_a_default_device_other_than_the_cpu(options):
         assert take(CurriculumLoader(DATA, make(), collate_fn=list, **options), 3) == take(make(), 3)
 
 
-class Augmented:
+class Jittered:
     shift = 0
 
     def __len__(self):
@@ -219,7 +219,7 @@ def shift_dataset(_):
 
 def test_augmentations_resume_by_default_and_a_worker_sees_its_own_dataset():
     def loader(workers):
-        return CurriculumLoader(Augmented(), make(), num_workers=workers, worker_init_fn=shift_dataset)
+        return CurriculumLoader(Jittered(), make(), num_workers=workers, worker_init_fn=shift_dataset)
 
     first, resumed = loader(2), loader(1)
     start = take(first, 5)

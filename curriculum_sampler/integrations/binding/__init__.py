@@ -11,7 +11,7 @@ To an adapter a `Position` is opaque: it keeps one, compares it by identity, and
 
 from curriculum_sampler.integrations.binding.following import Binding, counting_steps
 from curriculum_sampler.integrations.binding.progress import Progress
-from curriculum_sampler.integrations.binding.view import SamplerView
+from curriculum_sampler.integrations.binding.view import SamplerView, unknown_batch_error
 from curriculum_sampler.integrations.floors import FLOORS, require_floor
 from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.stream.position import Position
@@ -25,4 +25,5 @@ __all__ = [
     "ScheduleFunctions",
     "counting_steps",
     "require_floor",
+    "unknown_batch_error",
 ]

@@ -16,6 +16,7 @@ from curriculum_sampler.checkpoint.restore import without_state
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import LOADED_FOR_YOU, ConfigError, Wording, speaking
 from curriculum_sampler.integrations.binding.progress import Progress
+from curriculum_sampler.integrations.binding.view import unknown_batch_error
 from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
 from curriculum_sampler.integrations.schedulers import planned_steps
 from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
@@ -98,6 +99,8 @@ class Binding(Progress):
     def gathered(self, accumulation: int, ranks: int) -> int:
         """The batches that a rank supplies per step, when sequence-parallel `ranks` train on each other's in turn."""
         self.check_gathering(ranks)
+        if ranks > 1 and self.has_loss_to_scale:
+            raise unknown_batch_error(self, f"{ranks} sequence-parallel ranks train on each other's batches")
         common = math.gcd(accumulation, ranks)
         if accumulation % ranks:
             self.sampler.messenger.warn_once(

@@ -9,7 +9,9 @@ import numpy as np
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.stream.loss import unnamed_loss_error
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.learning import sizes_by_class
@@ -65,6 +67,16 @@ class SamplerView:
     def has_uneven_steps(self) -> bool:
         """Whether steps may differ in their number of samples."""
         return self.settings.has_uneven_steps
+
+    @property
+    def has_loss_to_scale(self) -> bool:
+        return self.settings.sampling.loss in ("rows", "tokens")
+
+    def check_loss_is_named(self) -> None:
+        """For a framework that averages the losses of a step's micro-batches."""
+        batches = self.sampler.cursor.shape.batches_per_step
+        if self.has_budget and batches > 1 and self.settings.sampling.loss is None:
+            raise unnamed_loss_error(self.settings.origin, batches)
 
     @property
     def total_tokens(self) -> int | None:
@@ -223,3 +235,11 @@ class SamplerView:
         if blended is not None:
             figures |= {f"weight/{name}": weight for name, weight in blended.shares_by_name.items()}
         return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.source).items()}
+
+
+def unknown_batch_error(view: SamplerView, reason: str) -> ConfigError:
+    """For a loss that an adapter should scale, and cannot match with its micro-batch."""
+    return ConfigError(
+        f'loss is "{view.settings.sampling.loss}", but {reason}, so it cannot be weighted for you.',
+        'Set loss to "weighted", and weight it yourself by the sampler\'s samples_in_step or tokens_in_step.',
+    )

@@ -22,6 +22,7 @@ from matrix import (
     SHORT,
     SLOWER,
     SORTED,
+    WORLD,
     WRONG_LENGTH,
     Matrix,
     accepted,
@@ -384,23 +385,53 @@ def data_seed_decides_the_order_unless_one_is_named():
 
 
 @row("a scheduler sized by `len(loader)`", ranks=BOTH)
-def a_schedule_that_ends_too_soon_gets_a_warning():
+def a_schedule_never_ends_too_soon():
     from curriculum_sampler.integrations.accelerate import prepare
 
-    def rates(loader, is_sized_before):
+    def linear(optimizer, steps):
+        return torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+
+    def by_function(optimizer, steps):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / steps))
+
+    def rates(loader, is_sized_before, times=1, epochs=1, schedule=linear):
         accelerator = accelerator_with(gradient_accumulation_steps=1)
         steps = len(loader) if is_sized_before else None
         loader = accelerator.prepare(loader) if isinstance(loader, DataLoader) else prepare(accelerator, loader)
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
-        linear = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps or len(loader) * accelerator.num_processes)
-        optimizer, scheduler = accelerator.prepare(optimizer, linear)
-        return [(optimizer.step(), scheduler.step(), scheduler.get_last_lr())[2] for _ in loader]
+        optimizer, scheduler = accelerator.prepare(
+            optimizer, schedule(optimizer, (steps or len(loader)) * times * epochs)
+        )
+        for _ in range(epochs):
+            for _ in loader:
+                yield scheduler.get_last_lr()[0]
+                optimizer.step()
+                scheduler.step()
 
-    stock = rates(DataLoader(DATA, 3), True)
-    assert rates(CurriculumLoader(DATA, sampler()), False) == stock
-    expect_warnings()
-    is_same = rates(CurriculumLoader(DATA, sampler()), True) == stock
-    expect_warnings(*["scheduler LinearLR 2 times"] * (not is_same))
+    def ours(**options):
+        return CurriculumLoader(DATA, sampler(**options))
+
+    for options in ({}, {"epochs": 2}, {"schedule": by_function}):
+        stock = list(rates(DataLoader(DATA, 3), True, **options))
+        assert list(rates(ours(), False, WORLD, **options)) == list(rates(ours(), True, WORLD, **options)) == stock
+        if WORLD == 1:
+            continue
+        seen = []
+        with pytest.raises(ConfigError, match="2 times per optimizer step.*multiply"):
+            seen.extend(rates(ours(), True, **options))
+        assert seen.count(0) <= 1 if options else seen == []
+    if WORLD > 1:
+        with pytest.raises(ConfigError, match="is planned for 15 steps"):
+            next(rates(ours(num_epochs=1), False))
+
+
+@row("`accelerator.prepare` of a `CurriculumLoader`", refused="does not know a CurriculumLoader.*accelerate.prepare")
+def accelerates_own_prepare_would_leave_the_loader_out():
+    accelerator, loader = start()
+    model = torch.nn.Linear(1, 1)
+    with accepted():
+        assert accelerator.prepare(loader) is loader
+    accelerator.prepare(model, torch.optim.SGD(model.parameters()), CurriculumLoader(DATA, sampler()))
 
 
 @row("`gather_for_metrics`", ranks=BOTH)
@@ -504,8 +535,8 @@ def sequence_parallel_ranks_gather_the_plain_stream():
     gathered = [batch["input_ids"][:, 0].tolist() for batch in accelerator.deepspeed_ulysses_dl_adapter(loader, model)]
     assert gathered == right(30, 2, RAMP, 0, 1)
     expect_warnings()
-    next(iter(loader))
-    expect_warnings("deepspeed_ulysses_dl_adapter")
+    with pytest.raises(ConfigError, match="deepspeed_ulysses_dl_adapter"):
+        iter(loader)
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

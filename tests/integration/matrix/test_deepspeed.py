@@ -337,7 +337,9 @@ def the_sampler_follows_a_resized_engine():
         assert train(engine, batches, 8) == take(plain, 8)
         assert engine.global_steps == loader.sampler.curriculum_step
     engine.set_train_batch_size(6 * engine.dp_world_size)
-    expect_warnings("out of phase")
+    for _ in range(2):
+        train(engine, batches, 3)
+        assert (engine.global_steps, loader.sampler.ends_step) == (loader.sampler.curriculum_step, True)
 
 
 @row("the same, in the middle of a step", refused=r"set_train_batch_size\(16\) was called in the middle")
