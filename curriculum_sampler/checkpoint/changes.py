@@ -188,7 +188,7 @@ class _Differences:
         if there is None or results is None:
             return
         for key, here in results.described.items():
-            if there[key] != here:
+            if there[key] not in (None, here):  # an older state does not know all keys
                 self._of_schedule.append(f"sample_results has {key} {there[key]} in the checkpoint and {here} here")
 
     def _compare_feedback(self) -> None:

@@ -23,7 +23,11 @@ class SampleResults(Section):
     @property
     def described(self) -> dict[str, Any]:
         """For a state, so that a load can tell whether they have changed."""
-        return self.model_dump(exclude={"enabled"})
+        return self.model_dump(exclude={"enabled"}) | {"has_given_bounds": self.has_given_bounds}
+
+    @property
+    def has_given_bounds(self) -> bool:
+        return not self.model_fields_set.isdisjoint({"failed_at", "solved_at"})
 
     @model_validator(mode="after")
     def _check(self) -> "SampleResults":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from curriculum_sampler.config.results import SampleResults
-from curriculum_sampler.stream.feedback.verdicts import classes_of, means_by_sample
+from curriculum_sampler.stream.feedback.verdicts import classes_of, judge
 from curriculum_sampler.stream.sources.learning import MIXED, as_learning
 from curriculum_sampler.stream.sources.source import Source
 from curriculum_sampler.support.files import Array
@@ -53,11 +53,11 @@ class ResultWatch:
         self.has_heard = True
         if self._has_warned or not len(ids) or self._samples > 2 * _ENOUGH_SAMPLES:
             return
-        _, means = means_by_sample(ids, results)
+        _, means, classes = judge(ids, results, bounds)
         self._rows += len(results)
         self._rows_at_a_bound += int(np.count_nonzero(classes_of(results, bounds) != MIXED))
         self._samples += len(means)
-        self._samples_at_a_bound += int(np.count_nonzero(classes_of(means, bounds) != MIXED))
+        self._samples_at_a_bound += int(np.count_nonzero(classes != MIXED))
         self._lowest = min(self._lowest, means.min())
         self._highest = max(self._highest, means.max())
         if self._sorts_nothing():
@@ -73,4 +73,5 @@ class ResultWatch:
         if self._samples >= _ENOUGH_SAMPLES:
             return self._samples_at_a_bound < _SELDOM * self._samples
         has_enough = self._steps_run >= _ENOUGH_STEPS and self._rows >= _ENOUGH_ROWS
-        return has_enough and self._rows_at_a_bound < _SELDOM * self._rows
+        sorts_seldom = self._samples_at_a_bound < _SELDOM * self._samples
+        return has_enough and sorts_seldom and self._rows_at_a_bound < _SELDOM * self._rows

@@ -1,5 +1,7 @@
 """From the results of a step's rows to each sample's class."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,13 +20,30 @@ def classes_of(results: Array, bounds: SampleResults) -> Array:
     return classes
 
 
-def means_by_sample(ids: ArrayLike, results: ArrayLike) -> tuple[Array, Array]:
-    """The distinct ids, ascending, and the mean result of each."""
-    samples, sample_of_row = np.unique(np.asarray(ids, np.int64), return_inverse=True)
-    sums = np.bincount(sample_of_row, np.asarray(results, np.float64))
-    return samples, sums / np.bincount(sample_of_row)
+class Judged(NamedTuple):
+    """The distinct samples of a step, ascending."""
+
+    samples: Array
+    means: Array
+    classes: Array
+
+
+def judge(ids: ArrayLike, results: ArrayLike, bounds: SampleResults) -> Judged:
+    """Rows that differ have a gradient, whatever their mean. Rows that are equal have none."""
+    samples, sample_of_row, rows = np.unique(np.asarray(ids, np.int64), return_inverse=True, return_counts=True)
+    values = np.asarray(results, np.float64)
+    means = np.bincount(sample_of_row, values) / rows
+    classes = classes_of(means, bounds)
+
+    own_means = means[sample_of_row]
+    is_off_its_mean = np.abs(values - own_means) > _ROUNDING * np.abs(own_means)
+    differs = np.bincount(sample_of_row, is_off_its_mean) > 0
+    classes[(rows > 1) & ~differs & (classes == MIXED)] = FAILED
+    if not bounds.has_given_bounds:
+        classes[differs] = MIXED
+    return Judged(samples, means, classes)
 
 
 def verdicts_on(step: int, ids: ArrayLike, results: ArrayLike, excluded: ArrayLike, bounds: SampleResults) -> Verdicts:
-    samples, means = means_by_sample(ids, results)
-    return Verdicts(step, samples, classes_of(means, bounds), np.asarray(excluded, np.int64))
+    judged = judge(ids, results, bounds)
+    return Verdicts(step, judged.samples, judged.classes, np.asarray(excluded, np.int64))
