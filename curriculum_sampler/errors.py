@@ -17,7 +17,8 @@ class CurriculumError(Exception):
     def __init__(self, cause: object = "", remedy: str = "") -> None:
         self.cause = str(cause)
         self.remedy = remedy
-        super().__init__(f"{cause} {remedy}" if remedy else cause)
+        lines = (f"{cause} {remedy}" if remedy else self.cause).split("\n")
+        super().__init__("\n".join(map(printable, lines)))
 
 
 class ConfigError(CurriculumError):
@@ -53,7 +54,6 @@ class Wording:
     sources_keyword: str = "sources"
     strict_keyword: str = "strict"
     epochs_keyword: str = "num_epochs"
-    total_steps_key: str = "total_steps"
     load_not_strictly: str = "load with strict=False"
     load_allowing: str = "load with allow_changes="  # a set of changes follows
     start_from_weights: str = ""  # a sentence on beginning a new run from a checkpoint's model, if there is a way

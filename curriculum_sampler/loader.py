@@ -188,18 +188,21 @@ def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
     return Joined([parts[number] for number in range(len(parts))], layout.locate)
 
 
-def _warn_of_uncounted_cuts(curriculum: Curriculum, cuts: set[Truncation]) -> None:
+def _check_cuts_are_counted(curriculum: Curriculum, cuts: set[Truncation]) -> None:
     for cut in cuts - {curriculum.rules.truncation}:
         if curriculum.if_it_cuts(cut) is None:
             continue
-        if cut.is_reshaped:
-            remedy = "Give reshape itself as post_process, on rows of one length, or count the batch's tokens yourself."
-        else:
-            remedy = f'Give truncate itself as post_process, or set data_sampling.truncated_by to "{cut.metric}".'
-        curriculum.messenger.warn_once_in_run(
+        cause = (
             f"post_process cuts samples by {cut.metric!r}, but the sampler's token counts and budget go by their whole "
-            f"lengths. {remedy}"
+            "lengths."
         )
+        if not cut.is_reshaped:
+            raise ConfigError(
+                cause, f'Set data_sampling.truncated_by to "{cut.metric}", or give truncate itself as post_process.'
+            )
+        # It drops only each row's rest, and no key can name it.
+        remedy = "Give reshape itself as post_process, on rows of one length, or count the batch's tokens yourself."
+        curriculum.messenger.warn_once_in_run(f"{cause} {remedy}")
 
 
 class _Requests:
@@ -257,7 +260,7 @@ class _LoaderIterator:
                 culprit = "post_process"
                 with noting_cuts() as cuts:
                     batch = loader.post_process(batch, sampler.state_dict())
-                _warn_of_uncounted_cuts(sampler.cursor.curriculum, cuts)
+                _check_cuts_are_counted(sampler.cursor.curriculum, cuts)
         except BaseException as error:
             # The batch was not delivered. Another try starts from it again, with new workers.
             sampler.cursor.commit(before)

@@ -153,15 +153,17 @@ class CurriculumSampler:
         self.cursor.ending = Ending.of(self.cursor.curriculum, has_default_cap=is_whole)
 
     def _comment_on_config(self, settings: Settings) -> None:
-        for warning in self.run.warnings():
+        for warning in settings.warnings():
             self.messenger.warn(warning)
         budget = self.run.budget
+        for note in () if budget is None else budget.notes:
+            self.messenger.info(note)
         if budget is not None and budget.keys.verbose:
             self.messenger.info(budget.describe(self._shape.batches_per_step, self._counts.steps_per_epoch))
         has_global_batch = budget is None and "num_generations" not in self.arguments
         configured = settings.whole.train_batch_size
         if has_global_batch and configured not in (None, "auto", self.global_batch_size):
-            self.messenger.warn(
+            self.messenger.info(
                 f"{settings.origin} has train_batch_size {configured}, but the batch sizes given as arguments make a "
                 f"global batch of {self.global_batch_size}. The arguments count."
             )
@@ -550,7 +552,7 @@ class CurriculumSampler:
         cursor.seek(cursor.skipped(cursor.position, steps * cursor.shape.accumulation))
         cursor.reader = None
         if self.curriculum_step < goal:
-            self.messenger.warn(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
+            self.messenger.info(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that training got, as a fresh dict that is the same on every rank."""

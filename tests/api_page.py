@@ -28,7 +28,16 @@ SECTIONS = {
     "Errors": ["CurriculumError", "ConfigError", "CheckpointError", "IndexFileError", "AnalysisError"],
 }
 WITH_MEMBERS = ("CurriculumSampler", "CurriculumLoader", "TokenWindows")
-FOR_ADAPTERS = ("bind", "follow", "follow_run", "follow_truncation")
+FOR_ADAPTERS = (
+    "bind",
+    "follow",
+    "follow_run",
+    "follow_truncation",
+    "follow_dataset",
+    "iteration",
+    "across_epochs",
+    "whole_run",
+)
 TABLE_HEADS = {"Args": "argument", "Returns": "key of the result"}
 
 

@@ -154,7 +154,9 @@ def give_feedback(sampler, number):
             sampler.set_weights({"x": 1 + number % 4, "y": number % 5})
     if sampler.samples_by_result:
         ids = sampler.cursor.position.source.delivered_in(sampler.curriculum_step)
-        sampler.report_samples(ids, (ids + number) % 3 / 2)
+        results = (ids + number) % 3 / 2
+        spread = (results == 0.5) / 4  # so that such a sample is mixed, by its mean and by its rows
+        sampler.report_samples([*ids, *ids], [*(results - spread), *(results + spread)])
         if number % 7 == 0:
             sampler.exclude([number])
 

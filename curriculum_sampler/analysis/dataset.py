@@ -11,15 +11,14 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from curriculum_sampler.analysis.built_in import checked_names
-from curriculum_sampler.analysis.identity import code_digest
-from curriculum_sampler.analysis.notices import INDEX_FIELD_WARNING
+from curriculum_sampler.analysis.notices import warn_of_index_field
 from curriculum_sampler.analysis.run import read_array, start_run
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.analysis.windows import check_suit_windows, score_windows
 from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.dataset import dataset_size, fetch_samples
 from curriculum_sampler.support.files import Array, PathLike, digest
-from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.identity import code_digest
 from curriculum_sampler.windows.dataset import TokenWindows
 
 _WANTED_CHUNKS = 64
@@ -101,7 +100,7 @@ def _compare_index_field(files: list[Path], array_number: int) -> None:
         differs = (stated != _NO_INDEX) & (stated != positions)
         if differs.any():
             place = int(differs.argmax())
-            Messenger().warn_once(INDEX_FIELD_WARNING.format(sample=start + place, index=stated[place]))
+            warn_of_index_field(start + place, stated[place])
             return
         start += len(stated)
 

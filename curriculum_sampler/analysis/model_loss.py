@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from curriculum_sampler.analysis.identity import data_digest
 from curriculum_sampler.analysis.tokens import Tokenizer
 from curriculum_sampler.errors import AnalysisError, require
+from curriculum_sampler.support.identity import data_digest
 
 # Bounds the logits of one forward pass, which take vocabulary x 4 bytes per token.
 _TOKENS_PER_PASS = 2048

@@ -15,11 +15,6 @@ from curriculum_sampler.errors import show
 from curriculum_sampler.index.score_text import whole_number_in
 from curriculum_sampler.support.messages import Messenger
 
-INDEX_FIELD_WARNING = (
-    "Sample {sample} has an index field of {index}. DeepSpeed's analyzer would take that as its id, but here a "
-    "sample's id is its position."
-)
-
 # Thai and Lao, Tibetan, Myanmar, Khmer, kana, and Chinese characters.
 _UNSPACED_SCRIPTS = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _UNSPACED_LETTER = re.compile(f"[{_UNSPACED_SCRIPTS}]")
@@ -32,6 +27,13 @@ _MOST_FIELDS = 10
 _VALUES_OF_METADATA = 1000  # a field with this many values that are no prose is taken for metadata
 _TOKEN_IDS = (list, np.ndarray)
 _EMPTY_CELLS = ("", "[]")
+
+
+def warn_of_index_field(sample: int, index: int, advice: str = "") -> None:
+    Messenger().warn_once(
+        f"Sample {sample} has an index field of {index}. DeepSpeed's analyzer would take that as its id, but here a "
+        f"sample's id is its position.{advice}"
+    )
 
 
 class IndexField:
@@ -47,7 +49,7 @@ class IndexField:
         index = whole_number_in(row["index"])
         if index not in (None, sample):
             self._has_warned = True
-            Messenger().warn_once(INDEX_FIELD_WARNING.format(sample=sample, index=index) + self._advice)
+            warn_of_index_field(sample, index, self._advice)
 
 
 class BlankSamples:

@@ -204,8 +204,11 @@ def _row_numbers(scores: dict[Any, int | float], num_samples: int | None) -> ran
             f"The ids run up to {size - 1:,}, and only {len(scores):,} have a score, so they are no row numbers.",
             "Name the dataset with --data, to join by its column of that name.",
         )
-    if 0 not in scores and len(scores) == max(scores):
-        Messenger().warn_once(f"The ids run from 1 to {len(scores):,}, but row numbers count from 0.")
+    if 0 not in scores and len(scores) == max(scores) and num_samples is None:
+        raise AnalysisError(
+            f"The ids run from 1 to {len(scores):,}, but row numbers count from 0.",
+            f"Subtract 1 from each. If only sample 0 has no score, pass --num-samples {size} and --missing.",
+        )
     return range(size)
 
 

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from curriculum_sampler.analysis.identity import data_digest
 from curriculum_sampler.errors import AnalysisError
 from curriculum_sampler.index.scores import first_nan, to_numbers
 from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.identity import data_digest
 
 Metric: TypeAlias = Callable[[Any], Any]
 

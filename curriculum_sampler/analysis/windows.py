@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from curriculum_sampler.analysis import text_metrics
-from curriculum_sampler.analysis.identity import data_digest
 from curriculum_sampler.analysis.model_loss import ModelLoss
 from curriculum_sampler.analysis.run import Run, read_chunk
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.analysis.tokens import MOST_TABLED_IDS, Rarity, Tally, Tokenizer, total_of
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.support.files import Array, digest
+from curriculum_sampler.support.identity import data_digest
 from curriculum_sampler.windows.dataset import TokenWindows
 
 _BATCH_TOKENS = 2**18  # so that the work on a batch stays in the processor's cache

@@ -80,10 +80,10 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
         "--starter",
         choices=STARTERS,
         default=STARTERS[0],
-        help="the config to print: one that DeepSpeed reads too, or one that sees every sample once an epoch",
+        help="the config to print: one that sees every sample once an epoch (default), or one that DeepSpeed reads too",
     )
     parser.add_argument("--easy", choices=("low", "high"), default="low", help="which scores come first (default: low)")
-    parser.add_argument("--num-epochs", type=int, metavar="N", help="in that config (default: 3, or 1 for one-pass)")
+    parser.add_argument("--num-epochs", type=int, metavar="N", help="in that config (default: 1, or 3 for deepspeed)")
     parser.add_argument("--overwrite", action="store_true", help="replace an index or config that exists")
     parser.add_argument("--no-progress", action="store_false", dest="progress", help="show no progress bar")
 
@@ -139,7 +139,7 @@ def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace, co
             "\nA config to start from. Fit total_curriculum_step to your run; `curriculum-sampler plan` shows the "
             "effect."
         )
-        print("It repeats easy samples, so a short run misses others. To see each one, use --starter one-pass.\n")
+        print("It repeats easy samples, so a short run misses others. To see each one, leave --starter out.\n")
     print(json.dumps(config, indent=2))
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import StrictBool, model_validator
 
-from curriculum_sampler.config.values import Count, Natural, OptionalPath, Section
+from curriculum_sampler.config.values import Count, Natural, OptionalPath, Section, refuse_missing_switch
 
 MAX_TOKENS = 2**24
 MAX_LOOKAHEAD = 2**20
@@ -43,9 +43,7 @@ class DynamicBatching(Section):
     def _as_deepspeed_reads_it(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
-        if "max_tokens" in raw and "enabled" not in raw:
-            return {"max_tokens": 1}  # off, with a trace of the budget so that `Settings.warnings` can say so
-        is_off = str(raw.get("enabled", False)).lower() in ("false", "0", "no", "off")
+        is_off = str(raw.get("enabled")).lower() in ("false", "0", "no", "off")
         if is_off:
             return {}  # its other keys may hold anything
         if str(raw.get("lr_scaling_method")).lower() == "none":
@@ -54,6 +52,7 @@ class DynamicBatching(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "DynamicBatching":
+        refuse_missing_switch(self, {"max_tokens"})
         if self.enabled and self.max_tokens is None:
             raise ValueError("max_tokens is missing.", "Give the most tokens that a micro-batch may cost.")
         for key, limit in (("max_tokens", MAX_TOKENS), ("lookahead", MAX_LOOKAHEAD)):

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import StrictBool, model_validator
 
-from curriculum_sampler.config.values import Difficulty, Section, Weight
+from curriculum_sampler.config.values import Difficulty, Section, Weight, refuse_missing_switch
 
 
 class ClassWeights(Section):
@@ -31,6 +31,7 @@ class SampleResults(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "SampleResults":
+        refuse_missing_switch(self, {"failed_at", "solved_at", "weights"})
         if self.failed_at >= self.solved_at:
             raise ValueError(
                 f"failed_at {self.failed_at} is not below solved_at {self.solved_at}.",

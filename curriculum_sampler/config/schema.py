@@ -14,7 +14,15 @@ from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noq
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.orders import BY_RESULTS, KEYED, ONCE, ORDERS, Order
 from curriculum_sampler.config.results import SampleResults
-from curriculum_sampler.config.values import BatchKey, Count, Natural, OptionalPath, Section, Seed
+from curriculum_sampler.config.values import (
+    BatchKey,
+    Count,
+    Natural,
+    OptionalPath,
+    Section,
+    Seed,
+    refuse_missing_switch,
+)
 from curriculum_sampler.errors import show, suggest
 
 if TYPE_CHECKING:
@@ -35,10 +43,16 @@ class CurriculumLearning(Section):
     @model_validator(mode="before")
     @classmethod
     def _ignore_metrics_when_off(cls, raw: Any) -> Any:
-        is_off = isinstance(raw, dict) and raw.get("enabled", False) is False
+        is_off = isinstance(raw, dict) and raw.get("enabled") is False
         if is_off and raw.get("curriculum_metrics"):
             return {**raw, "curriculum_metrics": {}}
         return raw
+
+    @model_validator(mode="after")
+    def _check_switch(self) -> "CurriculumLearning":
+        if self.curriculum_metrics:
+            refuse_missing_switch(self, {"curriculum_metrics"})
+        return self
 
 
 class DataSampling(Section):
@@ -159,6 +173,11 @@ class DataSampling(Section):
         lacks_metrics = learning.enabled and not any(counts)
         if lacks_metrics or max(counts) > MAX_METRICS:
             raise ValueError(f"curriculum_metrics has {max(counts)} entries.", f"Give 1 to {MAX_METRICS}.")
+        if any(counts) and "enabled" in learning.model_fields_set and not learning.enabled:
+            raise ValueError(
+                f"curriculum_learning is off, but the sources have the metrics {show(list(self.all_metrics()))}.",
+                "Switch it on, or take those out for a baseline.",
+            )
         if len(self.all_metrics()) < sum(counts):
             raise ValueError('two metrics go by one name of the form "source/metric".', "Rename one of them.")
         return self
@@ -245,6 +264,26 @@ class DataEfficiency(Section):
     data_sampling: DataSampling = DataSampling()
     data_routing: Any = None
     dynamic_batching: DynamicBatching = DynamicBatching()
+
+    @property
+    def switched_off(self) -> list[str]:
+        """The outer sections that say "enabled": false. One that leaves its flag out says nothing."""
+        sections: dict[str, DataEfficiency | DataSampling] = {
+            "data_efficiency": self,
+            "data_sampling": self.data_sampling,
+        }
+        return [name for name, each in sections.items() if "enabled" in each.model_fields_set and not each.enabled]
+
+    @model_validator(mode="after")
+    def _check_switches(self) -> "DataEfficiency":
+        sampling = self.data_sampling
+        for key, section in (("mixture", sampling.mixture), ("sample_results", sampling.sample_results)):
+            if self.switched_off and section is not None and section.enabled:
+                raise ValueError(
+                    f"enabled is false in {' and '.join(self.switched_off)}, but {key} is on.",
+                    f'Set it to true, or give {key} "enabled": false too.',
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_place_of_budget(self) -> "DataEfficiency":

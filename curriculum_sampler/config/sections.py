@@ -9,6 +9,12 @@ from curriculum_sampler.errors import ConfigError, show
 
 _PATH_TO_METRICS = ("data_efficiency", "data_sampling", "curriculum_learning", "curriculum_metrics")
 _MAX_DEPTH = 6
+# Another tool's section may have the name of one of ours, so its keys decide.
+_TELLING_KEYS = {
+    "mixture": {"weights", "stages", "sources"},
+    "dynamic_batching": {"max_tokens"},
+    "sample_results": {"enabled", "failed_at", "solved_at", "weights"},
+}
 
 
 def as_whole_config(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -31,31 +37,29 @@ def as_whole_config(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
     return dict(config)
 
 
-def top_level_warning(config: Mapping[str, Any]) -> str:
-    """For a mixture or a budget outside `data_sampling`. Empty if there is none."""
-    for key in ("mixture", "dynamic_batching"):
+def refuse_top_level_sections(config: Mapping[str, Any], origin: str) -> None:
+    for key, inner_keys in _TELLING_KEYS.items():
         section = config.get(key)
-        # Another tool's section may have the same name, so its keys decide.
-        if isinstance(section, Mapping) and section.keys() & {"weights", "stages", "max_tokens"}:
-            return f"{key} is not read at the top level. Move it into data_efficiency.data_sampling."
-    return ""
+        if isinstance(section, Mapping) and section.keys() & inner_keys and not _is_switched_off(section):
+            raise ConfigError(
+                f"{origin}: {key} is not read at the top level.", "Move it into data_efficiency.data_sampling."
+            )
 
 
-def plain_shuffle_warning(config: Mapping[str, Any]) -> str:
-    """For a config that gives a plain shuffle but seems to mean more. Empty if it does not."""
+def refuse_unmeant_shuffle(config: Mapping[str, Any], origin: str) -> None:
+    """For a config that gives a plain shuffle, in case it seems to mean more."""
     stray = next(_stray_sections(config, (), set()), None)
     if stray:
-        return (
-            f"{stray} is not read where it stands, so this is a plain shuffle. The metrics belong under "
-            f"{'.'.join(_PATH_TO_METRICS)}, from the top of the config that you pass."
+        raise ConfigError(
+            f"{origin}: {stray} is not read where it stands, so this would be a plain shuffle.",
+            f"The metrics belong under {'.'.join(_PATH_TO_METRICS)}, from the top of the config that you pass.",
         )
     known_keys = {*WholeConfig.model_fields, *DataEfficiency.model_fields}
     if config and known_keys.isdisjoint(config):
-        return (
-            f"none of its keys ({show(list(config))}) is known, so this is a plain shuffle. Give a DeepSpeed config or "
-            "its data_efficiency section, or None if a plain shuffle is meant."
+        raise ConfigError(
+            f"{origin}: none of its keys ({show(list(config))}) is known, so this would be a plain shuffle.",
+            "Give a DeepSpeed config or its data_efficiency section, or None if a plain shuffle is meant.",
         )
-    return ""
 
 
 def _is_bare_section(keys: Mapping[str, Any]) -> bool:

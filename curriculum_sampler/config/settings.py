@@ -17,7 +17,7 @@ from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.orders import Order
 from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig
-from curriculum_sampler.config.sections import as_whole_config, plain_shuffle_warning, top_level_warning
+from curriculum_sampler.config.sections import as_whole_config, refuse_top_level_sections, refuse_unmeant_shuffle
 from curriculum_sampler.config.values import MAX_MAGNITUDE, MAX_SEED
 from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
 from curriculum_sampler.support.files import PathLike
@@ -27,7 +27,6 @@ from curriculum_sampler.support.files import PathLike
 class Settings:
     origin: str  # how messages name the config
     whole: WholeConfig
-    ignored: str = ""  # a warning of a section that is not read, though it seems meant for us
     is_frameworks_seed: bool = False
 
     @property
@@ -173,33 +172,22 @@ class Settings:
 
     def warnings(self) -> list[str]:
         """What is valid in the config, but unlikely to do what was meant."""
-        found = [self.ignored] if self.ignored else []
-        found += self._flag_warnings()
+        found = list(self._flag_warnings())
         found += self._budget_warnings()
         for name, metric in self.metrics.items():
             found += _metric_warnings(name, metric)
         return [f"{self.origin}: {warning}" for warning in found]
 
     def _flag_warnings(self) -> Iterator[str]:
-        outer_flags = {"data_efficiency": self.whole.data_efficiency.enabled, "data_sampling": self.sampling.enabled}
-        switched_off = [name for name, enabled in outer_flags.items() if not enabled]
-        if self.learning.enabled and switched_off:
+        switched_off = " and ".join(self.whole.data_efficiency.switched_off)
+        inner = "curriculum_learning" if self.learning.enabled else "dynamic_batching"
+        if switched_off and (self.learning.enabled or self.budget is not None):
             yield (
-                f"enabled is not true in {' and '.join(switched_off)}, but curriculum_learning.enabled is. As in "
-                "DeepSpeed, the inner flag decides, so the curriculum is on. Make the flags agree."
+                f"enabled is false in {switched_off}, but true in {inner}. As in DeepSpeed, the inner flag decides, "
+                "so that is on. Make the flags agree."
             )
-        written_keys = self.learning.model_fields_set
-        if "curriculum_metrics" in written_keys and "enabled" not in written_keys:
-            yield 'curriculum_learning has metrics but no "enabled": true, so this is a plain shuffle.'
-        results_keys = self.sampling.sample_results.model_fields_set
-        if results_keys and "enabled" not in results_keys:
-            yield 'sample_results has keys but no "enabled": true, so it is off.'
-        if self.metrics and "enabled" in written_keys and not self.learning.enabled:
-            yield f"curriculum_learning is off, but the sources' own metrics {show(list(self.metrics))} apply."
 
     def _budget_warnings(self) -> Iterator[str]:
-        if self.budget is None and self.sampling.dynamic_batching.max_tokens:
-            yield 'dynamic_batching has max_tokens but no "enabled": true, so batches have a fixed size.'
         if self.budget is not None and self.budget.sequence_picking_order == "seqlen":
             yield (
                 'sequence_picking_order is "seqlen", but here the curriculum decides the order. For short samples '
@@ -248,7 +236,7 @@ def load_settings(config: ConfigLike, origin: str = "config") -> Settings:
     except ValidationError as failure:
         raise explain(failure, origin) from None
     settings = Settings(origin, whole)
-    ignored = top_level_warning(config)
-    if not ignored and not (settings.metrics or settings.mixture or settings.results):
-        ignored = plain_shuffle_warning(config)
-    return replace(settings, ignored=ignored) if ignored else settings
+    refuse_top_level_sections(config, origin)
+    if not (settings.metrics or settings.mixture or settings.results):
+        refuse_unmeant_shuffle(config, origin)
+    return settings

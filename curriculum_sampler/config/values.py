@@ -95,3 +95,13 @@ class Section(BaseModel):
     """A validator of a whole section raises ValueError(cause, remedy)."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+def refuse_missing_switch(section: Section, settings: set[str]) -> None:
+    """Refuse a section that has some of these `settings` and does not say whether it is on."""
+    written = section.model_fields_set
+    if written & settings and "enabled" not in written:
+        raise ValueError(
+            f'there is {min(written & settings)} but no "enabled", so it would be ignored.',
+            'Add "enabled": true, or false for a baseline.',
+        )

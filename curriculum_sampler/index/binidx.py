@@ -36,6 +36,8 @@ _DTYPES = {
     10: ["<u8"],
 }
 _UINT32_OR_FLOAT32 = 7
+_UNSIGNED_IDS = (1, 6, 7)
+LOOKS_LIKE_A_FLOAT = 2**29  # the uint32 values from here on
 _OPENING_BYTES = 4096
 
 # Up to this many entries, checks and fingerprints cover everything. Above it they cover `spot_check`.
@@ -183,8 +185,16 @@ def _are_floats(data: Array, prefix: str) -> bool:
     magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes != 0)]
     if len(magnitudes) == 0 or magnitudes.max() >= 1e15 or np.median(magnitudes) <= 1e-12:
         return False
-    is_an_analyzers = any(Path(prefix).parent.glob("*_index_to_sample_percentile_merged.idx"))
-    return not is_an_analyzers
+    return not _is_in_an_analyzers_index(prefix)
+
+
+def _is_in_an_analyzers_index(prefix: str) -> bool:
+    """Both analyzers store ids as the narrowest unsigned integers. Megatron stores them signed."""
+    for suffix in ("_index_to_metric", "_sample_to_metric"):
+        ids_table = Path(f"{prefix.removesuffix(suffix)}_index_to_sample.idx")
+        if prefix.endswith(suffix) and ids_table.exists():
+            return _read_table(map_bytes(ids_table), str(ids_table.with_suffix(""))).dtype_code in _UNSIGNED_IDS
+    return False
 
 
 def watch(path: str) -> WatchedFile:

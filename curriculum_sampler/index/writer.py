@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, IndexFileError, show
-from curriculum_sampler.index.binidx import SMALL, smallest_dtype, write_table
+from curriculum_sampler.index.binidx import LOOKS_LIKE_A_FLOAT, SMALL, smallest_dtype, write_table
 from curriculum_sampler.index.digests import DIGESTS_SUFFIX, IndexDigests
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.index.scored_windows import RECORD_SUFFIX, WindowsIdentity
@@ -114,7 +114,9 @@ def _storage_dtype(scores: Array) -> np.dtype[Any]:
     """Whole scores are stored as integers, whatever their type, so that DeepSpeed can read them."""
     if scores.dtype.kind == "f" and not all(_are_whole(piece) for _, piece in pieces(scores)):
         return np.dtype("<f8")
-    return smallest_dtype(int(scores.min()), int(scores.max()))
+    dtype = smallest_dtype(int(scores.min()), int(scores.max()))
+    could_pass_for_floats = dtype == np.dtype("<u4") and int(scores.max()) >= LOOKS_LIKE_A_FLOAT
+    return np.dtype("<i8") if could_pass_for_floats else dtype
 
 
 def _are_whole(floats: Array) -> bool:

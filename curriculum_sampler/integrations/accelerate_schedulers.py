@@ -14,7 +14,7 @@ from curriculum_sampler.integrations.schedulers import decay_steps
 class SchedulerWatch:
     def __init__(self, schedulers: list[Any], processes: int, was_measured: bool) -> None:
         """`schedulers` is Accelerate's own list, which fills later. `was_measured` is for `len` before `prepare`."""
-        self._schedulers = schedulers
+        self._prepared = schedulers
         self._processes = processes
         self._was_measured = was_measured
         self._ended_at: dict[int, int] = {}  # by a scheduler's place in the list: its count when it was found over
@@ -24,7 +24,7 @@ class SchedulerWatch:
         return self._processes if is_repeated else 1
 
     def check_plans(self, binding: Binding) -> None:
-        for prepared in self._schedulers:
+        for prepared in self._prepared:
             calls = self._calls_per_step(prepared)
             if binding.total_tokens is not None:
                 binding.check_scheduler(prepared.scheduler, calls)
@@ -42,7 +42,7 @@ class SchedulerWatch:
         """Where the plan did not show it: stop a run that has trained a whole step past its schedule's end."""
         if not self._was_measured:
             return
-        for place, prepared in enumerate(self._schedulers):
+        for place, prepared in enumerate(self._prepared):
             if self._calls_per_step(prepared) == 1:
                 continue
             scheduler = prepared.scheduler

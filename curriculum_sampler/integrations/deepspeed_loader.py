@@ -135,10 +135,10 @@ def follow_engine(engine: Any, binding: Binding) -> None:
 
 def _build_sampler(engine: Any, dataset: Any, options: dict[str, Any]) -> EngineSampler:
     settings = settings_of(engine)
-    if options.get("scores") and not settings.metrics and not settings.learning.model_fields_set:
+    if options.get("scores") and not settings.sampling.model_fields_set:
         raise ConfigError(
-            "scores is given, but DeepSpeed's config has no curriculum_learning, so this would be a plain shuffle.",
-            'Add it under data_efficiency.data_sampling. For a baseline, give it "enabled": false.',
+            "scores is given, but DeepSpeed's config has no data_sampling, so this would be a plain shuffle.",
+            "Add it under data_efficiency. For a baseline, leave scores out.",
         )
     size = dataset_size(dataset)
     is_mixed = settings.mixture is not None or options.get("sources") is not None

@@ -33,12 +33,12 @@ class EngineSampler(CurriculumSampler):
         return np.random.Generator(bits)
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
-        """As in DeepSpeed, a function for a metric that is not `custom` is ignored, though here with a warning."""
+        """As in DeepSpeed, a function for a metric that is not `custom` is ignored."""
         view = SamplerView(self)
         custom = view.custom_metrics
         ignored = [name for name in schedule_func_dict if name not in custom]
         if view.metric_names and ignored:
-            self.messenger.warn(f'The schedules for {ignored} are ignored: no such metric has schedule_type "custom".')
+            self.messenger.info(f'The schedules for {ignored} are ignored: no such metric has schedule_type "custom".')
         used = {name: function for name, function in schedule_func_dict.items() if name in custom}
         super().set_custom_curriculum_learning_schedule(used)
 

@@ -20,7 +20,6 @@ TRAINER_WORDING = Wording(
     sources_keyword="curriculum_sources",
     strict_keyword="curriculum_strict",
     epochs_keyword="num_train_epochs",
-    total_steps_key="the config's total_steps",
     load_not_strictly="pass curriculum_strict=False",
     load_allowing="pass curriculum_allow_changes=",
     give_schedules="Pass curriculum_schedules={schedules} to the trainer",

@@ -81,6 +81,8 @@ class CurriculumTrainerMixin:
         require_floor(transformers)
         require_floor(accelerate)
         kind_of(self)  # which refuses some of TRL's trainers, before they reach for a server
+        if curriculum_config is None:
+            _refuse_idle_keywords(curriculum_scores=curriculum_scores, curriculum_schedules=curriculum_schedules)
         super().__init__(*args, **kwargs)
         self._note_dropped_rows([kwargs.get("train_dataset"), *args])
         recipe = SamplerRecipe(
@@ -276,6 +278,15 @@ class CurriculumTrainerMixin:
 
 class CurriculumTrainer(CurriculumTrainerMixin, Trainer):
     """A Trainer with the keywords of `CurriculumTrainerMixin`."""
+
+
+def _refuse_idle_keywords(**keywords: Any) -> None:
+    for keyword, value in keywords.items():
+        if value is not None:
+            raise ConfigError(
+                f"{keyword} is given with no curriculum_config, so this would be a plain shuffle.",
+                f'Pass one, such as curriculum_config=one_pass("NAME"). For a baseline, leave {keyword} out.',
+            )
 
 
 def _filtered(given: Any, kept: Any) -> MovedRows:

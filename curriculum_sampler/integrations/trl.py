@@ -28,7 +28,6 @@ from curriculum_sampler.integrations.rewards import (
 from curriculum_sampler.integrations.trainer_loader import our_loader
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
 from curriculum_sampler.integrations.trl_trainers import kind_of, trl_name
-from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
 
 
@@ -75,8 +74,6 @@ class CurriculumGroupsMixin(_OnTRL):
                 f"{trl_name(self) or type(self).__name__} takes each batch once, and CurriculumGroupsMixin repeats it.",
                 "Use CurriculumTrainerMixin.",
             )
-        if not getattr(self, "shuffle_dataset", True):
-            Messenger().warn_once("shuffle_dataset=False has no effect: the curriculum decides the order.")
         if self.accelerator.split_batches:
             raise ConfigError(
                 "split_batches would make batches of another size than generation_batch_size.", "Set it to False."

@@ -1,6 +1,5 @@
 """How much of the data a run of the keyed order can expect to see, and what to say if that is not all of it."""
 
-import math
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -124,30 +123,19 @@ def expected_coverage(curriculum: Curriculum, stages: Iterable[Stage]) -> Iterat
 
 
 def unseen_warning(curriculum: Curriculum, steps: int, batch: float, seen: float, admitted: int) -> str | None:
-    """It tells a run that is shorter than the data from one that spends its steps on repeats."""
+    """Warn of a run that spends its steps on repeats. One that is merely shorter than its data is meant to be."""
     size = curriculum.data.num_samples
-    negligible = _UNSEEN_SHARE * size
     draws = round(steps * batch)
     if curriculum.pool.runs_ahead:  # and would have reached them all
         admitted = curriculum.pool.epoch_size
-    if admitted - seen <= negligible:
-        return None
-
-    causes = []
-    remedies = []
-    is_too_short = admitted - draws > negligible
-    if is_too_short:
-        causes.append(
-            f"the run is shorter than the data, since {steps:,} steps of {batch:,.0f} draw {draws:,} of the "
-            f"{admitted:,} samples that it admits"
-        )
-        remedies.append(f"Train for {math.ceil(admitted / batch):,} steps or more to see them all.")
     lost_to_repeats = min(admitted, draws) - seen
-    if lost_to_repeats > negligible or not is_too_short:
-        repeats = max(0, draws - round(seen))
-        causes.append(f"about {repeats:,} of the {draws:,} draws of its {steps:,} steps are repeats")
-        remedies.append(_remedy_for_repeats(curriculum))
-    return f"{1 - seen / size:.1%} of the data is never seen: {', and '.join(causes)}. {' '.join(remedies)}"
+    if lost_to_repeats <= _UNSEEN_SHARE * size:
+        return None
+    repeats = max(0, draws - round(seen))
+    return (
+        f"{1 - seen / size:.1%} of the data is never seen: about {repeats:,} of the {draws:,} draws of its {steps:,} "
+        f"steps are repeats. {_remedy_for_repeats(curriculum)}"
+    )
 
 
 def _remedy_for_repeats(curriculum: Curriculum) -> str:

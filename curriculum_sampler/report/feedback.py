@@ -36,11 +36,11 @@ def check_batches_are_known(position: Position, last: int) -> None:
             f"{cause}, so the batches after step {last_known:,} depend on feedback that is not known here.",
             f"Ask for steps up to {last_known:,}, or give a checkpoint from at most feedback_delay steps before yours.",
         )
+    doubts = [] if steering else notes_on_weights(curriculum)
     if takes_feedback and position.step:
-        curriculum.messenger.warn(
+        doubts = [
             f"These batches hold only if the run gave no more feedback on the steps up to {position.step:,} after this "
             "checkpoint was saved."
-        )
-    elif not steering:
-        for note in notes_on_weights(curriculum):
-            curriculum.messenger.warn(note)
+        ]
+    for doubt in doubts:
+        curriculum.messenger.warn(doubt)

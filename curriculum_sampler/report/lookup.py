@@ -76,7 +76,7 @@ def batches(
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
     run = open_run(settings, given, sizes, schedules=schedules, state=state, allow_changes=allow_changes)
     cursor = run.cursor
-    for warning in run.warnings():
+    for warning in settings.warnings():
         cursor.curriculum.messenger.warn(warning)
 
     own_shape = None if rank is None else _own_shape(cursor, micro_batch_size, rank, world_size)

@@ -12,7 +12,7 @@ from curriculum_sampler.index.reader import Index
 from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.pool.intersection import within_cuts
 
-STARTERS = ("default", "one-pass")
+STARTERS = ("one-pass", "deepspeed")
 
 _STARTS = (10, 20, 30, 40, 50, 60, 70, 80, 90, 100)
 _SMALLEST_FIRST_POOL = 0.05
@@ -23,7 +23,7 @@ _ASSUMED_BATCH = 64
 def starter_config(
     indexes: Mapping[str, Index],
     output_dir: Path,
-    starter: str = "default",
+    starter: str = STARTERS[0],
     easy: str = "low",
     epochs: int | None = None,
 ) -> dict[str, Any]:

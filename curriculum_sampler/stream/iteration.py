@@ -70,7 +70,7 @@ class SamplerIterator:
             f"The run ends after step {self._cursor.position.step:,}: {cause}, and cannot fill another step. "
             f"{remedy} to go on."
         )
-        curriculum.messenger.warn_once_in_run(message)
+        curriculum.messenger.info_once_in_run(message)
 
     def _begin(self) -> None:
         cursor = self._cursor

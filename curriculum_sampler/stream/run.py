@@ -102,11 +102,6 @@ class Run:
             return foresee(position, ending).epochs
         return max(position.batcher.epoch + 1, self.outlook().epochs)
 
-    def warnings(self) -> list[str]:
-        """What the config is unlikely to have meant."""
-        budget = self.budget
-        return self.curriculum.settings.warnings() + ([] if budget is None else budget.notes)
-
     def check_start(self) -> None:
         """So that a run with no first step fails when it is made."""
         position = self.cursor.position

@@ -69,7 +69,7 @@ class Cache:
                 _write(path, build())
             return _open(path)
         except (OSError, NotImplementedError) as error:
-            self.messenger.warn_once(
+            self.messenger.info_once_in_run(
                 f"Cannot write to data_cluster_path {self.folder} ({getattr(error, 'strerror', error)}). The batches "
                 "are the same, but each process does the work itself and keeps it in memory."
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from curriculum_sampler.errors import OWN_WORDING, Wording
+from curriculum_sampler.errors import OWN_WORDING, Wording, printable
 from curriculum_sampler.support.ranks import global_rank
 
 logger = logging.getLogger("curriculum_sampler")
@@ -29,11 +29,11 @@ class Messenger:
 
     def info(self, message: str) -> None:
         if self.speaks:
-            logger.info(message)
+            logger.info(printable(message))
 
     def warn(self, message: str) -> None:
         if self.speaks:
-            logger.warning(message)
+            logger.warning(printable(message))
 
     def note_change(self, message: str) -> None:
         """Say that the batches differ from here on, in a way that the user has asked for."""
@@ -59,13 +59,18 @@ class Messenger:
         subject = subject or message
         if self.speaks and subject not in _already_said:
             _already_said.add(subject)
-            logger.warning(message)
+            logger.warning(printable(message))
 
     def warn_once_in_run(self, message: str) -> None:
         """For what a loader that reads ahead may come upon twice."""
         if message not in self._said_in_run:
             self._said_in_run.add(message)
             self.warn(message)
+
+    def info_once_in_run(self, message: str) -> None:
+        if message not in self._said_in_run:
+            self._said_in_run.add(message)
+            self.info(message)
 
     @contextmanager
     def looking_ahead(self) -> Iterator[None]:

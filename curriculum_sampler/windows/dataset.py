@@ -92,7 +92,7 @@ class TokenWindows:
         )
         if len(short) == len(files):
             raise AnalysisError(f"There are no windows: {problem}.", "Use a shorter window, or longer files.")
-        Messenger().warn_once(f"{problem}. {len(short):,} of the {len(files):,} files are that short, and give none.")
+        Messenger().info(f"{problem}. {len(short):,} of the {len(files):,} files are that short, and give none.")
 
     @property
     def sources(self) -> dict[str, int] | None:

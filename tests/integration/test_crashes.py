@@ -254,8 +254,7 @@ def on_ranks_cannot_write(fault):
 
 @pytest.mark.parametrize("fault", ["no_room", "read_only"])
 def test_a_folder_that_takes_no_writes(tmp_path, fault):
-    ((warning,),) = launch(on_ranks_cannot_write, 1, tmp_path, fault)
-    assert "keeps it in memory" in warning
+    assert launch(on_ranks_cannot_write, 1, tmp_path, fault) == [[]]
 
 
 @pytest.mark.parametrize("damage", [None, lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-99] + bytes(99)])

@@ -29,7 +29,11 @@ NAMES, FLAGS, BATCHES = map(entries, ("names", "flags", "batches"))
 
 
 # By name and released default. CHANGELOG.md has the upgrade step of each.
-CHANGED_DEFAULTS = {("seed_batches", "False"): "True", ("recover", "False"): "None"}
+CHANGED_DEFAULTS = {
+    ("seed_batches", "False"): "True",
+    ("recover", "False"): "None",
+    ("--starter", "'default'"): "'one-pass'",
+}
 
 
 def check_accepts_the_same_calls(released, function):
@@ -63,9 +67,10 @@ def test_flags(command):
     today = flags()[command.partition(" ")[2]]
     for flag, released in FLAGS[command].items():
         now = today.pop(flag)
-        assert set(released["choices"]) <= set(now["choices"])
+        assert set(released["choices"]) - {"default"} <= set(now["choices"])
         assert now["required"] <= released["required"]
-        assert (now["nargs"], now["default"]) == (released["nargs"], released["default"])
+        default = CHANGED_DEFAULTS.get((flag, released["default"]), released["default"])
+        assert (now["nargs"], now["default"]) == (released["nargs"], default)
     assert not any(added["required"] for added in today.values())
 
 

@@ -324,12 +324,13 @@ def test_an_older_checkpoint_can_take_a_clock():
     assert take(later) == take(first, 10)
 
 
-def test_looking_ahead_uses_up_no_warning(warned):
+def test_looking_ahead_uses_up_no_warning(noted, warned):
     sampler = sampler_of(ending_at("30K", config({"a": stages([100, 10], [5])}, order="once")), UNEVEN)
     assert sampler.total_steps > 100
-    assert warned() == []
+    assert noted() == []
     take(sampler)
-    assert sum("start another pass" in each for each in warned()) == 1
+    assert sum("start another pass" in each for each in noted()) == 1
+    assert warned() == []
 
 
 def test_a_run_too_long_to_draw_is_estimated():

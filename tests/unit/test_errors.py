@@ -76,3 +76,14 @@ for name in {list(extras)}:
         print(error.remedy.split("'")[1])
 """
     assert python("-S", "-c", script, PYTHONPATH=f"{tmp_path}:{ROOT}").stdout.split() == list(extras.values())
+
+
+def test_escape_codes_reach_no_terminal(tmp_path, command, warned):
+    file = tmp_path / "\x1b[2Jdata.txt"
+    file.write_text("a b\n\nc\n")
+    command("analyze", file, "--metric", "seqlen", "--output", tmp_path / "out")
+    with pytest.raises(ConfigError) as refusal:
+        CurriculumSampler(tmp_path / "\x1b[2Jconfig.json", 9, 3)
+    for message in (*warned(), str(refusal.value)):
+        assert "\x1b" not in message and r"\x1b[2J" in message
+    assert len(warned()) == 1

@@ -43,10 +43,11 @@ def test_total_steps_ends_the_run_whatever_the_epochs(kind, steps, warned):
     assert take(CurriculumLoader(range(60), longer)) == whole[2 * steps : 2 * steps + 18]
 
 
-def test_skip_stops_at_total_steps(warned):
+def test_skip_stops_at_total_steps(noted, warned):
     sampler = make(total_steps=5)
     sampler.skip(9)
-    assert (sampler.curriculum_step, "stopped at the end" in warned()[0]) == (5, True)
+    assert (sampler.curriculum_step, "stopped at the end" in noted()[0]) == (5, True)
+    assert warned() == []
 
 
 @pytest.mark.parametrize(
@@ -120,11 +121,9 @@ def test_a_short_run_gets_one_warning_with_about_the_right_share(kind, warned):
     assert '"once"' in warning
 
 
-def test_a_run_that_is_shorter_than_the_data_is_told_so(warned):
-    take(make(size=6400, total_steps=50), 1)
-    assert re.search(
-        "shorter than the data.*400 of the 6,400.*Train for 800 steps or more to see them all.$", *short(warned)
-    )
+def test_a_run_that_is_shorter_than_the_data_is_meant_to_be(warned):
+    assert len(take(make(size=6400, total_steps=50))) == 100
+    assert warned(short=True) == []
 
 
 def test_other_runs_get_none(warned):

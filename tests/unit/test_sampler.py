@@ -155,14 +155,15 @@ def test_skip_lands_where_drawing_does(kind, order, before, steps):
     assert take(skipping) == take(drawing)
 
 
-def test_a_skip_too_long_to_draw_is_refused_but_one_past_a_short_run_is_not(warned):
+def test_a_skip_too_long_to_draw_is_refused_but_one_past_a_short_run_is_not(noted, warned):
     endless, wide, short = make(epochs=10**13), CurriculumSampler(None, 2**40, 2**20), make()
     for sampler, steps, most in ((endless, 10**12, "10,000,000"), (wide, 10**4, "9,536")):
         with pytest.raises(ConfigError, match=f"limit of {most} steps.*checkpoint"):
             sampler.skip(steps)
         assert sampler.curriculum_step == 0
     short.skip(10**12)
-    assert "end of the run, step 24" in warned()[0]
+    assert "end of the run, step 24" in noted()[0]
+    assert warned() == []
 
 
 def test_the_deepspeed_order_refuses_more_ids_than_it_can_hold():

@@ -103,12 +103,19 @@ def test_a_resume_without_the_configs_key_counts_whole_samples_again():
     assert len(take(second, 1)[0]) == 8
 
 
-@pytest.mark.parametrize(
-    ("hook", "remedy"),
-    [(lambda batch, state: truncate("a")(batch, state), 'truncated_by to "a"'), (reshape("a"), "rows of one length")],
-)
-def test_a_cut_that_cannot_be_counted_gets_one_warning(hook, remedy, warned):
-    take(loader_of(sampler_of(lengths=UNEQUAL), hook, UNEQUAL), 5)
-    take(loader_of(sampler_of(lengths=None), hook, UNEQUAL), 5)
+def test_a_hidden_truncation_is_refused_before_its_first_batch():
+    def hook(batch, state):
+        return truncate("a")(batch, state)
+
+    sampler = sampler_of(lengths=UNEQUAL)
+    with pytest.raises(ConfigError, match='Set data_sampling.truncated_by to "a"'):
+        take(loader_of(sampler, hook, UNEQUAL), 1)
+    assert sampler.consumed_tokens == 0
+    assert len(take(loader_of(sampler_of(lengths=None), hook, UNEQUAL), 5)) == 5
+
+
+def test_reshaped_rows_of_several_lengths_get_one_warning(warned):
+    for lengths in (UNEQUAL, None):
+        take(loader_of(sampler_of(lengths=lengths), reshape("a"), UNEQUAL), 5)
     (warning,) = warned()
-    assert remedy in warning
+    assert "rows of one length" in warning

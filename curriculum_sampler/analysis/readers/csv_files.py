@@ -105,7 +105,7 @@ def _find_start(path: Path, wanted: Wanted, encoding: str | None, has_header: bo
             filled_cells = [cell for cell in cells if cell]
             are_titles &= line.startswith("#") or len(filled_cells) <= 1
         elif are_titles and len(cells) > 1:
-            Messenger().warn_once(
+            Messenger().info(
                 f"{path}: the header is on line {number}, and what stands above it is left out. To get the same ids "
                 "from datasets.load_dataset, give it skiprows."
             )

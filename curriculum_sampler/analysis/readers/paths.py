@@ -59,13 +59,13 @@ def find_files(data: Paths, file_format: str | None) -> list[tuple[Path, str]]:
                 if (path, kind) in files:  # a glob matches both halves
                     continue
             files.append((path, kind))
-    _warn_of_special_folders([path for path, _ in files])
+    _note_special_folders([path for path, _ in files])
     return files
 
 
-def _warn_of_special_folders(paths: list[Path]) -> None:
+def _note_special_folders(paths: list[Path]) -> None:
     if len(set(map(_special_folders, paths))) > 1:
-        Messenger().warn_once(
+        Messenger().info(
             f"{max(paths, key=_special_folders)} is read because it was named, but a glob of "
             "datasets.load_dataset leaves its folder out. If the shell expanded a glob, put quotes around it."
         )

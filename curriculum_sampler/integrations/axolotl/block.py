@@ -18,7 +18,6 @@ ORIGIN = "Axolotl's config"
 
 AXOLOTL_WORDING = Wording(
     strict_keyword="curriculum.strict",
-    total_steps_key="max_steps",
     load_not_strictly="set curriculum.strict to false",
     load_allowing="list in curriculum.allow_changes: ",
     give_feedback="Set curriculum.signal to loss",

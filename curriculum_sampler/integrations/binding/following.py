@@ -167,7 +167,7 @@ class Binding(Progress):
         self.sampler.bind()
         outlook = self.sampler.run.outlook()
         if not outlook.is_exact:
-            self.sampler.messenger.warn_once(
+            self.sampler.messenger.info_once_in_run(
                 f"total_tokens will take about {outlook.last_step:,} steps. That is an estimate, since this run is too "
                 "long to draw ahead or takes feedback. So the run and its learning rate may end a little apart."
             )

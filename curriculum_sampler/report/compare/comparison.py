@@ -38,6 +38,7 @@ def compare(
     baseline: ConfigLike = None,
     schedules: ScheduleFunctions | None = None,
     progress: bool = True,
+    version: str | None = None,
     **sampler_arguments: Any,
 ) -> dict[str, Any]:
     """Train under "curriculum", "shuffle", "random scores" and "reversed", and say if the curriculum is faster.
@@ -45,11 +46,13 @@ def compare(
     Args:
         train: `train(sampler, seed)` trains a new model, and yields (cost so far, validation value) pairs.
         seeds: How many, from 0, or which.
-        folder: Keeps each finished run, so that a comparison that was killed goes on. It does not know your `train`.
+        folder: Keeps each finished run, so that a comparison that was killed goes on. A run is made again if
+            `train`, or a value that it uses, has changed.
         plot: A .png or .svg for the curves.
         baseline: The config of "shuffle". By default it is `config` without its metrics.
         schedules: Functions for `custom` schedules.
         progress: Whether to show a progress bar and print the table.
+        version: Names `train` in `folder`, in place of a digest of its code and values.
     """
     seed_list = _seed_list(seeds)
     speaks = progress and Messenger().speaks
@@ -61,7 +64,7 @@ def compare(
         require("matplotlib", "compare", "plot=")
     with _each_warning_once():
         arms = Arms(config, num_samples, baseline, schedules, sampler_arguments)
-        curves = _train_all(arms, Runs(train, folder), seed_list, speaks)
+        curves = _train_all(arms, Runs(train, folder, version), seed_list, speaks)
     result = _result(curves, seed_list, higher_is_better)
     if speaks:
         _print(result)
@@ -89,6 +92,7 @@ def _train_all(arms: Arms, runs: Runs, seeds: list[int], shows_progress: bool) -
         if where_kept:
             Messenger().warn(where_kept)
         raise
+    runs.close()
     return curves
 
 

@@ -10,8 +10,11 @@ from typing import Any, TypeAlias
 
 from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.report.compare.arms import ArmSampler
+from curriculum_sampler.support.collective import gather_or_fail
 from curriculum_sampler.support.files import PathLike, atomic_file, digest
+from curriculum_sampler.support.identity import code_digest
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.ranks import process_group
 
 Train: TypeAlias = Callable[[Any, int], Iterable[tuple[Any, Any]]]
 Points: TypeAlias = list[list[float]]
@@ -22,47 +25,56 @@ _MOST_UNKNOWN_STEPS = 100_000
 class Runs:
     """A run's file is named by its config and data, so another config finds none of them.
 
-    A custom schedule is a function, which has no such name. The file holds a digest of the values that the run used.
+    The file holds digests of `train`, and of the values that a custom schedule gave. With others, it is not used.
     """
 
-    def __init__(self, train: Train, folder: PathLike | None) -> None:
+    def __init__(self, train: Train, folder: PathLike | None, version: str | None) -> None:
         self._train = train
+        self._version = version
         self._folder = None if folder is None else Path(folder)
-        self._finished: dict[str, Any] = {}  # each file's content, by its name
-        if self._folder is not None:
-            try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self._folder).close()
-            except OSError as error:
-                raise ConfigError(f"Cannot write to {folder}: {error.strerror}.", "Choose another folder.") from None
+        self._finished: dict[str, dict[str, Any]] = {}  # each file's content, by its name
+        self._train_digest = self._digest_of_train()
+        if self._folder is None:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {folder}: {error.strerror}.", "Choose another folder.") from None
+        if process_group() is not None:  # the ranks must find the same runs
+            self._train_digest = gather_or_fail(lambda: self._train_digest, None, ConfigError, "failed")[0]
+
+    def _digest_of_train(self) -> str:
+        return code_digest(self._train) if self._version is None else digest(str(self._version))
 
     def curve(self, sampler: ArmSampler, seed: int) -> Points:
         shape = sampler.micro_batch_size, sampler.gradient_accumulation_steps, sampler.num_epochs, sampler.total_steps
-        name = f"{sampler.arm}, seed {seed}, {digest(sampler.state_dict(), shape)[:16]}.json"
-        points = self._kept(name, sampler)
-        if points is None:
-            points = checked(self._train(sampler, seed), f"In arm {sampler.arm!r}, seed {seed}")
-            self._finished[name] = _content(points, sampler)
-            if self._folder is not None:
-                self._write(self._folder, name)
+        stem = f"{sampler.arm}, seed {seed}, {digest(sampler.state_dict(), shape)[:16]}"
+        candidates = [] if self._folder is None else sorted(self._folder.glob(f"{stem}-*.json"))
+        for path in candidates:
+            content = self._kept(path, sampler)
+            if content is not None:
+                self._finished[path.name] = content
+                return checked(content["curve"], str(path))
+
+        points = checked(self._train(sampler, seed), f"In arm {sampler.arm!r}, seed {seed}")
+        name = f"{stem}-{self._train_digest[:8]}.json"
+        self._finished[name] = {"curve": points, "train": [self._train_digest], **_schedule_record(sampler)}
+        if self._folder is not None:
+            self._write(self._folder, name)
         return points
 
-    def _kept(self, name: str, sampler: ArmSampler) -> Points | None:
-        """The curve that an earlier call saved under this name, if it still holds."""
-        if self._folder is None:
-            return None
-        path = self._folder / name
-        if not path.exists():
-            return None
+    def _kept(self, path: Path, sampler: ArmSampler) -> dict[str, Any] | None:
+        """Read what an earlier call saved here, if it still holds."""
         try:
-            content = json.loads(path.read_bytes())
-            if not sampler.cursor.curriculum.plan.functions:
-                return checked(content, str(path))
-            if isinstance(content, dict) and content["thresholds"] == _thresholds_digest(sampler, content["steps"]):
-                return checked(content["curve"], str(path))
-            Messenger().warn(f"{path} may be from another custom schedule, so that run is made again.")
+            content: dict[str, Any] = json.loads(path.read_bytes())
+            checked(content["curve"], str(path))
+            has_same_schedules = content["thresholds"] == _thresholds_digest(sampler, content["steps"])
+            if has_same_schedules and self._train_digest in list(content["train"]):
+                return content
+            Messenger().info(f"{path} is from another train or custom schedule, so it is not used.")
         except (ValueError, KeyError, TypeError, ConfigError):
-            Messenger().warn(f"{path} is damaged, so that run is made again.")
+            Messenger().info(f"{path} is damaged, so that run is made again.")
         return None
 
     def _write(self, folder: Path, name: str) -> None:
@@ -70,24 +82,30 @@ class Runs:
             with atomic_file(folder / name) as file:
                 file.write(json.dumps(self._finished[name]).encode())
 
+    def close(self) -> None:
+        """Training may have changed values that `train` uses, such as a log. It is still the same function."""
+        if self._folder is None:
+            return
+        now = self._digest_of_train()
+        for name, content in self._finished.items():
+            content["train"] = sorted({*content["train"], now})
+            self._write(self._folder, name)
+
     def rescue(self) -> str:
         """After a failure: saves the finished runs if no folder has them yet, and says where they are."""
         if not self._finished or not Messenger().speaks:
             return ""
-        folder = self._folder
-        if folder is None:
-            folder = Path(tempfile.mkdtemp(prefix="curriculum-compare-"))
-            for name in self._finished:
-                self._write(folder, name)
-        return f"The finished runs are kept: go on with folder={str(folder)!r}."
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="curriculum-compare-"))
+        self.close()
+        return f"The finished runs are kept: go on with folder={str(self._folder)!r}."
 
 
-def _content(points: Points, sampler: ArmSampler) -> Any:
-    if not sampler.cursor.curriculum.plan.functions:
-        return points
-    # A `train` that works on a copy leaves the sampler at its start, and may have run to its end.
-    steps = sampler.curriculum_step or min(sampler.run.steps_left(), _MOST_UNKNOWN_STEPS)
-    return {"curve": points, "steps": steps, "thresholds": _thresholds_digest(sampler, steps)}
+def _schedule_record(sampler: ArmSampler) -> dict[str, Any]:
+    steps = 0
+    if sampler.cursor.curriculum.plan.functions:
+        # A `train` that works on a copy leaves the sampler at its start, and may have run to its end.
+        steps = sampler.curriculum_step or min(sampler.run.steps_left(), _MOST_UNKNOWN_STEPS)
+    return {"steps": steps, "thresholds": _thresholds_digest(sampler, steps)}
 
 
 def _thresholds_digest(sampler: ArmSampler, steps: int) -> str:

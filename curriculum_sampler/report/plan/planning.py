@@ -130,7 +130,9 @@ def _plan_of(run: Run, most_steps: int, exact: bool | None) -> dict[str, Any]:
         result |= beyond_known_steps(curriculum, result, whole_run)
     full_steps = result["steps"] * subject.part_of_full_size(1, result["steps"])
     result["epochs"] = full_steps / cursor.position.batcher.counts.steps_per_epoch
-    result["warnings"] = run.warnings() + result["warnings"]
+    result["warnings"] = curriculum.settings.warnings() + result["warnings"]
+    if run.budget is not None:
+        result["notes"] += run.budget.notes
     return result
 
 

@@ -115,7 +115,7 @@ class ShortBatcher(NamedTuple):
         fewest = self.shape.batches_per_step
         size = self._first_of(self.left)
         if size < fewest:
-            source.curriculum.messenger.warn_once_in_run(
+            source.curriculum.messenger.info_once_in_run(
                 f"Since the batch size changed, an epoch has {size} samples left for {fewest} micro-batches. So this "
                 "once, its last step is filled up."
             )

@@ -33,7 +33,7 @@ def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
         given = [each[name] for each in by_rank if name in each]
         finite = list(filter(math.isfinite, given))
         if len(finite) < len(given):
-            curriculum.messenger.warn_once_in_run(f"A report for {name!r} is not finite. Every such value is left out.")
+            warn_of_not_finite(curriculum, f"A report for {name!r}", "value")
         if finite:
             means[name] = finite[0] if len(finite) == 1 else statistics.mean(finite)
     if pace is not None and means:
@@ -56,12 +56,14 @@ def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> No
     # One weight can't be left out alone: that would pause its source.
     finite = [each for each in by_rank if all(map(math.isfinite, each.values()))]
     if len(finite) < len(by_rank):
-        curriculum.messenger.warn_once_in_run(
-            "set_weights got a weight that is not finite. Every such set of weights is left out."
-        )
+        warn_of_not_finite(curriculum, "A weight for set_weights", "set of weights")
     if finite:
         sums = {name: math.fsum(each.get(name, 0) for each in finite) for name in curriculum.data.layout.names}
         pace.log.set_shares(at, curriculum.data.layout.by_name(shares_of(sums, curriculum.data.layout, "set_weights")))
+
+
+def warn_of_not_finite(curriculum: Curriculum, what: str, left_out: str) -> None:
+    curriculum.messenger.warn_once_in_run(f"{what} is not finite. Every such {left_out} is left out.")
 
 
 def gathered(call: str, group: Any, checked: Callable[[], tuple[Given, int]]) -> tuple[int, list[Given]]:

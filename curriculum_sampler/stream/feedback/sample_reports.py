@@ -7,7 +7,7 @@ import numpy as np
 from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.index.scores import to_numbers
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.feedback.reporting import LARGEST, checked_step, gathered
+from curriculum_sampler.stream.feedback.reporting import LARGEST, checked_step, gathered, warn_of_not_finite
 from curriculum_sampler.stream.sources.learning import as_learning
 from curriculum_sampler.support.files import Array
 
@@ -35,7 +35,7 @@ def report_samples(cursor: Cursor, ids: object, values: object, step: object, gr
     results = np.concatenate([rows.results for rows in by_rank])
     is_finite = np.isfinite(results)
     if not is_finite.all():
-        curriculum.messenger.warn_once_in_run("A sample's result is not finite. Every such value is left out.")
+        warn_of_not_finite(curriculum, "A sample's result", "value")
     kept = _Rows(all_ids[is_finite], results[is_finite].clip(-LARGEST, LARGEST))
     pace.log.add_results(at, kept.ids, kept.results)
     pace.log.result_watch.note_results(kept.ids, kept.results, bounds, curriculum.messenger)

@@ -305,7 +305,7 @@ class FallingSource(NamedTuple):
 
 
 def _warn_of_another_pass(curriculum: Curriculum) -> None:
-    curriculum.messenger.warn_once_in_run(
+    curriculum.messenger.info_once_in_run(
         f"Every sample{curriculum.data.of_source} that the thresholds admit has been seen, so those start another "
         "pass. To repeat none, admit more of them, or end the run sooner."
     )

@@ -150,7 +150,7 @@ class MixtureSource(NamedTuple):
         if not self.curriculum.plan.may_run_dry:
             return source.at(thresholds)
         delivered = source._owing(held)
-        self._warn_of_caps(delivered.members, self.planned_shares(thresholds))
+        self._note_caps(delivered.members, self.planned_shares(thresholds))
         return delivered.at(thresholds)._replace(members=source.members)
 
     def amounts(self, ids: Array) -> tuple[Array, Array]:
@@ -276,7 +276,7 @@ class MixtureSource(NamedTuple):
             counts, credit, taken = self._paid_in_samples(thresholds, quota, reads)
         members = taken.members
         if blend.has_caps and members.reserve is None:  # else `delivering` warns, once they are delivered
-            self._warn_of_caps(members, counts)
+            self._note_caps(members, counts)
         difficulties = self._hardest(thresholds, members, quota.shares, taken.ran_ahead)
         rng_state = advanced(self.rng_state, quota.total)
         after = MixtureSource(members, self.generator, rng_state, difficulties, quota.shares, credit)
@@ -359,11 +359,11 @@ class MixtureSource(NamedTuple):
         in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
         return self.curriculum.plan.hardest(thresholds.values, *ahead, *in_force)
 
-    def _warn_of_caps(self, members: Members, wanted: Array) -> None:
+    def _note_caps(self, members: Members, wanted: Array) -> None:
         curriculum = self.curriculum
         for number in np.flatnonzero((members.spent >= curriculum.blend.caps) & (wanted > 0)).tolist():
             name = curriculum.layout.names[number]
-            curriculum.messenger.warn_once_in_run(
+            curriculum.messenger.info_once_in_run(
                 f"Source {name!r} has given its max_epochs of {curriculum.blend.config.sources[name].max_epochs} "
                 f"({members.spent[number]:,} samples), so its weight passes to the others."
             )

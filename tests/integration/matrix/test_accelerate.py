@@ -339,7 +339,6 @@ def skipping_lands_on_the_numbered_batch():
     accelerator, loader = resumed("last")
     assert rows(accelerator.skip_first_batches(loader, length)) == []
     check_rest(loader, 2 * length, accelerator.skip_first_batches(loader, 0))
-    expect_warnings("goes back to batch 1")
 
 
 @row("`gradient_accumulation_steps`, also set later")

@@ -205,7 +205,9 @@ def deepspeeds_own_keys_scale_the_rate():
     analyzer.run_map_reduce()
     keys = {"metrics_path": "scored", "min_batch_size": 1, "max_batch_size": 5, "sequence_picking_order": "dataloader"}
     for method, power in (({}, 0), ({"lr_scaling_method": "linear"}, 1), ({"lr_scaling_method": "sqrt"}, 0.5)):
-        settings = with_budget(None, 300, verbose=True, **keys, **method) | {"gradient_clipping": 0}
+        settings = with_budget(with_sampling_keys(None, loss="weighted"), 300, verbose=True, **keys, **method) | {
+            "gradient_clipping": 0
+        }
         optimizer = {"type": "SGD", "params": {"lr": 0.01}}
         engine, loader = start(keywords={"lengths": None, "scores": None}, optimizer=optimizer, **settings)
         batches, plain = iter(loader), sampler_of(settings, SIZE, 4, 2)
@@ -216,7 +218,9 @@ def deepspeeds_own_keys_scale_the_rate():
             assert engine.get_lr() == [0.01]
 
 
-SCALED = with_budget(PACED, 300, lr_scaling_method="linear") | {"gradient_clipping": 0}
+SCALED = with_budget(with_sampling_keys(PACED, loss="weighted"), 300, lr_scaling_method="linear") | {
+    "gradient_clipping": 0
+}
 SCALED["optimizer"] = {"type": "SGD", "params": {"lr": 0.01}}
 
 

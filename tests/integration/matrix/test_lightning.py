@@ -130,8 +130,6 @@ def exact(count, cuts, wrap=lambda loader: loader, accumulation=1, **options):
         # Before 2.5, Lightning does not count the batch at whose end it saved, so that epoch gets one more.
         extra = name.startswith("step") and version("lightning") < "2.5" and len(again.seen) > count - cut
         assert again.seen == right(count + extra, accumulation)[cut:] != first.seen[:-cut], name
-        if extra and accumulation > 1:
-            expect_warnings("inside a curriculum step")
     plain, stock = (
         fit(load, save=False, **options) for load in (lambda: wrap(ours(None)), lambda: wrap(DataLoader(DATA, 4)))
     )
@@ -338,7 +336,6 @@ def a_changed_schedule_loads_only_when_allowed():
     run.trainer.fit_loop._combined_loader = None
     run.trainer.fit(run.model)
     assert run.trainer.train_dataloader.sampler.curriculum_step == 32
-    expect_warnings("a run of 24 steps in the checkpoint and 32 here")
 
 
 @row("`dynamic_batching`", ranks=BOTH)
@@ -349,8 +346,6 @@ def a_budget_resumes_with_the_same_batches():
     assert fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/epoch 0", **options).seen == right[len(right) // 2 :]
     again = fit(lambda: ours(BUDGET, None), resume=f"{first.folder}/step 1", **options)
     assert again.seen[:6] == right[2:8] != right[:6]
-    if version("lightning") < "2.5":  # it adds a batch to the epoch that it resumes
-        expect_warnings("inside a curriculum step")
 
 
 @row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
@@ -462,9 +457,8 @@ def a_limited_epoch_loses_no_batch():
 
 
 @row("`limit_train_batches` that ends inside an accumulation")
-def an_epoch_that_ends_inside_a_step_gets_a_warning():
+def an_epoch_that_ends_inside_a_step_loses_no_batch():
     exact(15, {"epoch 0": 5}, accumulation=2, limit_train_batches=5, accumulate_grad_batches=2)
-    expect_warnings("curriculum steps fall behind")
 
 
 @row("`val_check_interval`, `check_val_every_n_epoch`, `fast_dev_run`")

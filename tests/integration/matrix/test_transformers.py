@@ -85,7 +85,7 @@ def build(curriculum=RAMP, stock=False, size=SIZE, keywords=None, kind=None, **o
     rows = [{"ids": sample, "labels": 0} for sample in range(size)]
     given = {"model": Model(), "train_dataset": rows, "eval_dataset": rows[:4]}
     if not stock:
-        given |= {"curriculum_config": curriculum, "curriculum_scores": {"a": scores("a", size)}}
+        given |= {"curriculum_config": curriculum, "curriculum_scores": curriculum and {"a": scores("a", size)}}
     if "deepspeed" in options:  # a process has one plugin at a time
         AcceleratorState._reset_state()
     arguments = TrainingArguments(next(folders), **usual | options)
@@ -704,6 +704,11 @@ def another_order_is_refused():
 
     is_new = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
     train(build(**{"train_sampling_strategy": "group_by_length"} if is_new else {"group_by_length": True}))
+
+
+@row("`curriculum_scores` with no config", refused="curriculum_scores is given with no curriculum_config")
+def scores_without_a_config_are_refused():
+    build(None, keywords={"curriculum_scores": {"a": scores("a")}})
 
 
 @row("an `IterableDataset`", refused="map-style")

@@ -21,7 +21,6 @@ from matrix import (
     Matrix,
     accepted,
     assert_close,
-    expect_warnings,
     first_gradient,
     is_one_sorted_pass,
     paced,
@@ -85,7 +84,7 @@ def build(kind, columns, curriculum=RAMP, stock=False, keywords=None, **options)
         "train_dataset": rows,
         "eval_dataset": rows.select(range(4)),
     }
-    given |= {} if stock else {"curriculum_config": curriculum, "curriculum_scores": BY_COLUMN}
+    given |= {} if stock else {"curriculum_config": curriculum, "curriculum_scores": curriculum and BY_COLUMN}
     arguments = getattr(trl, f"{kind}Config")(next(folders), **usual | options)
     cls = getattr(trl, f"{kind}Trainer") if stock else getattr(ours, f"Curriculum{kind}Trainer")
     return cls(args=arguments, **given | (keywords or {}))
@@ -464,7 +463,7 @@ def each_prompts_training_rewards_decide_when_it_comes_again():
 @row("the same, with `curriculum_reward`")
 def only_the_named_reward_sorts_the_prompts():
     def well_formed(number, **_):
-        return [0.4] * len(number)
+        return [0.4 * (row % 2) for row in range(len(number))]
 
     def correct(number, **_):
         return [0.0] * len(number)
@@ -473,7 +472,6 @@ def only_the_named_reward_sorts_the_prompts():
         keywords = {"reward_funcs": [well_formed, correct], "curriculum_reward": name}
         train(trainer := groups(with_results(weights={"failed": 0}), keywords=keywords, max_steps=10))
         assert trainer.callback_handler.train_dataloader.samples_by_result["failed"] == failed
-    expect_warnings("seldom reach either bound")
 
 
 @row("an `adaptive` metric, with `use_transformers_continuous_batching` and evaluation")
@@ -510,9 +508,8 @@ def a_resume_inside_a_cycle_generates_again():
 
 
 @row("`shuffle_dataset=False` under GRPO")
-def an_unshuffled_dataset_gets_a_warning():
+def an_unshuffled_dataset_changes_nothing():
     assert train(groups(shuffle_dataset=False, max_steps=3)) == in_groups(3, 2, 1)
-    expect_warnings("shuffle_dataset=False has no effect")
 
 
 @row("`dynamic_batching` or `split_batches` under GRPO", refused="dynamic_batching")
@@ -565,6 +562,8 @@ def mixed_into(kind, columns, options=None, in_groups=False, **keywords):
     trl.MixedTrainer = mixed_class(f"{kind}Trainer", in_groups)
     trl.MixedConfig = getattr(import_module(trainers_in_trl()[f"{kind}Trainer"]), f"{kind}Config")
     keywords = {"curriculum_config": RAMP, "curriculum_scores": BY_COLUMN, **keywords}
+    if keywords["curriculum_config"] is None:
+        del keywords["curriculum_scores"]
     return build("Mixed", columns, stock=True, keywords=keywords, **options or {})
 
 

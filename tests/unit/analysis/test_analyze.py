@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from curriculum_sampler import AnalysisError, ConfigError, IndexFileError, analyze
-from curriculum_sampler.analysis.identity import code_digest
+from curriculum_sampler.support.identity import code_digest
 
 from support import index_bytes, python, stored_scores
 
@@ -89,7 +89,7 @@ def test_chunks_of_other_data_or_settings_are_not_reused(tmp_path, change):
 def test_a_functions_digest_follows_its_weights_and_not_its_process():
     code = """
 import re, threading, torch
-from curriculum_sampler.analysis.identity import code_digest
+from curriculum_sampler.support.identity import code_digest
 torch.manual_seed(0)
 class Model(torch.nn.Linear):
     def forward(self, x):

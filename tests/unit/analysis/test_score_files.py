@@ -137,9 +137,18 @@ def test_dtype_codes_of_megatron_and_deepspeed(command, code, dtype, values):
     assert stored_scores("out", "s") == open_scores("s")[0].tolist() == values
 
 
-def test_our_own_integers_are_never_taken_for_floats():
-    write_index([1069547520, 1075838976], "out", "s")
-    assert stored_scores("out", "s") == [1069547520, 1075838976]
+@pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
+def test_our_own_integers_are_never_taken_for_floats(is_from_an_earlier_release):
+    values = [1069547520, 1075838976]  # as float32: 1.5 and 2.5
+    folder = write_index(values, "out", "s")
+    for merged in folder.glob("*merged*"):
+        merged.unlink()
+    if is_from_an_earlier_release:
+        megatron(folder / "s_index_to_metric", 7, "<u4", [[value] for value in values])
+    assert stored_scores("out", "s") == values
+    for file in folder.glob("s_sample_to_metric.*"):
+        file.rename(f"alone{file.suffix}")
+    assert open_scores("alone")[0].tolist() == values
 
 
 @pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (6, "<u2"), (8, "<u8")])

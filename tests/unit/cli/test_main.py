@@ -23,9 +23,10 @@ def test_the_one_pass_starter_sees_every_sample_best_first(command):
     quality = np.random.default_rng(0).random(1003)
     np.save("quality.npy", quality)
     options = ["index", "quality.npy", "--output", "out", "--overwrite", "--write-config", "c.json"]
-    assert "--starter one-pass" in command(*options)
+    assert "It repeats easy samples" in command(*options, "--starter", "deepspeed")
+    assert len(take(CurriculumSampler("c.json", 1003, 17))) == 3 * 59
     assert "--num-epochs is 0" in command(*options, "--num-epochs", 0, code=1)
-    assert "high is easy" in command(*options, "--starter", "one-pass", "--easy", "high", "--num-epochs", 2)
+    assert "high is easy" in command(*options, "--easy", "high", "--num-epochs", 2)
     run = take(CurriculumSampler("c.json", 1003, 17))
     assert sorted(flat(run)) == sorted([*range(1003)] * 2)
     assert quality[run[0]].min() > 0.45

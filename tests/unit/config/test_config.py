@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import pytest
 
@@ -206,12 +207,47 @@ SECTION = config()["data_efficiency"]
         ({"data_efficiency": {}, "curriculum_metrics": {"a": metric()}}, "curriculum_metrics is not read"),
         ({"learning_rate": 0.1, "deepspeed": "ds.json"}, "none of its keys (['learning_rate', 'deepspeed'])"),
         ({"a": metric()}, "none of its keys (['a'])"),
+        (config() | {"mixture": {"weights": {"x": 1}}}, "mixture is not read at the top level"),
+        (config() | {"dynamic_batching": {"max_tokens": 9}}, "dynamic_batching is not read at the top level"),
+        (config() | {"sample_results": {"enabled": True}}, "sample_results is not read at the top level"),
+        (
+            {"data_sampling": {"curriculum_learning": {"curriculum_metrics": {"a": metric()}}}},
+            'there is curriculum_metrics but no "enabled"',
+        ),
+        ({"data_sampling": {"dynamic_batching": {"max_tokens": 9}}}, 'there is max_tokens but no "enabled"'),
+        ({"data_sampling": {"sample_results": {"solved_at": 2}}}, 'there is solved_at but no "enabled"'),
+        ({"data_sampling": {"dynamic_batching": {"enabeld": True, "max_tokens": 9}}}, "Did you mean 'enabled'?"),
+        ({"data_sampling": {"curriculum_learning": {"enabeld": True}}}, "Did you mean 'enabled'?"),
+        ({"enabeld": True, "data_sampling": {}}, "Did you mean 'enabled'?"),
+        ({"enabled": False, "data_sampling": {"mixture": {}}}, "false in data_efficiency, but mixture is on"),
+        (
+            {"data_sampling": {"enabled": False, "sample_results": {"enabled": True}}},
+            "false in data_sampling, but sample_results is on",
+        ),
+        (
+            {
+                "data_sampling": {
+                    "curriculum_learning": {"enabled": False},
+                    "mixture": {"sources": {"x": {"curriculum_metrics": {"a": metric()}}}},
+                }
+            },
+            "curriculum_learning is off, but the sources have the metrics",
+        ),
     ],
 )
-def test_a_config_that_is_a_plain_shuffle_by_mistake_warns(settings, named, warned):
-    assert sorted(flat(build(settings, 4, 1))) == list(range(60))
-    next(batches(settings, 1, num_samples=60, global_batch_size=4))
-    assert [named in warning and "plain shuffle" in warning for warning in warned()] == [True, True]
+def test_a_config_that_would_not_do_what_it_says_is_refused(settings, named):
+    with pytest.raises(ConfigError, match=re.escape(named)):
+        build(settings, 4, 1)
+    with pytest.raises(ConfigError, match=re.escape(named)):
+        next(batches(settings, 1, num_samples=60, global_batch_size=4))
+
+
+def test_outer_flags_may_be_left_out(warned):
+    learning = {"enabled": True, "curriculum_metrics": {"a": metric()}}
+    assert take(build({"data_sampling": {"curriculum_learning": learning}}, 4, 2), 20) == take(
+        build(config(), 4, 2), 20
+    )
+    assert warned() == []
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from curriculum_sampler import CurriculumSampler
 from curriculum_sampler.analysis.readers.text_files import MAX_RECORD_SIZE
 
-from support import index_bytes, stored_scores, take
+from support import flat, index_bytes, stored_scores, take
 
 TEXTS = ["one", 'two, "quoted"; words\nand a line', "", "caf\u00e9 au lait", "NA", "a b c d e f g"]
 WORDS = [len(text.split()) for text in TEXTS]
@@ -122,7 +122,7 @@ def test_the_printed_config_works_from_anywhere(command, monkeypatch):
     assert "already exists" in command("analyze", "d.txt", "--metric", "voc", *options, code=1)
     monkeypatch.chdir("out")
     run = take(CurriculumSampler(config, 200, 8))
-    assert len(run) == 75
+    assert sorted(flat(run)) == list(range(200))
     assert run == take(CurriculumSampler("../c.json", 200, 8))
 
 

@@ -10,7 +10,7 @@ import pytest
 from curriculum_sampler import CurriculumSampler, TokenWindows
 
 from features import FOLDER_3, FORMAT_3, SAVED_AFTER, build, drive
-from support import TESTS, summary_of, take
+from support import TESTS, parts_of, summary_of, take, through_json
 
 TOKEN_FILES = TESTS / "fixtures" / "token-files"
 
@@ -19,7 +19,23 @@ def record_of(name):
     return json.loads((FOLDER_3 / f"{name}.json").read_text())
 
 
-@pytest.mark.parametrize("name", FORMAT_3)
+# Their pending results have equal rows between the bounds, which are no longer mixed.
+BY_RESULTS = [name for name in FORMAT_3 if name.startswith("results")]
+
+
+@pytest.mark.parametrize("name", BY_RESULTS)
+def test_stored_results_and_pending_ones_carry_over(name):
+    stored = record_of(name)
+    resumed = build(stored["config"], stored["options"])
+    resumed.load_state_dict(stored["state"])
+    before, after = parts_of(stored["state"]), parts_of(through_json(resumed.state_dict()))
+    assert after["source"] == before["source"]
+    assert after["batcher"] == {key: value for key, value in before["batcher"].items() if key in after["batcher"]}
+    assert after["cursor"]["pending"] == before["cursor"]["pending"] != []
+    assert drive(resumed, 1) == stored["batches"][:1]
+
+
+@pytest.mark.parametrize("name", [name for name in FORMAT_3 if name not in BY_RESULTS])
 def test_stored_checkpoints_go_on_with_the_same_batches(name):
     stored = record_of(name)
     run = stored["batches"]

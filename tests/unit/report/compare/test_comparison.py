@@ -130,7 +130,20 @@ def test_every_arm_keeps_a_mixture_and_a_budget():
     assert {arm: len(ids[0]) for (arm, _), (ids, _) in seen.items()} == {"curriculum": 10, "shuffle": 4}
 
 
-def test_a_killed_comparison_goes_on(tmp_path, warned):
+def test_runs_of_another_train_are_not_used(tmp_path):
+    def verdict(speed, **options):
+        return run(at_speeds({"curriculum": speed}), folder=tmp_path, **options)["verdict"]
+
+    assert [verdict(2), verdict(0.5), verdict(2)] == ["faster", "slower", "faster"]
+    assert len(list(tmp_path.iterdir())) == 2 * 20
+    assert [verdict(2, version="1"), verdict(0.5, version="1"), verdict(0.5, version="2")] == [
+        "faster",
+        "faster",
+        "slower",
+    ]
+
+
+def test_a_killed_comparison_goes_on(tmp_path, noted, warned):
     calls, steady = [], at_speeds({"curriculum": 2})
 
     def train(sampler, seed):
@@ -143,9 +156,10 @@ def test_a_killed_comparison_goes_on(tmp_path, warned):
         run(train, folder=tmp_path)
     next(tmp_path.iterdir()).write_text("[[1,")
     assert run(train, folder=tmp_path) == run(steady)
-    assert (len(calls), "damaged" in warned()[-1]) == (7 + 15, True)
+    assert (len(calls), any("damaged" in each for each in noted())) == (7 + 15, True)
     run(train, one_pass("a", start=0.2), folder=tmp_path)
     assert len(calls) == 22 + 15
+    assert all("finished runs are kept" in each for each in warned())
 
 
 @pytest.mark.parametrize(

@@ -64,9 +64,9 @@ def test_a_plan_has_the_figures_of_a_real_run(kind):
         (
             metric(),
             {"steps": 15, "size": 6400},
-            ["shorter than the data, since 15 steps of 16 draw 240 of the 6,400 samples that it admits. Train"],
+            [],
         ),
-        (metric(), {"steps": 15, "order": "once"}, ["shorter than the data"]),
+        (metric(), {"steps": 15, "order": "once"}, []),
         (metric("percentile", 70, total_curriculum_step=1200), {"epochs": 4}, ["at 80%, not 100%"]),
         (metric(low=10, high=80, easy="high"), {}, ["minimum of 'a', 10, never admits everything"]),
         (lines([1, "80%", "100%"], [100, 100, 20]), {}, []),

@@ -158,12 +158,12 @@ def test_a_step_that_other_sizes_cannot_finish(warned):
         assert (other.epoch, other.consumed_samples) == (1, 10)
 
 
-def test_a_rest_too_small_for_the_new_step_is_filled_with_a_warning(warned):
+def test_a_rest_too_small_for_the_new_step_is_filled(noted):
     first, second = build("plain", 13, 4), build("plain", 13, 2, 4)
     take(first, 3)
     second.load_state_dict(first.state_dict())
     assert list(map(len, copy.deepcopy(second))) == [1] * 4
-    assert "1 samples left for 4 micro-batches" in warned()[-1]
+    assert "1 samples left for 4 micro-batches" in noted()[-1]
 
 
 @pytest.mark.parametrize(

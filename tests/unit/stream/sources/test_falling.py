@@ -126,19 +126,22 @@ def test_plan_counts_the_repeats(order):
     counted, estimated = (plan(whole, 500, global_batch_size=100, scores=quality, exact=flag) for flag in (True, False))
     assert [stage["repeats"] for stage in counted["stages"]] == [0, len(ids) - len(set(ids))]
     assert estimated["repeats"] == pytest.approx(counted["repeats"], rel=0.05)
-    assert (counted["repeats"] > 3000) == ('Set "order" to "once"' in counted["warnings"][0]) == (order == "keyed")
+    assert (
+        (counted["repeats"] > 3000) == ('Set "order" to "once"' in " ".join(counted["warnings"])) == (order == "keyed")
+    )
 
 
-def test_another_pass_gets_one_warning_and_the_state_does_not_grow(warned):
+def test_another_pass_gets_one_note_and_the_state_does_not_grow(noted, warned):
     sampler = build({"a": stages([12, 2], [2])}, 120, 6)
     take(sampler, 3)
-    assert warned() == []
+    assert noted() == []
     size = len(json.dumps(sampler.state_dict()))
     visits = Counter(flat(take(sampler, 600)))
     assert max(visits.values()) - min(visits.values()) <= 2  # the first and the last pass are partial
     assert len(json.dumps(sampler.state_dict())) < size + 50
-    (warning,) = warned()
+    (warning,) = noted()
     assert "has been seen, so those start another pass" in warning
+    assert warned() == []
 
 
 def test_each_slot_is_uniform_among_the_unseen():

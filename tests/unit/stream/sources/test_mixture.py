@@ -172,7 +172,7 @@ def test_the_loader_takes_a_dict_of_datasets():
         CurriculumLoader(datasets, CurriculumSampler(None, 100, 8))
 
 
-def test_a_cap_passes_its_weight_on_and_the_last_ends_the_run(warned):
+def test_a_cap_passes_its_weight_on_and_the_last_ends_the_run(noted, warned):
     caps = {"math": {"max_epochs": 1.5}, "code": {"max_epochs": 2}, "web": {"max_epochs": 2}}
     sampler = build(weights={"web": 1, "code": 1, "math": 2}, sources=caps, shape=(12,))
     take(sampler, 5)
@@ -181,9 +181,10 @@ def test_a_cap_passes_its_weight_on_and_the_last_ends_the_run(warned):
     skipping = copy.deepcopy(sampler)
     assert (len(take(sampler)), sampler.epoch) == (11, sampler.num_epochs)
     assert sampler.consumed_by_source == {"web": 117, "code": 60, "math": 15}
-    assert [each[:13] for each in warned()] == ["Source 'math'", "Source 'code'", "The run ends "]
+    assert [each[:13] for each in noted()] == ["Source 'math'", "Source 'code'", "The run ends "]
     skipping.skip(99)
     assert (skipping.state_dict(), list(skipping)) == (sampler.state_dict(), [])
+    assert warned() == []
 
 
 @pytest.mark.parametrize("cost", ["padded", "packed"])

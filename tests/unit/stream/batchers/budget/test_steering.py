@@ -226,14 +226,15 @@ def test_under_once_a_source_ends_its_pass_before_it_repeats(cost, schedule, war
     assert len(set(from_a[:5000])) >= 4998
 
 
-def test_a_cap_is_announced_when_its_last_sample_is_delivered(cost, warned):
+def test_a_cap_is_announced_when_its_last_sample_is_delivered(cost, noted, warned):
     mixture = with_mixture(weights={"a": 1, "b": 1}, sources={"a": {"max_epochs": 0.04}})
     sampler = CurriculumSampler(with_budget(mixture, 1000, cost=cost), sources=HALVES, lengths=[100] * 10_000)
     while sampler.consumed_by_source["a"] < 200:
-        assert warned() == []
+        assert noted() == []
         take(sampler, 1)
     take(sampler, 1)
-    assert ["'a' has given its max_epochs" in warning for warning in warned()] == [True]
+    assert ["'a' has given its max_epochs" in warning for warning in noted()] == [True]
+    assert warned() == []
 
 
 def test_a_custom_schedule_and_a_second_metric_from_files(cost, tmp_path):

@@ -208,7 +208,7 @@ def test_an_epoch_that_overflows_opens_the_next(warned):
 
 @pytest.mark.parametrize("cost", ["padded", "packed"])
 @pytest.mark.parametrize("source", SOURCES)
-def test_samples_that_are_too_long(source, cost, warned):
+def test_samples_that_are_too_long(source, cost, noted, warned):
     lengths = np.where(np.arange(300) % 50 == 7, 201, LENGTHS)
     keys = {"cost": cost, "lookahead": 64}
     with pytest.raises(ConfigError, match=r"Sample 7 has 201 tokens, over max_tokens 200 \(6 in all\).*too_long"):
@@ -216,10 +216,11 @@ def test_samples_that_are_too_long(source, cost, warned):
     alone, skipping = (take(build(source, lengths, too_long=policy, **keys)) for policy in ("alone", "skip"))
     assert {len(batch) for batch in alone if lengths[batch].max() > 200} == {1}
     assert lengths[flat(skipping)].max() <= 200
-    assert ["6 of the samples will never" in each for each in warned()] == [True]
+    assert ["6 of the samples will never" in each for each in noted()] == [True]
     if source != "keyed":
         assert sorted(flat(alone)) == sorted([*range(300)] * 3)
         assert sorted(flat(skipping)) == sorted([*np.flatnonzero(lengths <= 200)] * 3)
+    assert warned() == []
 
 
 @pytest.mark.parametrize("order", ["keyed", "once"])
@@ -341,13 +342,11 @@ def test_missing_lengths():
             CurriculumSampler(with_budget(**keys), 9, **options)
 
 
-def test_a_budget_that_would_be_ignored(warned):
+def test_a_budget_that_would_be_ignored():
     section = with_budget()["data_efficiency"]["data_sampling"]["dynamic_batching"]
     with pytest.raises(ConfigError, match="beside data_sampling.*Move it inside"):
         CurriculumSampler({"data_efficiency": {"dynamic_batching": section}}, 9, 2)
     assert len(CurriculumSampler(with_budget(enabled=False, cost=5), 9, 2)) == 5
-    CurriculumSampler({"data_sampling": {"dynamic_batching": {"max_tokens": 5}}}, 9, 2)
-    assert ['no "enabled": true' in each for each in warned()] == [True]
 
 
 def test_other_lengths_or_a_fixed_size_are_another_run():

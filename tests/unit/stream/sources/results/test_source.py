@@ -53,6 +53,14 @@ def drive(source, count, result=by_remainder):
     return steps
 
 
+def class_by(results):
+    if len(set(results)) > 1:
+        return "mixed"
+    if results[0] == 1:
+        return "solved"
+    return "failed" if results[0] == 0 or len(results) > 1 else "mixed"
+
+
 class Books:
     """Each sample's class, and its turn in it."""
 
@@ -74,7 +82,7 @@ class Books:
             values[sample].append(value)
         for sample, own in values.items():
             if self.class_of[sample] != "excluded":
-                self.class_of[sample] = {0: "failed", 1: "solved"}.get(np.mean(own), "mixed")
+                self.class_of[sample] = class_by(own)
         self.turn_of |= {sample: step for sample in ids if self.last_step_of[sample] == step}
         self.class_of |= dict.fromkeys(excluded, "excluded")
 
@@ -262,7 +270,7 @@ def test_weight_0_fills_a_step_with_one_warning(warned):
     assert "those of weight 0 fill the step" in warned()[0]
 
 
-def test_the_run_ends_when_too_few_are_not_excluded(warned):
+def test_the_run_ends_when_too_few_are_not_excluded(noted, warned):
     sampler = sampler_of(30)
     drive(sampler, 1)
     sampler.exclude(range(20))
@@ -271,7 +279,8 @@ def test_the_run_ends_when_too_few_are_not_excluded(warned):
     assert len(drive(sampler, 99)) == 1
     assert sampler.epoch == sampler.num_epochs
     assert list(sampler) == []
-    assert "The run ends after step 6: the samples that are not excluded are too few" in warned()[-1]
+    assert "The run ends after step 6: the samples that are not excluded are too few" in noted()[-1]
+    assert warned() == []
 
 
 def test_samples_that_a_budget_skips_are_excluded():

@@ -1,4 +1,4 @@
-"""Digests of batches and of functions, which decide whether a finished chunk may be used again.
+"""Digests of batches and of functions, which decide whether finished work may be used again.
 
 Both are pickled into a hash and never unpickled. When in doubt a digest differs, which only costs time.
 """
