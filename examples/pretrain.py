@@ -51,24 +51,23 @@ def train(checkpoint, crash_at):
         for name, state in torch.load(checkpoint, weights_only=True).items():
             parts[name].load_state_dict(state)
 
-    while sampler.epoch < sampler.num_epochs:
-        for windows in loader:
-            loss = model(windows)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
+    for windows in loader.until_done():
+        loss = model(windows)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
 
-            step = sampler.curriculum_step
-            mean_loss = loss.detach() / sampler.world_size
-            distributed.all_reduce(mean_loss)
-            if sampler.rank == 0:
-                figures = f"batch {sampler.samples_in_step}, {sampler.consumed_tokens} tokens, loss {mean_loss:.6f}"
-                print(f"step {step}: {figures}", flush=True)
-                if step % SAVE_EVERY == 0:
-                    save(parts, checkpoint)
-            if step == crash_at:
-                os.kill(os.getpid(), signal.SIGKILL)
+        step = sampler.curriculum_step
+        mean_loss = loss.detach() / sampler.world_size
+        distributed.all_reduce(mean_loss)
+        if sampler.rank == 0:
+            figures = f"batch {sampler.samples_in_step}, {sampler.consumed_tokens} tokens, loss {mean_loss:.6f}"
+            print(f"step {step}: {figures}", flush=True)
+            if step % SAVE_EVERY == 0:
+                save(parts, checkpoint)
+        if step == crash_at:
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

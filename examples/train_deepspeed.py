@@ -1,11 +1,12 @@
-"""Train under DeepSpeed with a curriculum. Run it again, and it goes on from its checkpoint with the same batches.
+"""Train on Python's own manual under DeepSpeed, short lines first. Run it again, and it goes on with the same batches.
 
-torchrun --nproc-per-node 2 examples/train_deepspeed.py WORK_FOLDER
+torchrun --nproc-per-node 2 examples/train_deepspeed.py WORK_FOLDER [STEPS]
 """
 
 import sys
 from itertools import islice
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import deepspeed
 import torch
@@ -13,19 +14,22 @@ import torch
 from curriculum_sampler import write_index
 from curriculum_sampler.integrations.deepspeed import initialize  # in place of: from deepspeed import initialize
 
-STEPS_PER_LAUNCH = 5
+STEPS_PER_SAVE = 5
+WIDTH = 80  # bytes; a line is padded to it with zeros
 
 work = Path(sys.argv[1])
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else STEPS_PER_SAVE
 if not torch.cuda.is_available():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a C++ build on CPUs
 
-torch.manual_seed(0)
-inputs = torch.randn(1000, 8)
-dataset = torch.utils.data.TensorDataset(torch.arange(1000), inputs, inputs.sum(dim=1, keepdim=True))
-index = write_index(inputs.norm(dim=1), work, "norm")
+lines = [line.strip().encode()[:WIDTH] for topic in topics.values() for line in topic.splitlines()]
+lines = [line for line in lines if len(line) > 1]
+rows = torch.tensor([list(line.ljust(WIDTH, b"\0")) for line in lines])
+dataset = torch.utils.data.TensorDataset(torch.arange(len(rows)), rows)
+index = write_index([len(line) for line in lines], work, "length")
 
-norm = {
-    "index_to_sample_path": str(index / "norm_index_to_sample"),
+length = {
+    "index_to_sample_path": str(index / "length_index_to_sample"),
     "difficulty_type": "percentile",
     "clustering_type": "schedule_based",
     "min_difficulty": 10,
@@ -33,7 +37,7 @@ norm = {
     "schedule_type": "fixed_linear",
     "schedule_config": {"total_curriculum_step": 10, "difficulty_step": 10},
 }
-learning = {"enabled": True, "curriculum_metrics": {"norm": norm}}
+learning = {"enabled": True, "curriculum_metrics": {"length": length}}
 config = {
     "train_batch_size": 16,
     "train_micro_batch_size_per_gpu": 4,
@@ -41,20 +45,25 @@ config = {
     "data_efficiency": {"enabled": True, "data_sampling": {"enabled": True, "curriculum_learning": learning}},
 }
 
-model = torch.nn.Linear(8, 1)
+torch.manual_seed(0)
+model = torch.nn.Embedding(256, 256)  # from each byte to the odds of the next
 engine, _, loader, _ = initialize(
     model=model, model_parameters=model.parameters(), training_data=dataset, config=config
 )
-if (work / "checkpoints").exists():
-    engine.load_checkpoint(work / "checkpoints")
+sampler = loader.data_sampler
+checkpoints = work / "checkpoints"
+if (checkpoints / "latest").exists():
+    engine.load_checkpoint(checkpoints)
 
-for ids, features, targets in islice(loader, STEPS_PER_LAUNCH * engine.gradient_accumulation_steps()):
-    loss = torch.nn.functional.mse_loss(engine(features.to(engine.device)), targets.to(engine.device))
+for ids, tokens in islice(loader, steps * engine.gradient_accumulation_steps()):
+    tokens = tokens.to(engine.device)
+    logits = engine(tokens[:, :-1])
+    loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], ignore_index=0)
     engine.backward(loss)
     engine.step()
     if engine.global_rank == 0:
-        sampler = loader.data_sampler
         print(f"step {sampler.curriculum_step} {sampler.current_difficulties} ids {ids.tolist()} loss {loss:.3f}")
+    if sampler.ends_step and sampler.curriculum_step % STEPS_PER_SAVE == 0:
+        engine.save_checkpoint(checkpoints)
 
-engine.save_checkpoint(work / "checkpoints")
 torch.distributed.destroy_process_group()

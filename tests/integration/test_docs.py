@@ -59,7 +59,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     assert len(PAGES) >= 7
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()):
             name, _, anchor = target.partition("#")
             path = page.parent / name if name else page
