@@ -67,8 +67,11 @@ class Builder:
         return learning.excluding(np.flatnonzero(budget.lengths > budget.longest_fitting))
 
     def _in_run(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Curriculum:
-        """With its relative marks as steps of this run. It keeps its plan where those are the same steps."""
-        return self._on_timeline(curriculum, self._timeline(curriculum, steps_per_epoch, shift))
+        """Place its relative marks in this run. It keeps its plan where they fall as before."""
+        before = curriculum.plan.timeline
+        timeline = self._timeline(curriculum, steps_per_epoch, shift)
+        is_the_same_data = timeline.run_data is not None and timeline.run_data == before.run_data
+        return self._on_timeline(curriculum, before if is_the_same_data else timeline)
 
     def _timeline(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Timeline:
         plan = curriculum.plan
