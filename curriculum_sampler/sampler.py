@@ -183,7 +183,7 @@ class CurriculumSampler:
         if position.step or self._has_begun or not has_short_run_warning(position.curriculum):
             return
         if self.run.has_regular_steps:
-            steps = self.run.steps(position)
+            steps = self.run.given_steps(position)
         else:
             steps = estimate(position, self.cursor.ending).last_step
         if not steps:

@@ -58,7 +58,7 @@ def max_steps_by_sampler(
             steps = binding.steps_in_epochs(epochs)
     elif is_in_epochs and keeps_to_epochs and state_to_resume is not None:
         _load_to_count(loader, state_to_resume)
-        steps = loader.sampler.total_steps
+        steps = binding.given_steps
     else:
         return None
     return None if steps is None else steps * binding.shape.accumulation // _batches_per_update(args, loader)

@@ -60,7 +60,16 @@ class Run:
         return kept.outlook
 
     def steps(self, position: Position) -> int | None:
-        """The length of the run, if anyone has given it."""
+        """Count the steps of the run, if anyone has given it a length. Its sources' caps may end it sooner."""
+        given = self.given_steps(position)
+        blend = self.curriculum.plan.blend
+        is_counted = self.cursor.ending.total_tokens is not None
+        if given is None or is_counted or blend is None or not blend.can_run_dry:
+            return given
+        return self.outlook(self.cursor.ending._replace(total_steps=given)).last_step
+
+    def given_steps(self, position: Position) -> int | None:
+        """Give the length that the config or a framework asks for, in steps."""
         length = self.builder.run_length(self.curriculum)
         if self.cursor.ending.total_tokens is not None:
             return self.outlook().last_step
@@ -74,10 +83,13 @@ class Run:
         """From the run's start. Where the last epoch is only begun, the run ends by its samples."""
         whole_epochs = math.ceil(epochs)
         samples = None if epochs == whole_epochs else math.ceil(epochs * self.curriculum.pool.epoch_size)
-        return self.outlook(Ending(whole_epochs, total_steps=None, may_run_dry=False, total_samples=samples)).last_step
+        ending = self.cursor.ending._replace(
+            num_epochs=whole_epochs, total_steps=None, total_tokens=None, total_samples=samples
+        )
+        return self.outlook(ending).last_step
 
     def steps_in_this_epoch(self, position: Position) -> int:
-        """Even if the run ends inside it."""
+        """Even if `total_steps` or `total_tokens` ends the run inside it."""
         counts = position.batcher.counts
         if not self.curriculum.settings.sampling.has_uneven_epochs:
             return counts.steps_per_epoch
@@ -91,7 +103,7 @@ class Run:
         if self.has_regular_steps or ending.total_steps is not None:
             return ending.steps_left(position)
         fewest = 0 if ending.is_over(position) or position.batcher.in_step else 1
-        return max(fewest, self.outlook(ending._replace(may_run_dry=False)).last_step - position.step)
+        return max(fewest, self.outlook().last_step - position.step)
 
     def epochs(self, position: Position) -> int:
         """Those that the run begins."""

@@ -165,6 +165,11 @@ class SamplerView:
         return self.sampler.cursor.curriculum.plan.timeline.run_steps == MAX_STEPS
 
     @property
+    def given_steps(self) -> int | None:
+        """The length that the run was given, even if its sources' caps end it sooner."""
+        return self.sampler.run.given_steps(self.sampler.bind().position)
+
+    @property
     def steps_left(self) -> int:
         return self.sampler.run.steps_left()
 

@@ -100,7 +100,9 @@ class Blend:
             self._later_firsts.append(first)
 
         self.caps = self._caps()
-        self.has_caps = bool((self.caps < NO_CAP).any())
+        is_capped = self.caps < NO_CAP
+        self.has_caps = bool(is_capped.any())
+        self.can_run_dry = any(is_capped[stage.shares > 0].all() for stage in self.stages)
 
     def in_run(self, timeline: Timeline) -> "Blend":
         marks = [stage.from_step for stage in self.config.stages]
