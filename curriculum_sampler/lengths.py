@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, suggest
-from curriculum_sampler.pool.truncation import Truncation
+from curriculum_sampler.pool.truncation import Truncation, no_length_error
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.nested import Leaf, is_values, leaves, map_leaves
 
@@ -101,9 +101,7 @@ class _Shorten:  # pickled loaders name this class and its fields
             )
         length = int(difficulties[self.metric])
         if length < 1:
-            raise ConfigError(
-                f"Metric {self.metric!r} gives a length of {length}.", "Raise its min_difficulty to 1 or more."
-            )
+            raise no_length_error(self.metric, length)
         return length
 
     def _model_among(self, entries: list[Leaf]) -> Leaf:

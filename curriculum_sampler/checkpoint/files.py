@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from curriculum_sampler.checkpoint.envelope import check_intact, is_ours
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, require, show
 from curriculum_sampler.support.files import PathLike, atomic_file
+
+CheckpointLike: TypeAlias = PathLike | Mapping[str, Any]
 
 MAX_JSON_BYTES = 2**28
 
@@ -46,28 +48,42 @@ def read_json_state(path: Path) -> Any:
         raise CheckpointError(f"{path} is damaged or is not JSON ({error}).", "Use another checkpoint.") from None
 
 
-def read_state(path: PathLike) -> tuple[Path, Mapping[str, Any]]:
-    """The sampler state in a file or a checkpoint folder, and the file that holds it."""
+class FoundState(NamedTuple):
+    file: Path | None  # None for one that was given as a dict
+    state: Mapping[str, Any]
+
+
+def read_state(checkpoint: CheckpointLike) -> FoundState:
+    """Find the sampler state in a file, a checkpoint folder or a dict."""
+    if isinstance(checkpoint, Mapping):
+        return FoundState(None, _state_in(checkpoint, "The checkpoint"))
     try:
-        file = _state_file(Path(path))
+        file = _state_file(Path(checkpoint))
         with file.open("rb") as stream:
             is_torch = stream.read(2).startswith(_TORCH_OPENINGS)
         content = read_torch(file) if is_torch else read_json_state(file)
     except OSError as error:
-        raise CheckpointError(f"Cannot read the checkpoint {path}: {error.strerror}.", "Check the path.") from None
+        raise CheckpointError(
+            f"Cannot read the checkpoint {checkpoint}: {error.strerror}.", "Check the path."
+        ) from None
+    return FoundState(file, _state_in(content, str(file)))
+
+
+def _state_in(content: object, name: str) -> Mapping[str, Any]:
+    """Find the sampler state in what a checkpoint holds, and check it."""
     state = find_state(content)
     if state is None and isinstance(content, Mapping) and "format_version" in content:
         state = content  # a later format need not have today's keys; `check_intact` says that it is too new
     if state is None:
-        raise CheckpointError(f"{file} holds no sampler state.", "It was saved without this loader or a curriculum.")
+        raise CheckpointError(f"{name} holds no sampler state.", "It was saved without this loader or a curriculum.")
     try:
         if is_ours(state):
             check_intact(state)
         else:
             parse_deepspeed_state(state)
     except CheckpointError as error:
-        raise CheckpointError(f"{file}: {error.cause}", error.remedy) from None
-    return file, state
+        raise CheckpointError(f"{name}: {error.cause}", error.remedy) from None
+    return state
 
 
 def _state_file(path: Path) -> Path:

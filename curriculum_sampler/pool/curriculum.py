@@ -12,7 +12,7 @@ from curriculum_sampler.pool.fingerprint import fingerprint_of
 from curriculum_sampler.pool.plan import Difficulties, Plan
 from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.pool.rules import Rules
-from curriculum_sampler.pool.truncation import LengthLimit, Truncation
+from curriculum_sampler.pool.truncation import LengthLimit, Truncation, no_length_error
 from curriculum_sampler.support.messages import Messenger
 
 
@@ -85,7 +85,7 @@ class Curriculum:
         truncation = self.rules.truncation
         if truncation is None:
             return None
-        return LengthLimit(max(1, int(difficulties[truncation.metric])), truncation.is_reshaped)
+        return LengthLimit.at(difficulties[truncation.metric], truncation.is_reshaped)
 
     def longest_limit(self) -> LengthLimit | None:
         """What a budget can count on at every step."""
@@ -93,7 +93,7 @@ class Curriculum:
         if truncation is None or truncation.is_reshaped:
             return None
         bounds = self.plan.bounds(truncation.metric)
-        return None if bounds is None else LengthLimit(max(1, int(bounds.highest)))
+        return None if bounds is None else LengthLimit.at(bounds.highest)
 
     def if_it_cuts(self, truncation: Truncation | None) -> Truncation | None:
         """None for a truncation that can change no count of tokens."""
@@ -101,6 +101,8 @@ class Curriculum:
         if truncation is None or lengths is None or truncation.metric not in self.plan.metrics:
             return None
         bounds = self.plan.bounds(truncation.metric)
+        if bounds is not None and bounds.lowest < 1:
+            raise no_length_error(truncation.metric, bounds.lowest)
         return truncation if bounds is None or bounds.lowest < lengths.longest else None
 
     @property

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.support.files import Array
+
+_LONGEST = 2**63 - 1  # lengths are 64-bit integers
 
 
 class Truncation(NamedTuple):
@@ -17,6 +20,15 @@ class LengthLimit(NamedTuple):
 
     tokens: int
     is_reshaped: bool = False
+
+    @classmethod
+    def at(cls, threshold: float, is_reshaped: bool = False) -> "LengthLimit":
+        """Before its first step, a custom schedule stands at its `min_difficulty`, which may be 0."""
+        return cls(max(1, int(min(threshold, _LONGEST))), is_reshaped)
+
+
+def no_length_error(metric: str, threshold: float) -> ConfigError:
+    return ConfigError(f"Metric {metric!r} gives a length of {threshold}.", "Raise its min_difficulty to 1 or more.")
 
 
 def limited(lengths: Array, limit: LengthLimit | None) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
-from curriculum_sampler.checkpoint.files import read_state
+from curriculum_sampler.checkpoint.files import CheckpointLike, read_state
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.restore import restore, unknown_key_notes
 from curriculum_sampler.config.settings import ConfigLike, load_settings
@@ -30,7 +30,7 @@ _LINEUP_SUFFIX = "_index_to_sample"
 
 
 def inspect(
-    path: PathLike,
+    path: CheckpointLike,
     config: ConfigLike = None,
     *,
     num_samples: int | None = None,
@@ -46,12 +46,12 @@ def inspect(
     """Describe an index or a checkpoint. An index is checked whole.
 
     Args:
-        path: An index's folder, a saved state, or a framework's checkpoint.
+        path: An index's folder, a framework's checkpoint, or a state, saved or as a dict.
         config: With it, the load is tried. The result's `loads` says whether it works.
         num_samples, global_batch_size, world_size, scores, lengths, sources, num_generations: As for `plan`.
         total_steps, allow_changes: As for `CurriculumSampler`.
     """
-    prefix = _index_prefix(path)
+    prefix = None if isinstance(path, Mapping) else _index_prefix(path)
     if prefix is not None:
         if config is not None:
             raise ConfigError(
@@ -62,7 +62,7 @@ def inspect(
 
     file, state = read_state(path)
     description = _describe_ours(state) if is_ours(state) else _describe_deepspeeds(state)
-    report = {"kind": "checkpoint", "path": str(file), **description}
+    report = {"kind": "checkpoint", "path": file and str(file), **description}
     report["notes"] += unknown_key_notes(state)
     if config is None:
         return report

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.checkpoint.changes import allowed_changes
-from curriculum_sampler.checkpoint.files import read_state
+from curriculum_sampler.checkpoint.files import CheckpointLike, read_state
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
@@ -23,7 +23,6 @@ from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.sources.blended import as_blended
 from curriculum_sampler.stream.sources.source import delivered_lengths
-from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.ranks import Placement
 
@@ -36,7 +35,7 @@ def batches(
     rank: int | None = None,
     world_size: int | None = None,
     micro_batch_size: int | None = None,
-    checkpoint: PathLike | None = None,
+    checkpoint: CheckpointLike | None = None,
     sample: int | None = None,
     num_samples: int | None = None,
     global_batch_size: int | None = None,
@@ -53,7 +52,7 @@ def batches(
     Args:
         first, last: The steps, counted from 1. Both are included. By default there is only the first.
         rank, micro_batch_size: With these, only that rank's part of each step is given.
-        checkpoint: A saved state to start from, in place of the run's start.
+        checkpoint: A state, or the path of one, to start from in place of the run's start.
         sample: An id. Only the steps that hold it are given.
         total_steps, allow_changes: As for `CurriculumSampler`.
         config, num_samples, global_batch_size, world_size, scores, schedules, lengths, sources: As for `plan`.
@@ -69,9 +68,7 @@ def batches(
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
     settings = load_settings(config).overridden(total_steps=total_steps)
-    state = None
-    if checkpoint is not None:
-        _, state = read_state(checkpoint)
+    state = None if checkpoint is None else read_state(checkpoint).state
     given = GivenData(num_samples, scores, lengths, sources)
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
     run = open_run(settings, given, sizes, schedules=schedules, state=state, allow_changes=allow_changes)

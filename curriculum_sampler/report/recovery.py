@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import encode, is_ours
-from curriculum_sampler.checkpoint.files import read_state, write_json_state
+from curriculum_sampler.checkpoint.files import CheckpointLike, read_state, write_json_state
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.settings import ConfigLike, load_settings
 from curriculum_sampler.errors import CheckpointError
@@ -16,7 +16,7 @@ from curriculum_sampler.support.files import PathLike
 
 
 def recover(
-    checkpoint: PathLike,
+    checkpoint: CheckpointLike,
     config: ConfigLike,
     output: PathLike | None = None,
     *,
@@ -30,16 +30,18 @@ def recover(
     """Turn a checkpoint of DeepSpeed's sampler into our state, by replaying its run from the seed.
 
     Args:
-        checkpoint: The file or folder. The replay must agree with it.
+        checkpoint: The file, the folder or the dict. The replay must agree with it.
         output: A file that gets the state as JSON. The state is also returned.
         overwrite: Replace that file if it exists.
         config, num_samples, global_batch_size, world_size, scores, schedules: As for `plan`.
     """
     file, state = read_state(checkpoint)
     if is_ours(state):
-        raise CheckpointError(f"{file} is already in our format and resumes exactly.", "Load it as it is.")
+        raise CheckpointError(
+            f"{file or 'The checkpoint'} is already in our format and resumes exactly.", "Load it as it is."
+        )
     if output is not None and Path(output).exists():
-        if Path(output).samefile(file):
+        if file is not None and Path(output).samefile(file):
             raise CheckpointError(
                 f"{output} is the checkpoint itself, which is never changed.", "Choose another output."
             )

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from curriculum_sampler import ConfigError, CurriculumLoader, CurriculumSampler, plan, reshape, truncate
 
-from support import config, flat, metric, scores, take, with_budget, with_sampling_keys
+from support import config, flat, metric, scores, stages, take, with_budget, with_sampling_keys
 
 SIZE = 600
 CUT = metric(low=16, high=128, total_curriculum_step=28, difficulty_step=16, clustering_type="single_cluster")
@@ -119,3 +119,19 @@ def test_reshaped_rows_of_several_lengths_get_one_warning(warned):
         take(loader_of(sampler_of(lengths=lengths), reshape("a"), UNEQUAL), 5)
     (warning,) = warned()
     assert "rows of one length" in warning
+
+
+@pytest.mark.parametrize("lowest", [-1, 0])
+def test_a_cut_to_nothing_is_refused_at_the_start(lowest):
+    cut = stages([lowest, 64], [3], clustering_type="single_cluster")
+    with pytest.raises(ConfigError, match=f"'a' gives a length of {lowest}.*min_difficulty"):
+        sampler_of(with_sampling_keys(config({"a": cut}), truncated_by="a"))
+
+
+@pytest.mark.parametrize("has_budget", [False, True])
+def test_a_cut_past_every_length_cuts_nothing(has_budget):
+    cut = stages([16, 2**63], [1], clustering_type="single_cluster") | {"max_difficulty": 2**63}
+    settings = with_sampling_keys(config({"a": cut}), truncated_by="a")
+    sampler = sampler_of(with_budget(settings, 1024) if has_budget else settings, UNEQUAL)
+    first, second = take(sampler, 2)
+    assert sampler.consumed_tokens == 16 * len(first) + UNEQUAL[second].sum()

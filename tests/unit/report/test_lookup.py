@@ -44,3 +44,17 @@ def test_batches_from_a_checkpoint(command):
 def test_batches_as_a_function(order):
     found = curriculum_sampler.batches(config(order=order), 9, 24, global_batch_size=8, scores={"a": scores("a")})
     assert flat(batch["indices"] for batch in found) == flat(take(make(order=order))[16:])
+
+
+def test_a_state_need_not_be_saved_first():
+    sampler = make()
+    take(sampler, 6)
+    state, data = sampler.state_dict(), {"num_samples": 60, "scores": {"a": scores("a")}}
+    report = curriculum_sampler.inspect(state, config(), **data)
+    assert (report["path"], report["loads"]) == (None, True)
+    (found,) = curriculum_sampler.batches(config(), 4, checkpoint={"model": {}, "sampler": state}, **data)
+    assert found["indices"] == flat(take(sampler, 2))
+    with pytest.raises(curriculum_sampler.CheckpointError, match="holds no sampler state"):
+        curriculum_sampler.inspect({"model": {}})
+    with pytest.raises(curriculum_sampler.CheckpointError, match="The checkpoint is already in our format"):
+        curriculum_sampler.recover(state, config=config(), **data)
