@@ -11,7 +11,9 @@ from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_err
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.stream.batchers.fixed import FixedBatcher, Place
+from curriculum_sampler.stream.batchers.fixed import FixedBatcher
+from curriculum_sampler.stream.batchers.fixed_state import SavedStep
+from curriculum_sampler.stream.batchers.size_rule import SizeRule
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.shuffle.generator import seed_state
@@ -47,7 +49,7 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> P
     total = cursor.shape.total
     same_batch = counts["global_batch_size"] == total
     if same_batch or not recover:  # a recovery says by itself that the run differs
-        batcher.check_remainder(counts)
+        SavedStep.of(counts).check_rest(batcher.rule)
     unchanged_total = total if same_batch else None
     is_legacy = theirs.rng_state is None
     doubt = None
@@ -77,18 +79,27 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
     Its count of samples lags by a micro-batch, and loses what short batches lacked. So we take the global batch to be
     ours if the count is within the last step or a tenth below that, and then work the true count out from the step.
     """
-    sizes = FixedBatcher.new(cursor.curriculum, cursor.shape).sizes
+    rule = SizeRule.of(cursor.curriculum, cursor.shape)
     left = len(theirs.pending)
-    global_batch = _estimated_global_batch(theirs, ours=sizes.total)
-    if global_batch == sizes.total:
+    global_batch = _estimated_global_batch(theirs, ours=cursor.shape.total)
+    if global_batch == cursor.shape.total:
         consumed = max(0, theirs.step * global_batch - left)
-        per_epoch = sizes.steps_per_epoch * global_batch
+        per_epoch = rule.steps_per_epoch * global_batch
     else:
         consumed = theirs.consumed
-        per_epoch = sizes.num_samples
+        per_epoch = rule.epoch_size
     epoch, in_epoch = divmod(consumed, per_epoch)
-    counts = FixedBatcher(sizes, Place(consumed, epoch, in_epoch)).encode()
-    return {**counts, "step_samples": -left % global_batch, "global_batch_size": global_batch}
+    return {
+        "kind": "fixed",
+        "consumed_samples": consumed,
+        "consumed_tokens": 0,
+        "epoch": epoch,
+        "epoch_samples": in_epoch,
+        "step_samples": -left % global_batch,
+        "global_batch_size": global_batch,
+        "drop_last": rule.drop_last,
+        "samples": [],
+    }
 
 
 def _estimated_global_batch(theirs: DeepSpeedState, ours: int) -> int:

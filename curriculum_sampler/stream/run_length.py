@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.batchers.fixed import Sizes
+from curriculum_sampler.stream.batchers.size_rule import SizeRule
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.limits import MAX_STEPS
 
@@ -68,7 +68,7 @@ def saved_steps_per_epoch(saved_batcher: Mapping[str, Any], curriculum: Curricul
         *_, steps = saved_batcher["plan"]
         return int(steps)
     shape = BatchShape(saved_batcher["global_batch_size"])
-    return Sizes(shape, curriculum.pool.epoch_size, curriculum.settings.whole.dataloader_drop_last).steps_per_epoch
+    return SizeRule.of(curriculum, shape).steps_per_epoch
 
 
 def step_size(saved_batcher: Mapping[str, Any]) -> list[Any]:

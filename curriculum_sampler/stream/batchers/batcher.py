@@ -50,7 +50,7 @@ class Batcher(Protocol):
 
     @property
     def held(self) -> Array:
-        """The ids that it has taken and not handed out, for all ranks. Empty where the source can recall them."""
+        """The ids that it has taken and not handed out, for all ranks."""
 
     def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
         """What a step is expected to consume, at a size of the batch schedule or with None at the shape's own."""

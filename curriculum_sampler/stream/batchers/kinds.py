@@ -12,7 +12,6 @@ from curriculum_sampler.stream.batchers.budget.tokens import TokenBatcher
 from curriculum_sampler.stream.batchers.fixed import FixedBatcher
 from curriculum_sampler.stream.batchers.groups import GroupBatcher
 from curriculum_sampler.stream.batchers.scheduled import ScheduledBatcher, shape_of_size
-from curriculum_sampler.stream.batchers.short import ShortBatcher
 
 
 class Batchers:
@@ -34,8 +33,6 @@ class Batchers:
             return TokenBatcher.new(budget, shape)
         if size is not None:
             shape = shape_of_size(curriculum.settings, shape, size)
-        if curriculum.settings.sampling.last_step == "short":
-            return ShortBatcher.new(curriculum, shape)
         return FixedBatcher.new(curriculum, shape)
 
     def budget(self, curriculum: Curriculum, size: int | None = None) -> Budget | None:

@@ -20,48 +20,35 @@ def read_picks(
     keys: Array,
     draws: Array,
     picks: Array,
-    count: int,
-    slots: Array | None,
     tables: Tables,
     counts_passes: bool = True,
 ) -> Array:
-    """The ids in `slots` of each take of `count` picks. Without `counts_passes`, every pass is like the first."""
+    """Give the id of each pick. Without `counts_passes`, every pass is like the first."""
     if len(clusters) == 1:
         drawn = int(draws[0])
         if drawn % clusters.pool_size + len(picks) <= clusters.pool_size:
-            return _read_one_pass(clusters, keys, drawn, len(picks), count, slots, counts_passes)
+            return _read_one_pass(clusters, keys, drawn, len(picks), counts_passes)
 
     # On narrow integers NumPy's stable sort is a radix sort.
     queue = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
     taken = np.bincount(picks, minlength=len(clusters))
     first_turns = np.cumsum(taken) - taken
-    if slots is None:
-        ids = _read_turns(clusters, keys, draws, np.arange(len(queue)), first_turns, taken, tables, counts_passes)
-        by_slot = np.empty_like(ids)
-        by_slot[queue] = ids
-        return by_slot
-
-    # Other ranks' slots hold their turns in the queue, but are neither permuted nor read.
-    is_own = np.zeros((len(picks) // count, count), bool)
-    is_own[:, slots] = True
-    own_turns = np.flatnonzero(is_own.ravel().take(queue))
-    own_queue = queue[own_turns]
-    own_taken = np.bincount(picks.take(own_queue), minlength=len(clusters))
-    ids = _read_turns(clusters, keys, draws, own_turns, first_turns, own_taken, tables, counts_passes)
-    return ids[np.argsort(own_queue)]
+    ids = _read_turns(clusters, keys, draws, first_turns, taken, tables, counts_passes)
+    by_slot = np.empty_like(ids)
+    by_slot[queue] = ids
+    return by_slot
 
 
 def _read_turns(
     clusters: Clusters,
     keys: Array,
     draws: Array,
-    turns: Array,
     first_turns: Array,
     taken: Array,
     tables: Tables,
     counts_passes: bool,
 ) -> Array:
-    """The ids at these turns of the queue. Each cluster's run begins at `first_turns`, and has `taken` of them."""
+    """Give the id at each turn of the queue. Each cluster's run begins at `first_turns`, and has `taken` of them."""
     # A value per picked cluster becomes one per turn by `repeat(runs)`.
     picked = np.flatnonzero(taken > 0)
     runs = taken.take(picked)
@@ -69,7 +56,7 @@ def _read_turns(
     cluster_keys = keys.take(picked)
     passes, first_places = np.divmod(draws.take(picked), cluster_sizes)
 
-    places = turns + (first_places - first_turns.take(picked)).repeat(runs)
+    places = np.arange(runs.sum()) + (first_places - first_turns.take(picked)).repeat(runs)
     # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
     uses_tables = len(places) < len(clusters) and not len(clusters.split) and cluster_sizes.min() <= SORTED_UP_TO
     last_places = places.take(runs.cumsum() - 1)
@@ -86,16 +73,10 @@ def _read_turns(
     return _ids_at(clusters, lineup_places)
 
 
-def _read_one_pass(
-    clusters: Clusters, keys: Array, drawn: int, length: int, count: int, slots: Array | None, counts_passes: bool
-) -> Array:
+def _read_one_pass(clusters: Clusters, keys: Array, drawn: int, length: int, counts_passes: bool) -> Array:
     """`read_picks` where all `length` picks are of the one cluster and within one pass, as in a plain shuffle."""
     passes, first = divmod(drawn, clusters.pool_size)
-    if slots is None:
-        places = np.arange(first, first + length)
-    else:
-        take_starts = np.arange(first, first + length, count)
-        places = np.add.outer(take_starts, slots).ravel()
+    places = np.arange(first, first + length)
     pass_key = _pass_keys(keys, np.array([passes]), counts_passes)
     return _ids_at(clusters, permute(places, clusters.sizes, pass_key))
 

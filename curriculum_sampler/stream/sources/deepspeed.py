@@ -119,10 +119,6 @@ class DeepSpeedSource(NamedTuple):
         return None
 
     @property
-    def recalls_last_take(self) -> bool:
-        return True
-
-    @property
     def ever_admitted(self) -> int:
         return int(self.clusters.edges[-1])
 
@@ -150,9 +146,9 @@ class DeepSpeedSource(NamedTuple):
     def begin_epoch(self) -> "DeepSpeedSource":
         return self
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "DeepSpeedSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "DeepSpeedSource"]:
         after = self.stepped(thresholds.step, self.rounded(thresholds.step, thresholds.values), count, read=True)
-        return after.last_taken(count, slots), after
+        return after.batch, after
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "DeepSpeedSource":
         source = self
@@ -160,13 +156,10 @@ class DeepSpeedSource(NamedTuple):
             source = source.stepped(step, self.rounded(step, thresholds.values), count, read=False)
         return source
 
-    def last_taken(self, count: int, slots: Array | None) -> Array:
-        if slots is None and len(self.batch) == count:
-            return self.batch
-        if slots is None:
-            slots = np.arange(count)
+    def last_taken(self, count: int) -> Array:
+        """DeepSpeed's own checkpoints hold only the rest of a step. Any id may stand in a slot that was handed out."""
         handed_out = count - len(self.batch)
-        return self.batch.take(slots - handed_out, mode="clip")  # any id may stand in a slot that was handed out
+        return self.batch.take(np.arange(count) - handed_out, mode="clip")
 
     def under_both_roundings(self) -> tuple["DeepSpeedSource", "DeepSpeedSource"]:
         """With today's rounding and with the old one. DeepSpeed's states do not say which ran."""

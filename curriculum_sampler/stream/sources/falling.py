@@ -86,7 +86,7 @@ class _Leg(NamedTuple):
 
     def read(self, draws: Array, picks: Array, tables: Tables) -> Array:
         keys = derive(np.array([self.key], np.uint64), np.arange(len(self.parts)))
-        return read_picks(self.parts, keys, draws, picks, len(picks), None, tables)
+        return read_picks(self.parts, keys, draws, picks, tables)
 
     def admitted(self, curriculum: Curriculum, difficulties: Difficulties) -> Array:
         by_cluster = curriculum.pool.grouping.admitted(self.clusters, curriculum.pool.cuts(difficulties))
@@ -217,10 +217,6 @@ class FallingSource(NamedTuple):
         return False
 
     @property
-    def recalls_last_take(self) -> bool:
-        return False
-
-    @property
     def left_in_pass(self) -> int:
         return 0
 
@@ -252,7 +248,7 @@ class FallingSource(NamedTuple):
             raise self.curriculum.pool.empty_at(thresholds.step, thresholds.values)
         return source
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "FallingSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "FallingSource"]:
         source = self.at(thresholds)
         ids = np.empty(count, np.int64)
         filled = 0
@@ -262,7 +258,7 @@ class FallingSource(NamedTuple):
             filled += len(picks)
             source = after
         source.curriculum.pool.grouping.check(ids)
-        return ids if slots is None else ids[slots], source
+        return ids, source
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "FallingSource":
         source = self.at(thresholds)
@@ -273,11 +269,11 @@ class FallingSource(NamedTuple):
                 left -= len(picks)
         return source
 
-    def last_taken(self, count: int, slots: Array | None) -> Array:
+    def last_taken(self, count: int) -> Array:
         """Only that of the rising order, which it has just taken over from."""
         if self.past.rising is None:
             raise NotImplementedError("A take may span passes, so the batcher keeps its ids.")
-        return self.past.rising.last_taken(count, slots)
+        return self.past.rising.last_taken(count)
 
     def _tickets(self) -> Array:
         """Per part, the samples that the next slot may get, unless another pass must start."""

@@ -60,7 +60,6 @@ class _Block(NamedTuple):
     age: int = 0  # the slots that these have lasted
     lottery: Lottery | None = None
     picks: Array = _NOTHING  # a cluster per slot
-    slots: Array | None = None  # those of each take that were read
     ids: Array = _NOTHING
     tally: _Tally | None = None
 
@@ -145,10 +144,6 @@ class KeyedSource(NamedTuple):
         return None
 
     @property
-    def recalls_last_take(self) -> bool:
-        return True
-
-    @property
     def ever_admitted(self) -> int:
         return int(self.block.clusters.edges[-1])
 
@@ -169,17 +164,15 @@ class KeyedSource(NamedTuple):
         block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, self.rng_state, age=self.block.age + self.used)
         return self._replace(block=block, used=0)
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "KeyedSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "KeyedSource"]:
         source = self.at(thresholds)
         curriculum, generator, tables, difficulties, block, used, has_own_cuts = source
-        if used + count > len(block.picks) or block.slots is not slots or not len(block.ids):
+        if used + count > len(block.picks) or not len(block.ids):
             block = source._work_out(count)
-            block = block._replace(slots=slots, ids=source._read(block, count, slots))
+            block = block._replace(ids=source._read(block))
             used = 0
-        read = count if slots is None else len(slots)
-        first = used * read // count
         after = KeyedSource(curriculum, generator, tables, difficulties, block, used + count, has_own_cuts)
-        return block.ids[first : first + read], after
+        return block.ids[used : used + count], after
 
     def given_back(self, count: int) -> "KeyedSource":
         """As if the last take had ended this many ids sooner."""
@@ -196,12 +189,12 @@ class KeyedSource(NamedTuple):
             left -= passed
         return source
 
-    def last_taken(self, count: int, slots: Array | None) -> Array:
+    def last_taken(self, count: int) -> Array:
         # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.
         now = self.block.after(self.used)
         picks = Lottery(now.clusters).pick(self._raw(advanced(now.rng_state, -count), count))
         draws = now.draws - np.bincount(picks, minlength=len(now.draws))
-        return self._read(now._replace(draws=draws, picks=picks), count, slots)
+        return self._read(now._replace(draws=draws, picks=picks))
 
     def at(self, thresholds: Thresholds) -> "KeyedSource":
         before = self.block.clusters
@@ -244,8 +237,8 @@ class KeyedSource(NamedTuple):
         picks = lottery.pick(self._raw(place.rng_state, takes * count))
         return place._replace(lottery=lottery, picks=picks, tally=_Tally(place.draws, picks))
 
-    def _read(self, block: _Block, count: int, slots: Array | None) -> Array:
+    def _read(self, block: _Block) -> Array:
         counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
-        ids = read_picks(block.clusters, block.keys, block.draws, block.picks, count, slots, self.tables, counts_passes)
+        ids = read_picks(block.clusters, block.keys, block.draws, block.picks, self.tables, counts_passes)
         self.curriculum.pool.grouping.check(ids)
         return ids

@@ -263,12 +263,12 @@ def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Diffic
     """Where an epoch is a pass, the source begins its next as soon as it needs to."""
     thresholds = own_thresholds(thresholds, source)
     if not source.epoch_is_a_pass:
-        ids[:], source = source.take(thresholds, len(ids), None)
+        ids[:], source = source.take(thresholds, len(ids))
         return source
     while len(ids):
         source = source if source.left_in_pass else source.begin_epoch()
         count = min(len(ids), source.left_in_pass)
-        ids[:count], source = source.take(thresholds, count, None)
+        ids[:count], source = source.take(thresholds, count)
         ids = ids[count:]
         if source.difficulties != thresholds.values:
             ahead.append(source.difficulties)

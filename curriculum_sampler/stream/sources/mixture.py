@@ -110,10 +110,6 @@ class MixtureSource(NamedTuple):
         return None
 
     @property
-    def recalls_last_take(self) -> bool:
-        return False
-
-    @property
     def ever_admitted(self) -> int:
         sizes = self.curriculum.layout.sizes.copy()
         for number, source in self.members.filtering.items():
@@ -180,7 +176,7 @@ class MixtureSource(NamedTuple):
     def take_after(
         self, reserve: Reserve, thresholds: Thresholds, count: int
     ) -> tuple[Array, "MixtureSource", Reserve]:
-        ids, source = self._holding(reserve).take(thresholds, count, None)
+        ids, source = self._holding(reserve).take(thresholds, count)
         return ids, source._holding(None), source.members.reserve or reserve
 
     def left_in_passes(self) -> Array:
@@ -214,7 +210,7 @@ class MixtureSource(NamedTuple):
         shares = self._shares(thresholds)
         return self._replace(difficulties=self._hardest(thresholds, self.members, shares, ()), shares=shares)
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "MixtureSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "MixtureSource"]:
         """It gives fewer if the sources run out."""
         in_turn, counts, source = self._moved(thresholds, count)
         # Sorting the draws shuffles the sources' numbers in their low bits. A source's ids keep their order.
@@ -225,16 +221,13 @@ class MixtureSource(NamedTuple):
         ids = np.empty_like(in_turn)
         source_by_slot = draws.astype(np.uint8 if len(counts) <= 256 else np.uint16)
         ids[source_by_slot.argsort(kind="stable")] = in_turn
-        return ids if slots is None else ids[slots], source
+        return ids, source
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "MixtureSource":
         source = self
         for step in range(thresholds.step, thresholds.step + steps):
             source = source._moved(thresholds._replace(step=step), count, reads=False).source
         return source
-
-    def last_taken(self, count: int, slots: Array | None) -> Array:
-        raise NotImplementedError("A take may span passes and sources that are gone, so the batcher keeps its ids.")
 
     # As `Learning`, where its sources are.
 

@@ -61,9 +61,9 @@ class _Leg(NamedTuple):
         tickets = permute(np.arange(first, first + count), ends[-1:], keys)
         return Holders(ends - 1).of(tickets)
 
-    def read(self, picks: Array, count: int, slots: Array | None, tables: Tables) -> Array:
+    def read(self, picks: Array, tables: Tables) -> Array:
         keys = derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
-        return read_picks(self.clusters, keys, self.draws, picks, count, slots, tables) if len(picks) else _NOTHING
+        return read_picks(self.clusters, keys, self.draws, picks, tables) if len(picks) else _NOTHING
 
     def after(self, picks: Array, slots: int) -> "_Leg":
         """`slots` on, or back if that is negative. Those that were no repeats made `picks`."""
@@ -77,14 +77,14 @@ class _Leg(NamedTuple):
         no_draws = np.zeros(self.opening, np.int64)
         start = _Leg(self.key, opening, self.opening, no_draws, no_draws)
         length = min(count, opening.pool_size)
-        return np.resize(start.read(start.picks(0, length), length, None, tables), count)
+        return np.resize(start.read(start.picks(0, length), tables), count)
 
     def mark_seen(self, seen: Array, tables: Tables) -> None:
         ends = np.cumsum(self.draws)
         leg = self._replace(draws=np.zeros_like(self.draws))
         for first in range(0, self.seen, PIECE):
             picks = ends.searchsorted(np.arange(first, min(first + PIECE, self.seen)), "right")
-            seen[leg.read(picks, len(picks), None, tables)] = True
+            seen[leg.read(picks, tables)] = True
             leg = leg.after(picks, len(picks))
 
 
@@ -147,7 +147,6 @@ class OnceSource(NamedTuple):
     leg: _Leg
     # The slots after the leg's place that are worked out, as in the keyed order.
     picks: Array = _NOTHING
-    slots: Array | None = None
     ids: Array = _NOTHING
     used: int = 0
 
@@ -219,10 +218,6 @@ class OnceSource(NamedTuple):
         return max(0, self.pool_size - self.leg.slots - self.used)
 
     @property
-    def recalls_last_take(self) -> bool:
-        return True
-
-    @property
     def ever_admitted(self) -> int:
         return self.pool_size
 
@@ -245,27 +240,23 @@ class OnceSource(NamedTuple):
         whole = _without(self.whole._replace(rng_state=rng_state, earlier_legs=()), None)
         return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "OnceSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "OnceSource"]:
         source = self._under(thresholds, count)
-        whole, difficulties, read_at, leg, picks, own_slots, ids, used = source
-        if used + count > len(picks) or own_slots is not slots:
+        whole, difficulties, read_at, leg, picks, ids, used = source
+        if used + count > len(picks):
             leg = source._here()
             used = 0
             unseen = leg.clusters.pool_size - leg.slots
             if unseen < count:
                 source = source._passed(count)
-                return source.last_taken(count, slots), source
+                return source.last_taken(count), source
             # The longer a phase has lasted, the further ahead it pays to work. A tiny one is permuted whole anyway.
             age = leg.slots - int(leg.earlier_draws.sum())
             length = max(count, min(max(3 * (age + count), SORTED_UP_TO), unseen, _BLOCK_SLOTS))
-            if slots is not None:  # they are places in whole takes
-                length -= length % count
             picks = leg.picks(leg.slots, length)
-            ids = leg.read(picks, count, slots, whole.tables)
+            ids = leg.read(picks, whole.tables)
             whole.grouping.check(ids)
-        read = count if slots is None else len(slots)
-        first = used * read // count
-        return ids[first : first + read], OnceSource(whole, difficulties, read_at, leg, picks, slots, ids, used + count)
+        return ids[used : used + count], OnceSource(whole, difficulties, read_at, leg, picks, ids, used + count)
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "OnceSource":
         source = self
@@ -278,17 +269,17 @@ class OnceSource(NamedTuple):
             thresholds = thresholds._replace(step=thresholds.step + passed)
         return source
 
-    def last_taken(self, count: int, slots: Array | None) -> Array:
+    def last_taken(self, count: int) -> Array:
         tables = self.whole.tables
         legs = [*self.whole.earlier_legs, self._here()]
         leg = legs[-1] if legs[-1].slots else legs[-2]
         repeats = leg.slots - leg.seen
         picks = leg.picks(leg.slots - count, max(0, count - repeats))
-        ids = leg.after(picks, -count).read(picks, len(picks), None, tables)
+        ids = leg.after(picks, -count).read(picks, tables)
         if len(ids) < count:
             ids = np.concatenate([ids, legs[0].first_ids(count - len(ids), tables)])
         self.curriculum.pool.grouping.check(ids)
-        return ids if slots is None else ids[slots]
+        return ids
 
     def _here(self) -> _Leg:
         return self.leg.after(self.picks[: self.used], self.used) if self.used else self.leg

@@ -69,7 +69,7 @@ class ReadAhead(Mapping[int, Source]):
         runs = []
         for number in np.flatnonzero(wanted).tolist():
             source = cast(KeyedSource, before[number])
-            ids, beyond[number] = source.take(own_thresholds(thresholds, source), int(wanted[number]), None)
+            ids, beyond[number] = source.take(own_thresholds(thresholds, source), int(wanted[number]))
             runs.append(ids)
         return cls(thresholds.values, before, beyond, np.concatenate(runs), wanted, np.zeros_like(wanted))
 

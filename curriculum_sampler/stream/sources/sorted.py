@@ -74,10 +74,6 @@ class SortedSource(NamedTuple):
         return self.left_in_pass
 
     @property
-    def recalls_last_take(self) -> bool:
-        return False
-
-    @property
     def pool_size(self) -> int:
         return self.curriculum.pool.epoch_size
 
@@ -112,7 +108,7 @@ class SortedSource(NamedTuple):
     def at(self, thresholds: Thresholds) -> "SortedSource":
         return self._replace(difficulties=thresholds.values)
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "SortedSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "SortedSource"]:
         block = self.block
         if self.slots + count > block.first_slot + len(block.ids):
             length = max(count, min(_BLOCK_SLOTS, self.left_in_pass))
@@ -120,13 +116,10 @@ class SortedSource(NamedTuple):
         first = self.slots - block.first_slot
         ids = block.ids[first : first + count]
         after = SortedSource(self.curriculum, thresholds.values, self.rng_at_start, self.slots + count, block)
-        return ids if slots is None else ids[slots], after
+        return ids, after
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "SortedSource":
         return self.at(thresholds)._replace(slots=self.slots + count * steps)
-
-    def last_taken(self, count: int, slots: Array | None) -> Array:
-        raise NotImplementedError("A changed threshold would change the last take, so the batcher keeps its ids.")
 
     def _ids_from(self, first_slot: int, count: int) -> Array:
         """Past the end of the pass, they are repeats from its start."""

@@ -61,10 +61,6 @@ class Source(Protocol):
         """The admitted samples that it has yet to give, if it gives those before any repeat."""
 
     @property
-    def recalls_last_take(self) -> bool:
-        """Whether it has `last_taken`. If not, a batcher keeps the ids of a step that is not done."""
-
-    @property
     def pool_size(self) -> int:
         """The samples that the thresholds in force admit."""
 
@@ -83,14 +79,18 @@ class Source(Protocol):
     def at(self, thresholds: Thresholds) -> "Source":
         """Under these thresholds, for a step that takes no ids."""
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "Source"]:
-        """Move on by `count` ids, and read those in `slots`, which ascend; None is all."""
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "Source"]:
+        """Move on by `count` ids, and give them."""
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "Source":
         """Move as `steps` takes would under these thresholds, reading nothing."""
 
-    def last_taken(self, count: int, slots: Array | None) -> Array:
-        """The ids of the take that led here, for a run that resumes inside a step."""
+
+class Recalling(Protocol):
+    """The sources whose saved states may be from inside a step, and not hold its ids."""
+
+    def last_taken(self, count: int) -> Array:
+        """Give the ids of the take that led here."""
 
 
 def reporting(source: Source, ran_ahead: Sequence[Difficulties]) -> Source:

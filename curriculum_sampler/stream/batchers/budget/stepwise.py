@@ -25,10 +25,10 @@ def stocked_for_one_step(stock: Stock, source: Source, thresholds: Thresholds) -
         return empty, source
 
     def is_too_many(count: int) -> bool:
-        return _packed(sizing, *source.take(thresholds._replace(is_trial=True), count, None)) is None
+        return _packed(sizing, *source.take(thresholds._replace(is_trial=True), count)) is None
 
     count = first_step_where(is_too_many, fewest + 1, most) - 1
-    ids, source = source.take(thresholds, count, None)
+    ids, source = source.take(thresholds, count)
     batches = _packed(sizing, ids, source) or ids.reshape(sizing.per_step, packer.fewest).tolist()  # those always fit
     batches = shuffled_within_steps(batches, sizing.per_step, first_draw(source.rng_state))
     limit = source.curriculum.length_limit(source.difficulties)

@@ -42,7 +42,7 @@ class Supply(NamedTuple):
         given, rest = self.reserve.split(np.array([count]))
         if len(given.ids) == count:
             return given.ids, self._replace(reserve=rest)
-        new_ids, source = self.source.take(self.thresholds, count - len(given.ids), None)
+        new_ids, source = self.source.take(self.thresholds, count - len(given.ids))
         return np.concatenate([given.ids, new_ids], dtype=np.int64), Supply(source, rest, self.thresholds)
 
     def tried(self, count: int) -> tuple[Array, "Supply"]:

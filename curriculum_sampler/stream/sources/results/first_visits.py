@@ -39,7 +39,7 @@ class FirstVisits(NamedTuple):
         kept = NO_IDS
         passed = NO_IDS
         while len(kept) < count:
-            ids, source = source.take(thresholds, count - len(kept), None)
+            ids, source = source.take(thresholds, count - len(kept))
             is_excluded = is_among(ids, self.excluded)
             kept = np.concatenate([kept, ids[~is_excluded]], dtype=np.int64)
             passed = np.concatenate([passed, ids[is_excluded]], dtype=np.int64)

@@ -99,10 +99,6 @@ class ResultsSource(NamedTuple):
         return None
 
     @property
-    def recalls_last_take(self) -> bool:
-        return False
-
-    @property
     def pool_size(self) -> int:
         return self.unseen.admitted + sum(self.seen.sizes())
 
@@ -120,7 +116,7 @@ class ResultsSource(NamedTuple):
     def at(self, thresholds: Thresholds) -> "ResultsSource":
         return self._replace(unseen=self.unseen.at(thresholds))
 
-    def take(self, thresholds: Thresholds, count: int, slots: Array | None) -> tuple[Array, "ResultsSource"]:
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "ResultsSource"]:
         """It gives fewer if too few are not excluded."""
         unseen = self.unseen.at(thresholds)
         on_first_visit, *seen_sizes = self.seen.sizes()
@@ -149,16 +145,13 @@ class ResultsSource(NamedTuple):
             excluded=merged(self.excluded, passed),
             has_drawn_without_weight=picks.has_weightless,
         )
-        return ids.copy() if slots is None else ids[slots], after
+        return ids.copy(), after
 
     def skip(self, thresholds: Thresholds, count: int, steps: int) -> "ResultsSource":
         source = self
         for step in range(thresholds.step, thresholds.step + steps):
-            _, source = source.take(thresholds._replace(step=step), count, None)
+            _, source = source.take(thresholds._replace(step=step), count)
         return source
-
-    def last_taken(self, count: int, slots: Array | None) -> Array:
-        raise NotImplementedError("The batcher keeps the ids of a step that is not done.")
 
     def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> "ResultsSource":
         source = self

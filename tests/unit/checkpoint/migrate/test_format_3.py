@@ -30,7 +30,7 @@ def test_stored_results_and_pending_ones_carry_over(name):
     resumed.load_state_dict(stored["state"])
     before, after = parts_of(stored["state"]), parts_of(through_json(resumed.state_dict()))
     assert after["source"] == before["source"]
-    assert after["batcher"] == {key: value for key, value in before["batcher"].items() if key in after["batcher"]}
+    assert summary_of(resumed.state_dict()) == summary_of(stored["state"])
     assert after["cursor"]["pending"] == before["cursor"]["pending"] != []
     assert drive(resumed, 1) == stored["batches"][:1]
 

@@ -9,6 +9,7 @@ from curriculum_sampler import CurriculumSampler
 from curriculum_sampler.config.orders import ORDERS
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.stream.shuffle.generator import advanced, seed_state
+from curriculum_sampler.stream.sources.falling import FallingSource
 from curriculum_sampler.stream.sources.kinds import SOURCES
 from curriculum_sampler.stream.sources.source import Thresholds
 
@@ -52,7 +53,7 @@ def walk(source, first, last):
     """The ids of each step, and the source after them."""
     steps = []
     for step in range(first, last + 1):
-        ids, source = source.take(thresholds_at(source, step), 8, None)
+        ids, source = source.take(thresholds_at(source, step), 8)
         steps.append(ids.tolist())
     return steps, source
 
@@ -74,19 +75,11 @@ def test_a_move_leaves_the_earlier_source_as_it_was(source):
     assert walk(source, 1, 20)[0] == steps
 
 
-def test_some_slots_are_those_of_the_whole_take(source):
-    slots = np.array([1, 4, 5])
-    whole, after_whole = source.take(thresholds_at(source, 1), 8, None)
-    some, after_some = source.take(thresholds_at(source, 1), 8, slots)
-    assert some.tolist() == whole[slots].tolist()
-    assert after_some.encode() == after_whole.encode()
-
-
 def test_a_skip_ends_where_the_takes_do(source):
     thresholds = thresholds_at(source, 1)
     taken = source
     for step in (1, 2, 3):
-        _, taken = taken.take(thresholds._replace(step=step), 8, None)
+        _, taken = taken.take(thresholds._replace(step=step), 8)
     assert source.skip(thresholds, 8, 3).encode() == taken.encode()
 
 
@@ -106,15 +99,15 @@ def test_a_rebound_source_goes_on_with_the_same_ids(source):
 
 def test_every_id_is_admitted_by_the_thresholds_in_force(source):
     for step in range(1, 21):
-        ids, source = source.take(thresholds_at(source, step), 8, None)
+        ids, source = source.take(thresholds_at(source, step), 8)
         assert source.curriculum.pool.admits(ids, source.difficulties).all()
         assert 0 < source.pool_size <= source.ever_admitted <= SIZE
 
 
 def test_a_source_keeps_what_its_properties_promise(source):
     (ids,), after = walk(source, 1, 1)
-    if after.recalls_last_take:
-        assert decoded(after, 1).last_taken(8, None).tolist() == ids
+    if hasattr(after, "last_taken") and not isinstance(after, FallingSource):  # older states hold no ids
+        assert decoded(after, 1).last_taken(8).tolist() == ids
     if after.epoch_is_a_pass:
         assert after.left_in_pass == source.left_in_pass - 8
     if after.curriculum.order.gives_unseen_first:
@@ -133,12 +126,12 @@ def test_a_jump_of_the_generator_is_numpys(seed, draws):
 def test_keyed_ids_do_not_depend_on_how_many_are_taken_at_a_time(kind, moves):
     source = make(kind, SIZE).cursor.position.source
     thresholds = thresholds_at(source, 1)
-    left, end = source.take(thresholds, sum(count for count, _ in moves), None)
+    left, end = source.take(thresholds, sum(count for count, _ in moves))
     for count, is_skipped in moves:
         if is_skipped:
             source = source.skip(thresholds, count, 1)
         else:
-            ids, source = source.take(thresholds, count, None)
+            ids, source = source.take(thresholds, count)
             assert ids.tolist() == left[:count].tolist()
         left = left[count:]
     assert source.encode() == end.encode()
