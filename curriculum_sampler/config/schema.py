@@ -63,7 +63,7 @@ class DataSampling(Section):
     batch_schedule: BatchSchedule | None = None
     lr_scaling_method: ScalingMethod | None = None
     paths_from: Literal["working_directory", "config_file"] = "working_directory"  # config/paths.py applies it
-    last_step: Literal["fill", "short"] = "fill"
+    last_step: Literal["fill", "even", "short"] = "fill"
     loss: Literal["rows", "tokens", "weighted"] | None = None
     truncated_by: StrictStr | None = None
     feedback_delay: Count = 2
@@ -252,8 +252,8 @@ class DataSampling(Section):
             yield "dynamic_batching"
         if self.mixture is not None and self.mixture.enabled:
             yield "mixture"
-        if self.last_step == "short":
-            yield 'last_step "short"'
+        if self.last_step != "fill":
+            yield f'last_step "{self.last_step}"'
         if any(is_in_tokens(mark) for _, mark in self.marks()):
             yield "marks in tokens"
 

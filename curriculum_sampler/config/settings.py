@@ -85,10 +85,15 @@ class Settings:
         """Whether micro-batches may differ in their number of samples."""
         return self.budget is not None or self.sampling.last_step == "short"
 
+    @property
+    def has_full_steps(self) -> bool:
+        """Whether each step has all the samples of its global batch."""
+        return self.budget is None and self.sampling.last_step == "fill"
+
     @cached_property
     def has_uneven_steps(self) -> bool:
         """Whether steps may differ in their number of samples."""
-        return self.has_uneven_batches or self.sampling.batch_schedule is not None
+        return not self.has_full_steps or self.sampling.batch_schedule is not None
 
     @property
     def batch_sizes(self) -> list[int]:

@@ -137,8 +137,7 @@ class AcceleratedLoader(Skippable):
     @property
     def remainder(self) -> int:
         """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
-        repeats = self._binding.repeats_that_fill_an_epoch
-        return self.total_batch_size - repeats if 0 < repeats < self.total_batch_size else 0
+        return self._binding.new_rows_in_last_batch or 0
 
     def __len__(self) -> int:
         return len(self.sampler)

@@ -181,9 +181,10 @@ def _gathering_ranks(engine: Any) -> int:
 def _check_shapes(engine: Any, binding: Binding) -> None:
     has_one_shape = is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape
     if has_one_shape and binding.has_uneven_steps:
-        culprit = "batch_schedule"
-        if binding.has_uneven_batches:
-            culprit = "dynamic_batching" if binding.has_budget else 'last_step "short"'
+        last_step = binding.settings.sampling.last_step
+        culprit = "batch_schedule" if last_step == "fill" else f'last_step "{last_step}"'
+        if binding.has_budget:
+            culprit = "dynamic_batching"
         raise ConfigError(
             f"{culprit} gives micro-batches of many shapes, and this pipeline's buffers have one.",
             "Make the PipelineModule with dynamic_shape=True.",

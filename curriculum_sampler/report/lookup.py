@@ -140,9 +140,9 @@ class _Drawn(NamedTuple):
 
 
 def _next_step(run: Run, position: Position, own_shape: BatchShape | None) -> _Drawn:
-    if run.cursor.curriculum.settings.has_uneven_batches:
-        return _uneven_step(run, position, own_shape)
-    return _even_step(run.cursor, position, own_shape)
+    if run.cursor.curriculum.settings.has_full_steps:
+        return _full_step(run.cursor, position, own_shape)
+    return _uneven_step(run, position, own_shape)
 
 
 def _uneven_step(run: Run, position: Position, own_shape: BatchShape | None) -> _Drawn:
@@ -155,7 +155,7 @@ def _uneven_step(run: Run, position: Position, own_shape: BatchShape | None) -> 
     return _Drawn(list(chain.from_iterable(micro_batches)), details, after)
 
 
-def _even_step(cursor: Cursor, position: Position, own_shape: BatchShape | None) -> _Drawn:
+def _full_step(cursor: Cursor, position: Position, own_shape: BatchShape | None) -> _Drawn:
     ids, after = cursor.peek(position, cursor.shape.accumulation)
     details = {}
     generations = cursor.curriculum.rules.generations
@@ -182,7 +182,7 @@ def _own_shape(cursor: Cursor, micro: int | None, rank: int, world_size: int | N
     """How ranks split a step's samples, or its micro-batches where those differ in size."""
     settings = cursor.curriculum.settings
     shape = cursor.shape
-    if settings.has_uneven_batches:
+    if not settings.has_full_steps:
         return _rank_shape(settings, shape.accumulation, 1, rank, world_size)
     if cursor.curriculum.rules.generations is not None:
         rows_per_rank = max(1, shape.micro // (world_size or 1))

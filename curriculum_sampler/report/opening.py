@@ -90,7 +90,7 @@ def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) ->
         return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
     if settings.budget is not None:
         return BatchShape(1, total), None
-    if settings.sampling.last_step != "short":
+    if settings.sampling.last_step == "fill":
         micro_batches = math.gcd(total, *settings.batch_sizes)
         return BatchShape(total // micro_batches, micro_batches), None
     micro = _micro_batch_of_short_steps(settings, sizes, total)
@@ -127,7 +127,7 @@ def _rows_per_generation(settings: Settings, sizes: Sizes, saved: Mapping[str, A
 
 
 def _micro_batch_of_short_steps(settings: Settings, sizes: Sizes, total: int) -> int:
-    """It decides whether the last two steps of an epoch share their samples."""
+    """It decides the size of an epoch's last steps."""
     keys = settings.whole
     micro = keys.train_micro_batch_size_per_gpu if sizes.micro_batch_size is None else sizes.micro_batch_size
     if micro in (None, "auto"):

@@ -56,7 +56,7 @@ def _mean_length(curriculum: Curriculum, difficulties: Difficulties) -> Fraction
 
 def _is_steady(curriculum: Curriculum) -> bool:
     """Whether all steps of one batch size consume the same."""
-    return not curriculum.settings.has_uneven_batches and _has_even_tokens(curriculum)
+    return curriculum.settings.has_full_steps and _has_even_tokens(curriculum)
 
 
 def _has_even_tokens(curriculum: Curriculum) -> bool:

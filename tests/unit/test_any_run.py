@@ -60,7 +60,7 @@ def cases(draw):
     whole["data_efficiency"]["data_sampling"].pop("num_epochs", None)
     whole = with_sampling_keys(whole, **length)
 
-    batching = draw(st.sampled_from(["fill", "short", "drop", "budget"]))
+    batching = draw(st.sampled_from(["fill", "even", "short", "drop", "budget"]))
     if batching == "budget":
         cost = draw(st.sampled_from(["packed", "padded"]))
         whole = with_budget(whole, 80, cost=cost, tight_epochs=draw(st.booleans()))

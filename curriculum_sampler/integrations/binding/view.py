@@ -147,12 +147,19 @@ class SamplerView:
         return self.sampler.cursor.position.batcher.counts.steps_per_epoch
 
     @property
-    def repeats_that_fill_an_epoch(self) -> int:
-        """The samples that come twice so that a pass ends with a full step. 0 where an epoch is no such pass."""
+    def new_rows_in_last_batch(self) -> int | None:
+        """The rows of a pass's last micro-batch that are no repeats, on all ranks. None if it has no repeats."""
         cursor = self.sampler.cursor
-        if not cursor.position.source.epoch_is_a_pass or self.has_uneven_steps:
-            return 0
-        return len(self.sampler) * self.shape.stride - cursor.curriculum.pool.epoch_size
+        sampling = self.settings.sampling
+        if not cursor.position.source.epoch_is_a_pass or self.has_uneven_batches or sampling.batch_schedule:
+            return None
+        shape = self.shape
+        repeats = len(self.sampler) * shape.stride - cursor.curriculum.pool.epoch_size
+        rows = shape.stride
+        if sampling.last_step == "even" and repeats > 0:
+            rows_less_per_rank, repeats = divmod(repeats, shape.batches_per_step)
+            rows -= rows_less_per_rank * shape.world_size
+        return rows - repeats if 0 < repeats < rows else None
 
     @property
     def own_total_steps(self) -> int | None:

@@ -38,7 +38,7 @@ def stretches_in_force(subject: Subject, steps: int, exact: bool) -> Stretches:
     cursor = subject.run.cursor
     if not curriculum.pool.runs_ahead:
         return curriculum.plan.stretches(1, steps)
-    if exact and (curriculum.settings.has_uneven_batches or curriculum.plan.has_clock):
+    if exact and (not curriculum.settings.has_full_steps or curriculum.plan.has_clock):
         return _read_off_the_stream(cursor, steps)
     if subject.sizes is not None:
         return _running_ahead_in_sizes(curriculum, subject.sizes, steps)

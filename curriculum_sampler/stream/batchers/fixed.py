@@ -88,10 +88,9 @@ class FixedBatcher(NamedTuple):
     def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
         if not self.in_epoch:
             source = source.begin_epoch()
-        size = self.rule.next_size(self.left, source, thresholds)
-        ids, source = source.take(thresholds, size)
+        ids, source = self.rule.take(self.left, source, thresholds)
         is_last_in_epoch = self.left <= self.shape.total
-        return self._replace(left=0 if is_last_in_epoch else self.left - size, step=Step.of(ids, source)), source
+        return self._replace(left=0 if is_last_in_epoch else self.left - len(ids), step=Step.of(ids, source)), source
 
     def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
         dealt = self.step.deal(self.shape, batches)

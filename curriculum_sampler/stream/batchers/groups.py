@@ -54,10 +54,11 @@ class GroupBatcher(NamedTuple):
                 "fixed size.",
                 "Turn it off.",
             )
-        if curriculum.settings.sampling.last_step == "short":
+        last_step = curriculum.settings.sampling.last_step
+        if last_step != "fill":
             raise ConfigError(
-                f'{curriculum.settings.origin} has last_step "short", but groups of generations need as many rows on '
-                "every rank.",
+                f'{curriculum.settings.origin} has last_step "{last_step}", but groups of generations need as many '
+                "rows on every rank and in every step.",
                 'Set it to "fill".',
             )
         if curriculum.settings.batch_sizes:

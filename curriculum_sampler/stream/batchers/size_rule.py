@@ -6,6 +6,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.sources.source import Source, Thresholds
+from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
 
@@ -53,9 +54,18 @@ class SizeRule(NamedTuple):
     def steps_for(self, samples: int) -> int:
         return samples // self.shape.total if self.drop_last else divided_up(samples, self.shape.total)
 
-    def next_size(self, left_in_epoch: int, source: Source, thresholds: Thresholds) -> int:
-        if self.last_step == "fill":
-            return self.shape.total
+    def take(self, left_in_epoch: int, source: Source, thresholds: Thresholds) -> tuple[Array, Source]:
+        """Draw the ids of the next step."""
+        if self.last_step == "short":
+            return source.take(thresholds, self._next_short_size(left_in_epoch, source, thresholds))
+        # An "even" step draws a full one too, so that later passes do not depend on how it was split.
+        ids, source = source.take(thresholds, self.shape.total)
+        if self.last_step == "even" and source.epoch_is_a_pass:
+            batches = self.shape.batches_per_step
+            ids = ids[: divided_up(left_in_epoch, batches) * batches]
+        return ids, source
+
+    def _next_short_size(self, left_in_epoch: int, source: Source, thresholds: Thresholds) -> int:
         size = self._short_size(left_in_epoch)
         if size < self.fewest:
             source.curriculum.messenger.info_once_in_run(
@@ -78,4 +88,6 @@ class SizeRule(NamedTuple):
         """Tell whether this rule could have left that many samples for a step's last micro-batches."""
         if self.last_step == "short":
             return samples >= batches
+        if self.last_step == "even":
+            return samples % batches == 0
         return samples == batches * self.shape.micro

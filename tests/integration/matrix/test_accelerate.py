@@ -37,7 +37,7 @@ from matrix import (
     stream,
 )
 from ranks import skip_compiling_deepspeed
-from support import flat, scores, take, with_delay
+from support import flat, scores, take, with_delay, with_sampling_keys
 
 MATRIX = Matrix("Accelerate", "accelerate")
 row = MATRIX.row
@@ -193,6 +193,16 @@ def a_sorted_pass_comes_in_order():
     seen = rows(loader)
     assert seen == take(sampler_of(SORTED, 80, 4, 2))
     assert is_one_sorted_pass([sample for batch in seen for sample in batch], 80)
+
+
+@row('`last_step: "even"`', ranks=BOTH)
+def an_even_last_step_is_gathered_as_tensors_without_its_repeats():
+    even = with_sampling_keys(None, last_step="even")
+    accelerator, loader = start(
+        loader=CurriculumLoader(DATA[:85], sampler_of(even, 85, 8)), gradient_accumulation_steps=1
+    )
+    gathered = [accelerator.gather_for_metrics(batch).tolist() for batch in loader]
+    assert (sorted(flat(gathered)), len(gathered[-1])) == (DATA[:85], 5)
 
 
 @row('`last_step: "short"`', ranks=BOTH)

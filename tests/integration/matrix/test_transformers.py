@@ -166,6 +166,15 @@ def a_sorted_pass_comes_in_order():
     assert train(build(TIGHT, keywords=keywords), saved(first, 3)) == seen[6:] != seen[:-6]
 
 
+@row('`last_step: "even"`', ranks=BOTH)
+def an_even_last_step_repeats_less_than_a_row_for_each_micro_batch():
+    even = with_sampling_keys(None, last_step="even")
+    seen = train(first := build(even, size=57, num_train_epochs=1))
+    rows = first.accelerator.gather_for_metrics(flat(seen), use_gather_object=True)
+    assert (len(rows), set(rows)) == ({1: 58, 2: 60}[WORLD], set(range(57)))
+    assert train(build(even, size=57, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
+
+
 @row('`last_step: "short"`', ranks=BOTH)
 def a_short_last_step_trains_on_each_row_once():
     seen = train(first := build(SHORT, size=57, num_train_epochs=1))
