@@ -306,6 +306,7 @@ class CurriculumSampler:
     def num_epochs(self) -> int:
         """The number of epochs in the run. Under `total_steps` or `total_tokens`, the last may be cut short.
 
+        Where it is an estimate, it is too large rather than too small, and the further epochs are empty.
         A run that was given no length has no end. For it this is 1,000, or as many as it has begun.
         """
         ending = self.cursor.ending

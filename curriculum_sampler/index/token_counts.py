@@ -30,8 +30,12 @@ class TokenCounts:
     files: tuple[WatchedFile, ...] = ()
 
     @cached_property
+    def shortest(self) -> int:
+        return self.longest if is_one_number(self.values) else int(self.values.min())
+
+    @property
     def are_all_equal(self) -> bool:
-        return is_one_number(self.values) or bool(self.values.min() == self.longest)
+        return self.shortest == self.longest
 
     @property
     def windows(self) -> WindowsIdentity | None:

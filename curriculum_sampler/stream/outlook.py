@@ -27,6 +27,7 @@ MOST_DRAWN_SAMPLES = 30_000_000
 MOST_PACKED_SAMPLES = 5_000_000
 _MEASURED_SAMPLES = 4096
 _STEPS_OVER_SPAN = 200
+_ERROR_OF_AN_ESTIMATE = Fraction(1, 10)
 
 
 class Outlook(NamedTuple):
@@ -124,18 +125,44 @@ def _planned_at(position: Position, reading: Reading) -> _Planned:
     return _Planned(difficulties, shares, stands_still)
 
 
+def is_foreseeable(position: Position) -> bool:
+    """Tell whether the config says what will be drawn, and neither feedback nor a function of the user's."""
+    curriculum = position.curriculum
+    has_set_weights = position.pace is not None and position.pace.shares is not None
+    has_fixed_schedules = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
+    return has_fixed_schedules and not has_set_weights and not curriculum.order.learns_from_results
+
+
+def most_epochs(position: Position, ending: Ending, outlook: Outlook) -> int:
+    """Err on the high side, since a loop over too few epochs would end the run early. Further ones are empty."""
+    if outlook.is_exact:
+        return outlook.epochs
+    with_margin = outlook.epochs + math.ceil(outlook.epochs * _ERROR_OF_AN_ESTIMATE)
+    curriculum = position.curriculum
+    lengths = curriculum.data.lengths
+    if ending.total_tokens is None or lengths is None or is_foreseeable(position):
+        return with_margin
+
+    # Feedback may leave nothing but the shortest samples.
+    counts = position.batcher.counts
+    shortest = max(1, lengths.shortest) if curriculum.rules.truncation is None else 1
+    dropped = counts.samples_per_step if curriculum.settings.whole.dataloader_drop_last else 0
+    fewest_tokens_in_epoch = shortest * max(1, curriculum.pool.epoch_size - dropped)
+    later_epochs = math.ceil((ending.total_tokens - counts.consumed_tokens) / fewest_tokens_in_epoch)
+    return max(with_margin, position.batcher.epoch + 1 + later_epochs)
+
+
 def most_steps_to_draw(position: Position) -> int:
     """0 where the config does not say what will be drawn."""
     curriculum = position.curriculum
-    is_foreseeable = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
-    if not is_foreseeable or curriculum.order.learns_from_results:
+    if not is_foreseeable(position):
         return 0
     most_samples = MOST_DRAWN_SAMPLES if curriculum.settings.budget is None else MOST_PACKED_SAMPLES
     return min(MOST_DRAWN_STEPS, most_samples // position.batcher.counts.samples_per_step)
 
 
 def foresee(position: Position, ending: Ending) -> Outlook:
-    """It is no promise where feedback may change what is drawn."""
+    """Draw the steps to come where that is possible and quick, and else estimate."""
     estimated = estimate(position, ending)
     curriculum = position.curriculum
     most_steps = most_steps_to_draw(position)

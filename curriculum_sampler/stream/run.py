@@ -14,19 +14,28 @@ from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.builder import Builder
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending
-from curriculum_sampler.stream.outlook import Outlook, foresee
+from curriculum_sampler.stream.outlook import Outlook, foresee, is_foreseeable, most_epochs
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
 
+_ESTIMATES_OVER_THE_REST = 100  # an estimate is made anew after that part of the steps that it had left
+
 
 class _KeptOutlook(NamedTuple):
-    """It holds while the cursor only moves along its stream."""
-
     outlook: Outlook
-    curriculum: Curriculum
+    made_at: Position
     jumps: int
+
+    def holds(self, cursor: Cursor) -> bool:
+        position = cursor.position
+        if self.made_at.curriculum is not position.curriculum or self.jumps != cursor.jumps:
+            return False
+        if self.outlook.is_exact:
+            return is_foreseeable(position) == is_foreseeable(self.made_at)
+        steps_left_then = self.outlook.last_step - self.made_at.step
+        return position.step - self.made_at.step <= steps_left_then // _ESTIMATES_OVER_THE_REST
 
 
 class Run:
@@ -54,8 +63,8 @@ class Run:
         cursor = self.cursor
         ending = ending or cursor.ending
         kept = self._outlooks.get(ending)
-        if kept is None or kept.curriculum is not cursor.curriculum or kept.jumps != cursor.jumps:
-            kept = _KeptOutlook(foresee(cursor.position, ending), cursor.curriculum, cursor.jumps)
+        if kept is None or not kept.holds(cursor):
+            kept = _KeptOutlook(foresee(cursor.position, ending), cursor.position, cursor.jumps)
             self._outlooks[ending] = kept
         return kept.outlook
 
@@ -112,7 +121,7 @@ class Run:
             return ending.epochs_in_run(position)
         if ending.is_over(position):
             return foresee(position, ending).epochs
-        return max(position.batcher.epoch + 1, self.outlook().epochs)
+        return max(position.batcher.epoch + 1, most_epochs(position, ending, self.outlook()))
 
     def check_start(self) -> None:
         """So that a run with no first step fails when it is made."""

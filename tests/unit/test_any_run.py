@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError, CurriculumSampler, batches, one_pass, plan, sorted_pass
 
-from support import STRESS, config, metric, scores, through_json, with_budget, with_mixture, with_sampling_keys
+from support import (
+    STRESS,
+    config,
+    metric,
+    scores,
+    through_json,
+    with_budget,
+    with_mixture,
+    with_results,
+    with_sampling_keys,
+)
 
 MOST_BATCHES = 3000  # no run here is that long
 EXAMPLES = settings(max_examples=3000 if STRESS else 150)
@@ -154,3 +164,29 @@ def test_len_ends_where_the_sources_do():
     sampler = Case(whole, 246, 8, 1, 1, has_one_length=True).sampler()
     assert len(sampler) == 21
     assert [len(batch) for batch in sampler] == [4] * 10 + [8] * 10 + [3]
+
+
+LONG_AND_SHORT = [500] * 200 + [20] * 200
+
+
+def test_an_estimate_follows_the_run_and_has_enough_epochs():
+    whole = with_results(with_sampling_keys(None, total_tokens="200K"))
+    sampler = CurriculumSampler(whole, 400, 8, lengths=LONG_AND_SHORT)
+    estimates, tokens = [], 0
+    for _ in range(sampler.num_epochs):
+        for batch in sampler:
+            sampler.report_samples(batch, [1 if sample < 200 else 0.5 for sample in batch])
+            tokens += sum(LONG_AND_SHORT[sample] for sample in batch)
+            estimates.append(sampler.total_steps)
+    assert 200_000 <= tokens < 200_000 + 8 * 500
+    assert estimates[-1] == len(estimates) > 4 * estimates[0]
+    assert all(estimate > step for step, estimate in enumerate(estimates[:-1], 1))
+
+
+def test_set_weights_end_an_exact_count():
+    whole = with_mixture(with_sampling_keys(None, total_tokens="20K"))
+    sampler = CurriculumSampler(whole, 400, 8, lengths=LONG_AND_SHORT, sources={"long": 200, "short": 200})
+    assert sampler.total_steps == 10
+    sampler.set_weights({"short": 1})
+    done = len(list(islice(sampler.until_done(), 5)))
+    assert sampler.total_steps == done + len(rest_of(sampler)) > 50

@@ -336,7 +336,8 @@ def test_looking_ahead_uses_up_no_warning(noted, warned):
 def test_a_run_too_long_to_draw_is_estimated():
     sampler = sampler_of(ending_at("10B"), UNEVEN)
     assert sampler.total_steps == pytest.approx(10**10 / 8 / UNEVEN.mean(), rel=1e-6)
-    assert sampler.num_epochs == pytest.approx(10**10 / UNEVEN.sum(), rel=1e-5)
+    epochs_with_margin = 1.1 * 10**10 / UNEVEN.sum()
+    assert sampler.num_epochs == pytest.approx(epochs_with_margin, rel=1e-5)
 
 
 def test_an_estimate_follows_a_moving_truncation():
