@@ -10,6 +10,7 @@ plugins: [curriculum_sampler.integrations.axolotl.CurriculumPlugin]
 curriculum: {by: dataset}
 
 output_dir: curriculum-run
+seed: 42  # without one, Axolotl shuffles its rows anew each time that it prepares them
 sequence_len: 512
 sample_packing: true
 attn_implementation: sdpa
