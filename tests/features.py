@@ -17,6 +17,7 @@ from support import (
     reward_at,
     scores,
     stages,
+    summary_of,
     with_budget,
     with_delay,
     with_mixture,
@@ -159,6 +160,13 @@ def give_feedback(sampler, number):
         sampler.report_samples([*ids, *ids], [*(results - spread), *(results + spread)])
         if number % 7 == 0:
             sampler.exclude([number])
+
+
+def assert_a_fresh_run_is_like(stored):
+    fresh = build(stored["config"], stored["options"])
+    drive(fresh, SAVED_AFTER)
+    assert (summary_of(fresh.state_dict()), len(fresh)) == (summary_of(stored["state"]), stored["len"])
+    assert drive(fresh, len(stored["batches"])) == stored["batches"] != []
 
 
 def drive(sampler, count):

@@ -11,7 +11,7 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler
 
-from features import FOLDER, FORMAT_2, SAVED_AFTER, build, drive
+from features import FOLDER, FORMAT_2, assert_a_fresh_run_is_like, build, drive
 from support import MIXTURE, QUANTILE, config, parts_of, summary_of, take, with_mixture
 
 FIXED_SIZE = [name for name in FORMAT_2 if "budget" not in name]
@@ -49,11 +49,7 @@ def test_a_stored_budget_keeps_its_counts_and_its_waiting_samples(name, warned):
 
 @pytest.mark.parametrize("name", FIXED_SIZE)
 def test_a_fresh_run_has_the_same_batches(name):
-    stored = record_of(name)
-    fresh = build(stored["config"], stored["options"])
-    drive(fresh, SAVED_AFTER)
-    assert (summary_of(fresh.state_dict()), len(fresh)) == (summary_of(stored["state"]), stored["len"])
-    assert drive(fresh, len(stored["batches"])) == stored["batches"] != []
+    assert_a_fresh_run_is_like(record_of(name))
 
 
 def test_every_stored_file_is_checked():

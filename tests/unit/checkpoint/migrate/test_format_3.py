@@ -9,7 +9,7 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler, TokenWindows
 
-from features import FOLDER_3, FORMAT_3, SAVED_AFTER, build, drive
+from features import FOLDER_3, FORMAT_3, assert_a_fresh_run_is_like, build, drive
 from support import TESTS, parts_of, summary_of, take, through_json
 
 TOKEN_FILES = TESTS / "fixtures" / "token-files"
@@ -47,11 +47,7 @@ def test_stored_checkpoints_go_on_with_the_same_batches(name):
 
 @pytest.mark.parametrize("name", FORMAT_3)
 def test_a_fresh_run_has_the_same_batches(name):
-    stored = record_of(name)
-    fresh = build(stored["config"], stored["options"])
-    drive(fresh, SAVED_AFTER)
-    assert (summary_of(fresh.state_dict()), len(fresh)) == (summary_of(stored["state"]), stored["len"])
-    assert drive(fresh, len(stored["batches"])) == stored["batches"] != []
+    assert_a_fresh_run_is_like(record_of(name))
 
 
 def test_every_stored_file_is_checked():
