@@ -94,17 +94,17 @@ class FixedBatcher(NamedTuple):
 
     def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
         dealt = self.step.deal(self.shape, batches)
-        return dealt.own_ids, self._after(self.left, dealt.samples, dealt.tokens, dealt.step)
+        return dealt.own_ids, self._after(dealt.samples, dealt.tokens, dealt.step)
 
-    def _after(self, left: int, samples: int, tokens: int, step: Step) -> "FixedBatcher":
+    def _after(self, samples: int, tokens: int, step: Step) -> "FixedBatcher":
         """Count what was handed out, and begin the next epoch if this one is done."""
         rule = self.rule
         in_epoch = self.in_epoch + samples
         consumed = self.consumed + samples
         consumed_tokens = self.consumed_tokens + tokens
-        if in_epoch and not step.slots_done and not rule.steps_for(left):
+        if in_epoch and not step.slots_done and not rule.steps_for(self.left):
             return FixedBatcher(rule, rule.epoch_size, self.epoch + 1, 0, consumed, consumed_tokens, step)
-        return FixedBatcher(rule, left, self.epoch, in_epoch, consumed, consumed_tokens, step)
+        return FixedBatcher(rule, self.left, self.epoch, in_epoch, consumed, consumed_tokens, step)
 
     def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
         if source.curriculum.data.lengths is not None:  # their tokens count
@@ -207,4 +207,4 @@ class FixedBatcher(NamedTuple):
         )
 
     def _without_rest(self, step: SavedStep) -> "FixedBatcher":
-        return self._after(self.left, step.left, tokens=0, step=Step(step.size, step.tokens))
+        return self._after(step.left, tokens=0, step=Step(step.size, step.tokens))

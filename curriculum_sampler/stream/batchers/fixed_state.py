@@ -66,12 +66,13 @@ class SavedStep(NamedTuple):
             )
 
     def unfinished(self, source: Source) -> Step:
-        if len(self.ids):
-            rest = Step.of(np.array(self.ids[-self.left :]), source)
-            return rest._replace(size=self.size, tokens=self.tokens, slots_done=self.slots_done)
-        whole = Step.of(cast(Recalling, source).last_taken(self.size), source)
-        rest = Step.of(whole.rest[-self.left :], source)
-        return rest._replace(size=self.size, tokens=whole.tokens, slots_done=self.slots_done)
+        ids = np.array(self.ids)
+        tokens = self.tokens
+        if not len(ids):
+            ids = cast(Recalling, source).last_taken(self.size)
+            tokens = Step.of(ids, source).tokens
+        rest = Step.of(ids[-self.left :], source)
+        return rest._replace(size=self.size, tokens=tokens, slots_done=self.slots_done)
 
 
 def check_fixed_size(saved: Mapping[str, Any]) -> None:

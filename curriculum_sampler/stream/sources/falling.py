@@ -287,7 +287,7 @@ class FallingSource(NamedTuple):
         tickets = self._tickets()
         if not tickets.any():
             if not is_trial:
-                _warn_of_another_pass(self.curriculum)
+                _note_another_pass(self.curriculum)
             tickets = np.where(self.admitted, leg.parts.sizes, 0)
             leg = leg._replace(due=leg.due + tickets)
         ends = tickets.cumsum()
@@ -300,7 +300,7 @@ class FallingSource(NamedTuple):
         return picks, self._replace(leg=leg, rng_state=advanced(self.rng_state, count))
 
 
-def _warn_of_another_pass(curriculum: Curriculum) -> None:
+def _note_another_pass(curriculum: Curriculum) -> None:
     curriculum.messenger.info_once_in_run(
         f"Every sample{curriculum.data.of_source} that the thresholds admit has been seen, so those start another "
         "pass. To repeat none, admit more of them, or end the run sooner."

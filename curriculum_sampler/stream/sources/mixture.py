@@ -268,7 +268,7 @@ class MixtureSource(NamedTuple):
         else:
             counts, credit, taken = self._paid_in_samples(thresholds, quota, reads)
         members = taken.members
-        if blend.has_caps and members.reserve is None:  # else `delivering` warns, once they are delivered
+        if blend.has_caps and members.reserve is None:  # else `delivering` says so, once they are delivered
             self._note_caps(members, counts)
         difficulties = self._hardest(thresholds, members, quota.shares, taken.ran_ahead)
         rng_state = advanced(self.rng_state, quota.total)
