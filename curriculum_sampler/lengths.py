@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, suggest
-from curriculum_sampler.pool.truncation import Truncation, no_length_error
+from curriculum_sampler.plans.truncation import Truncation, no_length_error
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.nested import Leaf, is_values, leaves, map_leaves
 

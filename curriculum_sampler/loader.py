@@ -13,8 +13,8 @@ with needing("torch", "CurriculumLoader"):
     from torch.utils.data import DataLoader, default_collate
 
 from curriculum_sampler.lengths import noting_cuts, truncation_of
+from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.truncation import Truncation
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.position import Position

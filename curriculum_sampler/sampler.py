@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any, TypeVar
 
+from curriculum_sampler.batching.batcher import Counts
 from curriculum_sampler.checkpoint.changes import CHANGES, allowed_changes, check_custom_schedules, check_same_data
 from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.migrate import pickles
@@ -14,15 +15,16 @@ from curriculum_sampler.checkpoint.restore import restore, saved_run_steps, with
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.data.data import GivenData
+from curriculum_sampler.data.datasets import contents_of, sources_in
 from curriculum_sampler.errors import LOADED_FOR_YOU, CheckpointError, ConfigError, show, speaking, whole_number
+from curriculum_sampler.order.blended import as_blended
+from curriculum_sampler.order.learning import sizes_by_class
+from curriculum_sampler.plans.plan import ScheduleFunctions
+from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.arguments import curriculum_arguments
 from curriculum_sampler.pool.coverage import has_short_run_warning, short_run_warning
-from curriculum_sampler.pool.data import GivenData
-from curriculum_sampler.pool.datasets import contents_of, sources_in
 from curriculum_sampler.pool.opening import open_curriculum
-from curriculum_sampler.pool.plan import ScheduleFunctions
-from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream.batchers.batcher import Counts
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.epochs import EpochRequests
@@ -34,8 +36,6 @@ from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import FrameworkRun
-from curriculum_sampler.stream.sources.blended import as_blended
-from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.callers import (
     dataset_of_caller,
     is_called_by_torchdata,

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from curriculum_sampler.config.orders import SAVED_ORDERS
+from curriculum_sampler.data.contents import Contents
+from curriculum_sampler.data.layout import listing
 from curriculum_sampler.errors import (
     CheckpointError,
     ConfigError,
@@ -14,14 +16,12 @@ from curriculum_sampler.errors import (
     suggest,
     wording_in_force,
 )
-from curriculum_sampler.pool.contents import Contents
+from curriculum_sampler.order.members import changed_sources, sources_with_other_lengths
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.mixture.curriculum import MIXTURE, MixedCurriculum
-from curriculum_sampler.pool.mixture.layout import listing
-from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.pool.mixture import MIXTURE, MixedCurriculum
 from curriculum_sampler.stream.feedback.pace import has_set_weights
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.sources.members import changed_sources, sources_with_other_lengths
 
 CHANGES = ("schedule", "mixture", "content", "format")  # the last names what every load does
 # These say what a metric's thresholds mean, so they are no part of its schedule. Each stands with its default.

@@ -14,8 +14,8 @@ from curriculum_sampler.checkpoint.integrity import SUMMARY, SUMMARY_KINDS, chec
 from curriculum_sampler.checkpoint.legacy import is_global_rng_state
 from curriculum_sampler.checkpoint.migrate import OLDER_FORMATS, upgraded_parts
 from curriculum_sampler.errors import CheckpointError, damaged, show
+from curriculum_sampler.order.shuffle.generator import advanced
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.shuffle.generator import advanced
 
 FORMAT_VERSION = 4
 _TEXTS = ("position", "contents")

@@ -13,15 +13,15 @@ from curriculum_sampler.checkpoint.changes import (
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
+from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number, wording_in_force
-from curriculum_sampler.pool.contents import Contents
+from curriculum_sampler.order.shuffle.generator import RngState, seed_state
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.feedback.late import add_late_feedback
 from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import has_misplaced_marks, step_size
-from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
 from curriculum_sampler.support.limits import MAX_STEPS
 
 

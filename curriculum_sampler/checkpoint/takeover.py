@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.batching.fixed import FixedBatcher
+from curriculum_sampler.batching.fixed_state import SavedStep
+from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.checkpoint.deepspeed_state import DeepSpeedState
 from curriculum_sampler.config.values import plain_number
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
+from curriculum_sampler.order.deepspeed import DeepSpeedSource
+from curriculum_sampler.order.journal import Origin, read_cluster_file
+from curriculum_sampler.order.shuffle.generator import seed_state
+from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.stream.batchers.fixed import FixedBatcher
-from curriculum_sampler.stream.batchers.fixed_state import SavedStep
-from curriculum_sampler.stream.batchers.size_rule import SizeRule
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.shuffle.generator import seed_state
-from curriculum_sampler.stream.sources.deepspeed import DeepSpeedSource
-from curriculum_sampler.stream.sources.journal import Origin, read_cluster_file
 from curriculum_sampler.support.numbers import divided_up
 from curriculum_sampler.support.progress_bars import replay_bar
 

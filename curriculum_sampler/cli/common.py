@@ -10,10 +10,10 @@ from curriculum_sampler.analysis.readers.paths import FORMATS
 from curriculum_sampler.checkpoint.changes import CHANGES
 from curriculum_sampler.config.paths import made_portable
 from curriculum_sampler.config.values import MAX_MAGNITUDE
+from curriculum_sampler.data.data import EachLength
 from curriculum_sampler.errors import ConfigError, whole_number
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.index.token_counts import MAX_LENGTH
-from curriculum_sampler.pool.data import EachLength
 from curriculum_sampler.report.inspection import describe_index
 from curriculum_sampler.report.starter import STARTERS, starter_config
 from curriculum_sampler.report.table import cell, print_table

@@ -1,1 +1,1 @@
-"""Who is admitted when: schedules, the filters that they drive, and the clusters that result."""
+"""Data under a plan: which samples are admitted, and in which clusters."""

@@ -13,8 +13,8 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.index.high_first import HighFirst
-from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.support.files import Array
 
 # One cut per filtering metric, by name; with no such metric, just the dataset's size. In a run that has or had a

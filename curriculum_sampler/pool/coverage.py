@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import Difficulties
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
 

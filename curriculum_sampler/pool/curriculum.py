@@ -6,13 +6,13 @@ from typing import Any
 
 from curriculum_sampler.config.orders import Order
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.pool.contents import Contents
-from curriculum_sampler.pool.data import Data
+from curriculum_sampler.data.contents import Contents
+from curriculum_sampler.data.data import Data
+from curriculum_sampler.plans.plan import Difficulties, Plan
+from curriculum_sampler.plans.truncation import LengthLimit, Truncation, no_length_error
 from curriculum_sampler.pool.fingerprint import fingerprint_of
-from curriculum_sampler.pool.plan import Difficulties, Plan
 from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.pool.rules import Rules
-from curriculum_sampler.pool.truncation import LengthLimit, Truncation, no_length_error
 from curriculum_sampler.support.messages import Messenger
 
 

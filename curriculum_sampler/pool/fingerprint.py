@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from curriculum_sampler.pool.data import Data
-from curriculum_sampler.pool.plan import Plan
+from curriculum_sampler.data.data import Data
+from curriculum_sampler.plans.plan import Plan
 
 _METRIC_KEYS = {"difficulty_type", "clustering_type", "min_difficulty", "max_difficulty", "schedule_type"}
 _METRIC_KEYS_AFTER_FORMAT_1 = {"easy", "window"}

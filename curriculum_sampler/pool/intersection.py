@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.index.binidx import SMALL, smallest_dtype
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, doubled
-from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest, pieces
 

@@ -5,11 +5,11 @@ from functools import cache, cached_property
 import numpy as np
 
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.data.filters import Filter
+from curriculum_sampler.plans.blend import normalised
+from curriculum_sampler.plans.plan import LAST_STEP, Difficulties
+from curriculum_sampler.plans.truncation import LengthLimit, limited
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.filters import Filter
-from curriculum_sampler.pool.mixture.blend import normalised
-from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
-from curriculum_sampler.pool.truncation import LengthLimit, limited
 from curriculum_sampler.support.files import Array
 
 _MEASURED_SAMPLES = 2**14  # over all sources

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.data.contents import Contents
+from curriculum_sampler.data.data import Data, GivenData, open_data
+from curriculum_sampler.data.datasets import contents_of
 from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.index.scored_windows import WindowsIdentity
-from curriculum_sampler.pool.contents import Contents
+from curriculum_sampler.plans.plan import Plan
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.data import Data, GivenData, open_data
-from curriculum_sampler.pool.datasets import contents_of
-from curriculum_sampler.pool.mixture.curriculum import open_mixed_curriculum
-from curriculum_sampler.pool.plan import Plan
+from curriculum_sampler.pool.mixture import open_mixed_curriculum
 from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.pool.rules import Rules
 from curriculum_sampler.support.cache import Cache

@@ -9,13 +9,13 @@ import numpy as np
 
 from curriculum_sampler.config.orders import Order
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.data.data import Data
+from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.errors import ConfigError, mismatch_error
+from curriculum_sampler.plans.plan import LAST_STEP, Difficulties, Plan
+from curriculum_sampler.plans.schedules import first_step_where
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, Grouping, OneMetric
-from curriculum_sampler.pool.data import Data
-from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
-from curriculum_sampler.pool.plan import LAST_STEP, Difficulties, Plan
-from curriculum_sampler.pool.schedules import first_step_where
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS

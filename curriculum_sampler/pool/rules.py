@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from curriculum_sampler.pool.truncation import Truncation
+from curriculum_sampler.plans.truncation import Truncation
 
 
 class Rules(NamedTuple):

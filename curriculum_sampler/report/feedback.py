@@ -1,8 +1,8 @@
 """Which batches a report can know of a run that takes feedback."""
 
+from curriculum_sampler.data.layout import listing
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.mixture.layout import listing
 from curriculum_sampler.stream.feedback.pace import has_set_weights
 from curriculum_sampler.stream.position import Position
 

@@ -14,14 +14,14 @@ from curriculum_sampler.checkpoint.files import CheckpointLike, read_state
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
 from curriculum_sampler.checkpoint.restore import restore, unknown_key_notes
 from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import CheckpointError, ConfigError, speaking
 from curriculum_sampler.index.audit import check_against_siblings
 from curriculum_sampler.index.binidx import prefix_of
 from curriculum_sampler.index.reader import Index, open_with_siblings
-from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.order.journal import Journal
+from curriculum_sampler.order.learning import CLASS_NAMES
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
-from curriculum_sampler.stream.sources.journal import Journal
-from curriculum_sampler.stream.sources.learning import CLASS_NAMES
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 

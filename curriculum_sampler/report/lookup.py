@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.batching.scheduled import shape_of_size
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.files import CheckpointLike, read_state
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
+from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
-from curriculum_sampler.pool.data import GivenData
-from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.order.blended import as_blended
+from curriculum_sampler.order.source import delivered_lengths
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.report.feedback import check_batches_are_known
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
-from curriculum_sampler.stream.batchers.scheduled import shape_of_size
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import dry_words
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.sources.blended import as_blended
-from curriculum_sampler.stream.sources.source import delivered_lengths
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.ranks import Placement
 

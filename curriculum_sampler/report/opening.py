@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import ConfigError, Wording, whole_number
-from curriculum_sampler.pool.data import GivenData
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.pool.opening import open_curriculum
-from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger

@@ -8,9 +8,9 @@ from curriculum_sampler.checkpoint.envelope import encode, is_ours
 from curriculum_sampler.checkpoint.files import CheckpointLike, read_state, write_json_state
 from curriculum_sampler.checkpoint.restore import restore
 from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import CheckpointError
-from curriculum_sampler.pool.data import GivenData
-from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.report.opening import Sizes, open_run
 from curriculum_sampler.support.files import PathLike
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.presets import one_pass
+from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.index.reader import Index
-from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.pool.intersection import within_cuts
 
 STARTERS = ("one-pass", "deepspeed")

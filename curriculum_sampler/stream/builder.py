@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.batching.kinds import Batchers
+from curriculum_sampler.batching.scheduled import at_step
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.order.kinds import SOURCES
+from curriculum_sampler.order.learning import as_learning
+from curriculum_sampler.order.orders import rescheduled
+from curriculum_sampler.order.shuffle.generator import RngState, seed_state
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import size_changes
+from curriculum_sampler.plans.timeline import Timeline
+from curriculum_sampler.plans.timetable import START, Amount, Timetable
+from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import size_changes
-from curriculum_sampler.pool.timeline import Timeline
-from curriculum_sampler.pool.timetable import START, Amount, Timetable
-from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream.batchers.budget.budget import Budget
-from curriculum_sampler.stream.batchers.kinds import Batchers
-from curriculum_sampler.stream.batchers.scheduled import at_step
 from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, with_pending_ids, without_set_weights
 from curriculum_sampler.stream.outlook import timetable_of
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run_length import FrameworkRun, RunLength, drift, saved_steps_per_epoch, step_size
-from curriculum_sampler.stream.shuffle.generator import RngState, seed_state
-from curriculum_sampler.stream.sources.kinds import SOURCES
-from curriculum_sampler.stream.sources.learning import as_learning
-from curriculum_sampler.stream.sources.orders import rescheduled
-from curriculum_sampler.stream.sources.source import Source
 from curriculum_sampler.support.messages import SILENT, Messenger
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.source import delivered_lengths
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.sources.source import delivered_lengths
 
 
 def loss_scale(position: Position) -> float:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.batching.batcher import Batcher
+from curriculum_sampler.plans.plan import LAST_STEP, Difficulties
+from curriculum_sampler.plans.timetable import Amount, Reading, SizeChange, Span, Timetable, size_at
+from curriculum_sampler.plans.truncation import limited
+from curriculum_sampler.plans.warp import Readings
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mean_lengths import MeanLengths
-from curriculum_sampler.pool.plan import LAST_STEP, Difficulties
-from curriculum_sampler.pool.timetable import Amount, Reading, SizeChange, Span, Timetable, size_at
-from curriculum_sampler.pool.truncation import limited
-from curriculum_sampler.pool.warp import Readings
-from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.files import Array

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from curriculum_sampler.batching.batcher import Batcher
+from curriculum_sampler.order.learning import sizes_by_class
+from curriculum_sampler.order.source import Source, Thresholds
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.plans.timetable import Reading
+from curriculum_sampler.plans.warp import Readings
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.pool.timetable import Reading
-from curriculum_sampler.pool.warp import Readings
-from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.feedback.pace import Pace, no_feedback
-from curriculum_sampler.stream.sources.learning import sizes_by_class
-from curriculum_sampler.stream.sources.source import Source, Thresholds
 
 
 class Position(NamedTuple):

@@ -4,13 +4,13 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.pool.contents import Contents
+from curriculum_sampler.plans.plan import ScheduleFunctions
+from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import ScheduleFunctions
-from curriculum_sampler.pool.truncation import Truncation
-from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.builder import Builder
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.batchers.size_rule import SizeRule
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.limits import MAX_STEPS
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import CheckpointError, CurriculumSampler, write_index
 from curriculum_sampler.config.metric import MetricConfig
-from curriculum_sampler.pool.schedules import build_schedule
+from curriculum_sampler.plans.schedules import build_schedule
 
 from ranks import skip_compiling_deepspeed
 from support import config, metric, parts_of, paths, scores, stages, take, through_json

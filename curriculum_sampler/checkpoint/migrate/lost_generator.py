@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from curriculum_sampler.config.orders import ORDERS
-from curriculum_sampler.stream.shuffle.generator import RngState, advanced, seed_state
-from curriculum_sampler.stream.sources.journal import Journal
+from curriculum_sampler.order.journal import Journal
+from curriculum_sampler.order.shuffle.generator import RngState, advanced, seed_state
 
 
 def is_plausible(state: Mapping[str, Any]) -> bool:

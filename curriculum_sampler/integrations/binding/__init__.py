@@ -13,7 +13,7 @@ from curriculum_sampler.integrations.binding.following import Binding, counting_
 from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.binding.view import SamplerView, unknown_batch_error
 from curriculum_sampler.integrations.floors import FLOORS, require_floor
-from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.stream.position import Position
 
 __all__ = [

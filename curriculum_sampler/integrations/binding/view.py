@@ -10,11 +10,11 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.blended import as_blended
+from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.loss import unnamed_loss_error
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.sources.blended import as_blended
-from curriculum_sampler.stream.sources.learning import sizes_by_class
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up

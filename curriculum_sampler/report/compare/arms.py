@@ -9,10 +9,10 @@ import numpy as np
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.index.reader import Index
+from curriculum_sampler.order.shuffle.permutation import derive
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.stream.shuffle.permutation import derive
 from curriculum_sampler.support.files import Array
 
 _MAIN_ARMS = ("curriculum", "shuffle")

@@ -11,7 +11,7 @@ import numpy as np
 from curriculum_sampler.config.settings import ConfigLike
 from curriculum_sampler.config.values import MAX_SEED
 from curriculum_sampler.errors import ConfigError, require, show, whole_number
-from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.report.compare.arms import Arms
 from curriculum_sampler.report.compare.plot import draw_comparison
 from curriculum_sampler.report.compare.runs import Points, Runs, Train

@@ -5,10 +5,10 @@ from typing import Any
 
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.data.filters import Filter
+from curriculum_sampler.plans.plan import LAST_STEP
 from curriculum_sampler.pool.coverage import Outcome, unseen_warning
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.filters import Filter
-from curriculum_sampler.pool.plan import LAST_STEP
 
 _HEAVY_VISITS = 10
 

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from curriculum_sampler.pool.mixture.blend import normalised
-from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
+from curriculum_sampler.plans.blend import normalised
+from curriculum_sampler.pool.mixture import MixedCurriculum
 from curriculum_sampler.report.plan.mixture_course import Slice, counted, estimated
 from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.report.plan.visits import Repeats

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.order.source import delivered_lengths
+from curriculum_sampler.plans.blend import normalised
+from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.pool.clusters import NO_CLUSTERS
 from curriculum_sampler.pool.coverage import Stage, expected_coverage
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mean_lengths import MeanLengths
-from curriculum_sampler.pool.mixture.blend import normalised
-from curriculum_sampler.pool.mixture.curriculum import MixedCurriculum
-from curriculum_sampler.pool.plan import Difficulties
+from curriculum_sampler.pool.mixture import MixedCurriculum
 from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.sources.source import delivered_lengths
 from curriculum_sampler.support.files import Array
 
 _MOST_STRETCHES = 256

@@ -5,9 +5,9 @@ from typing import Any
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import ConfigLike, load_settings
+from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import Wording, speaking, whole_number
-from curriculum_sampler.pool.data import GivenData
-from curriculum_sampler.pool.plan import ScheduleFunctions
+from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.report.feedback import notes_on_weights
 from curriculum_sampler.report.opening import Sizes, open_run
 from curriculum_sampler.report.plan.adaptive import beyond_known_steps, known_steps

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.errors import printable
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.filters import Filter
 from curriculum_sampler.report.plot import BLUE, ORANGE, drawing
 from curriculum_sampler.support.files import PathLike
 

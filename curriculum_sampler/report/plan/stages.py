@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from curriculum_sampler.batching.batcher import Counts
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.plans.timetable import Timetable
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.coverage import Stage
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
-from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.pool.timetable import Timetable
 from curriculum_sampler.report.plan.subject import Subject
-from curriculum_sampler.stream.batchers.batcher import Counts
 from curriculum_sampler.stream.cursor import Cursor
 
 _MAX_CUSTOM_STEPS = 10_000_000

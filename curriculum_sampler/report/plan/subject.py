@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from curriculum_sampler.plans.timetable import Timetable, Unit
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.timetable import Timetable, Unit
 from curriculum_sampler.report.plan.survey import over_true_steps, survey
 from curriculum_sampler.stream.run import Run
 

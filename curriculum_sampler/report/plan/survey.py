@@ -6,11 +6,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.plans.plan import Bounds, Plan
+from curriculum_sampler.plans.schedules import Schedule, first_step_where
+from curriculum_sampler.plans.timetable import Rate, Span, Timetable, size_at
+from curriculum_sampler.plans.warp import Readings, Warp
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import Bounds, Plan
-from curriculum_sampler.pool.schedules import Schedule, first_step_where
-from curriculum_sampler.pool.timetable import Rate, Span, Timetable, size_at
-from curriculum_sampler.pool.warp import Readings, Warp
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.outlook import expected_course, most_steps_to_draw
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.order.shuffle.generator import new_generator
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.plans.truncation import LengthLimit, limited
 from curriculum_sampler.pool.clusters import Clusters
-from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.pool.truncation import LengthLimit, limited
-from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.shuffle.generator import new_generator
 from curriculum_sampler.support.files import Array
 
 _TRIAL_WINDOWS = 2

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.order.source import delivered_lengths
+from curriculum_sampler.plans.timetable import Timetable
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.pool.coverage import Outcome, Stage
-from curriculum_sampler.pool.timetable import Timetable
 from curriculum_sampler.report.plan.subject import Subject
 from curriculum_sampler.report.plan.usage import Usage
-from curriculum_sampler.stream.batchers.budget.budget import Budget
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.sources.source import delivered_lengths
 from curriculum_sampler.support.files import Array
 
 _IDS_TALLIED_AT_ONCE = 2**18

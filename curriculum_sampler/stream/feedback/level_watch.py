@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from curriculum_sampler.batching.batcher import Batcher
+from curriculum_sampler.order.source import Source
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.batchers.batcher import Batcher
-from curriculum_sampler.stream.sources.source import Source
 
 _PATIENCE = 50  # steps
 # A level is stuck once the run has drawn its pool this often, or as many samples as the dataset has.

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.batching.batcher import Batcher
 from curriculum_sampler.config.values import Number
+from curriculum_sampler.order.learning import as_learning
+from curriculum_sampler.order.source import Source, Thresholds
+from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.plan import Difficulties
-from curriculum_sampler.stream.batchers.batcher import Batcher
 from curriculum_sampler.stream.feedback.level_watch import LevelWatch
 from curriculum_sampler.stream.feedback.result_watch import ResultWatch
 from curriculum_sampler.stream.feedback.verdicts import verdicts_on
-from curriculum_sampler.stream.sources.learning import as_learning
-from curriculum_sampler.stream.sources.source import Source, Thresholds
 from curriculum_sampler.support.files import Array
 
 # A framework may hold a position from this many steps ago, and go back to it.

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from curriculum_sampler.data.layout import listing
 from curriculum_sampler.errors import ConfigError, show, whole_number
+from curriculum_sampler.plans.blend import shares_of
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.mixture.blend import shares_of
-from curriculum_sampler.pool.mixture.layout import listing
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.support.collective import gather_or_fail
 from curriculum_sampler.support.limits import MAX_STEPS

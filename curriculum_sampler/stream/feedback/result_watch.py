@@ -3,9 +3,9 @@
 import numpy as np
 
 from curriculum_sampler.config.results import SampleResults
+from curriculum_sampler.order.learning import MIXED, as_learning
+from curriculum_sampler.order.source import Source
 from curriculum_sampler.stream.feedback.verdicts import classes_of, judge
-from curriculum_sampler.stream.sources.learning import MIXED, as_learning
-from curriculum_sampler.stream.sources.source import Source
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 

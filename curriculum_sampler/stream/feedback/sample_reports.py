@@ -6,9 +6,9 @@ import numpy as np
 
 from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.index.scores import to_numbers
+from curriculum_sampler.order.learning import as_learning
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.feedback.reporting import LARGEST, checked_step, gathered, warn_of_not_finite
-from curriculum_sampler.stream.sources.learning import as_learning
 from curriculum_sampler.support.files import Array
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from curriculum_sampler.config.results import SampleResults
-from curriculum_sampler.stream.sources.learning import FAILED, MIXED, SOLVED, Verdicts
+from curriculum_sampler.order.learning import FAILED, MIXED, SOLVED, Verdicts
 from curriculum_sampler.support.files import Array
 
 # A result that equals a bound counts as at it, even if it was a float32 or is a mean of several.

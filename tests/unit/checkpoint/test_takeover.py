@@ -7,7 +7,7 @@ import torch
 
 from curriculum_sampler import CheckpointError, CurriculumSampler
 from curriculum_sampler.checkpoint import takeover
-from curriculum_sampler.stream.sources import deepspeed as deepspeed_order
+from curriculum_sampler.order import deepspeed as deepspeed_order
 
 from support import flat, global_generators, make, snapshot, take, through_json
 

@@ -1,0 +1,319 @@
+"""The "once" order under thresholds that may shut a sample out again: a schedule that falls, or a window.
+
+A slot is uniform among the admitted samples that were never seen. If there are none, it is uniform among the admitted
+ones that their pass has not reached. If there are none of those either, the admitted ones start another pass.
+
+A count cannot say which part of a split cluster was seen. So the clusters are split at the start, by all the thresholds
+that are to come, and each is read through its own permutation. A changed schedule may bring other thresholds. The run
+then goes on in a new leg, whose clusters are split once more, by what the earlier legs have made of each sample.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.config.orders import ONCE
+from curriculum_sampler.errors import ConfigError, mismatch_error
+from curriculum_sampler.order.once import OnceSource
+from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
+from curriculum_sampler.order.shuffle.passes import read_picks
+from curriculum_sampler.order.shuffle.permutation import derive, permute
+from curriculum_sampler.order.shuffle.tables import Tables
+from curriculum_sampler.order.source import ENDLESS, Thresholds
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.pool.clusters import Clusters, Cuts
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.support.files import PIECE, Array
+
+MOST_CHANGES = 2**14
+
+# What a run has made of a sample. One that is due was seen, but not in the pass that is under way.
+_UNSEEN, _DUE, _DONE = range(3)
+_STANDINGS = 3
+
+
+class _Leg(NamedTuple):
+    """A part is the samples of one cluster that had one standing when the leg began."""
+
+    key: int
+    clusters: Clusters
+    course: list[Cuts]  # what the clusters are split by
+    parts: Clusters
+    cluster_of_part: Array
+    began_unseen: Array  # a flag per part
+    draws: Array  # from each part, over all of its passes
+    due: Array  # what each part's pass has still to give
+
+    @classmethod
+    def new(cls, curriculum: Curriculum, key: int, course: list[Cuts], standings: Array | None) -> "_Leg":
+        """Without `standings`, no sample was seen."""
+        clusters = curriculum.pool.grouping.rebuild(course)
+        if standings is None:
+            lineup = clusters.lineup
+            sizes = clusters.sizes
+            cluster_of_part = np.arange(len(clusters))
+            standing_of_part = np.full(len(clusters), _UNSEEN)
+        else:
+            lineup, counts = _sorted_by_standing(clusters, standings)
+            sizes = counts[counts > 0]
+            cluster_of_part, standing_of_part = counts.nonzero()
+        edges = np.append(0, sizes.cumsum())
+        due = np.where(standing_of_part == _DONE, 0, sizes)
+        return cls(
+            key=key,
+            clusters=clusters,
+            course=course,
+            parts=Clusters((), None, edges, np.ones(len(sizes), bool), lineup),
+            cluster_of_part=cluster_of_part,
+            began_unseen=standing_of_part == _UNSEEN,
+            draws=np.zeros_like(due),
+            due=due,
+        )
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, saved: Mapping[str, Any], standings: Array | None) -> "_Leg":
+        leg = cls.new(curriculum, saved["key"], list(map(tuple, saved["course"])), standings)
+        if leg.parts.sizes.tolist() != saved["sizes"]:
+            raise mismatch_error(["the index gives clusters of other sizes"])
+        return leg._replace(draws=np.array(saved["draws"], np.int64), due=np.array(saved["due"], np.int64))
+
+    @property
+    def is_unseen(self) -> Array:
+        """A flag per part: whether the samples that are due in it were never seen."""
+        return np.asarray(self.began_unseen & (self.draws < self.parts.sizes))
+
+    def read(self, draws: Array, picks: Array, tables: Tables) -> Array:
+        keys = derive(np.array([self.key], np.uint64), np.arange(len(self.parts)))
+        return read_picks(self.parts, keys, draws, picks, tables)
+
+    def admitted(self, curriculum: Curriculum, difficulties: Difficulties) -> Array:
+        by_cluster = curriculum.pool.grouping.admitted(self.clusters, curriculum.pool.cuts(difficulties))
+        return np.asarray(by_cluster[self.cluster_of_part])
+
+    def mark(self, standings: Array, tables: Tables) -> None:
+        """Write what this leg has made of each of its samples."""
+        given_in_pass = self.parts.sizes - self.due
+        for part, is_unseen in enumerate(self.is_unseen.tolist()):
+            if not self.due[part]:
+                standings[self.parts.members(part)] = _DONE
+                continue
+            standings[self.parts.members(part)] = _UNSEEN if is_unseen else _DUE
+            for first in range(0, given_in_pass[part], PIECE):
+                picks = np.full(min(PIECE, given_in_pass[part] - first), part)
+                standings[self.read(self.draws - given_in_pass + first, picks, tables)] = _DONE
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "key": self.key,
+            "course": self.course,
+            "sizes": self.parts.sizes.tolist(),
+            "draws": self.draws.tolist(),
+            "due": self.due.tolist(),
+        }
+
+
+def _sorted_by_standing(clusters: Clusters, standings: Array) -> tuple[Array, Array]:
+    """A lineup in which each cluster's samples go by their standing, and how many it has of each."""
+    pieces = [np.zeros(0, np.uint8)]
+    counts = np.zeros((len(clusters), _STANDINGS), np.int64)
+    for cluster in range(len(clusters)):
+        members = clusters.members(cluster)
+        own = standings[members]
+        pieces.append(members[own.argsort(kind="stable")])
+        counts[cluster] = np.bincount(own, minlength=_STANDINGS)
+    return np.concatenate(pieces), counts
+
+
+class _Past(NamedTuple):
+    """What came before the current leg."""
+
+    rising: OnceSource | None = None  # where the run began under schedules that only rose
+    legs: tuple[_Leg, ...] = ()
+
+    def followed_by(self, leg: _Leg) -> "_Past":
+        return self._replace(legs=(*self.legs, leg))
+
+    def standings(self, size: int) -> Array | None:
+        if self.rising is None and not self.legs:
+            return None
+        standings = np.full(size, _UNSEEN, np.uint8)
+        if self.rising is not None:
+            standings[self.rising.seen_flags()] = _DONE
+        for leg in self.legs:
+            leg.mark(standings, Tables())
+        return standings
+
+
+class FallingSource(NamedTuple):
+    curriculum: Curriculum
+    tables: Tables
+    rng_state: RngState
+    difficulties: Difficulties
+    past: _Past
+    leg: _Leg
+    admitted: Array  # a flag per part
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "FallingSource":
+        return cls._after(_Past(), curriculum, step, rng_state, curriculum.plan.difficulties(max(1, step)))
+
+    @classmethod
+    def taking_over(cls, rising: OnceSource, curriculum: Curriculum, step: int) -> "FallingSource":
+        """From a run whose schedules only rose so far. What its epoch has seen counts as seen."""
+        return cls._after(_Past(rising), curriculum, step, rising.rng_state, rising.difficulties)
+
+    @classmethod
+    def _after(
+        cls, past: _Past, curriculum: Curriculum, step: int, rng_state: RngState, difficulties: Difficulties
+    ) -> "FallingSource":
+        standings = past.standings(curriculum.data.num_samples)
+        leg = _Leg.new(curriculum, first_draw(rng_state), _course(curriculum, step), standings)
+        admitted = leg.admitted(curriculum, difficulties)
+        return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, leg, admitted)
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "FallingSource":
+        record = json.loads(saved["legs"])
+        past = _Past()
+        if record["rising"] is not None:
+            rising_curriculum = curriculum.as_saved(record["rising"]["schedules"])
+            past = _Past(OnceSource.decode(rising_curriculum, step, record["rising"]))
+        size = curriculum.data.num_samples
+        *earlier_legs, current_leg = record["legs"]
+        for fields in earlier_legs:
+            past = past.followed_by(_Leg.decode(curriculum, fields, past.standings(size)))
+        leg = _Leg.decode(curriculum, current_leg, past.standings(size))
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
+        admitted = leg.admitted(curriculum, difficulties)
+        return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, leg, admitted)
+
+    def encode(self) -> dict[str, Any]:
+        """It has the keys of the rising order, whose `legs` are a list."""
+        record: dict[str, Any] = {"rising": None, "legs": [leg.encode() for leg in (*self.past.legs, self.leg)]}
+        rising = self.past.rising
+        if rising is not None:
+            record["rising"] = {"schedules": rising.curriculum.fingerprint["schedules"], **rising.encode()}
+        return {
+            "order": ONCE.name,
+            "np_rng_state": advanced(self.rng_state, 0),
+            "current_difficulties": dict(self.difficulties),
+            "cluster_sizes": self.leg.clusters.sizes.tolist(),
+            "legs": json.dumps(record, sort_keys=True),
+        }
+
+    def rebound(self, curriculum: Curriculum) -> "FallingSource":
+        return self._replace(curriculum=curriculum)
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingSource":
+        if set(_course(curriculum, step)) <= set(self.leg.course):
+            return self._replace(curriculum=curriculum, admitted=self.leg.admitted(curriculum, self.difficulties))
+        past = self.past.followed_by(self.leg)
+        return self._after(past, curriculum, step, self.rng_state, self.difficulties)
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return False
+
+    @property
+    def left_in_pass(self) -> int:
+        return 0
+
+    @property
+    def left_before_repeats(self) -> int:
+        return int(self.leg.due[self.admitted & self.leg.is_unseen].sum())
+
+    @property
+    def pool_size(self) -> int:
+        return int(self.leg.parts.sizes[self.admitted].sum())
+
+    @property
+    def ever_admitted(self) -> int:
+        """At most."""
+        return self.leg.parts.pool_size
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
+
+    def begin_epoch(self) -> "FallingSource":
+        return self
+
+    def at(self, thresholds: Thresholds) -> "FallingSource":
+        source = self
+        if thresholds.values != self.difficulties:
+            admitted = self.leg.admitted(self.curriculum, thresholds.values)
+            source = self._replace(difficulties=thresholds.values, admitted=admitted)
+        if not source.admitted.any():
+            raise self.curriculum.pool.empty_at(thresholds.step, thresholds.values)
+        return source
+
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "FallingSource"]:
+        source = self.at(thresholds)
+        ids = np.empty(count, np.int64)
+        filled = 0
+        while filled < count:
+            picks, after = source._picked(count - filled, thresholds.is_trial)
+            ids[filled : filled + len(picks)] = source.leg.read(source.leg.draws, picks, source.tables)
+            filled += len(picks)
+            source = after
+        source.curriculum.pool.grouping.check(ids)
+        return ids, source
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "FallingSource":
+        source = self.at(thresholds)
+        for _ in range(steps):
+            left = count
+            while left:
+                picks, source = source._picked(left, thresholds.is_trial)
+                left -= len(picks)
+        return source
+
+    def last_taken(self, count: int) -> Array:
+        """Only that of the rising order, which it has just taken over from."""
+        if self.past.rising is None:
+            raise NotImplementedError("A take may span passes, so the batcher keeps its ids.")
+        return self.past.rising.last_taken(count)
+
+    def _tickets(self) -> Array:
+        """Per part, the samples that the next slot may get, unless another pass must start."""
+        due = np.where(self.admitted, self.leg.due, 0)
+        unseen = np.where(self.leg.is_unseen, due, 0)
+        return unseen if unseen.any() else due
+
+    def _picked(self, most: int, is_trial: bool) -> tuple[Array, "FallingSource"]:
+        """The parts of the next slots, as far as these have the same samples to choose from."""
+        leg = self.leg
+        tickets = self._tickets()
+        if not tickets.any():
+            if not is_trial:
+                _note_another_pass(self.curriculum)
+            tickets = np.where(self.admitted, leg.parts.sizes, 0)
+            leg = leg._replace(due=leg.due + tickets)
+        ends = tickets.cumsum()
+        count = min(most, int(ends[-1]))
+        key = np.array([first_draw(self.rng_state)], np.uint64)
+        drawn_tickets = permute(np.arange(count), ends[-1:], key)
+        picks = ends.searchsorted(drawn_tickets, "right")
+        taken = np.bincount(picks, minlength=len(tickets))
+        leg = leg._replace(draws=leg.draws + taken, due=leg.due - taken)
+        return picks, self._replace(leg=leg, rng_state=advanced(self.rng_state, count))
+
+
+def _note_another_pass(curriculum: Curriculum) -> None:
+    curriculum.messenger.info_once_in_run(
+        f"Every sample{curriculum.data.of_source} that the thresholds admit has been seen, so those start another "
+        "pass. To repeat none, admit more of them, or end the run sooner."
+    )
+
+
+def _course(curriculum: Curriculum, step: int) -> list[Cuts]:
+    """The different cuts that come after `step`."""
+    course = curriculum.pool.course(curriculum.plan.first_step_after(step), MOST_CHANGES)
+    if course is None:
+        raise ConfigError(
+            f'{curriculum.settings.origin}: order is "once", with a window or a schedule that falls, and the '
+            f"thresholds change over {MOST_CHANGES:,} times.",
+            'Raise difficulty_step, or set order to "keyed".',
+        )
+    return list(dict.fromkeys(course))

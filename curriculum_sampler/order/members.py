@@ -1,0 +1,275 @@
+"""The sources of a mixture, each at its place in its own passes.
+
+One that filters, or learns from results, is a Source of its own. Any other needs only a key and a count, since its
+n-th sample is `permute(n % size)` under `derive(key, n // size)`.
+So any number of those are read at once.
+
+A source's key derives from the mixture's key and its name. What it gives does not depend on the others.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from curriculum_sampler.errors import mismatch_error
+from curriculum_sampler.order.orders import MAKERS, rescheduled
+from curriculum_sampler.order.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_thresholds
+from curriculum_sampler.order.reserve import Reserve
+from curriculum_sampler.order.shuffle.generator import seed_state
+from curriculum_sampler.order.shuffle.permutation import derive, permute
+from curriculum_sampler.order.source import Source, Thresholds
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.mixture import MixedCurriculum
+from curriculum_sampler.support.files import Array
+
+_MOST_FAULTS = 5
+_BLOCK_IDS = 2**14
+_MOST_TAKES = 15
+
+
+class _Row(NamedTuple):
+    """What a state holds of one source."""
+
+    name: str
+    size: int
+    score_digest: str
+    length_digest: str
+    given: int
+    skipped: int
+    place: list[Any]  # of one that filters: its schedules, and its state
+
+
+# A state has a list for each field of the rows, under these keys.
+_COLUMNS = ("names", "sizes", "scores", "lengths", "given", "skipped", "places")
+
+
+class Taken(NamedTuple):
+    ids: Array  # each source's in turn
+    ran_ahead: list[Difficulties]  # the thresholds of those that did
+    members: "Members"
+
+
+class _Block(NamedTuple):
+    """Ids that are worked out ahead, since NumPy's cost per call outweighs its cost per element."""
+
+    ends: Array  # each source's count, as far as this goes
+    shifts: Array  # from a source's count to a place in `local_ids`
+    local_ids: Array
+
+
+class Members(NamedTuple):
+    curriculum: MixedCurriculum
+    key: int
+    keys: Array
+    given: Array
+    skipped: Array  # of those given, the samples that were too long to train on
+    filtering: Mapping[int, Source]  # never changed in place
+    absent: list[_Row]  # the sources that have left the mixture, for when they come back
+    block: _Block | None = None
+    streak: Streak | None = None  # only where the sources that filter can be read ahead
+    reserve: Reserve | None = None  # for the time of one call
+
+    @classmethod
+    def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, _Row]) -> "Members":
+        """Those that are `known` go on from their saved place."""
+        names = curriculum.layout.names
+        hashes = [xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in names]
+        keys = derive(np.array([key], np.uint64), np.array(hashes, np.uint64))
+        rows = [known.get(name) for name in names]
+        given = np.array([0 if row is None else row.given for row in rows], np.int64)
+        skipped = np.array([0 if row is None else row.skipped for row in rows], np.int64)
+        filtering = {}
+        for number, member in curriculum.members.items():
+            row = rows[number]
+            if row is None:
+                filtering[number] = MAKERS[member.source_kind].start(member, step, seed_state(int(keys[number])))
+            else:
+                filtering[number] = _decoded(member, step, row.place)
+        absent = [row for name, row in sorted(known.items()) if name not in curriculum.layout.numbers]
+        return cls(curriculum, key, keys, given, skipped, filtering, absent)
+
+    @classmethod
+    def decode(cls, curriculum: MixedCurriculum, step: int, saved: Mapping[str, Any]) -> "Members":
+        faults = changed_sources(curriculum, saved)
+        if faults:
+            raise mismatch_error(faults)
+        return cls.start(curriculum, step, saved["key"], _saved_rows(saved))
+
+    def encode(self) -> dict[str, Any]:
+        data = self.curriculum.pool.data
+        places: list[list[Any]] = [[] for _ in data.layout.names]
+        for number, source in self.filtering.items():
+            places[number] = [source.curriculum.fingerprint["schedules"], source.encode()]
+        return {
+            "key": self.key,
+            "absent": [list(row) for row in self.absent],
+            "names": list(data.layout.names),
+            "sizes": data.layout.sizes.tolist(),
+            "scores": list(data.score_digests),
+            "lengths": list(data.length_digests),
+            "given": self.given.tolist(),
+            "skipped": self.skipped.tolist(),
+            "places": places,
+        }
+
+    def rebound(self, curriculum: MixedCurriculum) -> "Members":
+        moved = {number: source.rebound(curriculum.members[number]) for number, source in self.filtering.items()}
+        return self._replace(curriculum=curriculum, filtering=moved)
+
+    def rescheduled(self, curriculum: MixedCurriculum, step: int) -> "Members":
+        moved = {number: rescheduled(each, curriculum.members[number], step) for number, each in self.filtering.items()}
+        return self._replace(curriculum=curriculum, filtering=moved)
+
+    @property
+    def spent(self) -> Array:
+        """What counts toward each source's cap."""
+        return self.given if self.reserve is None else self.given - self.reserve.counts(len(self.given))
+
+    def room(self, thresholds: Thresholds) -> Array:
+        """The most that each source can give in a take."""
+        room: Array = self.curriculum.blend.caps - self.spent
+        if self.curriculum.order.learns_from_results:
+            for number, source in self.filtering.items():
+                room[number] = min(room[number], source.left_in_run(thresholds))
+        return room
+
+    def at(self, thresholds: Thresholds) -> "Members":
+        """Those that run ahead, as far as they have to under these thresholds."""
+        filtering = {
+            number: source.at(own_thresholds(thresholds, source)) if source.epoch_is_a_pass else source
+            for number, source in self.filtering.items()
+        }
+        return self._replace(filtering=filtering)
+
+    def take(self, thresholds: Thresholds, counts: Array) -> Taken:
+        if self.reserve is None:
+            return self._take_new(thresholds, counts)
+        reserved, rest = self.reserve.split(counts)
+        new_counts = counts - reserved.counts(len(counts))
+        new = self._take_new(thresholds, new_counts)
+        sources = np.concatenate([reserved.sources, np.arange(len(counts)).repeat(new_counts)])
+        ids = np.concatenate([reserved.ids, new.ids])[sources.argsort(kind="stable")]
+        return Taken(ids, new.ran_ahead, new.members._replace(reserve=rest))
+
+    def _take_new(self, thresholds: Thresholds, counts: Array) -> Taken:
+        ends = counts.cumsum()
+        given = self.given + counts
+        sources = np.arange(len(counts)).repeat(counts)
+
+        block = self.block
+        if len(self.filtering) == len(counts):
+            local_ids = np.empty_like(sources)
+        else:
+            if block is None or (given > block.ends).any():
+                block = self._work_out(counts)
+            local_ids = block.local_ids.take(np.arange(len(sources)) + (given - ends + block.shifts).repeat(counts))
+
+        moved = self._replace(given=given, block=block, reserve=None)
+        ran_ahead: list[Difficulties] = []
+        if len(self.filtering) >= FEWEST_SOURCES and not self.curriculum.order.may_run_ahead:
+            moved = moved._filling_ahead(local_ids, thresholds, counts)
+        elif self.filtering:
+            moved = moved._filling(local_ids, thresholds, counts, ran_ahead)
+        return Taken(self.curriculum.layout.ids(sources, local_ids), ran_ahead, moved)
+
+    def _filling(
+        self, local_ids: Array, thresholds: Thresholds, counts: Array, ran_ahead: list[Difficulties]
+    ) -> "Members":
+        """Each source that filters writes its own part of `local_ids`."""
+        filtering = dict(self.filtering)
+        count_of = counts.tolist()
+        end_of = counts.cumsum().tolist()
+        for number, source in filtering.items():
+            if count_of[number]:
+                own_ids = local_ids[end_of[number] - count_of[number] : end_of[number]]
+                filtering[number] = _fill(own_ids, source, thresholds, ran_ahead)
+        return self._replace(filtering=filtering)
+
+    def _filling_ahead(self, local_ids: Array, thresholds: Thresholds, counts: Array) -> "Members":
+        """As `_filling`, for keyed sources."""
+        filters = self.curriculum.source_filters
+        own_counts = np.where(filters, counts, 0)
+        latest = Streak(thresholds.values, own_counts)
+        streak = latest if self.streak is None else self.streak.after(thresholds.values, own_counts)
+        ahead = self.filtering
+        if not isinstance(ahead, ReadAhead) or not ahead.covers(thresholds, own_counts):
+            if not streak.is_long:
+                return self._replace(streak=streak)._filling(local_ids, thresholds, counts, [])
+            ahead = ReadAhead.of(ahead, thresholds, np.maximum(streak.forecast(), own_counts))
+            streak = latest
+        own_ids, ahead = ahead.take(own_counts)
+        local_ids[filters.repeat(counts)] = own_ids
+        return self._replace(filtering=ahead, streak=streak)
+
+    def _work_out(self, counts: Array) -> _Block:
+        """For some takes like this one."""
+        sizes = self.curriculum.layout.sizes
+        takes = min(_MOST_TAKES, _BLOCK_IDS // (int(counts.sum()) + len(counts)))
+        wanted = takes * (counts + (sizes > 0)) if takes > 1 else counts
+        shifts = wanted.cumsum() - wanted - self.given
+        size_by_slot = sizes.repeat(wanted)
+        passes, places = np.divmod(np.arange(wanted.sum()) - shifts.repeat(wanted), size_by_slot)
+        local_ids = permute(places, size_by_slot, derive(self.keys.repeat(wanted), passes))
+        return _Block(self.given + wanted, shifts, local_ids)
+
+
+def _saved_rows(saved: Mapping[str, Any]) -> dict[str, _Row]:
+    """Of each source that a state knows, by its name."""
+    present = zip(*(saved[key] for key in _COLUMNS), strict=True)
+    rows = map(_Row._make, (*present, *saved["absent"]))
+    return {row.name: row for row in rows}
+
+
+def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
+    """What differs in the data of the first few sources that cannot go on from a state."""
+    data = curriculum.pool.data
+    rows = _saved_rows(saved)
+    faults = []
+    for number, name in enumerate(data.layout.names):
+        if name not in rows:
+            continue
+        old = rows[name]
+        size = data.layout.listed[name]
+        if old.size != size:
+            faults.append(f"source {name!r} has {old.size:,} samples in the checkpoint and {size:,} here")
+        elif old.score_digest != data.score_digests[number]:
+            faults.append(f"source {name!r} has other scores or metrics, or another order")
+    return faults[:_MOST_FAULTS]
+
+
+def sources_with_other_lengths(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
+    """Say so of the first few. Lengths that only one side has do not count."""
+    data = curriculum.pool.data
+    rows = _saved_rows(saved)
+    faults = [
+        f"source {name!r} has other lengths"
+        for name, here in zip(data.layout.names, data.length_digests, strict=True)
+        if name in rows and here and rows[name].length_digest not in ("", here)
+    ]
+    return faults[:_MOST_FAULTS]
+
+
+def _decoded(member: Curriculum, step: int, place: list[Any]) -> Source:
+    schedules, saved = place
+    if schedules == member.fingerprint["schedules"]:
+        return MAKERS[member.source_kind].decode(member, step, saved)
+    return rescheduled(MAKERS[member.source_kind].decode(member.as_saved(schedules), step, saved), member, step)
+
+
+def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Difficulties]) -> Source:
+    """Where an epoch is a pass, the source begins its next as soon as it needs to."""
+    thresholds = own_thresholds(thresholds, source)
+    if not source.epoch_is_a_pass:
+        ids[:], source = source.take(thresholds, len(ids))
+        return source
+    while len(ids):
+        source = source if source.left_in_pass else source.begin_epoch()
+        count = min(len(ids), source.left_in_pass)
+        ids[:count], source = source.take(thresholds, count)
+        ids = ids[count:]
+        if source.difficulties != thresholds.values:
+            ahead.append(source.difficulties)
+    return source

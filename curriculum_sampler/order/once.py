@@ -1,0 +1,330 @@
+"""The "once" order: each slot is uniform among the admitted samples that its epoch has not seen.
+
+A cluster is read through one permutation, so what it has seen is a count. While the pool stays the same, which is a
+phase, each sample that was unseen at its start holds a ticket for its cluster, and the slots draw the tickets in the
+order of one more permutation. So there is no memory per sample, and a phase's ids do not depend on how many are taken
+at a time. All of these keys derive from one raw draw. The generator moves on by a draw per slot, as in the keyed order.
+
+The thresholds in force are those of the first step, from this one on, that admits what is seen and what is asked for.
+That count only grows within an epoch, so thresholds that ran ahead hold by themselves.
+
+A count cannot say which part of a split cluster was seen. Rising thresholds split none, but a changed schedule may. The
+pass then goes on in a new leg, over the samples that the earlier legs have left, which are worked out one by one.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.config.orders import ONCE
+from curriculum_sampler.errors import mismatch_error
+from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
+from curriculum_sampler.order.shuffle.lottery import Holders
+from curriculum_sampler.order.shuffle.passes import read_picks
+from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute
+from curriculum_sampler.order.shuffle.tables import Tables
+from curriculum_sampler.order.source import ENDLESS, Thresholds
+from curriculum_sampler.plans.plan import LAST_STEP, Difficulties
+from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Grouping, unflattened
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.intersection import is_rising
+from curriculum_sampler.support.files import PIECE, Array
+
+_BLOCK_SLOTS = 2**14
+_NOTHING = np.zeros(0, np.int64)
+
+
+class _Leg(NamedTuple):
+    key: int
+    clusters: Clusters = NO_CLUSTERS
+    opening: int = 0  # the clusters of its first phase
+    earlier_draws: Array = _NOTHING  # per cluster, at the start of this phase
+    draws: Array = _NOTHING
+    slots: int = 0  # taken in all, repeats too
+
+    @property
+    def seen(self) -> int:
+        return min(self.slots, self.clusters.pool_size)
+
+    def widened(self, clusters: Clusters) -> "_Leg":
+        draws = np.concatenate([self.draws, np.zeros(len(clusters) - len(self.draws), np.int64)])
+        return _Leg(self.key, clusters, self.opening or len(clusters), draws, draws, self.slots)
+
+    def picks(self, first: int, count: int) -> Array:
+        """The clusters of `count` slots of this phase, from the leg's slot `first` on."""
+        ends = np.cumsum(self.clusters.sizes - self.earlier_draws)
+        if len(ends) == 1 or not count:
+            return np.zeros(count, np.int64)
+        first -= self.clusters.pool_size - int(ends[-1])
+        keys = derive(np.array([self.key], np.uint64), np.array([2 * len(ends) + 1]))
+        tickets = permute(np.arange(first, first + count), ends[-1:], keys)
+        return Holders(ends - 1).of(tickets)
+
+    def read(self, picks: Array, tables: Tables) -> Array:
+        keys = derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
+        return read_picks(self.clusters, keys, self.draws, picks, tables) if len(picks) else _NOTHING
+
+    def after(self, picks: Array, slots: int) -> "_Leg":
+        """`slots` on, or back if that is negative. Those that were no repeats made `picks`."""
+        draws = self.draws + np.sign(slots) * np.bincount(picks, minlength=len(self.draws))
+        return self._replace(draws=draws, slots=self.slots + slots)
+
+    def first_ids(self, count: int, tables: Tables) -> Array:
+        """Those of its first phase, over and over if that was shorter."""
+        edges = self.clusters.edges[: self.opening + 1]
+        opening = Clusters((), None, edges, self.clusters.admitted[: self.opening], self.clusters.lineup)
+        no_draws = np.zeros(self.opening, np.int64)
+        start = _Leg(self.key, opening, self.opening, no_draws, no_draws)
+        length = min(count, opening.pool_size)
+        return np.resize(start.read(start.picks(0, length), tables), count)
+
+    def mark_seen(self, seen: Array, tables: Tables) -> None:
+        ends = np.cumsum(self.draws)
+        leg = self._replace(draws=np.zeros_like(self.draws))
+        for first in range(0, self.seen, PIECE):
+            picks = ends.searchsorted(np.arange(first, min(first + PIECE, self.seen)), "right")
+            seen[leg.read(picks, tables)] = True
+            leg = leg.after(picks, len(picks))
+
+
+class _SavedLeg(NamedTuple):
+    """A state holds it as a list of lists, which torch.distributed.checkpoint keeps whole."""
+
+    key: int
+    opening: int
+    slots: int
+    cuts: list[int]
+    sizes: list[int]
+    earlier_draws: list[int]
+    draws: list[int]
+
+    @classmethod
+    def of(cls, leg: _Leg) -> "_SavedLeg":
+        clusters = leg.clusters.encode()
+        return cls(
+            key=leg.key,
+            opening=leg.opening,
+            slots=leg.slots,
+            cuts=clusters["cluster_cuts"],
+            sizes=clusters["cluster_sizes"],
+            earlier_draws=leg.earlier_draws.tolist(),
+            draws=leg.draws.tolist(),
+        )
+
+    @classmethod
+    def parse(cls, lists: list[list[int]]) -> "_SavedLeg":
+        (key, opening, slots), cuts, sizes, earlier_draws, draws = lists
+        return cls(key, opening, slots, cuts, sizes, earlier_draws, draws)
+
+    def as_lists(self) -> list[list[int]]:
+        return [[self.key, self.opening, self.slots], self.cuts, self.sizes, self.earlier_draws, self.draws]
+
+    def rebuilt(self, grouping: Grouping, metric_count: int) -> _Leg:
+        clusters = grouping.rebuild(unflattened(self.cuts, max(1, metric_count)))
+        if clusters.sizes.tolist() != self.sizes:
+            raise mismatch_error(["the index gives clusters of other sizes"])
+        earlier_draws = np.array(self.earlier_draws, np.int64)
+        return _Leg(self.key, clusters, self.opening, earlier_draws, np.array(self.draws, np.int64), self.slots)
+
+
+class _Pass(NamedTuple):
+    """What holds for a whole leg."""
+
+    curriculum: Curriculum
+    tables: Tables
+    grouping: Grouping
+    size: int  # the samples that this leg will give
+    rng_state: RngState  # at its start
+    earlier_legs: tuple[_Leg, ...] = ()
+    excluded: Array | None = None  # flags for what those have seen
+
+
+class OnceSource(NamedTuple):
+    whole: _Pass
+    difficulties: Difficulties
+    read_at: int  # the step whose thresholds are in force; 0 where that is not known
+    leg: _Leg
+    # The slots after the leg's place that are worked out, as in the keyed order.
+    picks: Array = _NOTHING
+    ids: Array = _NOTHING
+    used: int = 0
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceSource":
+        whole = _Pass(curriculum, Tables(), curriculum.pool.grouping, curriculum.pool.epoch_size, rng_state)
+        return cls(whole, curriculum.plan.difficulties(max(1, step)), 0, _Leg(first_draw(rng_state)))
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "OnceSource":
+        saved_legs = [_SavedLeg.parse(lists) for lists in saved["legs"]]
+        rng_state = advanced(saved["np_rng_state"], -saved_legs[-1].slots)
+        source = cls.start(curriculum, step, rng_state)
+        for number, saved_leg in enumerate(saved_legs):
+            if number:
+                source = source._next_leg(rng_state)
+            source = source._replace(leg=saved_leg.rebuilt(source.whole.grouping, len(curriculum.pool.filters)))
+        return source._replace(difficulties=curriculum.plan.as_listed(saved["current_difficulties"]))
+
+    def encode(self) -> dict[str, Any]:
+        leg = self._here()
+        return {
+            "order": ONCE.name,
+            "np_rng_state": self.rng_state,
+            "current_difficulties": dict(self.difficulties),
+            "cluster_sizes": leg.clusters.sizes.tolist(),
+            "legs": [_SavedLeg.of(each).as_lists() for each in (*self.whole.earlier_legs, leg)],
+        }
+
+    def rebound(self, curriculum: Curriculum) -> "OnceSource":
+        return self._replace(whole=self.whole._replace(curriculum=curriculum))
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "OnceSource":
+        leg = self._here()
+        whole = self.whole._replace(curriculum=curriculum)
+        source = OnceSource(whole, self.difficulties, 0, leg)
+        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(curriculum.plan.first_step_after(step)))
+        rises = is_rising([*leg.clusters.history[-1:], next_cuts])
+        if (rises and leg.slots == leg.seen) or not curriculum.pool.filters:
+            return source._replace(whole=_without(whole, whole.excluded))
+        return source._next_leg(self.rng_state)
+
+    def seen_flags(self) -> Array:
+        """For each sample, whether this epoch has seen it."""
+        whole = self.whole
+        seen = np.zeros(self.curriculum.data.num_samples, bool) if whole.excluded is None else whole.excluded.copy()
+        self._here().mark_seen(seen, whole.tables)
+        return seen
+
+    def _next_leg(self, rng_state: RngState) -> "OnceSource":
+        whole = self.whole._replace(rng_state=rng_state, earlier_legs=(*self.whole.earlier_legs, self.leg))
+        whole = _without(whole, self.seen_flags())
+        return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
+
+    @property
+    def curriculum(self) -> Curriculum:
+        return self.whole.curriculum
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return True
+
+    @property
+    def left_in_pass(self) -> int:
+        return max(0, self.whole.size - self.leg.slots - self.used)
+
+    @property
+    def left_before_repeats(self) -> int:
+        return max(0, self.pool_size - self.leg.slots - self.used)
+
+    @property
+    def ever_admitted(self) -> int:
+        return self.pool_size
+
+    @property
+    def pool_size(self) -> int:
+        return self.leg.clusters.pool_size
+
+    @property
+    def rng_state(self) -> RngState:
+        return advanced(self.whole.rng_state, self.leg.slots + self.used)
+
+    def at(self, thresholds: Thresholds) -> "OnceSource":
+        return self._under(thresholds, 0)
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
+
+    def begin_epoch(self) -> "OnceSource":
+        rng_state = self.rng_state
+        whole = _without(self.whole._replace(rng_state=rng_state, earlier_legs=()), None)
+        return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
+
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "OnceSource"]:
+        source = self._under(thresholds, count)
+        whole, difficulties, read_at, leg, picks, ids, used = source
+        if used + count > len(picks):
+            leg = source._here()
+            used = 0
+            unseen = leg.clusters.pool_size - leg.slots
+            if unseen < count:
+                source = source._passed(count)
+                return source.last_taken(count), source
+            # The longer a phase has lasted, the further ahead it pays to work. A tiny one is permuted whole anyway.
+            age = leg.slots - int(leg.earlier_draws.sum())
+            length = max(count, min(max(3 * (age + count), SORTED_UP_TO), unseen, _BLOCK_SLOTS))
+            picks = leg.picks(leg.slots, length)
+            ids = leg.read(picks, whole.tables)
+            whole.grouping.check(ids)
+        return ids[used : used + count], OnceSource(whole, difficulties, read_at, leg, picks, ids, used + count)
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "OnceSource":
+        source = self
+        while steps:
+            source = source._under(thresholds, count)
+            unseen = source.pool_size - source.leg.slots - source.used
+            passed = min(steps, max(1, unseen // count))
+            source = source._passed(passed * count)
+            steps -= passed
+            thresholds = thresholds._replace(step=thresholds.step + passed)
+        return source
+
+    def last_taken(self, count: int) -> Array:
+        tables = self.whole.tables
+        legs = [*self.whole.earlier_legs, self._here()]
+        leg = legs[-1] if legs[-1].slots else legs[-2]
+        repeats = leg.slots - leg.seen
+        picks = leg.picks(leg.slots - count, max(0, count - repeats))
+        ids = leg.after(picks, -count).read(picks, tables)
+        if len(ids) < count:
+            ids = np.concatenate([ids, legs[0].first_ids(count - len(ids), tables)])
+        self.curriculum.pool.grouping.check(ids)
+        return ids
+
+    def _here(self) -> _Leg:
+        return self.leg.after(self.picks[: self.used], self.used) if self.used else self.leg
+
+    def _passed(self, count: int) -> "OnceSource":
+        leg = self._here()
+        end = leg.slots + count
+        if end >= leg.clusters.pool_size:  # every ticket is drawn, whatever their order
+            leg = leg._replace(draws=leg.clusters.sizes, slots=end)
+        while leg.slots < end:
+            length = min(end - leg.slots, _BLOCK_SLOTS)
+            leg = leg.after(leg.picks(leg.slots, length), length)
+        return OnceSource(self.whole, self.difficulties, self.read_at, leg)
+
+    def _under(self, thresholds: Thresholds, count: int) -> "OnceSource":
+        if thresholds.plan_steps is None:
+            return self._read_from(thresholds, count)
+        # The filters share one step of the plan. The other metrics keep their own, so they do not run ahead.
+        filtering = self.curriculum.data.indexes
+        step = max((thresholds.plan_steps.get(name, thresholds.step) for name in filtering), default=1)
+        source = self._read_from(Thresholds(step, self.curriculum.plan.difficulties(step)), count)
+        of_filters = {name: source.difficulties[name] for name in filtering}
+        return source._replace(difficulties={**thresholds.values, **of_filters})
+
+    def _read_from(self, thresholds: Thresholds, count: int) -> "OnceSource":
+        whole = self.whole
+        clusters = self.leg.clusters
+        needed = min(self.leg.slots + self.used + count, whole.size)
+        still_holds = thresholds.step <= self.read_at or (self.read_at and thresholds.values == self.difficulties)
+        if still_holds and clusters.pool_size >= needed:
+            return self
+        pool = whole.curriculum.pool
+        read_at = pool.first_step_admitting(needed, max(thresholds.step, self.read_at), whole.grouping)
+        difficulties = pool.plan.difficulties(read_at)
+        wider = whole.grouping.widen(clusters, pool.cuts(difficulties))
+        if len(wider) == len(clusters):
+            return self._replace(difficulties=difficulties, read_at=read_at)
+        return OnceSource(whole, difficulties, read_at, self._here().widened(wider))
+
+
+def _without(whole: _Pass, excluded: Array | None) -> _Pass:
+    """Over all that its curriculum ever admits, but for the excluded samples."""
+    curriculum = whole.curriculum
+    if excluded is None:
+        return whole._replace(grouping=curriculum.pool.grouping, size=curriculum.pool.epoch_size, excluded=None)
+    grouping = curriculum.pool.grouping_without(excluded)
+    size = grouping.count(curriculum.pool.cuts(curriculum.plan.difficulties(LAST_STEP)))
+    return whole._replace(grouping=grouping, size=size, excluded=excluded)

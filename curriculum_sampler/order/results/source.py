@@ -1,0 +1,187 @@
+"""Each slot picks a class by its size times its weight, and gets the sample that has waited there longest.
+
+A drawn sample is out until its step's results count. It then goes to the end of the class that they gave it, or else of
+the class that it had. The generator moves on by a draw per slot. First visits use a stretch of the same stream that
+lies far behind, so they come as the "once" order alone would give them.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from curriculum_sampler.config.orders import BY_RESULTS
+from curriculum_sampler.config.results import SampleResults
+from curriculum_sampler.errors import mismatch_error
+from curriculum_sampler.order.learning import EXCLUDED, MIXED, UNSEEN, Verdicts
+from curriculum_sampler.order.once import OnceSource
+from curriculum_sampler.order.results.first_visits import FirstVisits, is_among, merged
+from curriculum_sampler.order.results.id_queue import NO_IDS, ids_from_text, ids_to_text
+from curriculum_sampler.order.results.picking import NOT_YET_ADMITTED, ON_FIRST_VISIT, pick
+from curriculum_sampler.order.results.seen import SEEN_CLASSES, Outing, Seen
+from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
+from curriculum_sampler.order.sorted import SortedSource
+from curriculum_sampler.order.source import Source, Thresholds
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.support.files import Array
+
+_DRAWS_FOR_FIRST_VISITS = 2**100 + 0x9E3779B97F4A7C15  # no round number, since such jumps leave low bits alike
+
+
+class ResultsSource(NamedTuple):
+    curriculum: Curriculum
+    generator: np.random.Generator
+    rng_state: RngState
+    unseen: FirstVisits
+    seen: Seen
+    excluded: Array = NO_IDS  # ascending; without those that the first visits have yet to come by
+    has_drawn_without_weight: bool = False
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "ResultsSource":
+        unseen = FirstVisits(_maker(curriculum).start(curriculum.of_first_visits, step, rng_state))
+        return cls(curriculum, new_generator(), advanced(rng_state, _DRAWS_FOR_FIRST_VISITS), unseen, Seen.none())
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "ResultsSource":
+        size = curriculum.data.num_samples
+        saved_pass = json.loads(saved["first_visits"])
+        own_order = curriculum.of_first_visits.order.name
+        if saved_pass["order"] != own_order:
+            raise mismatch_error([f'first visits are "{saved_pass["order"]}" in the checkpoint and "{own_order}" here'])
+        first_pass = _maker(curriculum).decode(curriculum.of_first_visits, step, saved_pass)
+        return cls(
+            curriculum=curriculum,
+            generator=new_generator(),
+            rng_state=saved["np_rng_state"],
+            unseen=FirstVisits(first_pass, ids_from_text(saved["excluded_unseen"], size)),
+            seen=Seen.decode(saved, size),
+            excluded=ids_from_text(saved["excluded"], size),
+        )
+
+    def encode(self) -> dict[str, Any]:
+        size = self.curriculum.data.num_samples
+        return {
+            "order": BY_RESULTS.name,
+            "np_rng_state": advanced(self.rng_state, 0),
+            "current_difficulties": dict(self.difficulties),
+            "first_visits": json.dumps(self.unseen.source.encode(), sort_keys=True),
+            "excluded": ids_to_text(self.excluded, size),
+            "excluded_unseen": ids_to_text(self.unseen.excluded, size),
+            **self.seen.encode(size),
+        }
+
+    def rebound(self, curriculum: Curriculum) -> "ResultsSource":
+        return self._in(curriculum, self.unseen.source.rebound(curriculum.of_first_visits))
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "ResultsSource":
+        return self._in(curriculum, self.unseen.source.rescheduled(curriculum.of_first_visits, step))
+
+    def _in(self, curriculum: Curriculum, first_pass: Source) -> "ResultsSource":
+        return self._replace(curriculum=curriculum, unseen=self.unseen._replace(source=first_pass))
+
+    @property
+    def difficulties(self) -> Difficulties:
+        return self.unseen.source.difficulties
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return False
+
+    @property
+    def left_in_pass(self) -> int:
+        return 0
+
+    @property
+    def left_before_repeats(self) -> None:
+        return None
+
+    @property
+    def pool_size(self) -> int:
+        return self.unseen.admitted + sum(self.seen.sizes())
+
+    @property
+    def ever_admitted(self) -> int:
+        return self.pool_size + len(self.excluded)
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        """The most that one take can give, since none holds a sample twice."""
+        return self.unseen.ever_admitted + sum(self.seen.sizes())
+
+    def begin_epoch(self) -> "ResultsSource":
+        return self
+
+    def at(self, thresholds: Thresholds) -> "ResultsSource":
+        return self._replace(unseen=self.unseen.at(thresholds))
+
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "ResultsSource"]:
+        """It gives fewer if too few are not excluded."""
+        unseen = self.unseen.at(thresholds)
+        on_first_visit, *seen_sizes = self.seen.sizes()
+        admitted = unseen.admitted
+        lengths = [admitted, *seen_sizes, unseen.ever_admitted - admitted, on_first_visit]
+        count = min(count, sum(lengths))
+        self.generator.bit_generator.state = self.rng_state
+        draws = self.generator.bit_generator.random_raw(count).tolist()
+        picks = pick(draws, lengths, cast(SampleResults, self.curriculum.settings.results).weights)
+        lines = np.array(picks.lines, np.uint8)
+
+        ids = np.empty(count, np.int64)
+        is_new = (lines == UNSEEN) | (lines == NOT_YET_ADMITTED)
+        ids[is_new], passed, unseen = unseen.take(thresholds, int(is_new.sum()))
+        classes = np.where(is_new | (lines == ON_FIRST_VISIT), UNSEEN, lines).astype(np.uint8)
+        seen = self.seen
+        for each in (UNSEEN, *SEEN_CLASSES):
+            is_of_class = (classes == each) & ~is_new
+            if is_of_class.any():
+                ids[is_of_class], seen = seen.first_of(each, int(is_of_class.sum()))
+
+        after = self._replace(
+            rng_state=advanced(self.rng_state, count),
+            unseen=unseen,
+            seen=seen.with_outing(Outing(thresholds.step, ids, classes)),
+            excluded=merged(self.excluded, passed),
+            has_drawn_without_weight=picks.has_weightless,
+        )
+        return ids.copy(), after
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "ResultsSource":
+        source = self
+        for step in range(thresholds.step, thresholds.step + steps):
+            _, source = source.take(thresholds._replace(step=step), count)
+        return source
+
+    def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> "ResultsSource":
+        source = self
+        for each in verdicts:
+            source = source._replace(seen=source.seen.back_from(each.step - 1).judged(each)).excluding(each.excluded)
+        return source._replace(seen=source.seen.back_from(last_step))
+
+    def excluding(self, ids: Array) -> "ResultsSource":
+        if not len(ids):
+            return self
+        ids = np.unique(ids)
+        ids = ids[~is_among(ids, self.excluded) & ~is_among(ids, self.unseen.excluded)]
+        never_seen, seen = self.seen.without(ids)
+        return self._replace(
+            unseen=self.unseen._replace(excluded=merged(self.unseen.excluded, never_seen)),
+            seen=seen,
+            excluded=merged(self.excluded, np.setdiff1d(ids, never_seen, assume_unique=True)),
+        )
+
+    def delivered_in(self, step: int) -> Array:
+        return next((outing.ids for outing in self.seen.outings if outing.step == step), NO_IDS)
+
+    @property
+    def class_sizes(self) -> Array:
+        sizes = np.array([*self.seen.sizes(), 0], np.int64)
+        sizes[MIXED] += sizes[UNSEEN]
+        sizes[EXCLUDED] = len(self.excluded) + len(self.unseen.excluded)
+        sizes[UNSEEN] = self.curriculum.data.num_samples - sizes[UNSEEN + 1 :].sum()
+        return sizes
+
+
+def _maker(curriculum: Curriculum) -> type[OnceSource] | type[SortedSource]:
+    return SortedSource if curriculum.of_first_visits.order.is_sorted else OnceSource

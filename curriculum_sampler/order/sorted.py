@@ -1,0 +1,173 @@
+"""The "sorted" order: an epoch gives the admitted samples from the easiest score to the hardest.
+
+Samples that tie are read through a permutation of their own, whose key derives from the epoch's first raw draw. So a
+place in the pass is a count. The generator moves on by a draw per slot, as in the other orders.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.config.orders import SORTED
+from curriculum_sampler.data.filters import Filter
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
+from curriculum_sampler.order.shuffle.permutation import derive, permute
+from curriculum_sampler.order.source import ENDLESS, Thresholds
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.support.files import Array
+
+_BLOCK_SLOTS = 2**13
+
+
+class _Block(NamedTuple):
+    """Ids that are worked out ahead, since NumPy's cost per call outweighs its cost per element."""
+
+    first_slot: int = 0
+    ids: Array = np.zeros(0, np.int64)
+
+
+class SortedSource(NamedTuple):
+    curriculum: Curriculum
+    difficulties: Difficulties
+    rng_at_start: RngState  # of this pass
+    slots: int = 0  # taken in this pass, repeats too
+    block: _Block = _Block()
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "SortedSource":
+        _check_metrics(curriculum)
+        return cls(curriculum, curriculum.plan.difficulties(max(1, step)), rng_state)
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedSource":
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
+        return cls(curriculum, difficulties, advanced(saved["np_rng_state"], -saved["slots"]), saved["slots"])
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "order": SORTED.name,
+            "np_rng_state": self.rng_state,
+            "current_difficulties": dict(self.difficulties),
+            "cluster_sizes": [self.pool_size],
+            "slots": self.slots,
+        }
+
+    def rebound(self, curriculum: Curriculum) -> "SortedSource":
+        return self._replace(curriculum=curriculum)
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "SortedSource":
+        return self._replace(curriculum=curriculum, block=_Block())
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return True
+
+    @property
+    def left_in_pass(self) -> int:
+        return max(0, self.pool_size - self.slots)
+
+    @property
+    def left_before_repeats(self) -> int:
+        return self.left_in_pass
+
+    @property
+    def pool_size(self) -> int:
+        return self.curriculum.pool.epoch_size
+
+    @property
+    def ever_admitted(self) -> int:
+        return self.pool_size
+
+    @property
+    def rng_state(self) -> RngState:
+        return advanced(self.rng_at_start, self.slots)
+
+    @property
+    def reach_among_ties(self) -> int:
+        """How many of the next ids may be mixed up: they tie, and are no more than those of their score so far.
+
+        So a sample that has waited from an easier score is soon delivered.
+        """
+        if not self.left_in_pass:
+            return 0
+        (metric,) = self.curriculum.pool.filters
+        size = len(metric.index)
+        place = size - 1 - self.slots if metric.is_high_first else self.slots
+        start, end = metric.index.edges_of_ties(place, place).tolist()
+        return max(1, min(place - start, end - 1 - place))
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        return ENDLESS
+
+    def begin_epoch(self) -> "SortedSource":
+        return SortedSource(self.curriculum, self.difficulties, self.rng_state)
+
+    def at(self, thresholds: Thresholds) -> "SortedSource":
+        return self._replace(difficulties=thresholds.values)
+
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "SortedSource"]:
+        block = self.block
+        if self.slots + count > block.first_slot + len(block.ids):
+            length = max(count, min(_BLOCK_SLOTS, self.left_in_pass))
+            block = _Block(self.slots, self._ids_from(self.slots, length))
+        first = self.slots - block.first_slot
+        ids = block.ids[first : first + count]
+        after = SortedSource(self.curriculum, thresholds.values, self.rng_at_start, self.slots + count, block)
+        return ids, after
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "SortedSource":
+        return self.at(thresholds)._replace(slots=self.slots + count * steps)
+
+    def _ids_from(self, first_slot: int, count: int) -> Array:
+        """Past the end of the pass, they are repeats from its start."""
+        (metric,) = self.curriculum.pool.filters
+        key = first_draw(self.rng_at_start)
+        parts = []
+        while count:
+            first = first_slot % self.pool_size
+            length = min(count, self.pool_size - first)
+            parts.append(_with_ties_shuffled(metric, first, length, key))
+            first_slot += length
+            count -= length
+        return np.concatenate(parts, dtype=np.int64)
+
+
+def _with_ties_shuffled(metric: Filter, first: int, length: int, key: int) -> Array:
+    """The ids at some places from the easy end."""
+    index = metric.index
+    places = np.arange(first, first + length)
+    if metric.is_high_first:
+        places = len(index) - 1 - places
+    if len(index.offsets) < len(index):  # else no two scores are equal
+        edges = index.edges_of_ties(int(places.min()), int(places.max()))
+        ties = edges.searchsorted(places, "right") - 1
+        starts = edges[ties]
+        keys = derive(np.array([key], np.uint64), starts)
+        places = starts + permute(places - starts, edges[ties + 1] - starts, keys)
+    ids: Array = index.ids.take(places)
+    index.check_range(ids)
+    return ids
+
+
+def _check_metrics(curriculum: Curriculum) -> None:
+    filters = curriculum.pool.filters
+    sorted_order = f'{curriculum.settings.origin}: order is "sorted"'
+    if len(filters) != 1:
+        raise ConfigError(
+            f"{sorted_order}, which goes by one score, and {len(filters)} metrics{curriculum.data.of_source} filter.",
+            'Keep one, or set order to "once".',
+        )
+    (metric,) = filters
+    if metric.config.can_exclude or metric.config.can_admit_more:
+        raise ConfigError(
+            f"{sorted_order}, which follows the scores alone, and the threshold of metric {metric.name!r} moves.",
+            'Use the config that sorted_pass gives, or set order to "once".',
+        )
+    if metric.config.difficulty_type == "percentile":
+        raise ConfigError(
+            f'{sorted_order}, which keeps ties together, and metric {metric.name!r} is a "percentile", which does not.',
+            'Set its difficulty_type to "quantile".',
+        )

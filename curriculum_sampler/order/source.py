@@ -1,0 +1,110 @@
+"""What every source of ids offers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from curriculum_sampler.order.shuffle.generator import RngState
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.plans.truncation import limited
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.support.files import Array
+
+ENDLESS = 2**63  # what a source has left that never runs dry
+
+
+class Thresholds(NamedTuple):
+    step: int
+    values: Difficulties
+    shares: Array | None = None  # by source's number, where they are not the config's at `step`
+    is_trial: bool = False  # the move will be thrown away, so it warns of nothing
+    plan_steps: Mapping[str, int] | None = None  # by metric, where a schedule is not read at `step`
+
+
+class Source(Protocol):
+    """An order of ids, at one place in it. It is immutable: a move returns the source at its new place."""
+
+    @classmethod
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "Source":
+        """After `step`, with every pass still to begin."""
+
+    @classmethod
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "Source":
+        """From what `encode` gave after `step`, or a CheckpointError if that does not fit the curriculum."""
+
+    def encode(self) -> dict[str, Any]: ...
+
+    def rebound(self, curriculum: Curriculum) -> "Source":
+        """The same place, in a curriculum under which it would have come the same way."""
+
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "Source":
+        """The same place, after `step`, in a curriculum that differs only in its schedules."""
+
+    @property
+    def curriculum(self) -> Curriculum: ...
+
+    @property
+    def difficulties(self) -> Difficulties:
+        """The thresholds that were in force at the last move."""
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        """Whether each epoch visits the samples anew. If not, an epoch is only a window on the stream."""
+
+    @property
+    def left_in_pass(self) -> int:
+        """Where an epoch is a pass, the ids that it has still to give. Further ones are repeats from its start."""
+
+    @property
+    def left_before_repeats(self) -> int | None:
+        """The admitted samples that it has yet to give, if it gives those before any repeat."""
+
+    @property
+    def pool_size(self) -> int:
+        """The samples that the thresholds in force admit."""
+
+    @property
+    def ever_admitted(self) -> int:
+        """The samples that any thresholds so far have admitted."""
+
+    @property
+    def rng_state(self) -> RngState: ...
+
+    def left_in_run(self, thresholds: Thresholds) -> int:
+        """The ids that it may still give under these thresholds."""
+
+    def begin_epoch(self) -> "Source": ...
+
+    def at(self, thresholds: Thresholds) -> "Source":
+        """Under these thresholds, for a step that takes no ids."""
+
+    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "Source"]:
+        """Move on by `count` ids, and give them."""
+
+    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "Source":
+        """Move as `steps` takes would under these thresholds, reading nothing."""
+
+
+class Recalling(Protocol):
+    """The sources whose saved states may be from inside a step, and not hold its ids."""
+
+    def last_taken(self, count: int) -> Array:
+        """Give the ids of the take that led here."""
+
+
+def reporting(source: Source, ran_ahead: Sequence[Difficulties]) -> Source:
+    """The source, with thresholds in force that are at least as hard as these."""
+    if not ran_ahead:
+        return source
+    difficulties = source.curriculum.plan.hardest(source.difficulties, *ran_ahead)
+    return cast(Source, cast(Any, source)._replace(difficulties=difficulties))
+
+
+def delivered_lengths(source: Source, ids: Array) -> Array:
+    """Under the thresholds in force. Without lengths, each is 0."""
+    curriculum = source.curriculum
+    lengths = curriculum.data.lengths
+    if lengths is None:
+        return np.zeros(len(ids), np.int64)
+    return limited(lengths.values[ids], curriculum.length_limit(source.difficulties))

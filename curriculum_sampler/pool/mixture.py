@@ -1,0 +1,112 @@
+"""A curriculum made of sources. Its plan has every metric, and each source that filters has a curriculum too."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from curriculum_sampler.config.mixture import MixtureConfig
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.data.data import GivenData
+from curriculum_sampler.data.layout import Layout
+from curriculum_sampler.data.mixture import MixedData, open_mixed_data
+from curriculum_sampler.errors import ConfigError, show, wording_in_force
+from curriculum_sampler.plans.blend import Blend
+from curriculum_sampler.plans.plan import Difficulties, Plan
+from curriculum_sampler.plans.timeline import Timeline
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.pool.pool import Pool
+from curriculum_sampler.support.cache import Cache
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.messages import Messenger
+
+MIXTURE = "mixture"  # the `source_kind`
+
+
+@dataclass(frozen=True, eq=False)
+class MixedPool(Pool):
+    data: MixedData
+
+    @cached_property
+    def members(self) -> Mapping[int, Pool]:
+        """Of the sources that filter, by number."""
+        return {
+            number: Pool(part.data, self.plan.only(part.settings.metrics), self.order, self.cache)
+            for number, part in self.data.parts.items()
+        }
+
+    def as_saved(self, schedules: str) -> Pool:
+        """Each source's state has its own schedules."""
+        return self
+
+    def check_first(self, difficulties: Difficulties) -> None:
+        shares = cast(Blend, self.plan.blend).shares_at(1)
+        for number, member in self.members.items():
+            if shares[number]:
+                member.check_first(member.plan.as_listed(difficulties))
+
+    def ever_admitted(self) -> Array | None:
+        flags = np.ones(self.data.num_samples, bool)
+        for number, member in self.members.items():
+            own_flags = member.ever_admitted()
+            if own_flags is not None:
+                flags[self.data.layout.rows(number)] = own_flags
+        return flags
+
+    def admits(self, ids: Array, difficulties: Difficulties) -> Array:
+        flags = np.ones(len(ids), bool)
+        if not self.members or not len(ids):
+            return flags
+        sources, local_ids = self.data.layout.locate(ids)
+        for number in self.members.keys() & set(sources.tolist()):
+            is_own = sources == number
+            flags[is_own] = self.members[number].admits(local_ids[is_own], difficulties)
+        return flags
+
+
+@dataclass(frozen=True, eq=False)
+class MixedCurriculum(Curriculum):
+    pool: MixedPool
+
+    @property
+    def source_kind(self) -> str:
+        return MIXTURE
+
+    @cached_property
+    def source_filters(self) -> Array:
+        """A flag for each source: whether it has a curriculum of its own."""
+        return np.isin(np.arange(len(self.layout.names)), list(self.pool.members))
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.pool.data.layout
+
+    @cached_property
+    def blend(self) -> Blend:
+        return cast(Blend, self.plan.blend)
+
+    @cached_property
+    def members(self) -> Mapping[int, Curriculum]:
+        """Of the sources that filter, by number."""
+        parts = self.pool.data.parts
+        return {
+            number: Curriculum(parts[number].settings, pool, self.messenger)
+            for number, pool in self.pool.members.items()
+        }
+
+
+def open_mixed_curriculum(settings: Settings, given: GivenData, cache: Cache, messenger: Messenger) -> Curriculum:
+    data = open_mixed_data(settings, given)
+    config = settings.mixture or MixtureConfig()
+    amounts = data.tokens if config.unit == "tokens" else data.layout.sizes
+    if amounts is None:
+        raise ConfigError(
+            f'{settings.origin}: the mixture\'s unit is "tokens", but the samples of {show(list(data.layout.listed))} '
+            "have no lengths.",
+            f'Set the unit to "samples", or pass {wording_in_force().lengths_keyword}=.',
+        )
+    blend = Blend(settings.origin, config, data.layout, amounts, Timeline())
+    pool = MixedPool(data, Plan.of(settings, blend), settings.order, cache)
+    return MixedCurriculum(settings, pool, messenger)
