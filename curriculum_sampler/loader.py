@@ -286,7 +286,7 @@ class _LoaderIterator:
         prefetcher.serving = walk
         prefetcher.requests.current = walk
         if prefetcher.own_generator is not None:
-            prefetcher.own_generator.manual_seed(_batch_seed(self._loader.sampler, position))
+            prefetcher.own_generator.manual_seed(_batch_seed(position))
         # The workers' seed is drawn on the default device, which must be the generator's.
         device = prefetcher.loader.generator.device
         with nullcontext() if device == torch.get_default_device() else device:
@@ -321,7 +321,6 @@ class _Walk:
     """Requests for the workers. It walks ahead of the sampler, and notes where each batch will leave it."""
 
     def __init__(self, loader: CurriculumLoader, span: SamplerIterator, position: Position) -> None:
-        self._sampler = loader.sampler
         self._is_seeded = loader._seed_batches
         self._span = span
         self._position = position
@@ -337,7 +336,7 @@ class _Walk:
         try:
             self._is_over = self._is_over or not self._span.reaches(before)
             if not self._is_over:
-                ids, self._position = self._sampler.cursor.peek(before)
+                ids, self._position = before.advanced()
         except Exception as error:  # it belongs to a later batch, so it waits its turn
             self.error = error
             self._is_over = True
@@ -345,7 +344,7 @@ class _Walk:
             raise StopIteration
         kept_ids = ids if before.pace is None else ids.copy()  # to compare, whatever a dataset does to its list
         self.ahead.append(_Request(before, _edits(before), kept_ids, self._position))
-        return (_batch_seed(self._sampler, before), ids) if self._is_seeded else ids
+        return (_batch_seed(self._position), ids) if self._is_seeded else ids
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
         """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""
@@ -357,7 +356,7 @@ class _Walk:
         first = self.ahead[0]
         if first.before is position and first.edits == _edits(position):
             return True
-        ids, after = self._sampler.cursor.peek(position)
+        ids, after = position.advanced()
         if ids == first.ids:
             self.ahead[0] = first._replace(after=after)
             return True
@@ -376,6 +375,6 @@ def _edits(position: Position) -> int:
     return 0 if position.pace is None else position.pace.log.edits
 
 
-def _batch_seed(sampler: CurriculumSampler, position: Position) -> int:
+def _batch_seed(after: Position) -> int:
     """From the batch's place in the stream, so it is the same on any number of ranks."""
-    return seed_for(sampler.cursor.curriculum.settings.seed, position.batcher.counts.seed_place)
+    return seed_for(after.curriculum.settings.seed, after.seed_place)

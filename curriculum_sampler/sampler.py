@@ -2,40 +2,36 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from curriculum_sampler.batching.batcher import Counts
 from curriculum_sampler.checkpoint.changes import CHANGES, allowed_changes, check_custom_schedules, check_same_data
 from curriculum_sampler.checkpoint.envelope import encode
 from curriculum_sampler.checkpoint.migrate import pickles
-from curriculum_sampler.checkpoint.restore import restore, saved_run_steps, without_state
+from curriculum_sampler.checkpoint.restore import restore, saved_run_length, without_state
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.data.datasets import contents_of, sources_in
 from curriculum_sampler.errors import LOADED_FOR_YOU, CheckpointError, ConfigError, show, speaking, whole_number
-from curriculum_sampler.order.blended import as_blended
 from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.arguments import curriculum_arguments
-from curriculum_sampler.pool.coverage import has_short_run_warning, short_run_warning
 from curriculum_sampler.pool.opening import open_curriculum
+from curriculum_sampler.stream.builder import RunLength, new_batcher
+from curriculum_sampler.stream.coverage import short_run_warning
 from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.ending import Ending, epochs_begun
 from curriculum_sampler.stream.epochs import EpochRequests
 from curriculum_sampler.stream.feedback import reporting, sample_reports
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
 from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.loss import loss_scale
-from curriculum_sampler.stream.outlook import estimate
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.callers import (
     dataset_of_caller,
     is_called_by_torchdata,
@@ -49,15 +45,11 @@ from curriculum_sampler.support.ranks import Job, Placement
 
 Batch = TypeVar("Batch")
 
-# Set by an adapter around code that makes a sampler: its framework's count of steps, or MAX_STEPS if that is to follow.
-FRAMEWORK_STEPS: ContextVar[int | None] = ContextVar("framework_steps", default=None)
-# Where such samplers are noted, since the adapter may not find each again.
-MADE_FOR_FRAMEWORK: ContextVar["list[CurriculumSampler]"] = ContextVar("made_for_framework")
 
-
-def _framework_run(followed: Mapping[str, Any]) -> FrameworkRun | None:
+def _frameworks_length(followed: Mapping[str, Any]) -> RunLength | None:
     steps = followed.get("framework_steps")
-    return None if steps is None else FrameworkRun(steps, followed.get("framework_epochs"))
+    length = RunLength(None if steps == MAX_STEPS else steps, followed.get("framework_epochs"))
+    return None if length == RunLength() else length
 
 
 class CurriculumSampler:
@@ -108,8 +100,6 @@ class CurriculumSampler:
         framework_steps: int | None = None,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
-        if framework_steps is None:
-            framework_steps = FRAMEWORK_STEPS.get()
         if framework_steps is not None:
             self._followed = {"framework_steps": framework_steps}
         self.arguments: dict[str, Any] = {
@@ -128,13 +118,12 @@ class CurriculumSampler:
         self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, self.cursor.curriculum))
         self._comment_on_config(settings)
         self.run.check_start()
-        MADE_FOR_FRAMEWORK.get([]).append(self)
 
     def _build(self, settings: Settings, given: GivenData, job: Job | None = None) -> None:
         self._placement, shape = self._place(settings, self._followed, job)
         messenger = Messenger(shape.rank if self.global_rank is None else self.global_rank)
         curriculum = open_curriculum(settings, given, messenger, self.arguments.get("num_generations"))
-        self.run = Run(curriculum, shape, _framework_run(self._followed))
+        self.run = Run(curriculum, shape, _frameworks_length(self._followed))
         self.cursor = self.run.cursor
         self.epoch_requests = EpochRequests()
         self._dataset: object = None
@@ -159,7 +148,7 @@ class CurriculumSampler:
         for note in () if budget is None else budget.notes:
             self.messenger.info(note)
         if budget is not None and budget.keys.verbose:
-            self.messenger.info(budget.describe(self._shape.batches_per_step, self._counts.steps_per_epoch))
+            self.messenger.info(budget.describe(self._shape.batches_per_step, self._position.batcher.steps_per_epoch))
         has_global_batch = budget is None and "num_generations" not in self.arguments
         configured = settings.whole.train_batch_size
         if has_global_batch and configured not in (None, "auto", self.global_batch_size):
@@ -179,17 +168,10 @@ class CurriculumSampler:
 
     def _warn_if_short(self) -> None:
         """Before the first batch, when an adapter has supplied the run's length. A resumed run is past the advice."""
-        position = self.cursor.position
-        if position.step or self._has_begun or not has_short_run_warning(position.curriculum):
+        if self.cursor.position.step or self._has_begun:
             return
-        if self.run.has_regular_steps:
-            steps = self.run.given_steps(position)
-        else:
-            steps = estimate(position, self.cursor.ending).last_step
-        if not steps:
-            return
-        self._has_begun = True
-        warning = short_run_warning(position.curriculum, steps, float(position.batcher.counts.samples_per_step))
+        warning = short_run_warning(self.run)
+        self._has_begun = self.run.length != RunLength() or self.cursor.ending.total_tokens is not None
         if warning:
             self.messenger.warn(warning)
 
@@ -211,11 +193,9 @@ class CurriculumSampler:
 
     def _resized(self, position: Position) -> Position:
         shape = self._shape
-        return position if shape is self.cursor.shape else position._replace(batcher=position.batcher.resized(shape))
-
-    @property
-    def _counts(self) -> Counts:
-        return self._position.batcher.counts
+        if shape is self.cursor.shape:
+            return position
+        return position._replace(batcher=new_batcher(position.curriculum, shape, position))
 
     def bind(self) -> Cursor:
         """The cursor, on the rank and world that the job has by now. Whatever uses the position goes through here."""
@@ -251,11 +231,11 @@ class CurriculumSampler:
 
     def follow_run(self, steps: int | None, is_in_epochs: bool = False, epochs: Fraction | None = None) -> None:
         """For adapters: the framework's count of steps, which the config's shares are then shares of."""
-        steps_per_epoch = self.bind().position.batcher.counts.steps_per_epoch
+        steps_per_epoch = self.bind().position.batcher.steps_per_epoch
         if epochs is None and steps and is_in_epochs:
             epochs = Fraction(steps, steps_per_epoch)
         followed = {**self._followed, "framework_steps": steps, "framework_epochs": epochs}
-        self.run.follow_run(_framework_run(followed))
+        self.run.follow_run(_frameworks_length(followed))
         self._followed = followed
 
     def follow_dataset(self, dataset: Any) -> None:
@@ -296,7 +276,7 @@ class CurriculumSampler:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0. One that `total_steps` has cut short counts as done."""
-        return self.num_epochs if self._is_cut_short else self._delivered.batcher.epoch
+        return self.num_epochs if self._is_cut_short else self._delivered.progress.epoch
 
     @property
     def _is_cut_short(self) -> bool:
@@ -313,9 +293,7 @@ class CurriculumSampler:
         sampling = self.cursor.curriculum.settings.sampling
         if not ending.is_in_epochs or sampling.has_given_epochs:
             return self.run.epochs(self._position)
-        batcher = self._delivered.batcher
-        is_inside_epoch = batcher.counts.batches_done_in_epoch > 0
-        return max(sampling.num_epochs, batcher.epoch + is_inside_epoch)
+        return max(sampling.num_epochs, epochs_begun(self._delivered))
 
     @property
     def total_steps(self) -> int | None:
@@ -335,14 +313,14 @@ class CurriculumSampler:
     @property
     def consumed_samples(self) -> int:
         """Samples handed out so far, by all ranks together."""
-        return self._delivered.batcher.counts.consumed_samples
+        return self._delivered.progress.samples
 
     @property
     def samples_in_step(self) -> int:
         """The samples in the last batch's step, on all ranks together."""
         if self.cursor.curriculum.settings.has_uneven_steps:
-            return self._in_training.batcher.counts.samples_in_step
-        return self._delivered.batcher.counts.samples_in_step
+            return self._in_training.current.samples
+        return self._delivered.current.samples
 
     @property
     def _in_training(self) -> Position:
@@ -354,7 +332,7 @@ class CurriculumSampler:
     def ends_step(self) -> bool:
         """Whether the last batch was its step's last on this rank."""
         position = self._in_training
-        return position.step > 0 and not position.batcher.in_step
+        return position.step > 0 and not position.batches_left
 
     @property
     def loss_scale(self) -> float:
@@ -364,12 +342,12 @@ class CurriculumSampler:
     @property
     def tokens_in_step(self) -> int | None:
         """The tokens in the last batch's step, on all ranks and without padding. None without lengths."""
-        return None if self.cursor.curriculum.data.lengths is None else self._in_training.batcher.counts.tokens_in_step
+        return None if self.cursor.curriculum.data.lengths is None else self._in_training.current.tokens
 
     @property
     def consumed_tokens(self) -> int | None:
         """The tokens handed out so far, by all ranks and without padding. None without lengths."""
-        return None if self.cursor.curriculum.data.lengths is None else self._delivered.batcher.counts.consumed_tokens
+        return None if self.cursor.curriculum.data.lengths is None else self._delivered.progress.tokens
 
     @property
     def lr_scale(self) -> float:
@@ -386,25 +364,22 @@ class CurriculumSampler:
     @property
     def batches_done_in_epoch(self) -> int:
         """This rank's micro-batches that are done in the current epoch."""
-        return 0 if self._is_cut_short else self._resized(self._delivered).batcher.counts.batches_done_in_epoch
+        return 0 if self._is_cut_short else self._resized(self._delivered).own_batches_done_in_epoch
 
     @property
     def current_difficulties(self) -> dict[str, Number]:
         """The thresholds of the last batch. Before the first, those of step 1, or a custom schedule's minimum."""
-        return dict(self._delivered.source.difficulties)
+        return dict(self._delivered.difficulties)
 
     @property
     def current_weights(self) -> dict[str, float]:
         """Each source's share in the last batch's step, or else in step 1. Empty without a mixture."""
-        blended = as_blended(self._delivered.source)
-        return {} if blended is None else blended.shares_by_name
+        return self._delivered.shares_by_source
 
     @property
     def consumed_by_source(self) -> dict[str, int]:
         """The samples handed out so far from each source. Empty without a mixture."""
-        position = self._delivered
-        blended = as_blended(position.source)
-        return {} if blended is None else blended.consumed_by_name(position.batcher.held)
+        return self._delivered.consumed_by_source
 
     @property
     def micro_batch_size(self) -> int:
@@ -413,8 +388,12 @@ class CurriculumSampler:
 
     @property
     def gradient_accumulation_steps(self) -> int:
-        """This rank's micro-batches in one step."""
-        return self._shape.accumulation
+        """This rank's micro-batches in one step. Where `batch_schedule` varies them, in the last batch's step."""
+        if not self.cursor.curriculum.settings.sampling.varies_accumulation:
+            return self._shape.accumulation
+        self.bind()
+        position = self._in_training
+        return position.batcher.shape_at(position.current.size).accumulation if position.step else position.accumulation
 
     @property
     def global_batch_size(self) -> int:
@@ -435,14 +414,9 @@ class CurriculumSampler:
         """This rank's micro-batches in one epoch. Where epochs differ in length, it is the current one."""
         if self.cursor.curriculum.settings.sampling.has_uneven_epochs:
             self._placed()
-        position = self._position
-        if not self.whole_run:
-            steps = self.run.steps_in_this_epoch(position)
-        elif self.run.has_regular_steps:
-            steps = self.cursor.ending.total_steps or position.batcher.counts.steps_per_epoch * self.num_epochs
-        else:
-            steps = position.step + self.run.steps_left()
-        return steps * self._shape.accumulation
+        if self.whole_run:
+            return self.run.batches_in_run(self._position)
+        return self.run.batches_in_this_epoch(self._position)
 
     def __iter__(self) -> SamplerIterator:
         refuse_second_split(self.world_size)
@@ -464,6 +438,7 @@ class CurriculumSampler:
     def _prepare_iteration(self) -> None:
         self.bind()
         self._placement.require_rank()
+        self.run.check_has_length()
         self._warn_if_short()
         self._placed()
 
@@ -550,7 +525,13 @@ class CurriculumSampler:
             reader.take_back(self.cursor)
         cursor = self._placed()
         goal = cursor.position.step + steps
-        cursor.seek(cursor.skipped(cursor.position, steps * cursor.shape.accumulation))
+        self.run.check_has_length()
+        if steps:  # from inside a step, it ends as far inside a later one
+            batches_done = (
+                cursor.position.accumulation - cursor.position.own_batches_left if cursor.position.batches_left else 0
+            )
+            position = cursor.after_step(cursor.position, goal - 1 if batches_done else goal)
+            cursor.seek(cursor.after_batches(position, batches_done))
         cursor.reader = None
         if self.curriculum_step < goal:
             self.messenger.info(f"skip({steps}) stopped at the end of the run, step {self.curriculum_step}.")
@@ -593,7 +574,7 @@ class CurriculumSampler:
         recover = self.arguments["recover"] if recover is None else recover
         changes = self.arguments.get("allow_changes", ()) if allow_changes is None else allow_changes
         allowed = allowed_changes(changes, self.cursor.curriculum)
-        with self._in_run_of(state_dict) if "schedule" not in allowed else nullcontext():
+        with self._in_run_of(state_dict):
             self.cursor.seek(restore(self.run, state_dict, strict, recover, allowed))
         self.cursor.loads += encode(self.cursor.position) != before
         self._refused_changes = sorted(set(CHANGES) - allowed) if strict else ()
@@ -608,23 +589,18 @@ class CurriculumSampler:
 
     @contextmanager
     def _in_run_of(self, state_dict: object) -> Iterator[None]:
-        """Where a framework had not given the run's length, at the save or by now, load under the saved length."""
-        plan = self.cursor.curriculum.plan
-        own = plan.timeline.run_steps
-        saved = saved_run_steps(state_dict) if self.cursor.position.step == 0 and plan.relative_marks else None
-        if saved in (None, own) or MAX_STEPS not in (saved, own):
+        """Where a framework has not given the run's length by now, it is the saved one."""
+        saved = saved_run_length(state_dict, self.cursor.curriculum) if self.run.awaits_length else None
+        if saved is None:
             yield
             return
-        followed = self._followed
-        self.follow_run(saved)
-        keeps_saved_length = False
+        self.run.follow_run(saved)
         try:
             yield
-            keeps_saved_length = own == MAX_STEPS
-        finally:
-            if not keeps_saved_length:
-                self.run.follow_run(_framework_run(followed))
-                self._followed = followed
+        except BaseException:
+            self.run.follow_run(None)
+            raise
+        self._followed = {**self._followed, "framework_steps": saved.steps, "framework_epochs": saved.epochs}
 
     def __getstate__(self) -> dict[str, Any]:
         curriculum = self.cursor.curriculum

@@ -1,5 +1,6 @@
 """A run for each feature of formats 2 and 3. The fixtures hold them as those formats' releases ran them."""
 
+from collections import Counter
 from itertools import islice
 
 from curriculum_sampler import CurriculumSampler, sorted_pass
@@ -12,8 +13,10 @@ from support import (
     adaptive,
     batches,
     config,
+    flat,
     lines,
     metric,
+    parts_of,
     reward_at,
     scores,
     stages,
@@ -175,3 +178,23 @@ def drive(sampler, count):
         seen.append(batch)
         give_feedback(sampler, sampler.curriculum_step)
     return seen
+
+
+def assert_carries_over(stored, warned):
+    """The rule for a stored run that may be dealt differently. Its own release has recorded what was still to come."""
+    resumed = build(stored["config"], stored["options"])
+    earlier_warnings = warned()
+    resumed.load_state_dict(stored["state"])
+    before, after = (parts_of(state)["batcher"] for state in (stored["state"], resumed.state_dict()))
+    for key in ("consumed_samples", "consumed_tokens", "epoch", "epoch_samples"):
+        assert after[key] == before[key]
+    assert not Counter(before["samples"]) - Counter(after["samples"])
+    own = flat(drive(resumed, 1))
+    assert own == stored["batches"][0]  # the rest of the saved step
+    if resumed.cursor.position.source.epoch_is_a_pass:
+        left = SIZE - before["epoch_samples"]
+        recorded = flat(stored["batches"])[:left]
+        own = [*own, *flat(drive(resumed, len(resumed) - resumed.batches_done_in_epoch))][:left]
+        assert len(set(own)) == len(own)
+        assert set(recorded) <= set(own) or stored["options"].get("drop_last")
+    assert warned() == earlier_warnings

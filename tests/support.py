@@ -16,6 +16,7 @@ from curriculum_sampler import CurriculumSampler
 from curriculum_sampler.checkpoint.envelope import decode
 from curriculum_sampler.checkpoint.integrity import SUMMARY_KINDS
 from curriculum_sampler.index.reader import open_with_siblings
+from curriculum_sampler.plans.clock import Reading
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -204,3 +205,12 @@ def stored_scores(folder, name):
 
 def index_bytes(folder):
     return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*/*")}
+
+
+def scheduled_at(sampler, step):
+    """The thresholds of the sampler's schedules at a step."""
+    return sampler.cursor.curriculum.plan.difficulties(Reading.of_step(step))
+
+
+def counters_of(state):
+    return {key: state[key] for key in SUMMARY_KINDS}

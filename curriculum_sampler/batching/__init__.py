@@ -1,1 +1,1 @@
-"""Batchers: from a source to the micro-batches of each step."""
+"""From an order of ids to the micro-batches of each step."""

@@ -1,94 +1,125 @@
-"""What every batcher offers."""
+"""What every batcher offers. A batcher has no state: it follows from a curriculum and a shape."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
+from curriculum_sampler.batching.budget.waiting import Waiting
+from curriculum_sampler.batching.step import Progress, Step
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.timetable import Rate
-from curriculum_sampler.support.files import Array
+from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.support.messages import Messenger
 
 
-class Counts(NamedTuple):
-    """Samples and tokens are those of all ranks. Micro-batches are this rank's."""
+class Place(Protocol):
+    """What a batcher sees of a position."""
 
-    consumed_samples: int
-    consumed_tokens: int
-    samples_in_step: int  # of the last step that was begun
-    tokens_in_step: int
-    samples_per_step: int | Fraction  # on average
-    steps_per_epoch: int
-    steps_left_in_epoch: int  # those that have not begun
-    steps_into_run: int  # those that would have led to this place in the data, had all been of today's size
-    batches_done_in_epoch: int
-    batches_left_in_step: int
-    seed_place: int  # a number for this rank's next micro-batch, the same on any ranks that make the same step
+    @property
+    def progress(self) -> Progress: ...
+
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def waiting(self) -> Waiting: ...
+
+    @property
+    def current(self) -> Step: ...
+
+    @property
+    def done(self) -> int: ...
+
+    @property
+    def batches_left(self) -> int: ...
+
+    @property
+    def next_size(self) -> int | None: ...
+
+
+class Drawn(NamedTuple):
+    step: Step
+    source: Source
+    waiting: Waiting
+
+
+class Loaded(NamedTuple):
+    progress: Progress
+    step: Step
+    done: int = 0
+    waiting: Waiting = Waiting()
 
 
 class Batcher(Protocol):
-    """From a source to each step's micro-batches, and this rank's slice of them. Immutable, as a source is.
-
-    It counts over all ranks, so that its state fits any other split.
-    """
+    @property
+    def shape(self) -> BatchShape:
+        """That of a full step."""
 
     @property
-    def shape(self) -> BatchShape: ...
-
-    # These two stand apart from the counts, since every micro-batch asks for them.
-
-    @property
-    def epoch(self) -> int: ...
+    def steps_per_epoch(self) -> int:
+        """If all are full."""
 
     @property
-    def in_step(self) -> int:
-        """0 between steps."""
+    def samples_per_step(self) -> int | Fraction:
+        """On average, in a full step."""
 
-    @property
-    def counts(self) -> Counts: ...
+    def shape_at(self, size: int | None) -> BatchShape:
+        """Give the shape of a step at a size of the batch schedule."""
 
-    @property
-    def held(self) -> Array:
-        """The ids that it has taken and not handed out, for all ranks."""
+    def room_at(self, size: int | None) -> int:
+        """Give what such a step has room for."""
 
-    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
-        """What a step is expected to consume, at a size of the batch schedule or with None at the shape's own."""
+    def can_draw(self, place: Place, source: Source, targets: Targets) -> bool:
+        """Tell whether a source that may run dry has enough for a step."""
 
-    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
-        """Whether a source that may run dry has enough for a step."""
+    def draw(self, place: Place, source: Source, targets: Targets) -> Drawn:
+        """Make the next step. `source` is the place's, with the results that count by now."""
 
-    def draw(self, source: Source, thresholds: Thresholds) -> tuple["Batcher", Source]:
-        """Begin a step."""
+    def is_epoch_over(self, place: Place) -> bool:
+        """From between two steps."""
 
-    def hand_out(self, batches: int) -> tuple[list[int], "Batcher"]:
-        """This rank's next micro-batches of this step, end to end."""
+    def steps_left_in_epoch(self, place: Place) -> int:
+        """Count those that have not begun, as if all were full."""
 
-    def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple["Batcher", Source]:
-        """Pass over whole steps that have the same thresholds."""
+    def steps_begun_in_epoch(self, place: Place) -> int:
+        """Count them as if all had been of today's size."""
 
-    def resized(self, shape: BatchShape) -> "Batcher":
-        """The same counts under another split. To hand out batches, it must `decode` first."""
+    def encode(self, place: Place) -> dict[str, Any]:
+        """Give its `kind`, the ids that are drawn and not handed out as `samples`, and its own keys."""
 
-    def replanned(self) -> "Batcher":
-        """For when the plan is no longer the one under which it has drawn what it holds."""
-
-    def encode(self) -> dict[str, Any]:
-        """Its `kind`, the batcher's keys of a state's summary, the ids that it keeps as `samples`, and its own."""
-
-    def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
-        """The source without what this batcher, at the saved place, has given up on."""
-
-    def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "Batcher":
-        """A batcher like this one at the saved place, where `source` stands already. An id of -1 is gone."""
-
-    def restart(self, saved: Mapping[str, Any], source: Source) -> "Batcher":
-        """At the end of a step that any batcher has saved, for a source that starts new passes."""
+    def decode(
+        self, saved: Mapping[str, Any], at: Loaded, source: Source, messenger: Messenger, strict: bool
+    ) -> Loaded:
+        """Complete what all states hold, for this shape. An id of -1 is gone."""
 
 
-def skip_by_drawing(batcher: Batcher, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
-    """For a batcher that has to know the ids."""
-    for step in range(thresholds.step, thresholds.step + steps):
-        batcher, source = batcher.draw(source, thresholds._replace(step=step))
-        _, batcher = batcher.hand_out(batcher.shape.accumulation)
-    return batcher, source
+def shape_of_size(settings: Settings, shape: BatchShape, size: int) -> BatchShape:
+    """Give the shape of a step of that many samples, which is a size of `batch_schedule`."""
+    found = f"{settings.origin}: batch_schedule has a size of {size:,}"
+    if settings.sampling.varies_accumulation:
+        if size % shape.stride:
+            raise ConfigError(
+                f"{found}, which is no multiple of {shape.stride} ({shape.world_size} ranks x a micro-batch of "
+                f"{shape.micro}).",
+                "Change that size, or the micro-batch.",
+            )
+        return replace(shape, accumulation=size // shape.stride)
+    batches = shape.batches_per_step
+    if size % batches:
+        can_accumulate = size % shape.stride == 0
+        raise ConfigError(
+            f"{found}, which is no multiple of {batches} ({shape.world_size} ranks x an accumulation of "
+            f"{shape.accumulation}).",
+            'Set batch_schedule_grows to "accumulation".'
+            if can_accumulate
+            else "Change that size, or the accumulation.",
+        )
+    if size > shape.total:
+        raise ConfigError(
+            f"{found}, which needs micro-batches of {size // batches:,}, and micro_batch_size is {shape.micro:,}.",
+            'Raise micro_batch_size, lower that size, or set batch_schedule_grows to "accumulation".',
+        )
+    return replace(shape, micro=size // batches)

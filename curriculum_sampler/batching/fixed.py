@@ -1,210 +1,225 @@
-"""The batcher of a fixed size: a rule sizes each step, every rank draws all of it, and each hands out its slice."""
+"""The batcher of a fixed size: a rule sizes each step, and it is split evenly.
+
+With `num_generations`, the rule counts prompts. A batch has each of them that many times in a row, the ranks split
+that batch, and it is handed out `accumulation` times.
+"""
 
 from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from curriculum_sampler.batching.batcher import Batcher, Counts, skip_by_drawing
-from curriculum_sampler.batching.fixed_state import SavedStep, check_fixed_size, warn_of_another_rule
+import numpy as np
+
+from curriculum_sampler.batching.batcher import Drawn, Loaded, Place, shape_of_size
 from curriculum_sampler.batching.size_rule import SizeRule
-from curriculum_sampler.batching.step import Step
+from curriculum_sampler.batching.step import Batches, Step, even_starts
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import CheckpointError
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.timetable import Rate
+from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error, wording_in_force
+from curriculum_sampler.order.source import Recalling, Source
+from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
 
-_STEPS_THAT_MAY_SHRINK = 2  # at an epoch's end
 
+class FixedBatcher:
+    def __init__(self, curriculum: Curriculum, shape: BatchShape) -> None:
+        self.shape = shape
+        self._generations = curriculum.rules.generations
+        full = shape if self._generations is None else _shape_of_prompts(curriculum, shape, self._generations)
+        self.rules: dict[int | None, SizeRule] = {None: SizeRule.of(curriculum, full)}  # by `batch_schedule`'s size
+        for size in curriculum.settings.batch_sizes:
+            own_shape = shape_of_size(curriculum.settings, shape, size // curriculum.rules.scale.batch)
+            self.rules[size] = SizeRule.of(curriculum, own_shape)
+        self.steps_per_epoch = self.rules[None].steps_per_epoch
+        self.samples_per_step = full.total
 
-class FixedBatcher(NamedTuple):
-    rule: SizeRule
-    left: int  # the samples that this epoch has still to draw
-    epoch: int = 0
-    in_epoch: int = 0  # the samples that it has handed out
-    consumed: int = 0
-    consumed_tokens: int = 0
-    step: Step = Step()  # the last that was begun
+    def shape_at(self, size: int | None) -> BatchShape:
+        return self.shape if size is None else self.rules.get(size, self.rules[None]).shape
 
-    @classmethod
-    def new(cls, curriculum: Curriculum, shape: BatchShape) -> "FixedBatcher":
-        rule = SizeRule.of(curriculum, shape)
-        return cls(rule, left=rule.epoch_size).resized(shape)
+    def room_at(self, size: int | None) -> int:
+        return self.rules[size].shape.total
 
-    @property
-    def shape(self) -> BatchShape:
-        return self.rule.shape
+    def left_in_epoch(self, place: Place) -> int:
+        """Count the samples that the epoch has still to draw."""
+        size = self.rules[None].epoch_size
+        if not place.progress.epoch_steps:
+            return size
+        if place.source.epoch_is_a_pass:
+            return place.source.left_in_pass
+        samples_before = place.current.batches.samples_before
+        return max(0, size - place.progress.epoch_samples - samples_before[-1] + samples_before[place.done])
 
-    @property
-    def in_step(self) -> int:
-        return self.step.slots_done
+    def can_draw(self, place: Place, source: Source, targets: Targets) -> bool:
+        return source.left_in_run(targets) >= self.rules[targets.size].fewest
 
-    @property
-    def _steps_left_in_epoch(self) -> int:
-        return self.rule.steps_for(self.left) if self.in_epoch else self.rule.steps_per_epoch
-
-    @property
-    def counts(self) -> Counts:
-        shape = self.shape
-        steps_per_epoch = self.rule.steps_per_epoch
-        steps_left = self._steps_left_in_epoch
-        steps_into_run = (self.epoch + 1) * steps_per_epoch - steps_left
-        steps_done_in_epoch = divided_up(self.in_epoch - self.step.handed_out, shape.total)
-        batches_done_in_step = self.in_step // shape.stride
-        return Counts(
-            consumed_samples=self.consumed,
-            consumed_tokens=self.consumed_tokens,
-            samples_in_step=self.step.size,
-            tokens_in_step=self.step.tokens,
-            samples_per_step=shape.total,
-            steps_per_epoch=steps_per_epoch,
-            steps_left_in_epoch=steps_left,
-            steps_into_run=steps_into_run,
-            batches_done_in_epoch=steps_done_in_epoch * shape.accumulation + batches_done_in_step,
-            batches_left_in_step=shape.accumulation - batches_done_in_step if self.in_step else 0,
-            seed_place=self._slots_done_in_run(steps_into_run) + shape.rank * shape.micro,
-        )
-
-    def _slots_done_in_run(self, steps_begun: int) -> int:
-        """Count the slots that a step leaves empty too, so that no two micro-batches begin at the same one."""
-        if self.rule.last_step == "fill":
-            return self.consumed
-        steps_done = steps_begun - 1 if self.in_step else steps_begun
-        return steps_done * self.shape.total + self.in_step
-
-    @property
-    def held(self) -> Array:
-        return self.step.rest
-
-    def rate(self, size: int | None, mean_length: int | Fraction) -> Rate:
-        return Rate(self.shape.total, self.shape.total * mean_length)
-
-    def can_draw(self, source: Source, thresholds: Thresholds) -> bool:
-        return source.left_in_run(thresholds) >= self.rule.fewest
-
-    def draw(self, source: Source, thresholds: Thresholds) -> tuple["FixedBatcher", Source]:
-        if not self.in_epoch:
+    def draw(self, place: Place, source: Source, targets: Targets) -> Drawn:
+        rule = self.rules[targets.size]
+        if not place.progress.epoch_steps:
             source = source.begin_epoch()
-        ids, source = self.rule.take(self.left, source, thresholds)
-        is_last_in_epoch = self.left <= self.shape.total
-        return self._replace(left=0 if is_last_in_epoch else self.left - len(ids), step=Step.of(ids, source)), source
+        ids, source = rule.take(self.left_in_epoch(place), source, targets)
+        if self._generations is None:
+            count = rule.shape.batches_per_step
+            batches = Batches.of(ids, even_starts(len(ids), count), source.curriculum, source.difficulties)
+            tokens = batches.tokens
+        else:
+            count = self.shape.batches_per_step
+            tokens = int(source.curriculum.lengths_of(ids, source.difficulties).sum())
+            batches = self._in_groups(ids, self.shape.accumulation, len(ids), tokens)
+        step = Step(source.difficulties, targets.size, len(ids), tokens, count, batches)
+        return Drawn(step, source, place.waiting)
 
-    def hand_out(self, batches: int) -> tuple[list[int], "FixedBatcher"]:
-        dealt = self.step.deal(self.shape, batches)
-        return dealt.own_ids, self._after(dealt.samples, dealt.tokens, dealt.step)
+    def _in_groups(self, prompts: Array, repeats: int, samples: int, tokens: int) -> Batches:
+        """These samples and tokens count with the first batch."""
+        rows = np.tile(prompts.repeat(self._generations or 1), repeats)
+        count = repeats * self.shape.world_size
+        return Batches(rows, even_starts(len(rows), count), [0] + [samples] * count, [0] + [tokens] * count)
 
-    def _after(self, samples: int, tokens: int, step: Step) -> "FixedBatcher":
-        """Count what was handed out, and begin the next epoch if this one is done."""
-        rule = self.rule
-        in_epoch = self.in_epoch + samples
-        consumed = self.consumed + samples
-        consumed_tokens = self.consumed_tokens + tokens
-        if in_epoch and not step.slots_done and not rule.steps_for(self.left):
-            return FixedBatcher(rule, rule.epoch_size, self.epoch + 1, 0, consumed, consumed_tokens, step)
-        return FixedBatcher(rule, self.left, self.epoch, in_epoch, consumed, consumed_tokens, step)
+    def is_epoch_over(self, place: Place) -> bool:
+        left = self.left_in_epoch(place)
+        rule = self.rules[None]
+        if rule.drop_last:
+            left -= self.room_at(place.next_size) - 1
+        return left <= 0 and place.progress.epoch_steps > 0
 
-    def skip(self, source: Source, thresholds: Thresholds, steps: int) -> tuple[Batcher, Source]:
-        if source.curriculum.data.lengths is not None:  # their tokens count
-            return skip_by_drawing(self, source, thresholds, steps)
-        batcher = self
-        while steps:
-            passed = batcher._full_steps_ahead(source, steps)
-            if passed:
-                source = source if batcher.in_epoch else source.begin_epoch()
-                source = source.skip(thresholds, self.shape.total, passed)
-                batcher = batcher._after_full_steps(passed)
-            else:
-                passed = 1
-                batcher, source = batcher.draw(source, thresholds)
-                _, batcher = batcher.hand_out(self.shape.accumulation)
-            thresholds = thresholds._replace(step=thresholds.step + passed)
-            steps -= passed
-        return batcher, source
+    def steps_left_in_epoch(self, place: Place) -> int:
+        if not place.progress.epoch_steps:
+            return self.steps_per_epoch
+        return self.rules[None].steps_for(self.left_in_epoch(place))
 
-    def _full_steps_ahead(self, source: Source, most: int) -> int:
-        """Count those that the source can skip in one move."""
-        if self.rule.last_step != "fill":
-            return max(0, min(most, self.left // self.shape.total - _STEPS_THAT_MAY_SHRINK))
-        return min(most, self._steps_left_in_epoch) if source.epoch_is_a_pass else most
+    def steps_begun_in_epoch(self, place: Place) -> int:
+        samples_before = place.current.batches.samples_before
+        drawn = place.progress.epoch_samples + samples_before[-1] - samples_before[place.done]
+        if place.batches_left:
+            return 1 + divided_up(drawn - place.current.samples, self.samples_per_step)
+        return divided_up(drawn, self.samples_per_step)
 
-    def _after_full_steps(self, steps: int) -> "FixedBatcher":
-        total = self.shape.total
-        epoch, in_epoch, left = self.epoch, self.in_epoch, self.left
-        steps_in_last_epoch = steps
-        if steps >= self._steps_left_in_epoch:
-            whole_epochs, steps_in_last_epoch = divmod(steps - self._steps_left_in_epoch, self.rule.steps_per_epoch)
-            epoch, in_epoch, left = epoch + 1 + whole_epochs, 0, self.rule.epoch_size
-        drawn = steps_in_last_epoch * total
-        consumed = self.consumed + steps * total
-        return self._replace(
-            left=left - drawn, epoch=epoch, in_epoch=in_epoch + drawn, consumed=consumed, step=Step(total)
-        )
+    def encode(self, place: Place) -> dict[str, Any]:
+        step = place.current
+        rule = self.rules.get(step.size, self.rules[None])
+        rest = step.batches.ids[step.batches.starts[place.done] :]
+        saved = {"kind": "fixed", "global_batch_size": rule.shape.total, "drop_last": rule.drop_last}
+        if self._generations is None:
+            slots_done = rule.shape.total - place.batches_left * rule.shape.micro if place.batches_left else 0
+            return {**saved, "samples": rest.tolist(), "step_slots": slots_done}
+        prompts = rest[: self.shape.stride : self._generations]
+        repeats = {"repeats": self.shape.accumulation, "repeats_left": place.batches_left // self.shape.world_size}
+        return {**saved, "samples": prompts.tolist(), "step_samples": 0, **repeats}
 
-    def resized(self, shape: BatchShape) -> "FixedBatcher":
-        rule = self.rule._replace(shape=shape)
-        rule.check_no_batch_is_empty()
-        return self._replace(rule=rule)
-
-    def replanned(self) -> "FixedBatcher":
-        return self
-
-    def encode(self) -> dict[str, Any]:
-        return {
-            "kind": "fixed",
-            "consumed_samples": self.consumed,
-            "consumed_tokens": self.consumed_tokens,
-            "tokens_in_step": self.step.tokens,
-            "epoch": self.epoch,
-            "epoch_samples": self.in_epoch,
-            "step_samples": self.step.handed_out,
-            "global_batch_size": self.shape.total,
-            "drop_last": self.rule.drop_last,
-            "samples": self.step.rest.tolist(),
-            "step_size": self.step.size,
-            "step_slots": self.in_step,
-            "step_ends_epoch": bool(self.in_step) and not self.left,
-        }
-
-    def settled(self, saved: Mapping[str, Any], source: Source) -> Source:
-        return source if saved["epoch_samples"] else source.begin_epoch()
-
-    def decode(self, saved: Mapping[str, Any], source: Source, messenger: Messenger, strict: bool) -> "FixedBatcher":
-        check_fixed_size(saved)
-        step = SavedStep.of(saved)
-        keeps_rest = step.left > 0
+    def decode(
+        self, saved: Mapping[str, Any], at: Loaded, source: Source, messenger: Messenger, strict: bool
+    ) -> Loaded:
+        self._check_kind(saved)
+        step = at.step._replace(batch_count=self.shape_at(at.step.size).batches_per_step)
         try:
-            step.check_rest(self.rule)
+            batches = self._rest_of_step(saved, step, source)
         except CheckpointError:
             if strict:
                 raise
-            keeps_rest = False
+            batches = Batches()
+            left = step.samples - saved["step_samples"] if saved["step_samples"] else 0
             keyword = messenger.wording.strict_keyword
-            messenger.note_change(f"{keyword}=False: the last {step.left} samples of the saved step are skipped.")
-        warn_of_another_rule(saved, self.rule, messenger)
+            messenger.note_change(f"{keyword}=False: the last {left} samples of the saved step are skipped.")
+            progress = at.progress
+            progress = progress._replace(samples=progress.samples + left, epoch_samples=progress.epoch_samples + left)
+            at = at._replace(progress=progress)
+        if step.size in self.rules:
+            _warn_of_another_rule(saved, self.rules[step.size], messenger)
+        return at._replace(step=step._replace(batches=batches))
 
-        batcher = self._at(saved, step)
-        if source.epoch_is_a_pass and batcher.in_epoch:
-            batcher = batcher._replace(left=source.left_in_pass)
-        return batcher._replace(step=step.unfinished(source)) if keeps_rest else batcher._without_rest(step)
+    def _check_kind(self, saved: Mapping[str, Any]) -> None:
+        if saved["kind"] != "fixed":
+            raise mismatch_error(["its batches have a budget of tokens, and here dynamic_batching is not enabled"])
+        if "repeats" in saved and self._generations is None:
+            raise mismatch_error(
+                ["it was saved with num_generations, which repeats each prompt, and here there is none"]
+            )
+        if "repeats" not in saved and self._generations is not None:
+            raise mismatch_error([f"it was saved without num_generations, which is {self._generations} here"])
 
-    def restart(self, saved: Mapping[str, Any], source: Source) -> "FixedBatcher":
-        step = SavedStep.of(saved)
-        batcher = self._at(saved, step)._without_rest(step)
-        return batcher._replace(in_epoch=0, left=self.rule.epoch_size) if source.epoch_is_a_pass else batcher
+    def _rest_of_step(self, saved: Mapping[str, Any], step: Step, source: Source) -> Batches:
+        if not saved["step_samples"] and not saved.get("repeats_left"):
+            return Batches()
+        left = step.samples - saved["step_samples"]
+        if -1 in saved["samples"]:
+            raise CheckpointError(
+                "The sampler state was saved in the middle of a step, whose rest has samples of a source that is gone.",
+                "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
+            )
+        if self._generations is not None:
+            self._check_same_groups(saved)
+            return self._in_groups(np.array(saved["samples"]), saved["repeats_left"], samples=0, tokens=0)
+        count = batches_left_in(saved, self.rules.get(step.size, self.rules[None]))
+        ids = (
+            np.array(saved["samples"]) if saved["samples"] else cast(Recalling, source).last_taken(step.samples)[-left:]
+        )
+        return Batches.of(ids, even_starts(left, count), source.curriculum, step.difficulties)
 
-    def _at(self, saved: Mapping[str, Any], step: SavedStep) -> "FixedBatcher":
-        drawn = saved["epoch_samples"] + step.left
-        return FixedBatcher(
-            rule=self.rule,
-            left=0 if saved.get("step_ends_epoch") else max(0, self.rule.epoch_size - drawn),
-            epoch=saved["epoch"],
-            in_epoch=saved["epoch_samples"],
-            consumed=saved["consumed_samples"],
-            consumed_tokens=saved["consumed_tokens"],
+    def _check_same_groups(self, saved: Mapping[str, Any]) -> None:
+        if len(saved["samples"]) != self.samples_per_step or saved["repeats"] != self.shape.accumulation:
+            raise CheckpointError(
+                f"The sampler state was saved inside a step of {saved['global_batch_size']} prompts, given "
+                f"{saved['repeats']} times. Here a step has {self.samples_per_step}, given "
+                f"{self.shape.accumulation} times.",
+                "Use the earlier sizes or a checkpoint from the end of a step, or "
+                f"{wording_in_force().load_not_strictly}.",
+            )
+
+
+def batches_left_in(saved: Mapping[str, Any], rule: SizeRule) -> int:
+    """A state from the middle of a step needs the same global batch, and a rest that the ranks can split."""
+    shape = rule.shape
+    full_size = saved["global_batch_size"]
+    left = saved["step_size"] - saved["step_samples"]
+    remedy = f"a checkpoint from the end of a step, or {wording_in_force().load_not_strictly} to skip those samples."
+    if saved["step_size"] != full_size and rule.last_step == "fill":
+        raise CheckpointError(
+            'The sampler state was saved in the middle of a short step, and last_step is "fill" here.',
+            f"Use the earlier last_step or {remedy}",
+        )
+    count: int = (shape.total - saved["step_slots"]) // shape.micro
+    if full_size != shape.total or saved["step_slots"] % shape.stride or not rule.can_deal(left, count):
+        raise CheckpointError(
+            f"The sampler state was saved in the middle of a step, with {left} samples left of a global batch of "
+            f"{full_size}. This run has a global batch of {shape.total} and takes {shape.stride} at a time "
+            f"(micro-batch {shape.micro} x {shape.world_size} ranks), so it cannot share those.",
+            f"Use the earlier sizes or {remedy}",
+        )
+    return count
+
+
+def _warn_of_another_rule(saved: Mapping[str, Any], rule: SizeRule, messenger: Messenger) -> None:
+    if saved["global_batch_size"] != rule.shape.total and saved["consumed_samples"]:
+        messenger.warn(
+            f"The global batch size changed from {saved['global_batch_size']} to {rule.shape.total}. The run goes on "
+            "from the same step and the same place in every cluster, but its batches now differ."
+        )
+    has_a_rest = rule.epoch_size % saved["global_batch_size"] and rule.epoch_size > saved["global_batch_size"]
+    if has_a_rest and saved["drop_last"] not in (None, rule.drop_last):
+        messenger.warn(
+            f"drop_last is {rule.drop_last} here, and was {not rule.drop_last} in the checkpoint's run. Epochs "
+            "now end at other steps, and a plain shuffle's later batches differ."
         )
 
-    def _without_rest(self, step: SavedStep) -> "FixedBatcher":
-        return self._after(step.left, tokens=0, step=Step(step.size, step.tokens))
+
+def _shape_of_prompts(curriculum: Curriculum, shape: BatchShape, generations: int) -> BatchShape:
+    settings = curriculum.settings
+    but_groups_need = "but groups of generations need as many rows on every rank and in every step."
+    if settings.budget is not None:
+        raise ConfigError(f"{settings.origin} has dynamic_batching, {but_groups_need}", "Turn it off.")
+    if curriculum.last_step != "fill":
+        raise ConfigError(
+            f'{settings.origin} has last_step "{curriculum.last_step}", {but_groups_need}', 'Set it to "fill".'
+        )
+    if settings.batch_sizes:
+        raise ConfigError(
+            f"{settings.origin} has a batch_schedule, but groups of generations need batches of one size.",
+            "Leave it out.",
+        )
+    if shape.stride % generations:
+        raise ConfigError(
+            f"All ranks together take {shape.stride} rows at a time, which is no multiple of num_generations "
+            f"{generations}.",
+            "Change one of the two.",
+        )
+    return BatchShape(shape.stride // generations)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.order.source import Source, Thresholds
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
@@ -21,16 +22,17 @@ class SizeRule(NamedTuple):
     @classmethod
     def of(cls, curriculum: Curriculum, shape: BatchShape) -> "SizeRule":
         settings = curriculum.settings
-        rule = cls(shape, curriculum.pool.epoch_size, settings.sampling.last_step, settings.whole.dataloader_drop_last)
+        rule = cls(shape, curriculum.pool.epoch_size, curriculum.last_step, settings.whole.dataloader_drop_last)
         if rule.drop_last and rule.last_step != "fill":
             raise ConfigError(
                 f'{settings.origin}: last_step is "{rule.last_step}", which keeps the samples of an epoch\'s last '
                 "step, and drop_last drops them.",
                 "Leave one of the two out.",
             )
+        rule._check_no_batch_is_empty()
         return rule
 
-    def check_no_batch_is_empty(self) -> None:
+    def _check_no_batch_is_empty(self) -> None:
         total = self.shape.total
         fewest = self.fewest
         rest = self.epoch_size % total
@@ -54,18 +56,31 @@ class SizeRule(NamedTuple):
     def steps_for(self, samples: int) -> int:
         return samples // self.shape.total if self.drop_last else divided_up(samples, self.shape.total)
 
-    def take(self, left_in_epoch: int, source: Source, thresholds: Thresholds) -> tuple[Array, Source]:
+    def full_steps_in(self, left_in_epoch: int) -> int:
+        """Count the next steps of the epoch that are sure to be full."""
+        if self.last_step == "fill":
+            return max(1, self.steps_for(left_in_epoch))
+        return max(0, left_in_epoch // self.shape.total - 1)
+
+    def samples_per_epoch(self, is_a_pass: bool) -> int:
+        if self.last_step == "short":
+            return self.epoch_size
+        if self.last_step == "even" and is_a_pass:
+            return divided_up(self.epoch_size, self.shape.batches_per_step) * self.shape.batches_per_step
+        return self.steps_per_epoch * self.shape.total
+
+    def take(self, left_in_epoch: int, source: Source, targets: Targets) -> tuple[Array, Source]:
         """Draw the ids of the next step."""
         if self.last_step == "short":
-            return source.take(thresholds, self._next_short_size(left_in_epoch, source, thresholds))
+            return source.take(targets, self._next_short_size(left_in_epoch, source, targets))
         # An "even" step draws a full one too, so that later passes do not depend on how it was split.
-        ids, source = source.take(thresholds, self.shape.total)
+        ids, source = source.take(targets, self.shape.total)
         if self.last_step == "even" and source.epoch_is_a_pass:
             batches = self.shape.batches_per_step
             ids = ids[: divided_up(left_in_epoch, batches) * batches]
         return ids, source
 
-    def _next_short_size(self, left_in_epoch: int, source: Source, thresholds: Thresholds) -> int:
+    def _next_short_size(self, left_in_epoch: int, source: Source, targets: Targets) -> int:
         size = self._short_size(left_in_epoch)
         if size < self.fewest:
             source.curriculum.messenger.info_once_in_run(
@@ -75,7 +90,7 @@ class SizeRule(NamedTuple):
             size = self.fewest
         if not source.curriculum.plan.may_run_dry:
             return size
-        left_in_run = source.left_in_run(thresholds)
+        left_in_run = source.left_in_run(targets)
         return size if left_in_run >= size + self.fewest else self._short_size(left_in_run)
 
     def _short_size(self, left: int) -> int:

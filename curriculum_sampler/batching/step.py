@@ -1,65 +1,71 @@
-"""A step as a value: the ids that all ranks have yet to get, and how they are dealt.
+"""A step as a value, and the counters of a run."""
 
-Ids are dealt to the micro-batches in turn, as evenly as they go, the larger ones first. So the rest of a step is dealt
-like the whole of it, and other ranks can take it over.
-"""
-
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.order.source import Source, delivered_lengths
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 
-_NOTHING = np.zeros(0, np.int64)
+NO_IDS = np.zeros(0, np.int64)
 
 
-class Dealt(NamedTuple):
-    own_ids: list[int]
-    samples: int  # of all ranks
-    tokens: int  # of all ranks
-    step: "Step"
+class Progress(NamedTuple):
+    """Steps count once they have begun. Samples and tokens count once they are handed out, to any rank."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    epoch: int = 0
+    epoch_steps: int = 0
+    epoch_samples: int = 0
+    epoch_room: int = 0  # what those steps had room for: samples, or under a budget tokens
+    passed: Mapping[str, Sequence[int]] = {}  # as in a `Reading`
+
+    def in_next_epoch(self) -> "Progress":
+        return Progress(self.step, self.samples, self.tokens, self.epoch + 1, passed=self.passed)
+
+
+class Batches(NamedTuple):
+    """Micro-batches in the order in which they are dealt to the ranks. Each list has an entry more than there are."""
+
+    ids: Array = NO_IDS
+    starts: Sequence[int] = (0,)  # in `ids`
+    samples_before: Sequence[int] = (0,)
+    tokens_before: Sequence[int] | None = None  # None in a run without lengths
+
+    @classmethod
+    def of(cls, ids: Array, starts: Sequence[int], curriculum: Curriculum, difficulties: Difficulties) -> "Batches":
+        if curriculum.data.lengths is None:
+            return cls(ids, starts, starts)
+        tokens_so_far = curriculum.lengths_of(ids, difficulties).cumsum(dtype=np.int64)
+        return cls(ids, starts, starts, [0, *tokens_so_far[np.subtract(starts[1:], 1)].tolist()])
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.tokens_before is None else self.tokens_before[-1]
+
+    def ids_of(self, batch: int) -> Array:
+        return self.ids[self.starts[batch] : self.starts[batch + 1]]
+
+
+def even_starts(samples: int, batches: int) -> Sequence[int]:
+    """The larger batches come first. So the rest of a step is dealt like the whole of it, also by other ranks."""
+    smaller_size, larger_batches = divmod(samples, batches)
+    if not larger_batches:
+        return range(0, samples + 1, smaller_size)
+    return list(accumulate((smaller_size + (batch < larger_batches) for batch in range(batches)), initial=0))
 
 
 class Step(NamedTuple):
-    size: int = 0
+    """Its figures are those of all ranks."""
+
+    difficulties: Difficulties
+    size: int | None = None  # that `batch_schedule` gave it
+    samples: int = 0
     tokens: int = 0
-    rest: Array = _NOTHING
-    lengths_of_rest: Array = _NOTHING  # empty in a run without lengths
-    slots_done: int = 0  # what a full step would have handed out by now; 0 again once it is done
-
-    @classmethod
-    def of(cls, ids: Array, source: Source) -> "Step":
-        if source.curriculum.data.lengths is None:
-            return cls(len(ids), 0, ids)
-        lengths = delivered_lengths(source, ids)
-        return cls(len(ids), int(lengths.sum(dtype=np.int64)), ids, lengths)
-
-    @property
-    def handed_out(self) -> int:
-        return self.size - len(self.rest) if self.slots_done else 0
-
-    def deal(self, shape: BatchShape, batches: int) -> Dealt:
-        """Give each rank its next micro-batches."""
-        batches_left = (shape.total - self.slots_done) // shape.micro
-        smaller_size, larger_batches = divmod(len(self.rest), batches_left)
-
-        def start_of(batch: int) -> int:
-            return batch * smaller_size + min(batch, larger_batches)
-
-        batches_of_all_ranks = batches * shape.world_size
-        samples = start_of(batches_of_all_ranks)
-        if shape.world_size == 1:  # the commands deal millions of micro-batches at once
-            own_ids = self.rest[:samples].tolist()
-        else:
-            own_ids = []
-            for batch in range(shape.rank, batches_of_all_ranks, shape.world_size):
-                own_ids += self.rest[start_of(batch) : start_of(batch + 1)].tolist()
-
-        tokens = int(self.lengths_of_rest[:samples].sum(dtype=np.int64)) if len(self.lengths_of_rest) else 0
-        if batches_of_all_ranks == batches_left:
-            return Dealt(own_ids, samples, tokens, Step(self.size, self.tokens))
-        slots_done = self.slots_done + batches * shape.stride
-        after = Step(self.size, self.tokens, self.rest[samples:], self.lengths_of_rest[samples:], slots_done)
-        return Dealt(own_ids, samples, tokens, after)
+    batch_count: int = 0
+    batches: Batches = Batches()  # after a load or a jump, those that were handed out may be missing

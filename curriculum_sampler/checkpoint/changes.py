@@ -17,6 +17,7 @@ from curriculum_sampler.errors import (
     wording_in_force,
 )
 from curriculum_sampler.order.members import changed_sources, sources_with_other_lengths
+from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture import MIXTURE, MixedCurriculum
@@ -28,7 +29,6 @@ CHANGES = ("schedule", "mixture", "content", "format")  # the last names what ev
 _MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
 _MIXTURE_LABELS = {
     "unit": "unit",
-    "points": "list of marks",
     "stages": "[from_step, ramp_steps]",
     "caps": "max_epochs, in samples,",
 }
@@ -92,8 +92,8 @@ def check_custom_schedules(position: Position, functions: ScheduleFunctions) -> 
     plan = position.curriculum.plan.with_functions(functions)
     changes = []
     for name in functions:
-        saved = source.difficulties[name]
-        here = plan.schedules[name](position.step)
+        saved = position.difficulties[name]
+        here = plan.schedules[name](Reading.of_step(position.step))
         # DeepSpeed's own sampler stays at the maximum once it is there.
         may_be_stuck = saved >= plan.metrics[name].max_difficulty and _is_deepspeeds(source.encode()["order"])
         if saved != here and not may_be_stuck:
@@ -206,11 +206,12 @@ class _Differences:
     def _compare_run_lengths(self) -> None:
         """Another length is no change in itself. It may explain one."""
         plan = self._curriculum.plan
-        there = self._saved["cursor"]["run_steps"]
-        here = plan.timeline.run_steps
+        length = plan.clock.length
+        there = self._saved["cursor"]["run_steps" if length.is_a_step else "run_samples"]
         explained = self._of_schedule or self._of_mixture
-        if explained and plan.relative_marks and there not in (0, here):
-            explained.append(f"shares are of a run of {there:,} steps in the checkpoint and {here:,} here")
+        if explained and plan.relative_marks and there and there != length.number:
+            unit = "steps" if length.is_a_step else "samples"
+            explained.append(f"shares are of a run of {there:,} {unit} in the checkpoint and {length.number:,} here")
 
     def _compare_indexes(self) -> None:
         old, new = self._parsed("indexes")
@@ -253,6 +254,9 @@ def _mixture_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator
             )
         if old["weights"] != new["weights"]:
             yield "the mixture's weights differ"
+    if len(old["stages"]) == len(new["stages"]):  # a state need not know the length of each ramp
+        pairs = zip(old["stages"], new["stages"], strict=True)
+        old = {**old, "stages": [[start, here[1] if ramp is None else ramp] for (start, ramp), here in pairs]}
     for key, label in _MIXTURE_LABELS.items():
         if old.get(key) != new.get(key):
             yield f"the mixture's {label} is {show(old.get(key))} in the checkpoint and {show(new.get(key))} here"

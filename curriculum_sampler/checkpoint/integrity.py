@@ -7,9 +7,9 @@ from curriculum_sampler.errors import damaged, show
 
 # What hooks and tools read stands at the top of a state. These are its keys, by the part that they come from.
 SUMMARY: dict[str, dict[str, type]] = {
-    "cursor": {"curriculum_step": int},
+    "cursor": {"curriculum_step": int, "current_difficulties": Mapping},
     "batcher": dict.fromkeys(("consumed_samples", "epoch", "epoch_samples", "step_samples", "global_batch_size"), int),
-    "source": {"order": str, "current_difficulties": Mapping, "np_rng_state": object},
+    "source": {"order": str, "np_rng_state": object},
 }
 SUMMARY_KINDS = {key: kind for kinds in SUMMARY.values() for key, kind in kinds.items()}
 

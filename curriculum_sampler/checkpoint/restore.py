@@ -17,11 +17,21 @@ from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number, wording_in_force
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.builder import (
+    RunLength,
+    decoded,
+    has_same_marks,
+    new_batcher,
+    on_clock,
+    replanned,
+    restarted,
+    saved_steps_per_epoch,
+    with_saved_cut,
+)
 from curriculum_sampler.stream.feedback.late import add_late_feedback
 from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.run_length import has_misplaced_marks, step_size
 from curriculum_sampler.support.limits import MAX_STEPS
 
 
@@ -57,15 +67,18 @@ def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
 
 def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozenset[str]) -> Position:
     saved = envelope.decode(state)
-    curriculum = run.builder.curriculum_of(saved, _with_seed_of(saved, run.curriculum))
+    curriculum = with_saved_cut(saved, _with_seed_of(saved, run.curriculum))
+    batcher = new_batcher(curriculum, run.cursor.shape, run.cursor.position)
+    # Shares of a run in epochs are compared in steps of the saved size. A run that had no length has none to keep.
+    length = RunLength(MAX_STEPS) if saved["cursor"]["run_steps"] == MAX_STEPS else run.length
+    as_saved = on_clock(curriculum, length, batcher, saved_steps_per_epoch(saved["batcher"], curriculum))
     try:
-        changes = changes_from(saved, curriculum, allowed)
-        curriculum = _with_contents_of(saved, curriculum, checks_later=strict)
-        saved_under = curriculum.as_saved(saved["fingerprint"]["schedules"]) if "schedule" in changes else curriculum
-        if outdates_set_weights(saved, curriculum):
+        changes = changes_from(saved, as_saved, allowed)
+        if outdates_set_weights(saved, as_saved):
             saved["cursor"] = without_set_weights(saved["cursor"])
+        curriculum = _with_contents_of(saved, on_clock(curriculum, run.length, batcher), checks_later=strict)
         with curriculum.messenger.expecting_changes(bool(changes)):
-            position = run.builder.decode(saved, run.cursor.shape, strict, saved_under, curriculum)
+            position = decoded(saved, curriculum, batcher, strict)
     except CheckpointError as mismatch:
         if strict:
             raise
@@ -81,7 +94,8 @@ def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozen
         order = saved["source"]["order"]
         if order != curriculum.source_kind:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
-        position = _carried_on(run, position, saved, bool(changes))
+        if changes or not has_same_marks(as_saved, curriculum):
+            position = replanned(position)
     if is_global_rng_state(state["np_rng_state"]):
         curriculum.messenger.warn_once(OUR_LEGACY_WARNING)
     return position
@@ -102,15 +116,6 @@ def _with_contents_of(saved: Mapping[str, Any], curriculum: Curriculum, checks_l
     """Keep what only the state knows of the data, for a loader that is yet to bring that data."""
     own = curriculum.contents.only(is_from_a_state=False)
     return curriculum.knowing(own.over(Contents.decode(saved["contents"])) if checks_later else own)
-
-
-def _carried_on(run: Run, position: Position, saved: Mapping[str, Any], is_replanned: bool) -> Position:
-    now = position.encode()
-    if is_replanned or saved["cursor"]["truncation"] != now["cursor"]["truncation"]:
-        position = position._replace(batcher=position.batcher.replanned())
-    is_resized = step_size(saved["batcher"]) != step_size(now["batcher"])
-    lacks_shift = saved["cursor"]["shift"] is None and has_misplaced_marks(position)
-    return run.builder.with_marks_in_place(position, realigns=is_resized or lacks_shift)
 
 
 def _from_deepspeeds(run: Run, state: Mapping[str, Any], strict: bool, recover: bool | None) -> Position:
@@ -142,7 +147,7 @@ def _restart(
     )
     rng_state = rng_state or seed_state(curriculum.settings.seed)
     like = run.cursor.position.rebound(curriculum.knowing(curriculum.contents.only(is_from_a_state=False)))
-    return run.builder.restarted(like, step, batcher, rng_state, pace)
+    return restarted(like, step, batcher, rng_state, pace)
 
 
 def _from_stateful_dataloader(
@@ -158,21 +163,21 @@ def _from_stateful_dataloader(
     since = whole_number("_steps_since_snapshot", state.get("_steps_since_snapshot", 0), 0, 2**31)
     position = restore(run, inner, strict, recover, allowed)
     add_late_feedback(position, find_late_feedback(state))
-    if since and state.get("_snapshot", {}).get("_snapshot_step") != position.batcher.counts.batches_done_in_epoch:
+    if since and state.get("_snapshot", {}).get("_snapshot_step") != position.own_batches_done_in_epoch:
         messenger.warn(
             f"This StatefulDataLoader was {since} batches past its snapshot of the sampler, and does not say how large "
             "they were. The resume is exact only with the same micro-batch size and number of ranks."
         )
-    return run.cursor.skipped(position, since)
+    return run.cursor.after_batches(position, since)
 
 
-def saved_run_steps(state: object) -> int | None:
+def saved_run_length(state: object, curriculum: Curriculum) -> RunLength | None:
     """Give the length that a saved run's shares were of. It is None if the run has no shares, or had not begun."""
     inner = find_state(state)
     if inner is None or not envelope.is_ours(inner):
         return None
     cursor = envelope.decode(inner)["cursor"]
-    return int(cursor["run_steps"]) if cursor["curriculum_step"] and cursor["run_steps"] else None
+    return RunLength.saved(cursor, curriculum) if cursor["curriculum_step"] else None
 
 
 def without_state(run: Run, checkpoint: object, strict: bool, batches_done: int | None = None) -> Position:
@@ -188,8 +193,10 @@ def without_state(run: Run, checkpoint: object, strict: bool, batches_done: int 
         )
     position = cursor.position
     if batches_done is not None:
-        start = run.builder.start(cursor.curriculum, cursor.shape)
-        position = cursor.skipped(start, whole_number("The checkpoint's count of batches", batches_done, 0, MAX_STEPS))
+        start = run.start(cursor.curriculum, cursor.shape)
+        position = cursor.after_batches(
+            start, whole_number("The checkpoint's count of batches", batches_done, 0, MAX_STEPS)
+        )
     cursor.curriculum.messenger.note_change(
         f"The checkpoint {checkpoint} has no sampler state. The run goes on after step {position.step:,}."
     )

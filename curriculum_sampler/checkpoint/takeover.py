@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.batching.fixed import FixedBatcher
-from curriculum_sampler.batching.fixed_state import SavedStep
+from curriculum_sampler.batching.fixed import FixedBatcher, batches_left_in
 from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.checkpoint.deepspeed_state import DeepSpeedState
 from curriculum_sampler.config.values import plain_number
@@ -14,9 +13,11 @@ from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_err
 from curriculum_sampler.order.deepspeed import DeepSpeedSource
 from curriculum_sampler.order.journal import Origin, read_cluster_file
 from curriculum_sampler.order.shuffle.generator import seed_state
+from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.builder import taken_over
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.numbers import divided_up
@@ -44,12 +45,12 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> P
     """With `recover`, a replay must succeed. With False, none is tried for a legacy state."""
     curriculum = cursor.curriculum
     counts = batcher_state(cursor, theirs)
-    batcher = FixedBatcher.new(curriculum, cursor.shape)
+    batcher = FixedBatcher(curriculum, cursor.shape)
     _check_schedules(curriculum, theirs)
     total = cursor.shape.total
     same_batch = counts["global_batch_size"] == total
-    if same_batch or not recover:  # a recovery says by itself that the run differs
-        SavedStep.of(counts).check_rest(batcher.rule)
+    if counts["step_samples"] and (same_batch or not recover):  # a recovery says by itself that the run differs
+        batches_left_in(counts, batcher.rules[None])
     unchanged_total = total if same_batch else None
     is_legacy = theirs.rng_state is None
     doubt = None
@@ -69,8 +70,7 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> P
         )
     curriculum.messenger.info(f"Took over a checkpoint of {theirs.writer} at step {theirs.step}.")
     # Another global batch is only an estimate, which is not worth reporting.
-    batcher = batcher.decode({**counts, "global_batch_size": total}, source, curriculum.messenger, strict=True)
-    return Position(theirs.step, batcher, source)
+    return taken_over(theirs.step, {**counts, "global_batch_size": total}, source, batcher)
 
 
 def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
@@ -94,7 +94,14 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
         "consumed_samples": consumed,
         "consumed_tokens": 0,
         "epoch": epoch,
+        "epoch_steps": divided_up(in_epoch, global_batch),
         "epoch_samples": in_epoch,
+        "epoch_room": divided_up(in_epoch, global_batch) * global_batch,
+        "passed": {},
+        "scheduled_size": None,
+        "step_size": global_batch if theirs.step else 0,
+        "tokens_in_step": 0,
+        "step_slots": -left % global_batch,
         "step_samples": -left % global_batch,
         "global_batch_size": global_batch,
         "drop_last": rule.drop_last,
@@ -206,7 +213,7 @@ def _run_as_deepspeed(source: DeepSpeedSource, last_step: int, total: int) -> De
     for step in replay_bar(range(1, last_step + 1), curriculum.messenger.speaks):
         # DeepSpeed's sampler stays at the maximum once it is there.
         stuck = {name: value for name, value in last.items() if value >= metrics[name].max_difficulty}
-        last = {**source.rounded(step, curriculum.plan.difficulties(step)), **stuck}
+        last = {**source.rounded(step, curriculum.plan.difficulties(Reading.of_step(step))), **stuck}
         source = source.stepped(step, last, total, read=step == last_step)
     return source
 

@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import PlainValidator
@@ -56,12 +56,6 @@ def are_rising(marks: Sequence[Mark], strictly: bool) -> bool:
     precedes = operator.lt if strictly else operator.le
     neighbours: list[tuple[Any, Any]] = [*pairwise(steps), *pairwise(fractions), *pairwise(tokens)]
     return all(precedes(early, late) for early, late in neighbours)
-
-
-def shifted_steps(written: Sequence[Mark], steps: Sequence[int], shift: int) -> list[int]:
-    """`steps`, with `shift` added to each that is relative in `written`. No step ends up before an earlier one."""
-    moved = [step + shift if is_relative(mark) else step for mark, step in zip(written, steps, strict=True)]
-    return list(accumulate(moved, max))
 
 
 def _mark(value: object, lowest: int) -> Mark:

@@ -1,12 +1,12 @@
 """The keys of one metric: what its thresholds mean, and the schedule that moves them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic import model_validator
 
-from curriculum_sampler.config.marks import Mark, Step, StepOrZero, are_rising, is_relative, shifted_steps
+from curriculum_sampler.config.marks import Mark, Step, StepOrZero, are_rising, is_relative
 from curriculum_sampler.config.values import Difficulty, Number, OptionalPath, Positive, Section
 from curriculum_sampler.errors import show
 
@@ -127,29 +127,6 @@ class MetricConfig(Section):
         rises = any(move > 0 for move in self._moves())
         window_moves_back = self.falls and self.window is not None
         return rises or window_moves_back
-
-    def with_steps(self, step_of: Mapping[Mark, int]) -> "MetricConfig":
-        """A copy with steps in place of its marks."""
-        if self.mark_key is None:
-            return self
-        steps = [step_of[mark] for mark in self.marks]
-        is_list = isinstance(self.schedule_values[self.mark_key], list)
-        return self._with_schedule_keys({self.mark_key: steps if is_list else steps[0]})
-
-    def shifted(self, written: "MetricConfig", shift: int) -> "MetricConfig":
-        """A copy in which each listed step that `written` gives as a share comes `shift` steps later."""
-        steps = {}
-        for key, given in written.relative_marks.items():
-            if not isinstance(given, list):
-                continue
-            if key == "step" and given[0] in (0, 1) and is_relative(given[1]):
-                given = ["0%", *given[1:]]  # a line from the start of the data moves as a whole
-            steps[key] = shifted_steps(given, self.schedule_values[key], shift)
-        return self._with_schedule_keys(steps)
-
-    def _with_schedule_keys(self, keys: dict[str, Any]) -> "MetricConfig":
-        schedule_config = self.schedule_config.model_copy(update=keys)
-        return self.model_copy(update={"schedule_config": schedule_config})
 
     def additions(self) -> Iterator[str]:
         """The settings that DeepSpeed does not have."""

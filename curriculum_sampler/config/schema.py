@@ -61,6 +61,7 @@ class DataSampling(Section):
     total_steps: Count | None = None
     total_tokens: TokenCount | None = None
     batch_schedule: BatchSchedule | None = None
+    batch_schedule_grows: Literal["micro_batch", "accumulation"] = "micro_batch"
     lr_scaling_method: ScalingMethod | None = None
     paths_from: Literal["working_directory", "config_file"] = "working_directory"  # config/paths.py applies it
     last_step: Literal["fill", "even", "short"] = "fill"
@@ -133,6 +134,11 @@ class DataSampling(Section):
     def has_uneven_epochs(self) -> bool:
         """Whether epochs may differ in their number of steps."""
         return self.batch_schedule is not None or self.has_tight_epochs
+
+    @property
+    def varies_accumulation(self) -> bool:
+        """Whether steps may differ in their number of micro-batches."""
+        return self.batch_schedule is not None and self.batch_schedule_grows == "accumulation"
 
     @property
     def has_clock(self) -> bool:

@@ -95,7 +95,7 @@ class Settings:
         """Whether steps may differ in their number of samples."""
         return not self.has_full_steps or self.sampling.batch_schedule is not None
 
-    @property
+    @cached_property
     def batch_sizes(self) -> list[int]:
         """Those that `batch_schedule` names."""
         return [stage.batch_size for stage in self.sampling.batch_schedule or ()]
@@ -156,6 +156,16 @@ class Settings:
             drop_last = self.whole.dataloader_drop_last
         whole = self.whole.model_copy(update={"data_efficiency": section, "dataloader_drop_last": bool(drop_last)})
         return replace(self, whole=whole)
+
+    def for_a_copy(self) -> "Settings":
+        """For a scaled-down copy of the run. Its sources have other sizes, and its steps are never shrunk."""
+        keys: dict[str, Any] = {"last_step": "fill", "loss": None}
+        if self.mixture is not None:
+            sources = {
+                name: each.model_copy(update={"num_samples": None}) for name, each in self.mixture.sources.items()
+            }
+            keys["mixture"] = self.mixture.model_copy(update={"sources": sources})
+        return replace(self, whole=self.whole.model_copy(update={"data_efficiency": self._section_with(keys)}))
 
     def padded_to(self, multiple: int) -> "Settings":
         """A copy with this as the budget's `pad_to_multiple_of`."""

@@ -59,13 +59,17 @@ class Filter:
             places[self.easy_first[start:end].astype(np.intp)] = np.arange(start, end)
         return places
 
+    def places_of(self, ids: Array) -> Array:
+        """The first call reads the whole index."""
+        return self._places.take(ids)
+
     def admits(self, ids: Array, threshold: Number) -> Array:
         """A flag for each id. Unless all samples are admitted, the first call reads the whole index."""
         retired = self.retired(threshold)
         cut = self.cut(threshold)
         if not len(ids) or cut - retired == len(self.index):
             return np.ones(len(ids), bool)
-        places = self._places.take(ids)
+        places = self.places_of(ids)
         return np.asarray((retired <= places) & (places < cut))
 
     def cut(self, threshold: Number | Fraction) -> int:
@@ -87,7 +91,7 @@ class Filter:
         if quantile <= 0:
             return 0
         last_place = math.ceil(len(self.index) * quantile) - 1
-        _, end_of_ties = self._ties_at(last_place)
+        _, end_of_ties = self.ties_at(last_place)
         return end_of_ties
 
     def _percentile_cut(self, percentile: int | Fraction) -> int:
@@ -108,10 +112,10 @@ class Filter:
         if not cut:
             return 0
         easy_end = exact(threshold) - self.config.sign * exact(self.config.window)
-        start_of_hardest, _ = self._ties_at(cut - 1)
+        start_of_hardest, _ = self.ties_at(cut - 1)
         return min(self.cut(easy_end), start_of_hardest)
 
-    def _ties_at(self, place: int) -> tuple[int, int]:
+    def ties_at(self, place: int) -> tuple[int, int]:
         """The start and end, in `easy_first`, of the samples that have the score at this place."""
         if not self.is_high_first:
             return self.index.ties_at(place)

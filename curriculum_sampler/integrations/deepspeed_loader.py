@@ -12,7 +12,6 @@ from curriculum_sampler.integrations.deepspeed_sampler import EngineSampler
 from curriculum_sampler.integrations.loss_scaling import LossScaler
 from curriculum_sampler.loader import CurriculumLoader, PostProcess
 from curriculum_sampler.support.dataset import dataset_size
-from curriculum_sampler.support.limits import MAX_STEPS
 
 _WORDING = Wording(
     start_from_weights="To start a new run from these weights, pass load_module_only=True to load_checkpoint.",
@@ -153,7 +152,6 @@ def _build_sampler(engine: Any, dataset: Any, options: dict[str, Any]) -> Engine
         engine.gradient_accumulation_steps(),
         rank,
         world_size,
-        framework_steps=MAX_STEPS,  # until `follow_run`
         **options,
     )
     if is_pipeline(engine):  # which never starts a second iteration

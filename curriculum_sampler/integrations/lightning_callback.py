@@ -12,10 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
-from curriculum_sampler.integrations.binding import Position, SamplerView, counting_steps
+from curriculum_sampler.integrations.binding import Position
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of, withdraw_max_steps
-from curriculum_sampler.sampler import CurriculumSampler
 
 
 class _Saved(NamedTuple):
@@ -63,14 +62,10 @@ class FollowTrainer:
 
     def _stand_in(self, trainer: Any, request: Any) -> Any:
         """What `request` gives, with a `FitLoader` in place of each loader that has our sampler."""
-        with counting_steps() as made:
-            given = request()
+        given = request()
         is_combined = isinstance(given, self.combined_loader)
         combined = copy.copy(given) if is_combined else self.combined_loader(given)
         samplers = [sampler_of(loader) for loader in combined.flattened]
-        for sampler in made:
-            if sampler not in samplers:
-                _leave_to_itself(sampler)
         if all(sampler is None for sampler in samplers):
             return given
         self._check(trainer)
@@ -190,13 +185,6 @@ def _replace_loaders(combined: Any, trainer: Any) -> list[FitLoader]:
     for loader in loaders:
         loader.follow_count(_batches_per_epoch(loader, combined))
     return loaders
-
-
-def _leave_to_itself(sampler: CurriculumSampler) -> None:
-    """One inside a wrapper gets no count from Lightning, so its run is as long as its own config says."""
-    has_begun_without_length = sampler.curriculum_step > 0 and SamplerView(sampler).awaits_run_length
-    if not has_begun_without_length:
-        sampler.follow_run(None)
 
 
 def _batches_per_epoch(loader: FitLoader, combined: Any) -> int | None:

@@ -39,7 +39,6 @@ class SamplerRecipe:
             check_rows_follow(moved_rows, settings, self.scores, self.lengths, self.sources)
         options = trainer.sampler_keywords(settings) | self._data(trainer) | _placement(trainer.accelerator)
         options |= {"strict": self.strict, "allow_changes": self.allow_changes}
-        options["framework_steps"] = MAX_STEPS  # until `follow_run`
         with speaking(self.wording):
             sampler = CurriculumSampler(settings, dataset_size(trainer.train_dataset), **options)
             sampler.set_custom_curriculum_learning_schedule(self.schedules)

@@ -14,8 +14,9 @@ from curriculum_sampler.errors import CheckpointError, ConfigError, override_rem
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.order.journal import Journal, Origin, read_cluster_file
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
-from curriculum_sampler.order.source import ENDLESS, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import ENDLESS
+from curriculum_sampler.plans.clock import Reading
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array, digest
@@ -71,7 +72,7 @@ class DeepSpeedSource(NamedTuple):
         return cls(
             curriculum=curriculum,
             generator=new_generator(),
-            difficulties=curriculum.plan.fixed_difficulties(max(1, origin.step)),
+            difficulties=curriculum.plan.fixed_difficulties(Reading.of_step(max(1, origin.step))),
             clusters=curriculum.pool.grouping.rebuild(origin.history),
             rng_state=origin.rng_state,
             orders=orders,
@@ -126,7 +127,7 @@ class DeepSpeedSource(NamedTuple):
     def pool_size(self) -> int:
         return self.clusters.pool_size
 
-    def at(self, thresholds: Thresholds) -> "DeepSpeedSource":
+    def at(self, targets: Targets) -> "DeepSpeedSource":
         """Each of DeepSpeed's steps is a take, and nothing moves between them."""
         return self
 
@@ -140,20 +141,20 @@ class DeepSpeedSource(NamedTuple):
             override_remedy(),
         )
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "DeepSpeedSource":
         return self
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "DeepSpeedSource"]:
-        after = self.stepped(thresholds.step, self.rounded(thresholds.step, thresholds.values), count, read=True)
+    def take(self, targets: Targets, count: int) -> tuple[Array, "DeepSpeedSource"]:
+        after = self.stepped(targets.step, self.rounded(targets.step, targets.difficulties), count, read=True)
         return after.batch, after
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "DeepSpeedSource":
+    def skip(self, targets: Targets, count: int, steps: int) -> "DeepSpeedSource":
         source = self
-        for step in range(thresholds.step, thresholds.step + steps):
-            source = source.stepped(step, self.rounded(step, thresholds.values), count, read=False)
+        for step in range(targets.step, targets.step + steps):
+            source = source.stepped(step, self.rounded(step, targets.difficulties), count, read=False)
         return source
 
     def last_taken(self, count: int) -> Array:
@@ -169,7 +170,9 @@ class DeepSpeedSource(NamedTuple):
         """The schedules' `difficulties` at `step`, as this run rounds them."""
         if not self.undershoot:
             return difficulties
-        rounded_down = {name: ramp.rounded_down(step) for name, ramp in self.curriculum.plan.ramps.items()}
+        rounded_down = {
+            name: ramp.rounded_down(Reading.of_step(step)) for name, ramp in self.curriculum.plan.ramps.items()
+        }
         return {**difficulties, **rounded_down}
 
     def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedSource":

@@ -21,8 +21,9 @@ from curriculum_sampler.order.shuffle.generator import RngState, advanced, first
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.permutation import derive, permute
 from curriculum_sampler.order.shuffle.tables import Tables
-from curriculum_sampler.order.source import ENDLESS, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import ENDLESS
+from curriculum_sampler.plans.clock import Reading
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import Clusters, Cuts
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import PIECE, Array
@@ -157,19 +158,25 @@ class FallingSource(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "FallingSource":
-        return cls._after(_Past(), curriculum, step, rng_state, curriculum.plan.difficulties(max(1, step)))
+        return cls._after(
+            _Past(),
+            curriculum,
+            _course(curriculum),
+            rng_state,
+            curriculum.plan.difficulties(Reading.of_step(max(1, step))),
+        )
 
     @classmethod
     def taking_over(cls, rising: OnceSource, curriculum: Curriculum, step: int) -> "FallingSource":
         """From a run whose schedules only rose so far. What its epoch has seen counts as seen."""
-        return cls._after(_Past(rising), curriculum, step, rising.rng_state, rising.difficulties)
+        return cls._after(_Past(rising), curriculum, _course(curriculum), rising.rng_state, rising.difficulties)
 
     @classmethod
     def _after(
-        cls, past: _Past, curriculum: Curriculum, step: int, rng_state: RngState, difficulties: Difficulties
+        cls, past: _Past, curriculum: Curriculum, course: list[Cuts], rng_state: RngState, difficulties: Difficulties
     ) -> "FallingSource":
         standings = past.standings(curriculum.data.num_samples)
-        leg = _Leg.new(curriculum, first_draw(rng_state), _course(curriculum, step), standings)
+        leg = _Leg.new(curriculum, first_draw(rng_state), course, standings)
         admitted = leg.admitted(curriculum, difficulties)
         return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, leg, admitted)
 
@@ -207,10 +214,10 @@ class FallingSource(NamedTuple):
         return self._replace(curriculum=curriculum)
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingSource":
-        if set(_course(curriculum, step)) <= set(self.leg.course):
+        if set(_course(curriculum)) <= set(self.leg.course):
             return self._replace(curriculum=curriculum, admitted=self.leg.admitted(curriculum, self.difficulties))
         past = self.past.followed_by(self.leg)
-        return self._after(past, curriculum, step, self.rng_state, self.difficulties)
+        return self._after(past, curriculum, _course(curriculum), self.rng_state, self.difficulties)
 
     @property
     def epoch_is_a_pass(self) -> bool:
@@ -222,7 +229,11 @@ class FallingSource(NamedTuple):
 
     @property
     def left_before_repeats(self) -> int:
-        return int(self.leg.due[self.admitted & self.leg.is_unseen].sum())
+        return int(self._tickets().sum())
+
+    @property
+    def has_unseen(self) -> bool:
+        return bool(self.leg.due[self.admitted & self.leg.is_unseen].any())
 
     @property
     def pool_size(self) -> int:
@@ -233,39 +244,46 @@ class FallingSource(NamedTuple):
         """At most."""
         return self.leg.parts.pool_size
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "FallingSource":
         return self
 
-    def at(self, thresholds: Thresholds) -> "FallingSource":
+    def at(self, targets: Targets) -> "FallingSource":
         source = self
-        if thresholds.values != self.difficulties:
-            admitted = self.leg.admitted(self.curriculum, thresholds.values)
-            source = self._replace(difficulties=thresholds.values, admitted=admitted)
+        if targets.difficulties != self.difficulties:
+            cuts = self.curriculum.pool.cuts(targets.difficulties)
+            if cuts not in self.leg.course:  # the steps have changed their size, or metrics go by different clocks
+                between_steps = self.curriculum.pool.course(MOST_CHANGES, is_by_single_tokens=True) or ()
+                course = list(dict.fromkeys([*self.leg.course, *between_steps, cuts]))
+                source = self._after(
+                    self.past.followed_by(self.leg), self.curriculum, course, self.rng_state, self.difficulties
+                )
+            admitted = source.leg.admitted(self.curriculum, targets.difficulties)
+            source = source._replace(difficulties=targets.difficulties, admitted=admitted)
         if not source.admitted.any():
-            raise self.curriculum.pool.empty_at(thresholds.step, thresholds.values)
+            raise self.curriculum.pool.empty_at(targets.step, targets.difficulties)
         return source
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "FallingSource"]:
-        source = self.at(thresholds)
+    def take(self, targets: Targets, count: int) -> tuple[Array, "FallingSource"]:
+        source = self.at(targets)
         ids = np.empty(count, np.int64)
         filled = 0
         while filled < count:
-            picks, after = source._picked(count - filled, thresholds.is_trial)
+            picks, after = source._picked(count - filled, targets.is_trial)
             ids[filled : filled + len(picks)] = source.leg.read(source.leg.draws, picks, source.tables)
             filled += len(picks)
             source = after
         source.curriculum.pool.grouping.check(ids)
         return ids, source
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "FallingSource":
-        source = self.at(thresholds)
+    def skip(self, targets: Targets, count: int, steps: int) -> "FallingSource":
+        source = self.at(targets)
         for _ in range(steps):
             left = count
             while left:
-                picks, source = source._picked(left, thresholds.is_trial)
+                picks, source = source._picked(left, targets.is_trial)
                 left -= len(picks)
         return source
 
@@ -307,9 +325,9 @@ def _note_another_pass(curriculum: Curriculum) -> None:
     )
 
 
-def _course(curriculum: Curriculum, step: int) -> list[Cuts]:
-    """The different cuts that come after `step`."""
-    course = curriculum.pool.course(curriculum.plan.first_step_after(step), MOST_CHANGES)
+def _course(curriculum: Curriculum) -> list[Cuts]:
+    """The different cuts of the run."""
+    course = curriculum.pool.course(MOST_CHANGES)
     if course is None:
         raise ConfigError(
             f'{curriculum.settings.origin}: order is "once", with a window or a schedule that falls, and the '

@@ -17,8 +17,9 @@ from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_g
 from curriculum_sampler.order.shuffle.lottery import Lottery
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.tables import Tables
-from curriculum_sampler.order.source import ENDLESS, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import ENDLESS
+from curriculum_sampler.plans.clock import Reading
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, unflattened
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
@@ -86,7 +87,7 @@ class KeyedSource(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
         pool = curriculum.pool
-        difficulties = curriculum.plan.fixed_difficulties(max(1, step))
+        difficulties = curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step)))
         block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
         source = cls(curriculum, new_generator(), Tables(), difficulties, block)
         if step == 0 or pool.is_plain or not pool.is_foreseeable:
@@ -155,7 +156,7 @@ class KeyedSource(NamedTuple):
     def rng_state(self) -> RngState:
         return advanced(self.block.rng_state, self.used)
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "KeyedSource":
@@ -164,8 +165,8 @@ class KeyedSource(NamedTuple):
         block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, self.rng_state, age=self.block.age + self.used)
         return self._replace(block=block, used=0)
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "KeyedSource"]:
-        source = self.at(thresholds)
+    def take(self, targets: Targets, count: int) -> tuple[Array, "KeyedSource"]:
+        source = self.at(targets)
         curriculum, generator, tables, difficulties, block, used, has_own_cuts = source
         if used + count > len(block.picks) or not len(block.ids):
             block = source._work_out(count)
@@ -178,8 +179,8 @@ class KeyedSource(NamedTuple):
         """As if the last take had ended this many ids sooner."""
         return self._replace(used=self.used - count)
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "KeyedSource":
-        source = self.at(thresholds)
+    def skip(self, targets: Targets, count: int, steps: int) -> "KeyedSource":
+        source = self.at(targets)
         left = count * steps
         while left:
             if source.used == len(source.block.picks):
@@ -196,18 +197,18 @@ class KeyedSource(NamedTuple):
         draws = now.draws - np.bincount(picks, minlength=len(now.draws))
         return self._read(now._replace(draws=draws, picks=picks))
 
-    def at(self, thresholds: Thresholds) -> "KeyedSource":
+    def at(self, targets: Targets) -> "KeyedSource":
         before = self.block.clusters
-        if thresholds.values == self.difficulties and before.pool_size and not self.has_own_cuts:
+        if targets.difficulties == self.difficulties and before.pool_size and not self.has_own_cuts:
             return self
         pool = self.curriculum.pool
-        clusters = pool.admit(before, thresholds.step, thresholds.values)
+        clusters = pool.admit(before, targets.step, targets.difficulties)
         source = self
         if self.has_own_cuts:
-            source = self._replace(has_own_cuts=clusters.cuts != pool.cuts(thresholds.values))
+            source = self._replace(has_own_cuts=clusters.cuts != pool.cuts(targets.difficulties))
         if clusters is before:
-            return source._replace(difficulties=thresholds.values)
-        return source._regrouped(thresholds.values, clusters)
+            return source._replace(difficulties=targets.difficulties)
+        return source._regrouped(targets.difficulties, clusters)
 
     def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
         """Unchanged clusters go on. The others get keys and start a pass."""

@@ -15,12 +15,11 @@ import xxhash
 
 from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.order.orders import MAKERS, rescheduled
-from curriculum_sampler.order.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_thresholds
-from curriculum_sampler.order.reserve import Reserve
+from curriculum_sampler.order.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_targets
 from curriculum_sampler.order.shuffle.generator import seed_state
 from curriculum_sampler.order.shuffle.permutation import derive, permute
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture import MixedCurriculum
 from curriculum_sampler.support.files import Array
@@ -70,7 +69,6 @@ class Members(NamedTuple):
     absent: list[_Row]  # the sources that have left the mixture, for when they come back
     block: _Block | None = None
     streak: Streak | None = None  # only where the sources that filter can be read ahead
-    reserve: Reserve | None = None  # for the time of one call
 
     @classmethod
     def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, _Row]) -> "Members":
@@ -123,38 +121,15 @@ class Members(NamedTuple):
         moved = {number: rescheduled(each, curriculum.members[number], step) for number, each in self.filtering.items()}
         return self._replace(curriculum=curriculum, filtering=moved)
 
-    @property
-    def spent(self) -> Array:
-        """What counts toward each source's cap."""
-        return self.given if self.reserve is None else self.given - self.reserve.counts(len(self.given))
-
-    def room(self, thresholds: Thresholds) -> Array:
+    def room(self, targets: Targets) -> Array:
         """The most that each source can give in a take."""
-        room: Array = self.curriculum.blend.caps - self.spent
+        room: Array = self.curriculum.blend.caps - self.given
         if self.curriculum.order.learns_from_results:
             for number, source in self.filtering.items():
-                room[number] = min(room[number], source.left_in_run(thresholds))
+                room[number] = min(room[number], source.left_in_run(targets))
         return room
 
-    def at(self, thresholds: Thresholds) -> "Members":
-        """Those that run ahead, as far as they have to under these thresholds."""
-        filtering = {
-            number: source.at(own_thresholds(thresholds, source)) if source.epoch_is_a_pass else source
-            for number, source in self.filtering.items()
-        }
-        return self._replace(filtering=filtering)
-
-    def take(self, thresholds: Thresholds, counts: Array) -> Taken:
-        if self.reserve is None:
-            return self._take_new(thresholds, counts)
-        reserved, rest = self.reserve.split(counts)
-        new_counts = counts - reserved.counts(len(counts))
-        new = self._take_new(thresholds, new_counts)
-        sources = np.concatenate([reserved.sources, np.arange(len(counts)).repeat(new_counts)])
-        ids = np.concatenate([reserved.ids, new.ids])[sources.argsort(kind="stable")]
-        return Taken(ids, new.ran_ahead, new.members._replace(reserve=rest))
-
-    def _take_new(self, thresholds: Thresholds, counts: Array) -> Taken:
+    def take(self, targets: Targets, counts: Array) -> Taken:
         ends = counts.cumsum()
         given = self.given + counts
         sources = np.arange(len(counts)).repeat(counts)
@@ -167,17 +142,25 @@ class Members(NamedTuple):
                 block = self._work_out(counts)
             local_ids = block.local_ids.take(np.arange(len(sources)) + (given - ends + block.shifts).repeat(counts))
 
-        moved = self._replace(given=given, block=block, reserve=None)
+        moved = self._replace(given=given, block=block)
         ran_ahead: list[Difficulties] = []
         if len(self.filtering) >= FEWEST_SOURCES and not self.curriculum.order.may_run_ahead:
-            moved = moved._filling_ahead(local_ids, thresholds, counts)
+            moved = moved._filling_ahead(local_ids, targets, counts)
         elif self.filtering:
-            moved = moved._filling(local_ids, thresholds, counts, ran_ahead)
+            moved = moved._filling(local_ids, targets, counts, ran_ahead)
         return Taken(self.curriculum.layout.ids(sources, local_ids), ran_ahead, moved)
 
-    def _filling(
-        self, local_ids: Array, thresholds: Thresholds, counts: Array, ran_ahead: list[Difficulties]
-    ) -> "Members":
+    def skip(self, targets: Targets, counts: Array) -> "Members":
+        """Move on as `take` would. Keyed sources need not be read for that."""
+        if self.filtering and self.curriculum.order.may_run_ahead:
+            return self.take(targets, counts).members
+        filtering = {
+            number: source.skip(own_targets(targets, source), int(counts[number]), 1) if counts[number] else source
+            for number, source in self.filtering.items()
+        }
+        return self._replace(given=self.given + counts, filtering=filtering)
+
+    def _filling(self, local_ids: Array, targets: Targets, counts: Array, ran_ahead: list[Difficulties]) -> "Members":
         """Each source that filters writes its own part of `local_ids`."""
         filtering = dict(self.filtering)
         count_of = counts.tolist()
@@ -185,20 +168,20 @@ class Members(NamedTuple):
         for number, source in filtering.items():
             if count_of[number]:
                 own_ids = local_ids[end_of[number] - count_of[number] : end_of[number]]
-                filtering[number] = _fill(own_ids, source, thresholds, ran_ahead)
+                filtering[number] = _fill(own_ids, source, targets, ran_ahead)
         return self._replace(filtering=filtering)
 
-    def _filling_ahead(self, local_ids: Array, thresholds: Thresholds, counts: Array) -> "Members":
+    def _filling_ahead(self, local_ids: Array, targets: Targets, counts: Array) -> "Members":
         """As `_filling`, for keyed sources."""
         filters = self.curriculum.source_filters
         own_counts = np.where(filters, counts, 0)
-        latest = Streak(thresholds.values, own_counts)
-        streak = latest if self.streak is None else self.streak.after(thresholds.values, own_counts)
+        latest = Streak(targets.difficulties, own_counts)
+        streak = latest if self.streak is None else self.streak.after(targets.difficulties, own_counts)
         ahead = self.filtering
-        if not isinstance(ahead, ReadAhead) or not ahead.covers(thresholds, own_counts):
+        if not isinstance(ahead, ReadAhead) or not ahead.covers(targets, own_counts):
             if not streak.is_long:
-                return self._replace(streak=streak)._filling(local_ids, thresholds, counts, [])
-            ahead = ReadAhead.of(ahead, thresholds, np.maximum(streak.forecast(), own_counts))
+                return self._replace(streak=streak)._filling(local_ids, targets, counts, [])
+            ahead = ReadAhead.of(ahead, targets, np.maximum(streak.forecast(), own_counts))
             streak = latest
         own_ids, ahead = ahead.take(own_counts)
         local_ids[filters.repeat(counts)] = own_ids
@@ -259,17 +242,17 @@ def _decoded(member: Curriculum, step: int, place: list[Any]) -> Source:
     return rescheduled(MAKERS[member.source_kind].decode(member.as_saved(schedules), step, saved), member, step)
 
 
-def _fill(ids: Array, source: Source, thresholds: Thresholds, ahead: list[Difficulties]) -> Source:
+def _fill(ids: Array, source: Source, targets: Targets, ahead: list[Difficulties]) -> Source:
     """Where an epoch is a pass, the source begins its next as soon as it needs to."""
-    thresholds = own_thresholds(thresholds, source)
+    targets = own_targets(targets, source)
     if not source.epoch_is_a_pass:
-        ids[:], source = source.take(thresholds, len(ids))
+        ids[:], source = source.take(targets, len(ids))
         return source
     while len(ids):
         source = source if source.left_in_pass else source.begin_epoch()
         count = min(len(ids), source.left_in_pass)
-        ids[:count], source = source.take(thresholds, count)
+        ids[:count], source = source.take(targets, count)
         ids = ids[count:]
-        if source.difficulties != thresholds.values:
+        if source.difficulties != targets.difficulties:
             ahead.append(source.difficulties)
     return source

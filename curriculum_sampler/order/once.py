@@ -24,8 +24,9 @@ from curriculum_sampler.order.shuffle.lottery import Holders
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.order.shuffle.tables import Tables
-from curriculum_sampler.order.source import ENDLESS, Thresholds
-from curriculum_sampler.plans.plan import LAST_STEP, Difficulties
+from curriculum_sampler.order.source import ENDLESS
+from curriculum_sampler.plans.clock import END, Reading
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Grouping, unflattened
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
@@ -143,7 +144,7 @@ class _Pass(NamedTuple):
 class OnceSource(NamedTuple):
     whole: _Pass
     difficulties: Difficulties
-    read_at: int  # the step whose thresholds are in force; 0 where that is not known
+    is_ahead: bool  # whether those hold for as long as they admit enough, and the schedules have not passed them
     leg: _Leg
     # The slots after the leg's place that are worked out, as in the keyed order.
     picks: Array = _NOTHING
@@ -153,7 +154,9 @@ class OnceSource(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceSource":
         whole = _Pass(curriculum, Tables(), curriculum.pool.grouping, curriculum.pool.epoch_size, rng_state)
-        return cls(whole, curriculum.plan.difficulties(max(1, step)), 0, _Leg(first_draw(rng_state)))
+        return cls(
+            whole, curriculum.plan.difficulties(Reading.of_step(max(1, step))), False, _Leg(first_draw(rng_state))
+        )
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "OnceSource":
@@ -164,7 +167,8 @@ class OnceSource(NamedTuple):
             if number:
                 source = source._next_leg(rng_state)
             source = source._replace(leg=saved_leg.rebuilt(source.whole.grouping, len(curriculum.pool.filters)))
-        return source._replace(difficulties=curriculum.plan.as_listed(saved["current_difficulties"]))
+        difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
+        return source._replace(difficulties=difficulties, is_ahead=source.leg.slots > 0)
 
     def encode(self) -> dict[str, Any]:
         leg = self._here()
@@ -182,8 +186,8 @@ class OnceSource(NamedTuple):
     def rescheduled(self, curriculum: Curriculum, step: int) -> "OnceSource":
         leg = self._here()
         whole = self.whole._replace(curriculum=curriculum)
-        source = OnceSource(whole, self.difficulties, 0, leg)
-        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(curriculum.plan.first_step_after(step)))
+        source = OnceSource(whole, self.difficulties, False, leg)
+        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(Reading.of_step(step + 1)))
         rises = is_rising([*leg.clusters.history[-1:], next_cuts])
         if (rises and leg.slots == leg.seen) or not curriculum.pool.filters:
             return source._replace(whole=_without(whole, whole.excluded))
@@ -199,7 +203,7 @@ class OnceSource(NamedTuple):
     def _next_leg(self, rng_state: RngState) -> "OnceSource":
         whole = self.whole._replace(rng_state=rng_state, earlier_legs=(*self.whole.earlier_legs, self.leg))
         whole = _without(whole, self.seen_flags())
-        return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
+        return OnceSource(whole, self.difficulties, False, _Leg(first_draw(rng_state)))
 
     @property
     def curriculum(self) -> Curriculum:
@@ -229,20 +233,20 @@ class OnceSource(NamedTuple):
     def rng_state(self) -> RngState:
         return advanced(self.whole.rng_state, self.leg.slots + self.used)
 
-    def at(self, thresholds: Thresholds) -> "OnceSource":
-        return self._under(thresholds, 0)
+    def at(self, targets: Targets) -> "OnceSource":
+        return self._under(targets, 0)
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "OnceSource":
         rng_state = self.rng_state
         whole = _without(self.whole._replace(rng_state=rng_state, earlier_legs=()), None)
-        return OnceSource(whole, self.difficulties, 0, _Leg(first_draw(rng_state)))
+        return OnceSource(whole, self.difficulties, False, _Leg(first_draw(rng_state)))
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "OnceSource"]:
-        source = self._under(thresholds, count)
-        whole, difficulties, read_at, leg, picks, ids, used = source
+    def take(self, targets: Targets, count: int) -> tuple[Array, "OnceSource"]:
+        source = self._under(targets, count)
+        whole, difficulties, is_ahead, leg, picks, ids, used = source
         if used + count > len(picks):
             leg = source._here()
             used = 0
@@ -256,17 +260,17 @@ class OnceSource(NamedTuple):
             picks = leg.picks(leg.slots, length)
             ids = leg.read(picks, whole.tables)
             whole.grouping.check(ids)
-        return ids[used : used + count], OnceSource(whole, difficulties, read_at, leg, picks, ids, used + count)
+        return ids[used : used + count], OnceSource(whole, difficulties, is_ahead, leg, picks, ids, used + count)
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "OnceSource":
+    def skip(self, targets: Targets, count: int, steps: int) -> "OnceSource":
         source = self
         while steps:
-            source = source._under(thresholds, count)
+            source = source._under(targets, count)
             unseen = source.pool_size - source.leg.slots - source.used
             passed = min(steps, max(1, unseen // count))
             source = source._passed(passed * count)
             steps -= passed
-            thresholds = thresholds._replace(step=thresholds.step + passed)
+            targets = targets.later(passed)
         return source
 
     def last_taken(self, count: int) -> Array:
@@ -292,32 +296,29 @@ class OnceSource(NamedTuple):
         while leg.slots < end:
             length = min(end - leg.slots, _BLOCK_SLOTS)
             leg = leg.after(leg.picks(leg.slots, length), length)
-        return OnceSource(self.whole, self.difficulties, self.read_at, leg)
+        return OnceSource(self.whole, self.difficulties, self.is_ahead, leg)
 
-    def _under(self, thresholds: Thresholds, count: int) -> "OnceSource":
-        if thresholds.plan_steps is None:
-            return self._read_from(thresholds, count)
-        # The filters share one step of the plan. The other metrics keep their own, so they do not run ahead.
-        filtering = self.curriculum.data.indexes
-        step = max((thresholds.plan_steps.get(name, thresholds.step) for name in filtering), default=1)
-        source = self._read_from(Thresholds(step, self.curriculum.plan.difficulties(step)), count)
-        of_filters = {name: source.difficulties[name] for name in filtering}
-        return source._replace(difficulties={**thresholds.values, **of_filters})
-
-    def _read_from(self, thresholds: Thresholds, count: int) -> "OnceSource":
+    def _under(self, targets: Targets, count: int) -> "OnceSource":
         whole = self.whole
+        pool = whole.curriculum.pool
         clusters = self.leg.clusters
         needed = min(self.leg.slots + self.used + count, whole.size)
-        still_holds = thresholds.step <= self.read_at or (self.read_at and thresholds.values == self.difficulties)
-        if still_holds and clusters.pool_size >= needed:
+        difficulties = targets.difficulties
+        if self.is_ahead and difficulties != self.difficulties:
+            difficulties = pool.plan.hardest(difficulties, self._of_filters(self.difficulties))
+        if self.is_ahead and difficulties == self.difficulties and clusters.pool_size >= needed:
             return self
-        pool = whole.curriculum.pool
-        read_at = pool.first_step_admitting(needed, max(thresholds.step, self.read_at), whole.grouping)
-        difficulties = pool.plan.difficulties(read_at)
+        if whole.grouping.count(pool.cuts(difficulties)) < max(needed, clusters.pool_size):
+            later = pool.first_admitting(max(needed, clusters.pool_size), targets.reading, whole.grouping)
+            difficulties = pool.plan.hardest(difficulties, self._of_filters(later))
         wider = whole.grouping.widen(clusters, pool.cuts(difficulties))
         if len(wider) == len(clusters):
-            return self._replace(difficulties=difficulties, read_at=read_at)
-        return OnceSource(whole, difficulties, read_at, self._here().widened(wider))
+            return self._replace(difficulties=difficulties, is_ahead=True)
+        return OnceSource(whole, difficulties, True, self._here().widened(wider))
+
+    def _of_filters(self, difficulties: Difficulties) -> Difficulties:
+        """The other metrics admit nothing, so they do not run ahead."""
+        return {name: difficulties[name] for name in self.curriculum.data.indexes}
 
 
 def _without(whole: _Pass, excluded: Array | None) -> _Pass:
@@ -326,5 +327,5 @@ def _without(whole: _Pass, excluded: Array | None) -> _Pass:
     if excluded is None:
         return whole._replace(grouping=curriculum.pool.grouping, size=curriculum.pool.epoch_size, excluded=None)
     grouping = curriculum.pool.grouping_without(excluded)
-    size = grouping.count(curriculum.pool.cuts(curriculum.plan.difficulties(LAST_STEP)))
+    size = grouping.count(curriculum.pool.cuts(curriculum.plan.difficulties(END)))
     return whole._replace(grouping=grouping, size=size, excluded=excluded)

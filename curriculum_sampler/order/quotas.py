@@ -6,12 +6,15 @@ which keeps all credits near one level. A source that is about to run out passes
 """
 
 import math
+from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from curriculum_sampler.support.files import Array
 
 _REFINEMENTS = 2
+_HEADROOM = 4  # a source never owes this much more than its share of a step
 
 
 def debts(credit: Array, shares: Array, amount: float, room: Array | None) -> Array:
@@ -41,6 +44,32 @@ def whole_samples(owed: Array, count: int, most: Array) -> Array:
         else:  # those that owe least give one fewer
             counts[_lowest(owed - counts, -missing, among=counts > 0)] -= 1
     return counts
+
+
+class Paid(NamedTuple):
+    counts: Array
+    credit: Array  # after them
+
+
+def whole_samples_over(steps: int, credit: Array, shares: Array, count: int) -> Paid | None:
+    """Give what that many steps of `whole_samples` add up to. None where they have to be made one by one.
+
+    While no sum of floats is rounded, and each source gives some samples in every step, the totals are those of a
+    single step that owes it all.
+    """
+    per_step = count * shares
+    is_active = shares > 0
+    grid = np.spacing(per_step + _HEADROOM)
+    is_exact = (per_step % grid == 0) & (credit % grid == 0)
+    gives_in_every_step = (per_step >= 2) & (np.abs(credit) < 1)
+    if not (is_exact & gives_in_every_step)[is_active].all():
+        return None
+    before_last = [divmod(Fraction(each) * (steps - 1), 1) for each in per_step.tolist()]
+    earlier = np.array([int(whole) for whole, _ in before_last])
+    owed = credit + np.array([float(rest) for _, rest in before_last]) + per_step
+    last_count = steps * count - int(earlier.sum())
+    last = whole_samples(owed, last_count, np.where(is_active, last_count, 0))
+    return Paid(earlier + last, owed - last)
 
 
 def _lowest(values: Array, count: int, among: Array) -> Array:

@@ -11,8 +11,8 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from curriculum_sampler.order.keyed import KeyedSource
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.support.files import Array
 
 FEWEST_SOURCES = 16
@@ -23,11 +23,11 @@ _MOST_IDS = 2**18
 _SPARE_IDS = 4  # for each source, since its count is a little uneven
 
 
-def own_thresholds(thresholds: Thresholds, source: Source) -> Thresholds:
+def own_targets(targets: Targets, source: Source) -> Targets:
     """Without the metrics of other sources."""
-    if len(thresholds.values) == len(source.difficulties):
-        return thresholds
-    return thresholds._replace(values=source.curriculum.plan.as_listed(thresholds.values))
+    if len(targets.difficulties) == len(source.difficulties):
+        return targets
+    return targets._replace(difficulties=source.curriculum.plan.as_listed(targets.difficulties))
 
 
 class Streak(NamedTuple):
@@ -63,18 +63,18 @@ class ReadAhead(Mapping[int, Source]):
     taken: Array  # of those
 
     @classmethod
-    def of(cls, sources: Mapping[int, Source], thresholds: Thresholds, wanted: Array) -> "ReadAhead":
+    def of(cls, sources: Mapping[int, Source], targets: Targets, wanted: Array) -> "ReadAhead":
         before = dict(sources)
         beyond = {}
         runs = []
         for number in np.flatnonzero(wanted).tolist():
             source = cast(KeyedSource, before[number])
-            ids, beyond[number] = source.take(own_thresholds(thresholds, source), int(wanted[number]))
+            ids, beyond[number] = source.take(own_targets(targets, source), int(wanted[number]))
             runs.append(ids)
-        return cls(thresholds.values, before, beyond, np.concatenate(runs), wanted, np.zeros_like(wanted))
+        return cls(targets.difficulties, before, beyond, np.concatenate(runs), wanted, np.zeros_like(wanted))
 
-    def covers(self, thresholds: Thresholds, counts: Array) -> bool:
-        return thresholds.values == self.difficulties and bool((self.taken + counts <= self.read).all())
+    def covers(self, targets: Targets, counts: Array) -> bool:
+        return targets.difficulties == self.difficulties and bool((self.taken + counts <= self.read).all())
 
     def take(self, counts: Array) -> tuple[Array, "ReadAhead"]:
         """Each source's ids in turn."""

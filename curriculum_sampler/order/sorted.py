@@ -14,8 +14,9 @@ from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.permutation import derive, permute
-from curriculum_sampler.order.source import ENDLESS, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import ENDLESS
+from curriculum_sampler.plans.clock import Reading
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 
@@ -39,7 +40,7 @@ class SortedSource(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "SortedSource":
         _check_metrics(curriculum)
-        return cls(curriculum, curriculum.plan.difficulties(max(1, step)), rng_state)
+        return cls(curriculum, curriculum.plan.difficulties(Reading.of_step(max(1, step))), rng_state)
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedSource":
@@ -85,41 +86,39 @@ class SortedSource(NamedTuple):
     def rng_state(self) -> RngState:
         return advanced(self.rng_at_start, self.slots)
 
-    @property
-    def reach_among_ties(self) -> int:
-        """How many of the next ids may be mixed up: they tie, and are no more than those of their score so far.
+    def reach_among_ties(self, waiting: int) -> int:
+        """Count the next ids that may be mixed up with so many that wait.
 
-        So a sample that has waited from an easier score is soon delivered.
+        They tie, and are no more than those of their score that were delivered. So a sample that has waited from an
+        easier score is soon delivered.
         """
         if not self.left_in_pass:
             return 0
         (metric,) = self.curriculum.pool.filters
-        size = len(metric.index)
-        place = size - 1 - self.slots if metric.is_high_first else self.slots
-        start, end = metric.index.edges_of_ties(place, place).tolist()
-        return max(1, min(place - start, end - 1 - place))
+        start, end = metric.ties_at(self.slots)
+        return max(0, min(self.slots - start - 2 * waiting, end - self.slots))
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "SortedSource":
         return SortedSource(self.curriculum, self.difficulties, self.rng_state)
 
-    def at(self, thresholds: Thresholds) -> "SortedSource":
-        return self._replace(difficulties=thresholds.values)
+    def at(self, targets: Targets) -> "SortedSource":
+        return self._replace(difficulties=targets.difficulties)
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "SortedSource"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "SortedSource"]:
         block = self.block
         if self.slots + count > block.first_slot + len(block.ids):
             length = max(count, min(_BLOCK_SLOTS, self.left_in_pass))
             block = _Block(self.slots, self._ids_from(self.slots, length))
         first = self.slots - block.first_slot
         ids = block.ids[first : first + count]
-        after = SortedSource(self.curriculum, thresholds.values, self.rng_at_start, self.slots + count, block)
+        after = SortedSource(self.curriculum, targets.difficulties, self.rng_at_start, self.slots + count, block)
         return ids, after
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "SortedSource":
-        return self.at(thresholds)._replace(slots=self.slots + count * steps)
+    def skip(self, targets: Targets, count: int, steps: int) -> "SortedSource":
+        return self.at(targets)._replace(slots=self.slots + count * steps)
 
     def _ids_from(self, first_slot: int, count: int) -> Array:
         """Past the end of the pass, they are repeats from its start."""

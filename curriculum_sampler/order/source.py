@@ -1,25 +1,14 @@
 """What every source of ids offers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, cast
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from curriculum_sampler.order.shuffle.generator import RngState
-from curriculum_sampler.plans.plan import Difficulties
-from curriculum_sampler.plans.truncation import limited
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 
 ENDLESS = 2**63  # what a source has left that never runs dry
-
-
-class Thresholds(NamedTuple):
-    step: int
-    values: Difficulties
-    shares: Array | None = None  # by source's number, where they are not the config's at `step`
-    is_trial: bool = False  # the move will be thrown away, so it warns of nothing
-    plan_steps: Mapping[str, int] | None = None  # by metric, where a schedule is not read at `step`
 
 
 class Source(Protocol):
@@ -71,18 +60,18 @@ class Source(Protocol):
     @property
     def rng_state(self) -> RngState: ...
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         """The ids that it may still give under these thresholds."""
 
     def begin_epoch(self) -> "Source": ...
 
-    def at(self, thresholds: Thresholds) -> "Source":
+    def at(self, targets: Targets) -> "Source":
         """Under these thresholds, for a step that takes no ids."""
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "Source"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "Source"]:
         """Move on by `count` ids, and give them."""
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "Source":
+    def skip(self, targets: Targets, count: int, steps: int) -> "Source":
         """Move as `steps` takes would under these thresholds, reading nothing."""
 
 
@@ -91,20 +80,3 @@ class Recalling(Protocol):
 
     def last_taken(self, count: int) -> Array:
         """Give the ids of the take that led here."""
-
-
-def reporting(source: Source, ran_ahead: Sequence[Difficulties]) -> Source:
-    """The source, with thresholds in force that are at least as hard as these."""
-    if not ran_ahead:
-        return source
-    difficulties = source.curriculum.plan.hardest(source.difficulties, *ran_ahead)
-    return cast(Source, cast(Any, source)._replace(difficulties=difficulties))
-
-
-def delivered_lengths(source: Source, ids: Array) -> Array:
-    """Under the thresholds in force. Without lengths, each is 0."""
-    curriculum = source.curriculum
-    lengths = curriculum.data.lengths
-    if lengths is None:
-        return np.zeros(len(ids), np.int64)
-    return limited(lengths.values[ids], curriculum.length_limit(source.difficulties))

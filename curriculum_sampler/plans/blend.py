@@ -3,21 +3,18 @@
 Shares are floats, but only `fsum` and single operations touch them, which give the same bits on every machine.
 """
 
-import bisect
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.config.marks import shifted_steps
-from curriculum_sampler.config.mixture import MixtureConfig, StageConfig
+from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.values import Number, exact
 from curriculum_sampler.data.layout import Layout, listing
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.plans.timeline import Timeline
-from curriculum_sampler.plans.timetable import Amount, Point, described, is_start
-from curriculum_sampler.plans.warp import Boundary, Warp
+from curriculum_sampler.plans.clock import Clock, Point, Reading
+from curriculum_sampler.plans.schedules import count_reached
 from curriculum_sampler.support.files import Array, digest
 
 NO_CAP = 2**62
@@ -41,83 +38,46 @@ def shares_of(weights: Mapping[str, Number], layout: Layout, where: str) -> Arra
     return normalised(values)
 
 
-class _Stage(NamedTuple):
-    first: int
-    ramp: int
-    before: Array  # the shares in force at the step before
+class Stage(NamedTuple):
+    start: Point
+    ramp: Point  # its length
     shares: Array
 
-
-class _Ramp(NamedTuple):
-    steps: int
-    end: Point  # in the unit of the stage's own mark
-
-
-def _ramp_of(stage: StageConfig, first: int, timeline: Timeline) -> _Ramp:
-    timetable = timeline.timetable
-    start = timeline.shifted_point(stage.from_step)
-    length = timeline.point(stage.ramp_steps)
-    if isinstance(length, int):
-        if isinstance(start, int):
-            return _Ramp(length, start + length)
-        consumed = timetable.reading_at(first + length).amount(start.unit)
-        return _Ramp(length, Amount(math.ceil(consumed), start.unit))
-
-    has_one_unit = isinstance(start, Amount) and start.unit == length.unit
-    if isinstance(start, Amount) and has_one_unit:
-        before = start.number
-    else:
-        before = math.ceil(timetable.reading_at(first).amount(length.unit))
-    end = Amount(before + length.number, length.unit)
-    steps = max(0, timetable.step_of(end) - first)
-    if has_one_unit or is_start(start):
-        return _Ramp(steps, end)
-    return _ramp_of(stage.model_copy(update={"ramp_steps": steps}), first, timeline)
+    def part_done(self, reading: Reading) -> float:
+        """A ramp has made its first move at its start, and arrives at its last step, as a schedule's does."""
+        unit = self.start.unit if self.start.is_a_step and self.ramp.is_a_step else self.ramp.unit
+        at_start = reading.counter_at(self.start, unit)
+        first = self.start.number if self.start.unit == unit else at_start
+        end = Point(first + self.ramp.number, unit, self.ramp.per_step)
+        done = reading.counter(unit) - at_start + self.ramp.per_step
+        length = end.in_whole_steps - at_start
+        return 1 if done >= length or reading.has_reached(end) else max(0, done / length)
 
 
 class Blend:
-    def __init__(self, origin: str, config: MixtureConfig, layout: Layout, amounts: Array, timeline: Timeline) -> None:
+    def __init__(self, origin: str, config: MixtureConfig, layout: Layout, amounts: Array, clock: Clock) -> None:
         """`amounts` is what each source has, in the config's unit."""
         self.config = config
         self.by_tokens = config.unit == "tokens"
         self._origin = origin
         self._layout = layout
         self._amounts = amounts
-        marks = [stage.from_step for stage in config.stages]
-        step_of = timeline.steps_of(marks)
-        self._firsts = [step_of[mark] for mark in marks]
-        ramps = [_ramp_of(stage, step_of[stage.from_step], timeline) for stage in config.stages]
-        self._ramps = [ramp.steps for ramp in ramps]
-        self.warp = self._warp(timeline, ramps)
-
-        opening, *later = self._shares_by_stage()
-        self.stages = [_Stage(1, 0, opening, opening)]
-        self._later_firsts: list[int] = []
-        is_shifted_already = timeline.has_amounts(marks)
-        shifted = self._firsts if is_shifted_already else shifted_steps(marks, self._firsts, timeline.shift)
-        for first, ramp, shares in zip(shifted, self._ramps, later, strict=True):
-            self.stages.append(_Stage(first, ramp, self.shares_at(first - 1), shares))
-            self._later_firsts.append(first)
-
+        self.opening_shares, *later_shares = self._shares_by_stage()
+        self.stages = [
+            Stage(clock.point(stage.from_step), clock.point(stage.ramp_steps), shares)
+            for stage, shares in zip(config.stages, later_shares, strict=True)
+        ]
+        self.starts = [stage.start for stage in self.stages]
+        self._all_shares = [self.opening_shares, *later_shares]
         self.caps = self._caps()
         is_capped = self.caps < NO_CAP
         self.has_caps = bool(is_capped.any())
-        self.can_run_dry = any(is_capped[stage.shares > 0].all() for stage in self.stages)
+        self.can_run_dry = any(is_capped[shares > 0].all() for shares in self._all_shares)
 
-    def in_run(self, timeline: Timeline) -> "Blend":
+    def on(self, clock: Clock) -> "Blend":
         marks = [stage.from_step for stage in self.config.stages]
-        timeline.check_rising(marks, f"{self._origin}: the stages' from_step is", "stages")
-        return Blend(self._origin, self.config, self._layout, self._amounts, timeline)
-
-    def _warp(self, timeline: Timeline, ramps: list["_Ramp"]) -> Warp | None:
-        boundaries = []
-        for stage, first, ramp in zip(self.config.stages, self._firsts, ramps, strict=True):
-            boundaries.append(Boundary(first, timeline.shifted_point(stage.from_step)))
-            following = next((later for later in self._firsts if later > first), math.inf)
-            if ramp.steps and first + ramp.steps < following:
-                boundaries.append(Boundary(first + ramp.steps, ramp.end))
-        has_amounts = any(isinstance(boundary.point, Amount) for boundary in boundaries)
-        return Warp(boundaries, timeline.timetable) if has_amounts else None
+        clock.check_rising(marks, f"{self._origin}: the stages' from_step is", "stages")
+        return Blend(self._origin, self.config, self._layout, self._amounts, clock)
 
     def _shares_by_stage(self) -> list[Array]:
         """The opening ones come first."""
@@ -145,25 +105,34 @@ class Blend:
                 caps[layout.numbers[name]] = min(NO_CAP, samples)
         return caps
 
-    def shares_at(self, step: int) -> Array:
-        """A ramp has made its first move at `from_step`, and arrives at its last step, as a schedule's does."""
-        stage = self.stages[bisect.bisect_right(self._later_firsts, step)]
-        steps_done = step + 1 - stage.first
-        if not stage.ramp or steps_done >= stage.ramp:
-            return stage.shares
-        return np.asarray(stage.before + (stage.shares - stage.before) * (steps_done / stage.ramp))
+    def shares_at(self, reading: Reading) -> Array:
+        return self._shares_under(count_reached(self.starts, reading.has_reached), reading)
+
+    def _shares_under(self, stages_begun: int, reading: Reading) -> Array:
+        """A ramp sets out from the shares of the step before it, where an earlier ramp may not have arrived."""
+        moves = []
+        while stages_begun:
+            stage = self.stages[stages_begun - 1]
+            part_done = stage.part_done(reading)
+            if part_done == 1:
+                break
+            moves.append((stage.shares, part_done))
+            reading = reading.when(stage.start).later(-1)
+            stages_begun = count_reached(self.starts[: stages_begun - 1], reading.has_reached)
+        shares = self._all_shares[stages_begun]
+        for goal, part_done in reversed(moves):
+            shares = shares + (goal - shares) * part_done
+        return shares
 
     def described(self) -> dict[str, Any]:
         """For a fingerprint."""
         layout = self._layout
-        points = {} if self.warp is None else {"points": [described(each.point) for each in self.warp.boundaries]}
         return {
-            **points,
             "sources": layout.names,
             "sizes": layout.sizes.tolist(),
             "layout": layout.fingerprint,
             "unit": self.config.unit,
-            "stages": list(zip(self._firsts, self._ramps, strict=True)),
-            "weights": digest(*(stage.shares.astype("<f8") for stage in self.stages)),
+            "stages": [[stage.start.described, stage.ramp.described] for stage in self.stages],
+            "weights": digest(*(shares.astype("<f8") for shares in self._all_shares)),
             "caps": {name: cap for name, cap in layout.by_name(self.caps).items() if cap < NO_CAP},
         }

@@ -1,11 +1,9 @@
-"""The plan: the thresholds and the mix of each step. It knows no ids, and another run length makes another plan."""
+"""The plan: the thresholds, the mix and the size of each step. Another run length makes another plan."""
 
-import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from curriculum_sampler.config.marks import Mark, is_relative
@@ -14,25 +12,39 @@ from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.plans.blend import Blend
-from curriculum_sampler.plans.placing import metrics_in_step, place
-from curriculum_sampler.plans.schedules import Adaptive, Ramp, Schedule, build_schedule
-from curriculum_sampler.plans.timeline import Timeline
-from curriculum_sampler.plans.timetable import Amount, SizeChange, described
-from curriculum_sampler.plans.warp import Warp
-
-LAST_STEP = 2**80  # beyond every step that a schedule can name, also as a share
+from curriculum_sampler.plans.clock import END, START, Clock, Point, Reading
+from curriculum_sampler.plans.schedules import (
+    Adaptive,
+    Ramp,
+    Schedule,
+    Staircase,
+    build_schedule,
+    count_reached,
+    first_step_where,
+)
+from curriculum_sampler.support.files import Array
 
 # By metric, in the config's order.
 Difficulties: TypeAlias = Mapping[str, Number]
 ScheduleFunctions: TypeAlias = Mapping[str, Callable[[int], Any]]
 
 
-class Stretch(NamedTuple):
-    """Steps over which no threshold moves."""
+class Targets(NamedTuple):
+    """What the plan and the feedback ask of one step."""
 
-    first: int
-    last: int
+    reading: Reading
     difficulties: Difficulties
+    shares: Array | None = None  # of a mixture's sources, by number
+    size: int | None = None  # the global batch, where `batch_schedule` sets it
+    is_trial: bool = False  # the move will be thrown away, so it warns of nothing
+
+    @property
+    def step(self) -> int:
+        return self.reading.step
+
+    def later(self, steps: int) -> "Targets":
+        """Give the same for a later step."""
+        return self._replace(reading=self.reading.later(steps))
 
 
 class Bounds(NamedTuple):
@@ -42,56 +54,31 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A schedule that has a warp is read at the step that the warp gives. Any other is read at the run's step."""
-
     settings: Settings
-    written: Mapping[str, MetricConfig]  # as the config has them
-    metrics: Mapping[str, MetricConfig]  # with steps in place of marks
-    timeline: Timeline
+    metrics: Mapping[str, MetricConfig]
+    clock: Clock = Clock()  # noqa: RUF009
     blend: Blend | None = None  # of a mixture
     functions: ScheduleFunctions = field(default_factory=dict)  # of the custom schedules
-    warps: Mapping[str, Warp] = field(default_factory=dict)
-    points: Mapping[str, list[Mark]] = field(default_factory=dict)  # of the metrics that have a warp
+    held: Difficulties = field(default_factory=dict)  # thresholds that stand still, whatever their schedules say
+    # Thresholds and marks that a state lists for a metric. They stand for its schedule until that changes.
+    listed: Mapping[str, list[list[Any]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: Settings, blend: Blend | None = None) -> "Plan":
-        """For an endless run, but for the config's `total_tokens`."""
-        total_tokens = settings.sampling.total_tokens
-        timeline = Timeline(run_data=None if total_tokens is None else Amount(total_tokens, "tokens"))
-        return cls(settings, settings.metrics, settings.metrics, timeline, blend).in_run(timeline)
+        """For a run whose length is not known yet."""
+        return cls(settings, settings.metrics, blend=blend)
 
-    @property
-    def origin(self) -> str:
-        """How messages name the config."""
-        return self.settings.origin
-
-    def in_run(self, timeline: Timeline) -> "Plan":
-        metrics, warps, points = place(self.origin, self.written, metrics_in_step(self.settings), timeline)
-        blend = None if self.blend is None else self.blend.in_run(timeline)
-        size_marks = [stage.from_step for stage in self.settings.sampling.batch_schedule or ()]
-        timeline.check_rising(size_marks, f"{self.origin}: the from_step in batch_schedule is", "sizes")
-        return replace(self, metrics=metrics, timeline=timeline, blend=blend, warps=warps, points=points)
+    def on(self, clock: Clock) -> "Plan":
+        origin = self.settings.origin
+        for name, metric in self.metrics.items():
+            clock.check_rising(metric.marks, f"{origin}: metric {name!r} has {metric.mark_key}", "steps")
+        clock.check_rising(self._size_marks, f"{origin}: the from_step in batch_schedule is", "sizes")
+        listed = self.listed if clock.length == self.clock.length else {}
+        return replace(self, clock=clock, blend=None if self.blend is None else self.blend.on(clock), listed=listed)
 
     def only(self, names: Iterable[str]) -> "Plan":
         """For one source of a mixture, which has these of the metrics."""
-        written = {name: self.written[name] for name in names}
-        metrics = {name: self.metrics[name] for name in written}
-        warps = {name: self.warps[name] for name in written if name in self.warps}
-        return replace(self, written=written, metrics=metrics, blend=None, warps=warps)
-
-    @cached_property
-    def has_clock(self) -> bool:
-        """Whether a step's plan may depend on what was consumed before it."""
-        return self.settings.sampling.has_clock
-
-    @cached_property
-    def size_changes(self) -> list[SizeChange]:
-        return size_changes(self.settings, self.timeline)
-
-    @property
-    def listed_size_changes(self) -> list[list[Mark]]:
-        """As a state holds them."""
-        return [[described(point), size] for point, size in self.size_changes]
+        return replace(self, metrics={name: self.metrics[name] for name in names}, blend=None)
 
     def with_functions(self, functions: ScheduleFunctions) -> "Plan":
         for name, function in functions.items():
@@ -109,26 +96,18 @@ class Plan:
     def as_saved(self, schedules: str) -> "Plan":
         """Under the schedules in a state's fingerprint."""
         saved = json.loads(schedules)
-        points = {name: keys.pop("points") for name, keys in saved.items() if "points" in keys}
-        metrics = {name: _saved_metric(saved[name]) if name in saved else own for name, own in self.metrics.items()}
-        return replace(self, metrics=metrics, timeline=self.timeline._replace(shift=0), points=points)
+        metrics = {name: saved_metric(saved[name]) if name in saved else own for name, own in self.metrics.items()}
+        return replace(self, metrics=metrics)
+
+    # What holds for the whole run.
 
     @cached_property
     def relative_marks(self) -> list[str]:
         """Those that need the run's length, in words. Under `total_tokens` they are marks in tokens."""
-        if self.settings.sampling.total_tokens is not None:
+        sampling = self.settings.sampling
+        if sampling.total_tokens is not None:
             return []
-        found = [
-            f"metric {name!r} has {key} {show(marks)}"
-            for name, metric in self.written.items()
-            for key, marks in metric.relative_marks.items()
-        ]
-        if self.blend is not None:
-            found += [f"mixture.{key} is {show(mark)}" for key, mark in self.blend.config.marks() if is_relative(mark)]
-        for stage in self.settings.sampling.batch_schedule or ():
-            if is_relative(stage.from_step):
-                found.append(f"batch_schedule has from_step {show(stage.from_step)}")
-        return found
+        return [f"{key} is {show(mark)}" for key, mark in sampling.marks() if is_relative(mark)]
 
     @cached_property
     def can_exclude(self) -> bool:
@@ -140,21 +119,46 @@ class Plan:
         """Whether the samples can run out before the run's end."""
         return self.settings.results is not None or (self.blend is not None and self.blend.has_caps)
 
-    def _shift_of(self, name: str) -> int:
-        """A warp has the shift in its steps already."""
-        is_shifted = self.written[name].relative_marks and name not in self.warps
-        return self.timeline.shift if is_shifted else 0
+    @cached_property
+    def points(self) -> Mapping[str, list[Point]]:
+        """Of each metric's marks."""
+        return {name: list(map(self.clock.point, metric.marks)) for name, metric in self.metrics.items()}
 
-    def _shifted(self, name: str) -> MetricConfig:
-        shift = self._shift_of(name)
-        return self.metrics[name].shifted(self.written[name], shift) if shift else self.metrics[name]
+    @property
+    def _size_marks(self) -> list[Mark]:
+        return [stage.from_step for stage in self.settings.sampling.batch_schedule or ()]
+
+    @cached_property
+    def size_points(self) -> list[Point]:
+        return list(map(self.clock.point, self._size_marks))
+
+    @property
+    def listed_size_changes(self) -> list[list[Mark]]:
+        """As a state holds them."""
+        sizes = self.settings.batch_sizes
+        return [[point.described, size] for point, size in zip(self.size_points, sizes, strict=True)]
+
+    @cached_property
+    def points_to_note(self) -> list[Point]:
+        """Those from which a line may set out toward a point of another unit."""
+        points = [] if self.blend is None else list(self.blend.starts)
+        for name, metric in self.metrics.items():
+            if metric.schedule_type == "piecewise_linear":
+                points += self.points[name]
+        ramps = [] if self.blend is None else [stage.ramp for stage in self.blend.stages]
+        return [] if all(point.is_a_step for point in (*points, *ramps)) else points
 
     @cached_property
     def schedules(self) -> Mapping[str, Schedule]:
-        return {
-            name: build_schedule(name, self._shifted(name), self.functions.get(name), self._shift_of(name))
-            for name in self.metrics
-        }
+        return {name: self._schedule_of(name) for name in self.metrics}
+
+    def _schedule_of(self, name: str) -> Schedule:
+        if name in self.held:
+            return lambda _: self.held[name]
+        if name in self.listed:
+            thresholds, marks = self.listed[name]
+            return Staircase(thresholds, list(map(self.clock.point, marks)))
+        return build_schedule(name, self.metrics[name], self.points[name], self.functions.get(name))
 
     @cached_property
     def ramps(self) -> dict[str, Ramp]:
@@ -164,78 +168,97 @@ class Plan:
     def adaptive(self) -> dict[str, Adaptive]:
         return {name: schedule for name, schedule in self.schedules.items() if isinstance(schedule, Adaptive)}
 
-    def difficulties(self, step: int) -> Difficulties:
-        """An adaptive metric is at its start here. A position knows its level."""
-        return {name: schedule(step) for name, schedule in self.schedules.items()}
+    def bounds(self, name: str) -> Bounds | None:
+        """Of the thresholds that a schedule may give. None for a custom one."""
+        metric = self.metrics[name]
+        if metric.schedule_type == "custom":
+            return None
+        if metric.schedule_type == "adaptive":
+            return Bounds(metric.min_difficulty, metric.max_difficulty)
+        corners = [START.later(max(0, START.steps_until(point))) for point in self.points[name]]
+        thresholds = list(map(self.schedules[name], (START, END, *corners)))
+        return Bounds(min(thresholds), max(thresholds))
 
-    def difficulties_at(self, step: int, plan_steps: Mapping[str, int]) -> Difficulties:
-        """As `difficulties`, with these metrics at steps of their own."""
-        return {name: schedule(plan_steps.get(name, step)) for name, schedule in self.schedules.items()}
+    # What holds at one reading of the clock.
 
-    def first_step_after(self, step: int) -> int:
-        """The earliest at which a schedule may be read once the run has made `step` steps."""
-        return 1 if self.warps else step + 1
+    def at(self, reading: Reading) -> Targets:
+        """An adaptive metric is at its start here. Feedback knows its level."""
+        shares = None if self.blend is None else self.blend.shares_at(reading)
+        return Targets(reading, self.difficulties(reading), shares, self.size_at(reading))
 
-    def fixed_difficulties(self, step: int) -> Difficulties:
-        """As `difficulties`, but calls no function of the user's: a custom schedule reports its easy end."""
+    def difficulties(self, reading: Reading) -> Difficulties:
+        return {name: schedule(reading) for name, schedule in self.schedules.items()}
+
+    def fixed_difficulties(self, reading: Reading) -> Difficulties:
+        """As `difficulties`, but it calls no function of the user's: a custom schedule reports its easy end."""
         return {
-            name: metric.easiest if metric.schedule_type == "custom" else self.schedules[name](step)
+            name: metric.easiest if self._calls_a_function(name) else self.schedules[name](reading)
             for name, metric in self.metrics.items()
         }
 
+    def _calls_a_function(self, name: str) -> bool:
+        return self.metrics[name].schedule_type == "custom" and name not in self.held
+
+    def size_at(self, reading: Reading) -> int | None:
+        """None where the batch is the full one."""
+        if not self.size_points:
+            return None
+        changes = count_reached(self.size_points, reading.has_reached)
+        return self.settings.batch_sizes[changes - 1] if changes else None
+
     def as_listed(self, difficulties: Difficulties) -> Difficulties:
         return {name: difficulties[name] for name in self.metrics}
-
-    @cached_property
-    def _falling(self) -> set[str]:
-        return {name for name, metric in self.metrics.items() if metric.falls}
 
     def hardest(self, first: Difficulties, *others: Difficulties) -> Difficulties:
         """For each metric, its hardest threshold among these. One that falls keeps its first."""
         hardest = dict(first)
         for difficulties in others:
             for name, value in difficulties.items():
-                if value != hardest[name] and name not in self._falling:
+                if value != hardest[name] and not self.metrics[name].falls:
                     harder = max if self.metrics[name].sign > 0 else min
                     hardest[name] = harder(value, hardest[name])
         return hardest
 
-    def bounds(self, name: str) -> Bounds | None:
-        """Of the thresholds that a schedule may give. None for a custom one."""
-        metric = self.metrics[name]
-        if metric.schedule_type == "custom":
-            return None
-        if name in self.adaptive:
-            return Bounds(metric.min_difficulty, metric.max_difficulty)
-        thresholds = [self.schedules[name](step) for step in (1, LAST_STEP, *self._corners(name))]
-        return Bounds(min(thresholds), max(thresholds))
+    # How long that lasts. Each of these counts the step at hand, and takes all steps to be like the last.
 
-    def last_change(self, name: str) -> int:
-        """A step from which a fixed schedule stands still."""
-        ramp_end = self.metrics[name].schedule_values.get("total_curriculum_step", 0)
-        return int(max([ramp_end, *self._corners(name)])) + 1
+    def steps_with_same_thresholds(self, reading: Reading, names: Iterable[str], most: int) -> int:
+        for name in names:
+            if self._calls_a_function(name):
+                return 1
+            most = _steps_alike(self.schedules[name], self.points[name], reading, most)
+        return most
 
-    def _corners(self, name: str) -> list[int]:
-        values = self._shifted(name).schedule_values
-        return [*values.get("step", ()), *values.get("max_step", ())]
+    def steps_with_same_shares(self, reading: Reading, most: int) -> int:
+        blend = self.blend
+        if blend is None or not blend.stages:
+            return most
+        return _steps_alike(lambda at: blend.shares_at(at).tobytes(), blend.starts, reading, most)
 
-    def stretches(self, first: int, last: int) -> Iterator[Stretch]:
-        starts = self.change_steps(self.metrics, first, last) if first <= last else ()
-        for start, following in pairwise(chain(starts, [last + 1])):
-            yield Stretch(start, following - 1, self.difficulties(start))
+    def steps_with_same_size(self, reading: Reading, most: int) -> int:
+        return _steps_alike(self.size_at, self.size_points, reading, most)
 
-    def change_steps(self, names: Iterable[str], first: int, last: int) -> Iterator[int]:
-        """`first`, and the later steps at which one of these metrics may move."""
-        changes = (self.schedules[name].change_steps(first, last) for name in names)
-        return (step for step, _ in groupby(heapq.merge([first], *changes)))
+    def thresholds_in_turn(self, names: Iterable[str], tokens_per_step: int) -> Iterator[Difficulties]:
+        """Give the thresholds at the start, and after each move of one of these fixed schedules."""
+        names = [name for name in names if self.metrics[name].is_foreseeable]
+        reading = Reading(last_tokens=tokens_per_step)
+        while reading.step < END.step:
+            yield self.fixed_difficulties(reading)
+            reading = reading.later(self.steps_with_same_thresholds(reading, names, END.step))
 
 
-def size_changes(settings: Settings, timeline: Timeline) -> list[SizeChange]:
-    stages = settings.sampling.batch_schedule or ()
-    return [SizeChange(timeline.point(stage.from_step), stage.batch_size) for stage in stages]
+def _steps_alike(value_at: Callable[[Reading], object], points: list[Point], reading: Reading, most: int) -> int:
+    """The search stops at each point and just after it, since a value may turn back there."""
+    waits = [reading.steps_until(point) for point in points]
+    most = min([most, *(max(1, wait) for wait in waits if wait >= 0)])
+    if most == 1:
+        return 1
+    value = value_at(reading)
+    if value_at(reading.later(most - 1)) == value:
+        return most
+    return first_step_where(lambda steps: value_at(reading.later(steps)) != value, 1, most - 1)
 
 
-def _saved_metric(keys: dict[str, Any]) -> MetricConfig:
-    schedule_config = {key: keys.pop(key) for key in SCHEDULE_KEYS[keys["schedule_type"]]}
+def saved_metric(keys: dict[str, Any]) -> MetricConfig:
+    schedule_keys = {key: keys.pop(key) for key in SCHEDULE_KEYS[keys["schedule_type"]]}
     # Without the checks: shares of a short run may have become equal steps, which nobody may write.
-    return MetricConfig.model_construct(**keys, schedule_config=ScheduleConfig(**schedule_config))
+    return MetricConfig.model_construct(**keys, schedule_config=ScheduleConfig.model_construct(**schedule_keys))

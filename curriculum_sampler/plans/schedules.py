@@ -1,27 +1,23 @@
-"""Schedules: from a step, counted from 1, to a difficulty."""
+"""Schedules: from a reading of the clock to a difficulty. Between two of its points, none turns back."""
 
 import bisect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from curriculum_sampler.config.metric import MetricConfig, quantile_remedy
 from curriculum_sampler.config.values import Number, exact, plain_number
 from curriculum_sampler.errors import ConfigError, show, stop_iteration_error, wording_in_force
+from curriculum_sampler.plans.clock import Point, Reading
 
 # Lets a ramp that lands on a fractional multiple, such as 3 x 0.1, count as having reached it.
 _FLOAT_SLACK = 1e-9
 _EXACT_SLACK = Fraction(str(_FLOAT_SLACK))
 
 
-class Schedule(Protocol):
-    def __call__(self, step: int) -> Number: ...
-
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        """The steps after `first`, up to `last`, at which the difficulty may differ from the step before."""
+Schedule: TypeAlias = Callable[[Reading], Number]
 
 
 def first_step_where(holds: Callable[[int], bool], first: int, last: int) -> int:
@@ -40,13 +36,8 @@ def first_step_where(holds: Callable[[int], bool], first: int, last: int) -> int
     return first
 
 
-def _monotone_changes(schedule: Schedule, first: int, last: int) -> Iterator[int]:
-    """`change_steps` for a stretch in which the schedule never turns back."""
-    final = schedule(last)
-    change = first
-    while (difficulty := schedule(change)) != final:
-        change = first_step_where(lambda step: schedule(step) != difficulty, change + 1, last)
-        yield change
+def count_reached(points: Sequence[Point], is_reached: Callable[[Point], bool]) -> int:
+    return bisect.bisect_left(points, True, key=lambda point: not is_reached(point))
 
 
 class Grid:
@@ -83,27 +74,30 @@ class Grid:
 class Ramp:
     """`fixed_linear` and `fixed_root`: a multiple of `difficulty_step` on a curve from the easy end to the hard one."""
 
-    def __init__(self, metric: MetricConfig, origin: int = 0) -> None:
-        """It begins after the step `origin`."""
+    def __init__(self, metric: MetricConfig, end: Point) -> None:
         values = metric.schedule_values
         self._grid = Grid(metric)
-        self._origin = origin
-        self._length = values["total_curriculum_step"]
+        self._end = end
+        self._first_move = 0 if end.is_a_step else end.per_step  # a count of steps includes the one at hand
+        self._length = end.in_whole_steps + self._first_move
         self._exponent = 1.0 / values.get("root_degree", 1)
         self._unit: Number = values["difficulty_step"]
 
-    def __call__(self, step: int) -> Number:
-        return self._grid.sign * max(self.rounded_down(step), self._grid.lowest)
+    def __call__(self, reading: Reading) -> Number:
+        return self._grid.sign * max(self.rounded_down(reading), self._grid.lowest)
 
-    def rounded_down(self, step: int) -> Number:
+    def rounded_down(self, reading: Reading) -> Number:
         """The multiple at or below the curve, even if that is below the minimum."""
         grid = self._grid
-        step = max(0, step - self._origin)
+        counter = reading.counter(self._end.unit)
+        done = counter + self._first_move
+        if counter >= self._end.number:
+            done = max(done, self._length)
         try:
             # The order of these float operations is DeepSpeed's; another order rounds differently.
-            curve = (step / self._length) ** self._exponent * (grid.high - grid.low) + grid.low
+            curve = (done / self._length) ** self._exponent * (grid.high - grid.low) + grid.low
             units = self._units_in(curve)
-        except OverflowError:
+        except (OverflowError, ZeroDivisionError):
             return grid.high
         return grid.multiple(units)
 
@@ -112,38 +106,30 @@ class Ramp:
             return int(math.floor(curve) // self._unit)
         return math.floor(curve / self._unit + _FLOAT_SLACK)
 
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        return _monotone_changes(self, first, last)
-
 
 class Lines:
     """`piecewise_linear`: straight lines between points, flat outside them. Of points at one step, the last counts."""
 
-    def __init__(self, metric: MetricConfig) -> None:
+    def __init__(self, metric: MetricConfig, points: list[Point]) -> None:
         self._grid = Grid(metric)
-        self._steps = metric.schedule_values["step"]
+        self._points = points
         self._levels = [exact(difficulty) for difficulty in metric.schedule_values["difficulty"]]
 
-    def __call__(self, step: int) -> Number:
-        return self._grid.rounded(self._level(step))
+    def __call__(self, reading: Reading) -> Number:
+        return self._grid.rounded(self._level(reading))
 
-    def _level(self, step: int) -> int | Fraction:
-        following = bisect.bisect_right(self._steps, step)  # the number of the next point
+    def _level(self, reading: Reading) -> int | Fraction:
+        following = count_reached(self._points, reading.has_reached)
         if following == 0:
             return self._levels[0]
         level = self._levels[following - 1]
-        if following == len(self._steps) or self._levels[following] == level:
+        if following == len(self._points) or self._levels[following] == level:
             return level
-        start, end = self._steps[following - 1 : following + 1]
+        start, end = self._points[following - 1 : following + 1]
+        at_start = reading.counter_at(start, end.unit)
+        done = max(0, reading.counter(end.unit) - at_start)
         rise = self._levels[following] - level
-        return level + rise * Fraction(step - start, end - start)
-
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        corners = sorted({step for step in self._steps if first < step <= last})
-        for start, following in pairwise([first, *corners, last + 1]):
-            if start > first:
-                yield start
-            yield from _monotone_changes(self, start, following - 1)
+        return level + rise * Fraction(done, max(1, end.in_whole_steps - at_start))
 
 
 @dataclass(frozen=True)
@@ -151,13 +137,21 @@ class Stages:
     """`fixed_discrete`: each difficulty holds up to and including its step, the last one for ever."""
 
     difficulties: list[Number]
-    last_steps: list[int]
+    last_steps: list[Point]
 
-    def __call__(self, step: int) -> Number:
-        return self.difficulties[bisect.bisect_left(self.last_steps, step)]
+    def __call__(self, reading: Reading) -> Number:
+        return self.difficulties[count_reached(self.last_steps, reading.had_reached)]
 
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        return (step + 1 for step in self.last_steps if first <= step < last)
+
+@dataclass(frozen=True)
+class Staircase:
+    """Thresholds that a state lists: the first from the start, and each further one from its point."""
+
+    thresholds: list[Number]
+    points: list[Point]
+
+    def __call__(self, reading: Reading) -> Number:
+        return self.thresholds[count_reached(self.points, reading.has_reached)]
 
 
 class Adaptive:
@@ -168,13 +162,10 @@ class Adaptive:
         self._metric = metric
         self._target = metric.schedule_values["target"]
         self._gain = metric.schedule_values["gain"]
-        self._start = self.threshold(metric.easiest)
+        self.start = self.threshold(metric.easiest)
 
-    def __call__(self, step: int) -> Number:
-        return self._start
-
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        return iter(())
+    def __call__(self, reading: Reading) -> Number:
+        return self.start
 
     def bounded(self, level: Number) -> Number:
         return min(max(level, self._metric.min_difficulty), self._metric.max_difficulty)
@@ -194,7 +185,8 @@ class Custom:
     is_quantile: bool
     function: Callable[[int], Any] | None = None
 
-    def __call__(self, step: int) -> Number:
+    def __call__(self, reading: Reading) -> Number:
+        step = reading.step
         if self.function is None:
             example = "{" + f"{self.metric!r}: function" + "}"
             remedy = wording_in_force().give_schedules.format(schedules=example)
@@ -217,20 +209,17 @@ class Custom:
             )
         return number
 
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        return iter(range(first + 1, last + 1))
-
 
 def build_schedule(
-    name: str, metric: MetricConfig, function: Callable[[int], Any] | None = None, origin: int = 0
+    name: str, metric: MetricConfig, points: list[Point], function: Callable[[int], Any] | None = None
 ) -> Schedule:
-    """The metric must have steps in place of its shares. A ramp begins after the step `origin`."""
+    """`points` are those of the metric's marks."""
     if metric.schedule_type == "custom":
         return Custom(name, metric.difficulty_type == "quantile", function)
     if metric.schedule_type == "adaptive":
         return Adaptive(metric)
     if metric.schedule_type == "fixed_discrete":
-        return Stages(metric.schedule_values["difficulty"], metric.schedule_values["max_step"])
+        return Stages(metric.schedule_values["difficulty"], points)
     if metric.schedule_type == "piecewise_linear":
-        return Lines(metric)
-    return Ramp(metric, origin)
+        return Lines(metric, points)
+    return Ramp(metric, *points)

@@ -4,15 +4,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from curriculum_sampler.config.orders import Order
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.data.data import Data
 from curriculum_sampler.plans.plan import Difficulties, Plan
-from curriculum_sampler.plans.truncation import LengthLimit, Truncation, no_length_error
+from curriculum_sampler.plans.truncation import LengthLimit, Truncation, limited, no_length_error
 from curriculum_sampler.pool.fingerprint import fingerprint_of
 from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.pool.rules import Rules
+from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
 
@@ -54,6 +57,15 @@ class Curriculum:
             found.append("groups of generations")
         return found
 
+    @cached_property
+    def last_step(self) -> str:
+        return self.settings.sampling.last_step
+
+    @cached_property
+    def has_one_length(self) -> bool:
+        """Whether a step's tokens follow from its number of samples and its thresholds."""
+        return self.data.lengths is None or self.data.lengths.are_all_equal
+
     def under(self, rules: Rules) -> "Curriculum":
         return self if rules == self.rules else replace(self, rules=rules)
 
@@ -86,6 +98,12 @@ class Curriculum:
         if truncation is None:
             return None
         return LengthLimit.at(difficulties[truncation.metric], truncation.is_reshaped)
+
+    def lengths_of(self, ids: Array, difficulties: Difficulties) -> Array:
+        """Give the lengths that a step delivers under these thresholds. Without lengths, each is 0."""
+        if self.data.lengths is None:
+            return np.zeros(len(ids), np.int64)
+        return limited(self.data.lengths.values[ids], self.length_limit(difficulties))
 
     def longest_limit(self) -> LengthLimit | None:
         """What a budget can count on at every step."""

@@ -32,6 +32,9 @@ def _schedules(plan: Plan) -> str:
         }
         for name, metric in plan.metrics.items()
     }
-    for name in described.keys() & plan.points.keys():
-        described[name]["points"] = plan.points[name]
+    for name, metric in plan.metrics.items():
+        if metric.mark_key is not None:
+            marks = [point.described for point in plan.points[name]]
+            is_listed = isinstance(metric.schedule_values[metric.mark_key], list)
+            described[name][metric.mark_key] = marks if is_listed else marks[0]
     return json.dumps(described, sort_keys=True)

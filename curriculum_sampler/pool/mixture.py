@@ -14,8 +14,8 @@ from curriculum_sampler.data.layout import Layout
 from curriculum_sampler.data.mixture import MixedData, open_mixed_data
 from curriculum_sampler.errors import ConfigError, show, wording_in_force
 from curriculum_sampler.plans.blend import Blend
+from curriculum_sampler.plans.clock import START, Clock
 from curriculum_sampler.plans.plan import Difficulties, Plan
-from curriculum_sampler.plans.timeline import Timeline
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.support.cache import Cache
@@ -42,7 +42,7 @@ class MixedPool(Pool):
         return self
 
     def check_first(self, difficulties: Difficulties) -> None:
-        shares = cast(Blend, self.plan.blend).shares_at(1)
+        shares = cast(Blend, self.plan.blend).shares_at(START)
         for number, member in self.members.items():
             if shares[number]:
                 member.check_first(member.plan.as_listed(difficulties))
@@ -107,6 +107,6 @@ def open_mixed_curriculum(settings: Settings, given: GivenData, cache: Cache, me
             "have no lengths.",
             f'Set the unit to "samples", or pass {wording_in_force().lengths_keyword}=.',
         )
-    blend = Blend(settings.origin, config, data.layout, amounts, Timeline())
+    blend = Blend(settings.origin, config, data.layout, amounts, Clock())
     pool = MixedPool(data, Plan.of(settings, blend), settings.order, cache)
     return MixedCurriculum(settings, pool, messenger)

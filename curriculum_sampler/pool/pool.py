@@ -12,13 +12,13 @@ from curriculum_sampler.config.values import Number
 from curriculum_sampler.data.data import Data
 from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.errors import ConfigError, mismatch_error
-from curriculum_sampler.plans.plan import LAST_STEP, Difficulties, Plan
+from curriculum_sampler.plans.clock import END, Reading
+from curriculum_sampler.plans.plan import Difficulties, Plan
 from curriculum_sampler.plans.schedules import first_step_where
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, Grouping, OneMetric
 from curriculum_sampler.pool.intersection import Intersection, is_rising, within_cuts
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array
-from curriculum_sampler.support.limits import MAX_STEPS
 
 MAX_PLANNED_CHANGES = 2**16
 _MOST_KNOWN_CUTS = 128
@@ -72,7 +72,7 @@ class Pool:
         """The samples that an epoch is measured by: where it runs ahead, those that are ever admitted, else all."""
         if not self.runs_ahead:
             return self.data.num_samples
-        final = self.plan.difficulties(LAST_STEP)
+        final = self.plan.difficulties(END)
         size = self._count(self.cuts(final))
         if not size:
             raise self._empty("to the end of the schedules", final, "Raise max_difficulty.")
@@ -142,30 +142,28 @@ class Pool:
     def _rising_course(self) -> list[Cuts]:
         if not self.is_foreseeable or self.has_window:
             return []
-        course = self.course(1, MAX_PLANNED_CHANGES) or []
+        course = self.course(MAX_PLANNED_CHANGES) or []
         return course if is_rising(course) else []
 
-    def course(self, first: int, most_changes: int) -> list[Cuts] | None:
-        """The cuts of fixed schedules in turn, from a step on. None if they change too often."""
-        changes = self.plan.change_steps(self.data.indexes, first, MAX_STEPS)
-        steps = list(islice(changes, most_changes + 1))
-        if len(steps) > most_changes:
+    def course(self, most_changes: int, is_by_single_tokens: bool = False) -> list[Cuts] | None:
+        """Give the cuts of fixed schedules in turn. None if they change too often."""
+        tokens_per_step = 1 if is_by_single_tokens else self.plan.clock.tokens_per_step
+        in_turn = list(islice(self.plan.thresholds_in_turn(self.data.indexes, tokens_per_step), most_changes + 1))
+        if len(in_turn) > most_changes:
             return None
-        at_each_change = (self.cuts(self.plan.fixed_difficulties(step)) for step in steps)
-        return [cuts for cuts, _ in groupby(at_each_change)]
+        return [cuts for cuts, _ in groupby(map(self.cuts, in_turn))]
 
-    def first_step_admitting(self, count: int, step: int, grouping: Grouping) -> int:
-        """From `step` on, under schedules that never fall and do admit that many."""
-        sizes: dict[tuple[Number, ...], int] = {}
+    def first_admitting(self, count: int, reading: Reading, grouping: Grouping) -> Difficulties:
+        """Give the first thresholds from here on that admit that many. The schedules must rise, and get there."""
+        sizes: dict[Cuts, int] = {}
 
-        def admits_enough(step: int) -> bool:
-            difficulties = self.plan.difficulties(step)
-            key = tuple(difficulties.values())
-            if key not in sizes:
-                sizes[key] = grouping.count(self.cuts(difficulties))
-            return sizes[key] >= count
+        def admits_enough(steps_ahead: int) -> bool:
+            cuts = self.cuts(self.plan.difficulties(reading.later(steps_ahead)))
+            if cuts not in sizes:
+                sizes[cuts] = grouping.count(cuts)
+            return sizes[cuts] >= count
 
-        return first_step_where(admits_enough, step, LAST_STEP)
+        return self.plan.difficulties(reading.later(first_step_where(admits_enough, 0, END.step)))
 
     def admit(self, before: Clusters, step: int, difficulties: Difficulties) -> Clusters:
         """The clusters under new thresholds: `before` itself, if they make the same cuts. An empty pool is an error."""

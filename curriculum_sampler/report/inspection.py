@@ -81,7 +81,7 @@ def inspect(
     keeps_its_notes = is_ours(state) and not listener.heard
     return {
         **report,
-        "epoch": position.batcher.epoch,
+        "epoch": position.progress.epoch,
         "loads": True,
         "resumes_exactly": listener.heard == unknown_key_notes(state),
         "notes": report["notes"] if keeps_its_notes else listener.heard,

@@ -1,12 +1,11 @@
 """The batches that training sees at given steps."""
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.batching.scheduled import shape_of_size
+from curriculum_sampler.batching.batcher import shape_of_size
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.files import CheckpointLike, read_state
 from curriculum_sampler.checkpoint.restore import restore
@@ -14,8 +13,6 @@ from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
-from curriculum_sampler.order.blended import as_blended
-from curriculum_sampler.order.source import delivered_lengths
 from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.report.feedback import check_batches_are_known
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
@@ -87,7 +84,7 @@ def batches(
     _check_steps_are_ahead(run, first, last)
     check_batches_are_known(position, last)
 
-    position = _skipped_to(cursor, position, first)
+    position = cursor.after_step(position, first - 1)
     for step in range(first, last + 1):
         if cursor.ending.is_over(position):
             if cursor.ending.is_dry(position) and cursor.curriculum.order.learns_from_results:
@@ -99,9 +96,9 @@ def batches(
         if sample is None or sample in drawn.ids:
             yield {
                 "step": step,
-                "epoch": position.batcher.epoch,
+                "epoch": position.progress.epoch,
                 "indices": drawn.ids,
-                "difficulties": dict(drawn.after.source.difficulties),
+                "difficulties": dict(drawn.after.difficulties),
                 **drawn.details,
                 **_mixture_details(drawn),
             }
@@ -124,13 +121,6 @@ def _ends_before(end: int, wanted: int, key: str) -> ConfigError:
     return ConfigError(f"The run ends at step {end}, before step {wanted}.", f"Ask for earlier steps, or raise {key}.")
 
 
-def _skipped_to(cursor: Cursor, position: Position, step: int) -> Position:
-    """Just before that step."""
-    whole_steps = step - 1 - position.step
-    micro_batches = position.batcher.counts.batches_left_in_step + whole_steps * cursor.shape.accumulation
-    return cursor.skipped(position, micro_batches)
-
-
 class _Drawn(NamedTuple):
     """A step, or a rank's part of it."""
 
@@ -140,42 +130,36 @@ class _Drawn(NamedTuple):
 
 
 def _next_step(run: Run, position: Position, own_shape: BatchShape | None) -> _Drawn:
-    if run.cursor.curriculum.settings.has_full_steps:
-        return _full_step(run.cursor, position, own_shape)
-    return _uneven_step(run, position, own_shape)
-
-
-def _uneven_step(run: Run, position: Position, own_shape: BatchShape | None) -> _Drawn:
-    micro_batches, after = run.cursor.peek_step(position)
-    if own_shape is not None:
-        micro_batches = [micro_batches[slot] for slot in own_shape.own_slots()]
-    details: dict[str, Any] = {"micro_batches": micro_batches}
-    if run.budget is not None:
-        details["tokens"] = [int(delivered_lengths(after.source, np.array(ids)).sum()) for ids in micro_batches]
-    return _Drawn(list(chain.from_iterable(micro_batches)), details, after)
-
-
-def _full_step(cursor: Cursor, position: Position, own_shape: BatchShape | None) -> _Drawn:
-    ids, after = cursor.peek(position, cursor.shape.accumulation)
+    after = position.after_step()
+    curriculum = after.curriculum
+    step = after.current
+    if not curriculum.settings.has_full_steps:
+        numbers = range(step.batch_count)
+        own = numbers if own_shape is None else numbers[own_shape.rank :: own_shape.world_size]
+        micro_batches = [step.batches.ids_of(number) for number in own]
+        details: dict[str, Any] = {"micro_batches": [ids.tolist() for ids in micro_batches]}
+        if run.budget is not None:
+            details["tokens"] = [int(curriculum.lengths_of(ids, step.difficulties).sum()) for ids in micro_batches]
+        return _Drawn(np.concatenate(micro_batches).tolist(), details, after)
+    ids = step.batches.ids
     details = {}
-    generations = cursor.curriculum.rules.generations
+    generations = curriculum.rules.generations
     if generations is not None:
-        ids = ids[: cursor.shape.micro]  # the other micro-batches repeat the first
-        details["prompts"] = ids[::generations]
+        ids = step.batches.ids_of(0)  # the other micro-batches repeat the first
+        details["prompts"] = ids[::generations].tolist()
     if own_shape is not None:
-        if cursor.curriculum.settings.batch_sizes:
-            own_shape = shape_of_size(cursor.curriculum.settings, own_shape, len(ids))
-        ids = [ids[slot] for slot in own_shape.own_slots()]
-    return _Drawn(ids, details, after)
+        if curriculum.settings.batch_sizes:
+            own_shape = shape_of_size(curriculum.settings, own_shape, len(ids))
+        ids = ids[own_shape.own_slots()]
+    return _Drawn(ids.tolist(), details, after)
 
 
 def _mixture_details(drawn: _Drawn) -> dict[str, Any]:
     layout = drawn.after.curriculum.data.layout
-    blended = as_blended(drawn.after.source)
-    if layout is None or blended is None:
+    if layout is None:
         return {}
     numbers = layout.sources_of(np.array(drawn.ids)).tolist()
-    return {"sources": [layout.names[number] for number in numbers], "weights": blended.shares_by_name}
+    return {"sources": [layout.names[number] for number in numbers], "weights": drawn.after.shares_by_source}
 
 
 def _own_shape(cursor: Cursor, micro: int | None, rank: int, world_size: int | None) -> BatchShape:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
@@ -12,8 +11,8 @@ from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import ConfigError, Wording, whole_number
 from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.pool.opening import open_curriculum
+from curriculum_sampler.stream.builder import RunLength
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.run_length import FrameworkRun
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Placement
 
@@ -55,12 +54,12 @@ def open_run(
     shape, generations = _shape(settings, sizes, saved and saved["batcher"])
     curriculum = open_curriculum(settings, given, messenger or Messenger(), generations)
     curriculum.pool.cache.writable = False
-    framework_run = None if framework_steps is None else FrameworkRun(framework_steps)
-    if saved and curriculum.plan.relative_marks and saved["cursor"]["is_frameworks_run"]:
-        run_samples = saved["cursor"]["run_samples"]
-        epochs = None if run_samples is None else Fraction(run_samples, curriculum.pool.epoch_size)
-        framework_run = FrameworkRun(saved["cursor"]["run_steps"], epochs)
-    run = Run(curriculum, shape, framework_run)
+    length = None if framework_steps is None else RunLength(framework_steps)
+    if saved and saved["cursor"]["is_frameworks_run"]:
+        length = RunLength.saved(saved["cursor"], curriculum)
+    run = Run(curriculum, shape, length)
+    run.check_has_length()
+    settings.check_metric_names("The custom schedule", schedules or {})
     run.set_functions(schedules or {})
     return run
 
@@ -90,7 +89,7 @@ def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) ->
         return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
     if settings.budget is not None:
         return BatchShape(1, total), None
-    if settings.sampling.last_step == "fill":
+    if settings.sampling.last_step == "fill" and not settings.sampling.varies_accumulation:
         micro_batches = math.gcd(total, *settings.batch_sizes)
         return BatchShape(total // micro_batches, micro_batches), None
     micro = _micro_batch_of_short_steps(settings, sizes, total)

@@ -1,1 +1,1 @@
-"""The stream of batches: a Source gives ids, a Batcher deals them out, and the Cursor holds the position."""
+"""The stream of batches: a position on it, the cursor that holds one, and looking ahead."""

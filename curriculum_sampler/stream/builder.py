@@ -1,212 +1,250 @@
-"""Making positions: a run's start, and the same place under another shape, run length or rule."""
+"""Making positions: a run's start, and the same place under another shape, run length or rule.
+
+Nothing in here moves a cursor, so whatever it refuses has changed nothing.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.batching.batcher import Batcher, Loaded
+from curriculum_sampler.batching.budget.batcher import TokenBatcher
 from curriculum_sampler.batching.budget.budget import Budget
-from curriculum_sampler.batching.kinds import Batchers
-from curriculum_sampler.batching.scheduled import at_step
+from curriculum_sampler.batching.budget.waiting import Waiting
+from curriculum_sampler.batching.fixed import FixedBatcher
+from curriculum_sampler.batching.size_rule import SizeRule
+from curriculum_sampler.batching.step import Progress, Step
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.order.kinds import SOURCES
 from curriculum_sampler.order.learning import as_learning
 from curriculum_sampler.order.orders import rescheduled
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
 from curriculum_sampler.order.source import Source
-from curriculum_sampler.plans.plan import size_changes
-from curriculum_sampler.plans.timeline import Timeline
-from curriculum_sampler.plans.timetable import START, Amount, Timetable
+from curriculum_sampler.plans.clock import START, UNKNOWN_LENGTH, Clock, Point
 from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, with_pending_ids, without_set_weights
-from curriculum_sampler.stream.outlook import timetable_of
 from curriculum_sampler.stream.position import Position
-from curriculum_sampler.stream.run_length import FrameworkRun, RunLength, drift, saved_steps_per_epoch, step_size
+from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.messages import SILENT, Messenger
 
 
-@dataclass(frozen=True)
-class Builder:
-    """It moves no cursor, so whatever it refuses has changed nothing."""
+class RunLength(NamedTuple):
+    """In steps or in epochs, or neither if nobody has given it. A framework's ends nothing."""
 
-    framework_run: FrameworkRun | None = None
-    batchers: Batchers = field(default_factory=Batchers)
+    steps: int | None = None
+    epochs: int | Fraction | None = None  # they count in place of the steps
+    is_frameworks: bool = False
 
-    def following(self, framework_run: FrameworkRun | None) -> "Builder":
-        return replace(self, framework_run=framework_run)
+    @classmethod
+    def of(cls, curriculum: Curriculum, frameworks: "RunLength | None") -> "RunLength":
+        sampling = curriculum.settings.sampling
+        if sampling.total_steps is not None:
+            return cls(sampling.total_steps, None, frameworks is not None and frameworks.steps == sampling.total_steps)
+        if frameworks is not None:
+            return frameworks._replace(is_frameworks=True)
+        return cls(None, sampling.num_epochs if sampling.has_given_epochs else None)
 
-    def run_length(self, curriculum: Curriculum) -> RunLength:
-        return RunLength.of(curriculum.settings, self.framework_run)
+    @classmethod
+    def saved(cls, cursor: Mapping[str, Any], curriculum: Curriculum) -> "RunLength | None":
+        """Give the length that a saved run's shares were of."""
+        if cursor["run_samples"] is not None:
+            return cls(None, Fraction(cursor["run_samples"], curriculum.pool.epoch_size))
+        return cls(cursor["run_steps"]) if cursor["run_steps"] else None
 
-    def budget(self, curriculum: Curriculum) -> Budget | None:
-        return self.batchers.budget(curriculum)
 
-    def start(self, curriculum: Curriculum, shape: BatchShape, pace: Pace | None = None) -> Position:
-        batcher = self.batchers.new(curriculum, shape)
-        timeline = self._timeline(curriculum, batcher.counts.steps_per_epoch, shift=0)
-        if curriculum.plan.has_clock:
-            changes = size_changes(curriculum.settings, timeline)
-            first_thresholds = curriculum.plan.fixed_difficulties(1)
-            timeline = timeline._replace(timetable=timetable_of(curriculum, batcher, changes, START, first_thresholds))
-        curriculum = self._on_timeline(curriculum, timeline)
-        source = self._new_source(curriculum, 0, seed_state(curriculum.settings.seed))
-        if curriculum.plan.size_changes:  # so that it takes the first size
-            batcher = batcher.decode(batcher.encode(), source, SILENT, strict=True)
-        return Position(0, batcher, source, pace or Pace.decode(curriculum, 0, no_feedback(), {}))
+def budget_of(batcher: Batcher) -> Budget | None:
+    budget: Budget | None = getattr(batcher, "budget", None)
+    return budget
 
-    def _new_source(self, curriculum: Curriculum, step: int, rng_state: RngState) -> Source:
-        source = SOURCES[curriculum.source_kind].start(curriculum, step, rng_state)
-        learning = as_learning(source)
-        budget = self.budget(curriculum)
-        if learning is None or budget is None or not budget.skips:
-            return source
-        return learning.excluding(np.flatnonzero(budget.lengths > budget.longest_fitting))
 
-    def _in_run(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Curriculum:
-        """Place its relative marks in this run. It keeps its plan where they fall as before."""
-        before = curriculum.plan.timeline
-        timeline = self._timeline(curriculum, steps_per_epoch, shift)
-        is_the_same_data = timeline.run_data is not None and timeline.run_data == before.run_data
-        return self._on_timeline(curriculum, before if is_the_same_data else timeline)
+def new_batcher(curriculum: Curriculum, shape: BatchShape, like: Position | None = None) -> Batcher:
+    """A budget reads all lengths, so it takes over that of a position on the same data."""
+    keys = curriculum.settings.budget
+    if keys is None or curriculum.rules.generations is not None:
+        return FixedBatcher(curriculum, shape)
+    budget = None if like is None else budget_of(like.batcher)
+    if like is None or budget is None or budget.curriculum.longest_limit() != curriculum.longest_limit():
+        return TokenBatcher(Budget(curriculum, keys), shape)
+    return like.batcher if like.shape == shape else TokenBatcher(budget, shape)
 
-    def _timeline(self, curriculum: Curriculum, steps_per_epoch: int, shift: int) -> Timeline:
-        plan = curriculum.plan
-        if not plan.relative_marks:
-            return plan.timeline
-        length = self.run_length(curriculum)
-        run_steps = length.in_steps(steps_per_epoch)
-        if run_steps is None:
-            raise ConfigError(
-                f"{plan.origin}: {plan.relative_marks[0]}, a share of the run, but the run has no length.",
-                f"{wording_in_force().give_run_length}, or give steps in place of shares.",
-            )
-        run_data = None
-        # Steps are no measure of the data where epochs differ in length.
-        if curriculum.settings.sampling.has_uneven_epochs and length.epochs is not None:
-            run_data = Amount(math.ceil(length.epochs * curriculum.pool.epoch_size), "samples")
-        return Timeline(run_steps, shift, run_data, plan.timeline.timetable)
 
-    def _on_timeline(self, curriculum: Curriculum, timeline: Timeline) -> Curriculum:
-        if timeline != curriculum.plan.timeline:
-            curriculum = curriculum.with_plan(curriculum.plan.in_run(timeline))
-        is_frameworks_run = bool(curriculum.plan.relative_marks) and self.run_length(curriculum).is_frameworks
-        if is_frameworks_run != curriculum.is_frameworks_run:
-            curriculum = replace(curriculum, is_frameworks_run=is_frameworks_run)
+def on_clock(
+    curriculum: Curriculum, length: RunLength, batcher: Batcher, steps_per_epoch: int | None = None
+) -> Curriculum:
+    """Resolve its marks for this run. It keeps its plan where they fall as before."""
+    sampling = curriculum.settings.sampling
+    lengths = curriculum.data.lengths
+    has_uneven_steps = curriculum.settings.budget is not None or sampling.batch_schedule or curriculum.rules.truncation
+    is_steady = (
+        lengths is not None and any(sampling.uses_of_tokens()) and lengths.are_all_equal and not has_uneven_steps
+    )
+    tokens_per_step = int(batcher.samples_per_step) * lengths.longest if is_steady and lengths is not None else 0
+    clock = Clock(_length_of_run(curriculum, length, steps_per_epoch or batcher.steps_per_epoch), tokens_per_step)
+    is_frameworks_run = bool(curriculum.plan.relative_marks) and length.is_frameworks
+    if is_frameworks_run != curriculum.is_frameworks_run:
+        curriculum = replace(curriculum, is_frameworks_run=is_frameworks_run)
+    return curriculum if clock == curriculum.plan.clock else curriculum.with_plan(curriculum.plan.on(clock))
+
+
+def _length_of_run(curriculum: Curriculum, length: RunLength, steps_per_epoch: int) -> Point:
+    sampling = curriculum.settings.sampling
+    if sampling.total_tokens is not None:
+        return Point(sampling.total_tokens, "tokens")
+    if not curriculum.plan.relative_marks:
+        return UNKNOWN_LENGTH
+    if length.epochs is None:
+        return Point(length.steps or MAX_STEPS)
+    if sampling.has_uneven_epochs:  # then steps are no measure of the data
+        return Point(math.ceil(length.epochs * curriculum.pool.epoch_size), "samples")
+    return Point(min(math.ceil(length.epochs * steps_per_epoch), MAX_STEPS - 1), "data_step")
+
+
+def first_position(curriculum: Curriculum, batcher: Batcher, pace: Pace | None = None) -> Position:
+    source = _new_source(curriculum, batcher, 0, seed_state(curriculum.settings.seed))
+    pace = pace or Pace.decode(curriculum, 0, no_feedback(), {})
+    return Position(batcher, Progress(), source, Waiting(), pace, Step(curriculum.plan.fixed_difficulties(START)))
+
+
+def _new_source(curriculum: Curriculum, batcher: Batcher, step: int, rng_state: RngState) -> Source:
+    source = SOURCES[curriculum.source_kind].start(curriculum, step, rng_state)
+    learning = as_learning(source)
+    budget = budget_of(batcher)
+    if learning is None or budget is None or not budget.skips:
+        return source
+    return learning.excluding(np.flatnonzero(budget.lengths > budget.max_tokens))
+
+
+def has_same_marks(first: Curriculum, second: Curriculum) -> bool:
+    has_same_sizes = first.plan.listed_size_changes == second.plan.listed_size_changes
+    return first.plan is second.plan or (first.fingerprint == second.fingerprint and has_same_sizes)
+
+
+def moved(position: Position, curriculum: Curriculum, batcher: Batcher, messenger: Messenger = SILENT) -> Position:
+    """Give the same place under another clock, cut or shape."""
+    before = position.curriculum
+    keeps_its_order = has_same_marks(before, curriculum)
+    if not position.step and not keeps_its_order:
+        return first_position(curriculum, batcher, position.pace)
+    if keeps_its_order and batcher is position.batcher and before.rules == curriculum.rules:
+        return position.rebound(curriculum)
+    counts = position.encode_counts()
+    layout = curriculum.data.layout
+    if layout is not None:
+        counts["samples"] = layout.from_portable(counts["samples"], layout.names, layout.sizes.tolist())
+    source = (
+        position.source.rebound(curriculum)
+        if keeps_its_order
+        else _rescheduled(position.source, curriculum, position.step, counts)
+    )
+    after = _at(position.step, counts, position.difficulties, source, batcher, position.pace, messenger, strict=True)
+    return after if keeps_its_order else replanned(after)
+
+
+def replanned(position: Position) -> Position:
+    """Its waiting samples were drawn under another plan."""
+    return position._replace(waiting=position.waiting._replace(are_admitted=not len(position.waiting.ids)))
+
+
+def _rescheduled(source: Source, curriculum: Curriculum, step: int, counts: Mapping[str, Any]) -> Source:
+    """Between two epochs of a fixed size, what is left of the last pass is given up."""
+    is_between_epochs = counts["kind"] == "fixed" and not counts["epoch_steps"]
+    return rescheduled(source.begin_epoch() if is_between_epochs else source, curriculum, step)
+
+
+def with_saved_cut(saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:
+    """The loader that cut the saved run's samples may be yet to be made."""
+    cursor = saved["cursor"]
+    was_cut_by_a_loader = cursor["truncation"] is not None and cursor["truncated_by"] is None
+    if curriculum.rules.truncation is not None or not was_cut_by_a_loader:
         return curriculum
-
-    def in_new_run(self, position: Position) -> Position:
-        """After the run's length has changed."""
-        before = position.curriculum
-        steps_per_epoch = position.batcher.counts.steps_per_epoch
-        curriculum = self._in_run(before, steps_per_epoch, before.plan.timeline.shift)
-        if curriculum.plan is before.plan:
-            return position.rebound(curriculum)
-        if position.step == 0:
-            return self.start(curriculum, position.batcher.shape, position.pace)
-        if self.run_length(before).epochs is None:
-            curriculum = self._in_run(curriculum, steps_per_epoch, shift=0)
-        curriculum.messenger.note_change(
-            f"The run now has {curriculum.plan.timeline.run_steps:,} steps, not {before.plan.timeline.run_steps:,}, so "
-            f"the config's shares of it are other steps. It goes on after step {position.step:,} under those, and "
-            "every cluster keeps its place."
-        )
-        return self.with_marks_in_place(_rescheduled(position, curriculum), realigns=False)
-
-    def reshaped(self, position: Position, shape: BatchShape, messenger: Messenger) -> Position:
-        saved = position.batcher.encode()
-        batcher = position.batcher.resized(shape).decode(saved, position.source, messenger, strict=True)
-        curriculum = position.curriculum
-        if position.step == 0 and curriculum.plan.has_clock:
-            return self.start(curriculum, shape, position.pace)
-        if step_size(saved) == step_size(batcher.encode()):
-            return position._replace(batcher=batcher)
-        start_depends_on_size = curriculum.plan.relative_marks or curriculum.settings.budget is not None
-        if position.step == 0 and start_depends_on_size:
-            return self.start(curriculum, shape, position.pace)
-        return self.with_marks_in_place(position._replace(batcher=batcher), realigns=True)
-
-    def truncating(self, position: Position, truncation: Truncation | None) -> Position:
-        rules = position.curriculum.rules._replace(truncation=truncation)
-        curriculum = position.curriculum.under(rules)
-        if position.step == 0:
-            position = self.start(curriculum, position.batcher.shape, position.pace)
-        else:
-            position = self._under_new_rules(position, curriculum)
-        return self.with_marks_in_place(position, realigns=False)
-
-    def curriculum_of(self, saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:
-        """This config as the saved run had it: with its cut, and with shares in steps of its size."""
-        cursor = saved["cursor"]
-        rules = curriculum.rules
-        was_cut_by_a_loader = cursor["truncation"] is not None and cursor["truncated_by"] is None
-        if rules.truncation is None and was_cut_by_a_loader:  # which may be yet to be made
-            rules = rules._replace(truncation=curriculum.if_it_cuts(Truncation(**cursor["truncation"])))
-        curriculum = curriculum.under(rules)
-        if curriculum.plan.has_clock and cursor["timetable"] is not None:  # it stays, whatever the batch is now
-            timetable = Timetable.decode(cursor["timetable"])
-            curriculum = self._on_timeline(curriculum, curriculum.plan.timeline._replace(timetable=timetable))
-        if not curriculum.plan.relative_marks:
-            return curriculum
-        length = self.run_length(curriculum)
-        saved_shift = cursor["shift"] or 0
-        keeps_shift = length.epochs is not None or length.steps == cursor["run_steps"]
-        steps_per_epoch = saved_steps_per_epoch(saved["batcher"], curriculum)
-        return self._in_run(curriculum, steps_per_epoch, saved_shift if keeps_shift else 0)
-
-    def decode(
-        self, saved: Mapping[str, Any], shape: BatchShape, strict: bool, saved_under: Curriculum, curriculum: Curriculum
-    ) -> Position:
-        """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
-        step = saved["cursor"]["curriculum_step"]
-        source = SOURCES[saved["source"]["order"]].decode(saved_under, step, saved["source"])
-        saved_pace = with_pending_ids(saved["cursor"], lambda ids: curriculum.data.from_portable(ids, saved["source"]))
-        pace = Pace.decode(curriculum, step, saved_pace, source.difficulties)
-        batcher = self.batchers.new(curriculum, shape)
-        if saved_under.plan is curriculum.plan:
-            source = source.rebound(curriculum)
-        else:
-            source = rescheduled(batcher.settled(saved["batcher"], source), curriculum, step)
-        held = curriculum.data.from_portable(saved["batcher"]["samples"], saved["source"])
-        saved_batcher = at_step({**saved["batcher"], "samples": held}, step)
-        batcher = batcher.decode(saved_batcher, source, curriculum.messenger, strict)
-        return Position(step, batcher, source, pace)
-
-    def with_marks_in_place(self, position: Position, realigns: bool) -> Position:
-        """Give a run that was loaded or resized the shares that it goes on with."""
-        before = position.curriculum
-        steps_per_epoch = position.batcher.counts.steps_per_epoch
-        curriculum = self._in_run(before, steps_per_epoch, before.plan.timeline.shift)
-        has_moved = curriculum.plan is not before.plan
-        if self.run_length(before).epochs is not None and (realigns or has_moved):
-            curriculum = self._in_run(before, steps_per_epoch, drift(position))
-        if curriculum.plan is before.plan:
-            return position.rebound(curriculum)
-        return _rescheduled(position, curriculum)
-
-    def _under_new_rules(self, position: Position, curriculum: Curriculum) -> Position:
-        position = position.rebound(curriculum)
-        batcher = self.batchers.new(curriculum, position.batcher.shape)
-        batcher = batcher.decode(position.batcher.encode(), position.source, SILENT, strict=True)
-        return position._replace(batcher=batcher.replanned())
-
-    def restarted(
-        self, like: Position, step: int, saved_batcher: Mapping[str, Any], rng_state: RngState, saved_pace: Any
-    ) -> Position:
-        """After `step`, with every pass still to begin, in the config's order and at its weights."""
-        fresh = self.start(like.curriculum, like.batcher.shape)
-        curriculum = fresh.curriculum
-        source = self._new_source(curriculum, step, rng_state)
-        without_samples = with_pending_ids(saved_pace, lambda ids: [-1] * len(ids))
-        pace = Pace.decode(curriculum, step, without_set_weights(without_samples), {})
-        return Position(step, fresh.batcher.restart(at_step(saved_batcher, step), source), source, pace)
+    return curriculum.under(
+        curriculum.rules._replace(truncation=curriculum.if_it_cuts(Truncation(**cursor["truncation"])))
+    )
 
 
-def _rescheduled(position: Position, curriculum: Curriculum) -> Position:
-    saved = position.batcher.encode()
-    source = rescheduled(position.batcher.settled(saved, position.source), curriculum, position.step)
-    batcher = position.batcher.decode(saved, source, SILENT, strict=True).replanned()
-    return position._replace(batcher=batcher, source=source)
+def saved_steps_per_epoch(counts: Mapping[str, Any], curriculum: Curriculum) -> int:
+    if counts["kind"] == "tokens":
+        return int(counts["steps_per_epoch"])
+    return SizeRule.of(curriculum, BatchShape(counts["global_batch_size"])).steps_per_epoch
+
+
+def decoded(saved: Mapping[str, Any], curriculum: Curriculum, batcher: Batcher, strict: bool) -> Position:
+    """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
+    step = saved["cursor"]["curriculum_step"]
+    schedules = saved["fingerprint"]["schedules"]
+    maker = SOURCES[saved["source"]["order"]]
+    is_unchanged = schedules == curriculum.fingerprint["schedules"]
+    listed = saved["cursor"]["listed_thresholds"] if is_unchanged else {}
+    if listed != curriculum.plan.listed:
+        curriculum = curriculum.with_plan(replace(curriculum.plan, listed=listed))
+    if is_unchanged:
+        source = maker.decode(curriculum, step, saved["source"])
+    else:
+        source = maker.decode(curriculum.as_saved(schedules), step, saved["source"])
+        source = _rescheduled(source, curriculum, step, saved["batcher"])
+
+    def own_ids(ids: list[int]) -> list[int]:
+        return curriculum.data.from_portable(ids, saved["source"])
+
+    in_force = curriculum.plan.as_listed({**source.difficulties, **saved["cursor"]["current_difficulties"]})
+    pace = Pace.decode(curriculum, step, with_pending_ids(saved["cursor"], own_ids), in_force)
+    counts = {**saved["batcher"], "samples": own_ids(saved["batcher"]["samples"])}
+    return _at(step, counts, in_force, source, batcher, pace, curriculum.messenger, strict)
+
+
+def taken_over(step: int, counts: Mapping[str, Any], source: Source, batcher: Batcher) -> Position:
+    return _at(step, counts, source.difficulties, source, batcher, None, source.curriculum.messenger, strict=True)
+
+
+def _progress_in(step: int, counts: Mapping[str, Any]) -> Progress:
+    return Progress(
+        step=step,
+        samples=counts["consumed_samples"],
+        tokens=counts["consumed_tokens"],
+        epoch=counts["epoch"],
+        epoch_steps=counts["epoch_steps"],
+        epoch_samples=counts["epoch_samples"],
+        epoch_room=counts["epoch_room"],
+        passed=counts["passed"],
+    )
+
+
+def _at(
+    number: int,
+    counts: Mapping[str, Any],
+    difficulties: Mapping[str, Any],
+    source: Source,
+    batcher: Batcher,
+    pace: Pace | None,
+    messenger: Messenger,
+    strict: bool,
+) -> Position:
+    step = Step(difficulties, counts["scheduled_size"], counts["step_size"], counts["tokens_in_step"])
+    loaded = batcher.decode(counts, Loaded(_progress_in(number, counts), step), source, messenger, strict)
+    return Position(batcher, loaded.progress, source, loaded.waiting, pace, loaded.step, loaded.done).in_its_epoch()
+
+
+def restarted(like: Position, step: int, counts: Mapping[str, Any], rng_state: RngState, saved_pace: Any) -> Position:
+    """After `step`, with every pass still to begin, in the config's order and at its weights."""
+    curriculum = like.curriculum
+    source = _new_source(curriculum, like.batcher, step, rng_state)
+    without_samples = with_pending_ids(saved_pace, lambda ids: [-1] * len(ids))
+    pace = Pace.decode(curriculum, step, without_set_weights(without_samples), {})
+    progress = _progress_in(step, counts)
+    skipped = counts["step_size"] - counts["step_samples"] if counts["step_samples"] else 0
+    progress = progress._replace(samples=progress.samples + skipped, epoch_samples=progress.epoch_samples + skipped)
+    last = Step(source.difficulties, None, counts["step_size"], counts["tokens_in_step"])
+    position = Position(like.batcher, progress, source, Waiting(), pace, last)
+    if counts["kind"] == "fixed" and budget_of(like.batcher) is None:
+        if not source.epoch_is_a_pass:
+            return position.in_its_epoch()
+        saved_rule = SizeRule.of(curriculum, BatchShape(counts["global_batch_size"]))
+        if saved_rule.steps_for(saved_rule.epoch_size - progress.epoch_samples) <= 0:
+            progress = progress.in_next_epoch()
+    progress = progress._replace(epoch_steps=0, epoch_samples=0, epoch_room=0)
+    return position._replace(progress=progress, waiting=Waiting(pass_number=progress.epoch))

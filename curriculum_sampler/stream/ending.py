@@ -9,9 +9,9 @@ from curriculum_sampler.support.numbers import divided_up
 
 
 class Ending(NamedTuple):
-    num_epochs: int
-    total_steps: int | None  # it counts in place of the epochs
-    may_run_dry: bool
+    num_epochs: int = MAX_STEPS
+    total_steps: int | None = None  # it counts in place of the epochs
+    may_run_dry: bool = False
     total_tokens: int | None = None  # so does this
     total_samples: int | None = None  # for looking ahead to a part of an epoch
 
@@ -34,49 +34,59 @@ class Ending(NamedTuple):
         return "num_epochs" if self.total_steps is None else "total_steps"
 
     def is_over(self, position: Position) -> bool:
-        if position.batcher.epoch >= self.num_epochs and self.is_in_epochs:
+        if position.progress.epoch >= self.num_epochs and self.is_in_epochs:
             return True
         return self.is_cut_short(position)
 
     def is_cut_short(self, position: Position) -> bool:
         """Whether the run ends here, wherever that is in its epoch."""
         if self.total_steps is not None and position.step >= self.total_steps:
-            return not position.batcher.in_step
-        if self.total_tokens is not None and position.batcher.counts.consumed_tokens >= self.total_tokens:
-            return not position.batcher.in_step
-        if self.total_samples is not None and position.batcher.counts.consumed_samples >= self.total_samples:
-            return not position.batcher.in_step
+            return not position.batches_left
+        if self.total_tokens is not None and position.progress.tokens >= self.total_tokens:
+            return not position.batches_left
+        if self.total_samples is not None and position.progress.samples >= self.total_samples:
+            return not position.batches_left
         return self.may_run_dry and self.is_dry(position)
 
     def is_dry(self, position: Position) -> bool:
         """Whether too few samples are left for the next step."""
-        if not self.may_run_dry or position.batcher.in_step:
+        if not self.may_run_dry or position.batches_left:
             return False
-        thresholds, _ = position.next_thresholds()
-        return not position.batcher.can_draw(position.informed_source, thresholds)
+        targets, _ = position.next_targets()
+        return not position.batcher.can_draw(position, position.informed_source, targets)
 
     def steps_left(self, position: Position) -> int:
-        """Those that have not begun, unless the samples run out sooner. With a clock, `Run` must be asked."""
+        """Those that have not begun, unless the samples run out sooner. Steps and epochs must be regular."""
         if self.total_steps is not None:
             return max(0, self.total_steps - position.step)
-        later_epochs = self.num_epochs - position.batcher.epoch - 1
+        later_epochs = self.num_epochs - position.progress.epoch - 1
         if later_epochs < 0:
             return 0
-        counts = position.batcher.counts
-        return counts.steps_left_in_epoch + later_epochs * counts.steps_per_epoch
+        return position.batcher.steps_left_in_epoch(position) + later_epochs * position.batcher.steps_per_epoch
 
     def epochs_in_run(self, position: Position) -> int:
         """Under `total_steps`, those that it begins."""
         if self.total_steps is None:
             return self.num_epochs
-        batcher = position.batcher
-        counts = batcher.counts
         steps_left = self.steps_left(position)
         if not steps_left:
-            is_inside_epoch = bool(counts.batches_done_in_epoch or batcher.in_step)
-            return batcher.epoch + is_inside_epoch
-        steps_in_later_epochs = max(0, steps_left - counts.steps_left_in_epoch)
-        return batcher.epoch + 1 + divided_up(steps_in_later_epochs, counts.steps_per_epoch)
+            return epochs_begun(position)
+        steps_in_later_epochs = max(0, steps_left - position.batcher.steps_left_in_epoch(position))
+        return position.progress.epoch + 1 + divided_up(steps_in_later_epochs, position.batcher.steps_per_epoch)
+
+    def steps_of_size(self, position: Position, samples: float, tokens: float) -> int:
+        """Count the steps of this size that reach the end, as far as that is no number of epochs."""
+        progress = position.progress
+        steps = [MAX_STEPS if self.total_steps is None else self.total_steps - progress.step]
+        if self.total_samples is not None:
+            steps.append(divided_up(self.total_samples - progress.samples, max(1, round(samples))))
+        if self.total_tokens is not None:
+            steps.append(divided_up(self.total_tokens - progress.tokens, max(1, round(tokens))))
+        return min(steps)
+
+
+def epochs_begun(position: Position) -> int:
+    return position.progress.epoch + (1 if position.progress.epoch_steps else 0)
 
 
 class DryWords(NamedTuple):

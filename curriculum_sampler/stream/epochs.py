@@ -2,6 +2,7 @@
 
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.stream.cursor import Cursor
+from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.position import Position
 
 
@@ -31,7 +32,7 @@ class EpochRequests:
         self._wanted = 0
 
     def fulfil(self, cursor: Cursor) -> None:
-        if self._wanted > cursor.position.batcher.epoch:
+        if self._wanted > cursor.position.progress.epoch:
             cursor.seek(_start_of_epoch(cursor, self._wanted))
         self._wanted = 0
 
@@ -42,12 +43,8 @@ def _start_of_epoch(cursor: Cursor, epoch: int) -> Position:
     curriculum = position.curriculum
     if curriculum.plan.adaptive or curriculum.order.learns_from_results:
         raise ConfigError(
-            f"set_epoch({epoch}) leaves out the epochs from {position.batcher.epoch} on, and the batches after those "
+            f"set_epoch({epoch}) leaves out the epochs from {position.progress.epoch} on, and the batches after those "
             "depend on their feedback.",
             "Count the epochs from sampler.epoch. To resume, load the sampler's state.",
         )
-    while position.batcher.epoch < epoch and not cursor.ending.is_over(position):
-        counts = position.batcher.counts
-        steps = 1 if curriculum.settings.sampling.has_uneven_epochs else counts.steps_left_in_epoch
-        position = cursor.skipped(position, counts.batches_left_in_step or max(1, steps) * cursor.shape.accumulation)
-    return position
+    return cursor.up_to(position, Ending(num_epochs=epoch))

@@ -41,7 +41,7 @@ class SamplerIterator:
         try:
             self.stop_if_done()
             before = cursor.position  # which the start of the iteration may have moved
-            ids, after = cursor.peek(before)
+            ids, after = before.advanced()
             cursor.commit(after)
         finally:
             if self._reader is not None:
@@ -76,7 +76,7 @@ class SamplerIterator:
         cursor = self._cursor
         self._prepare()
         ending = cursor.ending
-        epoch = cursor.position.batcher.epoch
+        epoch = cursor.position.progress.epoch
         is_first_after_load = cursor.is_freshly_loaded
         cursor.is_freshly_loaded = False
         if ending.is_in_epochs and epoch >= ending.num_epochs and not is_first_after_load:
@@ -90,7 +90,7 @@ class SamplerIterator:
 
     def reaches(self, position: Position) -> bool:
         """Whether the batch that follows `position` belongs to this iteration."""
-        is_in_span = self._spans_epochs or position.batcher.epoch == self._epoch
+        is_in_span = self._spans_epochs or position.progress.epoch == self._epoch
         return is_in_span and not self._cursor.ending.is_over(position)
 
     # StatefulDataLoader saves these beside the sampler's state. Restored at an epoch's end, it prefetches from an

@@ -1,9 +1,6 @@
 """The weight of a micro-batch's mean loss, such that the average over a step is the mean of one whole batch."""
 
-import numpy as np
-
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.order.source import delivered_lengths
 from curriculum_sampler.stream.position import Position
 
 
@@ -11,17 +8,16 @@ def loss_scale(position: Position) -> float:
     """Give the size of the last micro-batch over the average size in its step."""
     settings = position.curriculum.settings
     unit = settings.sampling.loss
-    batches = position.batcher.shape.batches_per_step
+    step = position.current
+    own = position.own_last_batch
     differ_in_size = unit == "tokens" or settings.has_uneven_batches
-    if unit == "weighted" or batches == 1 or not differ_in_size or not position.last_batch:
+    if unit == "weighted" or step.batch_count == 1 or not differ_in_size or own is None:
         return 1.0
     if unit is None:
-        raise unnamed_loss_error(settings.origin, batches)
-    counts = position.batcher.counts
-    if unit == "rows":
-        return len(position.last_batch) * batches / counts.samples_in_step
-    tokens = int(delivered_lengths(position.source, np.array(position.last_batch)).sum())
-    return tokens * batches / counts.tokens_in_step if counts.tokens_in_step else 1.0
+        raise unnamed_loss_error(settings.origin, step.batch_count)
+    before = step.batches.starts if unit == "rows" else step.batches.tokens_before
+    in_step = step.samples if unit == "rows" else step.tokens
+    return (before[own + 1] - before[own]) * step.batch_count / in_step if before and in_step else 1.0
 
 
 def unnamed_loss_error(origin: str, batches: int) -> ConfigError:

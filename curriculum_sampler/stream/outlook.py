@@ -1,136 +1,210 @@
-"""Where a run will end if tokens end it, or if its steps differ in size.
-
-With samples of one length that is arithmetic. Otherwise the steps to come are drawn, if that is quick enough.
-"""
+"""Where a run will end, if tokens end it or its steps differ. It is counted, drawn, or tried on a scaled-down copy."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.batching.batcher import Batcher
-from curriculum_sampler.plans.plan import LAST_STEP, Difficulties
-from curriculum_sampler.plans.timetable import Amount, Reading, SizeChange, Span, Timetable, size_at
-from curriculum_sampler.plans.truncation import limited
-from curriculum_sampler.plans.warp import Readings
-from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.pool.mean_lengths import MeanLengths
-from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.plans.clock import Unit
+from curriculum_sampler.pool.rules import Scale
+from curriculum_sampler.stream.ending import Ending, epochs_begun
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.scaled import scale_for, scaled_down, spread
+from curriculum_sampler.stream.walk import blank, has_known_tokens, unforeseeable_thresholds, walk
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.limits import MAX_STEPS
+from curriculum_sampler.support.numbers import divided_up
 
 MOST_DRAWN_STEPS = 200_000
 MOST_DRAWN_SAMPLES = 30_000_000
 MOST_PACKED_SAMPLES = 5_000_000
-_MEASURED_SAMPLES = 4096
-_STEPS_OVER_SPAN = 200
+
+# The size of a copy. One under feedback is made again and again, and is a rough guess at any size.
+COPY_STEPS = 2000
+COPY_DRAWS = 2**19
+_SMALLER_UNDER_FEEDBACK = 10
+_LONGER_THAN_EXPECTED = 4
+_MEASURED_LENGTHS = 4096
 _ERROR_OF_AN_ESTIMATE = Fraction(1, 10)
 
 
 class Outlook(NamedTuple):
     last_step: int
     epochs: int  # those that the run begins
+    batches: int  # this rank's, that are still to come
     is_exact: bool
-
-
-def timetable_of(
-    curriculum: Curriculum, batcher: Batcher, changes: list[SizeChange], start: Reading, difficulties: Difficulties
-) -> Timetable:
-    """For samples that are cut as under these thresholds."""
-    mean_length = _mean_length(curriculum, difficulties)
-    return Timetable.ahead_of(start, changes, lambda size: batcher.rate(size, mean_length), _is_steady(curriculum))
-
-
-def _mean_length(curriculum: Curriculum, difficulties: Difficulties) -> Fraction:
-    lengths = curriculum.data.lengths
-    if lengths is None:
-        return Fraction(1)
-    size = len(lengths.values)
-    count = min(size, _MEASURED_SAMPLES)
-    evenly_spread = np.arange(count) * size // count
-    measured = limited(lengths.values[evenly_spread], curriculum.length_limit(difficulties))
-    return Fraction(max(1, int(measured.sum(dtype=np.int64))), count)
-
-
-def _is_steady(curriculum: Curriculum) -> bool:
-    """Whether all steps of one batch size consume the same."""
-    return curriculum.settings.has_full_steps and _has_even_tokens(curriculum)
-
-
-def _has_even_tokens(curriculum: Curriculum) -> bool:
-    """Whether all samples count for as many tokens, or nothing goes by tokens."""
-    if not any(curriculum.settings.sampling.uses_of_tokens()):
-        return True
-    lengths = curriculum.data.lengths
-    return lengths is not None and lengths.are_all_equal and curriculum.rules.truncation is None
-
-
-def expected_course(position: Position, ending: Ending) -> Timetable:
-    """From between two steps. While the plan moves the mean length, it goes by short spans, each with its own."""
-    curriculum = position.curriculum
-    plan = curriculum.plan
-    batcher = position.batcher
-    reading = position.readings.now
-    lengths = curriculum.data.lengths
-    if lengths is None or not _has_moving_lengths(curriculum):
-        return timetable_of(curriculum, batcher, plan.size_changes, reading, plan.fixed_difficulties(LAST_STEP))
-
-    mean_lengths = MeanLengths(curriculum, lengths.values)
-    spans = []
-    while True:
-        planned = _planned_at(position, reading)
-        mean_length = Fraction(mean_lengths.of_step(planned.difficulties, planned.shares)).limit_denominator()
-        if planned.stands_still or reading.step > (ending.total_steps or MAX_STEPS):
-            break
-        spans.append(Span(reading, batcher.rate(size_at(plan.size_changes, reading), mean_length)))
-        reading = spans[-1].reading_at(reading.step + max(1, reading.step // _STEPS_OVER_SPAN))
-    rest = Timetable.ahead_of(reading, plan.size_changes, lambda size: batcher.rate(size, mean_length), is_exact=False)
-    return rest._replace(spans=(*spans, *rest.spans))
-
-
-def _has_moving_lengths(curriculum: Curriculum) -> bool:
-    """Whether the tokens of a step count, and may depend on its thresholds or its mix."""
-    if curriculum.settings.budget is not None or _has_even_tokens(curriculum):
-        return False
-    return bool(curriculum.plan.metrics) or curriculum.plan.blend is not None
-
-
-class _Planned(NamedTuple):
-    difficulties: Difficulties
-    shares: Array | None
-    stands_still: bool  # from here on
-
-
-def _planned_at(position: Position, reading: Reading) -> _Planned:
-    """What feedback has made of the run is taken to stay."""
-    plan = position.curriculum.plan
-    readings = Readings(reading, reading)
-    difficulties = dict(position.source.difficulties)
-    stands_still = True
-    for name, metric in plan.metrics.items():
-        if metric.is_foreseeable:
-            plan_step = plan.warps[name].plan_step(readings) if name in plan.warps else reading.step
-            difficulties[name] = plan.schedules[name](plan_step)
-            stands_still &= plan_step > plan.last_change(name)
-
-    shares = None if position.pace is None else position.pace.shares
-    blend = plan.blend
-    if blend is not None and shares is None:
-        plan_step = reading.step if blend.warp is None else blend.warp.plan_step(readings)
-        shares = blend.shares_at(plan_step)
-        stands_still &= all(plan_step >= stage.first + stage.ramp for stage in blend.stages)
-    return _Planned(difficulties, shares, stands_still)
 
 
 def is_foreseeable(position: Position) -> bool:
     """Tell whether the config says what will be drawn, and neither feedback nor a function of the user's."""
-    curriculum = position.curriculum
     has_set_weights = position.pace is not None and position.pace.shares is not None
-    has_fixed_schedules = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
-    return has_fixed_schedules and not has_set_weights and not curriculum.order.learns_from_results
+    learns = position.curriculum.order.learns_from_results
+    return not unforeseeable_thresholds(position) and not has_set_weights and not learns
+
+
+def is_countable(position: Position, needs_tokens: bool) -> bool:
+    """Tell whether arithmetic gives the size of every step."""
+    curriculum = position.curriculum
+    blend = curriculum.plan.blend
+    may_run_dry = blend is not None and blend.has_caps and (blend.can_run_dry or not is_foreseeable(position))
+    if curriculum.settings.budget is not None or may_run_dry:
+        return False
+    truncation = curriculum.rules.truncation
+    has_known_cut = truncation is None or truncation.metric not in unforeseeable_thresholds(position)
+    return not needs_tokens or (has_known_tokens(curriculum) and has_known_cut)
+
+
+class Foresight:
+    """It keeps the last copy's course, since an estimate is brought up to date many times."""
+
+    def __init__(self) -> None:
+        self._question: object = None
+        self._course: _Course | None = None
+
+    def outlook(self, position: Position, ending: Ending) -> Outlook:
+        if ending.is_over(position):
+            return Outlook(position.step, epochs_begun(position), 0, is_exact=True)
+        goes_by_tokens = any(position.curriculum.settings.sampling.uses_of_tokens())
+        with position.curriculum.messenger.looking_ahead():
+            if is_countable(position, goes_by_tokens):
+                start = blank(position)
+                return _summed_up(position, walk(start, ending._replace(may_run_dry=False), is_blank=True))
+            most_steps = _most_steps_to_draw(position)
+            steps = rough_steps(position, ending)
+            if steps > most_steps and ending.may_run_dry:  # it may end far sooner
+                steps = self._estimate(position, ending).last_step - position.step
+            if steps <= most_steps:
+                give_up = Ending(total_steps=position.step + 2 * most_steps)
+                drawn = _summed_up(position, walk(position, ending, give_up))
+                if drawn.last_step != give_up.total_steps:
+                    return drawn
+            return self._estimate(position, ending)
+
+    def _estimate(self, position: Position, ending: Ending) -> Outlook:
+        """The run is taken to go on as its copy does, from where that had consumed as much."""
+        goal = _in_amounts(position, ending)
+        shares = None if position.pace is None or position.pace.shares is None else position.pace.shares.tolist()
+        question = (position.curriculum, position.shape, goal, unforeseeable_thresholds(position), shares)
+        if self._course is None or question != self._question:
+            self._course = _course_of_copy(position, goal)
+            self._question = question
+        course = self._course
+        progress = position.progress
+        unit: Unit = "tokens" if goal.total_tokens else "samples" if goal.total_samples else "step"
+        now = course.at(unit, {"step": progress.step, "samples": progress.samples, "tokens": progress.tokens}[unit])
+        end = course.at(unit, goal.total_tokens or goal.total_samples or goal.total_steps or 0)
+        steps = max(0 if position.batches_left else 1, math.ceil(end.step - now.step))
+        epochs = progress.epoch + max(
+            1, math.ceil((progress.epoch_samples + end.samples - now.samples) / position.curriculum.pool.epoch_size)
+        )
+        if position.curriculum.settings.budget is not None:
+            by_room = (progress.epoch_room / position.batcher.room_at(None) + steps) / position.batcher.steps_per_epoch
+            is_by_room = (
+                not position.source.epoch_is_a_pass or not position.curriculum.settings.sampling.has_uneven_epochs
+            )
+            epochs = progress.epoch + math.ceil(by_room) if is_by_room else epochs
+        batches = position.own_batches_left + round(
+            steps * position.shape.accumulation * course.accumulation(now.step, end.step)
+        )
+        return Outlook(progress.step + steps, epochs, batches, is_exact=False)
+
+
+def _summed_up(start: Position, positions: Iterator[Position]) -> Outlook:
+    last = start
+    batches = start.own_batches_left
+    for position in positions:
+        batches += (position.step - last.step) * position.batcher.shape_at(position.current.size).accumulation
+        last = position
+    return Outlook(last.step, epochs_begun(last), batches, is_exact=True)
+
+
+def _most_steps_to_draw(position: Position) -> int:
+    """0 where the config does not say what will be drawn."""
+    if not is_foreseeable(position):
+        return 0
+    most_samples = MOST_DRAWN_SAMPLES if position.curriculum.settings.budget is None else MOST_PACKED_SAMPLES
+    return min(MOST_DRAWN_STEPS, most_samples // position.batcher.samples_per_step)
+
+
+def rough_steps(position: Position, ending: Ending) -> int:
+    """Count the steps to come as if all were full, and of samples like the dataset's."""
+    lengths = position.curriculum.data.lengths
+    samples = float(position.batcher.samples_per_step)
+    mean_length = 1 if lengths is None else lengths.values[spread(len(lengths.values), _MEASURED_LENGTHS)].mean()
+    steps = ending.steps_of_size(position, samples, samples * mean_length)
+    if ending.is_in_epochs:
+        steps = min(steps, ending.steps_left(position))
+    return max(1, steps)
+
+
+def _in_amounts(position: Position, ending: Ending) -> Ending:
+    """A copy has epochs of its own, so the run's become samples, or the tokens that they have room for."""
+    if not ending.is_in_epochs or ending.total_samples is not None:
+        return ending._replace(num_epochs=MAX_STEPS)
+    curriculum = position.curriculum
+    progress = position.progress
+    lengths = curriculum.data.lengths
+    if curriculum.settings.budget is not None and lengths is not None and not position.source.epoch_is_a_pass:
+        room = ending.num_epochs * position.batcher.steps_per_epoch * position.batcher.room_at(None)
+        return Ending(may_run_dry=ending.may_run_dry, total_tokens=room)
+    earlier = progress.samples - progress.epoch_samples
+    samples = earlier + (ending.num_epochs - progress.epoch) * curriculum.pool.epoch_size
+    return Ending(may_run_dry=ending.may_run_dry, total_samples=samples)
+
+
+class _Counters(NamedTuple):
+    step: float
+    samples: float
+
+
+class _Course(NamedTuple):
+    """A copy's counters after each of its steps, from 0, in the run's own amounts."""
+
+    step: Array
+    samples: Array
+    tokens: Array
+    accumulations: Array  # as a part of the full one
+
+    def at(self, unit: Unit, amount: int) -> _Counters:
+        counter = getattr(self, unit)
+        return _Counters(float(np.interp(amount, counter, self.step)), float(np.interp(amount, counter, self.samples)))
+
+    def accumulation(self, first_step: float, last_step: float) -> float:
+        first, last = self.step.searchsorted([first_step, last_step]).clip(1, len(self.step) - 1)
+        return float(self.accumulations[first : last + 1].mean())
+
+
+def scaled_ending(ending: Ending, scale: Scale) -> Ending:
+    def scaled(total: int | None, factor: int) -> int | None:
+        return None if total is None else divided_up(total, factor)
+
+    return ending._replace(
+        total_steps=scaled(ending.total_steps, scale.steps),
+        total_samples=scaled(ending.total_samples, scale.amounts),
+        total_tokens=scaled(ending.total_tokens, scale.amounts),
+    )
+
+
+def _course_of_copy(position: Position, goal: Ending) -> _Course:
+    smaller = 1 if is_foreseeable(position) else _SMALLER_UNDER_FEEDBACK
+    steps = position.step + rough_steps(position, goal)
+    while True:
+        scale = scale_for(position, steps, COPY_STEPS // smaller, COPY_DRAWS // smaller)
+        start = scaled_down(position, scale, holds_functions=True)
+        expected = divided_up(steps, scale.steps)
+        give_up = Ending(total_steps=_LONGER_THAN_EXPECTED * expected)
+        rows = [(0, 0, 0, 1.0)]
+        for each in walk(start, scaled_ending(goal, scale), give_up):
+            rows.append((*each.progress[:3], each.current.batch_count / start.shape.batches_per_step))
+        own_steps, samples, tokens, accumulations = np.array(rows, float).T
+        if own_steps[-1] == give_up.total_steps and steps < MAX_STEPS:
+            steps *= 2 * _LONGER_THAN_EXPECTED
+        elif own_steps[-1] * _LONGER_THAN_EXPECTED < expected and scale.steps > 1:  # its samples ran out
+            steps = max(1, int(own_steps[-1] + 1)) * scale.steps
+        else:
+            return _Course(own_steps * scale.steps, samples * scale.amounts, tokens * scale.amounts, accumulations)
 
 
 def most_epochs(position: Position, ending: Ending, outlook: Outlook) -> int:
@@ -142,114 +216,9 @@ def most_epochs(position: Position, ending: Ending, outlook: Outlook) -> int:
     lengths = curriculum.data.lengths
     if ending.total_tokens is None or lengths is None or is_foreseeable(position):
         return with_margin
-
     # Feedback may leave nothing but the shortest samples.
-    counts = position.batcher.counts
     shortest = max(1, lengths.shortest) if curriculum.rules.truncation is None else 1
-    dropped = counts.samples_per_step if curriculum.settings.whole.dataloader_drop_last else 0
+    dropped = position.batcher.samples_per_step if curriculum.settings.whole.dataloader_drop_last else 0
     fewest_tokens_in_epoch = shortest * max(1, curriculum.pool.epoch_size - dropped)
-    later_epochs = math.ceil((ending.total_tokens - counts.consumed_tokens) / fewest_tokens_in_epoch)
-    return max(with_margin, position.batcher.epoch + 1 + later_epochs)
-
-
-def most_steps_to_draw(position: Position) -> int:
-    """0 where the config does not say what will be drawn."""
-    curriculum = position.curriculum
-    if not is_foreseeable(position):
-        return 0
-    most_samples = MOST_DRAWN_SAMPLES if curriculum.settings.budget is None else MOST_PACKED_SAMPLES
-    return min(MOST_DRAWN_STEPS, most_samples // position.batcher.counts.samples_per_step)
-
-
-def foresee(position: Position, ending: Ending) -> Outlook:
-    """Draw the steps to come where that is possible and quick, and else estimate."""
-    estimated = estimate(position, ending)
-    curriculum = position.curriculum
-    most_steps = most_steps_to_draw(position)
-    if estimated.is_exact or estimated.last_step - position.step > most_steps:
-        return estimated
-
-    give_up_at = position.step + 2 * most_steps
-    with curriculum.messenger.looking_ahead():
-        while not ending.is_over(position):
-            if position.step >= give_up_at:
-                return estimate(position, ending)
-            position = position.after_step()
-    return _at_the_end(position)
-
-
-def _at_the_end(position: Position) -> Outlook:
-    is_inside_epoch = position.batcher.counts.batches_done_in_epoch > 0
-    return Outlook(position.step, position.batcher.epoch + (1 if is_inside_epoch else 0), is_exact=True)
-
-
-def estimate(position: Position, ending: Ending) -> Outlook:
-    """By arithmetic alone. It does not see samples run out."""
-    if position.batcher.in_step:
-        position = position.after_step()
-    if ending._replace(may_run_dry=False).is_over(position):
-        return _at_the_end(position)
-
-    timetable = expected_course(position, ending)
-    last_step = ending.total_steps or MAX_STEPS
-    if ending.total_tokens is not None:
-        last_step = timetable.step_of(Amount(ending.total_tokens, "tokens")) - 1
-    if ending.total_samples is not None:
-        last_step = timetable.step_of(Amount(ending.total_samples, "samples")) - 1
-
-    epochs = _Epochs(position, ending.num_epochs if ending.is_in_epochs else MAX_STEPS)
-    for span, following in zip_longest(timetable.spans, timetable.spans[1:]):
-        end_of_span = last_step if following is None else min(last_step, following.first.step - 1)
-        epochs.go_to(end_of_span, span.rate.samples)
-    blend = position.curriculum.plan.blend
-    has_caps = ending.may_run_dry and blend is not None and blend.has_caps
-    return Outlook(epochs.step, epochs.begun, timetable.is_exact and not has_caps)
-
-
-class _Epochs:
-    """Counts steps and epochs as a batcher of a fixed size would."""
-
-    def __init__(self, position: Position, most_epochs: int) -> None:
-        curriculum = position.curriculum
-        self.step = position.step
-        self._most_epochs = most_epochs
-        self._done = position.batcher.epoch
-        self._size = curriculum.pool.epoch_size
-        self._drops_last = curriculum.settings.whole.dataloader_drop_last
-        self._drawn: int | Fraction = position.batcher.encode()["epoch_samples"]
-        if self._drawn and position.source.epoch_is_a_pass and curriculum.settings.budget is None:
-            self._left: int | Fraction = position.source.left_in_pass
-        else:
-            self._left = self._size - self._drawn
-
-    @property
-    def begun(self) -> int:
-        return self._done + (1 if self._drawn else 0)
-
-    def go_to(self, last_step: int, batch: int | Fraction) -> None:
-        """Or to the end of the last epoch, if that comes first."""
-        most_dropped = batch - 1 if self._drops_last else 0
-        if self.step < last_step and self._drawn and self._left <= most_dropped:
-            self._end_epoch()
-        while self.step < last_step and self._done < self._most_epochs:
-            steps_to_end = _steps_for(self._left - most_dropped, batch)
-            if self.step + steps_to_end > last_step:
-                self._drawn += (last_step - self.step) * batch
-                self._left -= (last_step - self.step) * batch
-                self.step = last_step
-                return
-            self.step += steps_to_end
-            self._end_epoch()
-            steps_per_epoch = _steps_for(self._size - most_dropped, batch)
-            whole_epochs = min((last_step - self.step) // steps_per_epoch, self._most_epochs - self._done)
-            self.step += whole_epochs * steps_per_epoch
-            self._done += whole_epochs
-
-    def _end_epoch(self) -> None:
-        self._done += 1
-        self._drawn = 0
-        self._left = self._size
-
-
-def _steps_for(samples: int | Fraction, batch: int | Fraction) -> int:
-    return max(1, math.ceil(Fraction(samples) / batch))
+    later_epochs = math.ceil((ending.total_tokens - position.progress.tokens) / fewest_tokens_in_epoch)
+    return max(with_margin, position.progress.epoch + 1 + later_epochs)

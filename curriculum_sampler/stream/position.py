@@ -1,111 +1,258 @@
-"""A place on the stream of batches."""
+"""A place on the stream of batches, and the move to the next."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from curriculum_sampler.batching.batcher import Batcher
+from curriculum_sampler.batching.budget.waiting import Waiting
+from curriculum_sampler.batching.step import Progress, Step
+from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.order.learning import sizes_by_class
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
-from curriculum_sampler.plans.timetable import Reading
-from curriculum_sampler.plans.warp import Readings
+from curriculum_sampler.order.mixture import as_mixture
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.clock import Reading
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.feedback.pace import Pace, no_feedback
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.numbers import divided_up
 
 
 class Position(NamedTuple):
-    step: int  # the last that was begun
     batcher: Batcher
+    progress: Progress
     source: Source
-    pace: Pace | None = None  # in a run that can take feedback
-    last_batch: tuple[int, ...] = ()  # this rank's; empty after a jump
+    waiting: Waiting
+    pace: Pace | None  # in a run that can take feedback
+    current: Step  # the last that was begun
+    done: int = 0  # of its batches, those that all ranks have had
 
     @property
     def curriculum(self) -> Curriculum:
         return self.source.curriculum
 
+    @property
+    def shape(self) -> BatchShape:
+        return self.batcher.shape
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def difficulties(self) -> Difficulties:
+        return self.current.difficulties
+
+    @property
+    def batches_left(self) -> int:
+        """In this step, for all ranks. It is 0 between steps."""
+        return len(self.current.batches.starts) - 1 - self.done
+
     def rebound(self, curriculum: Curriculum) -> "Position":
         """In a curriculum under which the run has come the same way."""
         return self if curriculum is self.curriculum else self._replace(source=self.source.rebound(curriculum))
 
-    @property
-    def readings(self) -> Readings:
-        """For the next step, from between two steps."""
-        counts = self.batcher.counts
-        now = Reading(self.step + 1, counts.consumed_samples, counts.consumed_tokens)
-        at_last_step = Reading(self.step, now.samples - counts.samples_in_step, now.tokens - counts.tokens_in_step)
-        return Readings(now, at_last_step)
+    # The next step, from between two steps.
 
-    def next_thresholds(self) -> tuple[Thresholds, Pace | None]:
-        """As `in_force`, for the next step."""
+    @property
+    def reading(self) -> Reading:
+        progress = self.progress
+        last = self.current
+        curriculum = self.source.curriculum
+        scale = curriculum.rules.scale
+        if scale.amounts > 1:  # that of the middle of the steps that it stands for
+            step = progress.step * scale.steps + 1
+            amounts = (progress.samples * scale.amounts, progress.tokens * scale.amounts)
+            first = Reading(
+                step, step, *amounts, last.samples * scale.batch, last.tokens * scale.batch, progress.passed
+            )
+            return first.later(scale.steps // 2) if progress.step else first
+        step = progress.step + 1
+        data_step = self.steps_into_data + 1 if curriculum.plan.clock.length.unit == "data_step" else step
+        return Reading(step, data_step, progress.samples, progress.tokens, last.samples, last.tokens, progress.passed)
+
+    @property
+    def steps_into_data(self) -> int:
+        """Count the steps that would have led here, had all been of today's size."""
+        return (self.progress.epoch + 1) * self.batcher.steps_per_epoch - self.batcher.steps_left_in_epoch(self)
+
+    @property
+    def next_size(self) -> int | None:
+        plan = self.curriculum.plan
+        return plan.size_at(self.reading) if plan.size_points else None
+
+    def next_targets(self) -> tuple[Targets, Pace | None]:
+        """Give what the plan and the feedback make of it, and the pace with that feedback counted."""
         curriculum = self.source.curriculum
         plan = curriculum.plan
-        step = self.step + 1
-        if not plan.has_clock:
-            return in_force(curriculum, self.pace, step, plan.difficulties(step))
-
-        readings = self.readings
-        plan_steps = {name: warp.plan_step(readings) for name, warp in plan.warps.items()}
-        thresholds, pace = in_force(curriculum, self.pace, step, plan.difficulties_at(step, plan_steps))
-        shares = thresholds.shares
-        if shares is None and plan.blend is not None and plan.blend.warp is not None:
-            shares = plan.blend.shares_at(plan.blend.warp.plan_step(readings))
-        return thresholds._replace(shares=shares, plan_steps=plan_steps or None), pace
+        reading = self.reading
+        targets = plan.at(reading.noting(plan.points_to_note) if plan.points_to_note else reading)
+        if self.pace is None:
+            return targets, None
+        pace = self.pace.at(curriculum, self.progress.step + 1)
+        return pace.over(targets), pace
 
     @property
     def informed_source(self) -> Source:
-        """For the next step: with the samples' results that count by then."""
+        """With the samples' results that count by then."""
         pace = self.pace
         return self.source if pace is None else pace.log.told(self.source, pace.counted, self.step + 1 - pace.log.delay)
 
-    def advanced(self, batches: int = 1) -> tuple[list[int], "Position"]:
-        """This rank's next micro-batch, or several of one step, and the position after that."""
-        step, batcher, source, pace, _ = self
-        if not batcher.in_step:
-            step += 1
-            source.curriculum.check_files()
-            thresholds, pace = self.next_thresholds()
-            batcher, source = batcher.draw(self.informed_source, thresholds)
-        ids, batcher = batcher.hand_out(batches)
-        return ids, Position(step, batcher, source, pace, tuple(ids))
+    def _with_next_step(self) -> "Position":
+        self.source.curriculum.check_files()
+        batcher = self.batcher
+        targets, pace = self.next_targets()
+        step, source, waiting = batcher.draw(self, self.informed_source, targets)
+        before = self.progress
+        # Fields in their order, since keywords or `_replace` would slow down every step.
+        progress = Progress(
+            before.step + 1,
+            before.samples,
+            before.tokens,
+            before.epoch,
+            before.epoch_steps + 1,
+            before.epoch_samples,
+            before.epoch_room + batcher.room_at(targets.size),
+            targets.reading.passed,
+        )
+        return Position(batcher, progress, source, waiting, pace, step)
+
+    def advanced(self) -> tuple[list[int], "Position"]:
+        """Give this rank's next micro-batch, and the position after it."""
+        position = self if self.batches_left else self._with_next_step()
+        shape = position.batcher.shape
+        ids = position.current.batches.ids_of(position.done + shape.rank).tolist()
+        return ids, position._handed_out(position.done + shape.world_size)
 
     def after_step(self) -> "Position":
         """At the end of the step that is under way, or else of the next."""
-        batches = self.batcher.counts.batches_left_in_step if self.batcher.in_step else self.batcher.shape.accumulation
-        _, after = self.advanced(batches)
-        return after
+        position = self if self.batches_left else self._with_next_step()
+        return position._handed_out(position.done + position.batches_left)
+
+    def _handed_out(self, done: int) -> "Position":
+        batcher, before, source, waiting, pace, step, done_before = self
+        _, starts, samples_before, tokens_before = step.batches
+        samples = samples_before[done] - samples_before[done_before]
+        tokens = 0 if tokens_before is None else tokens_before[done] - tokens_before[done_before]
+        progress = Progress(
+            before.step,
+            before.samples + samples,
+            before.tokens + tokens,
+            before.epoch,
+            before.epoch_steps,
+            before.epoch_samples + samples,
+            before.epoch_room,
+            before.passed,
+        )
+        after = Position(batcher, progress, source, waiting, pace, step, done)
+        return after.in_its_epoch() if done == len(starts) - 1 else after
+
+    def in_its_epoch(self) -> "Position":
+        """Begin the next epoch, if this is the end of one."""
+        if self.batches_left or not self.batcher.is_epoch_over(self):
+            return self
+        return self._replace(progress=self.progress.in_next_epoch())
+
+    # This rank's share.
+
+    @property
+    def own_batches_left(self) -> int:
+        return self.batches_left // self.shape.world_size
+
+    @property
+    def accumulation(self) -> int:
+        """Of the step that is under way, or else of the next."""
+        return self.batcher.shape_at(self.current.size if self.batches_left else self.next_size).accumulation
+
+    @property
+    def own_batches_done_in_epoch(self) -> int:
+        sampling = self.curriculum.settings.sampling
+        accumulation = self.shape.accumulation
+        if sampling.varies_accumulation:
+            begun = divided_up(self.progress.epoch_room * accumulation, self.batcher.room_at(None))
+        elif sampling.has_uneven_epochs:
+            begun = self.progress.epoch_steps * accumulation
+        else:
+            begun = self.batcher.steps_begun_in_epoch(self) * accumulation
+        return begun - self.own_batches_left
+
+    @property
+    def own_last_batch(self) -> int | None:
+        """Its number among the current step's batches. None after a load or a jump."""
+        return self.done - self.shape.world_size + self.shape.rank if self.done >= self.shape.world_size else None
+
+    @property
+    def seed_place(self) -> int:
+        """A number for this rank's last micro-batch, the same on any ranks that make the same step."""
+        generations = self.curriculum.rules.generations
+        if generations is not None:  # each repeat of a step has the same
+            return (self.progress.samples - self.current.samples) * generations + self.shape.rank * self.shape.micro
+        samples_before = self.current.batches.samples_before
+        return self.progress.samples - samples_before[self.done] + samples_before[self.own_last_batch or 0]
+
+    # A mixture's figures. They are empty without one.
+
+    @property
+    def shares_by_source(self) -> dict[str, float]:
+        mixture = as_mixture(self.source)
+        return {} if mixture is None else mixture.curriculum.layout.by_name(mixture.shares)
+
+    @property
+    def consumed_by_source(self) -> dict[str, int]:
+        mixture = as_mixture(self.source)
+        return {} if mixture is None else mixture.consumed_by_name(self._undelivered)
+
+    @property
+    def _undelivered(self) -> Array:
+        batches = self.current.batches
+        counted = batches.samples_before[-1] == batches.samples_before[self.done]
+        rest = batches.ids[len(batches.ids) if counted else batches.starts[self.done] :]
+        return np.concatenate([rest, self.waiting.ids], dtype=np.int64)
 
     def encode(self) -> dict[str, dict[str, Any]]:
+        return {"cursor": self._encode_run(), "batcher": self.encode_counts(), "source": self.source.encode()}
+
+    def encode_counts(self) -> dict[str, Any]:
+        progress = self.progress
+        step = self.current
+        samples_before = step.batches.samples_before
+        samples_left = samples_before[-1] - samples_before[self.done]
+        saved = {
+            "consumed_samples": progress.samples,
+            "consumed_tokens": progress.tokens,
+            "epoch": progress.epoch,
+            "epoch_steps": progress.epoch_steps,
+            "epoch_samples": progress.epoch_samples,
+            "epoch_room": progress.epoch_room,
+            "passed": progress.passed,
+            "scheduled_size": step.size,
+            "step_size": step.samples,
+            "tokens_in_step": step.tokens,
+            "step_samples": step.samples - samples_left if self.batches_left else 0,
+            **self.batcher.encode(self),
+        }
+        return saved | {"samples": self.curriculum.data.to_portable(saved["samples"])}
+
+    def _encode_run(self) -> dict[str, Any]:
         curriculum = self.curriculum
-        timeline = curriculum.plan.timeline
+        length = curriculum.plan.clock.length if curriculum.plan.relative_marks else None
         truncation = curriculum.rules.truncation
         results = curriculum.settings.results
         layout = curriculum.data.layout
-        cursor: dict[str, Any] = {
+        return {
             "curriculum_step": self.step,
-            "run_steps": timeline.run_steps if curriculum.plan.relative_marks else 0,
+            "current_difficulties": dict(self.difficulties),
+            "run_steps": length.number if length is not None and length.is_a_step else 0,
+            "run_samples": length.number if length is not None and not length.is_a_step else None,
+            "listed_thresholds": curriculum.plan.listed,
             "is_frameworks_run": curriculum.is_frameworks_run,
             "is_frameworks_seed": curriculum.settings.is_frameworks_seed,
             "layout": None if layout is None or layout.is_interleaved else list(layout.listed.items()),
-            "shift": timeline.shift,
             "truncation": None if truncation is None else truncation._asdict(),
             "truncated_by": curriculum.settings.sampling.truncated_by,
-            "run_samples": timeline.run_data.number if timeline.run_data and curriculum.plan.relative_marks else None,
-            "timetable": timeline.timetable.encode() if curriculum.plan.has_clock else None,
             "sample_results": None if results is None else results.described,
             "samples_by_result": sizes_by_class(self.source),
             "batch_schedule": curriculum.plan.listed_size_changes,
+            **(no_feedback() if self.pace is None else self.pace.encode(curriculum, self.step)),
         }
-        cursor |= no_feedback() if self.pace is None else self.pace.encode(curriculum, self.step)
-        batcher = self.batcher.encode()
-        batcher["samples"] = curriculum.data.to_portable(batcher["samples"])
-        return {"cursor": cursor, "batcher": batcher, "source": self.source.encode()}
-
-
-def in_force(
-    curriculum: Curriculum, pace: Pace | None, step: int, scheduled: Difficulties
-) -> tuple[Thresholds, Pace | None]:
-    """What the plan and the feedback make of a step, and the pace with that feedback counted."""
-    if pace is None:
-        return Thresholds(step, scheduled), None
-    pace = pace.at(curriculum, step)
-    return pace.thresholds(step, scheduled), pace

@@ -105,13 +105,6 @@ def check_rises_show(run, steps):
             assert is_new[flat(step.ids for step in steps[: rise + LAG])].any()
 
 
-def allowed_miss(run):
-    """Of a share. It is wider for the two kinds of mixture that docs/tokens.md names."""
-    has_three_sources_apart = run.cost == "padded" and run.mix == "still" and run.lengths_go_by == "source"
-    has_small_passes = run.cost != "fixed" and run.order == "once" and run.size == 400
-    return 0.085 if run.unit == "tokens" and (has_three_sources_apart or has_small_passes) else 0.05
-
-
 def check_mix(run, steps):
     def amounts(step, ids):
         return step.lengths[ids] if run.unit == "tokens" else np.ones(len(ids))
@@ -126,7 +119,7 @@ def check_mix(run, steps):
         for first in range(STEPS - LAG):
             stretch = slice(first, first + LAG)
             gap = abs((got - shares * totals)[stretch].sum())
-            assert gap <= max(allowed_miss(run) * totals[stretch].sum(), largest), (name, first)
+            assert gap <= max(0.05 * totals[stretch].sum(), largest), (name, first)
 
 
 def check_no_early_repeat(run, steps):

@@ -79,8 +79,10 @@ def test_under_once_a_share_counts_the_admitted_samples():
 def test_a_share_needs_a_run():
     whole = config(SHARE)
     del whole["data_efficiency"]["data_sampling"]["num_epochs"]
-    with pytest.raises(ConfigError, match="'a' has total_curriculum_step '40%'.*no length. Set total_steps or num_ep"):
-        CurriculumSampler(whole, 60, 4, scores={"a": scores("a")})
+    sampler = CurriculumSampler(whole, 60, 4, scores={"a": scores("a")})  # a framework may yet give the length
+    for use in (list, lambda sampler: sampler.skip(1)):
+        with pytest.raises(ConfigError, match="step of metric 'a' is '40%'.*no length. Set total_steps or num_ep"):
+            use(sampler)
     with pytest.raises(ConfigError, match=r"step \[30, '50%'\], which is \[30, 20\] in this run of 40 steps"):
         make({"a": lines([30, "50%"], [20, 100])}, total_steps=40)
 

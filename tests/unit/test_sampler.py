@@ -1,4 +1,5 @@
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,21 @@ from scipy.stats import chisquare
 from curriculum_sampler import ConfigError, CurriculumSampler
 from curriculum_sampler.testing import assert_resumes
 
-from support import KINDS, ORDERS, TWO, config, flat, make, metric, python, scores, stages, take, through_json
+from support import (
+    KINDS,
+    ORDERS,
+    TWO,
+    config,
+    flat,
+    make,
+    metric,
+    python,
+    scheduled_at,
+    scores,
+    stages,
+    take,
+    through_json,
+)
 
 levels = st.lists(st.integers(45, 100), min_size=1, max_size=6)
 staged = st.builds(
@@ -94,13 +109,13 @@ def test_clusters_get_their_share_in_every_slot(order, batch_size):
 def test_a_position_can_go_on_in_another_ranks_stream():
     own, whole = make("single cluster", rank=1, world_size=2), make("single cluster", micro=16, accumulation=1)
     take(own, 4)  # which works out later steps ahead, for rank 1
-    assert own.cursor.peek(own.run.reshaped(own.cursor.position, whole.cursor.shape))[0] == take(whole, 3)[2]
+    assert own.run.reshaped(own.cursor.position, whole.cursor.shape).advanced()[0] == take(whole, 3)[2]
 
 
 def test_the_planned_layout_is_only_a_shortcut(tmp_path):
     fixed = make(TWO, 5000, 64, 1, cache=tmp_path)
     custom = make({name: each | {"schedule_type": "custom"} for name, each in TWO.items()}, 5000, 64, 1)
-    schedules = fixed.cursor.curriculum.plan.difficulties
+    schedules = partial(scheduled_at, fixed)
     custom.set_custom_curriculum_learning_schedule({"a": lambda n: schedules(n)["a"], "b": lambda n: schedules(n)["b"]})
     assert take(custom) == take(fixed) == take(make(dict(reversed(TWO.items())), 5000, 64, 1))
     assert len(list(tmp_path.glob("*.cache"))) == 1

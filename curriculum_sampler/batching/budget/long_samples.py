@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from curriculum_sampler.batching.budget.packing import Packer
-from curriculum_sampler.batching.budget.windows import Windows
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -21,29 +20,33 @@ def roomy_length(packer: Packer) -> int:
 @dataclass(frozen=True)
 class LongSamples:
     curriculum: Curriculum
-    keys: DynamicBatching
-    windows: Windows
+    packer: Packer
+    lengths: Array
     admitted: Array | None  # flags for the samples that are ever admitted; None flags all
+
+    @property
+    def keys(self) -> DynamicBatching:
+        return self.curriculum.settings.sampling.dynamic_batching
 
     def check(self) -> list[str]:
         """Raises for what cannot be batched. Returns a note on what will be skipped, if anything is."""
-        is_long = self._among_admitted(self.windows.lengths > self.windows.longest_fitting)
+        is_long = self._among_admitted(self.lengths > self.packer.budget)
         count = int(np.count_nonzero(is_long))
         if count and self.keys.too_long == "error":
             raise ConfigError(f"{self._finding(is_long, count)}.", self._remedy())
         self._check_smallest_batch(is_long)
-        if not count or not self.windows.skips:
+        if not count or self.keys.too_long != "skip":
             return []
         outcome = f'As too_long is "skip", {count:,} of the samples will never be trained on.'
         return [f"{self._finding(is_long, count)}. {outcome}"]
 
     def _check_smallest_batch(self, is_long: Array) -> None:
-        packer = self.windows.packer
+        packer = self.packer
         if packer.fewest == 1:
             return
-        lengths = self.windows.lengths
+        lengths = self.lengths
         is_crowded = self._among_admitted(lengths > roomy_length(packer))
-        if self.windows.skips:
+        if self.keys.too_long == "skip":
             is_crowded &= ~is_long
         sample = int(is_crowded.argmax())
         if is_crowded[sample]:
@@ -59,7 +62,7 @@ class LongSamples:
     def _finding(self, is_long: Array, count: int) -> str:
         sample = int(is_long.argmax())
         how_many = f"{count:,} in all" if count > 1 else "the only one"
-        return f"Sample {sample} has {self.windows.lengths[sample]} tokens, over {self._budget_in_words()} ({how_many})"
+        return f"Sample {sample} has {self.lengths[sample]} tokens, over {self._budget_in_words()} ({how_many})"
 
     def _budget_in_words(self) -> str:
         words = f"max_tokens {self.keys.max_tokens}"

@@ -1,29 +1,44 @@
-"""Packing a window of samples into micro-batches. A batch is a list of places in the window.
+"""Packing samples into the micro-batches of one step. A batch is a list of places among the candidates.
 
 A sample's cost is its padded length, at least 1 and at most the budget, so one that is too long gets a batch to itself.
-Only integers and stable sorts decide anything here.
 
-Padded batches are runs of the samples sorted by cost, which gives the fewest. A packed batch begins with the longest
-sample that is left, goes on in the order of the draw while any sample would fit, and closes with the longest that do.
-Then it trades samples for longer ones to use up its gap. So its lengths are mixed like the data's. Where samples are
-over half the budget, this is first-fit decreasing.
+Padded batches are runs of the samples sorted by cost. That gives the fewest, and taking one away leaves the others as
+they were. A packed batch takes samples in turn, closes with the longest that fit, and trades some for longer ones to
+use up its gap.
 """
 
-import heapq
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from curriculum_sampler.plans.schedules import first_step_where
+from curriculum_sampler.order.shuffle.permutation import derive
 from curriculum_sampler.support.files import Array
-from curriculum_sampler.support.numbers import divided_up
 
-Batches: TypeAlias = list[list[int]]
+Batch: TypeAlias = list[int]
+# From the batches on offer, best first, and the most samples allowed: the number of one, and what is kept of it.
+Choice: TypeAlias = Callable[[list[Batch], int], tuple[int, Batch]]
 
-_SPREAD_TRIES = 4
+_SAMPLES_PER_SPARE = 8
+
+
+class Candidates(NamedTuple):
+    """The samples that a step may have, the most overdue first."""
+
+    ids: Array
+    costs: Array
+    is_urgent: Array  # flags for those whose batches go first
+    key: int | None = None  # of the lots that vary padded batches, where sorting would always give the same ones
+
+    def only(self, places: Array) -> "Candidates":
+        return Candidates(self.ids[places], self.costs[places], self.is_urgent[places], self.key)
+
+
+def first_offered(offers: list[Batch], most: int) -> tuple[int, Batch]:
+    return 0, offers[0][:most]
 
 
 @dataclass(frozen=True)
@@ -32,214 +47,211 @@ class Packer:
     is_padded: bool
     fewest: int  # samples in a batch; this many always fit
     most: int  # samples in a batch
-    multiple: int  # that each sample is padded to; the budget is a multiple of it too
+    multiple: int  # that each sample is padded to
+
+    def with_budget(self, budget: int) -> "Packer":
+        return replace(self, budget=max(1, budget))
 
     def costs(self, lengths: Array) -> Array:
-        """Of samples that have these lengths."""
         padded = np.maximum(lengths.astype(np.int64), 1)
         if self.multiple > 1:
             padded += -padded % self.multiple
         costs: Array = np.minimum(padded, self.budget)
         return costs
 
-    def pack_most(self, costs: Array, overdue: int) -> tuple[Batches, list[int]]:
-        """Batches, and the places that should wait for the next window. The first `overdue` have waited already.
+    def parts_of_a_batch(self, costs: Array) -> Array:
+        """Give the part of a batch that each sample takes up among its like."""
+        parts: Array = 1 / np.minimum(self.budget // costs, self.most)
+        return parts
 
-        Only a packed batch waits. The unfilled padded one has the shortest samples, which would then always come late.
-        """
-        batches = self._pack(costs)
-        if batches and not self.is_padded and min(batches[-1]) >= overdue:
-            return batches[:-1], sorted(batches[-1])
-        return self._with_fewest(batches)
-
-    def pack_all(self, costs: Array, count: int) -> tuple[Batches, list[int]]:
-        """`count` batches of like cost, or as near to that number as can be. Only `fewest` can leave places over."""
-        count = min(count, len(costs) // self.fewest)
-        batches = self._pack(costs)
-        if len(batches) > count:
-            unmixed = self._pack(costs, mixes=False)
-            if len(unmixed) < len(batches):
-                batches = unmixed
-        if len(batches) < count:
-            batches = self._spread(batches, costs, count)
-        return self._with_fewest(_split(batches, count))
-
-    def fewest_batches(self, costs: Array) -> int:
-        """The number of batches that `pack_all` can always reach, however these samples are shuffled."""
-        return len(self._pack(costs, mixes=False))
-
-    def _spread(self, batches: Batches, costs: Array, count: int) -> Batches:
-        """Up to `count` batches in place of too few, by packing under a lower budget. If no try works, `batches`."""
-        lower_budget = self.budget * len(batches) // count
-        for _ in range(_SPREAD_TRIES):
-            packer = replace(self, budget=max(1, lower_budget))
-            spread = packer._pack(np.minimum(costs, packer.budget))
-            if len(spread) <= count:
-                return spread
-            lower_budget = divided_up(lower_budget + self.budget, 2)
-        return batches
-
-    def _pack(self, costs: Array, mixes: bool = True) -> Batches:
-        """Without `mixes`, the batches' costs do not depend on which samples were drawn first."""
-        # Batches take from the costly end. So of equal costs, the one that was drawn first is sorted last.
-        narrow_costs = costs.astype(np.min_scalar_type(self.budget))
-        by_cost = len(costs) - 1 - np.argsort(narrow_costs[::-1], kind="stable")
-        ascending = costs.take(by_cost).tolist()
-        places = by_cost.tolist()
-        if self.is_padded:
-            return self._padded_runs(ascending, places)
-        in_turn = []
-        if mixes:
-            rung_of_place = np.empty_like(by_cost)
-            rung_of_place[by_cost] = np.arange(len(by_cost))
-            in_turn = rung_of_place[::-1].tolist()
-        return [[places[rung] for rung in batch] for batch in self._fill(ascending, in_turn)]
-
-    def _padded_runs(self, ascending: list[int], places: list[int]) -> Batches:
-        """`places` are sorted by cost, and `ascending` are their costs."""
-        batches = []
-        end = len(places)
-        while end:
-            size = min(self.most, self.budget // ascending[end - 1])
-            start = max(0, end - size)
-            batches.append(places[start:end])
-            end = start
-        if len(batches) > 1 and len(batches[-1]) < len(batches[-2]):  # even out the last two, to leave no scrap
-            both = batches[-1] + batches[-2]
-            middle = len(both) // 2
-            batches[-2:] = [both[middle:], both[:middle]]
-        return batches
-
-    def _fill(self, ascending: list[int], in_turn: list[int]) -> Batches:
-        """Packed batches of rungs, which are positions in the sorted costs, `ascending`.
-
-        `in_turn` is a stack of the rungs with the first drawn on top, or empty if lengths need not be mixed.
-        """
-        is_free = bytearray([True]) * len(ascending)  # `rfind` on it finds the highest free rung in a range
-        mixes = bool(in_turn)
-        most = self.most
-        batches = []
-        top = len(ascending) - 1
-        while top >= 0:
-            # Begin with the longest sample that is left.
-            is_free[top] = False
-            batch = [top]
-            longest = ascending[top]
-            gap = self.budget - longest
-            # Go on as drawn, while any sample would fit.
-            while in_turn and gap > longest and len(batch) < most:
-                rung = in_turn.pop()
-                if is_free[rung]:
-                    is_free[rung] = False
-                    batch.append(rung)
-                    gap -= ascending[rung]
-            # Close with the longest that fit.
-            while len(batch) < most:
-                rung = is_free.rfind(True, 0, bisect_right(ascending, gap, 0, top))
-                if rung < 0:
-                    break
-                is_free[rung] = False
-                batch.append(rung)
-                gap -= ascending[rung]
-            if gap and 1 < len(batch) < most:
-                released = _trade_up(batch, gap, ascending, is_free)
-                if mixes:  # or they would be left for the last batch
-                    in_turn += released
+    def step(
+        self,
+        candidates: Candidates,
+        count: int,
+        most_samples: int,
+        choose: Choice = first_offered,
+        is_tight: bool = False,
+    ) -> list[Batch] | None:
+        """Give `count` batches, or None if the candidates are too few. Tight ones leave the rest needing fewest."""
+        is_free = np.ones(len(candidates.ids), bool)
+        spare_samples = min(most_samples, len(is_free)) - count * self.fewest
+        batches: list[Batch] = []
+        offers: list[Batch] = []
+        while len(batches) < count:
+            offers = offers or self._offers(candidates, is_free.nonzero()[0], count - len(batches), is_tight)
+            if not offers or spare_samples < 0:
+                return None
+            number, batch = choose(offers, self.fewest + spare_samples)
+            del offers[number]
+            is_free[batch] = False
+            spare_samples -= len(batch) - self.fewest
             batches.append(batch)
-            top = is_free.rfind(True, 0, top)
         return batches
 
-    def _with_fewest(self, batches: Batches) -> tuple[Batches, list[int]]:
-        """Small batches take from those that have some to spare. If those are too few, the smallest is left over."""
+    def _offers(self, candidates: Candidates, free: Array, wanted: int, is_tight: bool) -> list[Batch]:
+        """Group some of the free places. No padded batch may hold a sample twice, so copies wait for a later call."""
+        places = free[_first_copies(candidates.ids[free])] if self.is_padded else free
+        if len(places) < self.fewest:
+            return []
+        own = candidates.only(places) if len(places) < len(candidates.ids) else candidates
+        if self.is_padded or is_tight:
+            offers = self._by_turn(self.tightest(own.costs), own)
+        else:
+            offers = list(islice(self.in_turn(own.costs), wanted))
+        self._mend_smallest(offers)
+        if len(offers) < wanted and len(places) == len(free):
+            self._split(offers, wanted)
+        return offers if own is candidates else [places[batch].tolist() for batch in offers]
+
+    def _by_turn(self, batches: list[Batch], candidates: Candidates) -> list[Batch]:
+        """A batch has the turn of its longest sample. That of its first would favour the batches of many."""
+        turns = [batch[0] for batch in batches]
+        if candidates.key is not None and self.is_padded:
+            batches = self._regrouped(batches, candidates.costs.tolist(), candidates.key)
+        urgent = set(candidates.is_urgent.nonzero()[0].tolist())
+        if urgent:
+            turns = [turn if urgent.isdisjoint(batch) else -1 for turn, batch in zip(turns, batches, strict=True)]
+        return [batches[number] for number in sorted(range(len(batches)), key=turns.__getitem__)]
+
+    def _mend_smallest(self, batches: list[Batch]) -> None:
+        """A batch of too few takes from those that have some to spare. If they have too few, it is left out."""
         if self.fewest == 1:
-            return batches, []
-        batches = sorted(batches, key=len)
-        left_over: list[int] = []
-        while sum(map(len, batches)) < self.fewest * len(batches):
-            left_over += batches.pop(0)
-        spare_places = self._take_spare_places(batches[::-1])
-        for batch in batches:
-            while len(batch) < self.fewest:
-                batch.append(next(spare_places))
-        return batches, sorted(left_over)
+            return
+        smallest = min(batches, key=len)
+        for lender in sorted(batches, key=len, reverse=True):
+            while len(smallest) < self.fewest < len(lender):
+                smallest.append(lender.pop())
+        if len(smallest) < self.fewest:
+            batches.remove(smallest)
 
-    def _take_spare_places(self, lenders: Batches) -> Iterator[int]:
-        """Each place leaves its batch only when it is asked for."""
-        for lender in lenders:
-            while len(lender) > self.fewest:
-                yield lender.pop()
+    def _split(self, batches: list[Batch], wanted: int) -> None:
+        """Halve the largest batches, until there are enough."""
+        while len(batches) < wanted:
+            halvable = [batch for batch in batches if len(batch) >= 2 * self.fewest]
+            if not halvable:
+                return
+            for batch in sorted(halvable, key=len, reverse=True)[: wanted - len(batches)]:
+                middle = len(batch) // 2
+                batches.append(batch[middle:])
+                del batch[middle:]
 
-
-class _Runs(NamedTuple):
-    """What sorting a window into padded batches would give."""
-
-    batches: int
-    last_has_room: bool
-
-
-@dataclass(frozen=True)
-class TrimmingPacker(Packer):
-    """For padded batches in short windows, each of which would otherwise waste half a batch."""
-
-    def pack_most(self, costs: Array, overdue: int) -> tuple[Batches, list[int]]:
-        """The last that were drawn wait for the next window, if they would only open one more batch."""
-        kept = len(costs) - self._count_waiting(costs, overdue)
-        batches, left_over = super().pack_most(costs[:kept], overdue)
-        return batches, [*left_over, *range(kept, len(costs))]
-
-    def _count_waiting(self, costs: Array, overdue: int) -> int:
-        """The fewest samples to hold back from the window's end to save a batch, or 0 if none should be."""
-        whole = self._count_runs(costs)
-        if whole.batches <= 1 or not whole.last_has_room:
-            return 0
-
-        def saves_a_batch(waiting: int) -> bool:
-            return self._count_runs(costs[:-waiting]).batches < whole.batches
-
-        most_waiting = len(costs) - overdue
-        waiting = first_step_where(saves_a_batch, 1, most_waiting)
-        return waiting if waiting <= most_waiting else 0
-
-    def _count_runs(self, costs: Array) -> _Runs:
-        ascending = np.sort(costs)
-        batches = 0
-        end = len(costs)
-        while end > 0:
-            end -= min(self.most, self.budget // int(ascending[end - 1]))
-            batches += 1
-        return _Runs(batches, end < 0)
-
-
-def _trade_up(batch: list[int], gap: int, ascending: list[int], is_free: bytearray) -> list[int]:
-    """Swaps rungs of a packed batch for free, costlier ones that fit its gap. Returns those that it set free."""
-    top = batch[0]
-    longest = ascending[top]
-    released = []
-    for slot in range(len(batch) - 1, 0, -1):
-        held = batch[slot]
-        held_cost = ascending[held]
-        if held_cost == longest:
-            continue
-        rung = is_free.rfind(True, held, bisect_right(ascending, held_cost + gap, 0, top))
-        if rung >= 0 and ascending[rung] > held_cost:
-            is_free[held] = True
-            is_free[rung] = False
-            batch[slot] = rung
-            released.append(held)
-            gap -= ascending[rung] - held_cost
-            if not gap:
-                break
-    return released
-
-
-def _split(batches: Batches, count: int) -> Batches:
-    """Halves the batch with the most samples, until there are `count`."""
-    if len(batches) >= count:
+    def tightest(self, costs: Array) -> list[Batch]:
+        """Pack all samples, the longest first. Taking a batch away leaves the others as they were."""
+        if not self.is_padded:
+            return list(_Filler(self, costs).longest_first())
+        descending = _by_cost(costs)[::-1]
+        places = descending.tolist()
+        sizes = np.clip(self.budget // costs[descending], self.fewest, self.most)
+        batches = []
+        start = 0
+        while start < len(places):
+            end = start + sizes.item(start)
+            batches.append(places[start:end])
+            start = end
         return batches
-    largest_first = sorted((-len(batch), batch) for batch in batches)  # a sorted list is a heap
-    while len(largest_first) < count:
-        _, largest = heapq.heappop(largest_first)
-        middle = len(largest) // 2
-        for half in (largest[:middle], largest[middle:]):
-            heapq.heappush(largest_first, (-len(half), half))
-    return [batch for _, batch in sorted(largest_first)]
+
+    def in_turn(self, costs: Array) -> Iterator[Batch]:
+        """Give packed batches, each of which begins with the first sample that is left."""
+        return _Filler(self, costs).in_turn()
+
+    def _regrouped(self, batches: list[Batch], costs: list[int], key: int) -> list[Batch]:
+        """Keep their sizes. Each chooses among a few more samples than it needs, that of the shortest ones first."""
+        lots = iter(derive(np.array([key], np.uint64), np.arange(3 * len(costs))).tolist())
+        unplaced = [place for batch in batches for place in batch]  # the shortest last
+        regrouped = []
+        for size in map(len, reversed(batches)):
+            shortest = unplaced[-(size + 2 + size // _SAMPLES_PER_SPARE) :]
+            chosen = [place for place in shortest[:-size] if costs[place] * size <= self.budget] + shortest[-size:]
+            del unplaced[-len(chosen) :]
+            passed_over = [chosen.pop(next(lots) % len(chosen)) for _ in range(len(chosen) - size)]
+            unplaced += sorted(passed_over, key=costs.__getitem__, reverse=True)
+            regrouped.append(chosen)
+        return regrouped[::-1]
+
+
+def _by_cost(costs: Array) -> Array:
+    """Batches take from the costly end. So of equal costs, the first in turn is sorted last."""
+    narrow = costs[::-1].astype(np.min_scalar_type(costs.max(initial=0)))  # which NumPy sorts by radix
+    return len(costs) - 1 - np.argsort(narrow, kind="stable")
+
+
+def _first_copies(ids: Array) -> Array | slice:
+    ascending = np.sort(ids)
+    if (ascending[1:] != ascending[:-1]).all():
+        return slice(None)
+    _, places = np.unique(ids, return_index=True)
+    return np.sort(places)
+
+
+class _Filler:
+    """It fills packed batches. A rank is a sample's position among the sorted costs."""
+
+    def __init__(self, packer: Packer, costs: Array) -> None:
+        self._packer = packer
+        self._by_cost = _by_cost(costs)
+        self._places = self._by_cost.tolist()
+        self._costs = costs[self._by_cost].tolist()
+        self._is_free = bytearray([True]) * len(costs)  # `rfind` on it finds the highest free rank in a range
+
+    def longest_first(self) -> Iterator[Batch]:
+        while (longest := self._is_free.rfind(True)) >= 0:
+            self._is_free[longest] = False
+            batch = [longest]
+            self._close(batch, self._packer.budget - self._costs[longest])
+            yield [self._places[rank] for rank in batch]
+
+    def in_turn(self) -> Iterator[Batch]:
+        packer = self._packer
+        costs = self._costs
+        is_free = self._is_free
+        ranks = self._by_cost.argsort()[::-1].tolist()  # a stack, with the first in turn on top
+        while True:
+            batch: list[int] = []
+            gap = packer.budget
+            while ranks and len(batch) < packer.most:
+                rank = ranks[-1]
+                if is_free[rank]:
+                    if costs[rank] > gap and len(batch) >= packer.fewest:
+                        break
+                    is_free[rank] = False
+                    batch.append(rank)
+                    gap -= costs[rank]
+                ranks.pop()
+            if not batch:
+                return
+            ranks += self._trade_up(batch, self._close(batch, gap))
+            yield [self._places[rank] for rank in batch]
+
+    def _longest_free(self, most_cost: int, lowest_rank: int = 0) -> int:
+        return self._is_free.rfind(True, lowest_rank, bisect_right(self._costs, most_cost))
+
+    def _close(self, batch: list[int], gap: int) -> int:
+        """Add the longest samples that fit. Give the gap that is left."""
+        while len(batch) < self._packer.most:
+            rank = self._longest_free(gap)
+            if rank < 0 and len(batch) < self._packer.fewest:
+                rank = self._is_free.find(True)
+            if rank < 0:
+                break
+            self._is_free[rank] = False
+            batch.append(rank)
+            gap -= self._costs[rank]
+        return gap
+
+    def _trade_up(self, batch: list[int], gap: int) -> list[int]:
+        """Swap samples for longer ones that fit the gap, but never the first. Give those that are free again."""
+        released: list[int] = []
+        if len(batch) == self._packer.most:  # then the number of samples has filled it
+            return released
+        for slot in range(len(batch) - 1, 0, -1):
+            if gap <= 0:
+                break
+            held = batch[slot]
+            longer = self._longest_free(self._costs[held] + gap, held)
+            if longer >= 0 and self._costs[longer] > self._costs[held]:
+                self._is_free[held] = True
+                self._is_free[longer] = False
+                batch[slot] = longer
+                released.append(held)
+                gap -= self._costs[longer] - self._costs[held]
+        return released

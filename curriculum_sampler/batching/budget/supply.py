@@ -1,80 +1,141 @@
-"""Where a window gets its samples: from the reserve first, and then from the source."""
+"""An order as a budget draws from it, source by source. A run without a mixture is one source."""
 
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
-from curriculum_sampler.order.blended import as_blended
-from curriculum_sampler.order.reserve import Reserve
-from curriculum_sampler.order.source import Source, Thresholds
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.batching.budget.waiting import Waiting
+from curriculum_sampler.order.falling import FallingSource
+from curriculum_sampler.order.mixture import MixtureSource, as_mixture
+from curriculum_sampler.order.read_ahead import own_targets
+from curriculum_sampler.order.sorted import SortedSource
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.blend import NO_CAP
+from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.support.files import Array
 
+_NO_LIMIT = NO_CAP
 
-class Supply(NamedTuple):
-    source: Source
-    reserve: Reserve
-    thresholds: Thresholds
 
-    @classmethod
-    def of(cls, source: Source, reserved: Array, thresholds: Thresholds) -> "Supply":
-        """The reserve offers what the thresholds in force admit."""
-        is_admitted = source.curriculum.pool.admits(reserved, source.difficulties)
-        return cls(source, Reserve(reserved, _sources_of(source, reserved), is_admitted), thresholds)
+class Supply:
+    """It lasts for one step. Its arrays have an entry per source."""
+
+    def __init__(self, budget: Budget, source: Source, targets: Targets, waiting: Waiting, epoch: int) -> None:
+        self._budget = budget
+        self._targets = targets
+        self._epoch = epoch
+        self._layout = source.curriculum.data.layout
+        self.source = source.at(targets)
+        self.waiting = waiting
+        self.planned_shares = np.ones(1) if targets.shares is None else targets.shares
+        self._shut_out: Array | int = 0  # of the waiting samples
+        self._catch_up()
 
     @property
-    def offered(self) -> int:
-        return int(self.reserve.is_offered.sum())
+    def _mixture(self) -> MixtureSource | None:
+        return as_mixture(self.source)
 
     @property
-    def left_in_pass(self) -> int:
-        return self.source.left_in_pass + self.offered
+    def debts(self) -> Array:
+        """What each source has fallen short of its share by, in the mixture's unit."""
+        return np.zeros(1) if self._mixture is None else self._mixture.credit
 
-    def counts_by_source(self, ids: Array) -> Array:
-        layout = self.source.curriculum.data.layout
-        return np.bincount(_sources_of(self.source, ids), minlength=1 if layout is None else len(layout.names))
+    def sources_of(self, ids: Array) -> Array:
+        return np.zeros(len(ids), np.intp) if self._layout is None else self._layout.sources_of(ids).astype(np.intp)
 
-    def take(self, count: int) -> tuple[Array, "Supply"]:
-        """It gives fewer if a mixture's sources run out."""
-        blended = as_blended(self.source)
-        if blended is not None:
-            ids, source, rest = blended.take_after(self.reserve, self.thresholds, count)
-            return ids, Supply(source, rest, self.thresholds)
-        given, rest = self.reserve.split(np.array([count]))
-        if len(given.ids) == count:
-            return given.ids, self._replace(reserve=rest)
-        new_ids, source = self.source.take(self.thresholds, count - len(given.ids))
-        return np.concatenate([given.ids, new_ids], dtype=np.int64), Supply(source, rest, self.thresholds)
+    @property
+    def pool_sizes(self) -> Array:
+        if self._mixture is not None:
+            return np.maximum(self._mixture.pool_sizes, 1)
+        return np.array([self._budget.samples if self._budget.is_pass else self.source.pool_size])
 
-    def tried(self, count: int) -> tuple[Array, "Supply"]:
-        """As `take`, for a result that is only looked at."""
-        return self._replace(thresholds=self.thresholds._replace(is_trial=True)).take(count)
+    @property
+    def left(self) -> Array:
+        """What each may still give: in this pass, or within its cap."""
+        if self._mixture is not None:
+            return np.asarray(self._mixture.members.room(self._targets) + self._shut_out)
+        return np.array([self.source.left_in_pass if self._budget.is_pass else _NO_LIMIT])
 
-    def peek(self, count: int) -> Array:
-        ids, _ = self.tried(count)
-        return ids
+    def within_caps(self, sources: Array, is_offered: Array) -> Array:
+        """A cap counts what is delivered. Waiting samples that are shut out leave room for others, and then lose it."""
+        if self._mixture is None:
+            return is_offered
+        room = self._mixture.members.room(self._targets)
+        self._shut_out = np.bincount(sources[~is_offered], minlength=len(room))
+        for number in np.flatnonzero(room + self._shut_out < 0).tolist():
+            too_many = -(room + self._shut_out)[number]
+            is_offered[np.flatnonzero(is_offered & (sources == number))[-too_many:]] = False
+        self._shut_out = np.bincount(sources[~is_offered], minlength=len(room))
+        return is_offered
 
-    def rationed(self, count: int, given_back: int) -> "Supply":
-        """For a window of this size. A reserve from before a rise would hide it, so new samples get half the room.
+    def left_before(self, waiting: Array) -> tuple[Array, Array]:
+        """Give what each has before it runs ahead of its schedules, and what it has before it repeats a sample."""
+        before_harder = np.full(len(self.planned_shares), _NO_LIMIT)
+        before_repeats = before_harder.copy()
+        order = self.source.curriculum.order
+        if not order.gives_unseen_first:
+            return before_harder, before_repeats
+        members = {0: self.source} if self._mixture is None else self._mixture.members.filtering
+        for number, member in members.items():
+            if not self.planned_shares[number]:
+                continue
+            source = member.at(own_targets(self._targets, member))
+            if not source.epoch_is_a_pass:
+                holds_unseen = self.is_repeating and self.waiting.were_unseen
+                before_repeats[number] = 0 if holds_unseen else source.left_before_repeats
+                continue
+            before_repeats[number] = source.left_in_pass
+            if order.is_sorted:
+                before_harder[number] = cast(SortedSource, source).reach_among_ties(int(waiting[number]))
+            elif source.left_before_repeats != source.left_in_pass:
+                before_harder[number] = source.left_before_repeats
+        return before_harder, before_repeats
 
-        The first `given_back` of the reserve have just left the queue. They go in again, unless they are far too many.
-        """
-        reserve = self.reserve
-        blended = as_blended(self.source)
-        gives_unseen_first = self.source.curriculum.order.gives_unseen_first
-        if gives_unseen_first and blended is None:
-            return self
-        wanted = self.counts_by_source(self.peek(count))
-        back_and_offered = reserve.ids[:given_back][reserve.is_offered[:given_back]]
-        just_back = self.counts_by_source(back_and_offered)
-        are_far_too_many = 4 * just_back > 5 * wanted
-        going_in = np.where(are_far_too_many, 0, np.minimum(just_back, wanted))
-        most = going_in + (wanted - going_in) // 2
-        if gives_unseen_first and blended is not None:  # a source's reserve must be empty by the end of its pass
-            most = np.where(blended.left_in_passes() > 2 * count, most, len(reserve.ids))
-        has_room = reserve.turns(reserve.is_offered) < most[reserve.sources]
-        return self._replace(reserve=reserve._replace(is_offered=reserve.is_offered & has_room))
+    def take(self, counts: Array, is_first_in_line: bool = False) -> int:
+        """Add that many of each source to the waiting ids, less those that are skipped. Count the added ones."""
+        budget = self._budget
+        were_unseen = not self.is_repeating
+        if self._mixture is None:
+            drawn, self.source = self.source.take(self._targets, int(counts[0]))
+        else:
+            drawn, self.source = self._mixture.take_each(self._targets, counts)
+        ids = budget.usable(drawn)
+        if self._mixture is not None and len(ids) < len(drawn):
+            skipped = counts - np.bincount(self.sources_of(ids), minlength=len(counts))
+            members = self._mixture.members
+            self.source = self._mixture._replace(members=members._replace(skipped=members.skipped + skipped))
+        waiting = self.waiting
+        in_line = [ids, waiting.ids] if is_first_in_line else [waiting.ids, ids]
+        self.waiting = waiting._replace(ids=np.concatenate(in_line, dtype=np.int64), were_unseen=were_unseen)
+        if budget.is_pass:
+            cost = waiting.drawn_cost + int(budget.costs(ids).sum())
+            self.waiting = self.waiting._replace(drawn_samples=waiting.drawn_samples + len(ids), drawn_cost=cost)
+        return len(ids)
 
+    @property
+    def is_repeating(self) -> bool:
+        """Whether the "once" order, under a fall or a window, has no admitted sample that is unseen."""
+        has_fallen = self.source.curriculum.order.gives_unseen_first and not self._budget.is_pass
+        return has_fallen and self._mixture is None and not cast(FallingSource, self.source).has_unseen
 
-def _sources_of(source: Source, ids: Array) -> Array:
-    layout = source.curriculum.data.layout
-    return np.zeros(len(ids), np.int64) if layout is None else layout.sources_of(ids).astype(np.int64)
+    @property
+    def is_late(self) -> bool:
+        """Whether the pass is that of an earlier epoch."""
+        return self._budget.is_pass and self.waiting.pass_number < self._epoch
+
+    def _catch_up(self) -> None:
+        if self.is_late and not len(self.waiting.ids) and not self.source.left_in_pass:
+            self.begin_pass()
+
+    def begin_pass(self) -> None:
+        self.source = self.source.begin_epoch().at(self._targets)
+        self.waiting = self.waiting._replace(pass_number=self.waiting.pass_number + 1, drawn_samples=0, drawn_cost=0)
+
+    def rest_of_pass(self) -> Array:
+        """Give the ids that the pass has still to give, without moving."""
+        left = self.source.left_in_pass
+        if not left:
+            return self.waiting.ids[:0]
+        ids, _ = self.source.take(self._targets._replace(is_trial=True), left)
+        return self._budget.usable(ids)

@@ -29,7 +29,6 @@ _checked_scalars = itemgetter(*_COUNTERS, "order", "journal", "undershoot")
 _FINGERPRINT_KINDS = {"seed": int, "num_samples": int, "schedules": str, "indexes": str}
 # What the parts have, and this format has no key for.
 _UNSAID: dict[str, Any] = {
-    "drop_last": None,
     "own_cuts": (),
     "run_steps": 0,
     "is_frameworks_run": False,
@@ -43,8 +42,19 @@ _UNSAID: dict[str, Any] = {
 
 
 def parts_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {**state, "np_rng_state": _generator(state), **_UNSAID}
+    flat = {**state, "np_rng_state": _generator(state), **_UNSAID, "drop_last": _drops_last(state)}
     return {"cursor": flat, "batcher": flat, "source": flat}
+
+
+def _drops_last(state: Mapping[str, Any]) -> bool | None:
+    """It is not saved, but it shows once the run is at an epoch's end."""
+    size = state["global_batch_size"]
+    whole_steps = state["fingerprint"]["num_samples"] // size
+    if state["epoch_samples"] - state["step_samples"] >= whole_steps * size:
+        return False
+    in_finished_epochs = state["consumed_samples"] - state["epoch_samples"]
+    by_epoch_length = {state["epoch"] * whole_steps * size: True, state["epoch"] * (whole_steps + 1) * size: False}
+    return by_epoch_length.get(in_finished_epochs) if state["epoch"] else None
 
 
 def _generator(state: Mapping[str, Any]) -> RngState | None:

@@ -17,16 +17,14 @@ KINDS: dict[str, type] = {
 # The fields of each part that this format has no key for, and what they are in its runs.
 UNSAID: dict[str, dict[str, Any]] = {
     "cursor": {
-        "shift": None,  # unknown, so the load works it out
         "truncation": None,
         "truncated_by": None,
         "run_samples": None,
-        "timetable": None,
         "batch_schedule": [],
         "sample_results": None,
         "samples_by_result": {},
     },
-    "batcher": {"steering": None, "scheduled": None},
+    "batcher": {"scheduled": None},
 }
 
 

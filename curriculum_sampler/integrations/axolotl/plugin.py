@@ -35,7 +35,6 @@ from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.files import digest
-from curriculum_sampler.support.limits import MAX_STEPS
 
 _NUMBER = "curriculum_sampler_number"  # in a dataset's config: its place in `datasets`
 
@@ -97,7 +96,7 @@ def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None) -> in
     accumulation = cfg.gradient_accumulation_steps * (1 if packing is None else packing.rows)
     ranks = cfg.batch_size // (cfg.micro_batch_size * cfg.gradient_accumulation_steps)
     options = {"scores": recipe.scores, "lengths": recipe.lengths, "sources": recipe.sources}
-    options |= {"drop_last": cfg.dataloader_drop_last, "framework_steps": MAX_STEPS}
+    options |= {"drop_last": cfg.dataloader_drop_last}
     with speaking(AXOLOTL_WORDING):
         sampler = CurriculumSampler(
             recipe.settings, len(recipe.lengths), cfg.micro_batch_size, accumulation, 0, max(1, ranks), **options

@@ -9,7 +9,7 @@
 To an adapter a `Position` is opaque: it keeps one, compares it by identity, and hands it back.
 """
 
-from curriculum_sampler.integrations.binding.following import Binding, counting_steps
+from curriculum_sampler.integrations.binding.following import Binding
 from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.binding.view import SamplerView, unknown_batch_error
 from curriculum_sampler.integrations.floors import FLOORS, require_floor
@@ -23,7 +23,6 @@ __all__ = [
     "Progress",
     "SamplerView",
     "ScheduleFunctions",
-    "counting_steps",
     "require_floor",
     "unknown_batch_error",
 ]

@@ -5,8 +5,7 @@ what the config's shares are shares of.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -19,28 +18,12 @@ from curriculum_sampler.integrations.binding.progress import Progress
 from curriculum_sampler.integrations.binding.view import unknown_batch_error
 from curriculum_sampler.integrations.collated import COUNT_ALL_TOKENS, over_budget
 from curriculum_sampler.integrations.schedulers import planned_steps
-from curriculum_sampler.sampler import FRAMEWORK_STEPS, MADE_FOR_FRAMEWORK, CurriculumSampler
+from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
 _TOLERANCE_OF_AN_ESTIMATE = 0.05
-
-
-@contextmanager
-def counting_steps() -> Iterator[list[CurriculumSampler]]:
-    """Around code of the user's that may make samplers: they need no length, as `follow_run` is yet to give one.
-
-    It gives a list that fills with them. An adapter that makes its own sampler passes `framework_steps` instead.
-    """
-    made: list[CurriculumSampler] = []
-    steps_token = FRAMEWORK_STEPS.set(MAX_STEPS)
-    made_token = MADE_FOR_FRAMEWORK.set(made)
-    try:
-        yield made
-    finally:
-        MADE_FOR_FRAMEWORK.reset(made_token)
-        FRAMEWORK_STEPS.reset(steps_token)
 
 
 class Binding(Progress):
@@ -79,7 +62,7 @@ class Binding(Progress):
     def follow_accumulation(self, accumulation: int) -> None:
         """As `follow_batch`, at the start of a run, with a warning where the user had said otherwise."""
         sampler = self.sampler
-        own = sampler.gradient_accumulation_steps
+        own = self.shape.accumulation
         if own != accumulation and self._has_given_accumulation:
             batches = accumulation * sampler.world_size
             size = f"{batches} micro-batches" if self.has_budget else f"{sampler.micro_batch_size * batches} samples"
@@ -147,6 +130,7 @@ class Binding(Progress):
         """
         with speaking(self.wording):
             self.sampler.follow_run(steps, is_in_epochs)
+            self.sampler.run.check_has_length()
         own = self.own_total_steps
         if own is not None and steps not in (None, own):
             self.sampler.messenger.warn_once(
@@ -157,7 +141,7 @@ class Binding(Progress):
     def follow_epochs(self, epochs: int | Fraction) -> int:
         """As `follow_run`, where epochs differ in length, so that the framework cannot count. Returns the steps."""
         with speaking(self.wording):
-            self.sampler.follow_run(MAX_STEPS, epochs=Fraction(epochs))
+            self.sampler.follow_run(None, epochs=Fraction(epochs))
             steps = self.sampler.run.steps_in_epochs(epochs)
             self.sampler.follow_run(steps, epochs=Fraction(epochs))
         return steps

@@ -136,15 +136,15 @@ class Progress(SamplerView):
 
     def skip_batches(self, batches: int) -> None:
         cursor = self.sampler.bind()
-        cursor.seek(cursor.skipped(cursor.position, batches))
+        cursor.seek(cursor.after_batches(cursor.position, batches))
 
     def go_back(self, batches: int) -> bool:
         """The stream runs one way, so this walks from its start. False, with no move, if that is not how it came."""
         cursor = self.sampler.bind()
-        start = self.sampler.run.builder.start(cursor.curriculum, cursor.shape)
+        start = self.sampler.run.start(cursor.curriculum, cursor.shape)
         done = cursor.position.step * cursor.shape.accumulation - self.batches_left_in_step
-        earlier = cursor.skipped(start, done - batches)
-        if cursor.skipped(earlier, batches).encode() != cursor.position.encode():
+        earlier = cursor.after_batches(start, done - batches)
+        if cursor.after_batches(earlier, batches).encode() != cursor.position.encode():
             return False
         cursor.seek(earlier)
         return True

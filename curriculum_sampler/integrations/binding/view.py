@@ -10,13 +10,11 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.order.blended import as_blended
 from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.loss import unnamed_loss_error
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.files import Array, digest
-from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.numbers import divided_up
 
 
@@ -144,7 +142,7 @@ class SamplerView:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.sampler.cursor.position.batcher.counts.steps_per_epoch
+        return self.sampler.cursor.position.batcher.steps_per_epoch
 
     @property
     def new_rows_in_last_batch(self) -> int | None:
@@ -167,11 +165,6 @@ class SamplerView:
         return self.sampler.cursor.ending.total_steps
 
     @property
-    def awaits_run_length(self) -> bool:
-        """Whether a framework's count of steps was promised, and has not come."""
-        return self.sampler.cursor.curriculum.plan.timeline.run_steps == MAX_STEPS
-
-    @property
     def given_steps(self) -> int | None:
         """The length that the run was given, even if its sources' caps end it sooner."""
         return self.sampler.run.given_steps(self.sampler.bind().position)
@@ -189,7 +182,7 @@ class SamplerView:
         state = self.sampler.state_dict()
         parts = self.fetched.encode()
         facts = dict(state["fingerprint"])
-        for key in ("lengths", "max_tokens", "plan"):
+        for key in ("lengths", "max_tokens", "packing"):
             facts[key] = parts["batcher"].get(key)
         for key in ("scores", "lengths"):
             facts[f"the sources' {key}"] = parts["source"].get(key)
@@ -209,16 +202,16 @@ class SamplerView:
     @property
     def mark(self) -> object:
         """The same object until a fetch, a skip or a load moves the sampler."""
-        return self.fetched.batcher
+        return self.fetched.progress
 
     @property
     def is_inside_step(self) -> bool:
-        return bool(self.fetched.batcher.in_step)
+        return bool(self.fetched.batches_left)
 
     @property
     def batches_left_in_step(self) -> int:
         """0 between steps."""
-        return self.fetched.batcher.counts.batches_left_in_step
+        return self.fetched.own_batches_left
 
     @property
     def has_run_out(self) -> bool:
@@ -229,23 +222,19 @@ class SamplerView:
         by_step = {}
         position = start
         for _ in range(batches):
-            ids, position = self.sampler.cursor.peek(position)
+            ids, position = position.advanced()
             by_step[position.step] = ids
         return by_step
 
     def next_global_batch(self) -> list[int]:
         """The ids of all ranks, from between two steps."""
-        cursor = self.sampler.bind()
-        one_rank = BatchShape(cursor.shape.micro, cursor.shape.batches_per_step)
-        ids, _ = cursor.peek(self.sampler.run.reshaped(cursor.position, one_rank), one_rank.accumulation)
+        ids: list[int] = self.sampler.bind().position.after_step().current.batches.ids.tolist()
         return ids
 
     def figures_at(self, position: Position) -> dict[str, Number]:
         """The thresholds, a mixture's weights and the classes' sizes, under the names that a log gives them."""
-        figures = {f"difficulty/{name}": value for name, value in position.source.difficulties.items()}
-        blended = as_blended(position.source)
-        if blended is not None:
-            figures |= {f"weight/{name}": weight for name, weight in blended.shares_by_name.items()}
+        figures = {f"difficulty/{name}": value for name, value in position.difficulties.items()}
+        figures |= {f"weight/{name}": weight for name, weight in position.shares_by_source.items()}
         return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.source).items()}
 
 

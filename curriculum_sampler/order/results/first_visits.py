@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.order.results.id_queue import NO_IDS
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.plan import LAST_STEP, Difficulties
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.clock import END
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.support.files import Array
 
 
@@ -23,23 +24,23 @@ class FirstVisits(NamedTuple):
     def ever_admitted(self) -> int:
         if not len(self.excluded):
             return self.source.left_in_pass
-        return self.source.left_in_pass - self._excluded_within(self.source.curriculum.plan.difficulties(LAST_STEP))
+        return self.source.left_in_pass - self._excluded_within(self.source.curriculum.plan.difficulties(END))
 
     def _excluded_within(self, difficulties: Difficulties) -> int:
         if not len(self.excluded):
             return 0
         return int(np.count_nonzero(self.source.curriculum.pool.admits(self.excluded, difficulties)))
 
-    def at(self, thresholds: Thresholds) -> "FirstVisits":
-        return self._replace(source=self.source.at(thresholds))
+    def at(self, targets: Targets) -> "FirstVisits":
+        return self._replace(source=self.source.at(targets))
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, Array, "FirstVisits"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, Array, "FirstVisits"]:
         """Also the excluded ids that it has passed on the way."""
         source = self.source
         kept = NO_IDS
         passed = NO_IDS
         while len(kept) < count:
-            ids, source = source.take(thresholds, count - len(kept))
+            ids, source = source.take(targets, count - len(kept))
             is_excluded = is_among(ids, self.excluded)
             kept = np.concatenate([kept, ids[~is_excluded]], dtype=np.int64)
             passed = np.concatenate([passed, ids[is_excluded]], dtype=np.int64)

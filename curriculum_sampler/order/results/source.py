@@ -22,8 +22,8 @@ from curriculum_sampler.order.results.picking import NOT_YET_ADMITTED, ON_FIRST_
 from curriculum_sampler.order.results.seen import SEEN_CLASSES, Outing, Seen
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
 from curriculum_sampler.order.sorted import SortedSource
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 
@@ -106,19 +106,19 @@ class ResultsSource(NamedTuple):
     def ever_admitted(self) -> int:
         return self.pool_size + len(self.excluded)
 
-    def left_in_run(self, thresholds: Thresholds) -> int:
+    def left_in_run(self, targets: Targets) -> int:
         """The most that one take can give, since none holds a sample twice."""
         return self.unseen.ever_admitted + sum(self.seen.sizes())
 
     def begin_epoch(self) -> "ResultsSource":
         return self
 
-    def at(self, thresholds: Thresholds) -> "ResultsSource":
-        return self._replace(unseen=self.unseen.at(thresholds))
+    def at(self, targets: Targets) -> "ResultsSource":
+        return self._replace(unseen=self.unseen.at(targets))
 
-    def take(self, thresholds: Thresholds, count: int) -> tuple[Array, "ResultsSource"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "ResultsSource"]:
         """It gives fewer if too few are not excluded."""
-        unseen = self.unseen.at(thresholds)
+        unseen = self.unseen.at(targets)
         on_first_visit, *seen_sizes = self.seen.sizes()
         admitted = unseen.admitted
         lengths = [admitted, *seen_sizes, unseen.ever_admitted - admitted, on_first_visit]
@@ -130,7 +130,7 @@ class ResultsSource(NamedTuple):
 
         ids = np.empty(count, np.int64)
         is_new = (lines == UNSEEN) | (lines == NOT_YET_ADMITTED)
-        ids[is_new], passed, unseen = unseen.take(thresholds, int(is_new.sum()))
+        ids[is_new], passed, unseen = unseen.take(targets, int(is_new.sum()))
         classes = np.where(is_new | (lines == ON_FIRST_VISIT), UNSEEN, lines).astype(np.uint8)
         seen = self.seen
         for each in (UNSEEN, *SEEN_CLASSES):
@@ -141,16 +141,16 @@ class ResultsSource(NamedTuple):
         after = self._replace(
             rng_state=advanced(self.rng_state, count),
             unseen=unseen,
-            seen=seen.with_outing(Outing(thresholds.step, ids, classes)),
+            seen=seen.with_outing(Outing(targets.step, ids, classes)),
             excluded=merged(self.excluded, passed),
             has_drawn_without_weight=picks.has_weightless,
         )
         return ids.copy(), after
 
-    def skip(self, thresholds: Thresholds, count: int, steps: int) -> "ResultsSource":
+    def skip(self, targets: Targets, count: int, steps: int) -> "ResultsSource":
         source = self
-        for step in range(thresholds.step, thresholds.step + steps):
-            _, source = source.take(thresholds._replace(step=step), count)
+        for done in range(steps):
+            _, source = source.take(targets.later(done), count)
         return source
 
     def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> "ResultsSource":

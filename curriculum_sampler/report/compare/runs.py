@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from curriculum_sampler.errors import ConfigError, show
+from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.report.compare.arms import ArmSampler
 from curriculum_sampler.support.collective import gather_or_fail
 from curriculum_sampler.support.files import PathLike, atomic_file, digest
@@ -109,7 +110,7 @@ def _schedule_record(sampler: ArmSampler) -> dict[str, Any]:
 
 
 def _thresholds_digest(sampler: ArmSampler, steps: int) -> str:
-    return digest([sampler.cursor.curriculum.plan.difficulties(step) for step in range(1, steps + 1)])
+    return digest([sampler.cursor.curriculum.plan.difficulties(Reading.of_step(step)) for step in range(1, steps + 1)])
 
 
 def checked(pairs: object, where: str) -> Points:

@@ -6,9 +6,9 @@ from typing import Any
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.data.filters import Filter
-from curriculum_sampler.plans.plan import LAST_STEP
-from curriculum_sampler.pool.coverage import Outcome, unseen_warning
-from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.plans.clock import END
+from curriculum_sampler.report.plan.survey import Survey
+from curriculum_sampler.stream.coverage import unseen_warning
 
 _HEAVY_VISITS = 10
 
@@ -24,9 +24,10 @@ def with_unit(threshold: Number, unit: str) -> str:
     return f"{threshold:.10g}%" if unit == "percentile" else f"{threshold:.10g}"
 
 
-def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterator[str]:
-    reached = curriculum.plan.fixed_difficulties(plan["steps"])
-    final = curriculum.plan.fixed_difficulties(LAST_STEP)
+def unfinished_ramps(survey: Survey, plan: Mapping[str, Any]) -> Iterator[str]:
+    curriculum = survey.curriculum
+    reached = curriculum.plan.fixed_difficulties(survey.reading(plan["steps"]))
+    final = curriculum.plan.fixed_difficulties(END)
     for name, unit in plan["units"].items():
         if reached[name] != final[name]:
             yield (
@@ -36,20 +37,21 @@ def unfinished_ramps(curriculum: Curriculum, plan: Mapping[str, Any]) -> Iterato
             )
 
 
-def find_mistakes(curriculum: Curriculum, plan: Mapping[str, Any], end: Outcome) -> Iterator[str]:
+def find_mistakes(survey: Survey, plan: Mapping[str, Any]) -> Iterator[str]:
+    curriculum = survey.curriculum
     size = curriculum.data.num_samples
     filters = curriculum.pool.filters
     all_ramp_down = bool(filters) and all(metric.config.sign < 0 for metric in filters)
     start_wider = "Lower max_difficulty" if all_ramp_down else "Raise min_difficulty"
 
     yield from _pool_under_a_batch(plan, start_wider)
-    yield from unfinished_ramps(curriculum, plan)
-    final = curriculum.plan.fixed_difficulties(LAST_STEP)
+    yield from unfinished_ramps(survey, plan)
+    final = curriculum.plan.fixed_difficulties(END)
     for metric in filters:
         yield from _misfit_range(metric, plan, final[metric.name], size)
     yield from _heavy_repetition(plan, size, start_wider)
-    draws_per_step = plan["samples_per_step"] if end.draws is None else end.draws / plan["steps"]
-    unseen = unseen_warning(curriculum, plan["steps"], draws_per_step, end.seen, end.admitted)
+    seen = (1 - plan["never_seen_share"]) * size
+    unseen = unseen_warning(curriculum, plan["steps"], seen + plan["repeats"], seen, survey.admitted)
     if unseen:
         yield unseen
 

@@ -1,124 +1,116 @@
-"""The plan of a mixture: its stages by source, its thresholds, and its mistakes."""
+"""The plan of a mixture: what each source gives in each stage, and its mistakes."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any, cast
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from curriculum_sampler.plans.blend import normalised
 from curriculum_sampler.pool.mixture import MixedCurriculum
-from curriculum_sampler.report.plan.mixture_course import Slice, counted, estimated
-from curriculum_sampler.report.plan.subject import Subject
-from curriculum_sampler.report.plan.visits import Repeats
+from curriculum_sampler.report.plan.survey import Slice, Survey
 from curriculum_sampler.support.files import Array
 
 _MOST_PASSES = 4
 _HEAVY_VISITS = 10
 
 
-def plan_mixture(subject: Subject, steps: int, exact: bool) -> dict[str, Any]:
-    """The keys of `plan` that differ for a mixture."""
-    run = subject.run
-    curriculum = cast(MixedCurriculum, subject.curriculum)
-    course = list(counted(run, curriculum, steps)) if exact else estimated(subject, curriculum, steps)
-    last_step = course[-1].last
-    sources = _by_source(curriculum, course)
-    result = {
-        "steps": last_step,
-        "samples_per_step": sum(each["samples"] for each in sources.values()) / last_step,
-        "stages": list(_threshold_stages(curriculum, course)),
-        "mixture": {
-            "unit": curriculum.blend.config.unit,
-            "stages": list(_mixture_stages(curriculum, course)),
-            "sources": sources,
-            "course": [
-                {"first_step": each.first, "shares": curriculum.layout.by_name(_shares(curriculum, [each]))}
-                for each in course
-            ],
-        },
-        "warnings": list(_mistakes(curriculum, course, sources, steps)),
-    }
-    if run.budget is not None:
-        tokens_per_step = sum(each["tokens"] for each in sources.values()) / last_step
-        result["tokens_per_step"] = tokens_per_step
-        result["fill"] = tokens_per_step / run.cursor.shape.total / run.budget.max_tokens
-    return result
+class _Given(NamedTuple):
+    """By source."""
+
+    samples: Array
+    tokens: Array
 
 
-def _shares(curriculum: MixedCurriculum, part: Sequence[Slice]) -> Array:
-    amounts = [each.tokens if curriculum.blend.by_tokens else each.samples for each in part]
-    return normalised(np.sum(amounts, axis=0))
+class MixturePlan:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._curriculum = cast(MixedCurriculum, survey.curriculum)
+        self._layout = self._curriculum.layout
+        self._blend = self._curriculum.blend
+        self._stages = [list(slices) for _, slices in groupby(survey.slices, lambda each: each.stages_begun)]
 
+    def figures(self) -> dict[str, Any]:
+        survey = self._survey
+        firsts = [1, *(self._first_step_of(stage[0]) for stage in self._stages[1:]), survey.steps + 1]
+        ends = [None, *(stage[-1] for stage in self._stages)]
+        stages = []
+        in_stages = []
+        for (first, following), (before, end) in zip(pairwise(firsts), pairwise(ends), strict=True):
+            given = self._fitted(_between(before, end), first, following - 1)
+            in_stages.append(given)
+            stages.append({"first_step": first, "last_step": following - 1, "sources": self._by_source(given)})
+        course = [
+            {"first_step": end.first, "shares": self._layout.by_name(self._shares(_between(before, end)))}
+            for before, end in zip([None, *survey.slices], survey.slices, strict=False)
+        ]
+        sources = self._by_source(_Given(*np.sum(in_stages, axis=0)))
+        return {"unit": self._blend.config.unit, "stages": stages, "sources": sources, "course": course}
 
-def _by_source(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict[str, dict[str, Any]]:
-    layout = curriculum.layout
-    samples = np.sum([each.samples for each in part], axis=0)
-    tokens = np.sum([each.tokens for each in part], axis=0).round().astype(np.int64)
-    columns = {
-        "share": layout.by_name(_shares(curriculum, part)),
-        "samples": layout.by_name(samples.round().astype(np.int64)),
-        "tokens": dict.fromkeys(layout.listed) if curriculum.data.lengths is None else layout.by_name(tokens),
-        "passes": layout.by_name(samples / np.maximum(1, layout.sizes)),
-    }
-    return {name: {key: column[name] for key, column in columns.items()} for name in layout.listed}
+    def _first_step_of(self, opening: Slice) -> int:
+        return min(self._survey.step_of(self._blend.starts[opening.stages_begun - 1]), self._survey.steps)
 
+    def _fitted(self, given: _Given, first: int, last: int) -> _Given:
+        """A copy's stages begin only near the run's. So its amounts are scaled to what the run's steps consume."""
+        survey = self._survey
+        factor = (survey.consumed_by(last).samples - survey.consumed_by(first - 1).samples) / given.samples.sum()
+        return _Given(given.samples * factor, given.tokens * factor)
 
-def _mixture_stages(curriculum: MixedCurriculum, course: Sequence[Slice]) -> Iterator[dict[str, Any]]:
-    def stages_begun(each: Slice) -> int:
-        return sum(stage.first <= each.first for stage in curriculum.blend.stages)
+    def _shares(self, given: _Given) -> Array:
+        return normalised(given.tokens if self._blend.by_tokens else given.samples)
 
-    for _, slices in groupby(course, stages_begun):
-        part = list(slices)
-        yield {"first_step": part[0].first, "last_step": part[-1].last, "sources": _by_source(curriculum, part)}
+    def _by_source(self, given: _Given) -> dict[str, dict[str, Any]]:
+        layout = self._layout
+        has_lengths = self._curriculum.data.lengths is not None
+        columns = {
+            "share": layout.by_name(self._shares(given)),
+            "samples": layout.by_name(given.samples.round().astype(np.int64)),
+            "tokens": layout.by_name(given.tokens.round().astype(np.int64))
+            if has_lengths
+            else dict.fromkeys(layout.listed),
+            "passes": layout.by_name(given.samples / np.maximum(1, layout.sizes)),
+        }
+        return {name: {key: column[name] for key, column in columns.items()} for name in layout.listed}
 
-
-def _threshold_stages(curriculum: MixedCurriculum, course: Sequence[Slice]) -> Iterator[dict[str, Any]]:
-    draws = 0.0
-    repeats = Repeats()
-    for _, slices in groupby(course, lambda each: each.difficulties):
-        part = list(slices)
-        draws += sum(float(each.samples.sum()) for each in part)
-        seen = float(part[-1].seen.sum())
-        yield _threshold_stage(curriculum, part) | {"repeats": repeats.added_by(draws, seen)}
-
-
-def _threshold_stage(curriculum: MixedCurriculum, part: Sequence[Slice]) -> dict[str, Any]:
-    start = part[0]
-    end = part[-1]
-    pools = curriculum.layout.sizes.copy()
-    for number, member in curriculum.members.items():
-        pools[number] = member.pool.grouping.count(member.pool.cuts(start.difficulties))
-    is_drawn_from = np.any([each.samples for each in part], axis=0)
-    pool = int(pools[is_drawn_from].sum())
-    can_run_ahead = curriculum.order.may_run_ahead
-    return {
-        "first_step": start.first,
-        "last_step": end.last,
-        "difficulties": dict(start.difficulties),
-        "runs_ahead": can_run_ahead and start.difficulties != curriculum.plan.difficulties(end.last),
-        "pool_size": pool,
-        "pool_share": pool / curriculum.data.num_samples,
-        "easiest_visits": float(end.easiest_visits.max()),
-        "never_seen_share": max(0.0, 1 - float(end.seen.sum()) / curriculum.data.num_samples),
-    }
-
-
-def _mistakes(
-    curriculum: MixedCurriculum, course: Sequence[Slice], sources: dict[str, Any], steps: int
-) -> Iterator[str]:
-    end = course[-1]
-    if end.last < steps:
-        yield f"The run ends after step {end.last:,} of {steps:,}, where its sources have reached their max_epochs."
-    for stage in curriculum.blend.stages[1:]:
-        if stage.first > end.last:
-            yield f"The mixture's stage from step {stage.first:,} comes after the run's end. Move it, or train longer."
-    for name, visits in curriculum.layout.by_name(end.easiest_visits).items():
-        passes = sources[name]["passes"]
-        if passes > _MOST_PASSES:
+    def mistakes(self, sources: dict[str, Any], wanted_steps: int) -> Iterator[str]:
+        survey = self._survey
+        if survey.steps < wanted_steps:
             yield (
-                f"Source {name!r} is repeated {passes:,.1f} times, which is over {_MOST_PASSES}. Lower its weight, or "
-                "give it max_epochs."
+                f"The run ends after step {survey.steps:,} of {wanted_steps:,}, where its sources have reached their "
+                "max_epochs."
             )
-        elif visits > _HEAVY_VISITS:
-            yield f"The easiest samples of source {name!r} are repeated {visits:,.0f} times. Widen its first pool."
+        for first in map(survey.step_of, self._blend.starts):
+            if first > survey.steps:
+                yield f"The mixture's stage from step {first:,} comes after the run's end. Move it, or train longer."
+        yield from self._missing_from_stages()
+        for name, visits in self._layout.by_name(survey.slices[-1].by_source.easiest_visits).items():
+            passes = sources[name]["passes"]
+            if passes > _MOST_PASSES:
+                yield (
+                    f"Source {name!r} is repeated {passes:,.1f} times, which is over {_MOST_PASSES}. Lower its weight, "
+                    "or give it max_epochs."
+                )
+            elif visits > _HEAVY_VISITS:
+                yield f"The easiest samples of source {name!r} are repeated {visits:,.0f} times. Widen its first pool."
+
+    def _missing_from_stages(self) -> Iterator[str]:
+        """A cap is meant to end a source. It is seldom meant to take it out of a later stage that asks for it."""
+        survey = self._survey
+        followings = [*(each.first for each in survey.slices[1:]), survey.steps + 1]
+        steps_without = np.zeros(len(self._layout.names), np.int64)
+        for each, following in zip(survey.slices, followings, strict=True):
+            if each.stages_begun:
+                steps_without += each.has_run_out * (following - each.first)
+        for name, steps in self._layout.by_name(steps_without).items():
+            if steps:
+                yield (
+                    f"Source {name!r} reaches its max_epochs, so it is at 0% for {steps:,} steps in which a stage "
+                    "gives it a weight. Raise its max_epochs, or lower its weight before then."
+                )
+
+
+def _between(before: Slice | None, end: Slice | None) -> _Given:
+    totals = cast(Slice, end).by_source
+    if before is None:
+        return _Given(totals.samples, totals.tokens)
+    return _Given(totals.samples - before.by_source.samples, totals.tokens - before.by_source.tokens)

@@ -11,12 +11,11 @@ from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.report.feedback import notes_on_weights
 from curriculum_sampler.report.opening import Sizes, open_run
 from curriculum_sampler.report.plan.adaptive import beyond_known_steps, known_steps
-from curriculum_sampler.report.plan.mistakes import unfinished_ramps, unit_of
-from curriculum_sampler.report.plan.mixture import plan_mixture
-from curriculum_sampler.report.plan.one_source import plan_one_source
+from curriculum_sampler.report.plan.mistakes import find_mistakes, unfinished_ramps, unit_of
+from curriculum_sampler.report.plan.mixture import MixturePlan
 from curriculum_sampler.report.plan.plot import draw_plan
-from curriculum_sampler.report.plan.subject import Subject
-from curriculum_sampler.report.plan.survey import clock_figures
+from curriculum_sampler.report.plan.stages import check_custom_schedules, stages_of, use_of_budget
+from curriculum_sampler.report.plan.survey import Survey
 from curriculum_sampler.report.plot import check_plot_path
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending
@@ -24,7 +23,7 @@ from curriculum_sampler.stream.run import Run
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
 
-# Up to these, the run is drawn and counted. Beyond them, visits are expected values.
+# Up to these, the run is drawn and counted. Beyond them, a scaled-down copy is.
 _EXACT_STEPS = 30_000
 _EXACT_DRAWS = 3_000_000
 _EXACT_SAMPLES = 2**30
@@ -54,7 +53,7 @@ def plan(
         global_batch_size: The samples in a step. By default, the config's.
         world_size: The number of ranks. It is needed under a token budget, or if the config has only a micro-batch.
         schedules: The functions of `custom` schedules, by metric.
-        exact: True draws the whole run and counts. False gives expected values. By default, short runs are drawn.
+        exact: True draws the whole run and counts. False tries a scaled-down copy. By default, short runs are drawn.
         plot: A .png or .svg file to draw the plan into.
         num_generations: For GRPO. Samples are then counted in prompts.
 
@@ -101,43 +100,86 @@ def plan(
 def _of_prompts(run: Run) -> Run:
     """The run with each prompt once. The batches of the one with generations only repeat these."""
     curriculum = run.curriculum.under(run.curriculum.rules._replace(generations=None))
-    prompts_per_step = int(run.cursor.position.batcher.counts.samples_per_step)
-    return Run(curriculum, BatchShape(1, prompts_per_step), run.builder.framework_run)
+    prompts_per_step = int(run.cursor.position.batcher.samples_per_step)
+    return Run(curriculum, BatchShape(1, prompts_per_step), run.frameworks_length)
 
 
 def _plan_of(run: Run, most_steps: int, exact: bool | None) -> dict[str, Any]:
-    cursor = run.cursor
-    curriculum = cursor.curriculum
+    curriculum = run.curriculum
+    batcher = run.cursor.position.batcher
     whole_run = min(most_steps, run.steps_left())
     steps = known_steps(curriculum, whole_run)
+    check_custom_schedules(curriculum, steps)
+    run.check_start()
     if exact is None:
-        exact = _is_quick_to_count(cursor, steps)
-
-    subject = Subject.of(run, steps, exact)
-    result = _outline(run, steps, exact)
-    result["samples_per_step"] *= subject.part_of_full_size(1, steps)
+        exact = _is_quick_to_count(run.cursor, steps)
+    survey = Survey.of(run, steps, exact)
+    samples = survey.consumed_by(survey.steps).samples
+    stages = list(stages_of(survey))
+    result = {
+        **_outline(run, survey.steps, exact),
+        "samples_per_step": samples / survey.steps,
+        "epochs": _epochs(run, survey),
+        "stages": stages,
+        **use_of_budget(curriculum, survey.after(0), survey.after(survey.steps)),
+        **_totals(stages),
+    }
     if curriculum.data.layout is None:
-        result |= plan_one_source(subject, result)
+        warnings = list(find_mistakes(survey, result))
     else:
-        run.check_start()
-        curriculum.messenger.is_silent = True  # what the run would warn of is in the result
-        result |= plan_mixture(subject, steps, exact)
-        result["warnings"] += unfinished_ramps(subject.curriculum, result)
-    if subject.course is not None:
-        result |= clock_figures(curriculum, subject.course, result["steps"])
-    result |= _totals(result["stages"])
+        mixture = MixturePlan(survey)
+        result["mixture"] = mixture.figures()
+        warnings = [*mixture.mistakes(result["mixture"]["sources"], steps), *unfinished_ramps(survey, result)]
+    result["warnings"] = warnings
+    if curriculum.settings.sampling.has_clock:
+        result |= _clock_figures(survey)
     if steps < whole_run:
         result |= beyond_known_steps(curriculum, result, whole_run)
-    full_steps = result["steps"] * subject.part_of_full_size(1, result["steps"])
-    result["epochs"] = full_steps / cursor.position.batcher.counts.steps_per_epoch
+        result["epochs"] = whole_run / batcher.steps_per_epoch
     result["warnings"] = curriculum.settings.warnings() + result["warnings"]
     if run.budget is not None:
         result["notes"] += run.budget.notes
     return result
 
 
+def _epochs(run: Run, survey: Survey) -> float:
+    if run.has_even_epochs:
+        return survey.steps / run.cursor.position.batcher.steps_per_epoch
+    consumed = survey.consumed_by(survey.steps)
+    return (
+        consumed.samples / run.curriculum.pool.epoch_size if run.budget is None else consumed.tokens / run.budget.tokens
+    )
+
+
+def _clock_figures(survey: Survey) -> dict[str, Any]:
+    """Give the keys that only a run by tokens or with a `batch_schedule` has."""
+    curriculum = survey.curriculum
+    plan = curriculum.plan
+
+    def tokens_before(step: int) -> int | None:
+        return None if curriculum.data.lengths is None else survey.reading(step).tokens
+
+    marks = []
+    for key, mark in curriculum.settings.sampling.marks():
+        if not key.endswith("ramp_steps"):  # which is a duration
+            step = survey.step_of(plan.clock.point(mark))
+            marks.append({"key": key, "mark": mark, "step": step, "tokens": tokens_before(step)})
+    figures = {
+        "marks": marks,
+        "tokens": tokens_before(survey.steps + 1),
+        "marks_are_exact": survey.is_consumption_exact,
+    }
+    if plan.size_points:
+        figures["batch_sizes"] = [
+            {"first_step": first, "tokens": tokens_before(first), "size": plan.size_at(survey.reading(first))}
+            for first in sorted({1, *map(survey.step_of, plan.size_points)})
+            if first <= survey.steps
+        ]
+    return figures
+
+
 def _is_quick_to_count(cursor: Cursor, steps: int) -> bool:
-    draws = steps * cursor.position.batcher.counts.samples_per_step
+    draws = steps * cursor.position.batcher.samples_per_step
     return steps <= _EXACT_STEPS and draws <= _EXACT_DRAWS and cursor.curriculum.data.num_samples <= _EXACT_SAMPLES
 
 
@@ -149,7 +191,6 @@ def _outline(run: Run, steps: int, exact: bool) -> dict[str, Any]:
     outline: dict[str, Any] = {
         "num_samples": curriculum.data.num_samples,
         "global_batch_size": per_step if budget is None else None,
-        "samples_per_step": per_step,
         "steps": steps,
         "exact": exact,
         "order": curriculum.settings.order.name,

@@ -1,107 +1,128 @@
-"""A run that goes by tokens, laid out over its true steps, so that a report can treat it as any other."""
+"""A whole run, drawn or tried on a copy, with its figures at any step."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
-from typing import Any
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from curriculum_sampler.config.values import Number
-from curriculum_sampler.plans.plan import Bounds, Plan
-from curriculum_sampler.plans.schedules import Schedule, first_step_where
-from curriculum_sampler.plans.timetable import Rate, Span, Timetable, size_at
-from curriculum_sampler.plans.warp import Readings, Warp
+import numpy as np
+
+from curriculum_sampler.order.mixture import as_mixture
+from curriculum_sampler.plans.clock import Point, Reading
+from curriculum_sampler.plans.schedules import count_reached, first_step_where
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.cursor import Cursor
-from curriculum_sampler.stream.outlook import expected_course, most_steps_to_draw
+from curriculum_sampler.pool.rules import Scale
+from curriculum_sampler.stream.course import BySource, Moment, Tally, course_of
+from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.outlook import COPY_DRAWS, COPY_STEPS, is_countable, scaled_ending
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.run import Run
+from curriculum_sampler.stream.scaled import scale_for, scaled_down
+from curriculum_sampler.stream.walk import blank, walk
+from curriculum_sampler.support.files import Array
+
+_SLICES = 128
+_FIGURES = ("samples", "tokens", "padded_tokens", "batches", "seen", "easiest_visits")
 
 
-def survey(cursor: Cursor, steps: int, must_draw: bool) -> Timetable:
-    """What the run has consumed before each of its first steps: drawn where that is quick, and else expected."""
-    position = cursor.position
-    expected = expected_course(position, cursor.ending)
-    lengths = position.curriculum.data.lengths
-    is_cut = position.curriculum.rules.truncation is not None
-    is_arithmetic = expected.is_exact and (lengths is None or (lengths.are_all_equal and not is_cut))
-    if is_arithmetic or not (must_draw or steps <= most_steps_to_draw(position)):
-        return expected._replace(is_exact=is_arithmetic)
+class Consumed(NamedTuple):
+    """By the end of a step. From one of these to the next, all steps are taken to be alike."""
 
-    spans = []
-    with position.curriculum.messenger.looking_ahead():
-        while position.step < steps and not cursor.ending.is_over(position):
-            reading = position.readings.now
-            position = position.after_step()
-            counts = position.batcher.counts
-            spans.append(Span(reading, Rate(counts.samples_in_step, max(1, counts.tokens_in_step))))
-    return Timetable(tuple(spans), is_exact=True)
+    step: int
+    samples: int
+    tokens: int
+
+
+class Slice(NamedTuple):
+    """Some steps of a mixture, all in one of its stages."""
+
+    first: int
+    stages_begun: int
+    by_source: BySource  # by its end
+    has_run_out: Array  # flags for the sources that have a weight, and no samples left
 
 
 @dataclass(frozen=True)
-class _OverTrueSteps:
-    schedule: Schedule
-    plan_step: Callable[[int], int]
+class Survey:
+    curriculum: Curriculum
+    steps: int
+    tallies: list[Tally]
+    consumed: list[Consumed]
+    is_consumption_exact: bool
+    slices: list[Slice]
+    admitted: float  # at any time
 
-    def __call__(self, step: int) -> Number:
-        return self.schedule(self.plan_step(step))
-
-    def change_steps(self, first: int, last: int) -> Iterator[int]:
-        for change in self.schedule.change_steps(self.plan_step(first), self.plan_step(last)):
-            yield self._first_step_at(change, first, last)
-
-    def _first_step_at(self, plan_step: int, first: int, last: int) -> int:
-        return first_step_where(lambda step: self.plan_step(step) >= plan_step, first, last)
-
-
-def _plan_step(warp: Warp, course: Timetable, step: int) -> int:
-    return warp.plan_step(Readings(course.reading_at(step), course.reading_at(step - 1)))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _SurveyedPlan(Plan):
-    """It describes a run, and cannot drive one."""
-
-    drawn_on: Plan
-    course: Timetable
+    @classmethod
+    def of(cls, run: Run, steps: int, exact: bool) -> "Survey":
+        curriculum = run.curriculum
+        position = run.cursor.position
+        scale = Scale() if exact else scale_for(position, steps, COPY_STEPS, 2 * COPY_DRAWS)
+        start = position if exact else scaled_down(position, scale, holds_functions=False)
+        ending = Ending(total_steps=steps, may_run_dry=run.cursor.ending.may_run_dry)
+        tallies = [Tally(0, 0, 0, 0, 0, 0, 0)]
+        slices: list[Slice] = []
+        with curriculum.messenger.looking_ahead():
+            for moment in course_of(curriculum, start, scaled_ending(ending, scale)):
+                if curriculum.plan.blend is not None:
+                    _add_to(slices, moment, tallies[-1].step + 1, steps)
+                tallies.append(moment.tally)
+        steps = min(steps, tallies[-1].step)
+        is_counted = not exact and is_countable(position, needs_tokens=True)
+        consumed = [Consumed(each.step, round(each.samples), round(each.tokens)) for each in tallies]
+        if is_counted:
+            consumed[1:] = _counted(position, steps)
+        admitted = moment.after.source.ever_admitted * curriculum.data.num_samples / start.curriculum.data.num_samples
+        return cls(curriculum, steps, tallies, consumed, exact or is_counted, slices, admitted)
 
     @cached_property
-    def schedules(self) -> Mapping[str, Schedule]:
-        schedules = dict(self.drawn_on.schedules)
-        for name in self.warps.keys() & schedules.keys():
-            schedules[name] = _OverTrueSteps(schedules[name], partial(_plan_step, self.warps[name], self.course))
-        return {name: schedules[name] for name in self.metrics}
+    def _columns(self) -> dict[str, Array]:
+        return {key: np.array([getattr(each, key) for each in self.tallies], float) for key in ("step", *_FIGURES)}
 
-    def bounds(self, name: str) -> Bounds | None:
-        return self.drawn_on.bounds(name)
+    def after(self, step: int) -> Tally:
+        columns = self._columns
+        figures = {key: float(np.interp(step, columns["step"], columns[key])) for key in _FIGURES}
+        return Tally(step, **figures)  # type: ignore[arg-type]
+
+    def tally_with(self, step: int) -> Tally:
+        """Give that of the drawn step which stands for this one."""
+        return self.tallies[bisect_left(self.tallies, step, key=lambda each: each.step)]
+
+    def stretch_with(self, step: int) -> tuple[Consumed, Consumed]:
+        following = bisect_left(self.consumed, step, 1, len(self.consumed) - 1, key=lambda each: each.step)
+        return self.consumed[following - 1], self.consumed[following]
+
+    def consumed_by(self, step: int) -> Consumed:
+        start, end = self.stretch_with(step)
+        done = max(0, step - start.step)
+        length = end.step - start.step
+        samples = start.samples + (end.samples - start.samples) * done // length
+        return Consumed(step, samples, start.tokens + (end.tokens - start.tokens) * done // length)
+
+    def reading(self, step: int) -> Reading:
+        now = self.consumed_by(step - 1)
+        before = self.consumed_by(step - 2)
+        return Reading(step, step, now.samples, now.tokens, now.samples - before.samples, now.tokens - before.tokens)
+
+    def step_of(self, point: Point) -> int:
+        """Past the run's end, it is taken to go on as it ends."""
+        return first_step_where(lambda step: self.reading(step).has_reached(point), 1, 2**64)
 
 
-def over_true_steps(curriculum: Curriculum, course: Timetable) -> Curriculum:
-    plan = curriculum.plan
-    values = {field.name: getattr(plan, field.name) for field in fields(Plan)}
-    if plan.blend is not None:
-        unchecked = course._replace(is_exact=False)  # the run has taken its marks as they are
-        values["blend"] = plan.blend.in_run(plan.timeline._replace(timetable=unchecked))
-    return curriculum.with_plan(_SurveyedPlan(**values, drawn_on=plan, course=course))
+def _counted(position: Position, steps: int) -> list[Consumed]:
+    counted = walk(blank(position), Ending(total_steps=steps), is_blank=True)
+    return [Consumed(each.step, each.progress.samples, each.progress.tokens) for each in counted]
 
 
-def clock_figures(curriculum: Curriculum, course: Timetable, steps: int) -> dict[str, Any]:
-    """The keys of `plan` that only a run with a clock has."""
-    timeline = curriculum.plan.timeline
-    counts_tokens = curriculum.data.lengths is not None
-
-    def tokens_before(step: int) -> int | None:
-        return round(course.reading_at(step).tokens) if counts_tokens else None
-
-    marks = []
-    for key, mark in curriculum.settings.sampling.marks():
-        if not key.endswith("ramp_steps"):  # which is a duration
-            step = max(1, course.step_of(timeline.point(mark)))
-            marks.append({"key": key, "mark": mark, "step": step, "tokens": tokens_before(step)})
-    figures = {"marks": marks, "tokens": tokens_before(steps + 1), "marks_are_exact": course.is_exact}
-    changes = curriculum.plan.size_changes
-    if changes:
-        firsts = sorted({1, *(max(1, course.step_of(change.point)) for change in changes)})
-        figures["batch_sizes"] = [
-            {"first_step": first, "tokens": tokens_before(first), "size": size_at(changes, course.reading_at(first))}
-            for first in firsts
-            if first <= steps
-        ]
-    return figures
+def _add_to(slices: list[Slice], moment: Moment, first: int, steps: int) -> None:
+    mixture = as_mixture(moment.after.source)
+    targets, _ = moment.before.next_targets()
+    if mixture is None or targets.shares is None:
+        return
+    stages_begun = count_reached(mixture.curriculum.blend.starts, targets.reading.has_reached)
+    new = Slice(first, stages_begun, moment.by_source, (targets.shares > 0) & (mixture.shares == 0))
+    if slices:
+        last = slices[-1]
+        is_alike = last.stages_begun == stages_begun and (last.has_run_out == new.has_run_out).all()
+        if is_alike and first - last.first < steps / _SLICES:
+            new = new._replace(first=slices.pop().first)
+    slices.append(new)

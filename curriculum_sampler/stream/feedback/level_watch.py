@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from curriculum_sampler.batching.batcher import Batcher
+from curriculum_sampler.batching.step import Step
 from curriculum_sampler.order.source import Source
 from curriculum_sampler.pool.curriculum import Curriculum
 
@@ -32,17 +32,17 @@ class LevelWatch:
         self._stays: dict[str, _Stay] = {}
         self._reported_stuck = set[str]()
 
-    def note_step(self, source: Source, batcher: Batcher) -> None:
+    def note_step(self, source: Source, step: Step) -> None:
         plan = source.curriculum.plan
         self._steps_run += 1
         if self._steps_run == self._patience:
             self._warn_if_unheard(source.curriculum)
         for name in plan.adaptive.keys() & self.heard - self._reported_stuck:
             stay = self._stays.setdefault(name, _Stay())
-            is_at_easy_end = source.difficulties[name] == plan.adaptive[name](0)
+            is_at_easy_end = source.difficulties[name] == plan.adaptive[name].start
             gain = 1 if is_at_easy_end else -_RELIEF
             stay.steps = max(0, stay.steps + gain)
-            stay.samples = max(0, stay.samples + gain * batcher.counts.samples_in_step)
+            stay.samples = max(0, stay.samples + gain * step.samples)
             if stay.steps >= self._patience and plan.metrics[name].filters:
                 self._warn_if_stuck(name, stay, source)
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.batching.batcher import Batcher
+from curriculum_sampler.batching.step import Step
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.order.learning import as_learning
-from curriculum_sampler.order.source import Source, Thresholds
-from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.feedback.level_watch import LevelWatch
 from curriculum_sampler.stream.feedback.result_watch import ResultWatch
@@ -150,8 +150,8 @@ class FeedbackLog:
             self._last_hearing = known
         return known.after
 
-    def note_step(self, source: Source, batcher: Batcher) -> None:
-        self.watch.note_step(source, batcher)
+    def note_step(self, source: Source, step: Step) -> None:
+        self.watch.note_step(source, step)
         self.result_watch.note_step(source)
 
     def forget_after(self, step: int) -> None:
@@ -221,8 +221,11 @@ class Pace(NamedTuple):
         coming = self.log.between(self.counted, last - self.log.delay)
         return coming[0].step + self.log.delay - 1 if coming else last
 
-    def thresholds(self, step: int, scheduled: Difficulties) -> Thresholds:
-        return Thresholds(step, {**scheduled, **self.difficulties}, self.shares)
+    def over(self, scheduled: Targets) -> Targets:
+        if not self.difficulties and self.shares is None:
+            return scheduled
+        shares = scheduled.shares if self.shares is None else self.shares
+        return scheduled._replace(difficulties={**scheduled.difficulties, **self.difficulties}, shares=shares)
 
 
 def has_set_weights(saved: Mapping[str, Any]) -> bool:

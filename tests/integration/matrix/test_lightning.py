@@ -198,8 +198,6 @@ class Wrapper:
 
 @row("the same, with the loader inside a wrapper of yours")
 def a_hidden_sampler_has_the_length_of_its_own_config():
-    from curriculum_sampler.integrations.binding import counting_steps
-
     settings = config({"a": metric(total_curriculum_step="40%")}, epochs=3)
 
     def resumed(state):
@@ -214,17 +212,6 @@ def a_hidden_sampler_has_the_length_of_its_own_config():
     first, state, rest = epochs(plain, 1), plain.state_dict(), epochs(plain, 2)
     assert fit(lambda: Wrapper(ours(settings))).seen == first + rest
     assert fit(lambda: resumed(state), max_epochs=2).seen == rest
-
-    with counting_steps():
-        endless = ours(settings)
-    _, state, rest_without_length = epochs(endless, 1), endless.state_dict(), epochs(endless, 2)
-    corrected = resumed(state)
-    assert (
-        max(scores("a", SIZE)[flat(rest_without_length)])
-        <= 20
-        < 90
-        < max(scores("a", SIZE)[flat(epochs(corrected, 2))])
-    )
 
 
 @row("shares of `max_epochs`, when the batch changes")

@@ -9,7 +9,20 @@ from hypothesis import strategies as st
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 from curriculum_sampler.checkpoint.files import read_state
 
-from support import KINDS, QUANTILE, flat, lines, make, metric, parts_of, scores, stages, take, through_json
+from support import (
+    KINDS,
+    QUANTILE,
+    flat,
+    lines,
+    make,
+    metric,
+    parts_of,
+    scheduled_at,
+    scores,
+    stages,
+    take,
+    through_json,
+)
 
 LONGER = {"a": metric(total_curriculum_step=80)}
 
@@ -72,10 +85,10 @@ def test_a_run_that_changes_often_resumes_at_every_batch(data, choices):
         rest_of_step = take(sampler, state["step_samples"] > 0)
         if sampler.curriculum_step > 9:
             take(sampler, 1)
-            curriculum, pool = sampler.cursor.curriculum, sampler.cursor.position.source.block.clusters.pool()
+            pool = sampler.cursor.position.source.block.clusters.pool()
             fresh = make(metrics, 200)
             fresh.skip(sampler.curriculum_step)
-            assert sampler.current_difficulties == curriculum.plan.difficulties(sampler.curriculum_step)
+            assert sampler.current_difficulties == scheduled_at(sampler, sampler.curriculum_step)
             assert sorted(pool) == sorted(fresh.cursor.position.source.block.clusters.pool())
 
 

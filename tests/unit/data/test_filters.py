@@ -92,7 +92,7 @@ def test_a_window_that_wanders_gives_its_pool_and_resumes(levels, window, has_se
         again.load_state_dict(sampler.state_dict())
         inside = (given <= level) & ((given > level - window) | (given == given[given <= level].max()))
         assert pool(sampler) == pool(again) == set(np.flatnonzero(inside).tolist())
-        assert inside[list(sampler.cursor.position.last_batch)].all()
+        assert inside[sampler.cursor.position.current.batches.ids].all()
     assert take(sampler, 20) == take(again, 20)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError, CurriculumSampler, plan
 
-from support import config, flat, lines, metric, scores, stages, take, through_json
+from support import config, flat, lines, metric, scheduled_at, scores, stages, take, through_json
 
 BEST_FIFTH = metric("quantile", 0.2, 1, "fixed_discrete", difficulty=[1, 0.2], max_step=[400], easy="high")
 
@@ -65,7 +65,7 @@ def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, s
     assert len(sampler) == math.ceil(size / micro)
     for step in range(1, 30):
         (ids,) = take(sampler, 1)
-        assert sampler.current_difficulties == sampler.cursor.curriculum.plan.difficulties(step)
+        assert sampler.current_difficulties == scheduled_at(sampler, step)
         model.follow(ids, admitted(metrics, size, sampler.current_difficulties))
 
 

@@ -369,4 +369,4 @@ def test_sizes_must_add_up_and_a_share_needs_a_run():
     with pytest.raises(ConfigError, match="'math': 10.*have 100 samples, but the dataset has 99"):
         CurriculumSampler(None, 99, 4, sources=SIZES)
     with pytest.raises(ConfigError, match="stages.0.from_step is '80%', a share of the run"):
-        CurriculumSampler(with_mixture(stages=[{"from_step": "80%", "weights": WEIGHTS}]), 100, 4, sources=SIZES)
+        list(CurriculumSampler(with_mixture(stages=[{"from_step": "80%", "weights": WEIGHTS}]), 100, 4, sources=SIZES))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError, CurriculumSampler
 
-from support import config, flat, lines, make, metric, scores, stages, take, through_json
+from support import config, flat, lines, make, metric, scheduled_at, scores, stages, take, through_json
 
 
 @st.composite
@@ -43,7 +44,7 @@ def admitted(given, thresholds):
 def follow_epoch(sampler, given, seen):
     """Checks each step to the end of an epoch that has `seen` these. Gives the ids, and those ever admitted."""
     schedule, total, epoch, ids = (
-        sampler.cursor.curriculum.plan.difficulties,
+        partial(scheduled_at, sampler),
         sampler.global_batch_size,
         sampler.epoch,
         [],

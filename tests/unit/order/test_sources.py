@@ -11,7 +11,7 @@ from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.order.falling import FallingSource
 from curriculum_sampler.order.kinds import SOURCES
 from curriculum_sampler.order.shuffle.generator import advanced, seed_state
-from curriculum_sampler.order.source import Thresholds
+from curriculum_sampler.plans.clock import Reading
 
 from support import KINDS, MIXTURE, config, make, scores, stages, through_json, with_mixture, with_results
 
@@ -46,7 +46,7 @@ def source(request):
 
 
 def thresholds_at(source, step):
-    return Thresholds(step, source.curriculum.plan.difficulties(step))
+    return source.curriculum.plan.at(Reading.of_step(step))
 
 
 def walk(source, first, last):
@@ -79,7 +79,7 @@ def test_a_skip_ends_where_the_takes_do(source):
     thresholds = thresholds_at(source, 1)
     taken = source
     for step in (1, 2, 3):
-        _, taken = taken.take(thresholds._replace(step=step), 8)
+        _, taken = taken.take(thresholds.later(step - thresholds.step), 8)
     assert source.skip(thresholds, 8, 3).encode() == taken.encode()
 
 

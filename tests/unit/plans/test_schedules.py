@@ -6,26 +6,27 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError, CurriculumError, CurriculumLoader, batches, plan
 from curriculum_sampler.config.metric import MetricConfig
+from curriculum_sampler.config.settings import load_settings
+from curriculum_sampler.plans.clock import Point, Reading
+from curriculum_sampler.plans.plan import Plan
 from curriculum_sampler.plans.schedules import build_schedule
 
-from support import config, lines, make, metric, scores, take
+from support import config, lines, make, metric, scores, stages, take
+
+
+def by_step(keys):
+    settings = MetricConfig(**keys)
+    built = build_schedule("a", settings, list(map(Point, settings.marks)))
+    return lambda step: built(Reading.of_step(step))
 
 
 def schedule(*arguments, **keywords):
-    return build_schedule("a", MetricConfig(**metric("value", *arguments, **keywords)))
+    return by_step(metric("value", *arguments, **keywords))
 
 
 def test_fractions_are_not_floored():
     ramp = schedule(0.1, 0.9, total_curriculum_step=8, difficulty_step=0.1)
     assert [ramp(step) for step in range(1, 11)] == [0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9]
-
-
-@given(st.integers(0, 50), st.integers(0, 300), st.integers(1, 90), st.sampled_from([1, 7, 0.25]), st.integers(1, 4))
-def test_change_steps_are_exactly_the_changes(low, span, length, unit, degree):
-    ramp = schedule(
-        low, low + span, "fixed_root", total_curriculum_step=length, difficulty_step=unit, root_degree=degree
-    )
-    assert list(ramp.change_steps(1, 200)) == [step for step in range(2, 201) if ramp(step) != ramp(step - 1)]
 
 
 @pytest.mark.parametrize("wrap", [int, float, np.int64, np.float32, torch.tensor])
@@ -75,7 +76,7 @@ def test_a_stop_iteration_in_a_schedule_is_an_error_wherever_it_is_called():
 
 def test_lines_join_their_points_and_round_as_ramps_do():
     def course(*points, **keys):
-        return list(map(build_schedule("a", MetricConfig(**lines(*points, **keys))), range(1, 11)))
+        return list(map(by_step(lines(*points, **keys)), range(1, 11)))
 
     assert course([2, 5, 9], [10, 37, 21]) == [10, 10, 15, 25, 37, 30, 25, 25, 20, 20]
     assert course([2, 5, 9], [10, 37, 21], easy="high") == [10, 10, 20, 30, 35, 35, 30, 25, 25, 25]
@@ -83,11 +84,19 @@ def test_lines_join_their_points_and_round_as_ramps_do():
     assert course([4], [7]) == [7] * 10
 
 
-@given(st.dictionaries(st.integers(0, 80), st.integers(0, 100), min_size=1, max_size=5), st.integers(1, 60))
-def test_the_change_steps_of_lines_hold_every_change(points, first):
-    course = build_schedule("a", MetricConfig(**lines(sorted(points), list(points.values()))))
-    changes, found = (
-        {step for step in range(first + 1, 71) if course(step) != course(step - 1)},
-        course.change_steps(first, 70),
-    )
-    assert [step for step in found if step in changes or step not in points] == sorted(changes)
+@st.composite
+def schedules(draw):
+    points = draw(st.dictionaries(st.integers(0, 80), st.integers(1, 100), min_size=1, max_size=5))
+    steps, levels = sorted(points), list(points.values())
+    ramp = metric(low=levels[0], total_curriculum_step=steps[-1] + 1, schedule="fixed_root")
+    return draw(st.sampled_from([lines(steps, levels), stages(levels, steps[1:]), ramp]))
+
+
+@given(schedules(), st.integers(1, 90))
+def test_no_threshold_moves_in_the_steps_that_a_plan_says_stand_still(keys, first):
+    own = Plan.of(load_settings(config({"a": keys})))
+    steps = own.steps_with_same_thresholds(Reading.of_step(first), ["a"], 200)
+    course = by_step(keys)
+    assert len(set(map(course, range(first, first + steps)))) == 1
+    stops_at_a_mark = any(mark - first in (steps - 1, steps) for mark in MetricConfig(**keys).marks)
+    assert steps == 200 or stops_at_a_mark or course(first + steps) != course(first)

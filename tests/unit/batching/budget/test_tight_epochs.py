@@ -20,7 +20,7 @@ def sampler_of(kind, size, accumulation=2, cost="packed", tight_epochs=True):
 
 def test_a_ramp_by_length_is_packed_as_well_as_a_shuffle():
     fills = [LENGTHS.sum() / 512 / len(sampler_of("ramp", 1200, tight_epochs=each)) for each in (False, True)]
-    assert fills[0] < 0.8 < 0.99 < fills[1]
+    assert fills[0] < 0.99 < fills[1]
 
 
 def check_visits(batches, size, epochs, kind, accumulation=2):

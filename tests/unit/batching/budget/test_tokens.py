@@ -174,8 +174,9 @@ def test_a_length_curriculum_fills_its_early_steps(order):
     sizes = []
     for batch in sampler:
         assert lengths[batch].max() <= sampler.current_difficulties["a"]
-        assert order == "once" or sampler.current_difficulties == sampler.cursor.curriculum.plan.difficulties(
-            len(sizes) + 1
+        assert (
+            order == "once"
+            or sampler.current_difficulties["a"] == min(1024, 40 + 984 * (len(sizes) + 1) // 150) // 8 * 8
         )
         assert len(sizes) > 100 or sampler.tokens_in_step > 1950
         sizes.append(len(batch))

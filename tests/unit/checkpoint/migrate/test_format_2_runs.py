@@ -11,17 +11,18 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler
 
-from features import FOLDER, FORMAT_2, assert_a_fresh_run_is_like, build, drive
-from support import MIXTURE, QUANTILE, config, parts_of, summary_of, take, with_mixture
+from features import FOLDER, FORMAT_2, assert_a_fresh_run_is_like, assert_carries_over, build, drive
+from support import MIXTURE, QUANTILE, config, summary_of, take, with_mixture
 
-FIXED_SIZE = [name for name in FORMAT_2 if "budget" not in name]
+# Fixed sizes in the plain and keyed orders.
+SAME_BATCHES = [name for name in FORMAT_2 if "budget" not in name and "once" not in name]
 
 
 def record_of(name):
     return json.loads((FOLDER / f"{name}.json").read_text())
 
 
-@pytest.mark.parametrize("name", FIXED_SIZE)
+@pytest.mark.parametrize("name", SAME_BATCHES)
 def test_stored_checkpoints_go_on_with_the_same_batches(name, warned):
     stored = record_of(name)
     run = stored["batches"]
@@ -33,21 +34,12 @@ def test_stored_checkpoints_go_on_with_the_same_batches(name, warned):
     assert (summary_of(resumed.state_dict()), len(resumed)) == (summary_of(stored["last_state"]), stored["len"])
 
 
-@pytest.mark.parametrize("name", sorted(FORMAT_2.keys() - FIXED_SIZE))
-def test_a_stored_budget_keeps_its_counts_and_its_waiting_samples(name, warned):
-    stored = record_of(name)
-    resumed = build(stored["config"], stored["options"])
-    earlier_warnings = warned()
-    resumed.load_state_dict(stored["state"])
-    before, after = (parts_of(state)["batcher"] for state in (stored["state"], resumed.state_dict()))
-    for key in ("consumed_samples", "consumed_tokens", "epoch", "epoch_samples"):
-        assert after[key] == before[key]
-    assert sorted(after["samples"]) == sorted(before["samples"]) != []
-    assert drive(resumed, 1) == stored["batches"][:1]  # the rest of the saved step
-    assert warned() == earlier_warnings
+@pytest.mark.parametrize("name", sorted(FORMAT_2.keys() - SAME_BATCHES))
+def test_any_other_stored_run_loses_and_repeats_nothing(name, warned):
+    assert_carries_over(record_of(name), warned)
 
 
-@pytest.mark.parametrize("name", FIXED_SIZE)
+@pytest.mark.parametrize("name", SAME_BATCHES)
 def test_a_fresh_run_has_the_same_batches(name):
     assert_a_fresh_run_is_like(record_of(name))
 

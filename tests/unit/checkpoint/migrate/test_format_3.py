@@ -9,8 +9,8 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler, TokenWindows
 
-from features import FOLDER_3, FORMAT_3, assert_a_fresh_run_is_like, build, drive
-from support import TESTS, parts_of, summary_of, take, through_json
+from features import FOLDER_3, FORMAT_3, assert_carries_over, build, drive
+from support import TESTS, counters_of, parts_of, take, through_json
 
 TOKEN_FILES = TESTS / "fixtures" / "token-files"
 
@@ -29,25 +29,30 @@ def test_stored_results_and_pending_ones_carry_over(name):
     resumed = build(stored["config"], stored["options"])
     resumed.load_state_dict(stored["state"])
     before, after = parts_of(stored["state"]), parts_of(through_json(resumed.state_dict()))
-    assert after["source"] == before["source"]
-    assert summary_of(resumed.state_dict()) == summary_of(stored["state"])
+    assert {**after["source"], "credit": None} == {**before["source"], "credit": None}
+    assert counters_of(resumed.state_dict()) == counters_of(stored["state"])
     assert after["cursor"]["pending"] == before["cursor"]["pending"] != []
     assert drive(resumed, 1) == stored["batches"][:1]
 
 
-@pytest.mark.parametrize("name", [name for name in FORMAT_3 if name not in BY_RESULTS])
+# Fixed sizes in the plain, keyed and sorted orders.
+SAME_BATCHES = ["short-capped", "sorted", "sorted-high-first-short", "sorted-mixture", "total-tokens"]
+DEALT_ANEW = sorted(FORMAT_3.keys() - {*BY_RESULTS, *SAME_BATCHES})
+
+
+@pytest.mark.parametrize("name", SAME_BATCHES)
 def test_stored_checkpoints_go_on_with_the_same_batches(name):
     stored = record_of(name)
     run = stored["batches"]
     resumed, fresh = (build(stored["config"], stored["options"]) for _ in range(2))
     resumed.load_state_dict(stored["state"])
     assert drive(resumed, len(run)) == run != drive(fresh, len(run))
-    assert summary_of(resumed.state_dict()) == summary_of(stored["last_state"])
+    assert counters_of(resumed.state_dict()) == counters_of(stored["last_state"])
 
 
-@pytest.mark.parametrize("name", FORMAT_3)
-def test_a_fresh_run_has_the_same_batches(name):
-    assert_a_fresh_run_is_like(record_of(name))
+@pytest.mark.parametrize("name", DEALT_ANEW)
+def test_any_other_stored_run_loses_and_repeats_nothing(name, warned):
+    assert_carries_over(record_of(name), warned)
 
 
 def test_every_stored_file_is_checked():

@@ -1,0 +1,273 @@
+"""The batcher of a token budget: its steps, its epochs and its state.
+
+Where an epoch is a pass, the pass is paced to end with the epoch's last step. An open epoch ends with its pass instead.
+Any other epoch is a number of steps.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.batching.batcher import Drawn, Loaded, Place
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.batching.budget.epoch_length import count_steps
+from curriculum_sampler.batching.budget.lists import Lists
+from curriculum_sampler.batching.budget.next_step import StepPacker
+from curriculum_sampler.batching.budget.packing import Candidates, Packer
+from curriculum_sampler.batching.budget.supply import Supply
+from curriculum_sampler.batching.budget.waiting import Waiting
+from curriculum_sampler.batching.step import Batches, Step
+from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.errors import ConfigError, mismatch_error
+from curriculum_sampler.order.mixture import as_mixture
+from curriculum_sampler.order.shuffle.generator import first_draw
+from curriculum_sampler.order.shuffle.permutation import derive
+from curriculum_sampler.order.source import Source
+from curriculum_sampler.plans.plan import Difficulties, Targets
+from curriculum_sampler.plans.schedules import first_step_where
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
+
+_OTHER_SETTINGS = "The settings of dynamic_batching have changed, or the samples that an epoch holds."
+
+
+class _Size(NamedTuple):
+    """What a size of the batch schedule makes of a step."""
+
+    shape: BatchShape
+    packer: Packer
+
+
+class TokenBatcher:
+    def __init__(self, budget: Budget, shape: BatchShape) -> None:
+        self.budget = budget
+        self.shape = shape
+        sizes = budget.curriculum.settings.batch_sizes
+        self._sizes: dict[int | None, _Size] = {size: self._size_of(size, max(sizes)) for size in sizes}
+        self._sizes[None] = _Size(shape, budget.packer)
+        self.steps_per_epoch = count_steps(budget, shape.batches_per_step)
+        self.samples_per_step = Fraction(budget.samples, self.steps_per_epoch)
+        self._epoch_room = self.steps_per_epoch * self.room_at(None)
+
+    def _size_of(self, size: int, largest: int) -> _Size:
+        settings = self.budget.curriculum.settings
+        if not settings.sampling.varies_accumulation:
+            return _Size(self.shape, self.budget.packer_at(Fraction(size, largest)))
+        accumulation, rest = divmod(self.shape.accumulation * size, largest)
+        if rest:
+            raise ConfigError(
+                f"{settings.origin}: batch_schedule has a size of {size:,}. The largest, {largest:,}, is an "
+                f"accumulation of {self.shape.accumulation}, so this one is no whole number of micro-batches.",
+                "Change that size, or the accumulation.",
+            )
+        return _Size(replace(self.shape, accumulation=accumulation), self.budget.packer)
+
+    def shape_at(self, size: int | None) -> BatchShape:
+        return self._sizes.get(size, self._sizes[None]).shape
+
+    def room_at(self, size: int | None) -> int:
+        shape, packer = self._sizes[size]
+        return shape.batches_per_step * packer.budget
+
+    def has_open_epoch(self, place: Place) -> bool:
+        is_uneven = self.budget.curriculum.settings.sampling.has_uneven_epochs
+        return self.budget.is_pass and (is_uneven or place.waiting.open_epoch == place.progress.epoch)
+
+    def can_draw(self, place: Place, source: Source, targets: Targets) -> bool:
+        shape, packer = self._sizes[targets.size]
+        fewest = shape.batches_per_step * packer.fewest
+        if source.curriculum.order.learns_from_results:
+            return source.left_in_run(targets) >= fewest
+        if source.left_in_run(targets) >= fewest + (2 * len(self.budget.lengths) if self.budget.skips else 0):
+            return True
+        return self._from_lists(place, source, targets._replace(is_trial=True)) is not None
+
+    def draw(self, place: Place, source: Source, targets: Targets) -> Drawn:
+        if source.curriculum.order.learns_from_results:
+            return self._with_no_waiting(place, source, targets)
+        drawn = self._from_lists(place, source, targets)
+        if drawn is None:
+            raise ConfigError(f"The sources have too few samples for step {targets.step:,}.", "Raise their max_epochs.")
+        return drawn
+
+    def _from_lists(self, place: Place, source: Source, targets: Targets) -> Drawn | None:
+        budget = self.budget
+        shape, packer = self._sizes[targets.size]
+        per_step = shape.batches_per_step
+        progress = place.progress
+        number = progress.step + 1
+        supply = Supply(budget, source, targets, place.waiting, progress.epoch)
+        lists = Lists(budget, packer, per_step, supply, targets)
+        lists.open(place.current.difficulties)
+        has_moved = _of_filters(source, lists.difficulties) != _of_filters(source, place.current.difficulties)
+        if progress.step and (has_moved or _resumes_an_outdated_list(place, lists)):
+            supply.waiting = supply.waiting._replace(thresholds_moved_at=number)
+        lists.top_up(lists.horizon(number, self.steps_per_epoch))
+
+        step_packer = StepPacker(budget, packer, per_step, lists, number)
+        if budget.is_pass and not self.has_open_epoch(place) and not supply.is_late:
+            epochs_ahead = max(0, supply.waiting.pass_number - progress.epoch)
+            steps_left = self.steps_left_in_epoch(place) + epochs_ahead * self.steps_per_epoch
+            packed = step_packer.in_paced_pass(steps_left * per_step)
+        else:
+            packed = step_packer.in_stream()
+        if packed is None:
+            return None
+
+        waiting = supply.waiting
+        batches = [waiting.ids[places] for places in packed.places]
+        waiting = waiting._replace(ids=np.delete(waiting.ids, np.concatenate(packed.places)))
+        source = supply.source
+        mixture = as_mixture(source)
+        if mixture is not None:
+            source = mixture._replace(shares=lists.offered.shares, credit=packed.debts)
+            batches = _shuffled(batches, step_packer.key())
+            if not targets.is_trial:
+                mixture.note_caps((supply.planned_shares > 0) & (lists.offered.shares == 0))
+        return Drawn(_step_of(batches, source, lists.difficulties, targets), source, waiting)
+
+    def _with_no_waiting(self, place: Place, source: Source, targets: Targets) -> Drawn:
+        """The next samples depend on the results of the last ones, so a step takes just as many as it can pack."""
+        shape, packer = self._sizes[targets.size]
+        per_step = shape.batches_per_step
+
+        def costs_of(ids: Array, after: Source) -> Array:
+            return packer.costs(source.curriculum.lengths_of(ids, after.difficulties))
+
+        def is_too_many(count: int) -> bool:
+            return len(packer.tightest(costs_of(*source.take(targets._replace(is_trial=True), count)))) > per_step
+
+        most = min(per_step * packer.most, source.left_in_run(targets))
+        count = first_step_where(is_too_many, per_step * packer.fewest + 1, most) - 1
+        ids, after = source.take(targets, count)
+        candidates = Candidates(ids, costs_of(ids, after), np.zeros(count, bool))
+        groups = packer.step(candidates, per_step, count, is_tight=True) or []
+        if sum(map(len, groups)) < count:  # `min_batch_size` is in the way. That many always fit.
+            ids, after = source.take(targets, per_step * packer.fewest)
+            groups = np.arange(len(ids)).reshape(per_step, -1).tolist()
+        batches = _shuffled([ids[group] for group in groups], first_draw(after.rng_state))
+        return Drawn(_step_of(batches, after, after.difficulties, targets), after, place.waiting)
+
+    def is_epoch_over(self, place: Place) -> bool:
+        waiting = place.waiting
+        progress = place.progress
+        is_delivered = waiting.pass_number > progress.epoch or not (len(waiting.ids) or place.source.left_in_pass)
+        if self.has_open_epoch(place):
+            return is_delivered and waiting.pass_number >= progress.epoch and progress.epoch_steps > 0
+        is_over = progress.epoch_room >= self._epoch_room
+        if is_over and self.budget.is_pass and not is_delivered:
+            place.source.curriculum.messenger.warn_once(
+                f"An epoch's samples do not fit into its {self.steps_per_epoch:,} steps, so the last few open the next "
+                "epoch."
+            )
+        return is_over
+
+    def steps_left_in_epoch(self, place: Place) -> int:
+        steps = divided_up(self._epoch_room - place.progress.epoch_room, self.room_at(None))
+        return max(steps, 0 if place.batches_left else 1)
+
+    def steps_begun_in_epoch(self, place: Place) -> int:
+        return divided_up(place.progress.epoch_room, self.room_at(None))
+
+    def encode(self, place: Place) -> dict[str, Any]:
+        step = place.current
+        shape, packer = self._sizes.get(step.size, self._sizes[None])
+        figures = place.waiting._asdict()
+        return {
+            "kind": "tokens",
+            "global_batch_size": max(1, step.samples),
+            "lengths": self.budget.curriculum.data.lengths_fingerprint,
+            "max_tokens": packer.budget,
+            "batches_per_step": shape.batches_per_step,
+            "packing": self.budget.signature,
+            "steps_per_epoch": self.steps_per_epoch,
+            "room_per_epoch": self._epoch_room,
+            "batch_sizes": np.diff(
+                step.batches.starts
+            ).tolist(),  # of the last step, whose ids come before the waiting ones
+            "batches_done": place.done,
+            "samples": [*step.batches.ids.tolist(), *figures.pop("ids").tolist()],
+            "waiting": figures,
+        }
+
+    def decode(
+        self, saved: Mapping[str, Any], at: Loaded, source: Source, messenger: Messenger, strict: bool
+    ) -> Loaded:
+        if saved["kind"] != "tokens":
+            raise mismatch_error(["its batches have a fixed size, and here dynamic_batching is enabled"])
+        progress = at.progress
+        change = self._change_of_step(saved, at.step.size)
+        done = saved["batches_done"]
+        sizes = saved["batch_sizes"][:done] if change else saved["batch_sizes"]
+        ids = np.array(saved["samples"], np.int64)
+        step_ids, waiting_ids = np.split(ids, [sum(sizes)])
+        waiting = Waiting(self.budget.usable(waiting_ids[waiting_ids >= 0]), **saved["waiting"])
+        step = at.step._replace(batch_count=self.shape_at(at.step.size).batches_per_step)
+        if sizes and -1 not in step_ids:
+            batches = Batches.of(step_ids, list(accumulate(sizes, initial=0)), source.curriculum, step.difficulties)
+            step = step._replace(samples=len(step_ids), tokens=batches.tokens, batches=batches)
+        else:
+            done = 0
+
+        has_other_epochs = saved["room_per_epoch"] != self._epoch_room
+        is_migrated = saved["packing"] is None
+        if progress.step and (change or (has_other_epochs and not is_migrated)):
+            rest = " The saved step ends where it was saved." if saved["step_samples"] and change else ""
+            say = messenger.warn_of_change if change in (None, _OTHER_SETTINGS) else messenger.warn
+            say(f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}")
+        if progress.epoch_steps and (change or has_other_epochs or is_migrated):
+            steps_begun = divided_up(progress.epoch_room * self.steps_per_epoch, saved["room_per_epoch"])
+            if has_other_epochs or saved["max_tokens"] * saved["batches_per_step"] != self.room_at(None):
+                progress = progress._replace(epoch_room=steps_begun * self.room_at(None))
+            waiting = waiting._replace(open_epoch=progress.epoch)
+        return Loaded(progress, step, done, waiting)
+
+    def _change_of_step(self, saved: Mapping[str, Any], size: int | None) -> str | None:
+        """Say why the rest of the saved step cannot be handed out here. None if it can."""
+        shape, packer = self._sizes.get(size, self._sizes[None])
+        if saved["max_tokens"] != packer.budget or saved["batches_per_step"] != shape.batches_per_step:
+            return (
+                f"A step was {saved['batches_per_step']} micro-batches of {saved['max_tokens']} tokens, and is now "
+                f"{shape.batches_per_step} of {packer.budget}."
+            )
+        has_same_packing = saved["packing"] in (None, self.budget.signature)
+        has_same_samples = (
+            saved["lengths"] == self.budget.curriculum.data.lengths_fingerprint and -1 not in saved["samples"]
+        )
+        if not has_same_packing or not has_same_samples:
+            return _OTHER_SETTINGS
+        left = len(saved["batch_sizes"]) - saved["batches_done"]
+        if left % shape.world_size:
+            return f"{shape.world_size} ranks cannot share the {left} micro-batches left of the saved step."
+        return None
+
+
+def _of_filters(source: Source, difficulties: Difficulties) -> list[object]:
+    return [difficulties[name] for name, metric in source.curriculum.plan.metrics.items() if metric.filters]
+
+
+def _resumes_an_outdated_list(place: Place, lists: Lists) -> bool:
+    """The thresholds may have moved while a source was paused."""
+    mixture = as_mixture(place.source)
+    if mixture is None or not place.waiting.thresholds_moved_at:
+        return False
+    return bool(((mixture.shares == 0) & (lists.offered.counts > 0)).any())
+
+
+def _shuffled(batches: list[Array], key: int) -> list[Array]:
+    """So that no rank favours a source or a length."""
+    if len(batches) == 1:
+        return batches
+    lots = derive(np.array([key], np.uint64), np.arange(len(batches)))
+    return [batches[number] for number in lots.argsort(kind="stable").tolist()]
+
+
+def _step_of(batches: list[Array], source: Source, difficulties: Difficulties, targets: Targets) -> Step:
+    starts = list(accumulate(map(len, batches), initial=0))
+    whole = Batches.of(np.concatenate(batches), starts, source.curriculum, difficulties)
+    return Step(difficulties, targets.size, starts[-1], whole.tokens, len(batches), whole)

@@ -1,0 +1,66 @@
+"""How far ahead a budget draws, in steps. More samples pack better, and hold up what a rise admits for longer."""
+
+from typing import NamedTuple
+
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.plans.plan import Plan, Targets
+from curriculum_sampler.support.limits import MAX_STEPS
+
+# A rise must show within this many steps, or within one part in this many of the run so far.
+LEAST_LAG = 20
+RUN_OVER_LAG = 20
+_USABLE_PART_OF_A_LAG = 0.8  # the rest is for the padding, and for the new samples to come up
+
+FEWEST_STEPS = 2
+# Packed batches gain nothing from more than the larger of these.
+_PACKED_STEPS = 4
+_PACKED_SAMPLES = 512
+_PARTS_OF_AN_EPOCH = 4
+
+
+class Horizon(NamedTuple):
+    wanted: float
+    least: float  # for this many, a pass runs ahead of its schedules
+    most: float  # a list that lasts longer would make a rise show too late
+    follows_a_move: bool  # of the thresholds
+    step: int
+
+
+def steps_within_lag(step: int) -> float:
+    return max(LEAST_LAG, step / RUN_OVER_LAG) * _USABLE_PART_OF_A_LAG
+
+
+def useful_steps(budget: Budget, samples_per_step: float, pool_size: int) -> float:
+    """Give the horizon of a plan that stands still. More than the pool would only be copies."""
+    steps = min(budget.lookahead, pool_size) / samples_per_step
+    if not budget.packer.is_padded:
+        steps = min(steps, max(_PACKED_STEPS, _PACKED_SAMPLES / samples_per_step))
+    return max(FEWEST_STEPS, steps)
+
+
+def least_steps(budget: Budget, step: int, steps_per_epoch: float) -> float:
+    """A short epoch is drawn in several parts, so that its curriculum shows."""
+    if budget.curriculum.order.is_sorted:
+        return FEWEST_STEPS
+    return max(1, min(steps_within_lag(step), steps_per_epoch / _PARTS_OF_AN_EPOCH))
+
+
+def steps_before_a_late_rise(plan: Plan, targets: Targets, step: int, moved_at: int, steps_per_reading: int) -> float:
+    """`step` counts the steps that are drawn. In a scaled-down run, each stands for several of the reading's."""
+    rising = {name: metric for name, metric in plan.metrics.items() if metric.can_admit_more}
+    if not rising:
+        return MAX_STEPS
+    is_recent = 0 < moved_at > step - LEAST_LAG
+    for name in plan.adaptive.keys() & rising.keys():
+        if is_recent or targets.difficulties[name] != rising[name].hardest:
+            return steps_within_lag(0)
+    steps = steps_within_lag(step)
+    if moved_at and step - moved_at < steps / _USABLE_PART_OF_A_LAG:
+        return steps
+    return steps + (steps_until_a_move(plan, targets, steps_per_reading) - 1) * _USABLE_PART_OF_A_LAG
+
+
+def steps_until_a_move(plan: Plan, targets: Targets, steps_per_reading: int) -> int:
+    """Of a threshold that can admit more. The step at hand counts."""
+    rising = [name for name, metric in plan.metrics.items() if metric.can_admit_more]
+    return max(1, plan.steps_with_same_thresholds(targets.reading, rising, MAX_STEPS) // steps_per_reading)

@@ -1,0 +1,266 @@
+"""The waiting ids during one step: which of them the plan lets in, and how many more each source must give."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.batching.budget.horizon import (
+    Horizon,
+    least_steps,
+    steps_before_a_late_rise,
+    steps_until_a_move,
+    steps_within_lag,
+    useful_steps,
+)
+from curriculum_sampler.batching.budget.mix import among, due_times
+from curriculum_sampler.batching.budget.packing import Packer
+from curriculum_sampler.batching.budget.supply import Supply
+from curriculum_sampler.plans.blend import normalised
+from curriculum_sampler.plans.clock import END
+from curriculum_sampler.plans.plan import Difficulties, Targets
+from curriculum_sampler.support.files import Array
+
+_NEARLY_FULL = 0.9
+_LOW = 0.75  # of what a packed step wants
+_GROWTH = 3  # lengths are only known once they are drawn, so a list grows by at most this many times itself
+_FIRST_DRAW = 4
+_MOST_FRUITLESS_DRAWS = 8
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Offered(NamedTuple):
+    """The waiting samples that this step may have."""
+
+    places: Array  # among the waiting ids
+    costs: Array
+    batch_parts: Array
+    amounts: Array  # in the mixture's unit
+    sources: Array
+
+    # By source.
+    shares: Array
+    debts: Array
+    counts: Array
+    totals: Array  # of the amounts
+    mean_amounts: Array
+    step_amount: float  # that a full step is expected to have, of all sources
+    batches: float  # that they would fill
+
+    def missing(self, steps: float) -> Array:
+        """Count the samples that each source lacks, to last that many steps."""
+        wanted = self.debts + self.shares * (steps * self.step_amount)
+        return np.asarray(np.ceil(np.maximum(wanted - self.totals, 0) / self.mean_amounts - 1e-9).astype(np.int64))
+
+    @property
+    def lasting_amount(self) -> float:
+        """What the mixture can deliver until the first list runs out."""
+        is_active = self.shares > 0
+        with np.errstate(over="ignore"):
+            return float(((self.totals + self.mean_amounts / 2 - self.debts)[is_active] / self.shares[is_active]).min())
+
+
+class Lists:
+    def __init__(self, budget: Budget, packer: Packer, per_step: int, supply: Supply, targets: Targets) -> None:
+        self._budget = budget
+        self._packer = packer
+        self._per_step = per_step
+        self._targets = targets
+        self._curriculum = supply.source.curriculum
+        self.supply = supply
+        self.difficulties = targets.difficulties
+        self._is_adaptive = bool(self._curriculum.plan.adaptive)
+        self.urgent = 0  # so many of the first waiting ids
+
+    def open(self, last_difficulties: Difficulties) -> None:
+        """A source that begins a pass goes back to its schedules, while harder samples of the last may still wait."""
+        curriculum = self._curriculum
+        waiting = self.supply.waiting
+        self._follow_the_order()
+        if curriculum.order.may_run_ahead and waiting.are_admitted and not curriculum.plan.can_exclude:
+            harder = curriculum.plan.hardest(self.difficulties, last_difficulties)
+            if harder != self.difficulties and not curriculum.pool.admits(waiting.ids, self.difficulties).all():
+                self.difficulties = harder
+        self._look()
+
+    def _follow_the_order(self) -> None:
+        curriculum = self._curriculum
+        supply = self.supply
+        if curriculum.order.may_run_ahead:
+            self.difficulties = curriculum.plan.hardest(self.difficulties, supply.source.difficulties)
+        if self._budget.is_pass and not supply.waiting.are_admitted and not supply.source.left_in_pass:
+            # After a load, a slower schedule may hold back the last samples of a pass. So it runs ahead to its end.
+            final = curriculum.plan.difficulties(END)
+            self.difficulties = {**self.difficulties, **{name: final[name] for name in curriculum.data.indexes}}
+            ids = supply.waiting.ids
+            supply.waiting = supply.waiting._replace(ids=ids[curriculum.pool.admits(ids, self.difficulties)])
+
+    def _look(self) -> None:
+        curriculum = self._curriculum
+        supply = self.supply
+        ids = supply.waiting.ids
+        sources = supply.sources_of(ids)
+        is_offered = supply.planned_shares[sources] > 0
+        if curriculum.plan.can_exclude or not supply.waiting.are_admitted:
+            is_admitted = curriculum.pool.admits(ids, self.difficulties)
+            supply.waiting = supply.waiting._replace(are_admitted=bool(is_admitted.all()))
+            is_offered &= is_admitted
+        if curriculum.plan.may_run_dry:
+            is_offered = supply.within_caps(sources, is_offered)
+        places = is_offered.nonzero()[0]
+        ids = ids[places]
+        sources = sources[places]
+
+        # A pass has its number of steps, so it is packed for the longest cut.
+        lengths = self._budget.lengths[ids] if self._budget.is_pass else curriculum.lengths_of(ids, self.difficulties)
+        costs = self._packer.costs(lengths)
+        batch_parts = self._packer.parts_of_a_batch(costs)
+        blend = curriculum.plan.blend
+        by_tokens = blend is not None and blend.by_tokens
+        amounts = np.maximum(lengths, 1).astype(float) if by_tokens else np.ones(len(ids))
+
+        shares = supply.planned_shares
+        counts = np.bincount(sources, minlength=len(shares))
+        if curriculum.plan.may_run_dry:
+            shares = normalised(np.where((counts > 0) | (supply.left > 0), shares, 0))
+        totals = np.bincount(sources, amounts, len(shares))
+        # A source with an empty list is taken to be like the data.
+        is_empty = counts == 0
+        mean_cost = self._budget.cost / self._budget.samples
+        known = counts + is_empty
+        mean_amounts = (totals + is_empty * (mean_cost if by_tokens else 1)) / known
+        usual_part = min(1, max(mean_cost / self._packer.budget, 1 / self._packer.most))
+        parts = np.bincount(sources, batch_parts, len(shares))
+        mean_parts = (parts + is_empty * usual_part) / known
+        batches_per_amount = math.fsum((shares * mean_parts / mean_amounts).tolist())
+        if self._packer.is_padded:  # a batch holds no more of a source than its pool
+            batches_per_amount = max(batches_per_amount, float((shares / (supply.pool_sizes * mean_amounts)).max()))
+        step_amount = self._per_step / batches_per_amount if batches_per_amount else 0
+        debts = supply.debts if blend is None else among(shares, supply.debts)
+        self.offered = Offered(
+            places,
+            costs,
+            batch_parts,
+            amounts,
+            sources,
+            shares,
+            debts,
+            counts,
+            totals,
+            mean_amounts,
+            step_amount,
+            math.fsum(parts.tolist()),
+        )
+
+    def horizon(self, step: int, steps_per_epoch: int) -> Horizon:
+        curriculum = self._curriculum
+        moved_at = self.supply.waiting.thresholds_moved_at
+        most = steps_before_a_late_rise(curriculum.plan, self._targets, step, moved_at, curriculum.rules.scale.steps)
+        follows_a_move = 0 < moved_at > step - 2 * steps_within_lag(step)
+        wanted = most
+        if self.supply.is_repeating:  # repeats must not hold up the unseen samples that a move admits
+            wanted = min(most, steps_until_a_move(curriculum.plan, self._targets, curriculum.rules.scale.steps))
+        return Horizon(
+            wanted, least_steps(self._budget, step, steps_per_epoch), most / _NEARLY_FULL, follows_a_move, step
+        )
+
+    def top_up(self, horizon: Horizon) -> None:
+        """Padded batches need many samples to sort, so their list is used up before it is renewed."""
+        if not self.offered.shares.any():
+            return
+        self._let_new_samples_pass(horizon)
+        if not self._is_low(horizon):
+            return
+        left_over = len(self.offered.places)
+        waiting_before = len(self.supply.waiting.ids)
+        fruitless = 0
+        while fruitless < _MOST_FRUITLESS_DRAWS and self._lacking(horizon, _NEARLY_FULL).any():
+            counts = np.minimum(self._lacking(horizon), _GROWTH * self.offered.counts + _FIRST_DRAW)
+            fruitless = 0 if self.take(counts) else fruitless + 1
+        if self._curriculum.order.is_sorted:
+            self.urgent = waiting_before
+        is_renewed = left_over < len(self.offered.places) / 2
+        if self._packer.is_padded and is_renewed and horizon.follows_a_move:
+            self._lead_with_the_extremes()
+
+    def _is_low(self, horizon: Horizon) -> bool:
+        offered = self.offered
+        if not self._packer.is_padded:
+            return bool(self._lacking(horizon, _LOW).any())
+        is_mixed = len(offered.shares) > 1
+        lasting_part = min(1, offered.lasting_amount / max(1, float(offered.totals.sum()))) if is_mixed else 1
+        if offered.batches * lasting_part < self._per_step - 1e-9 or lasting_part < 1 / 2:
+            return True
+        # Samples that are shut out leave gaps among the lengths.
+        has_gaps = len(offered.places) < len(self.supply.waiting.ids) and self._is_adaptive
+        return has_gaps and bool(self._lacking(horizon, _LOW).any())
+
+    @property
+    def _useful_steps(self) -> float:
+        offered = self.offered
+        samples_per_step = offered.step_amount * math.fsum((offered.shares / offered.mean_amounts).tolist())
+        pool_size = int(self.supply.pool_sizes[offered.shares > 0].sum())
+        return useful_steps(self._budget, max(1, samples_per_step), pool_size)
+
+    def _lacking(self, horizon: Horizon, part: float = 1) -> Array:
+        """Count what each source should give now, for its list to last that part of the horizon."""
+        offered = self.offered
+        steps = min(horizon.wanted, self._useful_steps)
+        counts = offered.missing(steps * part)
+        if self._curriculum.order.gives_unseen_first and counts.any():
+            before_harder, before_repeats = self.supply.left_before(offered.counts)
+            # What the schedules admit is drawn first, so that it also comes first.
+            ahead = offered.missing(min(steps, horizon.least) * part)
+            counts = np.minimum(counts, np.where(before_harder > 0, before_harder, ahead))
+            # The next pass begins once the last is delivered. A source that has several in a list cannot wait for that.
+            is_small = (self.supply.pool_sizes < counts + offered.counts) & (len(counts) > 1)
+            may_repeat = np.where(offered.counts == 0, np.maximum(before_repeats, 1), before_repeats)
+            counts = np.where(is_small, counts, np.minimum(counts, may_repeat))
+        return np.asarray(np.minimum(counts, self.supply.left))
+
+    def _let_new_samples_pass(self, horizon: Horizon) -> None:
+        """A list may be far too long, as when samples are suddenly cut to many times the length.
+
+        New samples then get half of its source's share, ahead of it, until it is short again.
+        """
+        offered = self.offered
+        per_step = offered.shares * offered.step_amount
+        is_too_long = offered.totals - offered.debts > per_step * horizon.most + _FIRST_DRAW * offered.mean_amounts
+        if not is_too_long.any():
+            return
+        if horizon.follows_a_move:
+            self.supply.waiting = self.supply.waiting._replace(thresholds_moved_at=horizon.step)
+        rounding = self._targets.step * _GOLDEN_RATIO % 1
+        counts = (per_step / offered.mean_amounts / 2 + rounding).astype(np.int64) * is_too_long
+        counts = np.minimum.reduce([counts, self.supply.left, *self.supply.left_before(offered.counts)])
+        if counts.any():
+            self.urgent = self.take(counts, is_first_in_line=True)
+
+    def _lead_with_the_extremes(self) -> None:
+        """Where scores go with length, the widest batch and the narrowest hold what a rise has admitted."""
+        offered = self.offered
+        batches = self._packer.tightest(offered.costs)
+        if len(batches) < 2 or self._curriculum.order.is_sorted:
+            return
+        leaders = offered.places[[batches[0][0], batches[-1][0]]]
+        ids = self.supply.waiting.ids
+        self.supply.waiting = self.supply.waiting._replace(ids=np.concatenate([ids[leaders], np.delete(ids, leaders)]))
+        self._look()
+
+    def take(self, counts: Array, is_first_in_line: bool = False) -> int:
+        added = self.supply.take(counts, is_first_in_line)
+        self._follow_the_order()
+        self._look()
+        return added
+
+    def due(self) -> Array:
+        """Give the offered samples that keep to the mix, by their numbers, the most overdue first."""
+        offered = self.offered
+        if len(offered.shares) == 1:
+            return np.arange(len(offered.places))
+        times = due_times(offered.sources, offered.amounts, offered.shares, offered.debts)
+        in_turn = times.argsort(kind="stable")
+        count = int(times[in_turn].searchsorted(offered.lasting_amount, "right"))
+        for_a_step = int(offered.batch_parts[in_turn].cumsum().searchsorted(self._per_step)) + 1
+        return in_turn[: max(count, for_a_step, self._per_step * self._packer.fewest)]

@@ -1,0 +1,19 @@
+"""What a token budget keeps from one step to the next."""
+
+from typing import NamedTuple
+
+from curriculum_sampler.batching.step import NO_IDS
+from curriculum_sampler.support.files import Array
+
+
+class Waiting(NamedTuple):
+    ids: Array = NO_IDS  # drawn and not delivered, the most overdue first
+    are_admitted: bool = True  # false while some may have been drawn under another config
+    thresholds_moved_at: int = 0  # a step
+    were_unseen: bool = True  # false where the last that were drawn are known to be repeats
+
+    # Where an epoch is a pass.
+    pass_number: int = 0  # it is that of the epoch, unless a pass has not fitted into one
+    drawn_samples: int = 0
+    drawn_cost: int = 0
+    open_epoch: int = -1  # one that ends with its pass, since the size of a step has changed in it

@@ -1,0 +1,148 @@
+"""Walking along the stream. Where samples have one length and the plan stands still, it jumps by arithmetic."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from curriculum_sampler.batching.fixed import FixedBatcher
+from curriculum_sampler.batching.step import Progress, Step
+from curriculum_sampler.order.mixture import as_mixture
+from curriculum_sampler.order.source import ENDLESS, Source
+from curriculum_sampler.plans.plan import Difficulties, Targets
+from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.ending import Ending
+from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.limits import MAX_STEPS
+
+_ANY_SAMPLE = np.zeros(1, np.int64)
+
+
+def walk(position: Position, *endings: Ending, is_blank: bool = False) -> Iterator[Position]:
+    """Give the position after each step or jump, until one of the endings is reached."""
+    curriculum = position.curriculum
+    may_jump = is_blank or (has_known_tokens(curriculum) and not curriculum.order.learns_from_results)
+    while not any(ending.is_over(position) for ending in endings):
+        jumped = _jumped(position, endings, is_blank) if may_jump and not position.batches_left else None
+        position = jumped or position.after_step()
+        yield position
+
+
+def walked(position: Position, *endings: Ending) -> Position:
+    for position in walk(position, *endings):  # noqa: B007, B020
+        pass
+    return position
+
+
+def has_known_tokens(curriculum: Curriculum) -> bool:
+    """Tell whether a step's targets say how many samples and tokens it has."""
+    truncation = curriculum.rules.truncation
+    cut_runs_ahead = (
+        truncation is not None and curriculum.plan.metrics[truncation.metric].filters and curriculum.order.may_run_ahead
+    )
+    is_scaled_down = curriculum.rules.scale.amounts > 1
+    return (
+        curriculum.settings.budget is None and curriculum.has_one_length and not cut_runs_ahead and not is_scaled_down
+    )
+
+
+def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Position | None:
+    """Pass over full steps that have the same targets, and read no ids. None if the next step is no such one."""
+    batcher = cast(FixedBatcher, position.batcher)
+    curriculum = position.curriculum
+    targets, pace = position.next_targets()
+    rule = batcher.rules[targets.size]
+    samples = rule.shape.total
+    tokens = samples * int(curriculum.lengths_of(_ANY_SAMPLE, targets.difficulties)[0])
+    most = min(ending.steps_of_size(position, samples, tokens) for ending in endings)
+    if pace is not None:
+        most = pace.holds_until(position.step + most) - position.step
+    if (samples, tokens) != (position.current.samples, position.current.tokens):
+        most = most if position.progress.epoch_steps == 0 and is_blank else 1
+    targets = targets._replace(reading=targets.reading._replace(last_samples=samples, last_tokens=tokens))
+    most = _steps_with_same_targets(position, targets, most, is_blank)
+
+    progress = position.progress
+    source = position.source if progress.epoch_steps else position.source.begin_epoch()
+    steps = min(most, rule.full_steps_in(batcher.left_in_epoch(position)))
+    epochs = 0
+    has_full_epochs = rule.last_step != "short" and not source.epoch_is_a_pass
+    if not progress.epoch_steps and (is_blank or has_full_epochs):
+        last_epoch = min(ending.num_epochs if ending.is_in_epochs else MAX_STEPS for ending in endings)
+        epochs = min((most - 1) // rule.steps_per_epoch, last_epoch - progress.epoch)
+    if epochs:
+        steps = epochs * rule.steps_per_epoch
+        drawn = epochs * rule.samples_per_epoch(source.epoch_is_a_pass)
+        progress = Progress(progress.step, progress.samples, progress.tokens, progress.epoch + epochs)
+    elif steps > 0:
+        drawn = steps * samples
+        progress = progress._replace(
+            epoch_steps=progress.epoch_steps + steps,
+            epoch_samples=progress.epoch_samples + drawn,
+            epoch_room=progress.epoch_room + drawn,
+        )
+    else:
+        return None
+    progress = progress._replace(
+        step=progress.step + steps,
+        samples=progress.samples + drawn,
+        tokens=progress.tokens + drawn * tokens // samples,
+        passed=targets.reading.passed,
+    )
+    source = source.skip(targets, samples, steps)
+    step = Step(source.difficulties, targets.size, samples, tokens, batcher.shape_at(targets.size).batches_per_step)
+    pace = pace and pace.at(curriculum, progress.step)
+    return Position(batcher, progress, source, position.waiting, pace, step).in_its_epoch()
+
+
+def _steps_with_same_targets(position: Position, targets: Targets, most: int, is_blank: bool) -> int:
+    curriculum = position.curriculum
+    plan = curriculum.plan
+    truncation = curriculum.rules.truncation
+    most = plan.steps_with_same_size(targets.reading, most)
+    if is_blank:
+        return plan.steps_with_same_thresholds(targets.reading, [truncation.metric] if truncation else [], most)
+    most = plan.steps_with_same_shares(targets.reading, most)
+    most = plan.steps_with_same_thresholds(targets.reading, plan.metrics, most)
+    mixture = as_mixture(position.source)
+    if mixture is not None and plan.may_run_dry:
+        most = min(most, mixture.steps_before_a_cap(targets, targets.reading.last_samples))
+    return most
+
+
+def blank(position: Position) -> Position:
+    """Give the same place with no ids, for a walk that only counts."""
+    source = position.source
+    curriculum = position.curriculum
+    curriculum = curriculum.with_plan(replace(curriculum.plan, held=unforeseeable_thresholds(position)))
+    stand_in = _BlankOrder(curriculum, position.difficulties, source.epoch_is_a_pass, source.left_in_pass)
+    return position._replace(source=cast(Source, stand_in), pace=None)
+
+
+def unforeseeable_thresholds(position: Position) -> Difficulties:
+    """Give those that feedback or a function of the user's has set."""
+    metrics = position.curriculum.plan.metrics
+    return {name: threshold for name, threshold in position.difficulties.items() if not metrics[name].is_foreseeable}
+
+
+class _BlankOrder(NamedTuple):
+    """It has what a batcher of a fixed size asks of an order."""
+
+    curriculum: Curriculum
+    difficulties: Difficulties
+    epoch_is_a_pass: bool
+    left_in_pass: int
+
+    def left_in_run(self, targets: Targets) -> int:
+        return ENDLESS
+
+    def begin_epoch(self) -> "_BlankOrder":
+        return self._replace(left_in_pass=self.curriculum.pool.epoch_size)
+
+    def skip(self, targets: Targets, count: int, steps: int) -> "_BlankOrder":
+        return self._replace(difficulties=targets.difficulties, left_in_pass=max(0, self.left_in_pass - count * steps))
+
+    def take(self, targets: Targets, count: int) -> tuple[Array, "_BlankOrder"]:
+        return np.broadcast_to(_ANY_SAMPLE, count), self.skip(targets, count, 1)
