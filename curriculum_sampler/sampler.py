@@ -318,7 +318,7 @@ class CurriculumSampler:
     @property
     def samples_in_step(self) -> int:
         """The samples in the last batch's step, on all ranks together."""
-        if self.cursor.curriculum.settings.has_uneven_steps:
+        if self.cursor.curriculum.has_uneven_steps:
             return self._in_training.current.samples
         return self._delivered.current.samples
 
@@ -356,7 +356,7 @@ class CurriculumSampler:
         method = settings.lr_scaling_method
         if method is None or not self.samples_in_step:
             return 1.0
-        configured = settings.whole.train_batch_size
+        configured = None if "num_generations" in self.arguments else settings.whole.train_batch_size
         base = configured if isinstance(configured, int) else max(settings.batch_sizes, default=self.global_batch_size)
         ratio = self.samples_in_step / base
         return ratio if method == "linear" else math.sqrt(ratio)
@@ -616,8 +616,7 @@ class CurriculumSampler:
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._refused_changes = ("content",)  # unless the original was loaded under other terms
-        if pickles.is_of_first_release(pickled):
-            pickled = pickles.upgrade(pickled)
+        pickled = pickles.upgrade(pickled)
         vars(self).update(pickled["attributes"])
         self.arguments = dict(pickled["arguments"])
         settings = load_settings(self.arguments.pop("config"))

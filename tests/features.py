@@ -13,6 +13,7 @@ from support import (
     adaptive,
     batches,
     config,
+    filled,
     flat,
     lines,
     metric,
@@ -144,7 +145,7 @@ def build(settings, options, rank=0, world_size=1):
     )
     options["scores"] = {name: data[name] for name in load_settings(settings).metrics}
     options["lengths"] = scores("lengths", SIZE) if options.get("lengths") else None
-    sampler = CurriculumSampler(settings, SIZE, *shape, rank, world_size, **options)
+    sampler = CurriculumSampler(filled(settings), SIZE, *shape, rank, world_size, **options)
     if before is not None:
         drive(first := build(*before), 10)
         sampler.load_state_dict(first.state_dict(), allow_changes={"schedule", "mixture"})

@@ -55,6 +55,9 @@ WARM_UP = with_sampling_keys(RAMP, batch_schedule="0:4 1K:8")
 IN_TOKENS = with_sampling_keys(
     config({"a": metric(total_curriculum_step="70%")}), total_tokens="6K", batch_schedule="0:4 1K:8"
 )
+# Its sizes fit micro-batches of 2, on one rank and on two.
+GROWING = with_sampling_keys(RAMP, batch_schedule="0:4 500:12 2K:16", batch_schedule_grows="accumulation")
+GROWING_IN_TOKENS = with_sampling_keys(GROWING, total_tokens="6K")
 WRONG_LENGTH = r"total_tokens is 6,000, which takes \d+ steps, but .* 99"
 PACED = config({"a": adaptive()}, epochs=99)
 OVER_BUDGET = r"input_ids of \d+ x \d+, which is \d+ tokens, and max_tokens is 200.*count them in lengths"
@@ -76,6 +79,22 @@ def data_for(settings, size):
 def stream(settings, size, count, *shape, **options):
     """The plain sampler's micro-batches."""
     return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
+
+
+def whole_steps(settings, size, **options):
+    """The ids of each step of a run, from plain samplers with micro-batches of 2."""
+    sampler = sampler_of(settings, size, 2, rank=0, world_size=WORLD, **options)
+    others = [sampler_of(settings, size, 2, rank=each, world_size=WORLD, **options) for each in range(1, WORLD)]
+    steps = {}
+    for of_ranks in zip(*(each.until_done() for each in (sampler, *others)), strict=True):
+        steps.setdefault(sampler.curriculum_step, []).extend(sample for batch in of_ranks for sample in batch)
+    assert {4, 12, 16} <= set(map(len, steps.values()))
+    return list(steps.values())
+
+
+def mean_ids(steps):
+    """The gradients of a loss that is a weight times a batch's mean id."""
+    return pytest.approx([sum(ids) / len(ids) for ids in steps], rel=1e-3)
 
 
 def is_one_sorted_pass(ids, size):

@@ -17,6 +17,7 @@ from support import (
     adaptive,
     batches,
     config,
+    filled,
     metric,
     scores,
     stages,
@@ -74,7 +75,7 @@ def build(settings, options):
     learning = (settings or {}).get("data_efficiency", {}).get("data_sampling", {}).get("curriculum_learning", {})
     metrics = learning.get("curriculum_metrics", {})
     sampler = CurriculumSampler(
-        settings, SIZE, 4, ACCUMULATION, scores={name: scores(name, SIZE) for name in metrics}, **options
+        filled(settings), SIZE, 4, ACCUMULATION, scores={name: scores(name, SIZE) for name in metrics}, **options
     )
     if any(each["schedule_type"] == "custom" for each in metrics.values()):
         sampler.set_custom_curriculum_learning_schedule({"a": wave})

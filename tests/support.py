@@ -138,9 +138,17 @@ def make(kind="value", size=60, micro=4, accumulation=2, rank=0, world_size=1, c
     metrics = KINDS[kind] if isinstance(kind, str) else kind
     shape = (size, micro, accumulation, rank, world_size)
     options = {key: settings.pop(key) for key in ("total_steps", "allow_changes", "drop_last") if key in settings}
+    last_step = {"last_step": settings.pop("last_step")} if "last_step" in settings else {}
     if metrics is None:
-        return cls(None, *shape, num_epochs=settings.get("epochs", 3), seed=settings.get("seed"), **options)
+        return cls(
+            with_sampling_keys(None, **last_step) if last_step else None,
+            *shape,
+            num_epochs=settings.get("epochs", 3),
+            seed=settings.get("seed"),
+            **options,
+        )
     whole = with_mixture(config(metrics, **settings), **MIXTURE) if is_mixed else config(metrics, **settings)
+    whole = with_sampling_keys(whole, **last_step)
     options |= {"sources": ["xy"[sample % 3 == 0] for sample in range(size)]} if is_mixed else {}
     return cls(whole, *shape, scores={name: scores(name, size) for name in metrics}, **options)
 
@@ -214,3 +222,9 @@ def scheduled_at(sampler, step):
 
 def counters_of(state):
     return {key: state[key] for key in SUMMARY_KINDS}
+
+
+def filled(whole=None):
+    """With the default `last_step` of the releases up to 0.2.0."""
+    sampling = (whole or {}).get("data_efficiency", {}).get("data_sampling", {})
+    return whole if "last_step" in sampling else with_sampling_keys(whole, last_step="fill")

@@ -106,6 +106,11 @@ def shape_of_size(settings: Settings, shape: BatchShape, size: int) -> BatchShap
                 f"{shape.micro}).",
                 "Change that size, or the micro-batch.",
             )
+        if size > shape.total:
+            raise ConfigError(
+                f"{found}, and the full batch, which holds before its first mark, is {shape.total:,}.",
+                "Begin the schedule at step 1, or raise the accumulation.",
+            )
         return replace(shape, accumulation=size // shape.stride)
     batches = shape.batches_per_step
     if size % batches:

@@ -5,6 +5,7 @@ that batch, and it is handed out `accumulation` times.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -26,16 +27,19 @@ class FixedBatcher:
     def __init__(self, curriculum: Curriculum, shape: BatchShape) -> None:
         self.shape = shape
         self._generations = curriculum.rules.generations
-        full = shape if self._generations is None else _shape_of_prompts(curriculum, shape, self._generations)
-        self.rules: dict[int | None, SizeRule] = {None: SizeRule.of(curriculum, full)}  # by `batch_schedule`'s size
+        # Both are by `batch_schedule`'s size.
+        self._shapes: dict[int | None, BatchShape] = {None: shape}
         for size in curriculum.settings.batch_sizes:
-            own_shape = shape_of_size(curriculum.settings, shape, size // curriculum.rules.scale.batch)
-            self.rules[size] = SizeRule.of(curriculum, own_shape)
+            if self._generations is None:
+                self._shapes[size] = shape_of_size(curriculum.settings, shape, size // curriculum.rules.scale.batch)
+            else:
+                self._shapes[size] = _shape_of_groups(curriculum, shape, size, self._generations)
+        self.rules = {size: _rule_of(curriculum, own_shape) for size, own_shape in self._shapes.items()}
         self.steps_per_epoch = self.rules[None].steps_per_epoch
-        self.samples_per_step = full.total
+        self.samples_per_step = self.rules[None].shape.total
 
     def shape_at(self, size: int | None) -> BatchShape:
-        return self.shape if size is None else self.rules.get(size, self.rules[None]).shape
+        return self._shapes.get(size, self.shape)
 
     def room_at(self, size: int | None) -> int:
         return self.rules[size].shape.total
@@ -102,7 +106,7 @@ class FixedBatcher:
         if self._generations is None:
             slots_done = rule.shape.total - place.batches_left * rule.shape.micro if place.batches_left else 0
             return {**saved, "samples": rest.tolist(), "step_slots": slots_done}
-        prompts = rest[: self.shape.stride : self._generations]
+        prompts = rest[: self.shape_at(step.size).stride : self._generations]
         repeats = {"repeats": self.shape.accumulation, "repeats_left": place.batches_left // self.shape.world_size}
         return {**saved, "samples": prompts.tolist(), "step_samples": 0, **repeats}
 
@@ -147,7 +151,7 @@ class FixedBatcher:
                 "Use a checkpoint from the end of a step, or keep that source with a weight of 0.",
             )
         if self._generations is not None:
-            self._check_same_groups(saved)
+            self._check_same_groups(saved, self.rules.get(step.size, self.rules[None]).shape.total)
             return self._in_groups(np.array(saved["samples"]), saved["repeats_left"], samples=0, tokens=0)
         count = batches_left_in(saved, self.rules.get(step.size, self.rules[None]))
         ids = (
@@ -155,11 +159,11 @@ class FixedBatcher:
         )
         return Batches.of(ids, even_starts(left, count), source.curriculum, step.difficulties)
 
-    def _check_same_groups(self, saved: Mapping[str, Any]) -> None:
-        if len(saved["samples"]) != self.samples_per_step or saved["repeats"] != self.shape.accumulation:
+    def _check_same_groups(self, saved: Mapping[str, Any], prompts: int) -> None:
+        if len(saved["samples"]) != prompts or saved["repeats"] != self.shape.accumulation:
             raise CheckpointError(
                 f"The sampler state was saved inside a step of {saved['global_batch_size']} prompts, given "
-                f"{saved['repeats']} times. Here a step has {self.samples_per_step}, given "
+                f"{saved['repeats']} times. Here a step has {prompts}, given "
                 f"{self.shape.accumulation} times.",
                 "Use the earlier sizes or a checkpoint from the end of a step, or "
                 f"{wording_in_force().load_not_strictly}.",
@@ -202,19 +206,37 @@ def _warn_of_another_rule(saved: Mapping[str, Any], rule: SizeRule, messenger: M
         )
 
 
+def _rule_of(curriculum: Curriculum, shape: BatchShape) -> SizeRule:
+    generations = curriculum.rules.generations
+    return SizeRule.of(curriculum, shape if generations is None else _shape_of_prompts(curriculum, shape, generations))
+
+
+def _shape_of_groups(curriculum: Curriculum, full: BatchShape, prompts: int, generations: int) -> BatchShape:
+    """Under `num_generations`, a size of `batch_schedule` counts prompts."""
+    micro, rest = divmod(prompts * generations, full.world_size)
+    if rest or micro > full.micro:
+        raise ConfigError(
+            f"{curriculum.settings.origin}: batch_schedule has a size of {prompts:,} prompts, of {generations} rows "
+            f"each. {full.world_size} ranks cannot share those evenly, in micro-batches of at most {full.micro:,}.",
+            "Change that size, or micro_batch_size.",
+        )
+    return replace(full, micro=micro)
+
+
 def _shape_of_prompts(curriculum: Curriculum, shape: BatchShape, generations: int) -> BatchShape:
     settings = curriculum.settings
-    but_groups_need = "but groups of generations need as many rows on every rank and in every step."
+    but_groups_need = "but groups of generations need as many rows on every rank."
     if settings.budget is not None:
         raise ConfigError(f"{settings.origin} has dynamic_batching, {but_groups_need}", "Turn it off.")
-    if curriculum.last_step != "fill":
+    if settings.last_step != "fill":
         raise ConfigError(
-            f'{settings.origin} has last_step "{curriculum.last_step}", {but_groups_need}', 'Set it to "fill".'
+            f'{settings.origin} has last_step "{settings.last_step}", {but_groups_need}', 'Set it to "fill".'
         )
-    if settings.batch_sizes:
+    if settings.sampling.varies_accumulation:
         raise ConfigError(
-            f"{settings.origin} has a batch_schedule, but groups of generations need batches of one size.",
-            "Leave it out.",
+            f'{settings.origin}: batch_schedule_grows is "accumulation", but with groups of generations that only '
+            "repeats a batch.",
+            'Set it to "micro_batch".',
         )
     if shape.stride % generations:
         raise ConfigError(

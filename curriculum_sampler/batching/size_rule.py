@@ -23,9 +23,9 @@ class SizeRule(NamedTuple):
     def of(cls, curriculum: Curriculum, shape: BatchShape) -> "SizeRule":
         settings = curriculum.settings
         rule = cls(shape, curriculum.pool.epoch_size, curriculum.last_step, settings.whole.dataloader_drop_last)
-        if rule.drop_last and rule.last_step != "fill":
+        if rule.drop_last and settings.last_step != "fill":
             raise ConfigError(
-                f'{settings.origin}: last_step is "{rule.last_step}", which keeps the samples of an epoch\'s last '
+                f'{settings.origin}: last_step is "{settings.last_step}", which keeps the samples of an epoch\'s last '
                 "step, and drop_last drops them.",
                 "Leave one of the two out.",
             )

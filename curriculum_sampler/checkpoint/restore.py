@@ -181,7 +181,10 @@ def saved_run_length(state: object, curriculum: Curriculum) -> RunLength | None:
 
 
 def without_state(run: Run, checkpoint: object, strict: bool, batches_done: int | None = None) -> Position:
-    """Refuse a checkpoint with no sampler state, or go on after the micro-batches that its framework counts."""
+    """Refuse a checkpoint with no sampler state, or go on after the micro-batches that its framework counts.
+
+    Where the accumulation varies, each step counts with the full one.
+    """
     cursor = run.cursor
     if strict:
         where = "where the sampler stands" if batches_done is None else "the checkpoint's step"
@@ -194,9 +197,9 @@ def without_state(run: Run, checkpoint: object, strict: bool, batches_done: int 
     position = cursor.position
     if batches_done is not None:
         start = run.start(cursor.curriculum, cursor.shape)
-        position = cursor.after_batches(
-            start, whole_number("The checkpoint's count of batches", batches_done, 0, MAX_STEPS)
-        )
+        batches_done = whole_number("The checkpoint's count of batches", batches_done, 0, MAX_STEPS)
+        steps, further_batches = divmod(batches_done, cursor.shape.accumulation)
+        position = cursor.after_batches(cursor.after_step(start, steps), further_batches)
     cursor.curriculum.messenger.note_change(
         f"The checkpoint {checkpoint} has no sampler state. The run goes on after step {position.step:,}."
     )

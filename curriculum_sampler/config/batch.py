@@ -1,13 +1,10 @@
 """The size of a global batch, and how ranks and micro-batches split it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, whole_number
-from curriculum_sampler.support.files import Array
 
 MAX_GLOBAL_BATCH = 2**22
 
@@ -40,11 +37,6 @@ class BatchShape:
         """The micro-batches of all ranks together."""
         return self.accumulation * self.world_size
 
-    def own_slots(self) -> Array:
-        """This rank's places in a global batch, micro-batch after micro-batch."""
-        starts = np.arange(self.accumulation) * self.stride + self.rank * self.micro
-        return (starts[:, None] + np.arange(self.micro)).ravel()
-
 
 def resolve_batch(
     settings: Settings, micro: int | None, accumulation: int | None, rank: int, world_size: int
@@ -58,7 +50,10 @@ def resolve_batch(
     if settings.batch_sizes and not known.keys() & {_TOTAL, _MICRO}:
         known[_TOTAL] = max(settings.batch_sizes)
     _check_enough_is_known(settings.origin, keys, known)
-    return _derived_shape(settings.origin, known, rank, world_size)
+    shape = _derived_shape(settings.origin, known, rank, world_size)
+    if settings.budget is None and settings.sampling.sets_every_accumulation:
+        return replace(shape, accumulation=max(1, max(settings.batch_sizes) // shape.stride))
+    return shape
 
 
 def _batch_keys(settings: Settings, micro: int | None, accumulation: int | None) -> dict[str, Any]:

@@ -48,6 +48,12 @@ def tokens_of(mark: Mark) -> int:
     return math.ceil(short_number(str(mark).removesuffix(" tokens")) or 0)
 
 
+def is_at_start(mark: Mark) -> bool:
+    if isinstance(mark, int):
+        return mark <= 1
+    return not (tokens_of(mark) if is_in_tokens(mark) else fraction_of_run(mark))
+
+
 def are_rising(marks: Sequence[Mark], strictly: bool) -> bool:
     """Each kind is compared with its own. The kinds meet only in a run."""
     steps = [mark for mark in marks if isinstance(mark, int)]

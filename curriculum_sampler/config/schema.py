@@ -9,7 +9,7 @@ from curriculum_sampler.config.batch_schedule import BatchSchedule
 
 # Pickles of 5077cd1 look for DynamicBatching, MetricConfig and ScheduleConfig here.
 from curriculum_sampler.config.budget import DynamicBatching, ScalingMethod
-from curriculum_sampler.config.marks import Mark, TokenCount, is_in_tokens, tokens_of
+from curriculum_sampler.config.marks import Mark, TokenCount, is_at_start, is_in_tokens, tokens_of
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.orders import BY_RESULTS, KEYED, ONCE, ORDERS, Order
@@ -64,7 +64,7 @@ class DataSampling(Section):
     batch_schedule_grows: Literal["micro_batch", "accumulation"] = "micro_batch"
     lr_scaling_method: ScalingMethod | None = None
     paths_from: Literal["working_directory", "config_file"] = "working_directory"  # config/paths.py applies it
-    last_step: Literal["fill", "even", "short"] = "fill"
+    last_step: Literal["fill", "even", "short"] | None = None
     loss: Literal["rows", "tokens", "weighted"] | None = None
     truncated_by: StrictStr | None = None
     feedback_delay: Count = 2
@@ -141,6 +141,11 @@ class DataSampling(Section):
         return self.batch_schedule is not None and self.batch_schedule_grows == "accumulation"
 
     @property
+    def sets_every_accumulation(self) -> bool:
+        """Whether `batch_schedule` gives each step its accumulation, from the first on."""
+        return self.varies_accumulation and any(is_at_start(stage.from_step) for stage in self.batch_schedule or ())
+
+    @property
     def has_clock(self) -> bool:
         """Whether anything goes by the tokens or samples consumed, and not by the step alone."""
         has_token_marks = any(is_in_tokens(mark) for _, mark in self.marks())
@@ -169,9 +174,6 @@ class DataSampling(Section):
             )
         return self
 
-    def _metrics_if_unseen_come_first(self) -> dict[str, MetricConfig]:
-        return self.all_metrics() if self.order.gives_unseen_first else {}
-
     @model_validator(mode="after")
     def _check_metric_count(self) -> "DataSampling":
         learning = self.curriculum_learning
@@ -192,17 +194,6 @@ class DataSampling(Section):
     def _check_delay(self) -> "DataSampling":
         if self.feedback_delay > MAX_FEEDBACK_DELAY:
             raise ValueError(f"feedback_delay is {self.feedback_delay}.", f"Give 1 to {MAX_FEEDBACK_DELAY:,} steps.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_that_once_knows_its_thresholds(self) -> "DataSampling":
-        for name, metric in self._metrics_if_unseen_come_first().items():
-            if not metric.is_foreseeable:
-                raise ValueError(
-                    f'order is "{self.order.name}", and metric {name!r} has schedule_type "{metric.schedule_type}". '
-                    "To know what it has seen, that order must know the thresholds ahead.",
-                    'Use a fixed schedule, or set order to "keyed".',
-                )
         return self
 
     @model_validator(mode="after")
@@ -258,7 +249,7 @@ class DataSampling(Section):
             yield "dynamic_batching"
         if self.mixture is not None and self.mixture.enabled:
             yield "mixture"
-        if self.last_step != "fill":
+        if self.last_step not in (None, "fill"):
             yield f'last_step "{self.last_step}"'
         if any(is_in_tokens(mark) for _, mark in self.marks()):
             yield "marks in tokens"

@@ -86,14 +86,10 @@ class Settings:
         return self.budget is not None or self.sampling.last_step == "short"
 
     @property
-    def has_full_steps(self) -> bool:
-        """Whether each step has all the samples of its global batch."""
-        return self.budget is None and self.sampling.last_step == "fill"
-
-    @cached_property
-    def has_uneven_steps(self) -> bool:
-        """Whether steps may differ in their number of samples."""
-        return not self.has_full_steps or self.sampling.batch_schedule is not None
+    def last_step(self) -> str:
+        """The config's, or else "even" wherever a step may shrink."""
+        keeps_full_steps = self.whole.dataloader_drop_last or self.order.is_deepspeeds
+        return self.sampling.last_step or ("fill" if keeps_full_steps else "even")
 
     @cached_property
     def batch_sizes(self) -> list[int]:
@@ -157,15 +153,19 @@ class Settings:
         whole = self.whole.model_copy(update={"data_efficiency": section, "dataloader_drop_last": bool(drop_last)})
         return replace(self, whole=whole)
 
+    def for_one_shape(self) -> "Settings":
+        """For a consumer whose batches must all have one shape. There `last_step` is "fill" by default."""
+        return self._with_sampling({"last_step": self.sampling.last_step or "fill"})
+
     def for_a_copy(self) -> "Settings":
-        """For a scaled-down copy of the run. Its sources have other sizes, and its steps are never shrunk."""
-        keys: dict[str, Any] = {"last_step": "fill", "loss": None}
+        """For a scaled-down copy of the run. Its sources have other sizes, and it may be too small for short steps."""
+        keys: dict[str, Any] = {"last_step": "fill" if self.last_step == "fill" else "even", "loss": None}
         if self.mixture is not None:
             sources = {
                 name: each.model_copy(update={"num_samples": None}) for name, each in self.mixture.sources.items()
             }
             keys["mixture"] = self.mixture.model_copy(update={"sources": sources})
-        return replace(self, whole=self.whole.model_copy(update={"data_efficiency": self._section_with(keys)}))
+        return self._with_sampling(keys)
 
     def padded_to(self, multiple: int) -> "Settings":
         """A copy with this as the budget's `pad_to_multiple_of`."""
@@ -178,7 +178,10 @@ class Settings:
         return self.with_budget(budget)
 
     def with_budget(self, budget: DynamicBatching) -> "Settings":
-        section = self._section_with({"dynamic_batching": budget})
+        return self._with_sampling({"dynamic_batching": budget})
+
+    def _with_sampling(self, keys: Mapping[str, Any]) -> "Settings":
+        section = self._section_with(keys)
         return replace(self, whole=self.whole.model_copy(update={"data_efficiency": section}))
 
     def _section_with(self, sampling_keys: Mapping[str, Any]) -> DataEfficiency:

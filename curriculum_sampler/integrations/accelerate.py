@@ -16,6 +16,7 @@ with needing("accelerate"):
 from curriculum_sampler.checkpoint.files import read_json_state, read_torch, write_json_state
 from curriculum_sampler.integrations.accelerate_schedulers import SchedulerWatch
 from curriculum_sampler.integrations.binding import Binding, SamplerView
+from curriculum_sampler.integrations.engine_accumulation import set_accumulation
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.loss_scaling import LossScaler
 from curriculum_sampler.integrations.skipping import Skippable
@@ -88,6 +89,7 @@ class AcceleratedLoader(Skippable):
         self.end_of_dataloader = False
         self._number = number
         # Not the accelerator itself, which `_prepared` would then keep alive.
+        self._accelerator: Any = weakref.proxy(accelerator)
         self._scheduler_watch = SchedulerWatch(accelerator._schedulers, accelerator.num_processes, loader.was_measured)
         self._scaler = _prepared.setdefault(accelerator, _Prepared()).scaler
         self._writes = accelerator.is_local_main_process
@@ -117,12 +119,14 @@ class AcceleratedLoader(Skippable):
         binding = self._binding
         accumulation = self._gradient_state.num_steps
         is_unused = accumulation == self._accumulation == self._gathering == 1
-        if is_unused or binding.is_inside_step:
+        is_our_own = binding.varies_accumulation and self._gradient_state.active_dataloader is self
+        if is_unused or is_our_own or binding.is_inside_step:
             return
         self._accumulation = accumulation
         own_batches = binding.gathered(accumulation, self._gathering)
         # A plain shuffle may be for evaluation, so its epoch is not filled up. Accelerate ends a step with an epoch.
-        would_fill_up = not binding.has_uneven_steps and len(self.sampler) % own_batches != 0
+        has_given_sizes = binding.has_uneven_batches or bool(binding.settings.batch_sizes)
+        would_fill_up = not has_given_sizes and len(self.sampler) % own_batches != 0
         if not (binding.is_plain and would_fill_up):
             binding.follow_accumulation(own_batches)
 
@@ -155,9 +159,13 @@ class AcceleratedLoader(Skippable):
     def _epoch(self) -> Generator[Any, None, None]:
         self._gradient_state._add_dataloader(self)
         self._scaler.note_iteration()
+        given_accumulation = self._gradient_state.num_steps
+        leads = self._binding.varies_accumulation
         try:
             self._follow_accumulation()
-            for batch in self.loader:
+            for number, batch in enumerate(self.loader):
+                if leads:
+                    self._lead_accumulation(is_first_batch=number == 0)
                 self._binding.check_collated(batch)
                 self._scaler.note_batch(self._binding)
                 self.end_of_dataloader = self.sampler.batches_done_in_epoch == 0
@@ -166,9 +174,23 @@ class AcceleratedLoader(Skippable):
                 if self._gradient_state.num_steps != self._accumulation:
                     self._follow_accumulation()
         finally:
+            if leads:
+                self._gradient_state.plugin_kwargs["num_steps"] = given_accumulation
             self._scaler.note_end()
             self.end_of_dataloader = False
             self._gradient_state._remove_dataloader(self)
+
+    def _lead_accumulation(self, is_first_batch: bool) -> None:
+        """Make `accelerator.accumulate` end its step with the sampler's."""
+        place = self._binding.place_in_step
+        if place.batches_before and not is_first_batch:
+            return
+        accelerator = self._accelerator
+        accelerator.gradient_accumulation_steps = place.accumulation
+        accelerator.step = place.batches_before
+        wrapped = getattr(accelerator, "deepspeed_engine_wrapped", None)
+        if wrapped is not None:  # then it is the engine that divides the loss
+            set_accumulation(wrapped.engine, place.accumulation)
 
     def until_done(self) -> Iterator[Any]:
         return self.sampler.across_epochs(self)

@@ -21,8 +21,8 @@ from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.integrations.deepspeed_hooks import EngineHooks
 from curriculum_sampler.integrations.deepspeed_loader import EngineLoader, build_loader, is_pipeline, settings_of
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler
+from curriculum_sampler.integrations.engine_steps import EngineSteps
 from curriculum_sampler.integrations.floors import require_floor
-from curriculum_sampler.integrations.learning_rate import EngineRate
 from curriculum_sampler.support.collective import gather_or_fail
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
@@ -47,8 +47,7 @@ def initialize(
         if key in arguments:
             arguments[key] = _config_for_engine(arguments[key])
     engine, optimizer, _, lr_scheduler = deepspeed.initialize(**arguments)
-    if _scales_rate(engine):
-        EngineRate(engine, group=None)
+    _follow_steps(engine, group=None)
     loader = attach(
         engine,
         dataset,
@@ -71,13 +70,7 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
     `CurriculumLoader`'s keywords, and those of the sampler that `initialize` takes.
     """
     require_floor(deepspeed)
-    if _scales_rate(engine) and EngineRate.of(engine) is None:
-        if is_pipeline(engine) and engine.num_stages > 2:
-            raise ConfigError(
-                "lr_scaling_method must reach the middle stages of this pipeline, which attach cannot count on.",
-                "Make the engine with curriculum_sampler.integrations.deepspeed.initialize.",
-            )
-        EngineRate(engine, engine.data_parallel_group)
+    _follow_steps(engine, engine.data_parallel_group)
     loader = None
 
     def build() -> dict[str, Any]:
@@ -89,6 +82,11 @@ def attach(engine: Any, dataset: Any, **options: Any) -> "EngineLoader | None":
 
     # The one collective: ranks compute the stream alone, so they must start from the same things.
     _check_ranks_agree(gather_or_fail(build, engine.data_parallel_group, ConfigError, "could not make its sampler"))
+    if loader is None and not is_pipeline(engine) and _varies_accumulation(engine):
+        raise ConfigError(
+            'batch_schedule_grows is "accumulation", and this rank has no training data to follow it by.',
+            'Give every rank the dataset, or set it to "micro_batch".',
+        )
     EngineHooks(engine).connect(loader)
     return loader
 
@@ -103,9 +101,36 @@ def _config_for_engine(config: Any) -> Any:
     return config
 
 
+def _follow_steps(engine: Any, group: Any) -> None:
+    """It goes by the config, since a rank may have no sampler. A `group` of None is all ranks."""
+    if hasattr(engine, "curriculum_steps"):
+        return
+    scales_rate = _scales_rate(engine)
+    leads_pipeline = is_pipeline(engine) and _varies_accumulation(engine)
+    misses_stages = group is not None and is_pipeline(engine) and engine.num_stages > 2
+    if misses_stages and (scales_rate or leads_pipeline):
+        key = "lr_scaling_method" if scales_rate else "batch_schedule_grows"
+        raise ConfigError(
+            f"{key} must reach the middle stages of this pipeline, which attach cannot count on.",
+            "Make the engine with curriculum_sampler.integrations.deepspeed.initialize.",
+        )
+    steps = EngineSteps(engine, group)
+    if scales_rate:
+        steps.scale_rate()
+    if leads_pipeline:
+        steps.lead_pipeline()
+
+
+def _sampling_keys(engine: Any) -> Any:
+    return engine._config._param_dict.get("data_efficiency", {}).get("data_sampling", {})
+
+
+def _varies_accumulation(engine: Any) -> bool:
+    return "batch_schedule_grows" in _sampling_keys(engine) and settings_of(engine).sampling.varies_accumulation
+
+
 def _scales_rate(engine: Any) -> bool:
-    """From the config, since a rank may have no sampler."""
-    sampling = engine._config._param_dict.get("data_efficiency", {}).get("data_sampling", {})
+    sampling = _sampling_keys(engine)
     names_a_method = "lr_scaling_method" in sampling or "lr_scaling_method" in sampling.get("dynamic_batching", {})
     if not names_a_method or engine.basic_optimizer is None:
         return False

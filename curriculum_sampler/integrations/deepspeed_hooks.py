@@ -1,19 +1,31 @@
 """Stand-ins for methods of one DeepSpeed engine: its checkpoints, its changes of batch size, and further loaders."""
 
 import inspect
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from curriculum_sampler.checkpoint.envelope import is_ours
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.integrations.deepspeed_loader import EngineLoader, build_loader, follow_engine, is_pipeline
+from curriculum_sampler.integrations.deepspeed_loader import (
+    EngineLoader,
+    build_loader,
+    follow_engine,
+    is_pipeline,
+)
 from curriculum_sampler.integrations.deepspeed_loss import scale_losses
-from curriculum_sampler.integrations.learning_rate import EngineRate
+from curriculum_sampler.integrations.engine_accumulation import set_accumulation
 from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.support.messages import Messenger
 
-_REPLACED = ("save_checkpoint", "load_checkpoint", "deepspeed_io", "set_train_batch_size", "set_train_micro_batch_size")
+_REPLACED = (
+    "save_checkpoint",
+    "load_checkpoint",
+    "deepspeed_io",
+    "set_train_batch_size",
+    "set_train_micro_batch_size",
+)
 
 
 class EngineHooks:
@@ -24,6 +36,7 @@ class EngineHooks:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._loader: EngineLoader | None = None
+        self._led_step = 0
         self._originals: dict[str, Any] = {}
 
     def connect(self, loader: EngineLoader | None) -> None:
@@ -35,9 +48,7 @@ class EngineHooks:
             self._originals[name] = earlier._originals[name] if isinstance(earlier, EngineHooks) else method
             setattr(engine, name, getattr(self, name))
         engine.training_dataloader = loader
-        rate = EngineRate.of(engine)
-        if rate is not None:
-            rate.sampler = None if loader is None else loader.sampler
+        engine.curriculum_steps.sampler = None if loader is None else loader.sampler
         if loader is None:
             return
         scale_losses(engine, loader)
@@ -46,12 +57,27 @@ class EngineHooks:
         engine.set_custom_curriculum_learning_schedule = loader.sampler.set_custom_curriculum_learning_schedule
         if is_pipeline(engine):
             engine.set_dataloader(loader)
+        elif loader.binding.varies_accumulation:
+            loader.after_batch = partial(self._lead_accumulation, loader)
+
+    def _lead_accumulation(self, loader: EngineLoader) -> None:
+        """DeepSpeed ends a step wherever its count of micro-batches is a multiple of the accumulation."""
+        engine = self._engine
+        place = loader.binding.place_in_step
+        if place.batches_before == 0 or self._led_step != loader.sampler.curriculum_step:
+            set_accumulation(engine, place.accumulation)
+            engine.micro_steps += (place.batches_before - engine.micro_steps) % place.accumulation
+            self._led_step = loader.sampler.curriculum_step
 
     def set_data_post_process_func(self, post_process_func: PostProcess) -> None:
         if self._loader is not None:
             self._loader.post_process = post_process_func
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
+        if self._loader is not None and self._loader.binding.varies_accumulation:
+            raise self._loader.binding.fixed_accumulation_error(
+                "set_train_batch_size is called too", "Leave that call out."
+            )
         self._resize("set_train_batch_size", train_batch_size)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:

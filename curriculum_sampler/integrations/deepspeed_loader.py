@@ -1,6 +1,6 @@
 """The loader of a DeepSpeed engine, and making it from the engine's config, sizes and ranks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import deepspeed
@@ -27,6 +27,7 @@ class EngineLoader(CurriculumLoader):
     sampler: EngineSampler
     binding: Binding  # a loader that no engine has made has none
     scaler: LossScaler | None = None
+    after_batch: Callable[[], None] | None = None
     tput_timer: Any = None
     unchecked_scheduler: Any = None
     reads_data = True  # which a pipeline's middle stages do not
@@ -50,7 +51,12 @@ class EngineLoader(CurriculumLoader):
             super().exclude(ids, step, self.readers if group is None else group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"readers": None, "unchecked_scheduler": None, "scaler": None}
+        return super().__getstate__() | {
+            "readers": None,
+            "unchecked_scheduler": None,
+            "scaler": None,
+            "after_batch": None,
+        }
 
     @property
     def data_sampler(self) -> EngineSampler:
@@ -86,6 +92,8 @@ class EngineLoader(CurriculumLoader):
             self.binding.check_collated(batch)
         if self.scaler is not None:
             self.scaler.note_batch(self.binding)
+        if self.after_batch is not None:
+            self.after_batch()
         return batch
 
 
@@ -128,7 +136,7 @@ def build_loader(engine: Any, dataset: Any, options: Mapping[str, Any]) -> Engin
 
 
 def follow_engine(engine: Any, binding: Binding) -> None:
-    accumulation = binding.gathered(engine.gradient_accumulation_steps(), _gathering_ranks(engine))
+    accumulation = binding.gathered(engine.gradient_accumulation_steps(), gathering_ranks(engine))
     binding.follow_batch(engine.train_micro_batch_size_per_gpu(), accumulation)
 
 
@@ -139,6 +147,8 @@ def _build_sampler(engine: Any, dataset: Any, options: dict[str, Any]) -> Engine
             "scores is given, but DeepSpeed's config has no data_sampling, so this would be a plain shuffle.",
             "Add it under data_efficiency. For a baseline, leave scores out.",
         )
+    if _has_one_shape(engine):
+        settings = settings.for_one_shape()
     size = dataset_size(dataset)
     is_mixed = settings.mixture is not None or options.get("sources") is not None
     if is_mixed and isinstance(dataset, Mapping) and all(isinstance(name, str) for name in dataset):
@@ -161,7 +171,7 @@ def _build_sampler(engine: Any, dataset: Any, options: dict[str, Any]) -> Engine
 
 def _placement(engine: Any) -> tuple[int, int]:
     """Rank and size among the processes that read different data."""
-    if _gathering_ranks(engine) > 1:
+    if gathering_ranks(engine) > 1:
         return engine.global_rank, engine.world_size
     if engine.mpu is not None:
         return engine.mpu.get_data_parallel_rank(), engine.mpu.get_data_parallel_world_size()
@@ -170,16 +180,19 @@ def _placement(engine: Any) -> tuple[int, int]:
     return engine.global_rank, engine.dp_world_size
 
 
-def _gathering_ranks(engine: Any) -> int:
+def gathering_ranks(engine: Any) -> int:
     """Under Ulysses' own `mpu`, each rank reads a batch, and its loader adapter gathers those of a group."""
     is_ulysses = engine.mpu is not None and not hasattr(engine.mpu, "get_data_parallel_rank")
     return engine.mpu.get_sequence_parallel_world_size() if is_ulysses else 1
 
 
+def _has_one_shape(engine: Any) -> bool:
+    return is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape
+
+
 def _check_shapes(engine: Any, binding: Binding) -> None:
-    has_one_shape = is_pipeline(engine) and engine.num_stages > 1 and not engine.module.dynamic_shape
-    if has_one_shape and binding.has_uneven_steps:
-        last_step = binding.settings.sampling.last_step
+    if _has_one_shape(engine) and binding.has_uneven_micro_batches:
+        last_step = binding.settings.last_step
         culprit = "batch_schedule" if last_step == "fill" else f'last_step "{last_step}"'
         if binding.has_budget:
             culprit = "dynamic_batching"

@@ -21,6 +21,7 @@ class _Saved(NamedTuple):
     """What a checkpoint has on its training loaders."""
 
     states: list[Any]
+    steps_done: int
     batches_done: int
 
 
@@ -109,7 +110,7 @@ class FollowTrainer:
         saved_loop = checkpoint.get("loops", {}).get("fit_loop", {})
         states = saved_loop.get("state_dict", {}).get("combined_loader", [])
         if states or (checkpoint.get("global_step") and not is_tuners):
-            self._pending = _Saved(states, _batches_done(checkpoint, trainer))
+            self._pending = _Saved(states, checkpoint.get("global_step", 0), _batches_done(checkpoint, trainer))
         loop = trainer.fit_loop
         if loop._combined_loader is not None:  # as after a tuner's trial, or `estimated_stepping_batches`
             self._loaders = _ours_in(loop._combined_loader)
@@ -128,7 +129,9 @@ class FollowTrainer:
             loader.binding.take_back()
             state = ours[place] if place < len(ours) else None
             loader.binding.make_room_for_saved_step(state)
-            loader.binding.load(loader.loader, state, trainer.ckpt_path, saved.batches_done)
+            in_full_steps = saved.steps_done * loader.binding.shape.accumulation
+            batches_done = in_full_steps if loader.binding.varies_accumulation else saved.batches_done
+            loader.binding.load(loader.loader, state, trainer.ckpt_path, batches_done)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Lightning is about to restore its loops. With a `max_steps`, it would lose the epoch after the save."""
@@ -152,8 +155,7 @@ class FollowTrainer:
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:
-            loader.go_back()
-            loader.is_cycling = False
+            loader.end_epoch()
             sampler = loader.sampler
             trainer.should_stop |= loader.binding.has_run_out
             if loader.binding.is_inside_step and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:

@@ -1,8 +1,9 @@
 """What Lightning iterates in place of a training loader that has our sampler."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.integrations.binding import Binding, Position, unknown_batch_error
+from curriculum_sampler.integrations.lightning_accumulation import LedAccumulation
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import fetch_samples
@@ -112,10 +114,13 @@ class FitLoader:
         self._batches = 0
         self._follow_placement()
         self._follow_seed()
+        self._led: LedAccumulation | None = None
         if trainer.lightning_module.automatic_optimization:
             self.binding.follow_accumulation(trainer.accumulate_grad_batches)
+            if self.binding.varies_accumulation:
+                self._led = LedAccumulation(trainer, self.binding)
         self.binding.check_loss_is_named()
-        self._length = self.binding.steps_per_epoch * sampler.gradient_accumulation_steps
+        self._length = self.binding.steps_per_epoch * self.binding.shape.accumulation
         self.follow_run_length()
 
     def _follow_placement(self) -> None:
@@ -152,15 +157,22 @@ class FitLoader:
             if batches == len(self) and not counts and self.binding.has_uneven_epochs and not self.binding.total_tokens:
                 self._follow_epochs(trainer.max_epochs)
                 return
-            steps = divided_up(trainer.max_epochs * batches, self.sampler.gradient_accumulation_steps)
-            counts.append(max(1, steps))
+            if self._led is not None and batches != len(self) and not counts:
+                raise self.binding.fixed_accumulation_error(
+                    "max_epochs and limit_train_batches do not say how many steps the run has", "Give max_steps."
+                )
+            if self._led is None or not counts:
+                counts.append(max(1, divided_up(trainer.max_epochs * batches, self.binding.shape.accumulation)))
         self._lightnings_steps = min(counts, default=None)
         self.binding.follow_run(self._lightnings_steps, is_in_epochs=max_steps <= 0)
 
     def _follow_epochs(self, epochs: int) -> None:
         """Lightning's epochs all have one length, so they share the steps of ours evenly."""
         steps = self.binding.follow_epochs(epochs)
-        self._length = divided_up(steps, epochs) * self.sampler.gradient_accumulation_steps
+        if self.binding.varies_accumulation:
+            self._length = divided_up(self.binding.batches_left_in_epochs(epochs), epochs)
+        else:
+            self._length = divided_up(steps, epochs) * self.binding.shape.accumulation
         self._own_steps = steps
 
     def settle_steps(self) -> None:
@@ -181,9 +193,21 @@ class FitLoader:
 
     def release(self) -> None:
         self.go_back()
+        if self._led is not None:
+            self._led.release()
         self.binding.answer_for_last_fetch()
         self.binding.ignore_set_epoch(False)
         self.binding.end_with_own_epochs()
+
+    def end_epoch(self) -> None:
+        self.go_back()
+        self.is_cycling = False
+        if self._led is not None:
+            self._led.end_epoch()
+
+    @property
+    def batches_in_epoch(self) -> int:
+        return len(self) + (0 if self._led is None else self._led.further_batches)
 
     def go_back(self) -> None:
         """To the last batch that was trained on."""
@@ -197,6 +221,9 @@ class FitLoader:
         binding.check_loss_is_named()
         batch = binding.fetch(batches)
         binding.check_collated(batch)
+        if self._led is not None:
+            self._check_one_batch_at_a_time(binding.fixed_accumulation_error)
+            self._led.lead(self._own_steps)
         binding.answer_for(self._position_in_training, self._warning_of_late_feedback)
         return batch
 
@@ -204,10 +231,7 @@ class FitLoader:
         """A callback cannot replace the loss, but it can change the gradient that leaves it."""
         if not self.binding.has_loss_to_scale or not loss.requires_grad:
             return
-        if self._step_takes_iterator:
-            raise unknown_batch_error(self.binding, "training_step takes dataloader_iter")
-        if len(self.trainer.fit_loop._combined_loader.flattened) > 1:
-            raise unknown_batch_error(self.binding, "training_step gets the batches of several loaders")
+        self._check_one_batch_at_a_time(partial(unknown_batch_error, self.binding))
         scale = self.sampler.loss_scale
 
         def scale_once(gradient: Any) -> Any:
@@ -215,6 +239,12 @@ class FitLoader:
             return gradient * scale
 
         handle = loss.register_hook(scale_once)
+
+    def _check_one_batch_at_a_time(self, error_for: Callable[[str], ConfigError]) -> None:
+        if self._step_takes_iterator:
+            raise error_for("training_step takes dataloader_iter")
+        if len(self.trainer.fit_loop._combined_loader.flattened) > 1:
+            raise error_for("training_step gets the batches of several loaders")
 
     @property
     def _step_takes_iterator(self) -> bool:
@@ -307,10 +337,10 @@ class _Window:
         owner.binding.take_back()
         # By Lightning's count, which after a resume includes the batches before it.
         if fetcher._combined_loader._mode == "max_size_cycle":
-            owner.is_cycling = self._delivered > 0 and fetcher.fetched % len(owner) == 0
+            owner.is_cycling = self._delivered > 0 and fetcher.fetched % owner.batches_in_epoch == 0
             if owner.is_cycling:
                 raise StopIteration
-        elif fetcher.fetched >= len(owner):
+        elif fetcher.fetched >= owner.batches_in_epoch:
             raise StopIteration
         self._delivered += 1
         return owner.fetch_for_training(self._batches)

@@ -34,6 +34,8 @@ def curriculum_steps(args: Any, loader: TrainerLoader, batches_in_epoch: int) ->
 
 def _batches_per_update(args: Any, loader: TrainerLoader) -> int:
     """The sampler's micro-batches in an optimizer step."""
+    if loader.binding.varies_accumulation:
+        return loader.binding.shape.accumulation
     return int(args.gradient_accumulation_steps) * loader.joined_batches
 
 

@@ -37,6 +37,7 @@ class Feedback:
 
     in_training: CurriculumSampler | None = None
     first_weights: dict[Any, Any] | None = None  # set before `train`
+    samples_at_start: int = 0  # of a `train`
     rate_hooks: Collection[Any] = ()  # on the optimizer, for the time of a `train`
 
 

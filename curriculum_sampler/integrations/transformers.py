@@ -14,13 +14,14 @@ with needing("transformers"):
     from transformers import Trainer, TrainerState
     from transformers.trainer import TRAINER_STATE_NAME
 
-from curriculum_sampler.checkpoint.migrate import may_change_epoch_length
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
 from curriculum_sampler.integrations.accelerate import data_parallel_placement
 from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions
 from curriculum_sampler.integrations.columns import MovedRows
 from curriculum_sampler.integrations.floors import require_floor
+from curriculum_sampler.integrations.overriding import overriding
+from curriculum_sampler.integrations.trainer_accumulation import PaddedSteps
 from curriculum_sampler.integrations.trainer_length import (
     batches_per_epoch,
     curriculum_steps,
@@ -62,6 +63,7 @@ class CurriculumTrainerMixin:
     _moved_rows: MovedRows | None = None  # by TRL
     _state_to_resume: Mapping[str, Any] | None = None
     _uneven_step: UnevenStep | None = None
+    _padded_steps: PaddedSteps | None = None
     _given_max_steps: int | None = None  # for the time of a `train`, in which the sampler may supply another
 
     def __init__(
@@ -137,9 +139,18 @@ class CurriculumTrainerMixin:
         """No public hook sees the checkpoint before the Trainer has counted its steps."""
         self._state_to_resume = _sampler_state_in(kwargs.get("resume_from_checkpoint"))
         self._given_max_steps = self.args.max_steps
+        given_accumulation = self.args.gradient_accumulation_steps
+        stand_ins = {}
+        if self._sampler_recipe.settings.sampling.varies_accumulation:
+            self._padded_steps = PaddedSteps(self)
+            # On the object, so that no subclass's `training_step` sees an empty batch.
+            stand_ins["training_step"] = partial(self._padded_steps.training_step, self.training_step)
         try:
-            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+            with overriding(self, **stand_ins):
+                return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         finally:
+            self.args.gradient_accumulation_steps = given_accumulation
+            self._padded_steps = None
             self.args.max_steps = self._given_max_steps
             self._given_max_steps = None
             self._state_to_resume = None
@@ -155,13 +166,17 @@ class CurriculumTrainerMixin:
         receiver.set_weights(weights, step, group)
 
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        batches, items_in_step = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
         sampler = self.curriculum_feedback.in_training
+        if self._padded_steps is not None:
+            epoch_iterator = islice(epoch_iterator, SamplerView(sampler).accumulation)
+        batches, items_in_step = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
         self._uneven_step = None
         is_uneven = sampler is not None and SamplerView(sampler).has_uneven_batches
         loss_key = self._sampler_recipe.settings.sampling.loss
         if batches and is_uneven and needs_loss_factors(self, items_in_step, loss_key):
             self._uneven_step = UnevenStep(self, batches, loss_key)
+        if self._padded_steps is not None:
+            batches = self._padded_steps.padded(batches, self.args.gradient_accumulation_steps)
         return batches, items_in_step
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,16 +203,20 @@ class CurriculumTrainerMixin:
             self.signal_reporter.check(view)
 
         loader = self.loader_around(sampler)
+        if view.varies_accumulation and loader.joined_batches > 1:
+            raise view.fixed_accumulation_error(f"each batch joins {loader.joined_batches} packed rows")
         batches = batches_per_epoch(args, view)
         seed = args.seed if args.data_seed is None else args.data_seed
         loader.attach(self.accelerator, self.curriculum_feedback, seed, self._sampler_recipe.wording)
         loader.set_length(batches)
-        # The Trainer ends at its count of steps, whatever their size. A migration must not cost it samples, though.
-        keeps_to_epochs = self.keeps_to_epochs or may_change_epoch_length(self._state_to_resume or {})
+        # The Trainer ends at its count of steps, whatever their size. Under a budget that could cost it samples.
+        keeps_to_epochs = self.keeps_to_epochs or view.has_budget
         loader.binding.follow_run(curriculum_steps(args, loader, batches), keeps_to_epochs and args.max_steps <= 0)
         is_about_to_train = self._given_max_steps is not None and self.curriculum_feedback.in_training is None
         if is_about_to_train:
             args.max_steps = self._given_max_steps
+            if view.varies_accumulation:
+                args.gradient_accumulation_steps = view.shape.accumulation
             counted = max_steps_by_sampler(args, loader, self._state_to_resume, keeps_to_epochs)
             args.max_steps = counted or args.max_steps
         return loader
@@ -273,6 +292,9 @@ class CurriculumTrainerMixin:
         loader = our_loader(self.callback_handler.train_dataloader)
         if "loss" in logs and loader is not None:
             logs.update(loader.binding.figures_at(loader.binding.position))
+        if logs.get("train_runtime") and loader is not None and loader.binding.has_uneven_steps:
+            samples = loader.binding.samples_trained - loader.feedback.samples_at_start
+            logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
         super().log(logs, *args, **kwargs)  # type: ignore[misc]
 
 

@@ -74,6 +74,10 @@ class CurriculumGroupsMixin(_OnTRL):
                 f"{trl_name(self) or type(self).__name__} takes each batch once, and CurriculumGroupsMixin repeats it.",
                 "Use CurriculumTrainerMixin.",
             )
+        if settings.batch_sizes:
+            raise ConfigError(
+                f"{settings.origin} has a batch_schedule, but TRL splits a generation of one size.", "Leave it out."
+            )
         if self.accelerator.split_batches:
             raise ConfigError(
                 "split_batches would make batches of another size than generation_batch_size.", "Set it to False."

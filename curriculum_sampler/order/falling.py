@@ -4,8 +4,9 @@ A slot is uniform among the admitted samples that were never seen. If there are 
 ones that their pass has not reached. If there are none of those either, the admitted ones start another pass.
 
 A count cannot say which part of a split cluster was seen. So the clusters are split at the start, by all the thresholds
-that are to come, and each is read through its own permutation. A changed schedule may bring other thresholds. The run
-then goes on in a new leg, whose clusters are split once more, by what the earlier legs have made of each sample.
+that are to come, and each is read through its own permutation. Feedback, a function or a changed schedule may bring
+other thresholds. If those split a cluster, the run goes on in a new leg, whose clusters are split once more, by what
+the earlier legs have made of each sample.
 """
 
 import json
@@ -29,6 +30,7 @@ from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import PIECE, Array
 
 MOST_CHANGES = 2**14
+MOST_LEGS = 256  # a load works each of them out again
 
 # What a run has made of a sample. One that is due was seen, but not in the pass that is under way.
 _UNSEEN, _DUE, _DONE = range(3)
@@ -46,6 +48,7 @@ class _Leg(NamedTuple):
     began_unseen: Array  # a flag per part
     draws: Array  # from each part, over all of its passes
     due: Array  # what each part's pass has still to give
+    standings: Array | None  # of each sample, when it began
 
     @classmethod
     def new(cls, curriculum: Curriculum, key: int, course: list[Cuts], standings: Array | None) -> "_Leg":
@@ -71,6 +74,17 @@ class _Leg(NamedTuple):
             began_unseen=standing_of_part == _UNSEEN,
             draws=np.zeros_like(due),
             due=due,
+            standings=standings,
+        )
+
+    def widened(self, curriculum: Curriculum, course: list[Cuts]) -> "_Leg | None":
+        """Give the same place under a longer course. None if that splits a cluster."""
+        wider = _Leg.new(curriculum, self.key, course, self.standings)
+        if not np.array_equal(wider.clusters.edges[: len(self.clusters) + 1], self.clusters.edges):
+            return None
+        known = len(self.parts)
+        return wider._replace(
+            draws=np.append(self.draws, wider.draws[known:]), due=np.append(self.due, wider.due[known:])
         )
 
     @classmethod
@@ -163,7 +177,7 @@ class FallingSource(NamedTuple):
             curriculum,
             _course(curriculum),
             rng_state,
-            curriculum.plan.difficulties(Reading.of_step(max(1, step))),
+            curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))),
         )
 
     @classmethod
@@ -214,10 +228,11 @@ class FallingSource(NamedTuple):
         return self._replace(curriculum=curriculum)
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingSource":
-        if set(_course(curriculum)) <= set(self.leg.course):
+        course = _course(curriculum) or [curriculum.pool.cuts(self.difficulties)]
+        if set(course) <= set(self.leg.course):
             return self._replace(curriculum=curriculum, admitted=self.leg.admitted(curriculum, self.difficulties))
         past = self.past.followed_by(self.leg)
-        return self._after(past, curriculum, _course(curriculum), self.rng_state, self.difficulties)
+        return self._after(past, curriculum, course, self.rng_state, self.difficulties)
 
     @property
     def epoch_is_a_pass(self) -> bool:
@@ -252,19 +267,32 @@ class FallingSource(NamedTuple):
 
     def at(self, targets: Targets) -> "FallingSource":
         source = self
-        if targets.difficulties != self.difficulties:
+        if targets.difficulties != self.difficulties or not self.leg.course:
             cuts = self.curriculum.pool.cuts(targets.difficulties)
-            if cuts not in self.leg.course:  # the steps have changed their size, or metrics go by different clocks
-                between_steps = self.curriculum.pool.course(MOST_CHANGES, is_by_single_tokens=True) or ()
-                course = list(dict.fromkeys([*self.leg.course, *between_steps, cuts]))
-                source = self._after(
-                    self.past.followed_by(self.leg), self.curriculum, course, self.rng_state, self.difficulties
-                )
+            if cuts not in self.leg.course:
+                source = self._knowing(cuts)
             admitted = source.leg.admitted(self.curriculum, targets.difficulties)
             source = source._replace(difficulties=targets.difficulties, admitted=admitted)
         if not source.admitted.any():
             raise self.curriculum.pool.empty_at(targets.step, targets.difficulties)
         return source
+
+    def _knowing(self, cuts: Cuts) -> "FallingSource":
+        """Fixed schedules give unknown cuts too, if steps change their size or metrics go by different clocks."""
+        curriculum = self.curriculum
+        pool = curriculum.pool
+        between_steps = pool.course(MOST_CHANGES, is_by_single_tokens=True) if pool.is_foreseeable else None
+        course = list(dict.fromkeys([*self.leg.course, *(between_steps or ()), cuts]))
+        if len(self.past.legs) >= MOST_LEGS or len(course) > 2 * MOST_CHANGES:
+            raise ConfigError(
+                f'{curriculum.settings.origin}: order is "once", and the thresholds have taken {len(course):,} values, '
+                f"{len(self.past.legs):,} of them among samples that were already being drawn.",
+                'Let the schedule move in larger steps, or set order to "keyed".',
+            )
+        wider = self.leg.widened(curriculum, course)
+        if wider is not None:
+            return self._replace(leg=wider)
+        return self._after(self.past.followed_by(self.leg), curriculum, course, self.rng_state, self.difficulties)
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "FallingSource"]:
         source = self.at(targets)
@@ -326,7 +354,9 @@ def _note_another_pass(curriculum: Curriculum) -> None:
 
 
 def _course(curriculum: Curriculum) -> list[Cuts]:
-    """The different cuts of the run."""
+    """Give the different cuts of the run. There are none where feedback or a function decides them."""
+    if not curriculum.pool.is_foreseeable:
+        return []
     course = curriculum.pool.course(MOST_CHANGES)
     if course is None:
         raise ConfigError(

@@ -155,7 +155,7 @@ class OnceSource(NamedTuple):
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceSource":
         whole = _Pass(curriculum, Tables(), curriculum.pool.grouping, curriculum.pool.epoch_size, rng_state)
         return cls(
-            whole, curriculum.plan.difficulties(Reading.of_step(max(1, step))), False, _Leg(first_draw(rng_state))
+            whole, curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))), False, _Leg(first_draw(rng_state))
         )
 
     @classmethod
@@ -187,7 +187,7 @@ class OnceSource(NamedTuple):
         leg = self._here()
         whole = self.whole._replace(curriculum=curriculum)
         source = OnceSource(whole, self.difficulties, False, leg)
-        next_cuts = curriculum.pool.cuts(curriculum.plan.difficulties(Reading.of_step(step + 1)))
+        next_cuts = curriculum.pool.cuts(curriculum.plan.fixed_difficulties(Reading.of_step(step + 1)))
         rises = is_rising([*leg.clusters.history[-1:], next_cuts])
         if (rises and leg.slots == leg.seen) or not curriculum.pool.filters:
             return source._replace(whole=_without(whole, whole.excluded))
@@ -327,5 +327,5 @@ def _without(whole: _Pass, excluded: Array | None) -> _Pass:
     if excluded is None:
         return whole._replace(grouping=curriculum.pool.grouping, size=curriculum.pool.epoch_size, excluded=None)
     grouping = curriculum.pool.grouping_without(excluded)
-    size = grouping.count(curriculum.pool.cuts(curriculum.plan.difficulties(END)))
+    size = grouping.count(curriculum.pool.cuts(curriculum.plan.fixed_difficulties(END)))
     return whole._replace(grouping=grouping, size=size, excluded=excluded)

@@ -40,7 +40,7 @@ class SortedSource(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "SortedSource":
         _check_metrics(curriculum)
-        return cls(curriculum, curriculum.plan.difficulties(Reading.of_step(max(1, step))), rng_state)
+        return cls(curriculum, curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))), rng_state)
 
     @classmethod
     def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedSource":

@@ -210,12 +210,13 @@ class Plan:
         return {name: difficulties[name] for name in self.metrics}
 
     def hardest(self, first: Difficulties, *others: Difficulties) -> Difficulties:
-        """For each metric, its hardest threshold among these. One that falls keeps its first."""
+        """For each metric, its hardest threshold among these. One that may fall keeps its first."""
         hardest = dict(first)
         for difficulties in others:
             for name, value in difficulties.items():
-                if value != hardest[name] and not self.metrics[name].falls:
-                    harder = max if self.metrics[name].sign > 0 else min
+                metric = self.metrics[name]
+                if value != hardest[name] and metric.is_foreseeable and not metric.falls:
+                    harder = max if metric.sign > 0 else min
                     hardest[name] = harder(value, hardest[name])
         return hardest
 

@@ -59,7 +59,15 @@ class Curriculum:
 
     @cached_property
     def last_step(self) -> str:
-        return self.settings.sampling.last_step
+        """The rule in force. "even" only takes repeats off a pass, so in a run without passes it is "fill"."""
+        last_step = self.settings.last_step
+        has_passes = self.pool.is_plain or self.pool.runs_ahead
+        return "fill" if last_step == "even" and not has_passes else last_step
+
+    @cached_property
+    def has_uneven_steps(self) -> bool:
+        """Whether steps may differ in their number of samples."""
+        return self.settings.budget is not None or self.last_step != "fill" or bool(self.settings.batch_sizes)
 
     @cached_property
     def has_one_length(self) -> bool:

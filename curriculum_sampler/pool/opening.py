@@ -21,6 +21,8 @@ from curriculum_sampler.support.messages import Messenger
 def open_curriculum(
     settings: Settings, given: GivenData, messenger: Messenger, generations: int | None = None
 ) -> Curriculum:
+    if generations is not None:
+        settings = settings.for_one_shape()
     folder = settings.learning.data_cluster_path
     cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
     if given.sources is None and settings.mixture is None:

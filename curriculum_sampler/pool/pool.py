@@ -72,7 +72,7 @@ class Pool:
         """The samples that an epoch is measured by: where it runs ahead, those that are ever admitted, else all."""
         if not self.runs_ahead:
             return self.data.num_samples
-        final = self.plan.difficulties(END)
+        final = self.plan.fixed_difficulties(END)
         size = self._count(self.cuts(final))
         if not size:
             raise self._empty("to the end of the schedules", final, "Raise max_difficulty.")
@@ -158,12 +158,12 @@ class Pool:
         sizes: dict[Cuts, int] = {}
 
         def admits_enough(steps_ahead: int) -> bool:
-            cuts = self.cuts(self.plan.difficulties(reading.later(steps_ahead)))
+            cuts = self.cuts(self.plan.fixed_difficulties(reading.later(steps_ahead)))
             if cuts not in sizes:
                 sizes[cuts] = grouping.count(cuts)
             return sizes[cuts] >= count
 
-        return self.plan.difficulties(reading.later(first_step_where(admits_enough, 0, END.step)))
+        return self.plan.fixed_difficulties(reading.later(first_step_where(admits_enough, 0, END.step)))
 
     def admit(self, before: Clusters, step: int, difficulties: Difficulties) -> Clusters:
         """The clusters under new thresholds: `before` itself, if they make the same cuts. An empty pool is an error."""

@@ -133,7 +133,7 @@ def _next_step(run: Run, position: Position, own_shape: BatchShape | None) -> _D
     after = position.after_step()
     curriculum = after.curriculum
     step = after.current
-    if not curriculum.settings.has_full_steps:
+    if curriculum.settings.has_uneven_batches:
         numbers = range(step.batch_count)
         own = numbers if own_shape is None else numbers[own_shape.rank :: own_shape.world_size]
         micro_batches = [step.batches.ids_of(number) for number in own]
@@ -148,9 +148,10 @@ def _next_step(run: Run, position: Position, own_shape: BatchShape | None) -> _D
         ids = step.batches.ids_of(0)  # the other micro-batches repeat the first
         details["prompts"] = ids[::generations].tolist()
     if own_shape is not None:
-        if curriculum.settings.batch_sizes:
-            own_shape = shape_of_size(curriculum.settings, own_shape, len(ids))
-        ids = ids[own_shape.own_slots()]
+        if step.size is not None:
+            own_shape = shape_of_size(curriculum.settings, own_shape, step.size)
+        by_turn_and_rank = ids.reshape(own_shape.accumulation, own_shape.world_size, -1)
+        ids = by_turn_and_rank[:, own_shape.rank].ravel()
     return _Drawn(ids.tolist(), details, after)
 
 
@@ -166,7 +167,7 @@ def _own_shape(cursor: Cursor, micro: int | None, rank: int, world_size: int | N
     """How ranks split a step's samples, or its micro-batches where those differ in size."""
     settings = cursor.curriculum.settings
     shape = cursor.shape
-    if not settings.has_full_steps:
+    if settings.has_uneven_batches:
         return _rank_shape(settings, shape.accumulation, 1, rank, world_size)
     if cursor.curriculum.rules.generations is not None:
         rows_per_rank = max(1, shape.micro // (world_size or 1))

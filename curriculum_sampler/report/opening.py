@@ -39,7 +39,7 @@ def open_run(
     framework_steps: int | None = None,
     allow_changes: Collection[str] = (),
 ) -> Run:
-    """A run on one rank, with micro-batches as small as they can be, so that any saved state fits it.
+    """A run in which one rank takes the micro-batches of all.
 
     It writes no cache. One of our own states, if given, supplies the sizes that nothing else does, and a framework's
     count of steps.
@@ -89,11 +89,11 @@ def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) ->
         return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
     if settings.budget is not None:
         return BatchShape(1, total), None
-    if settings.sampling.last_step == "fill" and not settings.sampling.varies_accumulation:
-        micro_batches = math.gcd(total, *settings.batch_sizes)
-        return BatchShape(total // micro_batches, micro_batches), None
-    micro = _micro_batch_of_short_steps(settings, sizes, total)
-    return BatchShape(micro, total // micro), None
+    batches = _batches_in_fixed_step(settings, sizes, total)
+    if saved and saved.get("step_slots"):  # it is from inside a step, which must have ended a micro-batch there
+        saved_total = saved["global_batch_size"]
+        batches = math.gcd(total, math.lcm(batches, saved_total // math.gcd(saved_total, saved["step_slots"])))
+    return BatchShape(total // batches, batches), None
 
 
 def _global_batch(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> int:
@@ -125,20 +125,23 @@ def _rows_per_generation(settings: Settings, sizes: Sizes, saved: Mapping[str, A
     return _configured_shape(settings, sizes).stride
 
 
-def _micro_batch_of_short_steps(settings: Settings, sizes: Sizes, total: int) -> int:
-    """It decides the size of an epoch's last steps."""
+def _batches_in_fixed_step(settings: Settings, sizes: Sizes, total: int) -> int:
+    """Count the micro-batches of all ranks. They decide the size of an epoch's last steps."""
     keys = settings.whole
     micro = keys.train_micro_batch_size_per_gpu if sizes.micro_batch_size is None else sizes.micro_batch_size
     if micro in (None, "auto"):
         accumulation = keys.gradient_accumulation_steps if isinstance(keys.gradient_accumulation_steps, int) else 1
-        micro = max(1, total // (accumulation * (sizes.world_size or 1)))
+        stride = math.gcd(total, *settings.batch_sizes) if settings.sampling.varies_accumulation else None
+        micro = max(1, (stride or total // accumulation) // (sizes.world_size or 1))
     micro = whole_number("--micro-batch-size", micro, 1, MAX_GLOBAL_BATCH)
+    if not settings.has_uneven_batches and not settings.sampling.varies_accumulation:
+        return math.gcd(total // math.gcd(total, micro), *settings.batch_sizes)
     if total % micro:
         raise ConfigError(
             f"A global batch of {total} cannot be split into micro-batches of {micro}.",
             "Give the run's own batch sizes and --world-size.",
         )
-    return micro
+    return total // micro
 
 
 def _batches_per_step(

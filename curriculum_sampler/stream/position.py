@@ -187,7 +187,8 @@ class Position(NamedTuple):
         """A number for this rank's last micro-batch, the same on any ranks that make the same step."""
         generations = self.curriculum.rules.generations
         if generations is not None:  # each repeat of a step has the same
-            return (self.progress.samples - self.current.samples) * generations + self.shape.rank * self.shape.micro
+            micro = self.batcher.shape_at(self.current.size).micro
+            return (self.progress.samples - self.current.samples) * generations + self.shape.rank * micro
         samples_before = self.current.batches.samples_before
         return self.progress.samples - samples_before[self.done] + samples_before[self.own_last_batch or 0]
 

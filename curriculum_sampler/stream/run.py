@@ -152,7 +152,7 @@ class Run:
         steps_to_come = math.ceil(length.epochs * position.batcher.steps_per_epoch) - position.steps_into_data
         return min(position.step + steps_to_come, MAX_STEPS)
 
-    def _ending_after(self, epochs: int | Fraction) -> Ending:
+    def ending_after(self, epochs: int | Fraction) -> Ending:
         """Where the last epoch is only begun, the run ends by its samples."""
         whole_epochs = math.ceil(epochs)
         samples = None if epochs == whole_epochs else math.ceil(epochs * self.curriculum.pool.epoch_size)
@@ -160,14 +160,14 @@ class Run:
 
     def steps_in_epochs(self, epochs: int | Fraction) -> int:
         """From the run's start."""
-        return self.outlook(self._ending_after(epochs)).last_step
+        return self.outlook(self.ending_after(epochs)).last_step
 
     def batches_in_this_epoch(self, position: Position) -> int:
         """Count this rank's, even if `total_steps` or `total_tokens` ends the run inside it."""
         if self.has_even_epochs:
             return position.batcher.steps_per_epoch * position.shape.accumulation
         epoch = position.progress.epoch
-        kept = self._kept(self._ending_after(epoch + 1), key=epoch)
+        kept = self._kept(self.ending_after(epoch + 1), key=epoch)
         return kept.made_at.own_batches_done_in_epoch + kept.outlook.batches
 
     def batches_in_run(self, position: Position) -> int:

@@ -63,6 +63,8 @@ def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Po
         most = most if position.progress.epoch_steps == 0 and is_blank else 1
     targets = targets._replace(reading=targets.reading._replace(last_samples=samples, last_tokens=tokens))
     most = _steps_with_same_targets(position, targets, most, is_blank)
+    if most < 1:
+        return None
 
     progress = position.progress
     source = position.source if progress.epoch_steps else position.source.begin_epoch()

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curriculum_sampler import CheckpointError, CurriculumSampler, write_index
-from curriculum_sampler.config.metric import MetricConfig
-from curriculum_sampler.plans.schedules import build_schedule
+from curriculum_sampler.config.settings import load_settings
+from curriculum_sampler.plans.clock import Reading
+from curriculum_sampler.plans.plan import Plan
 
 from ranks import skip_compiling_deepspeed
 from support import config, metric, parts_of, paths, scores, stages, take, through_json
@@ -56,9 +57,10 @@ def test_schedules_equal_deepspeeds(low, span, length, unit, degree):
             "value", low, low + span, "fixed_discrete", difficulty=[low, span, unit], max_step=[unit, unit + length]
         ),
     ):
-        ours, stock = build_schedule("a", MetricConfig(**settings)), CurriculumScheduler(settings)
+        plan, stock = Plan.of(load_settings(config({"a": settings}))), CurriculumScheduler(settings)
         for step in range(1, 2 * length + 70):
-            assert (type(ours(step)), ours(step)) == (int, stock.get_difficulty(step))
+            ours = plan.difficulties(Reading.of_step(step))["a"]
+            assert (type(ours), ours) == (int, stock.get_difficulty(step))
 
 
 @pytest.mark.parametrize("seed", range(24))

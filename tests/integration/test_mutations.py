@@ -110,7 +110,7 @@ def configs():
             given = mutate_tree(draw, settings)
         sampler = CurriculumSampler(given, 60, scores={name: scores(name) for name in TWO})
         for batch in take(sampler, 20):
-            assert len(batch) == sampler.micro_batch_size
+            assert 0 < len(batch) <= sampler.micro_batch_size
             assert set(batch) <= set(range(60))
 
     return attempt

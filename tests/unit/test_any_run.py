@@ -1,6 +1,6 @@
 """What holds for every combination of features: a load changes nothing, counts are true, and errors are ours."""
 
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,12 @@ from curriculum_sampler import ConfigError, CurriculumSampler, batches, one_pass
 
 from support import (
     STRESS,
+    adaptive,
     config,
+    flat,
+    lines,
     metric,
+    reward_at,
     scores,
     through_json,
     with_budget,
@@ -32,6 +36,8 @@ class Case(NamedTuple):
     accumulation: int
     world_size: int
     has_one_length: bool
+    generations: int | None = None
+    sets_weights: bool = False
 
     @property
     def sampling(self):
@@ -45,9 +51,32 @@ class Case(NamedTuple):
             data["sources"] = {"x": self.size // 3, "y": self.size - self.size // 3}
         return data
 
+    @property
+    def metric(self):
+        return self.sampling.get("curriculum_learning", {}).get("curriculum_metrics", {}).get("a", {})
+
     def sampler(self):
         shape = (self.micro, self.accumulation, self.world_size - 1, self.world_size)
-        return CurriculumSampler(self.config, self.size, *shape, **self.data)
+        sampler = CurriculumSampler(self.config, self.size, *shape, num_generations=self.generations, **self.data)
+        if self.metric.get("schedule_type") == "custom":
+            sampler.set_custom_curriculum_learning_schedule({"a": zigzag})
+        return sampler
+
+    def trained(self, sampler):
+        """The rest of the run's batches, with the feedback that the config can take."""
+        for batch in sampler.until_done():
+            step = sampler.curriculum_step
+            if self.metric.get("schedule_type") == "adaptive":
+                sampler.report({"a": reward_at(step)})
+            if "sample_results" in self.sampling:
+                sampler.report_samples(batch, [sample % 3 / 2 for sample in batch])
+            if self.sets_weights and step % 6 == 0:
+                sampler.set_weights({"x": 1 + step % 4, "y": 2})
+            yield batch
+
+
+def zigzag(step):
+    return 40 + step * 13 % 60
 
 
 def marks():
@@ -55,40 +84,54 @@ def marks():
 
 
 @st.composite
-def curricula(draw):
-    order = draw(st.sampled_from(["plain", "keyed", "once", "one_pass", "sorted"]))
-    if order in ("keyed", "once"):
-        return config({"a": metric(low=40, total_curriculum_step=draw(marks()))}, order=order)
-    return {"plain": with_sampling_keys(None), "one_pass": one_pass("a"), "sorted": sorted_pass("a")}[order]
+def curricula(draw, takes_feedback):
+    order = draw(st.sampled_from(["plain", "keyed", "once", "keyed", "once", "one_pass", "sorted"]))
+    if order not in ("keyed", "once"):
+        return {"plain": with_sampling_keys(None), "one_pass": one_pass("a"), "sorted": sorted_pass("a")}[order]
+    schedules = [
+        metric(low=40, total_curriculum_step=draw(marks())),
+        metric(low=60, window=50, total_curriculum_step=draw(marks())),
+        lines([1, 5, draw(st.sampled_from([12, "90%", "900 tokens"]))], [50, 100, 40]),
+    ]
+    if takes_feedback:
+        schedules += [adaptive(low=40), metric(low=40, schedule="custom")]
+    return config({"a": draw(st.sampled_from(schedules))}, order=order)
 
 
 @st.composite
-def cases(draw):
+def cases(draw, takes_feedback=False):
     micro, accumulation, world_size = draw(st.sampled_from([2, 4])), draw(st.integers(1, 2)), draw(st.integers(1, 2))
-    whole = draw(curricula())
+    whole = draw(curricula(takes_feedback))
     length = draw(st.sampled_from([{"num_epochs": 1}, {"num_epochs": 3}, {"total_steps": 25}, {"total_tokens": 1500}]))
     whole["data_efficiency"]["data_sampling"].pop("num_epochs", None)
     whole = with_sampling_keys(whole, **length)
 
-    batching = draw(st.sampled_from(["fill", "even", "short", "drop", "budget"]))
+    batching = draw(st.sampled_from(["default", "fill", "even", "short", "drop", "budget", "budget", "groups"]))
     if batching == "budget":
         cost = draw(st.sampled_from(["packed", "padded"]))
         whole = with_budget(whole, 80, cost=cost, tight_epochs=draw(st.booleans()))
     elif batching == "drop":
         whole["dataloader_drop_last"] = True
-    else:
+    elif batching not in ("default", "groups"):
         whole = with_sampling_keys(whole, last_step=batching)
+    generations = 2 if batching == "groups" else None
 
     if draw(st.booleans()):
-        full = micro * accumulation * world_size
+        full = micro * world_size // 2 if generations else micro * accumulation * world_size
         sizes = [{"from_step": 1, "batch_size": full // 2}, {"from_step": draw(marks()), "batch_size": full}]
-        whole = with_sampling_keys(whole, batch_schedule=sizes)
+        grows = draw(st.sampled_from(["micro_batch", "accumulation"]))
+        whole = with_sampling_keys(whole, batch_schedule=sizes, batch_schedule_grows=grows)
+    if takes_feedback and world_size == 1 and draw(st.sampled_from([False, False, True])):
+        whole = with_results(whole)
+    sets_weights = False
     if draw(st.booleans()):
         caps = draw(st.sampled_from([{}, {"x": 1}, {"x": 1, "y": 1.5}]))
         stages = draw(st.lists(marks().map(lambda mark: {"from_step": mark, "weights": {"x": 1, "y": 3}}), max_size=1))
         sources = {name: {"max_epochs": cap} for name, cap in caps.items()}
         whole = with_mixture(whole, weights={"x": 2, "y": 1}, stages=stages, sources=sources)
-    return Case(whole, draw(st.integers(60, 150)), micro, accumulation, world_size, draw(st.booleans()))
+        sets_weights = takes_feedback and draw(st.booleans())
+    size = draw(st.integers(60, 150))
+    return Case(whole, size, micro, accumulation, world_size, draw(st.booleans()), generations, sets_weights)
 
 
 def new(case):
@@ -98,23 +141,23 @@ def new(case):
         reject()
 
 
-def rest_of(sampler):
-    rest = list(islice(sampler.until_done(), MOST_BATCHES))
+def rest_of(sampler, case=None):
+    rest = list(islice(sampler.until_done() if case is None else case.trained(sampler), MOST_BATCHES))
     assert len(rest) < MOST_BATCHES
     return rest
 
 
 @EXAMPLES
-@given(cases(), st.floats(0, 1))
+@given(cases(takes_feedback=True), st.floats(0, 1))
 def test_a_load_at_any_micro_batch_changes_nothing(case, place):
-    run = rest_of(new(case))
+    run = rest_of(new(case), case)
     done = max(1, int(place * len(run)))
     first, resumed = case.sampler(), case.sampler()
-    assert list(islice(first.until_done(), done)) == run[:done]
+    assert list(islice(case.trained(first), done)) == run[:done]
     resumed.load_state_dict(through_json(first.state_dict()))
     assert resumed.state_dict() == first.state_dict()
     assert (resumed.total_steps, len(resumed)) == (first.total_steps, len(first))
-    assert rest_of(resumed) == run[done:] != run
+    assert rest_of(resumed, case) == run[done:] != run
 
 
 @EXAMPLES
@@ -126,7 +169,7 @@ def test_counts_are_those_of_the_run(case):
     while sampler.epoch < sampler.num_epochs:
         lengths.append(len(sampler))
         delivered.append(sum(1 for _ in sampler))
-    assert sum(delivered) == total_steps * case.accumulation
+    assert sampler.curriculum_step == total_steps
     has_caps = bool(case.sampling.get("mixture", {}).get("sources"))
     assert len(delivered) == num_epochs or (has_caps and len(delivered) < num_epochs)
     assert lengths[:-1] == delivered[:-1]
@@ -136,14 +179,14 @@ def test_counts_are_those_of_the_run(case):
 @EXAMPLES
 @given(cases())
 def test_plan_and_batches_know_the_run(case):
-    run = rest_of(new(case))
-    steps = len(run) // case.accumulation
+    sampler = new(case)
+    steps = [flat(own) for _, own in groupby(sampler.until_done(), lambda _: sampler.curriculum_step)]
     whole = case.config | {"train_micro_batch_size_per_gpu": case.micro}
     whole["gradient_accumulation_steps"] = case.accumulation
-    options = {"num_samples": case.size, "world_size": case.world_size, **case.data}
-    assert plan(whole, **options)["steps"] == steps
-    (last,) = batches(whole, steps, rank=case.world_size - 1, **options)
-    assert last["indices"] == [sample for batch in run[-case.accumulation :] for sample in batch]
+    options = {"num_samples": case.size, "world_size": case.world_size, "num_generations": case.generations}
+    assert plan(whole, **options, **case.data)["steps"] == len(steps)
+    (last,) = batches(whole, len(steps), rank=case.world_size - 1, **options, **case.data)
+    assert last["indices"] * (case.accumulation if case.generations else 1) == steps[-1]
 
 
 def test_a_load_in_a_warm_up_leaves_the_shares_of_the_run_in_place():

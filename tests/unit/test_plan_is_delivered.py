@@ -34,7 +34,7 @@ def runs(draw):
     schedule = draw(st.sampled_from(list(SCHEDULES)))
     mix = draw(st.sampled_from(["none", *MIXES]))
     return Run(
-        order="keyed" if schedule == "adaptive" else draw(st.sampled_from(["keyed", "once"])),
+        order=draw(st.sampled_from(["keyed", "once"])),
         schedule=schedule,
         cost=draw(st.sampled_from(["padded", "packed", "padded", "packed", "fixed"])),
         mix=mix,

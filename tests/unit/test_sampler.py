@@ -15,6 +15,7 @@ from support import (
     ORDERS,
     TWO,
     config,
+    filled,
     flat,
     make,
     metric,
@@ -89,9 +90,12 @@ def test_any_rank_resumes_at_every_batch(metrics, order, rank):
 
 @given(curricula | st.none(), st.sampled_from(ORDERS), st.integers(1, 5), st.integers(1, 3), st.integers(1, 4))
 def test_any_split_gives_the_same_global_batches(metrics, order, micro, accumulation, world):
-    ranks = [take(make(metrics, 200, micro, accumulation, rank, world, order=order)) for rank in range(world)]
+    ranks = [
+        take(make(metrics, 200, micro, accumulation, rank, world, order=order, last_step="fill"))
+        for rank in range(world)
+    ]
     assert flat(flat(zip(*ranks, strict=True))) == flat(
-        take(make(metrics, 200, micro * accumulation * world, 1, order=order))
+        take(make(metrics, 200, micro * accumulation * world, 1, order=order, last_step="fill"))
     )
 
 
@@ -123,7 +127,7 @@ def test_the_planned_layout_is_only_a_shortcut(tmp_path):
 
 @pytest.mark.parametrize("size", [1, 5, 8, 61, 1000])
 def test_plain_epochs_see_every_sample_and_fill_from_their_start(size):
-    sampler = CurriculumSampler(None, size, 4, 2)
+    sampler = CurriculumSampler(filled(), size, 4, 2)
     epochs = [flat(sampler) for _ in range(3)]
     for epoch in epochs:
         assert len(epoch) == 4 * len(sampler) == -(-size // 8) * 8

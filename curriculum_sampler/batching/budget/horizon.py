@@ -63,4 +63,6 @@ def steps_before_a_late_rise(plan: Plan, targets: Targets, step: int, moved_at: 
 def steps_until_a_move(plan: Plan, targets: Targets, steps_per_reading: int) -> int:
     """Of a threshold that can admit more. The step at hand counts."""
     rising = [name for name, metric in plan.metrics.items() if metric.can_admit_more]
+    if plan.adaptive.keys() & rising:
+        return 1
     return max(1, plan.steps_with_same_thresholds(targets.reading, rising, MAX_STEPS) // steps_per_reading)

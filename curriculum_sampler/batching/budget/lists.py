@@ -7,6 +7,8 @@ import numpy as np
 
 from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.batching.budget.horizon import (
+    FEWEST_STEPS,
+    LEAST_LAG,
     Horizon,
     least_steps,
     steps_before_a_late_rise,
@@ -26,6 +28,7 @@ _NEARLY_FULL = 0.9
 _LOW = 0.75  # of what a packed step wants
 _GROWTH = 3  # lengths are only known once they are drawn, so a list grows by at most this many times itself
 _FIRST_DRAW = 4
+_SEARCHED_FOR_A_RISE = 16
 _MOST_FRUITLESS_DRAWS = 8
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -71,12 +74,15 @@ class Lists:
         self.supply = supply
         self.difficulties = targets.difficulties
         self._is_adaptive = bool(self._curriculum.plan.adaptive)
+        self._rested_at: Difficulties | None = None  # the last step's thresholds, if they had stood for a while
         self.urgent = 0  # so many of the first waiting ids
 
     def open(self, last_difficulties: Difficulties) -> None:
         """A source that begins a pass goes back to its schedules, while harder samples of the last may still wait."""
         curriculum = self._curriculum
         waiting = self.supply.waiting
+        has_rested = not waiting.thresholds_moved_at or self._targets.step - waiting.thresholds_moved_at > LEAST_LAG
+        self._rested_at = last_difficulties if has_rested else None
         self._follow_the_order()
         if curriculum.order.may_run_ahead and waiting.are_admitted and not curriculum.plan.can_exclude:
             harder = curriculum.plan.hardest(self.difficulties, last_difficulties)
@@ -91,7 +97,7 @@ class Lists:
             self.difficulties = curriculum.plan.hardest(self.difficulties, supply.source.difficulties)
         if self._budget.is_pass and not supply.waiting.are_admitted and not supply.source.left_in_pass:
             # After a load, a slower schedule may hold back the last samples of a pass. So it runs ahead to its end.
-            final = curriculum.plan.difficulties(END)
+            final = curriculum.plan.fixed_difficulties(END)
             self.difficulties = {**self.difficulties, **{name: final[name] for name in curriculum.data.indexes}}
             ids = supply.waiting.ids
             supply.waiting = supply.waiting._replace(ids=ids[curriculum.pool.admits(ids, self.difficulties)])
@@ -134,8 +140,10 @@ class Lists:
         parts = np.bincount(sources, batch_parts, len(shares))
         mean_parts = (parts + is_empty * usual_part) / known
         batches_per_amount = math.fsum((shares * mean_parts / mean_amounts).tolist())
-        if self._packer.is_padded:  # a batch holds no more of a source than its pool
-            batches_per_amount = max(batches_per_amount, float((shares / (supply.pool_sizes * mean_amounts)).max()))
+        # A padded batch holds no more of a source than its pool.
+        by_pools = float((shares / (supply.pool_sizes * mean_amounts)).max()) if self._packer.is_padded else 0
+        self._is_limited_by_a_pool = by_pools > batches_per_amount
+        batches_per_amount = max(batches_per_amount, by_pools)
         step_amount = self._per_step / batches_per_amount if batches_per_amount else 0
         debts = supply.debts if blend is None else among(shares, supply.debts)
         self.offered = Offered(
@@ -173,13 +181,10 @@ class Lists:
         if not self._is_low(horizon):
             return
         left_over = len(self.offered.places)
-        waiting_before = len(self.supply.waiting.ids)
         fruitless = 0
         while fruitless < _MOST_FRUITLESS_DRAWS and self._lacking(horizon, _NEARLY_FULL).any():
             counts = np.minimum(self._lacking(horizon), _GROWTH * self.offered.counts + _FIRST_DRAW)
             fruitless = 0 if self.take(counts) else fruitless + 1
-        if self._curriculum.order.is_sorted:
-            self.urgent = waiting_before
         is_renewed = left_over < len(self.offered.places) / 2
         if self._packer.is_padded and is_renewed and horizon.follows_a_move:
             self._lead_with_the_extremes()
@@ -207,14 +212,20 @@ class Lists:
         """Count what each source should give now, for its list to last that part of the horizon."""
         offered = self.offered
         steps = min(horizon.wanted, self._useful_steps)
+        if self._curriculum.rules.truncation is not None and len(offered.places):
+            # Under a longer cut, the same list will last longer.
+            longest_costs = self._budget.costs(self.supply.waiting.ids[offered.places])
+            part_left_by_cut = float(offered.costs.sum() / longest_costs.sum())
+            steps = min(steps, max(FEWEST_STEPS, horizon.wanted * part_left_by_cut))
         counts = offered.missing(steps * part)
         if self._curriculum.order.gives_unseen_first and counts.any():
             before_harder, before_repeats = self.supply.left_before(offered.counts)
             # What the schedules admit is drawn first, so that it also comes first.
             ahead = offered.missing(min(steps, horizon.least) * part)
             counts = np.minimum(counts, np.where(before_harder > 0, before_harder, ahead))
-            # The next pass begins once the last is delivered. A source that has several in a list cannot wait for that.
-            is_small = (self.supply.pool_sizes < counts + offered.counts) & (len(counts) > 1)
+            # The next pass begins once the last is delivered. A source whose passes are over at once cannot wait.
+            soon_needed = offered.shares * offered.step_amount * FEWEST_STEPS / offered.mean_amounts
+            is_small = (self.supply.pool_sizes < soon_needed) & (len(counts) > 1)
             may_repeat = np.where(offered.counts == 0, np.maximum(before_repeats, 1), before_repeats)
             counts = np.where(is_small, counts, np.minimum(counts, may_repeat))
         return np.asarray(np.minimum(counts, self.supply.left))
@@ -226,16 +237,22 @@ class Lists:
         """
         offered = self.offered
         per_step = offered.shares * offered.step_amount
-        is_too_long = offered.totals - offered.debts > per_step * horizon.most + _FIRST_DRAW * offered.mean_amounts
+        is_too_long = offered.totals - offered.debts > per_step * horizon.most + 2 * offered.mean_amounts
         if not is_too_long.any():
             return
         if horizon.follows_a_move:
             self.supply.waiting = self.supply.waiting._replace(thresholds_moved_at=horizon.step)
         rounding = self._targets.step * _GOLDEN_RATIO % 1
         counts = (per_step / offered.mean_amounts / 2 + rounding).astype(np.int64) * is_too_long
+        before = self._rested_at if self._rested_at != self.difficulties else None
+        if before is not None:  # a source may give only a few samples within the lag, so one of those must be new
+            counts = np.maximum(counts, _SEARCHED_FOR_A_RISE * is_too_long)
         counts = np.minimum.reduce([counts, self.supply.left, *self.supply.left_before(offered.counts)])
         if counts.any():
             self.urgent = self.take(counts, is_first_in_line=True)
+        if before is not None:
+            was_admitted = self._curriculum.pool.admits(self.supply.waiting.ids[: self.urgent], before)
+            self._put_first(np.flatnonzero(~was_admitted))
 
     def _lead_with_the_extremes(self) -> None:
         """Where scores go with length, the widest batch and the narrowest hold what a rise has admitted."""
@@ -243,7 +260,9 @@ class Lists:
         batches = self._packer.tightest(offered.costs)
         if len(batches) < 2 or self._curriculum.order.is_sorted:
             return
-        leaders = offered.places[[batches[0][0], batches[-1][0]]]
+        self._put_first(offered.places[[batches[0][0], batches[-1][0]]])
+
+    def _put_first(self, leaders: Array) -> None:
         ids = self.supply.waiting.ids
         self.supply.waiting = self.supply.waiting._replace(ids=np.concatenate([ids[leaders], np.delete(ids, leaders)]))
         self._look()
@@ -261,6 +280,9 @@ class Lists:
             return np.arange(len(offered.places))
         times = due_times(offered.sources, offered.amounts, offered.shares, offered.debts)
         in_turn = times.argsort(kind="stable")
+        if self._is_limited_by_a_pool:  # then later samples would only crowd its own out of their batch
+            count = int(times[in_turn].searchsorted(offered.step_amount, "right"))
+            return in_turn[: max(count, self._per_step * self._packer.fewest)]
         count = int(times[in_turn].searchsorted(offered.lasting_amount, "right"))
         for_a_step = int(offered.batch_parts[in_turn].cumsum().searchsorted(self._per_step)) + 1
         return in_turn[: max(count, for_a_step, self._per_step * self._packer.fewest)]

@@ -41,24 +41,21 @@ class Account:
         self.debts = debts
 
     def choose(self, offers: list[Batch], most: int) -> tuple[int, Batch]:
-        excesses = []
-        for offer in offers:
-            excesses.append(self._excess(offer[:most]))
-            if excesses[-1] <= 0:
-                break
-        number = int(np.argmin(excesses))
-        batch = offers[number][:most]
-        if excesses[number] > 0:
-            batch = self._cut_down(batch)
+        fitting = (number for number, offer in enumerate(offers) if self._fits(offer[:most]))
+        number = next(fitting, None)
+        if number is None:
+            number = min(range(len(offers)), key=lambda each: min(offers[each]))  # it has the most overdue sample
+            batch = self._cut_down(sorted(offers[number])[:most])
+        else:
+            batch = offers[number][:most]
         self.debts, _ = self._after(batch)
         return number, batch
 
     def _cut_down(self, batch: Batch) -> Batch:
         """Leave out the samples that are due last."""
-        kept = sorted(batch)
-        while len(kept) > self._fewest and self._excess(kept) > 0:
-            del kept[max(self._fewest, len(kept) * 7 // 8) :]
-        return kept
+        while len(batch) > self._fewest and not self._keeps_within(self._after(batch)[0], self._leeway):
+            del batch[max(self._fewest, len(batch) * 7 // 8) :]
+        return batch
 
     def _after(self, batch: Batch) -> tuple[Array, float]:
         """Give the debts after a batch, and its amount."""
@@ -66,7 +63,9 @@ class Account:
         amount = float(paid.sum())
         return self.debts + self._shares * amount - paid, amount
 
-    def _excess(self, batch: Batch) -> float:
+    def _fits(self, batch: Batch) -> bool:
         debts, amount = self._after(batch)
-        allowed = np.maximum(np.abs(self.debts), max(self._leeway, amount / 2))
-        return float((np.abs(debts) - allowed).max())
+        return self._keeps_within(debts, max(self._leeway, amount / 2))
+
+    def _keeps_within(self, debts: Array, leeway: float) -> bool:
+        return bool((np.abs(debts) <= np.maximum(np.abs(self.debts), leeway)).all())

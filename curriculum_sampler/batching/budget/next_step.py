@@ -146,7 +146,8 @@ class StepPacker:
         holds_most_of_pool = 3 * len(places) > 2 * self._supply.pool_sizes[offered.shares > 0].sum()
         key = self.key() if packer.is_padded and holds_most_of_pool else None
         costs = np.minimum(offered.costs[numbers], packer.budget)
-        candidates = Candidates(self._supply.waiting.ids[places], costs, places < lists.urgent, key)
+        is_urgent = (places < lists.urgent) | self._budget.curriculum.order.is_sorted
+        candidates = Candidates(self._supply.waiting.ids[places], costs, is_urgent, key)
 
         leeway = offered.step_amount * max(1 / 2 / self._per_step, 1 / 4)
         account = Account(

@@ -30,7 +30,7 @@ class Candidates(NamedTuple):
 
     ids: Array
     costs: Array
-    is_urgent: Array  # flags for those whose batches go first
+    is_urgent: Array  # flags for those whose batches go first, each at the turn of its first sample
     key: int | None = None  # of the lots that vary padded batches, where sorting would always give the same ones
 
     def only(self, places: Array) -> "Candidates":
@@ -108,9 +108,10 @@ class Packer:
         turns = [batch[0] for batch in batches]
         if candidates.key is not None and self.is_padded:
             batches = self._regrouped(batches, candidates.costs.tolist(), candidates.key)
-        urgent = set(candidates.is_urgent.nonzero()[0].tolist())
-        if urgent:
-            turns = [turn if urgent.isdisjoint(batch) else -1 for turn, batch in zip(turns, batches, strict=True)]
+        if candidates.is_urgent.any():
+            for number, batch in enumerate(batches):
+                if candidates.is_urgent[batch].any():
+                    turns[number] = min(batch) - len(candidates.ids)
         return [batches[number] for number in sorted(range(len(batches)), key=turns.__getitem__)]
 
     def _mend_smallest(self, batches: list[Batch]) -> None:

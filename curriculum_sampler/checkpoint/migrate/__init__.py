@@ -54,12 +54,6 @@ def _upgraded_place(text: str) -> list[Any]:
     return [upgraded_schedules(schedules), _upgraded_source(source)]
 
 
-def may_change_epoch_length(state: Mapping[str, Any]) -> bool:
-    """Tell whether the migration may give an epoch another number of steps, as it does under a budget."""
-    batcher = state.get("batcher")
-    return state.get("format_version") in OLDER_FORMATS and isinstance(batcher, Mapping) and "max_tokens" in batcher
-
-
 def size_of_unaligned_step(state: Mapping[str, Any]) -> int | None:
     """Give the size of the saved step, if that is unfinished and need not have been a step of the framework's.
 

@@ -1,4 +1,4 @@
-"""Pickles of 5077cd1, the release of format 1. It pickled a sampler's inner objects, not its arguments.
+"""Pickles of older releases. That of format 1, 5077cd1, pickled a sampler's inner objects, not its arguments.
 
 Inert classes stand in for those that are gone, and `upgrade` reads the arguments off them. Those pickles also name
 `config`'s classes, and `Index` and `open_index` of `index.reader`.
@@ -8,6 +8,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from curriculum_sampler.checkpoint.migrate import OLDER_FORMATS
+from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.pool.arguments import data_arguments
 
 _RETIRED_CLASSES = {
@@ -41,12 +43,17 @@ def _provide_retired_classes() -> None:
 _provide_retired_classes()
 
 
-def is_of_first_release(pickled: dict[str, Any]) -> bool:
-    return "_stream" in pickled
+def upgrade(pickled: dict[str, Any]) -> dict[str, Any]:
+    """Give a pickle of any release in today's form. It carries its config, so it keeps that release's `last_step`."""
+    if "_stream" in pickled:
+        pickled = _from_inner_objects(pickled)
+    if pickled["state"]["format_version"] not in OLDER_FORMATS:
+        return pickled
+    config = load_settings(pickled["arguments"]["config"]).for_one_shape()
+    return {**pickled, "arguments": {**pickled["arguments"], "config": config}}
 
 
-def upgrade(old: dict[str, Any]) -> dict[str, Any]:
-    """In today's form."""
+def _from_inner_objects(old: dict[str, Any]) -> dict[str, Any]:
     curriculum, shape = old.pop("_stream")
     micro, accumulation = old.pop("_batch_arguments")
     follows_group = old.pop("_follows_process_group")

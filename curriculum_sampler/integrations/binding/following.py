@@ -55,6 +55,8 @@ class Binding(Progress):
     def follow_batch(self, micro: int, accumulation: int) -> None:
         """It may be called before every batch. A change that comes inside a step waits for that step's end."""
         shape = self.shape
+        if self.varies_accumulation:  # then the framework follows the sampler
+            accumulation = shape.accumulation
         is_new = micro != shape.micro or accumulation != shape.accumulation
         if is_new and not self.is_inside_step:
             self.sampler.follow(micro_batch_size=micro, gradient_accumulation_steps=accumulation)
@@ -63,6 +65,10 @@ class Binding(Progress):
         """As `follow_batch`, at the start of a run, with a warning where the user had said otherwise."""
         sampler = self.sampler
         own = self.shape.accumulation
+        if self.varies_accumulation:
+            if accumulation not in (1, own):
+                sampler.follow(micro_batch_size=sampler.micro_batch_size, gradient_accumulation_steps=accumulation)
+            return
         if own != accumulation and self._has_given_accumulation:
             batches = accumulation * sampler.world_size
             size = f"{batches} micro-batches" if self.has_budget else f"{sampler.micro_batch_size * batches} samples"
@@ -94,6 +100,8 @@ class Binding(Progress):
         return accumulation // common
 
     def check_gathering(self, ranks: int) -> None:
+        if ranks > 1 and self.varies_accumulation:
+            raise self.fixed_accumulation_error(f"{ranks} sequence-parallel ranks train on each other's batches")
         if ranks == 1 or not self.has_uneven_batches:
             return
         gather = f"{ranks} sequence-parallel ranks gather batches with as many rows each"

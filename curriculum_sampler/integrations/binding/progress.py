@@ -106,6 +106,10 @@ class Progress(SamplerView):
         return self.position.step > 0
 
     @property
+    def samples_trained(self) -> int:
+        return self.position.progress.samples
+
+    @property
     def has_trained_all(self) -> bool:
         return self.sampler.cursor.ending.is_over(self.position)
 

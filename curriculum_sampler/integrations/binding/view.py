@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,13 @@ from curriculum_sampler.stream.loss import unnamed_loss_error
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.numbers import divided_up
+
+
+class PlaceInStep(NamedTuple):
+    """Both count this rank's micro-batches."""
+
+    accumulation: int
+    batches_before: int
 
 
 class SamplerView:
@@ -64,7 +71,26 @@ class SamplerView:
     @property
     def has_uneven_steps(self) -> bool:
         """Whether steps may differ in their number of samples."""
-        return self.settings.has_uneven_steps
+        return self.sampler.cursor.curriculum.has_uneven_steps
+
+    @property
+    def has_uneven_micro_batches(self) -> bool:
+        """Whether the micro-batches of different steps may differ in their number of samples."""
+        curriculum = self.sampler.cursor.curriculum
+        grows = bool(self.settings.batch_sizes) and not self.varies_accumulation
+        return grows or self.has_budget or curriculum.last_step != "fill"
+
+    @property
+    def varies_accumulation(self) -> bool:
+        """Whether steps may differ in their number of micro-batches."""
+        return self.settings.sampling.varies_accumulation
+
+    def fixed_accumulation_error(self, reason: str, remedy: str = "") -> ConfigError:
+        """For a framework that cannot follow an accumulation that varies."""
+        return ConfigError(
+            f'batch_schedule_grows is "accumulation", but {reason}, so the accumulation cannot be set for you.',
+            f'{remedy} Or set it to "micro_batch".' if remedy else 'Set it to "micro_batch".',
+        )
 
     @property
     def has_loss_to_scale(self) -> bool:
@@ -154,7 +180,7 @@ class SamplerView:
         shape = self.shape
         repeats = len(self.sampler) * shape.stride - cursor.curriculum.pool.epoch_size
         rows = shape.stride
-        if sampling.last_step == "even" and repeats > 0:
+        if cursor.curriculum.last_step == "even" and repeats > 0:
             rows_less_per_rank, repeats = divmod(repeats, shape.batches_per_step)
             rows -= rows_less_per_rank * shape.world_size
         return rows - repeats if 0 < repeats < rows else None
@@ -176,6 +202,11 @@ class SamplerView:
     def steps_in_epochs(self, epochs: Fraction) -> int:
         """From the run's start, where epochs differ in length."""
         return self.sampler.run.steps_in_epochs(epochs)
+
+    def batches_left_in_epochs(self, epochs: int) -> int:
+        """Count this rank's, up to the end of that many."""
+        run = self.sampler.run
+        return run.outlook(run.ending_after(epochs)).batches
 
     def facts_for_all_ranks(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""
@@ -214,6 +245,18 @@ class SamplerView:
         return self.fetched.own_batches_left
 
     @property
+    def accumulation(self) -> int:
+        """This rank's micro-batches in the step that is under way, or else in the next."""
+        return self.sampler.bind().position.accumulation
+
+    @property
+    def place_in_step(self) -> PlaceInStep:
+        """Where the last batch stands in its step."""
+        position = self.fetched
+        accumulation = position.current.batch_count // position.shape.world_size
+        return PlaceInStep(accumulation, batches_before=accumulation - position.own_batches_left - 1)
+
+    @property
     def has_run_out(self) -> bool:
         return self.sampler.cursor.ending.is_over(self.fetched)
 
@@ -232,9 +275,12 @@ class SamplerView:
         return ids
 
     def figures_at(self, position: Position) -> dict[str, Number]:
-        """The thresholds, a mixture's weights and the classes' sizes, under the names that a log gives them."""
+        """Give the thresholds, weights, counters and classes' sizes, under the names that a log has for them."""
         figures = {f"difficulty/{name}": value for name, value in position.difficulties.items()}
         figures |= {f"weight/{name}": weight for name, weight in position.shares_by_source.items()}
+        figures["consumed_samples"] = position.progress.samples
+        if position.curriculum.data.lengths is not None:
+            figures["consumed_tokens"] = position.progress.tokens
         return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.source).items()}
 
 

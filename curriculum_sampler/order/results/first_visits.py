@@ -24,7 +24,7 @@ class FirstVisits(NamedTuple):
     def ever_admitted(self) -> int:
         if not len(self.excluded):
             return self.source.left_in_pass
-        return self.source.left_in_pass - self._excluded_within(self.source.curriculum.plan.difficulties(END))
+        return self.source.left_in_pass - self._excluded_within(self.source.curriculum.plan.fixed_difficulties(END))
 
     def _excluded_within(self, difficulties: Difficulties) -> int:
         if not len(self.excluded):

@@ -101,7 +101,7 @@ def _of_prompts(run: Run) -> Run:
     """The run with each prompt once. The batches of the one with generations only repeat these."""
     curriculum = run.curriculum.under(run.curriculum.rules._replace(generations=None))
     prompts_per_step = int(run.cursor.position.batcher.samples_per_step)
-    return Run(curriculum, BatchShape(1, prompts_per_step), run.frameworks_length)
+    return Run(curriculum, BatchShape(prompts_per_step), run.frameworks_length)
 
 
 def _plan_of(run: Run, most_steps: int, exact: bool | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
 import stored_runs
 from matrix import (
     BUDGET,
+    GROWING_IN_TOKENS,
     IN_TOKENS,
     MIXED,
     ONE_PASS,
@@ -29,15 +30,17 @@ from matrix import (
     changed,
     expect_warnings,
     is_one_sorted_pass,
+    mean_ids,
     own_reward,
     paced,
     padded_rows,
     rank,
     sampler_of,
     stream,
+    whole_steps,
 )
 from ranks import skip_compiling_deepspeed
-from support import flat, scores, take, with_delay, with_sampling_keys
+from support import flat, scores, take, with_delay
 
 MATRIX = Matrix("Accelerate", "accelerate")
 row = MATRIX.row
@@ -195,11 +198,10 @@ def a_sorted_pass_comes_in_order():
     assert is_one_sorted_pass([sample for batch in seen for sample in batch], 80)
 
 
-@row('`last_step: "even"`', ranks=BOTH)
+@row("an epoch's last step", ranks=BOTH)
 def an_even_last_step_is_gathered_as_tensors_without_its_repeats():
-    even = with_sampling_keys(None, last_step="even")
     accelerator, loader = start(
-        loader=CurriculumLoader(DATA[:85], sampler_of(even, 85, 8)), gradient_accumulation_steps=1
+        loader=CurriculumLoader(DATA[:85], sampler_of(None, 85, 8)), gradient_accumulation_steps=1
     )
     gathered = [accelerator.gather_for_metrics(batch).tolist() for batch in loader]
     assert (sorted(flat(gathered)), len(gathered[-1])) == (DATA[:85], 5)
@@ -251,6 +253,38 @@ def a_warm_up_in_tokens_ends_with_its_rate():
 @row("`total_tokens`, with a scheduler that disagrees", refused=WRONG_LENGTH, ranks=BOTH)
 def a_scheduler_of_another_length_is_refused():
     train_on_tokens(planned_steps=99)
+
+
+def train_while_growing(accelerator, loader, resume=None):
+    """The gradient of each step."""
+    model = torch.nn.Linear(1, 1, bias=False)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+    if resume:
+        accelerator.load_state(resume)
+    (weight,), gradients = model.parameters(), []
+    for ids in loader.until_done():
+        before = weight.item()
+        with accelerator.accumulate(model):
+            accelerator.backward(model(ids[:, None].float()).mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        gradients += [before - weight.item()] * (weight.item() != before)
+        if len(gradients) == 5 and accelerator.sync_gradients and not resume:
+            save(accelerator, "saved")
+    return gradients
+
+
+def growing():
+    return CurriculumLoader(DATA, sampler_of(GROWING_IN_TOKENS, SIZE, 2))
+
+
+@row('`batch_schedule_grows: "accumulation"`', ranks=BOTH)
+def the_accumulation_follows_the_warm_up():
+    steps = whole_steps(GROWING_IN_TOKENS, SIZE)
+    accelerator, loader = start(loader=growing())
+    assert train_while_growing(accelerator, loader) == mean_ids(steps)
+    assert accelerator.gradient_accumulation_steps == 2
+    assert train_while_growing(*start(loader=growing()), resume="saved") == mean_ids(steps[5:])
 
 
 @row("`allow_changes`")
@@ -526,6 +560,16 @@ def the_plugins_accumulation_and_checkpoint_count():
     accelerator.load_state("saved")
     assert take(loader, 30) == rest == right(34)[4:]
     assert (type(model).__name__, model.train_micro_batch_size_per_gpu()) == ("DeepSpeedEngine", 3)
+
+
+@row('`deepspeed_plugin`, with `batch_schedule_grows: "accumulation"`', ranks=(2,), apart="parallel")
+def the_plugins_engine_follows_the_warm_up():
+    accelerator, loader = with_deepspeed(loader=growing())
+    accelerator.state.deepspeed_plugin.deepspeed_config |= {
+        "gradient_clipping": 0,
+        "zero_allow_untested_optimizer": True,
+    }
+    assert train_while_growing(accelerator, loader) == mean_ids(whole_steps(GROWING_IN_TOKENS, SIZE))
 
 
 @row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), since="1.12", apart="parallel")

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from curriculum_sampler import CheckpointError, write_index
+from curriculum_sampler import CheckpointError, ConfigError, write_index
 
 from matrix import (
     BUDGET,
+    GROWING_IN_TOKENS,
     IN_TOKENS,
     MIXED,
     ONE_PASS,
@@ -27,15 +28,17 @@ from matrix import (
     data_for,
     expect_warnings,
     is_one_sorted_pass,
+    mean_ids,
     own_reward,
     paced,
     padded_rows,
     rank,
     sampler_of,
     stream,
+    whole_steps,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
-from support import config, metric, paths, scores, take, with_budget, with_sampling_keys
+from support import config, flat, metric, paths, scores, take, with_budget, with_sampling_keys
 
 MATRIX = Matrix("DeepSpeed", "deepspeed")
 SIZE, BOTH = 96, (1, 2)
@@ -148,6 +151,30 @@ def a_warm_up_in_tokens_resumes(restarted):
     run = stream(IN_TOKENS, SIZE, 999, 4, 2)
     exact(restarted, run, scheduler=decaying(len(run) // 2), zero_optimization={"stage": 1}, **IN_TOKENS)
     assert [batch.tolist() for batch in start(**IN_TOKENS)[1]] == run
+
+
+GROWS = GROWING_IN_TOKENS | {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
+GROWS["optimizer"] = {"type": "SGD", "params": {"lr": 1}}
+
+
+@row('`batch_schedule_grows: "accumulation"`', ranks=BOTH, restarts=True)
+def the_accumulation_follows_the_warm_up(restarted):
+    steps = whole_steps(GROWING_IN_TOKENS, SIZE)
+    engine, loader = start(**GROWS)
+    if restarted:
+        engine.load_checkpoint("saved")
+    gradients = []
+    for ids in loader:
+        before = engine.module.weight.item()
+        train(engine, [ids], 1)
+        if engine.module.weight.item() != before:
+            gradients.append(before - engine.module.weight.item())
+            assert engine.global_samples == len(flat(steps[: engine.global_steps]))
+            if engine.global_steps == 5:
+                engine.save_checkpoint("saved")
+    assert gradients == mean_ids(steps[5 * restarted :])
+    with pytest.raises(ConfigError, match="set_train_batch_size is called too"):
+        engine.set_train_batch_size(8)
 
 
 @row("`batch_schedule`, with `lr_scaling_method`", ranks=BOTH)
@@ -303,6 +330,27 @@ def short_steps_are_refused_in_a_pipeline_of_one_shape():
 @row("`batch_schedule` in such a pipeline", refused="batch_schedule.*dynamic_shape", ranks=(2,), apart="pipeline")
 def a_warm_up_is_refused_in_a_pipeline_of_one_shape():
     pipeline(IN_TOKENS)
+
+
+@row('`batch_schedule_grows: "accumulation"` in such a pipeline', ranks=(2,), apart="pipeline")
+def a_pipeline_of_one_shape_warms_up_by_accumulation():
+    engine, seen = pipeline(GROWS)
+    sampler = sampler_of(GROWING_IN_TOKENS, SIZE, 2, rank=0, world_size=1)
+    for _ in range(10):
+        seen.clear()
+        engine.train_batch()
+        step = take(sampler, 1)
+        step += take(sampler, sampler.gradient_accumulation_steps - 1)
+        assert seen == step
+    assert (len(seen), engine.global_samples) == (8, sampler.consumed_samples)
+
+
+@row("an epoch's last step in such a pipeline", ranks=(2,), apart="pipeline")
+def a_pipeline_of_one_shape_fills_its_last_step():
+    engine, seen = pipeline(with_sampling_keys(ONE_PASS, num_epochs=1) | {"train_micro_batch_size_per_gpu": 5})
+    for _ in range(10):
+        engine.train_batch()
+    assert ({len(batch) for batch in seen}, set(flat(seen))) == ({5}, set(range(SIZE)))
 
 
 @row("a `mixture`", ranks=BOTH, restarts=True)

@@ -16,6 +16,8 @@ import faulty_runs
 import stored_runs
 from matrix import (
     BUDGET,
+    GROWING,
+    GROWING_IN_TOKENS,
     IN_TOKENS,
     MIXED,
     ONE_PASS,
@@ -34,12 +36,14 @@ from matrix import (
     changed,
     expect_warnings,
     is_one_sorted_pass,
+    mean_ids,
     own_reward,
     paced,
     padded_rows,
     rank,
     sampler_of,
     stream,
+    whole_steps,
 )
 from ranks import new_warnings
 from support import config, flat, metric, scores, with_mixture
@@ -310,6 +314,48 @@ def epochs_of_a_warm_up_are_whole():
     assert first.trainer.lr_scheduler_configs[0].scheduler.total_steps == len(first.seen) // 2
     again = warming_up(WARM_UP, resume=f"{first.folder}/epoch 0")
     assert again.seen == first.seen[-len(again.seen) :] != first.seen
+
+
+def growing(settings=GROWING, **options):
+    """The gradient of each step, and the run."""
+    import lightning.pytorch as pl
+
+    gradients = []
+
+    class Noting(pl.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            gradients.append(module.layer.weight.grad.item())
+
+    def training_step(self, ids):
+        return self.layer(ids[:, None].float()).mean()
+
+    hooks = one_cycle(None) | {"training_step": training_step}
+    return gradients, fit(lambda: ours(settings, 2), hooks, [Noting()], **options)
+
+
+@row('`batch_schedule_grows: "accumulation"`', ranks=BOTH)
+def the_accumulation_follows_the_warm_up():
+    for settings, length in ((GROWING, {"num_epochs": 3}), (GROWING_IN_TOKENS, {})):
+        steps = whole_steps(settings, SIZE, **length)
+        options = {"max_epochs": length.get("num_epochs"), "accumulate_grad_batches": 2}
+        gradients, first = growing(settings, **options)
+        assert gradients == mean_ids(steps)
+        assert first.trainer.lr_scheduler_configs[0].scheduler.total_steps == len(steps)
+        assert first.trainer.accumulate_grad_batches == 2
+        assert first.course.count("validated") == first.trainer.current_epoch
+        for name in [*(f"step {step}" for step in range(1, 7)), "epoch 0"]:
+            rest, _ = growing(settings, resume=f"{first.folder}/{name}", save=False, **options)
+            done = len(steps) - len(rest)
+            assert name in ("epoch 0", f"step {done}")
+            assert rest == mean_ids(steps[done:])
+
+
+@row("the same, with `limit_train_batches` and no `max_steps`", refused="accumulation.*Give max_steps")
+def limited_epochs_do_not_count_the_steps_of_a_warm_up():
+    with accepted():
+        gradients, _ = growing(limit_train_batches=3, max_steps=9, max_epochs=-1)
+    assert gradients == mean_ids(whole_steps(GROWING, SIZE, total_steps=9))
+    growing(limit_train_batches=3)
 
 
 @row("`allow_changes`")

@@ -14,6 +14,8 @@ import faulty_runs
 from faulty_runs import stored
 from matrix import (
     BUDGET,
+    GROWING,
+    GROWING_IN_TOKENS,
     IN_TOKENS,
     MIXED,
     ONE_PASS,
@@ -32,11 +34,13 @@ from matrix import (
     expect_warnings,
     first_gradient,
     is_one_sorted_pass,
+    mean_ids,
     own_reward,
     paced,
     rank,
     sampler_of,
     stream,
+    whole_steps,
     with_total_steps,
 )
 from ranks import new_warnings, skip_compiling_deepspeed
@@ -166,13 +170,12 @@ def a_sorted_pass_comes_in_order():
     assert train(build(TIGHT, keywords=keywords), saved(first, 3)) == seen[6:] != seen[:-6]
 
 
-@row('`last_step: "even"`', ranks=BOTH)
+@row("an epoch's last step", ranks=BOTH)
 def an_even_last_step_repeats_less_than_a_row_for_each_micro_batch():
-    even = with_sampling_keys(None, last_step="even")
-    seen = train(first := build(even, size=57, num_train_epochs=1))
+    seen = train(first := build(None, size=57, num_train_epochs=1))
     rows = first.accelerator.gather_for_metrics(flat(seen), use_gather_object=True)
     assert (len(rows), set(rows)) == ({1: 58, 2: 60}[WORLD], set(range(57)))
-    assert train(build(even, size=57, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
+    assert train(build(None, size=57, num_train_epochs=1), saved(first, 3)) == seen[6:] != seen[:-6]
 
 
 @row('`last_step: "short"`', ranks=BOTH)
@@ -243,6 +246,43 @@ def epochs_of_a_warm_up_are_whole():
     assert seen == right(999, settings=WARM_UP, num_epochs=2)
     assert first.state.max_steps == len(seen) // 2
     assert train(counting_tokens(WARM_UP), saved(first, 9)) == seen[18:] != seen[:-18]
+
+
+class MeanId(Model):
+    main_input_name = "ids"
+
+    def forward(self, ids, labels=None):
+        return {"loss": self.layer(ids[:, None].float()).mean()}
+
+
+def growing(settings, resume=None):
+    """The gradient of each step, and the trainer."""
+    keywords = {"model": MeanId(), "curriculum_lengths": scores("lengths", SIZE)}
+    options = {"per_device_train_batch_size": 2, "max_grad_norm": 0, "include_num_input_tokens_seen": True}
+    trainer, gradients = build(settings, keywords=keywords, eval_strategy="no", **options), []
+    trainer.add_callback(
+        callback(on_pre_optimizer_step=lambda *_: gradients.append(trainer.model.layer.weight.grad.item()))
+    )
+    trainer.train(resume)
+    trainer.accelerator.wait_for_everyone()
+    return gradients, trainer
+
+
+@row('`batch_schedule_grows: "accumulation"`', ranks=BOTH)
+def the_accumulation_follows_the_warm_up():
+    for settings, length in ((GROWING, {"num_epochs": 2}), (GROWING_IN_TOKENS, {})):
+        steps = whole_steps(settings, SIZE, **length)
+        gradients, first = growing(settings)
+        assert gradients == mean_ids(steps)
+        assert rates(first) == pytest.approx([5e-5 * (1 - step / len(steps)) for step in range(len(steps))])
+        assert first.args.gradient_accumulation_steps == 2
+        *logs, summary = first.state.log_history
+        assert [log["consumed_samples"] for log in logs] == list(itertools.accumulate(map(len, steps)))
+        assert logs[-1]["consumed_tokens"] == scores("lengths", SIZE)[flat(steps)].sum()
+        assert first.state.num_input_tokens_seen == len(flat(steps))
+        speed = len(flat(steps)) / summary["train_runtime"]
+        assert summary["train_samples_per_second"] == pytest.approx(speed, abs=0.001)
+        assert growing(settings, saved(first, 6))[0] == mean_ids(steps[6:])
 
 
 @row("`curriculum_allow_changes`")

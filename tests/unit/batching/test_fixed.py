@@ -2,7 +2,7 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler
 
-from support import KINDS, ORDERS, config, make, scores, take
+from support import KINDS, ORDERS, config, filled, make, scores, take
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -22,7 +22,9 @@ def test_an_override_inside_a_step_lands_at_its_end(kind, order, cut, noted, war
 
 
 def with_drop_last(flag, size=60, settings=None):
-    return CurriculumSampler(settings, size, 4, 2, scores={"a": scores("a", size)}, drop_last=flag, num_epochs=3)
+    return CurriculumSampler(
+        filled(settings), size, 4, 2, scores={"a": scores("a", size)}, drop_last=flag, num_epochs=3
+    )
 
 
 @pytest.mark.parametrize("settings", [None, config()], ids=["plain", "curriculum"])

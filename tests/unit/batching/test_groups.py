@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler, batches, inspect, plan
 
-from support import MIXTURE, config, flat, scores, take, through_json, with_mixture, with_sampling_keys
+from support import MIXTURE, config, filled, flat, scores, take, through_json, with_mixture, with_sampling_keys
 
 SIZE = 23
 KINDS = {"plain": None, "keyed": config(), "once": config(order="once"), "mixture": with_mixture(config(), **MIXTURE)}
@@ -16,7 +16,8 @@ KINDS = {"plain": None, "keyed": config(), "once": config(order="once"), "mixtur
 
 def make(kind, *shape, **options):
     options |= {"sources": {"x": 13, "y": 10}} if kind == "mixture" else {}
-    return CurriculumSampler(KINDS[kind], SIZE, *shape, scores={"a": scores("a", SIZE)}, num_epochs=3, **options)
+    whole = KINDS[kind] if "num_generations" in options else filled(KINDS[kind])
+    return CurriculumSampler(whole, SIZE, *shape, scores={"a": scores("a", SIZE)}, num_epochs=3, **options)
 
 
 def test_a_cycle_is_one_step():

@@ -12,6 +12,7 @@ from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, C
 from support import (
     batches,
     config,
+    filled,
     flat,
     scores,
     stages,
@@ -37,7 +38,7 @@ def sizes_of(sampler):
 @pytest.mark.parametrize("written", [WARM_UP, "400:8,0:4, 1200:0.016k", "  0:4\n0.4K:8 1.2k:16 "])
 def test_megatrons_string_gives_megatrons_sizes(written):
     consumed_samples = 0
-    for size in sizes_of(sampler_of(written, total_steps=50)):
+    for size in sizes_of(sampler_of(written, whole=filled(), total_steps=50)):
         in_samples = [(tokens // 10, size) for tokens, size in ((0, 4), (400, 8), (1200, 16))]
         assert size == [each for threshold, each in in_samples if consumed_samples >= threshold][-1]
         consumed_samples += size
@@ -195,7 +196,7 @@ def test_a_load_that_is_not_strict_keeps_the_place_in_the_schedule():
         ([{"from_step": 1, "size": 4}], (), {}, "size is not a known key.*batch_size"),
         ([{"from_step": 5, "batch_size": 4}, {"from_step": 2, "batch_size": 8}], (), {}, "order of their from_step"),
         (WARM_UP, (), {"lengths": None}, "no lengths to count tokens by"),
-        (WARM_UP, (), {"num_generations": 2}, "groups of generations need batches of one size"),
+        (WARM_UP, (), {"num_generations": 2}, "size of 16 prompts"),
         (WARM_UP, (), {"whole": config(order="deepspeed")}, "has no batch_schedule"),
         (None, (), {"whole": with_sampling_keys(None, lr_scaling_method="linear")}, "there is no batch_schedule"),
     ],

@@ -13,6 +13,7 @@ from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
 
 from support import (
     config,
+    filled,
     flat,
     metric,
     scores,
@@ -36,7 +37,9 @@ KINDS = {
 def build(kind, size, *shape, is_short=True, **options):
     data = {"scores": {"a": np.append(1, scores("a", size)[1:])}, "num_epochs": 2}
     data |= {"sources": {"x": size - size // 3, "y": size // 3}} if kind == "mixture" else {}
-    return CurriculumSampler(with_short_steps(KINDS[kind]) if is_short else KINDS[kind], size, *shape, **data | options)
+    return CurriculumSampler(
+        with_short_steps(KINDS[kind]) if is_short else filled(KINDS[kind]), size, *shape, **data | options
+    )
 
 
 def sizes_by_rank(size, micro, ranks, kind="plain"):

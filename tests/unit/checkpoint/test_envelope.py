@@ -28,9 +28,9 @@ def test_it_resumes_at_every_batch(kind):
 
 @each_kind
 def test_a_state_is_plain_with_fixed_keys_and_the_same_on_every_rank(kind):
-    ranks = [make(kind, micro=2, rank=rank, world_size=2) for rank in range(2)]
+    ranks = [make(kind, micro=2, rank=rank, world_size=2, last_step="fill") for rank in range(2)]
     fresh = ranks[0].state_dict()
-    whole = make(kind)
+    whole = make(kind, last_step="fill")
     assert [left + right for left, right in zip(*(take(rank, 19) for rank in ranks), strict=True)] == take(whole, 19)
     state = whole.state_dict()
     file = io.BytesIO()

@@ -103,11 +103,12 @@ def test_with_the_cache_deleted_and_the_index_moved(order, tmp_path):
 @pytest.mark.parametrize(("micro", "accumulation", "world"), [(1, 2, 4), (2, 4, 1), (2, 2, 2)])
 @pytest.mark.parametrize("cut", [10, 11])
 def test_on_another_split(kind, order, micro, accumulation, world, cut):
-    ranks = [make(kind, 60, micro, accumulation, rank, world, order=order) for rank in range(world)]
+    keys = {"order": order, "last_step": "fill"}  # an even step's repeats depend on its micro-batches
+    ranks = [make(kind, 60, micro, accumulation, rank, world, **keys) for rank in range(world)]
     for sampler in ranks:
-        sampler.load_state_dict(state_after(cut, kind, order=order))
-    assert flat(flat(zip(*map(take, ranks), strict=True))) == flat(take(make(kind, order=order))[cut:])
-    assert all(sampler.state_dict() == state_after(None, kind, order=order) for sampler in ranks)
+        sampler.load_state_dict(state_after(cut, kind, **keys))
+    assert flat(flat(zip(*map(take, ranks), strict=True))) == flat(take(make(kind, **keys))[cut:])
+    assert all(sampler.state_dict() == state_after(None, kind, **keys) for sampler in ranks)
 
 
 @pytest.mark.parametrize(("micro", "accumulation"), [(8, 1), (4, 4)])

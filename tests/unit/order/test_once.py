@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from curriculum_sampler import ConfigError, CurriculumSampler
 
-from support import config, flat, lines, make, metric, scheduled_at, scores, stages, take, through_json
+from support import config, filled, flat, lines, make, metric, scheduled_at, scores, stages, take, through_json
 
 
 @st.composite
@@ -33,7 +33,7 @@ def runs(draw):
 
 
 def build(given, metrics, micro, drop_last=False, accumulation=2, placement=(0, 1), **options):
-    whole = config(metrics, order="once", epochs=2, dataloader_drop_last=drop_last)
+    whole = filled(config(metrics, order="once", epochs=2, dataloader_drop_last=drop_last))
     return CurriculumSampler(whole, len(given["a"]), micro, accumulation, *placement, scores=given, **options)
 
 
@@ -173,13 +173,26 @@ def test_a_very_fine_ramp_is_searched_and_not_walked():
     assert sorted(flat(make({"a": fine}, 64, order="once"))) == list(range(64))
 
 
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        (metric(schedule="custom"), 'schedule_type "custom".*keyed'),
-        (metric(low=0, high=0), "pool is empty to the end.*Raise max_difficulty"),
-    ],
-)
-def test_what_cannot_visit_every_sample_is_refused(settings, named):
-    with pytest.raises(ConfigError, match=named):
-        make({"a": settings}, order="once")
+def test_a_pool_that_stays_empty_is_refused():
+    with pytest.raises(ConfigError, match="pool is empty to the end.*Raise max_difficulty"):
+        make({"a": metric(low=0, high=0)}, order="once")
+
+
+@given(st.lists(st.integers(30, 100), min_size=1, max_size=30), st.sampled_from(["a", "ab"]))
+def test_under_a_function_no_sample_repeats_while_an_admitted_one_is_unseen(levels, names):
+    def new():
+        metrics = {"a": metric(schedule="custom"), "b": metric(low=70)}
+        sampler = make({name: metrics[name] for name in names}, order="once", accumulation=1, epochs=9)
+        sampler.set_custom_curriculum_learning_schedule({"a": lambda step: levels[step % len(levels)]})
+        return sampler
+
+    given, seen, state = {name: scores(name) for name in names}, set(), None
+    for batch in take(new(), 25):
+        resumed = new()
+        if state is not None:
+            resumed.load_state_dict(state)
+        assert take(resumed, 1) == [batch]
+        state, pool = through_json(resumed.state_dict()), admitted(given, resumed.current_difficulties)
+        assert set(batch) <= pool
+        assert len(set(batch) - seen) == min(len(batch), len(pool - seen))
+        seen |= set(batch)

@@ -9,6 +9,7 @@ from curriculum_sampler import ConfigError, CurriculumSampler, sorted_pass, writ
 
 from support import (
     config,
+    filled,
     flat,
     metric,
     paths,
@@ -56,8 +57,9 @@ def test_ties_are_shuffled_anew_in_each_epoch_and_by_the_seed():
     assert np.mean(by_level[0] == by_level[1]) < 0.01
 
 
-def test_a_last_step_is_filled_from_the_start_of_the_pass():
-    assert take(sampler_of(range(10), 4))[-1] == [8, 9, 0, 1]
+def test_a_pass_ends_on_its_hardest_samples_unless_it_is_filled():
+    assert take(sampler_of(range(270), 128))[-1] == list(range(256, 270))
+    assert take(sampler_of(range(10), 4, filled(sorted_pass("level"))))[-1] == [8, 9, 0, 1]
 
 
 @pytest.mark.parametrize("easy", ["low", "high"])

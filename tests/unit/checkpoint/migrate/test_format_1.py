@@ -11,7 +11,7 @@ import pytest
 
 from curriculum_sampler import CurriculumSampler, write_index
 
-from support import TESTS, config, index_bytes, metric, stored_scores, summary_of, take
+from support import TESTS, config, filled, index_bytes, metric, stored_scores, summary_of, take
 
 FOLDER = TESTS / "fixtures" / "format-1"
 
@@ -20,7 +20,7 @@ FOLDER = TESTS / "fixtures" / "format-1"
 def test_stored_checkpoints_go_on_with_the_same_batches(name, monkeypatch):
     monkeypatch.chdir(FOLDER)
     stored = json.loads((FOLDER / f"{name}.json").read_text())
-    resumed, fresh = (CurriculumSampler(stored["config"], 1500) for _ in range(2))
+    resumed, fresh = (CurriculumSampler(filled(stored["config"]), 1500) for _ in range(2))
     resumed.load_state_dict(stored["state"])
     assert take(fresh, 57) != stored["batches"][:57]
     assert summary_of(fresh.state_dict()) == summary_of(stored["state"])
@@ -43,7 +43,7 @@ def large():
     [
         (large, "cd4a6e9bade207f6"),
         (lambda: CurriculumSampler(None, 2**40 + 1, 1024), "5f690d629eaa321d"),
-        (lambda: CurriculumSampler(None, 7, 16), "4acfdc4901b0b24b"),
+        (lambda: CurriculumSampler(filled(), 7, 16), "4acfdc4901b0b24b"),
     ],
 )
 def test_golden_streams(build, golden):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stored_runs import FOLDER, RUNS, SAVED_AFTER, SIZE, build, stored, with_feedback
-from support import flat
+from support import flat, with_sampling_keys
 
 # Budgets that wrote format 2. Each of their two epochs is a pass.
 DEALT_ANEW = ("budget-packed", "budget-once")
@@ -51,3 +51,17 @@ def test_each_source_of_a_stored_budget_goes_on_in_its_passes(done, warned):
 
 def test_every_stored_file_is_checked():
     assert {path.stem for path in FOLDER.iterdir()} == RUNS.keys()
+
+
+@pytest.mark.parametrize("name", ["plain", "once-two-metrics"])
+def test_under_the_new_default_only_the_repeats_of_last_steps_go(name):
+    record = stored(name)
+    settings, options = RUNS[name]
+    resumed = build(with_sampling_keys(settings, last_step=None), options)
+    resumed.load_state_dict(record["states"]["12"])
+    rest = record["batches"][12:]
+    ids = flat(islice(with_feedback(resumed), len(rest)))
+    assert len(ids) < len(flat(rest))
+    stored_ids = iter(flat(rest))
+    assert all(sample in stored_ids for sample in ids)
+    assert set(ids) == set(flat(rest))

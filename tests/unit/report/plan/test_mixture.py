@@ -7,7 +7,7 @@ import pytest
 
 from curriculum_sampler import ConfigError, CurriculumSampler, batches, plan
 
-from support import ROOT, config, metric, scores, take, with_budget, with_mixture
+from support import ROOT, config, metric, scores, take, with_budget, with_mixture, with_sampling_keys
 
 SIZES = {"web": 600, "code": 300, "math": 100}
 KEYS = {"weights": {"web": 6, "code": 3, "math": 1}}
@@ -73,3 +73,15 @@ def test_names_are_text(tmp_path, command):
     )
     assert "\x1b" not in printed and "<b>&\\x1b[2J\\n" in printed
     assert ElementTree.parse(tmp_path / "p.svg") and "_hidden" in (tmp_path / "p.svg").read_text()
+
+
+def test_two_trillion_tokens_are_planned_and_looked_up():
+    sizes = {"web": 400_000_000, "math": 20_000_000}
+    anneal = {"from_step": "90%", "weights": {"web": 1, "math": 1}}
+    whole = with_mixture(weights={"web": 19, "math": 1}, stages=[anneal], sources={"math": {"max_epochs": 2}})
+    whole = with_sampling_keys(whole, total_tokens="2T") | {"train_batch_size": 1024}
+    data = {"sources": sizes, "lengths": np.broadcast_to(4096, sum(sizes.values()))}
+    (warning,) = [each for each in plan(whole, **data)["warnings"] if "'math'" in each]
+    assert "max_epochs" in warning
+    early, late = (next(batches(whole, step, **data))["sources"] for step in (400_000, 470_000))
+    assert (early.count("math"), late.count("math")) in ((51, 0), (52, 0))
