@@ -39,7 +39,9 @@ stress: $(READY)
 
 # For 10^8 and 10^9 samples: make bench ARGS=--large
 bench: $(READY)
+	$(PIP) grain
 	$(BIN)/python benchmarks/sampler.py $(ARGS)
+	$(BIN)/python benchmarks/beside_grain.py
 	$(BIN)/python benchmarks/budget.py $(ARGS)
 	$(BIN)/python benchmarks/feedback.py
 	$(BIN)/python benchmarks/results.py

@@ -121,7 +121,7 @@ def start_up(size: int) -> None:
         np.save(path := Path(folder, "lengths.npy"), np.resize(log_normal(10**6), size))
         for title, lengths in (("in memory", np.load(path)), ("mapped", np.load(path, mmap_mode="r"))):
             sampler = sampler_of(lengths, "packed", 8)
-            sampler.skip(1000)
+            sampler.skip(100)
 
             def first_batch(state: dict | None, lengths: np.ndarray = lengths) -> None:
                 fresh = sampler_of(lengths, "packed", 8)

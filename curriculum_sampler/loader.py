@@ -342,13 +342,13 @@ class _Walk:
             self._is_over = True
         if self._is_over:
             raise StopIteration
-        kept_ids = ids if before.pace is None else ids.copy()  # to compare, whatever a dataset does to its list
+        kept_ids = ids if before.feedback is None else ids.copy()  # to compare, whatever a dataset does to its list
         self.ahead.append(_Request(before, _edits(before), kept_ids, self._position))
         return (_batch_seed(self._position), ids) if self._is_seeded else ids
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
         """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""
-        if position.pace is None:
+        if position.feedback is None:
             return True
         if not self.ahead:
             self._position = position
@@ -372,7 +372,7 @@ class _Walk:
 
 
 def _edits(position: Position) -> int:
-    return 0 if position.pace is None else position.pace.log.edits
+    return 0 if position.feedback is None else position.feedback.log.edits
 
 
 def _batch_seed(after: Position) -> int:

@@ -445,13 +445,13 @@ class CurriculumSampler:
     def _foreign_reader(self) -> ForeignReader | None:
         """For a caller that reads ahead of training."""
         curriculum = self.cursor.curriculum
-        if self.cursor.position.pace is not None:
+        if self.cursor.position.feedback is not None:
             make_caller_copy_its_states()
         lookahead = lookahead_of_caller()
         if lookahead is None:
             return None
         reader = ForeignReader(lookahead)
-        if curriculum.plan.adaptive or curriculum.order.learns_from_results:
+        if curriculum.plan.adaptive or curriculum.order_kind.learns_from_results:
             reader.check(self.cursor)
         return reader
 
@@ -499,7 +499,7 @@ class CurriculumSampler:
     @property
     def samples_by_result(self) -> dict[str, int]:
         """How many samples are unseen, failed, mixed, solved and excluded. Empty without `sample_results`."""
-        return sizes_by_class(self._delivered.source)
+        return sizes_by_class(self._delivered.order)
 
     def set_epoch(self, epoch: int) -> None:
         """Skip ahead to this epoch, if your loop leaves epochs out. A loop that counts up by one needs no such call.

@@ -158,7 +158,7 @@ def give_feedback(sampler, number):
         if sampler.current_weights and number % 3 == 0:
             sampler.set_weights({"x": 1 + number % 4, "y": number % 5})
     if sampler.samples_by_result:
-        ids = sampler.cursor.position.source.delivered_in(sampler.curriculum_step)
+        ids = sampler.cursor.position.order.delivered_in(sampler.curriculum_step)
         results = (ids + number) % 3 / 2
         spread = (results == 0.5) / 4  # so that such a sample is mixed, by its mean and by its rows
         sampler.report_samples([*ids, *ids], [*(results - spread), *(results + spread)])
@@ -192,7 +192,7 @@ def assert_carries_over(stored, warned):
     assert not Counter(before["samples"]) - Counter(after["samples"])
     own = flat(drive(resumed, 1))
     assert own == stored["batches"][0]  # the rest of the saved step
-    if resumed.cursor.position.source.epoch_is_a_pass:
+    if resumed.cursor.position.order.epoch_is_a_pass:
         left = SIZE - before["epoch_samples"]
         recorded = flat(stored["batches"])[:left]
         own = [*own, *flat(drive(resumed, len(resumed) - resumed.batches_done_in_epoch))][:left]

@@ -10,7 +10,7 @@ from curriculum_sampler.batching.step import Progress, Step
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.support.messages import Messenger
 
@@ -22,7 +22,7 @@ class Place(Protocol):
     def progress(self) -> Progress: ...
 
     @property
-    def source(self) -> Source: ...
+    def order(self) -> Order: ...
 
     @property
     def waiting(self) -> Waiting: ...
@@ -42,7 +42,7 @@ class Place(Protocol):
 
 class Drawn(NamedTuple):
     step: Step
-    source: Source
+    order: Order
     waiting: Waiting
 
 
@@ -72,11 +72,11 @@ class Batcher(Protocol):
     def room_at(self, size: int | None) -> int:
         """Give what such a step has room for."""
 
-    def can_draw(self, place: Place, source: Source, targets: Targets) -> bool:
-        """Tell whether a source that may run dry has enough for a step."""
+    def can_draw(self, place: Place, order: Order, targets: Targets) -> bool:
+        """Tell whether an order that may run dry has enough for a step."""
 
-    def draw(self, place: Place, source: Source, targets: Targets) -> Drawn:
-        """Make the next step. `source` is the place's, with the results that count by now."""
+    def draw(self, place: Place, order: Order, targets: Targets) -> Drawn:
+        """Make the next step. `order` is the place's, with the results that count by now."""
 
     def is_epoch_over(self, place: Place) -> bool:
         """From between two steps."""
@@ -90,9 +90,7 @@ class Batcher(Protocol):
     def encode(self, place: Place) -> dict[str, Any]:
         """Give its `kind`, the ids that are drawn and not handed out as `samples`, and its own keys."""
 
-    def decode(
-        self, saved: Mapping[str, Any], at: Loaded, source: Source, messenger: Messenger, strict: bool
-    ) -> Loaded:
+    def decode(self, saved: Mapping[str, Any], at: Loaded, order: Order, messenger: Messenger, strict: bool) -> Loaded:
         """Complete what all states hold, for this shape. An id of -1 is gone."""
 
 

@@ -15,7 +15,7 @@ from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.batching.step import Batches, Step, even_starts
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error, wording_in_force
-from curriculum_sampler.order.source import Recalling, Source
+from curriculum_sampler.order.protocol import Order, Recalling
 from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
@@ -49,29 +49,29 @@ class FixedBatcher:
         size = self.rules[None].epoch_size
         if not place.progress.epoch_steps:
             return size
-        if place.source.epoch_is_a_pass:
-            return place.source.left_in_pass
+        if place.order.epoch_is_a_pass:
+            return place.order.left_in_pass
         samples_before = place.current.batches.samples_before
         return max(0, size - place.progress.epoch_samples - samples_before[-1] + samples_before[place.done])
 
-    def can_draw(self, place: Place, source: Source, targets: Targets) -> bool:
-        return source.left_in_run(targets) >= self.rules[targets.size].fewest
+    def can_draw(self, place: Place, order: Order, targets: Targets) -> bool:
+        return order.left_in_run(targets) >= self.rules[targets.size].fewest
 
-    def draw(self, place: Place, source: Source, targets: Targets) -> Drawn:
+    def draw(self, place: Place, order: Order, targets: Targets) -> Drawn:
         rule = self.rules[targets.size]
         if not place.progress.epoch_steps:
-            source = source.begin_epoch()
-        ids, source = rule.take(self.left_in_epoch(place), source, targets)
+            order = order.begin_epoch()
+        ids, order = rule.take(self.left_in_epoch(place), order, targets)
         if self._generations is None:
             count = rule.shape.batches_per_step
-            batches = Batches.of(ids, even_starts(len(ids), count), source.curriculum, source.difficulties)
+            batches = Batches.of(ids, even_starts(len(ids), count), order.curriculum, order.difficulties)
             tokens = batches.tokens
         else:
             count = self.shape.batches_per_step
-            tokens = int(source.curriculum.lengths_of(ids, source.difficulties).sum())
+            tokens = int(order.curriculum.lengths_of(ids, order.difficulties).sum())
             batches = self._in_groups(ids, self.shape.accumulation, len(ids), tokens)
-        step = Step(source.difficulties, targets.size, len(ids), tokens, count, batches)
-        return Drawn(step, source, place.waiting)
+        step = Step(order.difficulties, targets.size, len(ids), tokens, count, batches)
+        return Drawn(step, order, place.waiting)
 
     def _in_groups(self, prompts: Array, repeats: int, samples: int, tokens: int) -> Batches:
         """These samples and tokens count with the first batch."""
@@ -110,13 +110,11 @@ class FixedBatcher:
         repeats = {"repeats": self.shape.accumulation, "repeats_left": place.batches_left // self.shape.world_size}
         return {**saved, "samples": prompts.tolist(), "step_samples": 0, **repeats}
 
-    def decode(
-        self, saved: Mapping[str, Any], at: Loaded, source: Source, messenger: Messenger, strict: bool
-    ) -> Loaded:
+    def decode(self, saved: Mapping[str, Any], at: Loaded, order: Order, messenger: Messenger, strict: bool) -> Loaded:
         self._check_kind(saved)
         step = at.step._replace(batch_count=self.shape_at(at.step.size).batches_per_step)
         try:
-            batches = self._rest_of_step(saved, step, source)
+            batches = self._rest_of_step(saved, step, order)
         except CheckpointError:
             if strict:
                 raise
@@ -141,7 +139,7 @@ class FixedBatcher:
         if "repeats" not in saved and self._generations is not None:
             raise mismatch_error([f"it was saved without num_generations, which is {self._generations} here"])
 
-    def _rest_of_step(self, saved: Mapping[str, Any], step: Step, source: Source) -> Batches:
+    def _rest_of_step(self, saved: Mapping[str, Any], step: Step, order: Order) -> Batches:
         if not saved["step_samples"] and not saved.get("repeats_left"):
             return Batches()
         left = step.samples - saved["step_samples"]
@@ -155,9 +153,9 @@ class FixedBatcher:
             return self._in_groups(np.array(saved["samples"]), saved["repeats_left"], samples=0, tokens=0)
         count = batches_left_in(saved, self.rules.get(step.size, self.rules[None]))
         ids = (
-            np.array(saved["samples"]) if saved["samples"] else cast(Recalling, source).last_taken(step.samples)[-left:]
+            np.array(saved["samples"]) if saved["samples"] else cast(Recalling, order).last_taken(step.samples)[-left:]
         )
-        return Batches.of(ids, even_starts(left, count), source.curriculum, step.difficulties)
+        return Batches.of(ids, even_starts(left, count), order.curriculum, step.difficulties)
 
     def _check_same_groups(self, saved: Mapping[str, Any], prompts: int) -> None:
         if len(saved["samples"]) != prompts or saved["repeats"] != self.shape.accumulation:

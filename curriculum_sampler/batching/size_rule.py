@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
@@ -69,28 +69,28 @@ class SizeRule(NamedTuple):
             return divided_up(self.epoch_size, self.shape.batches_per_step) * self.shape.batches_per_step
         return self.steps_per_epoch * self.shape.total
 
-    def take(self, left_in_epoch: int, source: Source, targets: Targets) -> tuple[Array, Source]:
+    def take(self, left_in_epoch: int, order: Order, targets: Targets) -> tuple[Array, Order]:
         """Draw the ids of the next step."""
         if self.last_step == "short":
-            return source.take(targets, self._next_short_size(left_in_epoch, source, targets))
+            return order.take(targets, self._next_short_size(left_in_epoch, order, targets))
         # An "even" step draws a full one too, so that later passes do not depend on how it was split.
-        ids, source = source.take(targets, self.shape.total)
-        if self.last_step == "even" and source.epoch_is_a_pass:
+        ids, order = order.take(targets, self.shape.total)
+        if self.last_step == "even" and order.epoch_is_a_pass:
             batches = self.shape.batches_per_step
             ids = ids[: divided_up(left_in_epoch, batches) * batches]
-        return ids, source
+        return ids, order
 
-    def _next_short_size(self, left_in_epoch: int, source: Source, targets: Targets) -> int:
+    def _next_short_size(self, left_in_epoch: int, order: Order, targets: Targets) -> int:
         size = self._short_size(left_in_epoch)
         if size < self.fewest:
-            source.curriculum.messenger.info_once_in_run(
+            order.curriculum.messenger.info_once_in_run(
                 f"Since the batch size changed, an epoch has {size} samples left for {self.fewest} micro-batches. So "
                 "this once, its last step is filled up."
             )
             size = self.fewest
-        if not source.curriculum.plan.may_run_dry:
+        if not order.curriculum.plan.may_run_dry:
             return size
-        left_in_run = source.left_in_run(targets)
+        left_in_run = order.left_in_run(targets)
         return size if left_in_run >= size + self.fewest else self._short_size(left_in_run)
 
     def _short_size(self, left: int) -> int:

@@ -21,7 +21,7 @@ from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture import MIXTURE, MixedCurriculum
-from curriculum_sampler.stream.feedback.pace import has_set_weights
+from curriculum_sampler.stream.feedback.state import has_set_weights
 from curriculum_sampler.stream.position import Position
 
 CHANGES = ("schedule", "mixture", "content", "format")  # the last names what every load does
@@ -86,8 +86,8 @@ def check_same_data(contents: Contents, saved: Contents, allows_edits: bool) -> 
 
 def check_custom_schedules(position: Position, functions: ScheduleFunctions) -> None:
     """A function has no fingerprint, but it must give the threshold that was in force at the saved step."""
-    source = position.source
-    if not position.step or not source.pool_size:  # no step was drawn since the passes began
+    order = position.order
+    if not position.step or not order.pool_size:  # no step was drawn since the passes began
         return
     plan = position.curriculum.plan.with_functions(functions)
     changes = []
@@ -95,7 +95,7 @@ def check_custom_schedules(position: Position, functions: ScheduleFunctions) -> 
         saved = position.difficulties[name]
         here = plan.schedules[name](Reading.of_step(position.step))
         # DeepSpeed's own sampler stays at the maximum once it is there.
-        may_be_stuck = saved >= plan.metrics[name].max_difficulty and _is_deepspeeds(source.encode()["order"])
+        may_be_stuck = saved >= plan.metrics[name].max_difficulty and _is_deepspeeds(order.encode()["order"])
         if saved != here and not may_be_stuck:
             changes.append(
                 f"at step {position.step:,} the custom schedule of {name!r} gives {saved} in the checkpoint and "
@@ -264,20 +264,20 @@ def _mixture_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator
 
 def _order_faults(saved_kind: str, curriculum: Curriculum) -> Iterator[str]:
     """A run keeps the order of its checkpoint, where that order keeps what the config asks for."""
-    own_kind = curriculum.source_kind
+    own_kind = curriculum.order_name
     if MIXTURE in (saved_kind, own_kind):
         if saved_kind != own_kind:
             yield f"only {'the checkpoint' if saved_kind == MIXTURE else 'this run'} is a mixture of sources"
         return
     saved = SAVED_ORDERS[saved_kind]
-    if not saved.stands_in_for(curriculum.order):
+    if not saved.stands_in_for(curriculum.order_kind):
         yield f'the order is "{saved_kind}" in the checkpoint and "{own_kind}" here'
     elif saved.is_deepspeeds:
         yield from deepspeed_order_faults(curriculum)
 
 
-def _is_deepspeeds(source_kind: str) -> bool:
-    return source_kind in SAVED_ORDERS and SAVED_ORDERS[source_kind].is_deepspeeds
+def _is_deepspeeds(order_name: str) -> bool:
+    return order_name in SAVED_ORDERS and SAVED_ORDERS[order_name].is_deepspeeds
 
 
 def deepspeed_order_faults(curriculum: Curriculum) -> list[str]:

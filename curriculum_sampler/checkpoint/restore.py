@@ -29,7 +29,7 @@ from curriculum_sampler.stream.builder import (
     with_saved_cut,
 )
 from curriculum_sampler.stream.feedback.late import add_late_feedback
-from curriculum_sampler.stream.feedback.pace import no_feedback, without_set_weights
+from curriculum_sampler.stream.feedback.state import no_feedback, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.support.limits import MAX_STEPS
@@ -92,7 +92,7 @@ def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozen
                 f"keeps its place: {'; '.join(each for found in changes.values() for each in found)}."
             )
         order = saved["source"]["order"]
-        if order != curriculum.source_kind:
+        if order != curriculum.order_name:
             curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
         if changes or not has_same_marks(as_saved, curriculum):
             position = replanned(position)
@@ -137,7 +137,7 @@ def _restart(
     step: int,
     batcher: Mapping[str, Any],
     rng_state: RngState | None,
-    pace: Mapping[str, Any],
+    feedback: Mapping[str, Any],
 ) -> Position:
     curriculum = run.curriculum
     rest = " The rest of the saved step is skipped." if batcher["step_samples"] or batcher.get("repeats_left") else ""
@@ -147,7 +147,7 @@ def _restart(
     )
     rng_state = rng_state or seed_state(curriculum.settings.seed)
     like = run.cursor.position.rebound(curriculum.knowing(curriculum.contents.only(is_from_a_state=False)))
-    return restarted(like, step, batcher, rng_state, pace)
+    return restarted(like, step, batcher, rng_state, feedback)
 
 
 def _from_stateful_dataloader(

@@ -10,7 +10,7 @@ from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.checkpoint.deepspeed_state import DeepSpeedState
 from curriculum_sampler.config.values import plain_number
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error
-from curriculum_sampler.order.deepspeed import DeepSpeedSource
+from curriculum_sampler.order.deepspeed import DeepSpeedOrder
 from curriculum_sampler.order.journal import Origin, read_cluster_file
 from curriculum_sampler.order.shuffle.generator import seed_state
 from curriculum_sampler.plans.clock import Reading
@@ -55,11 +55,11 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> P
     is_legacy = theirs.rng_state is None
     doubt = None
     if theirs.step == 0:
-        source = DeepSpeedSource.start(curriculum, 0, theirs.rng_state or seed_state(curriculum.settings.seed))
+        order = DeepSpeedOrder.start(curriculum, 0, theirs.rng_state or seed_state(curriculum.settings.seed))
     elif recover:
-        source = _recover(curriculum, theirs, unchanged_total)
+        order = _recover(curriculum, theirs, unchanged_total)
     else:
-        source, doubt = _resume(curriculum, theirs, unchanged_total, replays=recover is None or not is_legacy)
+        order, doubt = _resume(curriculum, theirs, unchanged_total, replays=recover is None or not is_legacy)
     if is_legacy and not recover:
         outcome = _REPLAYED if doubt is None else f"{doubt}. {_NOT_REPLAYED}"
         curriculum.messenger.warn_once(f"{_LEGACY} {outcome} Checkpoints saved from now on resume exactly.", _LEGACY)
@@ -70,7 +70,7 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> P
         )
     curriculum.messenger.info(f"Took over a checkpoint of {theirs.writer} at step {theirs.step}.")
     # Another global batch is only an estimate, which is not worth reporting.
-    return taken_over(theirs.step, {**counts, "global_batch_size": total}, source, batcher)
+    return taken_over(theirs.step, {**counts, "global_batch_size": total}, order, batcher)
 
 
 def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
@@ -121,8 +121,8 @@ def _check_schedules(curriculum: Curriculum, theirs: DeepSpeedState) -> None:
     metrics = curriculum.plan.metrics
     if curriculum.pool.is_plain or (theirs.step and theirs.difficulties.keys() != metrics.keys()):
         raise mismatch_error([f"the metrics are {list(theirs.difficulties)} in it and {list(metrics)} here"])
-    fresh = DeepSpeedSource.start(curriculum, theirs.step, {})
-    today, old = (source.rounded(theirs.step, fresh.difficulties) for source in fresh.under_both_roundings())
+    fresh = DeepSpeedOrder.start(curriculum, theirs.step, {})
+    today, old = (order.rounded(theirs.step, fresh.difficulties) for order in fresh.under_both_roundings())
     if not theirs.step:
         return
 
@@ -142,8 +142,8 @@ def _check_schedules(curriculum: Curriculum, theirs: DeepSpeedState) -> None:
 
 def _resume(
     curriculum: Curriculum, theirs: DeepSpeedState, total: int | None, replays: bool
-) -> tuple[DeepSpeedSource, str | None]:
-    """Give the source, and why it is from the files, if it is. `total` is None if it has changed.
+) -> tuple[DeepSpeedOrder, str | None]:
+    """Give the order, and why it is from the files, if it is. `total` is None if it has changed.
 
     A replay is trusted over the files, which DeepSpeed may have rewritten.
     """
@@ -160,74 +160,74 @@ def _resume(
     return replayed, None
 
 
-def _fits_any_seed(source: DeepSpeedSource, theirs: DeepSpeedState) -> bool:
-    return theirs.rng_state is None and not theirs.pending and len(source.clusters) == 1
+def _fits_any_seed(order: DeepSpeedOrder, theirs: DeepSpeedState) -> bool:
+    return theirs.rng_state is None and not theirs.pending and len(order.clusters) == 1
 
 
-def _file_contradicts(source: DeepSpeedSource, theirs: DeepSpeedState) -> bool:
+def _file_contradicts(order: DeepSpeedOrder, theirs: DeepSpeedState) -> bool:
     """Tell whether the file of the only cluster is there, and has another order than the replay."""
     try:
-        ids, _ = read_cluster_file(source.curriculum.pool.cache.folder, theirs.files[0])
+        ids, _ = read_cluster_file(order.curriculum.pool.cache.folder, theirs.files[0])
     except CheckpointError:
         return False
-    return not np.array_equal(ids, source.orders[0])
+    return not np.array_equal(ids, order.orders[0])
 
 
-def _recover(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -> DeepSpeedSource:
-    source = _replay(curriculum, theirs, total) if total else None
-    if source is None:
+def _recover(curriculum: Curriculum, theirs: DeepSpeedState, total: int | None) -> DeepSpeedOrder:
+    order = _replay(curriculum, theirs, total) if total else None
+    if order is None:
         raise CheckpointError(
             f"A replay from seed {curriculum.settings.seed} to step {theirs.step} disagrees with the checkpoint: the "
             "run was resumed before, or its seed, schedule, global batch size or index differs from this config.",
             "Use the run's own config, or load the checkpoint without recovering.",
         )
-    if _fits_any_seed(source, theirs):
+    if _fits_any_seed(order, theirs):
         curriculum.messenger.warn(
             "This checkpoint has one cluster and no pending batch, so any seed would match it. The recovered order is "
             "right only if the config is the run's own and the run was never resumed before."
         )
-    return source
+    return order
 
 
-def _replay(curriculum: Curriculum, theirs: DeepSpeedState, total: int) -> DeepSpeedSource | None:
+def _replay(curriculum: Curriculum, theirs: DeepSpeedState, total: int) -> DeepSpeedOrder | None:
     """The saved step as a run from the seed reaches it, under today's rounding or else the old one."""
     origin = Origin(seed_state(curriculum.settings.seed), stock_until=theirs.step)
-    today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
-    source = _run_as_deepspeed(today, theirs.step, total)
-    if _agrees(source, theirs):
-        return source
+    today, old = DeepSpeedOrder.from_origin(curriculum, origin).under_both_roundings()
+    order = _run_as_deepspeed(today, theirs.step, total)
+    if _agrees(order, theirs):
+        return order
     # Ramps rise, so roundings that agree at the first step agree at all.
     if old.rounded(1, old.difficulties) == old.difficulties:
         return None
     try:
-        source = _run_as_deepspeed(old, theirs.step, total)
+        order = _run_as_deepspeed(old, theirs.step, total)
     except ConfigError:  # the old rounding leaves no samples, so it is not what ran
         return None
-    return source if _agrees(source, theirs) else None
+    return order if _agrees(order, theirs) else None
 
 
-def _run_as_deepspeed(source: DeepSpeedSource, last_step: int, total: int) -> DeepSpeedSource:
-    curriculum = source.curriculum
+def _run_as_deepspeed(order: DeepSpeedOrder, last_step: int, total: int) -> DeepSpeedOrder:
+    curriculum = order.curriculum
     metrics = curriculum.plan.metrics
     last = {name: metric.min_difficulty for name, metric in metrics.items()}
     for step in replay_bar(range(1, last_step + 1), curriculum.messenger.speaks):
         # DeepSpeed's sampler stays at the maximum once it is there.
         stuck = {name: value for name, value in last.items() if value >= metrics[name].max_difficulty}
-        last = {**source.rounded(step, curriculum.plan.difficulties(Reading.of_step(step))), **stuck}
-        source = source.stepped(step, last, total, read=step == last_step)
-    return source
+        last = {**order.rounded(step, curriculum.plan.difficulties(Reading.of_step(step))), **stuck}
+        order = order.stepped(step, last, total, read=step == last_step)
+    return order
 
 
-def _agrees(source: DeepSpeedSource, theirs: DeepSpeedState) -> bool:
+def _agrees(order: DeepSpeedOrder, theirs: DeepSpeedState) -> bool:
     # DeepSpeed lists an empty cluster too when another job left a file of that name. Such entries stay at 0.
-    empty_clusters = len(theirs.positions) - len(source.clusters)
-    positions = source.draws.tolist() + [0] * empty_clusters
-    handed_out = len(source.batch) - len(theirs.pending)
+    empty_clusters = len(theirs.positions) - len(order.clusters)
+    positions = order.draws.tolist() + [0] * empty_clusters
+    handed_out = len(order.batch) - len(theirs.pending)
     return (
-        source.difficulties == theirs.difficulties
+        order.difficulties == theirs.difficulties
         and positions == theirs.positions
-        and source.batch[handed_out:].tolist() == theirs.pending
-        and theirs.rng_state in (None, source.rng_state)
+        and order.batch[handed_out:].tolist() == theirs.pending
+        and theirs.rng_state in (None, order.rng_state)
     )
 
 
@@ -265,7 +265,7 @@ def _grown_as_in_files(curriculum: Curriculum, theirs: DeepSpeedState) -> _Grown
     return _Grown(clusters, files, doubled)
 
 
-def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSource:
+def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedOrder:
     clusters, files, doubled = _grown_as_in_files(curriculum, theirs)
     difficulties = curriculum.plan.as_listed(theirs.difficulties)
     current = curriculum.pool.grouping.refine(clusters, curriculum.pool.cuts(difficulties))
@@ -285,11 +285,11 @@ def _from_files(curriculum: Curriculum, theirs: DeepSpeedState) -> DeepSpeedSour
         draws=tuple(file.draws for file in files),
         pending=tuple(theirs.pending),
     )
-    today, old = DeepSpeedSource.from_origin(curriculum, origin).under_both_roundings()
+    today, old = DeepSpeedOrder.from_origin(curriculum, origin).under_both_roundings()
     # The schedules were checked, so a ramp that is not at today's value is at the old one.
     rounds_as_today = all(difficulties[name] == today.difficulties[name] for name in curriculum.plan.ramps)
-    source = today if rounds_as_today else old
-    return source._replace(difficulties=difficulties, clusters=current)
+    order = today if rounds_as_today else old
+    return order._replace(difficulties=difficulties, clusters=current)
 
 
 def _difficulties_in(file_name: str, curriculum: Curriculum, theirs: DeepSpeedState) -> Difficulties:

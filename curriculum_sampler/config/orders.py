@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Order(NamedTuple):
+class OrderKind(NamedTuple):
     name: str
     is_in_deepspeed_configs: bool = False  # a config with only DeepSpeed's keys may run in it
     gives_unseen_first: bool = False  # no sample repeats while an admitted one is unseen
@@ -16,16 +16,16 @@ class Order(NamedTuple):
         """Whether its thresholds may be those of a later step, when too few unseen samples are admitted."""
         return self.gives_unseen_first or self.learns_from_results
 
-    def stands_in_for(self, other: "Order") -> bool:
+    def stands_in_for(self, other: "OrderKind") -> bool:
         """Whether a checkpoint in this order may go on in it under a config that names the other."""
         return self == other or (self.is_in_deepspeed_configs and other.is_in_deepspeed_configs)
 
 
-KEYED = Order("keyed", is_in_deepspeed_configs=True)
-ONCE = Order("once", gives_unseen_first=True)
-DEEPSPEED = Order("deepspeed", is_in_deepspeed_configs=True, is_deepspeeds=True)
-SORTED = Order("sorted", gives_unseen_first=True, is_sorted=True)
-BY_RESULTS = Order("results", learns_from_results=True)  # `sample_results` turns it on
+KEYED = OrderKind("keyed", is_in_deepspeed_configs=True)
+ONCE = OrderKind("once", gives_unseen_first=True)
+DEEPSPEED = OrderKind("deepspeed", is_in_deepspeed_configs=True, is_deepspeeds=True)
+SORTED = OrderKind("sorted", gives_unseen_first=True, is_sorted=True)
+BY_RESULTS = OrderKind("results", learns_from_results=True)  # `sample_results` turns it on
 
 ORDERS = {order.name: order for order in (KEYED, ONCE, DEEPSPEED, SORTED)}
 SAVED_ORDERS = {**ORDERS, BY_RESULTS.name: BY_RESULTS}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from curriculum_sampler.config.orders import ONCE, SORTED, Order
+from curriculum_sampler.config.orders import ONCE, SORTED, OrderKind
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.errors import ConfigError, show
 
@@ -54,7 +54,7 @@ def sorted_pass(metric: str, easy: str = "low", num_epochs: int = 1, seed: int |
 
 
 def _checked_config(
-    origin: str, order: Order, metrics: dict[str, Any], num_epochs: int, seed: int | None
+    origin: str, order: OrderKind, metrics: dict[str, Any], num_epochs: int, seed: int | None
 ) -> dict[str, Any]:
     learning = {"enabled": True, "order": order.name, "curriculum_metrics": metrics}
     section: dict[str, Any] = {"enabled": True}

@@ -12,7 +12,7 @@ from curriculum_sampler.config.budget import DynamicBatching, ScalingMethod
 from curriculum_sampler.config.marks import Mark, TokenCount, is_at_start, is_in_tokens, tokens_of
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
 from curriculum_sampler.config.mixture import MixtureConfig
-from curriculum_sampler.config.orders import BY_RESULTS, KEYED, ONCE, ORDERS, Order
+from curriculum_sampler.config.orders import BY_RESULTS, KEYED, ONCE, ORDERS, OrderKind
 from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.config.values import (
     BatchKey,
@@ -92,16 +92,16 @@ class DataSampling(Section):
         return "num_epochs" in self.model_fields_set
 
     @property
-    def order(self) -> Order:
+    def order_kind(self) -> OrderKind:
         return BY_RESULTS if self.sample_results.enabled else self._named_order
 
     @property
-    def _named_order(self) -> Order:
+    def _named_order(self) -> OrderKind:
         """A plain shuffle is keyed, whatever the config names."""
         return ORDERS[self.curriculum_learning.order] if self.all_metrics() else KEYED
 
     @property
-    def order_of_first_visits(self) -> Order:
+    def order_of_first_visits(self) -> OrderKind:
         """Under `sample_results`."""
         return self._named_order if self._named_order.is_sorted else ONCE
 
@@ -128,7 +128,7 @@ class DataSampling(Section):
     def has_tight_epochs(self) -> bool:
         """Whether an epoch under a budget takes just the steps that its samples need, and no number fixed ahead."""
         budget = self.dynamic_batching
-        return budget.enabled and (self.order.is_sorted if budget.tight_epochs is None else budget.tight_epochs)
+        return budget.enabled and (self.order_kind.is_sorted if budget.tight_epochs is None else budget.tight_epochs)
 
     @property
     def has_uneven_epochs(self) -> bool:
@@ -237,8 +237,8 @@ class DataSampling(Section):
         """The settings that DeepSpeed does not have."""
         if self.sample_results.enabled:
             yield "sample_results"
-        elif not self.order.is_in_deepspeed_configs:
-            yield f'order "{self.order.name}"'
+        elif not self.order_kind.is_in_deepspeed_configs:
+            yield f'order "{self.order_kind.name}"'
         for name, metric in self.curriculum_learning.curriculum_metrics.items():
             for addition in metric.additions():
                 yield f"{addition} (metric {name!r})"

@@ -14,7 +14,7 @@ from curriculum_sampler.config.faults import explain
 from curriculum_sampler.config.file import read_config_file
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.mixture import MixtureConfig
-from curriculum_sampler.config.orders import Order
+from curriculum_sampler.config.orders import OrderKind
 from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.config.schema import CurriculumLearning, DataEfficiency, DataSampling, WholeConfig
 from curriculum_sampler.config.sections import as_whole_config, refuse_top_level_sections, refuse_unmeant_shuffle
@@ -77,8 +77,8 @@ class Settings:
         return self.sampling.sample_results if self.sampling.sample_results.enabled else None
 
     @cached_property
-    def order(self) -> Order:
-        return self.sampling.order
+    def order_kind(self) -> OrderKind:
+        return self.sampling.order_kind
 
     @property
     def has_uneven_batches(self) -> bool:
@@ -88,7 +88,7 @@ class Settings:
     @property
     def last_step(self) -> str:
         """The config's, or else "even" wherever a step may shrink."""
-        keeps_full_steps = self.whole.dataloader_drop_last or self.order.is_deepspeeds
+        keeps_full_steps = self.whole.dataloader_drop_last or self.order_kind.is_deepspeeds
         return self.sampling.last_step or ("fill" if keeps_full_steps else "even")
 
     @cached_property
@@ -108,7 +108,7 @@ class Settings:
         return list(self.sampling.additions())
 
     def refuse_under_deepspeed_order(self, additions: list[str]) -> None:
-        if additions and self.order.is_deepspeeds:
+        if additions and self.order_kind.is_deepspeeds:
             raise ConfigError(
                 f'{self.origin}: order is "deepspeed", which gives DeepSpeed\'s own batches and so has no '
                 f"{', '.join(additions)}.",

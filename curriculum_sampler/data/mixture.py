@@ -68,7 +68,7 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
     files = list(whole.files)
     whole_fingerprints: dict[str, str] = {}
     for number, part in parts.items():
-        score_digests[number] = digest(part.data.index_fingerprint, part.settings.order.name)[:_DIGEST_LENGTH]
+        score_digests[number] = digest(part.data.index_fingerprint, part.settings.order_kind.name)[:_DIGEST_LENGTH]
         files += part.data.files
         whole_fingerprints |= part.data.whole_fingerprints
 

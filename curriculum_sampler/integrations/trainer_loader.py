@@ -32,7 +32,7 @@ _MEASURE_OWN_ROWS = (
 
 
 @dataclass
-class Feedback:
+class Training:
     """Each call of `get_train_dataloader` makes a loader. Feedback to any of them is for the one that is trained on."""
 
     in_training: CurriculumSampler | None = None
@@ -46,8 +46,8 @@ class TrainerLoader(Skippable, CurriculumLoader):
 
     joined_batches = 1  # for subclasses: this many of the sampler's micro-batches make one batch of the Trainer's
 
-    def attach(self, accelerator: Any, feedback: Feedback, seed: int, wording: Wording) -> None:
-        self.feedback = feedback
+    def attach(self, accelerator: Any, training: Training, seed: int, wording: Wording) -> None:
+        self.training = training
         self.seed = seed
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
@@ -63,8 +63,8 @@ class TrainerLoader(Skippable, CurriculumLoader):
 
     def set_weights(self, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         self._sampler_for_feedback.set_weights(weights, step, group)
-        if self.feedback.in_training is None:
-            self.feedback.first_weights = dict(weights)
+        if self.training.in_training is None:
+            self.training.first_weights = dict(weights)
 
     def report(self, values: Mapping[str, Any], step: int | None = None, group: Any = None) -> None:
         self._sampler_for_feedback.report(values, step, group)
@@ -81,7 +81,7 @@ class TrainerLoader(Skippable, CurriculumLoader):
 
     @property
     def _sampler_for_feedback(self) -> CurriculumSampler:
-        return self.sampler if self.feedback.in_training is None else self.feedback.in_training
+        return self.sampler if self.training.in_training is None else self.training.in_training
 
     def __len__(self) -> int:
         return self._length

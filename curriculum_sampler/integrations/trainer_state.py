@@ -55,11 +55,11 @@ class CurriculumState(TrainerCallback, ExportableState):
 
 
 def _begin_training(loader: TrainerLoader, optimizer: Any) -> None:
-    feedback = loader.feedback
-    feedback.in_training = loader.sampler
-    feedback.samples_at_start = loader.binding.samples_trained
+    training = loader.training
+    training.in_training = loader.sampler
+    training.samples_at_start = loader.binding.samples_trained
     if loader.binding.settings.lr_scaling_method is not None:
-        feedback.rate_hooks = scale_each_update(optimizer, lambda: loader.sampler.lr_scale)
-    if feedback.first_weights is not None:
-        loader.sampler.set_weights(feedback.first_weights)
-        feedback.first_weights = None
+        training.rate_hooks = scale_each_update(optimizer, lambda: loader.sampler.lr_scale)
+    if training.first_weights is not None:
+        loader.sampler.set_weights(training.first_weights)
+        training.first_weights = None

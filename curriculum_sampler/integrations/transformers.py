@@ -27,7 +27,7 @@ from curriculum_sampler.integrations.trainer_length import (
     curriculum_steps,
     max_steps_by_sampler,
 )
-from curriculum_sampler.integrations.trainer_loader import Feedback, TrainerLoader, our_loader
+from curriculum_sampler.integrations.trainer_loader import TrainerLoader, Training, our_loader
 from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
@@ -104,7 +104,7 @@ class CurriculumTrainerMixin:
         """For adapters whose framework has called the trainer's own constructor."""
         self._sampler_recipe = recipe
         self._curriculum_post_process = post_process
-        self.curriculum_feedback = Feedback()
+        self.curriculum_training = Training()
         self.signal_reporter = None
         if signal is not None:
             self.signal_reporter = SignalReporter(signal)
@@ -155,18 +155,18 @@ class CurriculumTrainerMixin:
             self._given_max_steps = None
             self._state_to_resume = None
             self._uneven_step = None
-            self.curriculum_feedback.in_training = None
-            for hook in self.curriculum_feedback.rate_hooks:
+            self.curriculum_training.in_training = None
+            for hook in self.curriculum_training.rate_hooks:
                 hook.remove()
 
     def set_weights(self: Any, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         """As the sampler's. Before `train`, it counts as given at the step from which that starts."""
-        in_training = self.curriculum_feedback.in_training
+        in_training = self.curriculum_training.in_training
         receiver = self.get_train_dataloader() if in_training is None else in_training
         receiver.set_weights(weights, step, group)
 
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        sampler = self.curriculum_feedback.in_training
+        sampler = self.curriculum_training.in_training
         if self._padded_steps is not None:
             epoch_iterator = islice(epoch_iterator, SamplerView(sampler).accumulation)
         batches, items_in_step = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
@@ -207,12 +207,12 @@ class CurriculumTrainerMixin:
             raise view.fixed_accumulation_error(f"each batch joins {loader.joined_batches} packed rows")
         batches = batches_per_epoch(args, view)
         seed = args.seed if args.data_seed is None else args.data_seed
-        loader.attach(self.accelerator, self.curriculum_feedback, seed, self._sampler_recipe.wording)
+        loader.attach(self.accelerator, self.curriculum_training, seed, self._sampler_recipe.wording)
         loader.set_length(batches)
         # The Trainer ends at its count of steps, whatever their size. Under a budget that could cost it samples.
         keeps_to_epochs = self.keeps_to_epochs or view.has_budget
         loader.binding.follow_run(curriculum_steps(args, loader, batches), keeps_to_epochs and args.max_steps <= 0)
-        is_about_to_train = self._given_max_steps is not None and self.curriculum_feedback.in_training is None
+        is_about_to_train = self._given_max_steps is not None and self.curriculum_training.in_training is None
         if is_about_to_train:
             args.max_steps = self._given_max_steps
             if view.varies_accumulation:
@@ -293,7 +293,7 @@ class CurriculumTrainerMixin:
         if "loss" in logs and loader is not None:
             logs.update(loader.binding.figures_at(loader.binding.position))
         if logs.get("train_runtime") and loader is not None and loader.binding.has_uneven_steps:
-            samples = loader.binding.samples_trained - loader.feedback.samples_at_start
+            samples = loader.binding.samples_trained - loader.training.samples_at_start
             logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
         super().log(logs, *args, **kwargs)  # type: ignore[misc]
 

@@ -96,7 +96,7 @@ class CurriculumGroupsMixin(_OnTRL):
             "gradient_accumulation_steps": repeats,
             "num_generations": getattr(self, "num_generations", 1),
             # TRL drops an epoch's last few prompts, but "once" promises every sample.
-            "drop_last": not settings.order.gives_unseen_first or args.dataloader_drop_last or None,
+            "drop_last": not settings.order_kind.gives_unseen_first or args.dataloader_drop_last or None,
         }
 
     @property

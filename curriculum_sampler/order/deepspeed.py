@@ -13,8 +13,8 @@ import numpy as np
 from curriculum_sampler.errors import CheckpointError, ConfigError, override_remedy, wording_in_force
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.order.journal import Journal, Origin, read_cluster_file
+from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
-from curriculum_sampler.order.source import ENDLESS
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import Clusters
@@ -48,7 +48,7 @@ def _unchanged_cluster_files(folder: Path | None, origin: Origin) -> tuple[Array
     return tuple(orders)
 
 
-class DeepSpeedSource(NamedTuple):
+class DeepSpeedOrder(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
     difficulties: Difficulties
@@ -61,11 +61,11 @@ class DeepSpeedSource(NamedTuple):
     undershoot: bool = False  # ramps round down even below min_difficulty, as in DeepSpeed before 0.20
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "DeepSpeedSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "DeepSpeedOrder":
         return cls.from_origin(curriculum, Origin(rng_state, step))
 
     @classmethod
-    def from_origin(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedSource":
+    def from_origin(cls, curriculum: Curriculum, origin: Origin) -> "DeepSpeedOrder":
         if curriculum.data.num_samples > MAX_SAMPLES:
             raise _too_large(curriculum, f"over its limit of {MAX_SAMPLES:,}")
         orders = _unchanged_cluster_files(curriculum.pool.cache.folder, origin)
@@ -82,19 +82,19 @@ class DeepSpeedSource(NamedTuple):
         )
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedSource":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "DeepSpeedOrder":
         journal = Journal.parse(saved["journal"])
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
-        source = cls.from_origin(curriculum, journal.origin)._replayed(journal, step)
-        if saved["np_rng_state"] not in (None, source.rng_state) or source.draws.tolist() != saved["cluster_draws"]:
+        order = cls.from_origin(curriculum, journal.origin)._replayed(journal, step)
+        if saved["np_rng_state"] not in (None, order.rng_state) or order.draws.tolist() != saved["cluster_draws"]:
             raise CheckpointError(
                 'Replaying the "deepspeed" order does not reach the saved state: the index differs, or NumPy '
                 f"{np.__version__} shuffles differently from the release that ran it.",
                 f"Install that release. {override_remedy()}",
             )
         cuts = curriculum.pool.cuts(difficulties)
-        clusters = curriculum.pool.check_clusters(source.clusters, cuts, saved["cluster_sizes"])
-        return source._replace(difficulties=difficulties, clusters=clusters, undershoot=saved["undershoot"])
+        clusters = curriculum.pool.check_clusters(order.clusters, cuts, saved["cluster_sizes"])
+        return order._replace(difficulties=difficulties, clusters=clusters, undershoot=saved["undershoot"])
 
     def encode(self) -> dict[str, Any]:
         return {
@@ -127,14 +127,14 @@ class DeepSpeedSource(NamedTuple):
     def pool_size(self) -> int:
         return self.clusters.pool_size
 
-    def at(self, targets: Targets) -> "DeepSpeedSource":
+    def at(self, targets: Targets) -> "DeepSpeedOrder":
         """Each of DeepSpeed's steps is a take, and nothing moves between them."""
         return self
 
-    def rebound(self, curriculum: Curriculum) -> "DeepSpeedSource":
+    def rebound(self, curriculum: Curriculum) -> "DeepSpeedOrder":
         return self._replace(curriculum=curriculum)
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "DeepSpeedSource":
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "DeepSpeedOrder":
         raise CheckpointError(
             'The checkpoint is in the "deepspeed" order, which gives DeepSpeed\'s own batches and so takes no change '
             "of schedule.",
@@ -144,25 +144,25 @@ class DeepSpeedSource(NamedTuple):
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
-    def begin_epoch(self) -> "DeepSpeedSource":
+    def begin_epoch(self) -> "DeepSpeedOrder":
         return self
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "DeepSpeedSource"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "DeepSpeedOrder"]:
         after = self.stepped(targets.step, self.rounded(targets.step, targets.difficulties), count, read=True)
         return after.batch, after
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "DeepSpeedSource":
-        source = self
+    def skip(self, targets: Targets, count: int, steps: int) -> "DeepSpeedOrder":
+        order = self
         for step in range(targets.step, targets.step + steps):
-            source = source.stepped(step, self.rounded(step, targets.difficulties), count, read=False)
-        return source
+            order = order.stepped(step, self.rounded(step, targets.difficulties), count, read=False)
+        return order
 
     def last_taken(self, count: int) -> Array:
         """DeepSpeed's own checkpoints hold only the rest of a step. Any id may stand in a slot that was handed out."""
         handed_out = count - len(self.batch)
         return self.batch.take(np.arange(count) - handed_out, mode="clip")
 
-    def under_both_roundings(self) -> tuple["DeepSpeedSource", "DeepSpeedSource"]:
+    def under_both_roundings(self) -> tuple["DeepSpeedOrder", "DeepSpeedOrder"]:
         """With today's rounding and with the old one. DeepSpeed's states do not say which ran."""
         return self._replace(undershoot=False), self._replace(undershoot=True)
 
@@ -175,7 +175,7 @@ class DeepSpeedSource(NamedTuple):
         }
         return {**difficulties, **rounded_down}
 
-    def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedSource":
+    def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedOrder":
         """Without `read`, the generator and the clusters move just the same, but `batch` holds no real ids."""
         clusters = self.clusters
         if difficulties != self.difficulties or not clusters.pool_size:
@@ -184,7 +184,7 @@ class DeepSpeedSource(NamedTuple):
 
     def _drawn(
         self, step: int, difficulties: Difficulties, clusters: Clusters, count: int, read: bool
-    ) -> "DeepSpeedSource":
+    ) -> "DeepSpeedOrder":
         self.generator.bit_generator.state = self.rng_state
         journal = self.journal
         if clusters.cuts is not None:
@@ -206,7 +206,7 @@ class DeepSpeedSource(NamedTuple):
             batch = np.empty(count - short_by, np.int64)
         self.generator.shuffle(batch)
 
-        after = DeepSpeedSource(
+        after = DeepSpeedOrder(
             curriculum=self.curriculum,
             generator=self.generator,
             difficulties=difficulties,
@@ -278,24 +278,24 @@ class DeepSpeedSource(NamedTuple):
     def _milestone_name(self, journal: Journal, step: int) -> str:
         return digest("milestone", np.__version__, self.curriculum.data.whole_digest, journal.text, step)
 
-    def _replayed(self, journal: Journal, last_step: int) -> "DeepSpeedSource":
+    def _replayed(self, journal: Journal, last_step: int) -> "DeepSpeedOrder":
         """From the journal's origin to `last_step`, with that step's batch."""
-        source, done = self._last_milestone(journal, last_step)
+        order, done = self._last_milestone(journal, last_step)
         for step in replay_bar(range(done + 1, last_step + 1), self.curriculum.messenger.speaks):
             entry = journal.entry_at(step)
-            clusters = source.clusters
+            clusters = order.clusters
             if entry.cuts != clusters.cuts:
                 clusters = self.curriculum.pool.grouping.refine(clusters, entry.cuts)
-            source = source._drawn(step, source.difficulties, clusters, entry.global_batch, read=step == last_step)
-        return source
+            order = order._drawn(step, order.difficulties, clusters, entry.global_batch, read=step == last_step)
+        return order
 
-    def _last_milestone(self, journal: Journal, last_step: int) -> tuple["DeepSpeedSource", int]:
+    def _last_milestone(self, journal: Journal, last_step: int) -> tuple["DeepSpeedOrder", int]:
         intervals = {self._milestone_interval(entry.global_batch) for entry in journal.entries}
         steps = {step for interval in intervals for step in range(interval, last_step, interval)}
         for step in sorted(steps, reverse=True):
-            source = self._at_milestone(journal.until(step), step)
-            if source is not None:
-                return source, step
+            order = self._at_milestone(journal.until(step), step)
+            if order is not None:
+                return order, step
         return self, journal.origin.step
 
     def _publish_milestone(self, step: int) -> None:
@@ -303,7 +303,7 @@ class DeepSpeedSource(NamedTuple):
         arrays = [rng_text, self.clusters.flat_history, self.draws, *self.orders]
         self.curriculum.pool.cache.publish(self._milestone_name(self.journal, step), lambda: arrays)
 
-    def _at_milestone(self, journal: Journal, step: int) -> "DeepSpeedSource | None":
+    def _at_milestone(self, journal: Journal, step: int) -> "DeepSpeedOrder | None":
         """None if the cache has none of this step."""
         if not journal.entries:
             return None

@@ -5,8 +5,8 @@ ones that their pass has not reached. If there are none of those either, the adm
 
 A count cannot say which part of a split cluster was seen. So the clusters are split at the start, by all the thresholds
 that are to come, and each is read through its own permutation. Feedback, a function or a changed schedule may bring
-other thresholds. If those split a cluster, the run goes on in a new leg, whose clusters are split once more, by what
-the earlier legs have made of each sample.
+other thresholds. If those split a cluster, the run goes on in a new segment, whose clusters are split once more, by
+what the earlier segments have made of each sample.
 """
 
 import json
@@ -17,12 +17,12 @@ import numpy as np
 
 from curriculum_sampler.config.orders import ONCE
 from curriculum_sampler.errors import ConfigError, mismatch_error
-from curriculum_sampler.order.once import OnceSource
+from curriculum_sampler.order.once import OnceOrder
+from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.permutation import derive, permute
 from curriculum_sampler.order.shuffle.tables import Tables
-from curriculum_sampler.order.source import ENDLESS
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import Clusters, Cuts
@@ -30,19 +30,19 @@ from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import PIECE, Array
 
 MOST_CHANGES = 2**14
-MOST_LEGS = 256  # a load works each of them out again
+MOST_SEGMENTS = 256  # a load works each of them out again
 
 # What a run has made of a sample. One that is due was seen, but not in the pass that is under way.
 _UNSEEN, _DUE, _DONE = range(3)
 _STANDINGS = 3
 
 
-class _Leg(NamedTuple):
-    """A part is the samples of one cluster that had one standing when the leg began."""
+class _Segment(NamedTuple):
+    """A part is the samples of one cluster that had one standing when the segment began."""
 
     key: int
     clusters: Clusters
-    course: list[Cuts]  # what the clusters are split by
+    sequence: list[Cuts]  # what the clusters are split by
     parts: Clusters
     cluster_of_part: Array
     began_unseen: Array  # a flag per part
@@ -51,16 +51,16 @@ class _Leg(NamedTuple):
     standings: Array | None  # of each sample, when it began
 
     @classmethod
-    def new(cls, curriculum: Curriculum, key: int, course: list[Cuts], standings: Array | None) -> "_Leg":
+    def new(cls, curriculum: Curriculum, key: int, sequence: list[Cuts], standings: Array | None) -> "_Segment":
         """Without `standings`, no sample was seen."""
-        clusters = curriculum.pool.grouping.rebuild(course)
+        clusters = curriculum.pool.grouping.rebuild(sequence)
         if standings is None:
-            lineup = clusters.lineup
+            ordering = clusters.ordering
             sizes = clusters.sizes
             cluster_of_part = np.arange(len(clusters))
             standing_of_part = np.full(len(clusters), _UNSEEN)
         else:
-            lineup, counts = _sorted_by_standing(clusters, standings)
+            ordering, counts = _sorted_by_standing(clusters, standings)
             sizes = counts[counts > 0]
             cluster_of_part, standing_of_part = counts.nonzero()
         edges = np.append(0, sizes.cumsum())
@@ -68,8 +68,8 @@ class _Leg(NamedTuple):
         return cls(
             key=key,
             clusters=clusters,
-            course=course,
-            parts=Clusters((), None, edges, np.ones(len(sizes), bool), lineup),
+            sequence=sequence,
+            parts=Clusters((), None, edges, np.ones(len(sizes), bool), ordering),
             cluster_of_part=cluster_of_part,
             began_unseen=standing_of_part == _UNSEEN,
             draws=np.zeros_like(due),
@@ -77,9 +77,9 @@ class _Leg(NamedTuple):
             standings=standings,
         )
 
-    def widened(self, curriculum: Curriculum, course: list[Cuts]) -> "_Leg | None":
-        """Give the same place under a longer course. None if that splits a cluster."""
-        wider = _Leg.new(curriculum, self.key, course, self.standings)
+    def widened(self, curriculum: Curriculum, sequence: list[Cuts]) -> "_Segment | None":
+        """Give the same place under a longer sequence. None if that splits a cluster."""
+        wider = _Segment.new(curriculum, self.key, sequence, self.standings)
         if not np.array_equal(wider.clusters.edges[: len(self.clusters) + 1], self.clusters.edges):
             return None
         known = len(self.parts)
@@ -88,11 +88,11 @@ class _Leg(NamedTuple):
         )
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, saved: Mapping[str, Any], standings: Array | None) -> "_Leg":
-        leg = cls.new(curriculum, saved["key"], list(map(tuple, saved["course"])), standings)
-        if leg.parts.sizes.tolist() != saved["sizes"]:
+    def decode(cls, curriculum: Curriculum, saved: Mapping[str, Any], standings: Array | None) -> "_Segment":
+        segment = cls.new(curriculum, saved["key"], list(map(tuple, saved["course"])), standings)
+        if segment.parts.sizes.tolist() != saved["sizes"]:
             raise mismatch_error(["the index gives clusters of other sizes"])
-        return leg._replace(draws=np.array(saved["draws"], np.int64), due=np.array(saved["due"], np.int64))
+        return segment._replace(draws=np.array(saved["draws"], np.int64), due=np.array(saved["due"], np.int64))
 
     @property
     def is_unseen(self) -> Array:
@@ -108,7 +108,7 @@ class _Leg(NamedTuple):
         return np.asarray(by_cluster[self.cluster_of_part])
 
     def mark(self, standings: Array, tables: Tables) -> None:
-        """Write what this leg has made of each of its samples."""
+        """Write what this segment has made of each of its samples."""
         given_in_pass = self.parts.sizes - self.due
         for part, is_unseen in enumerate(self.is_unseen.tolist()):
             if not self.due[part]:
@@ -122,7 +122,7 @@ class _Leg(NamedTuple):
     def encode(self) -> dict[str, Any]:
         return {
             "key": self.key,
-            "course": self.course,
+            "course": self.sequence,
             "sizes": self.parts.sizes.tolist(),
             "draws": self.draws.tolist(),
             "due": self.due.tolist(),
@@ -130,7 +130,7 @@ class _Leg(NamedTuple):
 
 
 def _sorted_by_standing(clusters: Clusters, standings: Array) -> tuple[Array, Array]:
-    """A lineup in which each cluster's samples go by their standing, and how many it has of each."""
+    """An ordering in which each cluster's samples go by their standing, and how many it has of each."""
     pieces = [np.zeros(0, np.uint8)]
     counts = np.zeros((len(clusters), _STANDINGS), np.int64)
     for cluster in range(len(clusters)):
@@ -142,77 +142,80 @@ def _sorted_by_standing(clusters: Clusters, standings: Array) -> tuple[Array, Ar
 
 
 class _Past(NamedTuple):
-    """What came before the current leg."""
+    """What came before the current segment."""
 
-    rising: OnceSource | None = None  # where the run began under schedules that only rose
-    legs: tuple[_Leg, ...] = ()
+    rising: OnceOrder | None = None  # where the run began under schedules that only rose
+    segments: tuple[_Segment, ...] = ()
 
-    def followed_by(self, leg: _Leg) -> "_Past":
-        return self._replace(legs=(*self.legs, leg))
+    def followed_by(self, segment: _Segment) -> "_Past":
+        return self._replace(segments=(*self.segments, segment))
 
     def standings(self, size: int) -> Array | None:
-        if self.rising is None and not self.legs:
+        if self.rising is None and not self.segments:
             return None
         standings = np.full(size, _UNSEEN, np.uint8)
         if self.rising is not None:
             standings[self.rising.seen_flags()] = _DONE
-        for leg in self.legs:
-            leg.mark(standings, Tables())
+        for segment in self.segments:
+            segment.mark(standings, Tables())
         return standings
 
 
-class FallingSource(NamedTuple):
+class FallingOrder(NamedTuple):
     curriculum: Curriculum
     tables: Tables
     rng_state: RngState
     difficulties: Difficulties
     past: _Past
-    leg: _Leg
+    segment: _Segment
     admitted: Array  # a flag per part
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "FallingSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "FallingOrder":
         return cls._after(
             _Past(),
             curriculum,
-            _course(curriculum),
+            _sequence(curriculum),
             rng_state,
             curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))),
         )
 
     @classmethod
-    def taking_over(cls, rising: OnceSource, curriculum: Curriculum, step: int) -> "FallingSource":
+    def taking_over(cls, rising: OnceOrder, curriculum: Curriculum, step: int) -> "FallingOrder":
         """From a run whose schedules only rose so far. What its epoch has seen counts as seen."""
-        return cls._after(_Past(rising), curriculum, _course(curriculum), rising.rng_state, rising.difficulties)
+        return cls._after(_Past(rising), curriculum, _sequence(curriculum), rising.rng_state, rising.difficulties)
 
     @classmethod
     def _after(
-        cls, past: _Past, curriculum: Curriculum, course: list[Cuts], rng_state: RngState, difficulties: Difficulties
-    ) -> "FallingSource":
+        cls, past: _Past, curriculum: Curriculum, sequence: list[Cuts], rng_state: RngState, difficulties: Difficulties
+    ) -> "FallingOrder":
         standings = past.standings(curriculum.data.num_samples)
-        leg = _Leg.new(curriculum, first_draw(rng_state), course, standings)
-        admitted = leg.admitted(curriculum, difficulties)
-        return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, leg, admitted)
+        segment = _Segment.new(curriculum, first_draw(rng_state), sequence, standings)
+        admitted = segment.admitted(curriculum, difficulties)
+        return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, segment, admitted)
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "FallingSource":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "FallingOrder":
         record = json.loads(saved["legs"])
         past = _Past()
         if record["rising"] is not None:
             rising_curriculum = curriculum.as_saved(record["rising"]["schedules"])
-            past = _Past(OnceSource.decode(rising_curriculum, step, record["rising"]))
+            past = _Past(OnceOrder.decode(rising_curriculum, step, record["rising"]))
         size = curriculum.data.num_samples
-        *earlier_legs, current_leg = record["legs"]
-        for fields in earlier_legs:
-            past = past.followed_by(_Leg.decode(curriculum, fields, past.standings(size)))
-        leg = _Leg.decode(curriculum, current_leg, past.standings(size))
+        *earlier_segments, current_segment = record["legs"]
+        for fields in earlier_segments:
+            past = past.followed_by(_Segment.decode(curriculum, fields, past.standings(size)))
+        segment = _Segment.decode(curriculum, current_segment, past.standings(size))
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
-        admitted = leg.admitted(curriculum, difficulties)
-        return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, leg, admitted)
+        admitted = segment.admitted(curriculum, difficulties)
+        return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, segment, admitted)
 
     def encode(self) -> dict[str, Any]:
-        """It has the keys of the rising order, whose `legs` are a list."""
-        record: dict[str, Any] = {"rising": None, "legs": [leg.encode() for leg in (*self.past.legs, self.leg)]}
+        """It has the keys of the rising order, whose `segments` are a list."""
+        record: dict[str, Any] = {
+            "rising": None,
+            "legs": [segment.encode() for segment in (*self.past.segments, self.segment)],
+        }
         rising = self.past.rising
         if rising is not None:
             record["rising"] = {"schedules": rising.curriculum.fingerprint["schedules"], **rising.encode()}
@@ -220,19 +223,19 @@ class FallingSource(NamedTuple):
             "order": ONCE.name,
             "np_rng_state": advanced(self.rng_state, 0),
             "current_difficulties": dict(self.difficulties),
-            "cluster_sizes": self.leg.clusters.sizes.tolist(),
+            "cluster_sizes": self.segment.clusters.sizes.tolist(),
             "legs": json.dumps(record, sort_keys=True),
         }
 
-    def rebound(self, curriculum: Curriculum) -> "FallingSource":
+    def rebound(self, curriculum: Curriculum) -> "FallingOrder":
         return self._replace(curriculum=curriculum)
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingSource":
-        course = _course(curriculum) or [curriculum.pool.cuts(self.difficulties)]
-        if set(course) <= set(self.leg.course):
-            return self._replace(curriculum=curriculum, admitted=self.leg.admitted(curriculum, self.difficulties))
-        past = self.past.followed_by(self.leg)
-        return self._after(past, curriculum, course, self.rng_state, self.difficulties)
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "FallingOrder":
+        sequence = _sequence(curriculum) or [curriculum.pool.cuts(self.difficulties)]
+        if set(sequence) <= set(self.segment.sequence):
+            return self._replace(curriculum=curriculum, admitted=self.segment.admitted(curriculum, self.difficulties))
+        past = self.past.followed_by(self.segment)
+        return self._after(past, curriculum, sequence, self.rng_state, self.difficulties)
 
     @property
     def epoch_is_a_pass(self) -> bool:
@@ -248,72 +251,72 @@ class FallingSource(NamedTuple):
 
     @property
     def has_unseen(self) -> bool:
-        return bool(self.leg.due[self.admitted & self.leg.is_unseen].any())
+        return bool(self.segment.due[self.admitted & self.segment.is_unseen].any())
 
     @property
     def pool_size(self) -> int:
-        return int(self.leg.parts.sizes[self.admitted].sum())
+        return int(self.segment.parts.sizes[self.admitted].sum())
 
     @property
     def ever_admitted(self) -> int:
         """At most."""
-        return self.leg.parts.pool_size
+        return self.segment.parts.pool_size
 
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
-    def begin_epoch(self) -> "FallingSource":
+    def begin_epoch(self) -> "FallingOrder":
         return self
 
-    def at(self, targets: Targets) -> "FallingSource":
-        source = self
-        if targets.difficulties != self.difficulties or not self.leg.course:
+    def at(self, targets: Targets) -> "FallingOrder":
+        order = self
+        if targets.difficulties != self.difficulties or not self.segment.sequence:
             cuts = self.curriculum.pool.cuts(targets.difficulties)
-            if cuts not in self.leg.course:
-                source = self._knowing(cuts)
-            admitted = source.leg.admitted(self.curriculum, targets.difficulties)
-            source = source._replace(difficulties=targets.difficulties, admitted=admitted)
-        if not source.admitted.any():
+            if cuts not in self.segment.sequence:
+                order = self._knowing(cuts)
+            admitted = order.segment.admitted(self.curriculum, targets.difficulties)
+            order = order._replace(difficulties=targets.difficulties, admitted=admitted)
+        if not order.admitted.any():
             raise self.curriculum.pool.empty_at(targets.step, targets.difficulties)
-        return source
+        return order
 
-    def _knowing(self, cuts: Cuts) -> "FallingSource":
+    def _knowing(self, cuts: Cuts) -> "FallingOrder":
         """Fixed schedules give unknown cuts too, if steps change their size or metrics go by different clocks."""
         curriculum = self.curriculum
         pool = curriculum.pool
-        between_steps = pool.course(MOST_CHANGES, is_by_single_tokens=True) if pool.is_foreseeable else None
-        course = list(dict.fromkeys([*self.leg.course, *(between_steps or ()), cuts]))
-        if len(self.past.legs) >= MOST_LEGS or len(course) > 2 * MOST_CHANGES:
+        between_steps = pool.sequence(MOST_CHANGES, is_by_single_tokens=True) if pool.is_foreseeable else None
+        sequence = list(dict.fromkeys([*self.segment.sequence, *(between_steps or ()), cuts]))
+        if len(self.past.segments) >= MOST_SEGMENTS or len(sequence) > 2 * MOST_CHANGES:
             raise ConfigError(
-                f'{curriculum.settings.origin}: order is "once", and the thresholds have taken {len(course):,} values, '
-                f"{len(self.past.legs):,} of them among samples that were already being drawn.",
+                f'{curriculum.settings.origin}: order is "once", and the thresholds have taken {len(sequence):,} '
+                f"values, {len(self.past.segments):,} of them among samples that were already being drawn.",
                 'Let the schedule move in larger steps, or set order to "keyed".',
             )
-        wider = self.leg.widened(curriculum, course)
+        wider = self.segment.widened(curriculum, sequence)
         if wider is not None:
-            return self._replace(leg=wider)
-        return self._after(self.past.followed_by(self.leg), curriculum, course, self.rng_state, self.difficulties)
+            return self._replace(segment=wider)
+        return self._after(self.past.followed_by(self.segment), curriculum, sequence, self.rng_state, self.difficulties)
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "FallingSource"]:
-        source = self.at(targets)
+    def take(self, targets: Targets, count: int) -> tuple[Array, "FallingOrder"]:
+        order = self.at(targets)
         ids = np.empty(count, np.int64)
         filled = 0
         while filled < count:
-            picks, after = source._picked(count - filled, targets.is_trial)
-            ids[filled : filled + len(picks)] = source.leg.read(source.leg.draws, picks, source.tables)
+            picks, after = order._picked(count - filled, targets.is_trial)
+            ids[filled : filled + len(picks)] = order.segment.read(order.segment.draws, picks, order.tables)
             filled += len(picks)
-            source = after
-        source.curriculum.pool.grouping.check(ids)
-        return ids, source
+            order = after
+        order.curriculum.pool.grouping.check(ids)
+        return ids, order
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "FallingSource":
-        source = self.at(targets)
+    def skip(self, targets: Targets, count: int, steps: int) -> "FallingOrder":
+        order = self.at(targets)
         for _ in range(steps):
             left = count
             while left:
-                picks, source = source._picked(left, targets.is_trial)
+                picks, order = order._picked(left, targets.is_trial)
                 left -= len(picks)
-        return source
+        return order
 
     def last_taken(self, count: int) -> Array:
         """Only that of the rising order, which it has just taken over from."""
@@ -323,27 +326,27 @@ class FallingSource(NamedTuple):
 
     def _tickets(self) -> Array:
         """Per part, the samples that the next slot may get, unless another pass must start."""
-        due = np.where(self.admitted, self.leg.due, 0)
-        unseen = np.where(self.leg.is_unseen, due, 0)
+        due = np.where(self.admitted, self.segment.due, 0)
+        unseen = np.where(self.segment.is_unseen, due, 0)
         return unseen if unseen.any() else due
 
-    def _picked(self, most: int, is_trial: bool) -> tuple[Array, "FallingSource"]:
+    def _picked(self, most: int, is_trial: bool) -> tuple[Array, "FallingOrder"]:
         """The parts of the next slots, as far as these have the same samples to choose from."""
-        leg = self.leg
+        segment = self.segment
         tickets = self._tickets()
         if not tickets.any():
             if not is_trial:
                 _note_another_pass(self.curriculum)
-            tickets = np.where(self.admitted, leg.parts.sizes, 0)
-            leg = leg._replace(due=leg.due + tickets)
+            tickets = np.where(self.admitted, segment.parts.sizes, 0)
+            segment = segment._replace(due=segment.due + tickets)
         ends = tickets.cumsum()
         count = min(most, int(ends[-1]))
         key = np.array([first_draw(self.rng_state)], np.uint64)
         drawn_tickets = permute(np.arange(count), ends[-1:], key)
         picks = ends.searchsorted(drawn_tickets, "right")
         taken = np.bincount(picks, minlength=len(tickets))
-        leg = leg._replace(draws=leg.draws + taken, due=leg.due - taken)
-        return picks, self._replace(leg=leg, rng_state=advanced(self.rng_state, count))
+        segment = segment._replace(draws=segment.draws + taken, due=segment.due - taken)
+        return picks, self._replace(segment=segment, rng_state=advanced(self.rng_state, count))
 
 
 def _note_another_pass(curriculum: Curriculum) -> None:
@@ -353,15 +356,15 @@ def _note_another_pass(curriculum: Curriculum) -> None:
     )
 
 
-def _course(curriculum: Curriculum) -> list[Cuts]:
+def _sequence(curriculum: Curriculum) -> list[Cuts]:
     """Give the different cuts of the run. There are none where feedback or a function decides them."""
     if not curriculum.pool.is_foreseeable:
         return []
-    course = curriculum.pool.course(MOST_CHANGES)
-    if course is None:
+    sequence = curriculum.pool.sequence(MOST_CHANGES)
+    if sequence is None:
         raise ConfigError(
             f'{curriculum.settings.origin}: order is "once", with a window or a schedule that falls, and the '
             f"thresholds change over {MOST_CHANGES:,} times.",
             'Raise difficulty_step, or set order to "keyed".',
         )
-    return list(dict.fromkeys(course))
+    return list(dict.fromkeys(sequence))

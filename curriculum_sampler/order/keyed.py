@@ -1,7 +1,7 @@
 """The keyed order, frozen as format 1. With no curriculum it is a plain shuffle: one cluster, and a new key per epoch.
 
-New clusters take one raw 64-bit draw each as their key, in the lineup's order. Then each slot takes one raw draw, which
-picks a cluster, and gets that cluster's next sample. So the ids do not depend on how many are taken at a time.
+New clusters take one raw 64-bit draw each as their key, in the ordering's order. Then each slot takes one raw draw,
+which picks a cluster, and gets that cluster's next sample. So the ids do not depend on how many are taken at a time.
 
 NumPy's cost per call outweighs its cost per element, so a block of slots is worked out at once, on the guess that the
 clusters stay as they are. A wrong guess is thrown away; the result never depends on it.
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.config.orders import KEYED
+from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
 from curriculum_sampler.order.shuffle.lottery import Lottery
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.tables import Tables
-from curriculum_sampler.order.source import ENDLESS
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, unflattened
@@ -75,7 +75,7 @@ class _Block(NamedTuple):
         return _Block(self.clusters, self.keys, draws, rng_state, self.lifespan, self.age + used, self.lottery)
 
 
-class KeyedSource(NamedTuple):
+class KeyedOrder(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
     tables: Tables
@@ -85,17 +85,17 @@ class KeyedSource(NamedTuple):
     has_own_cuts: bool = False  # since a change of schedule, those in force are not what `difficulties` give
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "KeyedOrder":
         pool = curriculum.pool
         difficulties = curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step)))
         block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
-        source = cls(curriculum, new_generator(), Tables(), difficulties, block)
+        order = cls(curriculum, new_generator(), Tables(), difficulties, block)
         if step == 0 or pool.is_plain or not pool.is_foreseeable:
-            return source
-        return source._regrouped(difficulties, pool.grouping.widen(NO_CLUSTERS, pool.cuts(difficulties)))
+            return order
+        return order._regrouped(difficulties, pool.grouping.widen(NO_CLUSTERS, pool.cuts(difficulties)))
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedSource":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "KeyedOrder":
         pool = curriculum.pool
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         own_cuts = tuple(saved["own_cuts"])
@@ -109,10 +109,10 @@ class KeyedSource(NamedTuple):
         )
         return cls(curriculum, new_generator(), Tables(), difficulties, block, has_own_cuts=bool(own_cuts))
 
-    def rebound(self, curriculum: Curriculum) -> "KeyedSource":
+    def rebound(self, curriculum: Curriculum) -> "KeyedOrder":
         return self._replace(curriculum=curriculum)
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "KeyedSource":
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "KeyedOrder":
         cuts = curriculum.pool.cuts(self.difficulties)
         place = self.block.after(self.used)
         clusters = place.clusters.padded(len(cuts), curriculum.data.num_samples)
@@ -159,36 +159,36 @@ class KeyedSource(NamedTuple):
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
-    def begin_epoch(self) -> "KeyedSource":
+    def begin_epoch(self) -> "KeyedOrder":
         if not self.epoch_is_a_pass:
             return self
         block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, self.rng_state, age=self.block.age + self.used)
         return self._replace(block=block, used=0)
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "KeyedSource"]:
-        source = self.at(targets)
-        curriculum, generator, tables, difficulties, block, used, has_own_cuts = source
+    def take(self, targets: Targets, count: int) -> tuple[Array, "KeyedOrder"]:
+        order = self.at(targets)
+        curriculum, generator, tables, difficulties, block, used, has_own_cuts = order
         if used + count > len(block.picks) or not len(block.ids):
-            block = source._work_out(count)
-            block = block._replace(ids=source._read(block))
+            block = order._work_out(count)
+            block = block._replace(ids=order._read(block))
             used = 0
-        after = KeyedSource(curriculum, generator, tables, difficulties, block, used + count, has_own_cuts)
+        after = KeyedOrder(curriculum, generator, tables, difficulties, block, used + count, has_own_cuts)
         return block.ids[used : used + count], after
 
-    def given_back(self, count: int) -> "KeyedSource":
+    def given_back(self, count: int) -> "KeyedOrder":
         """As if the last take had ended this many ids sooner."""
         return self._replace(used=self.used - count)
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "KeyedSource":
-        source = self.at(targets)
+    def skip(self, targets: Targets, count: int, steps: int) -> "KeyedOrder":
+        order = self.at(targets)
         left = count * steps
         while left:
-            if source.used == len(source.block.picks):
-                source = source._replace(block=source._work_out(min(left, _BLOCK_SLOTS)), used=0)
-            passed = min(left, len(source.block.picks) - source.used)
-            source = source._replace(used=source.used + passed)
+            if order.used == len(order.block.picks):
+                order = order._replace(block=order._work_out(min(left, _BLOCK_SLOTS)), used=0)
+            passed = min(left, len(order.block.picks) - order.used)
+            order = order._replace(used=order.used + passed)
             left -= passed
-        return source
+        return order
 
     def last_taken(self, count: int) -> Array:
         # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.
@@ -197,20 +197,20 @@ class KeyedSource(NamedTuple):
         draws = now.draws - np.bincount(picks, minlength=len(now.draws))
         return self._read(now._replace(draws=draws, picks=picks))
 
-    def at(self, targets: Targets) -> "KeyedSource":
+    def at(self, targets: Targets) -> "KeyedOrder":
         before = self.block.clusters
         if targets.difficulties == self.difficulties and before.pool_size and not self.has_own_cuts:
             return self
         pool = self.curriculum.pool
         clusters = pool.admit(before, targets.step, targets.difficulties)
-        source = self
+        order = self
         if self.has_own_cuts:
-            source = self._replace(has_own_cuts=clusters.cuts != pool.cuts(targets.difficulties))
+            order = self._replace(has_own_cuts=clusters.cuts != pool.cuts(targets.difficulties))
         if clusters is before:
-            return source._replace(difficulties=targets.difficulties)
-        return source._regrouped(targets.difficulties, clusters)
+            return order._replace(difficulties=targets.difficulties)
+        return order._regrouped(targets.difficulties, clusters)
 
-    def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedSource":
+    def _regrouped(self, difficulties: Difficulties, clusters: Clusters) -> "KeyedOrder":
         """Unchanged clusters go on. The others get keys and start a pass."""
         before = self.block.after(self.used)
         fresh = clusters.fresh(before.clusters)

@@ -1,7 +1,7 @@
-"""What makes a run's source, by the name that a state holds as its `order`."""
+"""What makes a run's order, by the name that a state holds."""
 
-from curriculum_sampler.order.mixture import MixtureSource
+from curriculum_sampler.order.mixture import MixtureOrder
 from curriculum_sampler.order.orders import MAKERS, Maker
 from curriculum_sampler.pool.mixture import MIXTURE
 
-SOURCES: dict[str, Maker] = {**MAKERS, MIXTURE: MixtureSource}
+ALL_MAKERS: dict[str, Maker] = {**MAKERS, MIXTURE: MixtureOrder}

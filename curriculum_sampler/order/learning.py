@@ -1,16 +1,16 @@
-"""What a source offers besides, where it learns from each sample's results."""
+"""What an order offers besides, where it learns from each sample's results."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, cast
 
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.support.files import Array
 
 UNSEEN, FAILED, MIXED, SOLVED, EXCLUDED = range(5)
 CLASS_NAMES = ("unseen", "failed", "mixed", "solved", "excluded")
 
 
-class Verdicts(NamedTuple):
+class Outcomes(NamedTuple):
     """What was reported on one step."""
 
     step: int
@@ -19,11 +19,11 @@ class Verdicts(NamedTuple):
     excluded: Array
 
 
-class Learning(Source, Protocol):
-    def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> Source:
-        """With the samples of the steps up to `last_step` back in their classes. The verdicts are on those steps."""
+class Learning(Order, Protocol):
+    def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> Order:
+        """With the samples of the steps up to `last_step` back in their classes. The outcomes are on those steps."""
 
-    def excluding(self, ids: Array) -> Source: ...
+    def excluding(self, ids: Array) -> Order: ...
 
     def delivered_in(self, step: int) -> Array:
         """For a step whose results have yet to count."""
@@ -37,11 +37,11 @@ class Learning(Source, Protocol):
         """In its last take."""
 
 
-def as_learning(source: Source) -> Learning | None:
-    return cast(Learning, source) if source.curriculum.order.learns_from_results else None
+def as_learning(order: Order) -> Learning | None:
+    return cast(Learning, order) if order.curriculum.order_kind.learns_from_results else None
 
 
-def sizes_by_class(source: Source) -> dict[str, int]:
-    """Empty for a source that does not learn."""
-    learning = as_learning(source)
+def sizes_by_class(order: Order) -> dict[str, int]:
+    """It is empty for an order that does not learn."""
+    learning = as_learning(order)
     return {} if learning is None else dict(zip(CLASS_NAMES, learning.class_sizes.tolist(), strict=True))

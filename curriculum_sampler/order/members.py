@@ -1,6 +1,6 @@
 """The sources of a mixture, each at its place in its own passes.
 
-One that filters, or learns from results, is a Source of its own. Any other needs only a key and a count, since its
+One that filters, or learns from results, has an Order of its own. Any other needs only a key and a count, since its
 n-th sample is `permute(n % size)` under `derive(key, n // size)`.
 So any number of those are read at once.
 
@@ -15,10 +15,10 @@ import xxhash
 
 from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.order.orders import MAKERS, rescheduled
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_targets
 from curriculum_sampler.order.shuffle.generator import seed_state
 from curriculum_sampler.order.shuffle.permutation import derive, permute
-from curriculum_sampler.order.source import Source
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture import MixedCurriculum
@@ -65,7 +65,7 @@ class Members(NamedTuple):
     keys: Array
     given: Array
     skipped: Array  # of those given, the samples that were too long to train on
-    filtering: Mapping[int, Source]  # never changed in place
+    filtering: Mapping[int, Order]  # never changed in place
     absent: list[_Row]  # the sources that have left the mixture, for when they come back
     block: _Block | None = None
     streak: Streak | None = None  # only where the sources that filter can be read ahead
@@ -83,7 +83,7 @@ class Members(NamedTuple):
         for number, member in curriculum.members.items():
             row = rows[number]
             if row is None:
-                filtering[number] = MAKERS[member.source_kind].start(member, step, seed_state(int(keys[number])))
+                filtering[number] = MAKERS[member.order_name].start(member, step, seed_state(int(keys[number])))
             else:
                 filtering[number] = _decoded(member, step, row.place)
         absent = [row for name, row in sorted(known.items()) if name not in curriculum.layout.numbers]
@@ -124,7 +124,7 @@ class Members(NamedTuple):
     def room(self, targets: Targets) -> Array:
         """The most that each source can give in a take."""
         room: Array = self.curriculum.blend.caps - self.given
-        if self.curriculum.order.learns_from_results:
+        if self.curriculum.order_kind.learns_from_results:
             for number, source in self.filtering.items():
                 room[number] = min(room[number], source.left_in_run(targets))
         return room
@@ -144,7 +144,7 @@ class Members(NamedTuple):
 
         moved = self._replace(given=given, block=block)
         ran_ahead: list[Difficulties] = []
-        if len(self.filtering) >= FEWEST_SOURCES and not self.curriculum.order.may_run_ahead:
+        if len(self.filtering) >= FEWEST_SOURCES and not self.curriculum.order_kind.may_run_ahead:
             moved = moved._filling_ahead(local_ids, targets, counts)
         elif self.filtering:
             moved = moved._filling(local_ids, targets, counts, ran_ahead)
@@ -152,7 +152,7 @@ class Members(NamedTuple):
 
     def skip(self, targets: Targets, counts: Array) -> "Members":
         """Move on as `take` would. Keyed sources need not be read for that."""
-        if self.filtering and self.curriculum.order.may_run_ahead:
+        if self.filtering and self.curriculum.order_kind.may_run_ahead:
             return self.take(targets, counts).members
         filtering = {
             number: source.skip(own_targets(targets, source), int(counts[number]), 1) if counts[number] else source
@@ -235,14 +235,14 @@ def sources_with_other_lengths(curriculum: MixedCurriculum, saved: Mapping[str, 
     return faults[:_MOST_FAULTS]
 
 
-def _decoded(member: Curriculum, step: int, place: list[Any]) -> Source:
+def _decoded(member: Curriculum, step: int, place: list[Any]) -> Order:
     schedules, saved = place
     if schedules == member.fingerprint["schedules"]:
-        return MAKERS[member.source_kind].decode(member, step, saved)
-    return rescheduled(MAKERS[member.source_kind].decode(member.as_saved(schedules), step, saved), member, step)
+        return MAKERS[member.order_name].decode(member, step, saved)
+    return rescheduled(MAKERS[member.order_name].decode(member.as_saved(schedules), step, saved), member, step)
 
 
-def _fill(ids: Array, source: Source, targets: Targets, ahead: list[Difficulties]) -> Source:
+def _fill(ids: Array, source: Order, targets: Targets, ahead: list[Difficulties]) -> Order:
     """Where an epoch is a pass, the source begins its next as soon as it needs to."""
     targets = own_targets(targets, source)
     if not source.epoch_is_a_pass:

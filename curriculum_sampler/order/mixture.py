@@ -1,4 +1,4 @@
-"""A Source made of Sources. Quotas say how many of a take's ids each gives, and a raw draw per slot says where."""
+"""The order of a mixture. Quotas say how many ids each source gives, and a raw draw per slot says where."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from curriculum_sampler.index.token_counts import TokenCounts
-from curriculum_sampler.order.learning import Verdicts
+from curriculum_sampler.order.learning import Outcomes
 from curriculum_sampler.order.members import Members, Taken
+from curriculum_sampler.order.protocol import ENDLESS, Order
 from curriculum_sampler.order.quotas import by_cost, debts, sums_by_source, whole_samples, whole_samples_over
 from curriculum_sampler.order.results.in_mixture import Learners
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw, new_generator
-from curriculum_sampler.order.source import ENDLESS, Source
 from curriculum_sampler.plans.blend import normalised
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
@@ -45,10 +45,10 @@ class _Payment(NamedTuple):
 class _Move(NamedTuple):
     ids: Array  # each source's in turn
     counts: Array
-    source: "MixtureSource"
+    order: "MixtureOrder"
 
 
-class MixtureSource(NamedTuple):
+class MixtureOrder(NamedTuple):
     members: Members
     generator: np.random.Generator
     rng_state: RngState
@@ -57,7 +57,7 @@ class MixtureSource(NamedTuple):
     credit: Array
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "MixtureSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "MixtureOrder":
         mixed = cast(MixedCurriculum, curriculum)
         members = Members.start(mixed, step, first_draw(rng_state), {})
         difficulties = mixed.plan.fixed_difficulties(Reading.of_step(max(1, step)))
@@ -65,7 +65,7 @@ class MixtureSource(NamedTuple):
         return cls(members, new_generator(), advanced(rng_state, 1), difficulties, shares, np.zeros(len(shares)))
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "MixtureSource":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "MixtureOrder":
         mixed = cast(MixedCurriculum, curriculum)
         members = Members.decode(mixed, step, saved)
         scheduled = mixed.plan.fixed_difficulties(Reading.of_step(max(1, step)))
@@ -90,12 +90,12 @@ class MixtureSource(NamedTuple):
             **self.members.encode(),
         }
 
-    def rebound(self, curriculum: Curriculum) -> "MixtureSource":
+    def rebound(self, curriculum: Curriculum) -> "MixtureOrder":
         mixed = cast(MixedCurriculum, curriculum)
         credit = self.credit * (_tokens_per_credit(self.curriculum) / _tokens_per_credit(mixed))
         return self._replace(members=self.members.rebound(mixed), credit=credit)
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "MixtureSource":
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "MixtureOrder":
         return self._replace(members=self.members.rescheduled(cast(MixedCurriculum, curriculum), step))
 
     @property
@@ -140,16 +140,16 @@ class MixtureSource(NamedTuple):
     def left_in_run(self, targets: Targets) -> int:
         return sum(self.members.room(targets)[self._shares(targets) > 0].tolist())
 
-    def begin_epoch(self) -> "MixtureSource":
+    def begin_epoch(self) -> "MixtureOrder":
         return self
 
-    def at(self, targets: Targets) -> "MixtureSource":
+    def at(self, targets: Targets) -> "MixtureOrder":
         shares = self._shares(targets)
         return self._replace(difficulties=self._hardest(targets, self.members, shares, ()), shares=shares)
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "MixtureSource"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "MixtureOrder"]:
         """It gives fewer if the sources run out."""
-        in_turn, counts, source = self._moved(targets, count)
+        in_turn, counts, order = self._moved(targets, count)
         # Sorting the draws shuffles the sources' numbers in their low bits. A source's ids keep their order.
         self.generator.bit_generator.state = self.rng_state
         draws = self.generator.bit_generator.random_raw(len(in_turn)) & ~_SOURCE_BITS
@@ -158,19 +158,19 @@ class MixtureSource(NamedTuple):
         ids = np.empty_like(in_turn)
         source_by_slot = draws.astype(np.uint8 if len(counts) <= 256 else np.uint16)
         ids[source_by_slot.argsort(kind="stable")] = in_turn
-        return ids, source
+        return ids, order
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "MixtureSource":
-        source = self
+    def skip(self, targets: Targets, count: int, steps: int) -> "MixtureOrder":
+        order = self
         for done in range(steps):
-            if steps - done > _STEPS_WORTH_A_JUMP and (jumped := source._jumped(targets, count, steps - done)):
+            if steps - done > _STEPS_WORTH_A_JUMP and (jumped := order._jumped(targets, count, steps - done)):
                 return jumped
-            source = source._moved(targets.later(done), count, reads=False).source
-        return source
+            order = order._moved(targets.later(done), count, reads=False).order
+        return order
 
-    def _jumped(self, targets: Targets, count: int, steps: int) -> "MixtureSource | None":
+    def _jumped(self, targets: Targets, count: int, steps: int) -> "MixtureOrder | None":
         """Make all the steps in one move, where that gives just what they would. No cap may be reached in them."""
-        has_own_passes = self.members.filtering and self.curriculum.order.may_run_ahead
+        has_own_passes = self.members.filtering and self.curriculum.order_kind.may_run_ahead
         if has_own_passes or _goes_by_cost(self.curriculum):
             return None
         shares = self._shares(targets)
@@ -179,7 +179,7 @@ class MixtureSource(NamedTuple):
             return None
         members = self.members.skip(targets, paid.counts)
         rng_state = advanced(self.rng_state, count * steps)
-        return MixtureSource(members, self.generator, rng_state, targets.difficulties, shares, paid.credit)
+        return MixtureOrder(members, self.generator, rng_state, targets.difficulties, shares, paid.credit)
 
     def steps_before_a_cap(self, targets: Targets, count: int) -> int:
         """Count the steps of this size in which no source can reach its cap."""
@@ -187,7 +187,7 @@ class MixtureSource(NamedTuple):
         room = self.members.room(targets)[shares > 0] - _MOST_OFF_ITS_SHARE
         return max(0, int((room / (count * shares[shares > 0])).min(initial=ENDLESS)) - 1)
 
-    def take_each(self, targets: Targets, counts: Array) -> tuple[Array, "MixtureSource"]:
+    def take_each(self, targets: Targets, counts: Array) -> tuple[Array, "MixtureOrder"]:
         """Give that many ids of each source in turn, for a batcher that keeps to the shares itself."""
         taken = self.members.take(targets, counts)
         difficulties = self.curriculum.plan.hardest(self.difficulties, *taken.ran_ahead)
@@ -196,10 +196,10 @@ class MixtureSource(NamedTuple):
 
     # As `Learning`, where its sources are.
 
-    def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> "MixtureSource":
-        return self._replace(members=self.members._replace(filtering=self._learners.hearing(verdicts, last_step)))
+    def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> "MixtureOrder":
+        return self._replace(members=self.members._replace(filtering=self._learners.hearing(outcomes, last_step)))
 
-    def excluding(self, ids: Array) -> "MixtureSource":
+    def excluding(self, ids: Array) -> "MixtureOrder":
         return self._replace(members=self.members._replace(filtering=self._learners.excluding(ids)))
 
     def delivered_in(self, step: int) -> Array:
@@ -236,7 +236,7 @@ class MixtureSource(NamedTuple):
             self.note_caps((members.given >= blend.caps) & (counts > 0))
         difficulties = self._hardest(targets, members, quota.shares, taken.ran_ahead)
         rng_state = advanced(self.rng_state, quota.total)
-        after = MixtureSource(members, self.generator, rng_state, difficulties, quota.shares, credit)
+        after = MixtureOrder(members, self.generator, rng_state, difficulties, quota.shares, credit)
         return _Move(taken.ids, counts, after)
 
     def _quota(self, targets: Targets, count: int) -> _Quota:
@@ -252,7 +252,7 @@ class MixtureSource(NamedTuple):
         members = self.members
         owed = debts(self.credit, quota.shares, quota.total, quota.room)
         counts = whole_samples(owed, quota.total, quota.most)
-        if reads or (members.filtering and self.curriculum.order.may_run_ahead):
+        if reads or (members.filtering and self.curriculum.order_kind.may_run_ahead):
             taken = members.take(targets, counts)
         else:
             taken = Taken(counts[:0], [], members.skip(targets, counts))
@@ -300,7 +300,7 @@ class MixtureSource(NamedTuple):
     def _hardest(
         self, targets: Targets, members: Members, shares: Array, ahead: Iterable[Difficulties]
     ) -> Difficulties:
-        if not self.curriculum.order.may_run_ahead:
+        if not self.curriculum.order_kind.may_run_ahead:
             return targets.difficulties
         in_force = (source.difficulties for number, source in members.filtering.items() if shares[number])
         return self.curriculum.plan.hardest(targets.difficulties, *ahead, *in_force)
@@ -315,8 +315,8 @@ class MixtureSource(NamedTuple):
             )
 
 
-def as_mixture(source: Source) -> MixtureSource | None:
-    return None if source.curriculum.data.layout is None else cast(MixtureSource, source)
+def as_mixture(order: Order) -> MixtureOrder | None:
+    return None if order.curriculum.data.layout is None else cast(MixtureOrder, order)
 
 
 def _goes_by_cost(curriculum: MixedCurriculum) -> bool:

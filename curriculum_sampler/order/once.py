@@ -9,7 +9,8 @@ The thresholds in force are those of the first step, from this one on, that admi
 That count only grows within an epoch, so thresholds that ran ahead hold by themselves.
 
 A count cannot say which part of a split cluster was seen. Rising thresholds split none, but a changed schedule may. The
-pass then goes on in a new leg, over the samples that the earlier legs have left, which are worked out one by one.
+pass then goes on in a new segment, over the samples that the earlier segments have left, which are worked out one by
+one.
 """
 
 from collections.abc import Mapping
@@ -19,12 +20,12 @@ import numpy as np
 
 from curriculum_sampler.config.orders import ONCE
 from curriculum_sampler.errors import mismatch_error
+from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.lottery import Holders
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.order.shuffle.tables import Tables
-from curriculum_sampler.order.source import ENDLESS
 from curriculum_sampler.plans.clock import END, Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Grouping, unflattened
@@ -36,7 +37,7 @@ _BLOCK_SLOTS = 2**14
 _NOTHING = np.zeros(0, np.int64)
 
 
-class _Leg(NamedTuple):
+class _Segment(NamedTuple):
     key: int
     clusters: Clusters = NO_CLUSTERS
     opening: int = 0  # the clusters of its first phase
@@ -48,12 +49,12 @@ class _Leg(NamedTuple):
     def seen(self) -> int:
         return min(self.slots, self.clusters.pool_size)
 
-    def widened(self, clusters: Clusters) -> "_Leg":
+    def widened(self, clusters: Clusters) -> "_Segment":
         draws = np.concatenate([self.draws, np.zeros(len(clusters) - len(self.draws), np.int64)])
-        return _Leg(self.key, clusters, self.opening or len(clusters), draws, draws, self.slots)
+        return _Segment(self.key, clusters, self.opening or len(clusters), draws, draws, self.slots)
 
     def picks(self, first: int, count: int) -> Array:
-        """The clusters of `count` slots of this phase, from the leg's slot `first` on."""
+        """The clusters of `count` slots of this phase, from the segment's slot `first` on."""
         ends = np.cumsum(self.clusters.sizes - self.earlier_draws)
         if len(ends) == 1 or not count:
             return np.zeros(count, np.int64)
@@ -66,7 +67,7 @@ class _Leg(NamedTuple):
         keys = derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
         return read_picks(self.clusters, keys, self.draws, picks, tables) if len(picks) else _NOTHING
 
-    def after(self, picks: Array, slots: int) -> "_Leg":
+    def after(self, picks: Array, slots: int) -> "_Segment":
         """`slots` on, or back if that is negative. Those that were no repeats made `picks`."""
         draws = self.draws + np.sign(slots) * np.bincount(picks, minlength=len(self.draws))
         return self._replace(draws=draws, slots=self.slots + slots)
@@ -74,22 +75,22 @@ class _Leg(NamedTuple):
     def first_ids(self, count: int, tables: Tables) -> Array:
         """Those of its first phase, over and over if that was shorter."""
         edges = self.clusters.edges[: self.opening + 1]
-        opening = Clusters((), None, edges, self.clusters.admitted[: self.opening], self.clusters.lineup)
+        opening = Clusters((), None, edges, self.clusters.admitted[: self.opening], self.clusters.ordering)
         no_draws = np.zeros(self.opening, np.int64)
-        start = _Leg(self.key, opening, self.opening, no_draws, no_draws)
+        start = _Segment(self.key, opening, self.opening, no_draws, no_draws)
         length = min(count, opening.pool_size)
         return np.resize(start.read(start.picks(0, length), tables), count)
 
     def mark_seen(self, seen: Array, tables: Tables) -> None:
         ends = np.cumsum(self.draws)
-        leg = self._replace(draws=np.zeros_like(self.draws))
+        segment = self._replace(draws=np.zeros_like(self.draws))
         for first in range(0, self.seen, PIECE):
             picks = ends.searchsorted(np.arange(first, min(first + PIECE, self.seen)), "right")
-            seen[leg.read(picks, tables)] = True
-            leg = leg.after(picks, len(picks))
+            seen[segment.read(picks, tables)] = True
+            segment = segment.after(picks, len(picks))
 
 
-class _SavedLeg(NamedTuple):
+class _SavedSegment(NamedTuple):
     """A state holds it as a list of lists, which torch.distributed.checkpoint keeps whole."""
 
     key: int
@@ -101,97 +102,100 @@ class _SavedLeg(NamedTuple):
     draws: list[int]
 
     @classmethod
-    def of(cls, leg: _Leg) -> "_SavedLeg":
-        clusters = leg.clusters.encode()
+    def of(cls, segment: _Segment) -> "_SavedSegment":
+        clusters = segment.clusters.encode()
         return cls(
-            key=leg.key,
-            opening=leg.opening,
-            slots=leg.slots,
+            key=segment.key,
+            opening=segment.opening,
+            slots=segment.slots,
             cuts=clusters["cluster_cuts"],
             sizes=clusters["cluster_sizes"],
-            earlier_draws=leg.earlier_draws.tolist(),
-            draws=leg.draws.tolist(),
+            earlier_draws=segment.earlier_draws.tolist(),
+            draws=segment.draws.tolist(),
         )
 
     @classmethod
-    def parse(cls, lists: list[list[int]]) -> "_SavedLeg":
+    def parse(cls, lists: list[list[int]]) -> "_SavedSegment":
         (key, opening, slots), cuts, sizes, earlier_draws, draws = lists
         return cls(key, opening, slots, cuts, sizes, earlier_draws, draws)
 
     def as_lists(self) -> list[list[int]]:
         return [[self.key, self.opening, self.slots], self.cuts, self.sizes, self.earlier_draws, self.draws]
 
-    def rebuilt(self, grouping: Grouping, metric_count: int) -> _Leg:
+    def rebuilt(self, grouping: Grouping, metric_count: int) -> _Segment:
         clusters = grouping.rebuild(unflattened(self.cuts, max(1, metric_count)))
         if clusters.sizes.tolist() != self.sizes:
             raise mismatch_error(["the index gives clusters of other sizes"])
         earlier_draws = np.array(self.earlier_draws, np.int64)
-        return _Leg(self.key, clusters, self.opening, earlier_draws, np.array(self.draws, np.int64), self.slots)
+        return _Segment(self.key, clusters, self.opening, earlier_draws, np.array(self.draws, np.int64), self.slots)
 
 
 class _Pass(NamedTuple):
-    """What holds for a whole leg."""
+    """What holds for a whole segment."""
 
     curriculum: Curriculum
     tables: Tables
     grouping: Grouping
-    size: int  # the samples that this leg will give
+    size: int  # the samples that this segment will give
     rng_state: RngState  # at its start
-    earlier_legs: tuple[_Leg, ...] = ()
+    earlier_segments: tuple[_Segment, ...] = ()
     excluded: Array | None = None  # flags for what those have seen
 
 
-class OnceSource(NamedTuple):
+class OnceOrder(NamedTuple):
     whole: _Pass
     difficulties: Difficulties
     is_ahead: bool  # whether those hold for as long as they admit enough, and the schedules have not passed them
-    leg: _Leg
-    # The slots after the leg's place that are worked out, as in the keyed order.
+    segment: _Segment
+    # The slots after the segment's place that are worked out, as in the keyed order.
     picks: Array = _NOTHING
     ids: Array = _NOTHING
     used: int = 0
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceOrder":
         whole = _Pass(curriculum, Tables(), curriculum.pool.grouping, curriculum.pool.epoch_size, rng_state)
         return cls(
-            whole, curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))), False, _Leg(first_draw(rng_state))
+            whole,
+            curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))),
+            False,
+            _Segment(first_draw(rng_state)),
         )
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "OnceSource":
-        saved_legs = [_SavedLeg.parse(lists) for lists in saved["legs"]]
-        rng_state = advanced(saved["np_rng_state"], -saved_legs[-1].slots)
-        source = cls.start(curriculum, step, rng_state)
-        for number, saved_leg in enumerate(saved_legs):
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "OnceOrder":
+        saved_segments = [_SavedSegment.parse(lists) for lists in saved["legs"]]
+        rng_state = advanced(saved["np_rng_state"], -saved_segments[-1].slots)
+        order = cls.start(curriculum, step, rng_state)
+        for number, saved_segment in enumerate(saved_segments):
             if number:
-                source = source._next_leg(rng_state)
-            source = source._replace(leg=saved_leg.rebuilt(source.whole.grouping, len(curriculum.pool.filters)))
+                order = order._next_segment(rng_state)
+            order = order._replace(segment=saved_segment.rebuilt(order.whole.grouping, len(curriculum.pool.filters)))
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
-        return source._replace(difficulties=difficulties, is_ahead=source.leg.slots > 0)
+        return order._replace(difficulties=difficulties, is_ahead=order.segment.slots > 0)
 
     def encode(self) -> dict[str, Any]:
-        leg = self._here()
+        segment = self._here()
         return {
             "order": ONCE.name,
             "np_rng_state": self.rng_state,
             "current_difficulties": dict(self.difficulties),
-            "cluster_sizes": leg.clusters.sizes.tolist(),
-            "legs": [_SavedLeg.of(each).as_lists() for each in (*self.whole.earlier_legs, leg)],
+            "cluster_sizes": segment.clusters.sizes.tolist(),
+            "legs": [_SavedSegment.of(each).as_lists() for each in (*self.whole.earlier_segments, segment)],
         }
 
-    def rebound(self, curriculum: Curriculum) -> "OnceSource":
+    def rebound(self, curriculum: Curriculum) -> "OnceOrder":
         return self._replace(whole=self.whole._replace(curriculum=curriculum))
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "OnceSource":
-        leg = self._here()
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "OnceOrder":
+        segment = self._here()
         whole = self.whole._replace(curriculum=curriculum)
-        source = OnceSource(whole, self.difficulties, False, leg)
+        order = OnceOrder(whole, self.difficulties, False, segment)
         next_cuts = curriculum.pool.cuts(curriculum.plan.fixed_difficulties(Reading.of_step(step + 1)))
-        rises = is_rising([*leg.clusters.history[-1:], next_cuts])
-        if (rises and leg.slots == leg.seen) or not curriculum.pool.filters:
-            return source._replace(whole=_without(whole, whole.excluded))
-        return source._next_leg(self.rng_state)
+        rises = is_rising([*segment.clusters.history[-1:], next_cuts])
+        if (rises and segment.slots == segment.seen) or not curriculum.pool.filters:
+            return order._replace(whole=_without(whole, whole.excluded))
+        return order._next_segment(self.rng_state)
 
     def seen_flags(self) -> Array:
         """For each sample, whether this epoch has seen it."""
@@ -200,10 +204,10 @@ class OnceSource(NamedTuple):
         self._here().mark_seen(seen, whole.tables)
         return seen
 
-    def _next_leg(self, rng_state: RngState) -> "OnceSource":
-        whole = self.whole._replace(rng_state=rng_state, earlier_legs=(*self.whole.earlier_legs, self.leg))
+    def _next_segment(self, rng_state: RngState) -> "OnceOrder":
+        whole = self.whole._replace(rng_state=rng_state, earlier_segments=(*self.whole.earlier_segments, self.segment))
         whole = _without(whole, self.seen_flags())
-        return OnceSource(whole, self.difficulties, False, _Leg(first_draw(rng_state)))
+        return OnceOrder(whole, self.difficulties, False, _Segment(first_draw(rng_state)))
 
     @property
     def curriculum(self) -> Curriculum:
@@ -215,11 +219,11 @@ class OnceSource(NamedTuple):
 
     @property
     def left_in_pass(self) -> int:
-        return max(0, self.whole.size - self.leg.slots - self.used)
+        return max(0, self.whole.size - self.segment.slots - self.used)
 
     @property
     def left_before_repeats(self) -> int:
-        return max(0, self.pool_size - self.leg.slots - self.used)
+        return max(0, self.pool_size - self.segment.slots - self.used)
 
     @property
     def ever_admitted(self) -> int:
@@ -227,82 +231,82 @@ class OnceSource(NamedTuple):
 
     @property
     def pool_size(self) -> int:
-        return self.leg.clusters.pool_size
+        return self.segment.clusters.pool_size
 
     @property
     def rng_state(self) -> RngState:
-        return advanced(self.whole.rng_state, self.leg.slots + self.used)
+        return advanced(self.whole.rng_state, self.segment.slots + self.used)
 
-    def at(self, targets: Targets) -> "OnceSource":
+    def at(self, targets: Targets) -> "OnceOrder":
         return self._under(targets, 0)
 
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
-    def begin_epoch(self) -> "OnceSource":
+    def begin_epoch(self) -> "OnceOrder":
         rng_state = self.rng_state
-        whole = _without(self.whole._replace(rng_state=rng_state, earlier_legs=()), None)
-        return OnceSource(whole, self.difficulties, False, _Leg(first_draw(rng_state)))
+        whole = _without(self.whole._replace(rng_state=rng_state, earlier_segments=()), None)
+        return OnceOrder(whole, self.difficulties, False, _Segment(first_draw(rng_state)))
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "OnceSource"]:
-        source = self._under(targets, count)
-        whole, difficulties, is_ahead, leg, picks, ids, used = source
+    def take(self, targets: Targets, count: int) -> tuple[Array, "OnceOrder"]:
+        order = self._under(targets, count)
+        whole, difficulties, is_ahead, segment, picks, ids, used = order
         if used + count > len(picks):
-            leg = source._here()
+            segment = order._here()
             used = 0
-            unseen = leg.clusters.pool_size - leg.slots
+            unseen = segment.clusters.pool_size - segment.slots
             if unseen < count:
-                source = source._passed(count)
-                return source.last_taken(count), source
+                order = order._passed(count)
+                return order.last_taken(count), order
             # The longer a phase has lasted, the further ahead it pays to work. A tiny one is permuted whole anyway.
-            age = leg.slots - int(leg.earlier_draws.sum())
+            age = segment.slots - int(segment.earlier_draws.sum())
             length = max(count, min(max(3 * (age + count), SORTED_UP_TO), unseen, _BLOCK_SLOTS))
-            picks = leg.picks(leg.slots, length)
-            ids = leg.read(picks, whole.tables)
+            picks = segment.picks(segment.slots, length)
+            ids = segment.read(picks, whole.tables)
             whole.grouping.check(ids)
-        return ids[used : used + count], OnceSource(whole, difficulties, is_ahead, leg, picks, ids, used + count)
+        return ids[used : used + count], OnceOrder(whole, difficulties, is_ahead, segment, picks, ids, used + count)
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "OnceSource":
-        source = self
+    def skip(self, targets: Targets, count: int, steps: int) -> "OnceOrder":
+        order = self
         while steps:
-            source = source._under(targets, count)
-            unseen = source.pool_size - source.leg.slots - source.used
+            order = order._under(targets, count)
+            unseen = order.pool_size - order.segment.slots - order.used
             passed = min(steps, max(1, unseen // count))
-            source = source._passed(passed * count)
+            order = order._passed(passed * count)
             steps -= passed
             targets = targets.later(passed)
-        return source
+        return order
 
     def last_taken(self, count: int) -> Array:
         tables = self.whole.tables
-        legs = [*self.whole.earlier_legs, self._here()]
-        leg = legs[-1] if legs[-1].slots else legs[-2]
-        repeats = leg.slots - leg.seen
-        picks = leg.picks(leg.slots - count, max(0, count - repeats))
-        ids = leg.after(picks, -count).read(picks, tables)
+        segments = [*self.whole.earlier_segments, self._here()]
+        segment = segments[-1] if segments[-1].slots else segments[-2]
+        repeats = segment.slots - segment.seen
+        picks = segment.picks(segment.slots - count, max(0, count - repeats))
+        ids = segment.after(picks, -count).read(picks, tables)
         if len(ids) < count:
-            ids = np.concatenate([ids, legs[0].first_ids(count - len(ids), tables)])
+            ids = np.concatenate([ids, segments[0].first_ids(count - len(ids), tables)])
         self.curriculum.pool.grouping.check(ids)
         return ids
 
-    def _here(self) -> _Leg:
-        return self.leg.after(self.picks[: self.used], self.used) if self.used else self.leg
+    def _here(self) -> _Segment:
+        return self.segment.after(self.picks[: self.used], self.used) if self.used else self.segment
 
-    def _passed(self, count: int) -> "OnceSource":
-        leg = self._here()
-        end = leg.slots + count
-        if end >= leg.clusters.pool_size:  # every ticket is drawn, whatever their order
-            leg = leg._replace(draws=leg.clusters.sizes, slots=end)
-        while leg.slots < end:
-            length = min(end - leg.slots, _BLOCK_SLOTS)
-            leg = leg.after(leg.picks(leg.slots, length), length)
-        return OnceSource(self.whole, self.difficulties, self.is_ahead, leg)
+    def _passed(self, count: int) -> "OnceOrder":
+        segment = self._here()
+        end = segment.slots + count
+        if end >= segment.clusters.pool_size:  # every ticket is drawn, whatever their order
+            segment = segment._replace(draws=segment.clusters.sizes, slots=end)
+        while segment.slots < end:
+            length = min(end - segment.slots, _BLOCK_SLOTS)
+            segment = segment.after(segment.picks(segment.slots, length), length)
+        return OnceOrder(self.whole, self.difficulties, self.is_ahead, segment)
 
-    def _under(self, targets: Targets, count: int) -> "OnceSource":
+    def _under(self, targets: Targets, count: int) -> "OnceOrder":
         whole = self.whole
         pool = whole.curriculum.pool
-        clusters = self.leg.clusters
-        needed = min(self.leg.slots + self.used + count, whole.size)
+        clusters = self.segment.clusters
+        needed = min(self.segment.slots + self.used + count, whole.size)
         difficulties = targets.difficulties
         if self.is_ahead and difficulties != self.difficulties:
             difficulties = pool.plan.hardest(difficulties, self._of_filters(self.difficulties))
@@ -314,7 +318,7 @@ class OnceSource(NamedTuple):
         wider = whole.grouping.widen(clusters, pool.cuts(difficulties))
         if len(wider) == len(clusters):
             return self._replace(difficulties=difficulties, is_ahead=True)
-        return OnceSource(whole, difficulties, True, self._here().widened(wider))
+        return OnceOrder(whole, difficulties, True, self._here().widened(wider))
 
     def _of_filters(self, difficulties: Difficulties) -> Difficulties:
         """The other metrics admit nothing, so they do not run ahead."""

@@ -10,8 +10,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from curriculum_sampler.order.keyed import KeyedSource
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.keyed import KeyedOrder
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.support.files import Array
 
@@ -23,11 +23,11 @@ _MOST_IDS = 2**18
 _SPARE_IDS = 4  # for each source, since its count is a little uneven
 
 
-def own_targets(targets: Targets, source: Source) -> Targets:
+def own_targets(targets: Targets, order: Order) -> Targets:
     """Without the metrics of other sources."""
-    if len(targets.difficulties) == len(source.difficulties):
+    if len(targets.difficulties) == len(order.difficulties):
         return targets
-    return targets._replace(difficulties=source.curriculum.plan.as_listed(targets.difficulties))
+    return targets._replace(difficulties=order.curriculum.plan.as_listed(targets.difficulties))
 
 
 class Streak(NamedTuple):
@@ -52,23 +52,23 @@ class Streak(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ReadAhead(Mapping[int, Source]):
+class ReadAhead(Mapping[int, Order]):
     """The sources by their numbers, each at its true place."""
 
     difficulties: Difficulties
-    before: dict[int, Source]
-    beyond: dict[int, KeyedSource]  # after all that was read
+    before: dict[int, Order]
+    beyond: dict[int, KeyedOrder]  # after all that was read
     local_ids: Array  # each source's in turn
     read: Array  # counts by source
     taken: Array  # of those
 
     @classmethod
-    def of(cls, sources: Mapping[int, Source], targets: Targets, wanted: Array) -> "ReadAhead":
+    def of(cls, sources: Mapping[int, Order], targets: Targets, wanted: Array) -> "ReadAhead":
         before = dict(sources)
         beyond = {}
         runs = []
         for number in np.flatnonzero(wanted).tolist():
-            source = cast(KeyedSource, before[number])
+            source = cast(KeyedOrder, before[number])
             ids, beyond[number] = source.take(own_targets(targets, source), int(wanted[number]))
             runs.append(ids)
         return cls(targets.difficulties, before, beyond, np.concatenate(runs), wanted, np.zeros_like(wanted))
@@ -83,7 +83,7 @@ class ReadAhead(Mapping[int, Source]):
         places = np.arange(counts.sum()) + (next_places - first_slots).repeat(counts)
         return self.local_ids.take(places), replace(self, taken=self.taken + counts)
 
-    def __getitem__(self, number: int) -> Source:
+    def __getitem__(self, number: int) -> Order:
         if not self.taken[number]:
             return self.before[number]
         return self.beyond[number].given_back(int(self.read[number] - self.taken[number]))

@@ -12,9 +12,9 @@ import numpy as np
 from curriculum_sampler.config.orders import SORTED
 from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.permutation import derive, permute
-from curriculum_sampler.order.source import ENDLESS
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -30,7 +30,7 @@ class _Block(NamedTuple):
     ids: Array = np.zeros(0, np.int64)
 
 
-class SortedSource(NamedTuple):
+class SortedOrder(NamedTuple):
     curriculum: Curriculum
     difficulties: Difficulties
     rng_at_start: RngState  # of this pass
@@ -38,12 +38,12 @@ class SortedSource(NamedTuple):
     block: _Block = _Block()
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "SortedSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "SortedOrder":
         _check_metrics(curriculum)
         return cls(curriculum, curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))), rng_state)
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedSource":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedOrder":
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         return cls(curriculum, difficulties, advanced(saved["np_rng_state"], -saved["slots"]), saved["slots"])
 
@@ -56,10 +56,10 @@ class SortedSource(NamedTuple):
             "slots": self.slots,
         }
 
-    def rebound(self, curriculum: Curriculum) -> "SortedSource":
+    def rebound(self, curriculum: Curriculum) -> "SortedOrder":
         return self._replace(curriculum=curriculum)
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "SortedSource":
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "SortedOrder":
         return self._replace(curriculum=curriculum, block=_Block())
 
     @property
@@ -101,23 +101,23 @@ class SortedSource(NamedTuple):
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
-    def begin_epoch(self) -> "SortedSource":
-        return SortedSource(self.curriculum, self.difficulties, self.rng_state)
+    def begin_epoch(self) -> "SortedOrder":
+        return SortedOrder(self.curriculum, self.difficulties, self.rng_state)
 
-    def at(self, targets: Targets) -> "SortedSource":
+    def at(self, targets: Targets) -> "SortedOrder":
         return self._replace(difficulties=targets.difficulties)
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "SortedSource"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "SortedOrder"]:
         block = self.block
         if self.slots + count > block.first_slot + len(block.ids):
             length = max(count, min(_BLOCK_SLOTS, self.left_in_pass))
             block = _Block(self.slots, self._ids_from(self.slots, length))
         first = self.slots - block.first_slot
         ids = block.ids[first : first + count]
-        after = SortedSource(self.curriculum, targets.difficulties, self.rng_at_start, self.slots + count, block)
+        after = SortedOrder(self.curriculum, targets.difficulties, self.rng_at_start, self.slots + count, block)
         return ids, after
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "SortedSource":
+    def skip(self, targets: Targets, count: int, steps: int) -> "SortedOrder":
         return self.at(targets)._replace(slots=self.slots + count * steps)
 
     def _ids_from(self, first_slot: int, count: int) -> Array:

@@ -1,6 +1,6 @@
 """Clusters: groups of samples that every set of thresholds so far has admitted or refused together.
 
-All ids stand in one array, the lineup, and each cluster is a stretch of it; what was never admitted comes last.
+All ids stand in one array, the ordering, and each cluster is a stretch of it; what was never admitted comes last.
 A split happens in place, the admitted part first. A cluster that a falling schedule shuts out keeps its stretch, and
 so its place in its pass. The clusters follow from `history`, the cuts that made a difference, which a state stores.
 """
@@ -28,9 +28,9 @@ _NONE = np.zeros(0, np.int64)
 class Clusters:
     history: tuple[Cuts, ...]
     cuts: Cuts | None  # those in force
-    edges: Array  # cluster c is lineup[edges[c]:edges[c + 1]]
+    edges: Array  # cluster c is ordering[edges[c]:edges[c + 1]]
     admitted: Array  # a flag per cluster
-    lineup: Array | HighFirst | None  # None when ids stand in ascending order
+    ordering: Array | HighFirst | None  # None when ids stand in ascending order
     split: Array = field(default_factory=lambda: _NONE)  # the earlier clusters that `refine` has just cut, once per cut
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ class Clusters:
 
     def members(self, cluster: int) -> Array:
         start, end = self.edges[cluster : cluster + 2]
-        return np.arange(start, end) if self.lineup is None else self.lineup[start:end]
+        return np.arange(start, end) if self.ordering is None else self.ordering[start:end]
 
     def pool(self) -> Array:
         admitted = np.flatnonzero(self.admitted).tolist()
@@ -102,7 +102,7 @@ def doubled(values: Array, places: Array) -> list[Array]:
     return [values[first : last + 1] for first, last in pairwise([0, *places.tolist(), len(values)])]
 
 
-NO_CLUSTERS = Clusters(history=(), cuts=None, edges=np.zeros(1, np.int64), admitted=np.zeros(0, bool), lineup=None)
+NO_CLUSTERS = Clusters(history=(), cuts=None, edges=np.zeros(1, np.int64), admitted=np.zeros(0, bool), ordering=None)
 
 
 class Grouping(Protocol):
@@ -122,17 +122,17 @@ class Grouping(Protocol):
         """A flag per cluster, under cuts that split none of them."""
 
     def check(self, ids: Array) -> None:
-        """Refuse ids that no sound lineup holds."""
+        """Refuse ids that no sound ordering holds."""
 
 
 @dataclass(frozen=True)
 class OneMetric:
-    """With one filtering metric or none, the index is the lineup, and a cut is an edge."""
+    """With one filtering metric or none, the index is the ordering, and a cut is an edge."""
 
     metric: Filter | None
 
     def _bounds(self, cuts: Cuts) -> tuple[int, int]:
-        """The start and end of the pool in the lineup."""
+        """The start and end of the pool in the ordering."""
         if self.metric is None or len(cuts) == 1:
             return 0, cuts[0]
         end, not_retired = cuts
@@ -179,5 +179,5 @@ class OneMetric:
         admitted = edges[1:] <= end
         if start:
             admitted &= edges[:-1] >= start
-        lineup = None if self.metric is None else self.metric.easy_first
-        return Clusters(history, cuts, edges, admitted, lineup, split)
+        ordering = None if self.metric is None else self.metric.easy_first
+        return Clusters(history, cuts, edges, admitted, ordering, split)

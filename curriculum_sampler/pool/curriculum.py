@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.config.orders import Order
+from curriculum_sampler.config.orders import OrderKind
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.data.data import Data
@@ -37,13 +37,13 @@ class Curriculum:
         return self.pool.plan
 
     @cached_property
-    def order(self) -> Order:
-        return self.pool.order
+    def order_kind(self) -> OrderKind:
+        return self.pool.order_kind
 
     @property
-    def source_kind(self) -> str:
+    def order_name(self) -> str:
         """The name of what gives its ids, which a state holds as its `order`."""
-        return self.order.name
+        return self.order_kind.name
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Curriculum:
     @cached_property
     def of_first_visits(self) -> "Curriculum":
         """Under `sample_results`: the same, in the order that unseen samples come in."""
-        return replace(self, pool=replace(self.pool, order=self.settings.sampling.order_of_first_visits))
+        return replace(self, pool=replace(self.pool, order_kind=self.settings.sampling.order_of_first_visits))
 
     def check_files(self) -> None:
         """Call it before anything that reads an index."""

@@ -1,10 +1,11 @@
 """Clusters under several filtering metrics, where a sample must be within every cut. Ids ascend in each cluster.
 
 `_split` defines the result, at the cost of a scan of the dataset per change. When every schedule is fixed and none
-falls, the cuts of the whole run are known, so the same lineup is built once, for all of them, and cached.
+falls, the cuts of the whole run are known, so the same ordering is built once, for all of them, and cached.
 
-A split puts the admitted part first. So after any history, the lineup is the samples sorted by their verdicts, the
-earliest verdict first, and a cluster is a run of equal verdicts. That is how a load rebuilds it, 16 verdicts at a time.
+A split puts the admitted part first. So after any history, the ordering is the samples sorted by their decisions, the
+earliest decision first, and a cluster is a run of equal decisions. That is how a load rebuilds it, 16 decisions at a
+time.
 
 A metric's ranking is its ids from easy to hard. A window is one more cut, of that ranking read from its hard end.
 """
@@ -25,12 +26,12 @@ from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Cuts, double
 from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest, pieces
 
-_VERDICTS_PER_SORT = 16  # NumPy sorts integers of this many bits by radix
+_DECISIONS_PER_SORT = 16  # NumPy sorts integers of this many bits by radix
 
 
-def is_rising(course: Sequence[Cuts]) -> bool:
+def is_rising(sequence: Sequence[Cuts]) -> bool:
     """Whether no cut ever falls from one entry to the next."""
-    return all(all(map(operator.le, early, late)) for early, late in pairwise(course))
+    return all(all(map(operator.le, early, late)) for early, late in pairwise(sequence))
 
 
 def within_cuts(rankings: Sequence[Array], cuts: Sequence[int]) -> Array:
@@ -63,11 +64,11 @@ def _mixed_stretches(flags: Array, edges: Array) -> Array:
     return np.unique(np.searchsorted(edges, np.flatnonzero(changes)) - 1)
 
 
-def _admitted_first(lineup: Array, is_inside: Array, starts: Array, ends: Array) -> list[int]:
+def _admitted_first(ordering: Array, is_inside: Array, starts: Array, ends: Array) -> list[int]:
     """Moves the flagged ids to the front of each of these stretches, in place. Returns where the others begin."""
     middles = []
     for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-        ids = lineup[start:end]
+        ids = ordering[start:end]
         flags = is_inside[start:end]
         kept = ids[flags]
         refused = ids[~flags]
@@ -97,55 +98,55 @@ def _refusals(cuts: Sequence[int], place: int) -> int:
 
 
 class _SortKey(NamedTuple):
-    """The verdicts of some cuts of a history, as one number per sample."""
+    """The decisions of some cuts of a history, as one number per sample."""
 
     make: Callable[[], Array]  # called at each use, so that only one key is in memory
     never_admitted: int  # the highest value, that of a sample which all of these cuts refuse
 
 
 class _Staged:
-    """The lineup for rising cuts: samples sorted by the first stage that admits them."""
+    """The ordering for rising cuts: samples sorted by the first stage that admits them."""
 
-    def __init__(self, course: Sequence[Cuts], lineup: Array, counts: Array) -> None:
-        self._lineup = lineup
+    def __init__(self, sequence: Sequence[Cuts], ordering: Array, counts: Array) -> None:
+        self._ordering = ordering
         newly_admitted = counts[:-1]  # the last count is of those that no stage admits
         adds_cluster = newly_admitted > 0
-        self._history = tuple(cuts for cuts, adds in zip(course, adds_cluster, strict=True) if adds)
+        self._history = tuple(cuts for cuts, adds in zip(sequence, adds_cluster, strict=True) if adds)
         self._edges = np.append(0, np.cumsum(newly_admitted[adds_cluster]))
         cluster_counts = np.cumsum(adds_cluster).tolist()
-        self._count_at: dict[Cuts, int] = dict(zip(course, cluster_counts, strict=True))
+        self._count_at: dict[Cuts, int] = dict(zip(sequence, cluster_counts, strict=True))
 
     def at(self, cuts: Cuts) -> Clusters | None:
         count = self._count_at.get(cuts)
         if count is None:
             return None
-        return Clusters(self._history[:count], cuts, self._edges[: count + 1], np.ones(count, bool), self._lineup)
+        return Clusters(self._history[:count], cuts, self._edges[: count + 1], np.ones(count, bool), self._ordering)
 
 
 @dataclass(frozen=True, eq=False)
 class Intersection:
     filters: list[Filter]
-    course: list[Cuts]  # the run's cuts in order, if they are known and rising; else empty
+    sequence: list[Cuts]  # the run's cuts in order, if they are known and rising; else empty
     cache: Cache
     excluded: Array | None = None  # flags for the samples that no cuts admit; only under rising cuts
 
     @cached_property
     def _planned(self) -> _Staged:
         if self.excluded is not None:
-            return _Staged(self.course, *self._sort_by_stage(self.course))
+            return _Staged(self.sequence, *self._sort_by_stage(self.sequence))
         # Named by all of the content: a fingerprint's spot check could let two indexes share a file.
         content: list[object] = [metric.index.ids for metric in self.filters]
         for number, metric in enumerate(self.filters):
             if metric.is_high_first:
                 content += [number, metric.index.offsets]
-        name = digest("stages", self.course, *content)
-        return _Staged(self.course, *self.cache.fetch(name, lambda: self._sort_by_stage(self.course)))
+        name = digest("stages", self.sequence, *content)
+        return _Staged(self.sequence, *self.cache.fetch(name, lambda: self._sort_by_stage(self.sequence)))
 
-    def _on_course(self, cuts: Cuts) -> Clusters | None:
-        return self._planned.at(cuts) if self.course else None
+    def _on_sequence(self, cuts: Cuts) -> Clusters | None:
+        return self._planned.at(cuts) if self.sequence else None
 
     def refine(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        planned = self._on_course(cuts)
+        planned = self._on_sequence(cuts)
         if planned is not None and planned.history in (clusters.history, (*clusters.history, cuts)):
             return planned
         return self._split(clusters, cuts)
@@ -153,7 +154,7 @@ class Intersection:
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:
         if not history:
             return NO_CLUSTERS
-        planned = self._on_course(history[-1])
+        planned = self._on_sequence(history[-1])
         if planned is not None and planned.history == tuple(history):
             return planned
         rising = 1  # how many of the first cuts never fall
@@ -162,28 +163,28 @@ class Intersection:
         if rising == len(history):
             staged = _Staged(history, *self._sort_by_stage(history))
             return staged.at(history[-1]) or NO_CLUSTERS
-        return self._sort_by_verdicts(history, rising)
+        return self._sort_by_decisions(history, rising)
 
     def widen(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        planned = self._on_course(cuts)
+        planned = self._on_sequence(cuts)
         if planned is not None and planned.history[: len(clusters.history)] == clusters.history:
             return planned
         return self._split(clusters, cuts)
 
     def count(self, cuts: Cuts) -> int:
-        planned = self._on_course(cuts)
+        planned = self._on_sequence(cuts)
         if planned is None:
             return int(np.count_nonzero(self._within(cuts)))
         return int(planned.edges[-1])
 
     def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
-        if clusters.lineup is None:
+        if clusters.ordering is None:
             return clusters.admitted
-        first_members = clusters.lineup.take(clusters.edges[:-1])
+        first_members = clusters.ordering.take(clusters.edges[:-1])
         return np.asarray(self._within(cuts)[first_members])
 
     def check(self, ids: Array) -> None:
-        """Nothing to do: the indexes were checked whole before the lineup was built."""
+        """Nothing to do: the indexes were checked whole before the ordering was built."""
 
     @cached_property
     def _easy_first(self) -> list[Array]:
@@ -205,12 +206,12 @@ class Intersection:
         within = within_cuts(self._rankings(cuts), cuts)
         return within if self.excluded is None else within & ~self.excluded
 
-    def _label(self, course: Sequence[Cuts], label: Callable[..., int], combine: np.ufunc, highest: int) -> Array:
+    def _label(self, sequence: Sequence[Cuts], label: Callable[..., int], combine: np.ufunc, highest: int) -> Array:
         """Per sample, `label(a ranking's cuts, the sample's place in it)`, combined over the rankings."""
         labels = np.zeros(self._size, np.min_scalar_type(highest))
         ranking_labels = np.empty_like(labels)
-        cuts_by_ranking = zip(*course, strict=True)
-        for ranking, cuts in zip(self._rankings(course[0]), cuts_by_ranking, strict=True):
+        cuts_by_ranking = zip(*sequence, strict=True)
+        for ranking, cuts in zip(self._rankings(sequence[0]), cuts_by_ranking, strict=True):
             # Between two cuts, all places have one label.
             for start, end in pairwise(sorted({0, *cuts, self._size})):
                 for _, ids in pieces(ranking[start:end]):
@@ -218,67 +219,67 @@ class Intersection:
             combine(labels, ranking_labels, out=labels)
         return labels
 
-    def _stages(self, course: Sequence[Cuts]) -> Array:
-        """Under rising cuts, the first stage that admits each sample, or `len(course)` for none."""
-        stages = self._label(course, bisect.bisect_right, np.maximum, len(course))
+    def _stages(self, sequence: Sequence[Cuts]) -> Array:
+        """Under rising cuts, the first stage that admits each sample, or `len(sequence)` for none."""
+        stages = self._label(sequence, bisect.bisect_right, np.maximum, len(sequence))
         if self.excluded is not None:
-            stages[self.excluded] = len(course)
+            stages[self.excluded] = len(sequence)
         return stages
 
-    def _sort_by_stage(self, course: Sequence[Cuts]) -> list[Array]:
-        """The lineup, and how many samples each stage admits; the last count is of those never admitted."""
-        return _sorted_by(self._stages(course), len(course) + 1)
+    def _sort_by_stage(self, sequence: Sequence[Cuts]) -> list[Array]:
+        """The ordering, and how many samples each stage admits; the last count is of those never admitted."""
+        return _sorted_by(self._stages(sequence), len(sequence) + 1)
 
     def _sort_keys(self, history: Sequence[Cuts], rising: int) -> list[_SortKey]:
-        """The earliest verdicts first. One key serves for all of the first `rising` cuts."""
+        """The earliest decisions first. One key serves for all of the first `rising` cuts."""
         keys = [_SortKey(partial(self._stages, history[:rising]), never_admitted=rising)]
-        for first in range(rising, len(history), _VERDICTS_PER_SORT):
-            group = history[first : first + _VERDICTS_PER_SORT]
+        for first in range(rising, len(history), _DECISIONS_PER_SORT):
+            group = history[first : first + _DECISIONS_PER_SORT]
             all_refuse = 2 ** len(group) - 1
             make = partial(self._label, group, _refusals, np.bitwise_or, all_refuse)
             keys.append(_SortKey(make, never_admitted=all_refuse))
         return keys
 
-    def _sort_by_verdicts(self, history: Sequence[Cuts], rising: int) -> Clusters:
+    def _sort_by_decisions(self, history: Sequence[Cuts], rising: int) -> Clusters:
         keys = self._sort_keys(history, rising)
-        lineup = _all_ids(self._size)
+        ordering = _all_ids(self._size)
         for key in reversed(keys):  # the sorts are stable, so the last one counts most
-            by_key, _ = _sorted_by(_gather(key.make(), lineup), key.never_admitted + 1)
-            lineup = _gather(lineup, by_key)
-            del by_key  # as large as the lineup
+            by_key, _ = _sorted_by(_gather(key.make(), ordering), key.never_admitted + 1)
+            ordering = _gather(ordering, by_key)
+            del by_key  # as large as the ordering
 
         ends_cluster = np.zeros(self._size, bool)
         for key in keys:
-            verdicts = _gather(key.make(), lineup)
-            ends_cluster[:-1] |= verdicts[1:] != verdicts[:-1]
-            if verdicts[-1] != key.never_admitted:  # the last run is a cluster only if some cuts admitted it
+            decisions = _gather(key.make(), ordering)
+            ends_cluster[:-1] |= decisions[1:] != decisions[:-1]
+            if decisions[-1] != key.never_admitted:  # the last run is a cluster only if some cuts admitted it
                 ends_cluster[-1] = True
         edges = np.append(0, np.flatnonzero(ends_cluster) + 1)
-        first_members = lineup[edges[:-1]]
+        first_members = ordering[edges[:-1]]
         admitted = self._within(history[-1])[first_members]
-        return Clusters(tuple(history), history[-1], edges, admitted, lineup)
+        return Clusters(tuple(history), history[-1], edges, admitted, ordering)
 
-    def _lineup_to_split(self, clusters: Clusters) -> Array:
+    def _ordering_to_split(self, clusters: Clusters) -> Array:
         """With ascending ids in the rest, which is what was never admitted."""
-        if clusters.lineup is None:
+        if clusters.ordering is None:
             return _all_ids(self._size)
-        lineup = clusters.lineup[:]
+        ordering = clusters.ordering[:]
         rest_start = clusters.edges[-1]
-        rest = lineup[rest_start:]
-        if (rest[1:] < rest[:-1]).any():  # it was sorted for a course that the run now leaves
-            return np.concatenate([lineup[:rest_start], np.sort(rest)])
-        return lineup
+        rest = ordering[rest_start:]
+        if (rest[1:] < rest[:-1]).any():  # it was sorted for a sequence that the run now leaves
+            return np.concatenate([ordering[:rest_start], np.sort(rest)])
+        return ordering
 
     def _split(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        lineup = self._lineup_to_split(clusters)
-        is_inside = _gather(self._within(cuts), lineup)
+        ordering = self._ordering_to_split(clusters)
+        is_inside = _gather(self._within(cuts), ordering)
         # The rest is split like any cluster. What stays refused of it is taken off again below.
         has_rest = clusters.edges[-1] < self._size
         edges = np.append(clusters.edges, self._size) if has_rest else clusters.edges
         mixed = _mixed_stretches(is_inside, edges)
         if len(mixed):
-            lineup = lineup.copy()  # earlier positions still read the old one
-        middles = _admitted_first(lineup, is_inside, edges[mixed], edges[mixed + 1])
+            ordering = ordering.copy()  # earlier positions still read the old one
+        middles = _admitted_first(ordering, is_inside, edges[mixed], edges[mixed + 1])
 
         admitted = np.concatenate(doubled(is_inside.take(edges[:-1]), mixed))
         edges = np.concatenate(doubled(edges, mixed))
@@ -292,4 +293,4 @@ class Intersection:
             admitted = admitted[:-1]
 
         history = clusters.history if len(admitted) == len(clusters) else (*clusters.history, cuts)
-        return Clusters(history, cuts, edges, admitted, lineup, split=mixed[mixed < len(clusters)])
+        return Clusters(history, cuts, edges, admitted, ordering, split=mixed[mixed < len(clusters)])

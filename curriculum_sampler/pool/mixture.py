@@ -22,7 +22,7 @@ from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
-MIXTURE = "mixture"  # the `source_kind`
+MIXTURE = "mixture"  # the `order_name`
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class MixedPool(Pool):
     def members(self) -> Mapping[int, Pool]:
         """Of the sources that filter, by number."""
         return {
-            number: Pool(part.data, self.plan.only(part.settings.metrics), self.order, self.cache)
+            number: Pool(part.data, self.plan.only(part.settings.metrics), self.order_kind, self.cache)
             for number, part in self.data.parts.items()
         }
 
@@ -71,7 +71,7 @@ class MixedCurriculum(Curriculum):
     pool: MixedPool
 
     @property
-    def source_kind(self) -> str:
+    def order_name(self) -> str:
         return MIXTURE
 
     @cached_property
@@ -108,5 +108,5 @@ def open_mixed_curriculum(settings: Settings, given: GivenData, cache: Cache, me
             f'Set the unit to "samples", or pass {wording_in_force().lengths_keyword}=.',
         )
     blend = Blend(settings.origin, config, data.layout, amounts, Clock())
-    pool = MixedPool(data, Plan.of(settings, blend), settings.order, cache)
+    pool = MixedPool(data, Plan.of(settings, blend), settings.order_kind, cache)
     return MixedCurriculum(settings, pool, messenger)

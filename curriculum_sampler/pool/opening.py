@@ -26,7 +26,7 @@ def open_curriculum(
     folder = settings.learning.data_cluster_path
     cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
     if given.sources is None and settings.mixture is None:
-        pool = Pool(open_data(settings, given), Plan.of(settings), settings.order, cache)
+        pool = Pool(open_data(settings, given), Plan.of(settings), settings.order_kind, cache)
         curriculum = Curriculum(settings, pool, messenger)
     else:
         curriculum = open_mixed_curriculum(settings, given, cache, messenger)

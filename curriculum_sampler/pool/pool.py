@@ -7,7 +7,7 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from curriculum_sampler.config.orders import Order
+from curriculum_sampler.config.orders import OrderKind
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.data.data import Data
 from curriculum_sampler.data.filters import Filter
@@ -28,7 +28,7 @@ _MOST_KNOWN_CUTS = 128
 class Pool:
     data: Data
     plan: Plan
-    order: Order
+    order_kind: OrderKind
     cache: Cache
     # Counting under several metrics reads their whole indexes, so the pools of one run share the results.
     _counted: dict[Cuts, int] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Pool:
     @cached_property
     def is_plain(self) -> bool:
         """Whether the run is a plain shuffle."""
-        return not self.plan.metrics and self.data.layout is None and not self.order.learns_from_results
+        return not self.plan.metrics and self.data.layout is None and not self.order_kind.learns_from_results
 
     @property
     def is_foreseeable(self) -> bool:
@@ -65,7 +65,7 @@ class Pool:
     @cached_property
     def runs_ahead(self) -> bool:
         """Whether an epoch visits each sample that is ever admitted, and hurries the schedules if it has to."""
-        return self.order.gives_unseen_first and not self.plan.can_exclude and self.data.layout is None
+        return self.order_kind.gives_unseen_first and not self.plan.can_exclude and self.data.layout is None
 
     @cached_property
     def epoch_size(self) -> int:
@@ -126,26 +126,26 @@ class Pool:
             return None
         for each in limiting:
             each.index.check_all_ids()
-        lineups = [each.easy_first[:] for each in limiting]
-        return within_cuts(lineups, [self.widest_cut(each) for each in limiting])
+        orderings = [each.easy_first[:] for each in limiting]
+        return within_cuts(orderings, [self.widest_cut(each) for each in limiting])
 
     @cached_property
     def grouping(self) -> Grouping:
         if len(self.filters) > 1:
-            return Intersection(self.filters, self._rising_course(), self.cache)
+            return Intersection(self.filters, self._rising_sequence(), self.cache)
         return OneMetric(self.filters[0] if self.filters else None)
 
     def grouping_without(self, excluded: Array) -> Grouping:
         """For a pass that has seen these samples already."""
-        return Intersection(self.filters, self._rising_course(), self.cache, excluded)
+        return Intersection(self.filters, self._rising_sequence(), self.cache, excluded)
 
-    def _rising_course(self) -> list[Cuts]:
+    def _rising_sequence(self) -> list[Cuts]:
         if not self.is_foreseeable or self.has_window:
             return []
-        course = self.course(MAX_PLANNED_CHANGES) or []
-        return course if is_rising(course) else []
+        sequence = self.sequence(MAX_PLANNED_CHANGES) or []
+        return sequence if is_rising(sequence) else []
 
-    def course(self, most_changes: int, is_by_single_tokens: bool = False) -> list[Cuts] | None:
+    def sequence(self, most_changes: int, is_by_single_tokens: bool = False) -> list[Cuts] | None:
         """Give the cuts of fixed schedules in turn. None if they change too often."""
         tokens_per_step = 1 if is_by_single_tokens else self.plan.clock.tokens_per_step
         in_turn = list(islice(self.plan.thresholds_in_turn(self.data.indexes, tokens_per_step), most_changes + 1))

@@ -3,7 +3,7 @@
 from curriculum_sampler.data.layout import listing
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.feedback.pace import has_set_weights
+from curriculum_sampler.stream.feedback.state import has_set_weights
 from curriculum_sampler.stream.position import Position
 
 
@@ -11,7 +11,7 @@ def steered_by_reports(curriculum: Curriculum) -> str | None:
     """What makes its batches depend on reports, in words."""
     if curriculum.plan.adaptive:
         return f"The level of {listing(curriculum.plan.adaptive)} is adaptive"
-    return "sample_results is enabled" if curriculum.order.learns_from_results else None
+    return "sample_results is enabled" if curriculum.order_kind.learns_from_results else None
 
 
 def notes_on_weights(curriculum: Curriculum) -> list[str]:
@@ -23,20 +23,20 @@ def notes_on_weights(curriculum: Curriculum) -> list[str]:
 
 
 def check_batches_are_known(position: Position, last: int) -> None:
-    pace = position.pace
-    if pace is None:
+    feedback = position.feedback
+    if feedback is None:
         return
     curriculum = position.curriculum
-    steering = steered_by_reports(curriculum)
-    takes_feedback = bool(steering) or has_set_weights(pace.encode(curriculum, position.step))
-    last_known = position.step + pace.log.delay
+    reported = steered_by_reports(curriculum)
+    takes_feedback = bool(reported) or has_set_weights(feedback.encode(curriculum, position.step))
+    last_known = position.step + feedback.log.delay
     if takes_feedback and last > last_known:
-        cause = steering or "This run sets its weights"
+        cause = reported or "This run sets its weights"
         raise ConfigError(
             f"{cause}, so the batches after step {last_known:,} depend on feedback that is not known here.",
             f"Ask for steps up to {last_known:,}, or give a checkpoint from at most feedback_delay steps before yours.",
         )
-    doubts = [] if steering else notes_on_weights(curriculum)
+    doubts = [] if reported else notes_on_weights(curriculum)
     if takes_feedback and position.step:
         doubts = [
             f"These batches hold only if the run gave no more feedback on the steps up to {position.step:,} after this "

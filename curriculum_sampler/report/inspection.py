@@ -26,7 +26,7 @@ from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 
 _PERCENTS = (0, 1, 10, 25, 50, 75, 90, 99, 100)
-_LINEUP_SUFFIX = "_index_to_sample"
+_ORDERING_SUFFIX = "_index_to_sample"
 
 
 def inspect(
@@ -111,14 +111,16 @@ def _index_prefix(path: PathLike) -> str | None:
     prefix = prefix_of(path)
     for sibling in ("_index_to_metric", "_sample_to_metric"):
         if prefix.endswith(sibling):
-            return prefix.removesuffix(sibling) + _LINEUP_SUFFIX
-    is_index = Path(f"{prefix}.idx").exists() or _LINEUP_SUFFIX in Path(prefix).name or os.fspath(path).endswith(".idx")
+            return prefix.removesuffix(sibling) + _ORDERING_SUFFIX
+    is_index = (
+        Path(f"{prefix}.idx").exists() or _ORDERING_SUFFIX in Path(prefix).name or os.fspath(path).endswith(".idx")
+    )
     return prefix if is_index else None
 
 
 def _index_in_folder(path: PathLike) -> str | None:
     """It may lie one folder further down, unless that is hidden."""
-    pattern = f"*{_LINEUP_SUFFIX}.idx"
+    pattern = f"*{_ORDERING_SUFFIX}.idx"
     found = sorted(Path(path).glob(pattern))
     found += sorted(file for file in Path(path).glob(f"*/{pattern}") if not file.parent.name.startswith("."))
     if len(found) > 1:

@@ -87,7 +87,7 @@ def batches(
     position = cursor.after_step(position, first - 1)
     for step in range(first, last + 1):
         if cursor.ending.is_over(position):
-            if cursor.ending.is_dry(position) and cursor.curriculum.order.learns_from_results:
+            if cursor.ending.is_dry(position) and cursor.curriculum.order_kind.learns_from_results:
                 cause = dry_words(cursor.curriculum).cause
                 raise ConfigError(f"The run ends at step {position.step}, since {cause}.", "Ask for earlier steps.")
             key = "max_epochs" if cursor.ending.is_dry(position) else cursor.ending.key
@@ -113,7 +113,7 @@ def _check_steps_are_ahead(run: Run, first: int, last: int) -> None:
             "Ask for later steps, or use an earlier checkpoint or none.",
         )
     end = position.step + run.steps_left()
-    if last > end and (run.has_regular_steps or run.outlook().is_exact):
+    if last > end and (run.has_regular_steps or run.forecast().is_exact):
         raise _ends_before(end, last, run.cursor.ending.key)
 
 

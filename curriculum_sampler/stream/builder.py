@@ -19,15 +19,15 @@ from curriculum_sampler.batching.fixed import FixedBatcher
 from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.batching.step import Progress, Step
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.order.kinds import SOURCES
+from curriculum_sampler.order.kinds import ALL_MAKERS
 from curriculum_sampler.order.learning import as_learning
 from curriculum_sampler.order.orders import rescheduled
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
-from curriculum_sampler.order.source import Source
 from curriculum_sampler.plans.clock import START, UNKNOWN_LENGTH, Clock, Point
 from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.feedback.pace import Pace, no_feedback, with_pending_ids, without_set_weights
+from curriculum_sampler.stream.feedback.state import Feedback, no_feedback, with_pending_ids, without_set_weights
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.messages import SILENT, Messenger
@@ -104,18 +104,18 @@ def _length_of_run(curriculum: Curriculum, length: RunLength, steps_per_epoch: i
     return Point(min(math.ceil(length.epochs * steps_per_epoch), MAX_STEPS - 1), "data_step")
 
 
-def first_position(curriculum: Curriculum, batcher: Batcher, pace: Pace | None = None) -> Position:
-    source = _new_source(curriculum, batcher, 0, seed_state(curriculum.settings.seed))
-    pace = pace or Pace.decode(curriculum, 0, no_feedback(), {})
-    return Position(batcher, Progress(), source, Waiting(), pace, Step(curriculum.plan.fixed_difficulties(START)))
+def first_position(curriculum: Curriculum, batcher: Batcher, feedback: Feedback | None = None) -> Position:
+    order = _new_order(curriculum, batcher, 0, seed_state(curriculum.settings.seed))
+    feedback = feedback or Feedback.decode(curriculum, 0, no_feedback(), {})
+    return Position(batcher, Progress(), order, Waiting(), feedback, Step(curriculum.plan.fixed_difficulties(START)))
 
 
-def _new_source(curriculum: Curriculum, batcher: Batcher, step: int, rng_state: RngState) -> Source:
-    source = SOURCES[curriculum.source_kind].start(curriculum, step, rng_state)
-    learning = as_learning(source)
+def _new_order(curriculum: Curriculum, batcher: Batcher, step: int, rng_state: RngState) -> Order:
+    order = ALL_MAKERS[curriculum.order_name].start(curriculum, step, rng_state)
+    learning = as_learning(order)
     budget = budget_of(batcher)
     if learning is None or budget is None or not budget.skips:
-        return source
+        return order
     return learning.excluding(np.flatnonzero(budget.lengths > budget.max_tokens))
 
 
@@ -129,19 +129,19 @@ def moved(position: Position, curriculum: Curriculum, batcher: Batcher, messenge
     before = position.curriculum
     keeps_its_order = has_same_marks(before, curriculum)
     if not position.step and not keeps_its_order:
-        return first_position(curriculum, batcher, position.pace)
+        return first_position(curriculum, batcher, position.feedback)
     if keeps_its_order and batcher is position.batcher and before.rules == curriculum.rules:
         return position.rebound(curriculum)
     counts = position.encode_counts()
     layout = curriculum.data.layout
     if layout is not None:
         counts["samples"] = layout.from_portable(counts["samples"], layout.names, layout.sizes.tolist())
-    source = (
-        position.source.rebound(curriculum)
+    order = (
+        position.order.rebound(curriculum)
         if keeps_its_order
-        else _rescheduled(position.source, curriculum, position.step, counts)
+        else _rescheduled(position.order, curriculum, position.step, counts)
     )
-    after = _at(position.step, counts, position.difficulties, source, batcher, position.pace, messenger, strict=True)
+    after = _at(position.step, counts, position.difficulties, order, batcher, position.feedback, messenger, strict=True)
     return after if keeps_its_order else replanned(after)
 
 
@@ -150,10 +150,10 @@ def replanned(position: Position) -> Position:
     return position._replace(waiting=position.waiting._replace(are_admitted=not len(position.waiting.ids)))
 
 
-def _rescheduled(source: Source, curriculum: Curriculum, step: int, counts: Mapping[str, Any]) -> Source:
+def _rescheduled(order: Order, curriculum: Curriculum, step: int, counts: Mapping[str, Any]) -> Order:
     """Between two epochs of a fixed size, what is left of the last pass is given up."""
     is_between_epochs = counts["kind"] == "fixed" and not counts["epoch_steps"]
-    return rescheduled(source.begin_epoch() if is_between_epochs else source, curriculum, step)
+    return rescheduled(order.begin_epoch() if is_between_epochs else order, curriculum, step)
 
 
 def with_saved_cut(saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:
@@ -177,28 +177,28 @@ def decoded(saved: Mapping[str, Any], curriculum: Curriculum, batcher: Batcher, 
     """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
     step = saved["cursor"]["curriculum_step"]
     schedules = saved["fingerprint"]["schedules"]
-    maker = SOURCES[saved["source"]["order"]]
+    maker = ALL_MAKERS[saved["source"]["order"]]
     is_unchanged = schedules == curriculum.fingerprint["schedules"]
     listed = saved["cursor"]["listed_thresholds"] if is_unchanged else {}
     if listed != curriculum.plan.listed:
         curriculum = curriculum.with_plan(replace(curriculum.plan, listed=listed))
     if is_unchanged:
-        source = maker.decode(curriculum, step, saved["source"])
+        order = maker.decode(curriculum, step, saved["source"])
     else:
-        source = maker.decode(curriculum.as_saved(schedules), step, saved["source"])
-        source = _rescheduled(source, curriculum, step, saved["batcher"])
+        order = maker.decode(curriculum.as_saved(schedules), step, saved["source"])
+        order = _rescheduled(order, curriculum, step, saved["batcher"])
 
     def own_ids(ids: list[int]) -> list[int]:
         return curriculum.data.from_portable(ids, saved["source"])
 
-    in_force = curriculum.plan.as_listed({**source.difficulties, **saved["cursor"]["current_difficulties"]})
-    pace = Pace.decode(curriculum, step, with_pending_ids(saved["cursor"], own_ids), in_force)
+    in_force = curriculum.plan.as_listed({**order.difficulties, **saved["cursor"]["current_difficulties"]})
+    feedback = Feedback.decode(curriculum, step, with_pending_ids(saved["cursor"], own_ids), in_force)
     counts = {**saved["batcher"], "samples": own_ids(saved["batcher"]["samples"])}
-    return _at(step, counts, in_force, source, batcher, pace, curriculum.messenger, strict)
+    return _at(step, counts, in_force, order, batcher, feedback, curriculum.messenger, strict)
 
 
-def taken_over(step: int, counts: Mapping[str, Any], source: Source, batcher: Batcher) -> Position:
-    return _at(step, counts, source.difficulties, source, batcher, None, source.curriculum.messenger, strict=True)
+def taken_over(step: int, counts: Mapping[str, Any], order: Order, batcher: Batcher) -> Position:
+    return _at(step, counts, order.difficulties, order, batcher, None, order.curriculum.messenger, strict=True)
 
 
 def _progress_in(step: int, counts: Mapping[str, Any]) -> Progress:
@@ -218,30 +218,32 @@ def _at(
     number: int,
     counts: Mapping[str, Any],
     difficulties: Mapping[str, Any],
-    source: Source,
+    order: Order,
     batcher: Batcher,
-    pace: Pace | None,
+    feedback: Feedback | None,
     messenger: Messenger,
     strict: bool,
 ) -> Position:
     step = Step(difficulties, counts["scheduled_size"], counts["step_size"], counts["tokens_in_step"])
-    loaded = batcher.decode(counts, Loaded(_progress_in(number, counts), step), source, messenger, strict)
-    return Position(batcher, loaded.progress, source, loaded.waiting, pace, loaded.step, loaded.done).in_its_epoch()
+    loaded = batcher.decode(counts, Loaded(_progress_in(number, counts), step), order, messenger, strict)
+    return Position(batcher, loaded.progress, order, loaded.waiting, feedback, loaded.step, loaded.done).in_its_epoch()
 
 
-def restarted(like: Position, step: int, counts: Mapping[str, Any], rng_state: RngState, saved_pace: Any) -> Position:
+def restarted(
+    like: Position, step: int, counts: Mapping[str, Any], rng_state: RngState, saved_feedback: Any
+) -> Position:
     """After `step`, with every pass still to begin, in the config's order and at its weights."""
     curriculum = like.curriculum
-    source = _new_source(curriculum, like.batcher, step, rng_state)
-    without_samples = with_pending_ids(saved_pace, lambda ids: [-1] * len(ids))
-    pace = Pace.decode(curriculum, step, without_set_weights(without_samples), {})
+    order = _new_order(curriculum, like.batcher, step, rng_state)
+    without_samples = with_pending_ids(saved_feedback, lambda ids: [-1] * len(ids))
+    feedback = Feedback.decode(curriculum, step, without_set_weights(without_samples), {})
     progress = _progress_in(step, counts)
     skipped = counts["step_size"] - counts["step_samples"] if counts["step_samples"] else 0
     progress = progress._replace(samples=progress.samples + skipped, epoch_samples=progress.epoch_samples + skipped)
-    last = Step(source.difficulties, None, counts["step_size"], counts["tokens_in_step"])
-    position = Position(like.batcher, progress, source, Waiting(), pace, last)
+    last = Step(order.difficulties, None, counts["step_size"], counts["tokens_in_step"])
+    position = Position(like.batcher, progress, order, Waiting(), feedback, last)
     if counts["kind"] == "fixed" and budget_of(like.batcher) is None:
-        if not source.epoch_is_a_pass:
+        if not order.epoch_is_a_pass:
             return position.in_its_epoch()
         saved_rule = SizeRule.of(curriculum, BatchShape(counts["global_batch_size"]))
         if saved_rule.steps_for(saved_rule.epoch_size - progress.epoch_samples) <= 0:

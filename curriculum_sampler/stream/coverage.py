@@ -5,11 +5,11 @@ from collections import deque
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.plans.clock import END, Reading
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.course import course_of
 from curriculum_sampler.stream.ending import Ending
-from curriculum_sampler.stream.outlook import rough_steps, scaled_ending
+from curriculum_sampler.stream.forecast import rough_steps, scaled_ending
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.scaled import scale_for, scaled_down
+from curriculum_sampler.stream.tally import tally_of
 from curriculum_sampler.support.limits import MAX_STEPS
 
 # A smaller share of the data is not worth a warning.
@@ -39,7 +39,7 @@ def _remedy_for_repeats(curriculum: Curriculum) -> str:
     length_key = "total_tokens" if is_in_tokens else curriculum.messenger.wording.epochs_keyword
     train_longer = f"train longer ({length_key})"
     is_foreseeable = all(metric.is_foreseeable for metric in curriculum.plan.metrics.values())
-    if curriculum.order.gives_unseen_first or not is_foreseeable:
+    if curriculum.order_kind.gives_unseen_first or not is_foreseeable:
         return f"Admit more samples sooner, or {train_longer}."
     return (
         'Set "order" to "once", which repeats no sample while an admitted one is unseen, '
@@ -52,7 +52,7 @@ def short_run_warning(run: Run) -> str | None:
     position = run.cursor.position
     curriculum = run.curriculum
     pool = curriculum.pool
-    is_keyed = not curriculum.order.may_run_ahead and not curriculum.order.is_deepspeeds
+    is_keyed = not curriculum.order_kind.may_run_ahead and not curriculum.order_kind.is_deepspeeds
     if not is_keyed or curriculum.data.layout is not None or not pool.filters or not pool.is_foreseeable:
         return None
     ending = _ending_of(run)
@@ -62,10 +62,10 @@ def short_run_warning(run: Run) -> str | None:
     scale = scale_for(position, steps, _COPY_STEPS, _COPY_DRAWS)
     try:
         start = scaled_down(position, scale, holds_functions=True)
-        (end,) = deque(course_of(curriculum, start, scaled_ending(ending, scale)), maxlen=1)
+        (end,) = deque(tally_of(curriculum, start, scaled_ending(ending, scale)), maxlen=1)
     except ConfigError:  # an empty pool is the error of its own step
         return None
-    admitted = end.after.source.ever_admitted * curriculum.data.num_samples / start.curriculum.data.num_samples
+    admitted = end.after.order.ever_admitted * curriculum.data.num_samples / start.curriculum.data.num_samples
     steps = ending.total_steps or end.tally.step
     warning = unseen_warning(curriculum, steps, end.tally.samples, min(admitted, end.tally.seen), admitted)
     return f"This run is too short to see what it admits. By estimate, {warning}" if warning else None

@@ -10,7 +10,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.ending import Ending
-from curriculum_sampler.stream.outlook import rough_steps
+from curriculum_sampler.stream.forecast import rough_steps
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.walk import walked
 
@@ -45,7 +45,7 @@ class Cursor:
 
     @property
     def curriculum(self) -> Curriculum:
-        return self.position.source.curriculum
+        return self.position.order.curriculum
 
     @property
     def shape(self) -> BatchShape:
@@ -53,14 +53,14 @@ class Cursor:
 
     def commit(self, position: Position) -> None:
         """Move to a position that lies ahead, once its batch is delivered."""
-        if position.pace is not None and position.step > self.position.step:
-            position.pace.log.note_step(position.source, position.current)
+        if position.feedback is not None and position.step > self.position.step:
+            position.feedback.log.note_step(position.order, position.current)
         self.position = position
 
     def seek(self, position: Position) -> None:
         """Jump. The position is copied, so whoever has looked ahead sees that it is not the one they left."""
-        if position.pace is not None:
-            position.pace.log.forget_after(position.step)
+        if position.feedback is not None:
+            position.feedback.log.forget_after(position.step)
         self.position = Position(*position)
         self.jumps += 1
 

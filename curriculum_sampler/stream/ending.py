@@ -53,7 +53,7 @@ class Ending(NamedTuple):
         if not self.may_run_dry or position.batches_left:
             return False
         targets, _ = position.next_targets()
-        return not position.batcher.can_draw(position, position.informed_source, targets)
+        return not position.batcher.can_draw(position, position.informed_order, targets)
 
     def steps_left(self, position: Position) -> int:
         """Those that have not begun, unless the samples run out sooner. Steps and epochs must be regular."""

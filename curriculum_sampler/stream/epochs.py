@@ -41,7 +41,7 @@ def _start_of_epoch(cursor: Cursor, epoch: int) -> Position:
     """Skip to the start of the epoch, or to the run's end if that comes first."""
     position = cursor.position
     curriculum = position.curriculum
-    if curriculum.plan.adaptive or curriculum.order.learns_from_results:
+    if curriculum.plan.adaptive or curriculum.order_kind.learns_from_results:
         raise ConfigError(
             f"set_epoch({epoch}) leaves out the epochs from {position.progress.epoch} on, and the batches after those "
             "depend on their feedback.",

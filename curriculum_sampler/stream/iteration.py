@@ -99,7 +99,7 @@ class SamplerIterator:
         cursor = self._cursor
         is_at_end = self._has_begun and not self.reaches(cursor.position)
         state: dict[str, Any] = {"stopped": self._stopped or is_at_end}
-        if self._reader is not None and cursor.position.pace is not None:
+        if self._reader is not None and cursor.position.feedback is not None:
             state["late_feedback"] = self._reader.open_entries(cursor)
         return state
 

@@ -10,11 +10,11 @@ from curriculum_sampler.batching.step import Progress, Step
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.order.mixture import as_mixture
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.stream.feedback.pace import Pace, no_feedback
+from curriculum_sampler.stream.feedback.state import Feedback, no_feedback
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
@@ -22,15 +22,15 @@ from curriculum_sampler.support.numbers import divided_up
 class Position(NamedTuple):
     batcher: Batcher
     progress: Progress
-    source: Source
+    order: Order
     waiting: Waiting
-    pace: Pace | None  # in a run that can take feedback
+    feedback: Feedback | None  # in a run that can take feedback
     current: Step  # the last that was begun
     done: int = 0  # of its batches, those that all ranks have had
 
     @property
     def curriculum(self) -> Curriculum:
-        return self.source.curriculum
+        return self.order.curriculum
 
     @property
     def shape(self) -> BatchShape:
@@ -51,7 +51,7 @@ class Position(NamedTuple):
 
     def rebound(self, curriculum: Curriculum) -> "Position":
         """In a curriculum under which the run has come the same way."""
-        return self if curriculum is self.curriculum else self._replace(source=self.source.rebound(curriculum))
+        return self if curriculum is self.curriculum else self._replace(order=self.order.rebound(curriculum))
 
     # The next step, from between two steps.
 
@@ -59,7 +59,7 @@ class Position(NamedTuple):
     def reading(self) -> Reading:
         progress = self.progress
         last = self.current
-        curriculum = self.source.curriculum
+        curriculum = self.order.curriculum
         scale = curriculum.rules.scale
         if scale.amounts > 1:  # that of the middle of the steps that it stands for
             step = progress.step * scale.steps + 1
@@ -82,28 +82,32 @@ class Position(NamedTuple):
         plan = self.curriculum.plan
         return plan.size_at(self.reading) if plan.size_points else None
 
-    def next_targets(self) -> tuple[Targets, Pace | None]:
-        """Give what the plan and the feedback make of it, and the pace with that feedback counted."""
-        curriculum = self.source.curriculum
+    def next_targets(self) -> tuple[Targets, Feedback | None]:
+        """Give what the plan and the feedback make of it, and the feedback that counts by then."""
+        curriculum = self.order.curriculum
         plan = curriculum.plan
         reading = self.reading
         targets = plan.at(reading.noting(plan.points_to_note) if plan.points_to_note else reading)
-        if self.pace is None:
+        if self.feedback is None:
             return targets, None
-        pace = self.pace.at(curriculum, self.progress.step + 1)
-        return pace.over(targets), pace
+        feedback = self.feedback.at(curriculum, self.progress.step + 1)
+        return feedback.over(targets), feedback
 
     @property
-    def informed_source(self) -> Source:
+    def informed_order(self) -> Order:
         """With the samples' results that count by then."""
-        pace = self.pace
-        return self.source if pace is None else pace.log.told(self.source, pace.counted, self.step + 1 - pace.log.delay)
+        feedback = self.feedback
+        return (
+            self.order
+            if feedback is None
+            else feedback.log.told(self.order, feedback.counted, self.step + 1 - feedback.log.delay)
+        )
 
     def _with_next_step(self) -> "Position":
-        self.source.curriculum.check_files()
+        self.order.curriculum.check_files()
         batcher = self.batcher
-        targets, pace = self.next_targets()
-        step, source, waiting = batcher.draw(self, self.informed_source, targets)
+        targets, feedback = self.next_targets()
+        step, order, waiting = batcher.draw(self, self.informed_order, targets)
         before = self.progress
         # Fields in their order, since keywords or `_replace` would slow down every step.
         progress = Progress(
@@ -116,7 +120,7 @@ class Position(NamedTuple):
             before.epoch_room + batcher.room_at(targets.size),
             targets.reading.passed,
         )
-        return Position(batcher, progress, source, waiting, pace, step)
+        return Position(batcher, progress, order, waiting, feedback, step)
 
     def advanced(self) -> tuple[list[int], "Position"]:
         """Give this rank's next micro-batch, and the position after it."""
@@ -131,7 +135,7 @@ class Position(NamedTuple):
         return position._handed_out(position.done + position.batches_left)
 
     def _handed_out(self, done: int) -> "Position":
-        batcher, before, source, waiting, pace, step, done_before = self
+        batcher, before, order, waiting, feedback, step, done_before = self
         _, starts, samples_before, tokens_before = step.batches
         samples = samples_before[done] - samples_before[done_before]
         tokens = 0 if tokens_before is None else tokens_before[done] - tokens_before[done_before]
@@ -145,7 +149,7 @@ class Position(NamedTuple):
             before.epoch_room,
             before.passed,
         )
-        after = Position(batcher, progress, source, waiting, pace, step, done)
+        after = Position(batcher, progress, order, waiting, feedback, step, done)
         return after.in_its_epoch() if done == len(starts) - 1 else after
 
     def in_its_epoch(self) -> "Position":
@@ -196,12 +200,12 @@ class Position(NamedTuple):
 
     @property
     def shares_by_source(self) -> dict[str, float]:
-        mixture = as_mixture(self.source)
+        mixture = as_mixture(self.order)
         return {} if mixture is None else mixture.curriculum.layout.by_name(mixture.shares)
 
     @property
     def consumed_by_source(self) -> dict[str, int]:
-        mixture = as_mixture(self.source)
+        mixture = as_mixture(self.order)
         return {} if mixture is None else mixture.consumed_by_name(self._undelivered)
 
     @property
@@ -212,7 +216,7 @@ class Position(NamedTuple):
         return np.concatenate([rest, self.waiting.ids], dtype=np.int64)
 
     def encode(self) -> dict[str, dict[str, Any]]:
-        return {"cursor": self._encode_run(), "batcher": self.encode_counts(), "source": self.source.encode()}
+        return {"cursor": self._encode_run(), "batcher": self.encode_counts(), "source": self.order.encode()}
 
     def encode_counts(self) -> dict[str, Any]:
         progress = self.progress
@@ -253,7 +257,7 @@ class Position(NamedTuple):
             "truncation": None if truncation is None else truncation._asdict(),
             "truncated_by": curriculum.settings.sampling.truncated_by,
             "sample_results": None if results is None else results.described,
-            "samples_by_result": sizes_by_class(self.source),
+            "samples_by_result": sizes_by_class(self.order),
             "batch_schedule": curriculum.plan.listed_size_changes,
-            **(no_feedback() if self.pace is None else self.pace.encode(curriculum, self.step)),
+            **(no_feedback() if self.feedback is None else self.feedback.encode(curriculum, self.step)),
         }

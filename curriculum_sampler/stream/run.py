@@ -23,7 +23,7 @@ from curriculum_sampler.stream.builder import (
 )
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending
-from curriculum_sampler.stream.outlook import Foresight, Outlook, is_foreseeable, most_epochs
+from curriculum_sampler.stream.forecast import Forecast, Forecaster, is_foreseeable, most_epochs
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.messages import SILENT
@@ -31,8 +31,8 @@ from curriculum_sampler.support.messages import SILENT
 _ESTIMATES_OVER_THE_REST = 100  # an estimate is made anew after that part of the steps that it had left
 
 
-class _KeptOutlook(NamedTuple):
-    outlook: Outlook
+class _KeptForecast(NamedTuple):
+    forecast: Forecast
     made_at: Position
     jumps: int
 
@@ -40,9 +40,9 @@ class _KeptOutlook(NamedTuple):
         position = cursor.position
         if self.made_at.curriculum is not position.curriculum or self.jumps != cursor.jumps:
             return False
-        if self.outlook.is_exact:
+        if self.forecast.is_exact:
             return is_foreseeable(position) == is_foreseeable(self.made_at)
-        steps_left_then = self.outlook.last_step - self.made_at.step
+        steps_left_then = self.forecast.last_step - self.made_at.step
         return position.step - self.made_at.step <= steps_left_then // _ESTIMATES_OVER_THE_REST
 
 
@@ -50,8 +50,8 @@ class Run:
     def __init__(self, curriculum: Curriculum, shape: BatchShape, frameworks_length: RunLength | None = None) -> None:
         self.frameworks_length = frameworks_length
         self.cursor = Cursor(self.start(curriculum, shape), Ending.of(curriculum))
-        self._foresight = Foresight()
-        self._outlooks: dict[object, _KeptOutlook] = {}
+        self._forecaster = Forecaster()
+        self._forecasts: dict[object, _KeptForecast] = {}
 
     @property
     def curriculum(self) -> Curriculum:
@@ -69,7 +69,7 @@ class Run:
         """`like` is a position on the same data. Its feedback so far is kept."""
         batcher = new_batcher(curriculum, shape, like)
         curriculum = on_clock(curriculum, RunLength.of(curriculum, self.frameworks_length), batcher)
-        return first_position(curriculum, batcher, like and like.pace)
+        return first_position(curriculum, batcher, like and like.feedback)
 
     @property
     def awaits_length(self) -> bool:
@@ -110,7 +110,7 @@ class Run:
     def has_even_epochs(self) -> bool:
         """Whether every epoch from this one on has the batcher's number of steps."""
         position = self.cursor.position
-        is_open = position.source.epoch_is_a_pass and position.waiting.open_epoch == position.progress.epoch
+        is_open = position.order.epoch_is_a_pass and position.waiting.open_epoch == position.progress.epoch
         return not is_open and not self.curriculum.settings.sampling.has_uneven_epochs
 
     @property
@@ -118,17 +118,17 @@ class Run:
         """Whether the steps of an epoch and of the run are known without looking ahead."""
         return self.has_even_epochs and self.curriculum.settings.sampling.total_tokens is None
 
-    def outlook(self, ending: Ending | None = None) -> Outlook:
+    def forecast(self, ending: Ending | None = None) -> Forecast:
         """From the cursor's position, to the run's own ending or to another."""
         ending = ending or self.cursor.ending
-        return self._kept(ending, key=ending).outlook
+        return self._kept(ending, key=ending).forecast
 
-    def _kept(self, ending: Ending, key: object) -> _KeptOutlook:
+    def _kept(self, ending: Ending, key: object) -> _KeptForecast:
         cursor = self.cursor
-        kept = self._outlooks.get(key)
+        kept = self._forecasts.get(key)
         if kept is None or not kept.holds(cursor):
-            kept = _KeptOutlook(self._foresight.outlook(cursor.position, ending), cursor.position, cursor.jumps)
-            self._outlooks[key] = kept
+            kept = _KeptForecast(self._forecaster.forecast(cursor.position, ending), cursor.position, cursor.jumps)
+            self._forecasts[key] = kept
         return kept
 
     def steps(self, position: Position) -> int | None:
@@ -138,13 +138,13 @@ class Run:
         is_counted = self.cursor.ending.total_tokens is not None
         if given is None or is_counted or blend is None or not blend.can_run_dry:
             return given
-        return self.outlook(self.cursor.ending._replace(total_steps=given)).last_step
+        return self.forecast(self.cursor.ending._replace(total_steps=given)).last_step
 
     def given_steps(self, position: Position) -> int | None:
         """Give the length that the config or a framework asks for, in steps."""
         length = self.length
         if self.cursor.ending.total_tokens is not None:
-            return self.outlook().last_step
+            return self.forecast().last_step
         if length.epochs is None or (length.steps is not None and self.curriculum.settings.sampling.has_uneven_epochs):
             return length.steps
         if not self.has_even_epochs:
@@ -160,7 +160,7 @@ class Run:
 
     def steps_in_epochs(self, epochs: int | Fraction) -> int:
         """From the run's start."""
-        return self.outlook(self.ending_after(epochs)).last_step
+        return self.forecast(self.ending_after(epochs)).last_step
 
     def batches_in_this_epoch(self, position: Position) -> int:
         """Count this rank's, even if `total_steps` or `total_tokens` ends the run inside it."""
@@ -168,7 +168,7 @@ class Run:
             return position.batcher.steps_per_epoch * position.shape.accumulation
         epoch = position.progress.epoch
         kept = self._kept(self.ending_after(epoch + 1), key=epoch)
-        return kept.made_at.own_batches_done_in_epoch + kept.outlook.batches
+        return kept.made_at.own_batches_done_in_epoch + kept.forecast.batches
 
     def batches_in_run(self, position: Position) -> int:
         """Count this rank's. Those before a load are taken to have been in full steps."""
@@ -179,7 +179,7 @@ class Run:
         if ending.total_steps is not None and not self.curriculum.settings.sampling.varies_accumulation:
             return ending.total_steps * accumulation
         kept = self._kept(ending, key=ending)
-        return kept.made_at.step * accumulation - kept.made_at.own_batches_left + kept.outlook.batches
+        return kept.made_at.step * accumulation - kept.made_at.own_batches_left + kept.forecast.batches
 
     def steps_left(self) -> int:
         """Those that have not begun, unless the samples run out sooner."""
@@ -188,7 +188,7 @@ class Run:
         if self.has_regular_steps or ending.total_steps is not None:
             return ending.steps_left(position)
         fewest = 0 if ending.is_over(position) or position.batches_left else 1
-        return max(fewest, self.outlook().last_step - position.step)
+        return max(fewest, self.forecast().last_step - position.step)
 
     def epochs(self, position: Position) -> int:
         """Those that the run begins."""
@@ -196,8 +196,8 @@ class Run:
         if self.has_regular_steps or ending.is_in_epochs:
             return ending.epochs_in_run(position)
         if ending.is_over(position):
-            return self._foresight.outlook(position, ending).epochs
-        return max(position.progress.epoch + 1, most_epochs(position, ending, self.outlook()))
+            return self._forecaster.forecast(position, ending).epochs
+        return max(position.progress.epoch + 1, most_epochs(position, ending, self.forecast()))
 
     # Changes.
 

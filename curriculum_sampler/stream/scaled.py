@@ -78,9 +78,9 @@ def scaled_down(position: Position, scale: Scale, holds_functions: bool) -> Posi
     else:
         shape = BatchShape(int(position.batcher.samples_per_step) // scale.batch)
     start = first_position(small, new_batcher(small, shape))
-    if start.pace is None or position.pace is None:
+    if start.feedback is None or position.feedback is None:
         return start
-    return start._replace(pace=start.pace._replace(shares=position.pace.shares))
+    return start._replace(feedback=start.feedback._replace(shares=position.feedback.shares))
 
 
 def _smaller_data(curriculum: Curriculum, factor: int) -> GivenData:

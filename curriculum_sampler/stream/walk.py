@@ -9,7 +9,7 @@ import numpy as np
 from curriculum_sampler.batching.fixed import FixedBatcher
 from curriculum_sampler.batching.step import Progress, Step
 from curriculum_sampler.order.mixture import as_mixture
-from curriculum_sampler.order.source import ENDLESS, Source
+from curriculum_sampler.order.protocol import ENDLESS, Order
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.ending import Ending
@@ -23,7 +23,7 @@ _ANY_SAMPLE = np.zeros(1, np.int64)
 def walk(position: Position, *endings: Ending, is_blank: bool = False) -> Iterator[Position]:
     """Give the position after each step or jump, until one of the endings is reached."""
     curriculum = position.curriculum
-    may_jump = is_blank or (has_known_tokens(curriculum) and not curriculum.order.learns_from_results)
+    may_jump = is_blank or (has_known_tokens(curriculum) and not curriculum.order_kind.learns_from_results)
     while not any(ending.is_over(position) for ending in endings):
         jumped = _jumped(position, endings, is_blank) if may_jump and not position.batches_left else None
         position = jumped or position.after_step()
@@ -40,7 +40,9 @@ def has_known_tokens(curriculum: Curriculum) -> bool:
     """Tell whether a step's targets say how many samples and tokens it has."""
     truncation = curriculum.rules.truncation
     cut_runs_ahead = (
-        truncation is not None and curriculum.plan.metrics[truncation.metric].filters and curriculum.order.may_run_ahead
+        truncation is not None
+        and curriculum.plan.metrics[truncation.metric].filters
+        and curriculum.order_kind.may_run_ahead
     )
     is_scaled_down = curriculum.rules.scale.amounts > 1
     return (
@@ -52,13 +54,13 @@ def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Po
     """Pass over full steps that have the same targets, and read no ids. None if the next step is no such one."""
     batcher = cast(FixedBatcher, position.batcher)
     curriculum = position.curriculum
-    targets, pace = position.next_targets()
+    targets, feedback = position.next_targets()
     rule = batcher.rules[targets.size]
     samples = rule.shape.total
     tokens = samples * int(curriculum.lengths_of(_ANY_SAMPLE, targets.difficulties)[0])
     most = min(ending.steps_of_size(position, samples, tokens) for ending in endings)
-    if pace is not None:
-        most = pace.holds_until(position.step + most) - position.step
+    if feedback is not None:
+        most = feedback.holds_until(position.step + most) - position.step
     if (samples, tokens) != (position.current.samples, position.current.tokens):
         most = most if position.progress.epoch_steps == 0 and is_blank else 1
     targets = targets._replace(reading=targets.reading._replace(last_samples=samples, last_tokens=tokens))
@@ -67,16 +69,16 @@ def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Po
         return None
 
     progress = position.progress
-    source = position.source if progress.epoch_steps else position.source.begin_epoch()
+    order = position.order if progress.epoch_steps else position.order.begin_epoch()
     steps = min(most, rule.full_steps_in(batcher.left_in_epoch(position)))
     epochs = 0
-    has_full_epochs = rule.last_step != "short" and not source.epoch_is_a_pass
+    has_full_epochs = rule.last_step != "short" and not order.epoch_is_a_pass
     if not progress.epoch_steps and (is_blank or has_full_epochs):
         last_epoch = min(ending.num_epochs if ending.is_in_epochs else MAX_STEPS for ending in endings)
         epochs = min((most - 1) // rule.steps_per_epoch, last_epoch - progress.epoch)
     if epochs:
         steps = epochs * rule.steps_per_epoch
-        drawn = epochs * rule.samples_per_epoch(source.epoch_is_a_pass)
+        drawn = epochs * rule.samples_per_epoch(order.epoch_is_a_pass)
         progress = Progress(progress.step, progress.samples, progress.tokens, progress.epoch + epochs)
     elif steps > 0:
         drawn = steps * samples
@@ -93,10 +95,10 @@ def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Po
         tokens=progress.tokens + drawn * tokens // samples,
         passed=targets.reading.passed,
     )
-    source = source.skip(targets, samples, steps)
-    step = Step(source.difficulties, targets.size, samples, tokens, batcher.shape_at(targets.size).batches_per_step)
-    pace = pace and pace.at(curriculum, progress.step)
-    return Position(batcher, progress, source, position.waiting, pace, step).in_its_epoch()
+    order = order.skip(targets, samples, steps)
+    step = Step(order.difficulties, targets.size, samples, tokens, batcher.shape_at(targets.size).batches_per_step)
+    feedback = feedback and feedback.at(curriculum, progress.step)
+    return Position(batcher, progress, order, position.waiting, feedback, step).in_its_epoch()
 
 
 def _steps_with_same_targets(position: Position, targets: Targets, most: int, is_blank: bool) -> int:
@@ -108,7 +110,7 @@ def _steps_with_same_targets(position: Position, targets: Targets, most: int, is
         return plan.steps_with_same_thresholds(targets.reading, [truncation.metric] if truncation else [], most)
     most = plan.steps_with_same_shares(targets.reading, most)
     most = plan.steps_with_same_thresholds(targets.reading, plan.metrics, most)
-    mixture = as_mixture(position.source)
+    mixture = as_mixture(position.order)
     if mixture is not None and plan.may_run_dry:
         most = min(most, mixture.steps_before_a_cap(targets, targets.reading.last_samples))
     return most
@@ -116,11 +118,11 @@ def _steps_with_same_targets(position: Position, targets: Targets, most: int, is
 
 def blank(position: Position) -> Position:
     """Give the same place with no ids, for a walk that only counts."""
-    source = position.source
+    order = position.order
     curriculum = position.curriculum
     curriculum = curriculum.with_plan(replace(curriculum.plan, held=unforeseeable_thresholds(position)))
-    stand_in = _BlankOrder(curriculum, position.difficulties, source.epoch_is_a_pass, source.left_in_pass)
-    return position._replace(source=cast(Source, stand_in), pace=None)
+    stand_in = _BlankOrder(curriculum, position.difficulties, order.epoch_is_a_pass, order.left_in_pass)
+    return position._replace(order=cast(Order, stand_in), feedback=None)
 
 
 def unforeseeable_thresholds(position: Position) -> Difficulties:

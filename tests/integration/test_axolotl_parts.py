@@ -41,7 +41,7 @@ def order_of(block, **scores):
 
 def test_the_manual_and_the_example_have_valid_blocks():
     blocks = [yaml.safe_load(cell) for cell in re.findall(r"^\| `(\{.*?\})` \|", PAGE, re.MULTILINE)]
-    orders = [settings_of(**block).sampling.order.name for block in blocks]
+    orders = [settings_of(**block).sampling.order_kind.name for block in blocks]
     assert orders == ["sorted", "once", "once", "sorted", "sorted", "keyed"]
     two_lines = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1]
     example = (ROOT / "examples" / "axolotl.yml").read_text()

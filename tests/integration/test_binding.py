@@ -17,7 +17,7 @@ from support import ROOT, adaptive, make, metric, take
 ADAPTERS = ROOT / "curriculum_sampler" / "integrations"
 INNER_PACKAGES = ("curriculum_sampler.stream", "curriculum_sampler.pool")
 # The ways from a sampler, or from a position, to what is inside.
-INNER_NAMES = {"cursor", "batcher", "source", "blended", "pace", "curriculum", "plan", "builder"}
+INNER_NAMES = {"cursor", "batcher", "order", "feedback", "curriculum", "plan"}
 
 
 def reaches_inside(code):
@@ -43,7 +43,7 @@ def reaches_inside(code):
         "loader.sampler.cursor",
         "sampler.bind().shape",
         "binding.position.batcher",
-        "getattr(position, 'source')",
+        "getattr(position, 'order')",
         "from curriculum_sampler.stream.position import Position",
         "from curriculum_sampler import pool",
         "import curriculum_sampler.pool.layout",

@@ -60,7 +60,7 @@ def test_no_sample_is_too_hard_and_each_pass_is_a_permutation(metrics, size, bat
         pool = pool_of(metrics, sampler.current_difficulties, size)
         assert len(batch) == batch_size
         assert set(batch) <= pool
-        assert sampler.cursor.position.source.block.clusters.pool_size == len(pool)
+        assert sampler.cursor.position.order.block.clusters.pool_size == len(pool)
         signatures = [(*signature, sample in pool) for sample, signature in enumerate(signatures)]
         clusters = defaultdict(set)
         for sample, signature in enumerate(signatures):

@@ -14,19 +14,19 @@ import numpy as np
 
 from curriculum_sampler.batching.batcher import Drawn, Loaded, Place
 from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.batching.budget.drawing import Drawing
 from curriculum_sampler.batching.budget.epoch_length import count_steps
 from curriculum_sampler.batching.budget.lists import Lists
 from curriculum_sampler.batching.budget.next_step import StepPacker
 from curriculum_sampler.batching.budget.packing import Candidates, Packer
-from curriculum_sampler.batching.budget.supply import Supply
 from curriculum_sampler.batching.budget.waiting import Waiting
 from curriculum_sampler.batching.step import Batches, Step
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, mismatch_error
 from curriculum_sampler.order.mixture import as_mixture
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.shuffle.generator import first_draw
 from curriculum_sampler.order.shuffle.permutation import derive
-from curriculum_sampler.order.source import Source
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.plans.schedules import first_step_where
 from curriculum_sampler.support.files import Array
@@ -78,40 +78,40 @@ class TokenBatcher:
         is_uneven = self.budget.curriculum.settings.sampling.has_uneven_epochs
         return self.budget.is_pass and (is_uneven or place.waiting.open_epoch == place.progress.epoch)
 
-    def can_draw(self, place: Place, source: Source, targets: Targets) -> bool:
+    def can_draw(self, place: Place, order: Order, targets: Targets) -> bool:
         shape, packer = self._sizes[targets.size]
         fewest = shape.batches_per_step * packer.fewest
-        if source.curriculum.order.learns_from_results:
-            return source.left_in_run(targets) >= fewest
-        if source.left_in_run(targets) >= fewest + (2 * len(self.budget.lengths) if self.budget.skips else 0):
+        if order.curriculum.order_kind.learns_from_results:
+            return order.left_in_run(targets) >= fewest
+        if order.left_in_run(targets) >= fewest + (2 * len(self.budget.lengths) if self.budget.skips else 0):
             return True
-        return self._from_lists(place, source, targets._replace(is_trial=True)) is not None
+        return self._from_lists(place, order, targets._replace(is_trial=True)) is not None
 
-    def draw(self, place: Place, source: Source, targets: Targets) -> Drawn:
-        if source.curriculum.order.learns_from_results:
-            return self._with_no_waiting(place, source, targets)
-        drawn = self._from_lists(place, source, targets)
+    def draw(self, place: Place, order: Order, targets: Targets) -> Drawn:
+        if order.curriculum.order_kind.learns_from_results:
+            return self._with_no_waiting(place, order, targets)
+        drawn = self._from_lists(place, order, targets)
         if drawn is None:
             raise ConfigError(f"The sources have too few samples for step {targets.step:,}.", "Raise their max_epochs.")
         return drawn
 
-    def _from_lists(self, place: Place, source: Source, targets: Targets) -> Drawn | None:
+    def _from_lists(self, place: Place, order: Order, targets: Targets) -> Drawn | None:
         budget = self.budget
         shape, packer = self._sizes[targets.size]
         per_step = shape.batches_per_step
         progress = place.progress
         number = progress.step + 1
-        supply = Supply(budget, source, targets, place.waiting, progress.epoch)
-        lists = Lists(budget, packer, per_step, supply, targets)
+        drawing = Drawing(budget, order, targets, place.waiting, progress.epoch)
+        lists = Lists(budget, packer, per_step, drawing, targets)
         lists.open(place.current.difficulties)
-        has_moved = _of_filters(source, lists.difficulties) != _of_filters(source, place.current.difficulties)
+        has_moved = _of_filters(order, lists.difficulties) != _of_filters(order, place.current.difficulties)
         if progress.step and (has_moved or _resumes_an_outdated_list(place, lists)):
-            supply.waiting = supply.waiting._replace(thresholds_moved_at=number)
+            drawing.waiting = drawing.waiting._replace(thresholds_moved_at=number)
         lists.top_up(lists.horizon(number, self.steps_per_epoch))
 
         step_packer = StepPacker(budget, packer, per_step, lists, number)
-        if budget.is_pass and not self.has_open_epoch(place) and not supply.is_late:
-            epochs_ahead = max(0, supply.waiting.pass_number - progress.epoch)
+        if budget.is_pass and not self.has_open_epoch(place) and not drawing.is_late:
+            epochs_ahead = max(0, drawing.waiting.pass_number - progress.epoch)
             steps_left = self.steps_left_in_epoch(place) + epochs_ahead * self.steps_per_epoch
             packed = step_packer.in_paced_pass(steps_left * per_step)
         else:
@@ -119,36 +119,36 @@ class TokenBatcher:
         if packed is None:
             return None
 
-        waiting = supply.waiting
+        waiting = drawing.waiting
         batches = [waiting.ids[places] for places in packed.places]
         waiting = waiting._replace(ids=np.delete(waiting.ids, np.concatenate(packed.places)))
-        source = supply.source
-        mixture = as_mixture(source)
+        order = drawing.order
+        mixture = as_mixture(order)
         if mixture is not None:
-            source = mixture._replace(shares=lists.offered.shares, credit=packed.debts)
+            order = mixture._replace(shares=lists.offered.shares, credit=packed.debts)
             batches = _shuffled(batches, step_packer.key())
             if not targets.is_trial:
-                mixture.note_caps((supply.planned_shares > 0) & (lists.offered.shares == 0))
-        return Drawn(_step_of(batches, source, lists.difficulties, targets), source, waiting)
+                mixture.note_caps((drawing.planned_shares > 0) & (lists.offered.shares == 0))
+        return Drawn(_step_of(batches, order, lists.difficulties, targets), order, waiting)
 
-    def _with_no_waiting(self, place: Place, source: Source, targets: Targets) -> Drawn:
+    def _with_no_waiting(self, place: Place, order: Order, targets: Targets) -> Drawn:
         """The next samples depend on the results of the last ones, so a step takes just as many as it can pack."""
         shape, packer = self._sizes[targets.size]
         per_step = shape.batches_per_step
 
-        def costs_of(ids: Array, after: Source) -> Array:
-            return packer.costs(source.curriculum.lengths_of(ids, after.difficulties))
+        def costs_of(ids: Array, after: Order) -> Array:
+            return packer.costs(order.curriculum.lengths_of(ids, after.difficulties))
 
         def is_too_many(count: int) -> bool:
-            return len(packer.tightest(costs_of(*source.take(targets._replace(is_trial=True), count)))) > per_step
+            return len(packer.tightest(costs_of(*order.take(targets._replace(is_trial=True), count)))) > per_step
 
-        most = min(per_step * packer.most, source.left_in_run(targets))
+        most = min(per_step * packer.most, order.left_in_run(targets))
         count = first_step_where(is_too_many, per_step * packer.fewest + 1, most) - 1
-        ids, after = source.take(targets, count)
+        ids, after = order.take(targets, count)
         candidates = Candidates(ids, costs_of(ids, after), np.zeros(count, bool))
         groups = packer.step(candidates, per_step, count, is_tight=True) or []
         if sum(map(len, groups)) < count:  # `min_batch_size` is in the way. That many always fit.
-            ids, after = source.take(targets, per_step * packer.fewest)
+            ids, after = order.take(targets, per_step * packer.fewest)
             groups = np.arange(len(ids)).reshape(per_step, -1).tolist()
         batches = _shuffled([ids[group] for group in groups], first_draw(after.rng_state))
         return Drawn(_step_of(batches, after, after.difficulties, targets), after, place.waiting)
@@ -156,12 +156,12 @@ class TokenBatcher:
     def is_epoch_over(self, place: Place) -> bool:
         waiting = place.waiting
         progress = place.progress
-        is_delivered = waiting.pass_number > progress.epoch or not (len(waiting.ids) or place.source.left_in_pass)
+        is_delivered = waiting.pass_number > progress.epoch or not (len(waiting.ids) or place.order.left_in_pass)
         if self.has_open_epoch(place):
             return is_delivered and waiting.pass_number >= progress.epoch and progress.epoch_steps > 0
         is_over = progress.epoch_room >= self._epoch_room
         if is_over and self.budget.is_pass and not is_delivered:
-            place.source.curriculum.messenger.warn_once(
+            place.order.curriculum.messenger.warn_once(
                 f"An epoch's samples do not fit into its {self.steps_per_epoch:,} steps, so the last few open the next "
                 "epoch."
             )
@@ -195,9 +195,7 @@ class TokenBatcher:
             "waiting": figures,
         }
 
-    def decode(
-        self, saved: Mapping[str, Any], at: Loaded, source: Source, messenger: Messenger, strict: bool
-    ) -> Loaded:
+    def decode(self, saved: Mapping[str, Any], at: Loaded, order: Order, messenger: Messenger, strict: bool) -> Loaded:
         if saved["kind"] != "tokens":
             raise mismatch_error(["its batches have a fixed size, and here dynamic_batching is enabled"])
         progress = at.progress
@@ -209,7 +207,7 @@ class TokenBatcher:
         waiting = Waiting(self.budget.usable(waiting_ids[waiting_ids >= 0]), **saved["waiting"])
         step = at.step._replace(batch_count=self.shape_at(at.step.size).batches_per_step)
         if sizes and -1 not in step_ids:
-            batches = Batches.of(step_ids, list(accumulate(sizes, initial=0)), source.curriculum, step.difficulties)
+            batches = Batches.of(step_ids, list(accumulate(sizes, initial=0)), order.curriculum, step.difficulties)
             step = step._replace(samples=len(step_ids), tokens=batches.tokens, batches=batches)
         else:
             done = 0
@@ -247,13 +245,13 @@ class TokenBatcher:
         return None
 
 
-def _of_filters(source: Source, difficulties: Difficulties) -> list[object]:
-    return [difficulties[name] for name, metric in source.curriculum.plan.metrics.items() if metric.filters]
+def _of_filters(order: Order, difficulties: Difficulties) -> list[object]:
+    return [difficulties[name] for name, metric in order.curriculum.plan.metrics.items() if metric.filters]
 
 
 def _resumes_an_outdated_list(place: Place, lists: Lists) -> bool:
     """The thresholds may have moved while a source was paused."""
-    mixture = as_mixture(place.source)
+    mixture = as_mixture(place.order)
     if mixture is None or not place.waiting.thresholds_moved_at:
         return False
     return bool(((mixture.shares == 0) & (lists.offered.counts > 0)).any())
@@ -267,7 +265,7 @@ def _shuffled(batches: list[Array], key: int) -> list[Array]:
     return [batches[number] for number in lots.argsort(kind="stable").tolist()]
 
 
-def _step_of(batches: list[Array], source: Source, difficulties: Difficulties, targets: Targets) -> Step:
+def _step_of(batches: list[Array], order: Order, difficulties: Difficulties, targets: Targets) -> Step:
     starts = list(accumulate(map(len, batches), initial=0))
-    whole = Batches.of(np.concatenate(batches), starts, source.curriculum, difficulties)
+    whole = Batches.of(np.concatenate(batches), starts, order.curriculum, difficulties)
     return Step(difficulties, targets.size, starts[-1], whole.tokens, len(batches), whole)

@@ -51,13 +51,13 @@ class _Trial:
         is_small = budget.samples <= max(budget.lookahead, 2 * self._samples_per_step)
         at_best = self._at_once() if is_small else self._in_epoch(still, is_sorted=False)
         can_rise = any(metric.can_admit_more for metric in curriculum.plan.metrics.values())
-        if not curriculum.pool.runs_ahead or not (can_rise or curriculum.order.is_sorted):
+        if not curriculum.pool.runs_ahead or not (can_rise or curriculum.order_kind.is_sorted):
             return at_best
         least = min(still, least_steps(budget, 0, at_best / self._per_step))
         if is_small:
             return max(at_best, *(self._of_small_epoch(ids, least) for ids in self._small_epochs()))
         at_worst = max(at_best, *(self._in_epoch(least, is_sorted) for is_sorted in (False, True)))
-        if curriculum.order.is_sorted:
+        if curriculum.order_kind.is_sorted:
             return at_worst
         # The horizon grows with the run, so only its first steps lose by a short one.
         at_length = max(at_best, self._in_epoch(still, is_sorted=True))

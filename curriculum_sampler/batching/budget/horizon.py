@@ -40,7 +40,7 @@ def useful_steps(budget: Budget, samples_per_step: float, pool_size: int) -> flo
 
 def least_steps(budget: Budget, step: int, steps_per_epoch: float) -> float:
     """A short epoch is drawn in several parts, so that its curriculum shows."""
-    if budget.curriculum.order.is_sorted:
+    if budget.curriculum.order_kind.is_sorted:
         return FEWEST_STEPS
     return max(1, min(steps_within_lag(step), steps_per_epoch / _PARTS_OF_AN_EPOCH))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from curriculum_sampler.batching.budget.budget import Budget
+from curriculum_sampler.batching.budget.drawing import Drawing
 from curriculum_sampler.batching.budget.horizon import (
     FEWEST_STEPS,
     LEAST_LAG,
@@ -18,7 +19,6 @@ from curriculum_sampler.batching.budget.horizon import (
 )
 from curriculum_sampler.batching.budget.mix import among, due_times
 from curriculum_sampler.batching.budget.packing import Packer
-from curriculum_sampler.batching.budget.supply import Supply
 from curriculum_sampler.plans.blend import normalised
 from curriculum_sampler.plans.clock import END
 from curriculum_sampler.plans.plan import Difficulties, Targets
@@ -65,13 +65,13 @@ class Offered(NamedTuple):
 
 
 class Lists:
-    def __init__(self, budget: Budget, packer: Packer, per_step: int, supply: Supply, targets: Targets) -> None:
+    def __init__(self, budget: Budget, packer: Packer, per_step: int, drawing: Drawing, targets: Targets) -> None:
         self._budget = budget
         self._packer = packer
         self._per_step = per_step
         self._targets = targets
-        self._curriculum = supply.source.curriculum
-        self.supply = supply
+        self._curriculum = drawing.order.curriculum
+        self.drawing = drawing
         self.difficulties = targets.difficulties
         self._is_adaptive = bool(self._curriculum.plan.adaptive)
         self._rested_at: Difficulties | None = None  # the last step's thresholds, if they had stood for a while
@@ -80,11 +80,11 @@ class Lists:
     def open(self, last_difficulties: Difficulties) -> None:
         """A source that begins a pass goes back to its schedules, while harder samples of the last may still wait."""
         curriculum = self._curriculum
-        waiting = self.supply.waiting
+        waiting = self.drawing.waiting
         has_rested = not waiting.thresholds_moved_at or self._targets.step - waiting.thresholds_moved_at > LEAST_LAG
         self._rested_at = last_difficulties if has_rested else None
         self._follow_the_order()
-        if curriculum.order.may_run_ahead and waiting.are_admitted and not curriculum.plan.can_exclude:
+        if curriculum.order_kind.may_run_ahead and waiting.are_admitted and not curriculum.plan.can_exclude:
             harder = curriculum.plan.hardest(self.difficulties, last_difficulties)
             if harder != self.difficulties and not curriculum.pool.admits(waiting.ids, self.difficulties).all():
                 self.difficulties = harder
@@ -92,28 +92,28 @@ class Lists:
 
     def _follow_the_order(self) -> None:
         curriculum = self._curriculum
-        supply = self.supply
-        if curriculum.order.may_run_ahead:
-            self.difficulties = curriculum.plan.hardest(self.difficulties, supply.source.difficulties)
-        if self._budget.is_pass and not supply.waiting.are_admitted and not supply.source.left_in_pass:
+        drawing = self.drawing
+        if curriculum.order_kind.may_run_ahead:
+            self.difficulties = curriculum.plan.hardest(self.difficulties, drawing.order.difficulties)
+        if self._budget.is_pass and not drawing.waiting.are_admitted and not drawing.order.left_in_pass:
             # After a load, a slower schedule may hold back the last samples of a pass. So it runs ahead to its end.
             final = curriculum.plan.fixed_difficulties(END)
             self.difficulties = {**self.difficulties, **{name: final[name] for name in curriculum.data.indexes}}
-            ids = supply.waiting.ids
-            supply.waiting = supply.waiting._replace(ids=ids[curriculum.pool.admits(ids, self.difficulties)])
+            ids = drawing.waiting.ids
+            drawing.waiting = drawing.waiting._replace(ids=ids[curriculum.pool.admits(ids, self.difficulties)])
 
     def _look(self) -> None:
         curriculum = self._curriculum
-        supply = self.supply
-        ids = supply.waiting.ids
-        sources = supply.sources_of(ids)
-        is_offered = supply.planned_shares[sources] > 0
-        if curriculum.plan.can_exclude or not supply.waiting.are_admitted:
+        drawing = self.drawing
+        ids = drawing.waiting.ids
+        sources = drawing.sources_of(ids)
+        is_offered = drawing.planned_shares[sources] > 0
+        if curriculum.plan.can_exclude or not drawing.waiting.are_admitted:
             is_admitted = curriculum.pool.admits(ids, self.difficulties)
-            supply.waiting = supply.waiting._replace(are_admitted=bool(is_admitted.all()))
+            drawing.waiting = drawing.waiting._replace(are_admitted=bool(is_admitted.all()))
             is_offered &= is_admitted
         if curriculum.plan.may_run_dry:
-            is_offered = supply.within_caps(sources, is_offered)
+            is_offered = drawing.within_caps(sources, is_offered)
         places = is_offered.nonzero()[0]
         ids = ids[places]
         sources = sources[places]
@@ -126,10 +126,10 @@ class Lists:
         by_tokens = blend is not None and blend.by_tokens
         amounts = np.maximum(lengths, 1).astype(float) if by_tokens else np.ones(len(ids))
 
-        shares = supply.planned_shares
+        shares = drawing.planned_shares
         counts = np.bincount(sources, minlength=len(shares))
         if curriculum.plan.may_run_dry:
-            shares = normalised(np.where((counts > 0) | (supply.left > 0), shares, 0))
+            shares = normalised(np.where((counts > 0) | (drawing.left > 0), shares, 0))
         totals = np.bincount(sources, amounts, len(shares))
         # A source with an empty list is taken to be like the data.
         is_empty = counts == 0
@@ -141,11 +141,11 @@ class Lists:
         mean_parts = (parts + is_empty * usual_part) / known
         batches_per_amount = math.fsum((shares * mean_parts / mean_amounts).tolist())
         # A padded batch holds no more of a source than its pool.
-        by_pools = float((shares / (supply.pool_sizes * mean_amounts)).max()) if self._packer.is_padded else 0
+        by_pools = float((shares / (drawing.pool_sizes * mean_amounts)).max()) if self._packer.is_padded else 0
         self._is_limited_by_a_pool = by_pools > batches_per_amount
         batches_per_amount = max(batches_per_amount, by_pools)
         step_amount = self._per_step / batches_per_amount if batches_per_amount else 0
-        debts = supply.debts if blend is None else among(shares, supply.debts)
+        debts = drawing.debts if blend is None else among(shares, drawing.debts)
         self.offered = Offered(
             places,
             costs,
@@ -163,11 +163,11 @@ class Lists:
 
     def horizon(self, step: int, steps_per_epoch: int) -> Horizon:
         curriculum = self._curriculum
-        moved_at = self.supply.waiting.thresholds_moved_at
+        moved_at = self.drawing.waiting.thresholds_moved_at
         most = steps_before_a_late_rise(curriculum.plan, self._targets, step, moved_at, curriculum.rules.scale.steps)
         follows_a_move = 0 < moved_at > step - 2 * steps_within_lag(step)
         wanted = most
-        if self.supply.is_repeating:  # repeats must not hold up the unseen samples that a move admits
+        if self.drawing.is_repeating:  # repeats must not hold up the unseen samples that a move admits
             wanted = min(most, steps_until_a_move(curriculum.plan, self._targets, curriculum.rules.scale.steps))
         return Horizon(
             wanted, least_steps(self._budget, step, steps_per_epoch), most / _NEARLY_FULL, follows_a_move, step
@@ -198,14 +198,14 @@ class Lists:
         if offered.batches * lasting_part < self._per_step - 1e-9 or lasting_part < 1 / 2:
             return True
         # Samples that are shut out leave gaps among the lengths.
-        has_gaps = len(offered.places) < len(self.supply.waiting.ids) and self._is_adaptive
+        has_gaps = len(offered.places) < len(self.drawing.waiting.ids) and self._is_adaptive
         return has_gaps and bool(self._lacking(horizon, _LOW).any())
 
     @property
     def _useful_steps(self) -> float:
         offered = self.offered
         samples_per_step = offered.step_amount * math.fsum((offered.shares / offered.mean_amounts).tolist())
-        pool_size = int(self.supply.pool_sizes[offered.shares > 0].sum())
+        pool_size = int(self.drawing.pool_sizes[offered.shares > 0].sum())
         return useful_steps(self._budget, max(1, samples_per_step), pool_size)
 
     def _lacking(self, horizon: Horizon, part: float = 1) -> Array:
@@ -214,21 +214,21 @@ class Lists:
         steps = min(horizon.wanted, self._useful_steps)
         if self._curriculum.rules.truncation is not None and len(offered.places):
             # Under a longer cut, the same list will last longer.
-            longest_costs = self._budget.costs(self.supply.waiting.ids[offered.places])
+            longest_costs = self._budget.costs(self.drawing.waiting.ids[offered.places])
             part_left_by_cut = float(offered.costs.sum() / longest_costs.sum())
             steps = min(steps, max(FEWEST_STEPS, horizon.wanted * part_left_by_cut))
         counts = offered.missing(steps * part)
-        if self._curriculum.order.gives_unseen_first and counts.any():
-            before_harder, before_repeats = self.supply.left_before(offered.counts)
+        if self._curriculum.order_kind.gives_unseen_first and counts.any():
+            before_harder, before_repeats = self.drawing.left_before(offered.counts)
             # What the schedules admit is drawn first, so that it also comes first.
             ahead = offered.missing(min(steps, horizon.least) * part)
             counts = np.minimum(counts, np.where(before_harder > 0, before_harder, ahead))
             # The next pass begins once the last is delivered. A source whose passes are over at once cannot wait.
             soon_needed = offered.shares * offered.step_amount * FEWEST_STEPS / offered.mean_amounts
-            is_small = (self.supply.pool_sizes < soon_needed) & (len(counts) > 1)
+            is_small = (self.drawing.pool_sizes < soon_needed) & (len(counts) > 1)
             may_repeat = np.where(offered.counts == 0, np.maximum(before_repeats, 1), before_repeats)
             counts = np.where(is_small, counts, np.minimum(counts, may_repeat))
-        return np.asarray(np.minimum(counts, self.supply.left))
+        return np.asarray(np.minimum(counts, self.drawing.left))
 
     def _let_new_samples_pass(self, horizon: Horizon) -> None:
         """A list may be far too long, as when samples are suddenly cut to many times the length.
@@ -241,34 +241,36 @@ class Lists:
         if not is_too_long.any():
             return
         if horizon.follows_a_move:
-            self.supply.waiting = self.supply.waiting._replace(thresholds_moved_at=horizon.step)
+            self.drawing.waiting = self.drawing.waiting._replace(thresholds_moved_at=horizon.step)
         rounding = self._targets.step * _GOLDEN_RATIO % 1
         counts = (per_step / offered.mean_amounts / 2 + rounding).astype(np.int64) * is_too_long
         before = self._rested_at if self._rested_at != self.difficulties else None
         if before is not None:  # a source may give only a few samples within the lag, so one of those must be new
             counts = np.maximum(counts, _SEARCHED_FOR_A_RISE * is_too_long)
-        counts = np.minimum.reduce([counts, self.supply.left, *self.supply.left_before(offered.counts)])
+        counts = np.minimum.reduce([counts, self.drawing.left, *self.drawing.left_before(offered.counts)])
         if counts.any():
             self.urgent = self.take(counts, is_first_in_line=True)
         if before is not None:
-            was_admitted = self._curriculum.pool.admits(self.supply.waiting.ids[: self.urgent], before)
+            was_admitted = self._curriculum.pool.admits(self.drawing.waiting.ids[: self.urgent], before)
             self._put_first(np.flatnonzero(~was_admitted))
 
     def _lead_with_the_extremes(self) -> None:
         """Where scores go with length, the widest batch and the narrowest hold what a rise has admitted."""
         offered = self.offered
         batches = self._packer.tightest(offered.costs)
-        if len(batches) < 2 or self._curriculum.order.is_sorted:
+        if len(batches) < 2 or self._curriculum.order_kind.is_sorted:
             return
         self._put_first(offered.places[[batches[0][0], batches[-1][0]]])
 
     def _put_first(self, leaders: Array) -> None:
-        ids = self.supply.waiting.ids
-        self.supply.waiting = self.supply.waiting._replace(ids=np.concatenate([ids[leaders], np.delete(ids, leaders)]))
+        ids = self.drawing.waiting.ids
+        self.drawing.waiting = self.drawing.waiting._replace(
+            ids=np.concatenate([ids[leaders], np.delete(ids, leaders)])
+        )
         self._look()
 
     def take(self, counts: Array, is_first_in_line: bool = False) -> int:
-        added = self.supply.take(counts, is_first_in_line)
+        added = self.drawing.take(counts, is_first_in_line)
         self._follow_the_order()
         self._look()
         return added

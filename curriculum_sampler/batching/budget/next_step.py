@@ -10,9 +10,9 @@ from curriculum_sampler.batching.budget.lists import Lists
 from curriculum_sampler.batching.budget.mix import Account
 from curriculum_sampler.batching.budget.packing import Candidates, Packer, first_offered
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import first_draw
 from curriculum_sampler.order.shuffle.permutation import derive
-from curriculum_sampler.order.source import ENDLESS
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
@@ -33,21 +33,21 @@ class StepPacker:
         self._packer = packer
         self._per_step = per_step
         self._lists = lists
-        self._supply = lists.supply
+        self._drawing = lists.drawing
         self._number = step
         self._fewest_samples = per_step * packer.fewest
 
     def in_stream(self) -> Packed | None:
         """Pack a step that is in no hurry. Where the samples end, they are paced to end with a whole step."""
-        supply = self._supply
+        drawing = self._drawing
         offered = self._lists.offered
-        undrawn = sum(supply.left[offered.shares > 0].tolist())
+        undrawn = sum(drawing.left[offered.shares > 0].tolist())
         if self._budget.skips and self._budget.is_pass and undrawn <= self._budget.lookahead:
-            undrawn = len(supply.rest_of_pass())
+            undrawn = len(drawing.rest_of_pass())
         if (
             undrawn >= _LAST_STEPS * self._fewest_samples
             or offered.batches > 2 * _LAST_STEPS * self._per_step
-            or supply.is_late
+            or drawing.is_late
         ):
             return self._with_enough_samples(self._packer, ENDLESS)
         self._draw_the_rest()
@@ -69,26 +69,26 @@ class StepPacker:
     def in_paced_pass(self, batches_left: int) -> Packed | None:
         """Pack a step of a pass that has this many batches to go. Its last ones are thinner, or as tight as can be."""
         budget = self._budget
-        supply = self._supply
-        is_near_the_end = supply.source.left_in_pass <= max(budget.lookahead, 2 * self._fewest_samples)
+        drawing = self._drawing
+        is_near_the_end = drawing.order.left_in_pass <= max(budget.lookahead, 2 * self._fewest_samples)
         if is_near_the_end:
-            undrawn = budget.costs(supply.rest_of_pass())
+            undrawn = budget.costs(drawing.rest_of_pass())
             if not len(undrawn):
                 self._draw_the_rest()
             samples, cost = len(undrawn), int(undrawn.sum())
         else:
-            samples = budget.samples - supply.waiting.drawn_samples
-            cost = budget.cost - supply.waiting.drawn_cost
-        samples += len(supply.waiting.ids)
-        cost += int(budget.costs(supply.waiting.ids).sum())
+            samples = budget.samples - drawing.waiting.drawn_samples
+            cost = budget.cost - drawing.waiting.drawn_cost
+        samples += len(drawing.waiting.ids)
+        cost += int(budget.costs(drawing.waiting.ids).sum())
         later_batches = batches_left - self._per_step
         most_samples = max(self._fewest_samples, samples - later_batches * self._packer.fewest)
 
-        pass_number = supply.waiting.pass_number
+        pass_number = drawing.waiting.pass_number
         packed = self._with_enough_samples(self._thinned(samples, cost, batches_left), most_samples)
-        if packed is None or not is_near_the_end or supply.waiting.pass_number > pass_number:
+        if packed is None or not is_near_the_end or drawing.waiting.pass_number > pass_number:
             return packed
-        rest = np.concatenate([np.delete(supply.waiting.ids, np.concatenate(packed.places)), supply.rest_of_pass()])
+        rest = np.concatenate([np.delete(drawing.waiting.ids, np.concatenate(packed.places)), drawing.rest_of_pass()])
         if self._fits(budget.costs(rest), later_batches):
             return packed
         self._draw_the_rest()
@@ -110,25 +110,25 @@ class StepPacker:
         return len(packer.tightest(costs)) <= batches
 
     def _draw_the_rest(self) -> None:
-        left = np.where(self._lists.offered.shares > 0, self._supply.left, 0)
+        left = np.where(self._lists.offered.shares > 0, self._drawing.left, 0)
         if left.any():
             self._lists.take(left)
 
     def _with_enough_samples(self, packer: Packer, most_samples: int) -> Packed | None:
         """None where the sources have run dry. A pass that has too few samples left is completed by the next."""
         lists = self._lists
-        supply = self._supply
+        drawing = self._drawing
         for tries in range(_MOST_TRIES):
             packed = self._pack(packer, most_samples, takes_any=tries > 0)
             if packed is not None:
                 return packed
-            if self._budget.is_pass and not supply.source.left_in_pass:
-                supply.begin_pass()
-            lists.urgent = len(supply.waiting.ids)
+            if self._budget.is_pass and not drawing.order.left_in_pass:
+                drawing.begin_pass()
+            lists.urgent = len(drawing.waiting.ids)
             missing = max(1, self._fewest_samples - len(lists.offered.places))
             if self._budget.skips and not self._budget.is_pass:
                 missing = min(missing << tries, max(missing, divided_up(len(self._budget.lengths), 8)))
-            counts = np.minimum(np.ceil(lists.offered.shares * missing).astype(np.int64), supply.left)
+            counts = np.minimum(np.ceil(lists.offered.shares * missing).astype(np.int64), drawing.left)
             if not counts.any():
                 return None
             lists.take(counts)
@@ -143,11 +143,11 @@ class StepPacker:
             return None
         numbers = np.arange(len(offered.places)) if is_tight or takes_any else lists.due()
         places = offered.places[numbers]
-        holds_most_of_pool = 3 * len(places) > 2 * self._supply.pool_sizes[offered.shares > 0].sum()
+        holds_most_of_pool = 3 * len(places) > 2 * self._drawing.pool_sizes[offered.shares > 0].sum()
         key = self.key() if packer.is_padded and holds_most_of_pool else None
         costs = np.minimum(offered.costs[numbers], packer.budget)
-        is_urgent = (places < lists.urgent) | self._budget.curriculum.order.is_sorted
-        candidates = Candidates(self._supply.waiting.ids[places], costs, is_urgent, key)
+        is_urgent = (places < lists.urgent) | self._budget.curriculum.order_kind.is_sorted
+        candidates = Candidates(self._drawing.waiting.ids[places], costs, is_urgent, key)
 
         leeway = offered.step_amount * max(1 / 2 / self._per_step, 1 / 4)
         account = Account(
@@ -159,7 +159,7 @@ class StepPacker:
 
     def key(self) -> int:
         """The generator only moves when samples are drawn, so the step counts too."""
-        drawn = np.array([first_draw(self._supply.source.rng_state)], np.uint64)
+        drawn = np.array([first_draw(self._drawing.order.rng_state)], np.uint64)
         return cast(int, derive(drawn, np.array([self._number])).item())
 
     def _too_few_samples(self) -> ConfigError:
@@ -169,7 +169,7 @@ class StepPacker:
                 f"Every sample in the pool is over max_tokens {self._budget.max_tokens}.",
                 "Raise max_tokens, or let the schedule admit shorter samples.",
             )
-        sample = self._supply.waiting.ids[offered.places[0]]
+        sample = self._drawing.waiting.ids[offered.places[0]]
         return ConfigError(
             f"At step {self._number:,}, the pool has too few different samples for padded batches of min_batch_size "
             f"{self._packer.fewest}: sample {sample} would be in one of them twice.",

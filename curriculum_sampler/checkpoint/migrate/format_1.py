@@ -12,7 +12,7 @@ from curriculum_sampler.checkpoint.legacy import is_global_rng_state
 from curriculum_sampler.checkpoint.migrate import format_2
 from curriculum_sampler.checkpoint.migrate.lost_generator import is_plausible, keyed_generators
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
-from curriculum_sampler.stream.feedback.pace import no_feedback
+from curriculum_sampler.stream.feedback.state import no_feedback
 
 _COUNTERS = ("consumed_samples", "curriculum_step", "epoch", "epoch_samples", "step_samples", "global_batch_size")
 _LISTS = ("cluster_cuts", "cluster_sizes", "cluster_keys", "cluster_draws")

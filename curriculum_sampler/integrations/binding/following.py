@@ -157,20 +157,20 @@ class Binding(Progress):
     def steps_for_total_tokens(self) -> int:
         """Ask after any load, since a resume under another batch size has another number of steps left."""
         self.sampler.bind()
-        outlook = self.sampler.run.outlook()
-        if not outlook.is_exact:
+        forecast = self.sampler.run.forecast()
+        if not forecast.is_exact:
             self.sampler.messenger.info_once_in_run(
-                f"total_tokens will take about {outlook.last_step:,} steps. That is an estimate, since this run is too "
-                "long to draw ahead or takes feedback. So the run and its learning rate may end a little apart."
+                f"total_tokens will take about {forecast.last_step:,} steps. That is an estimate, since this run is "
+                "too long to draw ahead or takes feedback. So the run and its learning rate may end a little apart."
             )
-        return outlook.last_step
+        return forecast.last_step
 
     def check_agrees_with_total_tokens(self, steps: int | None, counter: str, remedy: str) -> None:
         """`counter` names what counts on that many steps. `remedy` has a place for the right `{steps}`."""
         if steps is None or self.total_tokens is None:
             return
         needed = self.steps_for_total_tokens()
-        tolerance = 0 if self.sampler.run.outlook().is_exact else needed * _TOLERANCE_OF_AN_ESTIMATE
+        tolerance = 0 if self.sampler.run.forecast().is_exact else needed * _TOLERANCE_OF_AN_ESTIMATE
         if abs(steps - needed) > tolerance:
             raise ConfigError(
                 f"total_tokens is {self.total_tokens:,}, which takes {needed:,} steps, but {counter} {steps:,}.",

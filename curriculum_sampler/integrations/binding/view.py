@@ -175,7 +175,7 @@ class SamplerView:
         """The rows of a pass's last micro-batch that are no repeats, on all ranks. None if it has no repeats."""
         cursor = self.sampler.cursor
         sampling = self.settings.sampling
-        if not cursor.position.source.epoch_is_a_pass or self.has_uneven_batches or sampling.batch_schedule:
+        if not cursor.position.order.epoch_is_a_pass or self.has_uneven_batches or sampling.batch_schedule:
             return None
         shape = self.shape
         repeats = len(self.sampler) * shape.stride - cursor.curriculum.pool.epoch_size
@@ -206,7 +206,7 @@ class SamplerView:
     def batches_left_in_epochs(self, epochs: int) -> int:
         """Count this rank's, up to the end of that many."""
         run = self.sampler.run
-        return run.outlook(run.ending_after(epochs)).batches
+        return run.forecast(run.ending_after(epochs)).batches
 
     def facts_for_all_ranks(self) -> dict[str, Any]:
         """Ranks that differ in one of these would draw different batches."""
@@ -281,7 +281,7 @@ class SamplerView:
         figures["consumed_samples"] = position.progress.samples
         if position.curriculum.data.lengths is not None:
             figures["consumed_tokens"] = position.progress.tokens
-        return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.source).items()}
+        return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.order).items()}
 
 
 def unknown_batch_error(view: SamplerView, reason: str) -> ConfigError:

@@ -1,1 +1,1 @@
-"""The source of `sample_results`, which draws samples by what was last reported of them."""
+"""The order of `sample_results`, which draws samples by what was last reported of them."""

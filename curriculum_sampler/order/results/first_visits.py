@@ -4,48 +4,48 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.results.id_queue import NO_IDS
-from curriculum_sampler.order.source import Source
 from curriculum_sampler.plans.clock import END
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.support.files import Array
 
 
 class FirstVisits(NamedTuple):
-    source: Source
+    order: Order
     excluded: Array = NO_IDS  # ascending; the pass is yet to come by them
 
     @property
     def admitted(self) -> int:
         """Under the thresholds in force."""
-        return (self.source.left_before_repeats or 0) - self._excluded_within(self.source.difficulties)
+        return (self.order.left_before_repeats or 0) - self._excluded_within(self.order.difficulties)
 
     @property
     def ever_admitted(self) -> int:
         if not len(self.excluded):
-            return self.source.left_in_pass
-        return self.source.left_in_pass - self._excluded_within(self.source.curriculum.plan.fixed_difficulties(END))
+            return self.order.left_in_pass
+        return self.order.left_in_pass - self._excluded_within(self.order.curriculum.plan.fixed_difficulties(END))
 
     def _excluded_within(self, difficulties: Difficulties) -> int:
         if not len(self.excluded):
             return 0
-        return int(np.count_nonzero(self.source.curriculum.pool.admits(self.excluded, difficulties)))
+        return int(np.count_nonzero(self.order.curriculum.pool.admits(self.excluded, difficulties)))
 
     def at(self, targets: Targets) -> "FirstVisits":
-        return self._replace(source=self.source.at(targets))
+        return self._replace(order=self.order.at(targets))
 
     def take(self, targets: Targets, count: int) -> tuple[Array, Array, "FirstVisits"]:
         """Also the excluded ids that it has passed on the way."""
-        source = self.source
+        order = self.order
         kept = NO_IDS
         passed = NO_IDS
         while len(kept) < count:
-            ids, source = source.take(targets, count - len(kept))
+            ids, order = order.take(targets, count - len(kept))
             is_excluded = is_among(ids, self.excluded)
             kept = np.concatenate([kept, ids[~is_excluded]], dtype=np.int64)
             passed = np.concatenate([passed, ids[is_excluded]], dtype=np.int64)
         excluded = np.delete(self.excluded, self.excluded.searchsorted(passed)) if len(passed) else self.excluded
-        return kept, passed, FirstVisits(source, excluded)
+        return kept, passed, FirstVisits(order, excluded)
 
 
 def is_among(ids: Array, ascending: Array) -> Array:

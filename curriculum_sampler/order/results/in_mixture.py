@@ -6,31 +6,31 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from curriculum_sampler.data.layout import Layout
-from curriculum_sampler.order.learning import Learning, Verdicts
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.learning import Learning, Outcomes
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.support.files import Array
 
 
 class Learners(NamedTuple):
     layout: Layout
-    sources: Mapping[int, Source]  # by number
+    sources: Mapping[int, Order]  # by number
 
     def _each(self) -> Iterator[tuple[int, Learning]]:
         return ((number, cast(Learning, source)) for number, source in self.sources.items())
 
-    def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> dict[int, Source]:
-        located = [(each, self.layout.locate(each.ids), self.layout.locate(each.excluded)) for each in verdicts]
+    def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> dict[int, Order]:
+        located = [(each, self.layout.locate(each.ids), self.layout.locate(each.excluded)) for each in outcomes]
         heard = {}
         for number, source in self._each():
-            own_verdicts = []
+            own_outcomes = []
             for whole, (sources, local_ids), (sources_of_excluded, local_excluded) in located:
                 is_own = sources == number
                 own_excluded = local_excluded[sources_of_excluded == number]
-                own_verdicts.append(Verdicts(whole.step, local_ids[is_own], whole.classes[is_own], own_excluded))
-            heard[number] = source.hearing(own_verdicts, last_step)
+                own_outcomes.append(Outcomes(whole.step, local_ids[is_own], whole.classes[is_own], own_excluded))
+            heard[number] = source.hearing(own_outcomes, last_step)
         return heard
 
-    def excluding(self, ids: Array) -> dict[int, Source]:
+    def excluding(self, ids: Array) -> dict[int, Order]:
         sources, local_ids = self.layout.locate(ids)
         return {number: source.excluding(local_ids[sources == number]) for number, source in self._each()}
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.order.learning import CLASS_NAMES, FAILED, MIXED, SOLVED, UNSEEN, Verdicts
+from curriculum_sampler.order.learning import CLASS_NAMES, FAILED, MIXED, SOLVED, UNSEEN, Outcomes
 from curriculum_sampler.order.results.id_queue import NO_IDS, IdQueue, ids_from_text, ids_to_text
 from curriculum_sampler.support.files import Array
 
@@ -26,12 +26,12 @@ class Outing(NamedTuple):
         changed[where] = classes
         return self._replace(classes=changed)
 
-    def judged(self, verdicts: Verdicts) -> "Outing":
-        if not len(verdicts.ids):
+    def judged(self, outcomes: Outcomes) -> "Outing":
+        if not len(outcomes.ids):
             return self
-        places = verdicts.ids.searchsorted(self.ids).clip(max=len(verdicts.ids) - 1)
-        is_judged = (verdicts.ids[places] == self.ids) & (self.classes != _GONE)
-        return self.with_classes(is_judged, verdicts.classes[places[is_judged]])
+        places = outcomes.ids.searchsorted(self.ids).clip(max=len(outcomes.ids) - 1)
+        is_judged = (outcomes.ids[places] == self.ids) & (self.classes != _GONE)
+        return self.with_classes(is_judged, outcomes.classes[places[is_judged]])
 
 
 class Seen(NamedTuple):
@@ -87,9 +87,9 @@ class Seen(NamedTuple):
     def with_outing(self, outing: Outing) -> "Seen":
         return self._replace(outings=(*self.outings, outing))
 
-    def judged(self, verdicts: Verdicts) -> "Seen":
+    def judged(self, outcomes: Outcomes) -> "Seen":
         """A sample that is out again by now takes its new class along."""
-        return self._replace(outings=tuple(outing.judged(verdicts) for outing in self.outings))
+        return self._replace(outings=tuple(outing.judged(outcomes) for outing in self.outings))
 
     def back_from(self, last_step: int) -> "Seen":
         """With the samples of the steps up to this one at the end of their classes."""

@@ -62,15 +62,15 @@ def _read_turns(
     last_places = places.take(runs.cumsum() - 1)
     enters_next_pass = (last_places >= cluster_sizes).any()
     if not uses_tables and not enters_next_pass:  # as nearly always
-        lineup_places = permute_runs(places, cluster_sizes, _pass_keys(cluster_keys, passes, counts_passes), runs)
+        ordering_places = permute_runs(places, cluster_sizes, _pass_keys(cluster_keys, passes, counts_passes), runs)
     else:
         sizes = cluster_sizes.repeat(runs)
         further_passes, places = np.divmod(places, sizes)
         pass_keys = _pass_keys(cluster_keys.repeat(runs), passes.repeat(runs) + further_passes, counts_passes)
         permuted = partial(tables.permute, picked.repeat(runs)) if uses_tables else permute
-        lineup_places = permuted(places, sizes, pass_keys)
-    lineup_places += clusters.edges.take(picked).repeat(runs)
-    return _ids_at(clusters, lineup_places)
+        ordering_places = permuted(places, sizes, pass_keys)
+    ordering_places += clusters.edges.take(picked).repeat(runs)
+    return _ids_at(clusters, ordering_places)
 
 
 def _read_one_pass(clusters: Clusters, keys: Array, drawn: int, length: int, counts_passes: bool) -> Array:
@@ -85,5 +85,5 @@ def _pass_keys(keys: Array, passes: Array, counts_passes: bool) -> Array:
     return derive(keys, passes if counts_passes else np.zeros_like(passes))
 
 
-def _ids_at(clusters: Clusters, lineup_places: Array) -> Array:
-    return lineup_places if clusters.lineup is None else clusters.lineup.take(lineup_places)
+def _ids_at(clusters: Clusters, ordering_places: Array) -> Array:
+    return ordering_places if clusters.ordering is None else clusters.ordering.take(ordering_places)

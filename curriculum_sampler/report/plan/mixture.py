@@ -40,12 +40,12 @@ class MixturePlan:
             given = self._fitted(_between(before, end), first, following - 1)
             in_stages.append(given)
             stages.append({"first_step": first, "last_step": following - 1, "sources": self._by_source(given)})
-        course = [
+        tally = [
             {"first_step": end.first, "shares": self._layout.by_name(self._shares(_between(before, end)))}
             for before, end in zip([None, *survey.slices], survey.slices, strict=False)
         ]
         sources = self._by_source(_Given(*np.sum(in_stages, axis=0)))
-        return {"unit": self._blend.config.unit, "stages": stages, "sources": sources, "course": course}
+        return {"unit": self._blend.config.unit, "stages": stages, "sources": sources, "course": tally}
 
     def _first_step_of(self, opening: Slice) -> int:
         return min(self._survey.step_of(self._blend.starts[opening.stages_begun - 1]), self._survey.steps)

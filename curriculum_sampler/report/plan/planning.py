@@ -72,7 +72,7 @@ def plan(
         tokens_per_step, fill, real_share: Under a token budget: the mean tokens in a step, their part of the
             budget, and their part of the padded batches.
         mixture: Under a mixture. Its `sources` has each one's `share`, `samples`, `tokens` and `passes`. Its `stages`
-            have the same for each stage, and its `course` has the shares over the steps.
+            have the same for each stage, and its `tally` has the shares over the steps.
         tokens, marks, marks_are_exact: Where tokens are the clock: the run's tokens, each mark as a `step` and in
             `tokens`, and whether those were counted.
         batch_sizes: Under a `batch_schedule`: each `size` with its `first_step`.
@@ -193,7 +193,7 @@ def _outline(run: Run, steps: int, exact: bool) -> dict[str, Any]:
         "global_batch_size": per_step if budget is None else None,
         "steps": steps,
         "exact": exact,
-        "order": curriculum.settings.order.name,
+        "order": curriculum.settings.order_kind.name,
         "units": {name: unit_of(metric) for name, metric in curriculum.plan.metrics.items()},
         "notes": notes_on_weights(curriculum),
     }

@@ -37,9 +37,9 @@ def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -
 
 def _draw_mix(figure: Any, plan: Mapping[str, Any]) -> None:
     mixture = plan["mixture"]
-    course = mixture["course"]
-    edges = [each["first_step"] for each in course] + [plan["steps"] + 1]
-    shares_at_edges = [each["shares"] for each in [*course, course[-1]]]
+    tally = mixture["course"]
+    edges = [each["first_step"] for each in tally] + [plan["steps"] + 1]
+    shares_at_edges = [each["shares"] for each in [*tally, tally[-1]]]
     labels = []
     heights = []
     for label, names in _bands(mixture["sources"]):

@@ -12,7 +12,7 @@ from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
 from curriculum_sampler.report.plan.survey import Survey
-from curriculum_sampler.stream.course import Tally
+from curriculum_sampler.stream.tally import Tally
 
 _MAX_CUSTOM_STEPS = 10_000_000
 # Each stage updates every cluster, and each new cut may add one.

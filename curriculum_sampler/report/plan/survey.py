@@ -12,12 +12,12 @@ from curriculum_sampler.plans.clock import Point, Reading
 from curriculum_sampler.plans.schedules import count_reached, first_step_where
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.rules import Scale
-from curriculum_sampler.stream.course import BySource, Moment, Tally, course_of
 from curriculum_sampler.stream.ending import Ending
-from curriculum_sampler.stream.outlook import COPY_DRAWS, COPY_STEPS, is_countable, scaled_ending
+from curriculum_sampler.stream.forecast import COPY_DRAWS, COPY_STEPS, is_countable, scaled_ending
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.stream.scaled import scale_for, scaled_down
+from curriculum_sampler.stream.tally import BySource, Moment, Tally, tally_of
 from curriculum_sampler.stream.walk import blank, walk
 from curriculum_sampler.support.files import Array
 
@@ -62,7 +62,7 @@ class Survey:
         tallies = [Tally(0, 0, 0, 0, 0, 0, 0)]
         slices: list[Slice] = []
         with curriculum.messenger.looking_ahead():
-            for moment in course_of(curriculum, start, scaled_ending(ending, scale)):
+            for moment in tally_of(curriculum, start, scaled_ending(ending, scale)):
                 if curriculum.plan.blend is not None:
                     _add_to(slices, moment, tallies[-1].step + 1, steps)
                 tallies.append(moment.tally)
@@ -71,7 +71,7 @@ class Survey:
         consumed = [Consumed(each.step, round(each.samples), round(each.tokens)) for each in tallies]
         if is_counted:
             consumed[1:] = _counted(position, steps)
-        admitted = moment.after.source.ever_admitted * curriculum.data.num_samples / start.curriculum.data.num_samples
+        admitted = moment.after.order.ever_admitted * curriculum.data.num_samples / start.curriculum.data.num_samples
         return cls(curriculum, steps, tallies, consumed, exact or is_counted, slices, admitted)
 
     @cached_property
@@ -114,7 +114,7 @@ def _counted(position: Position, steps: int) -> list[Consumed]:
 
 
 def _add_to(slices: list[Slice], moment: Moment, first: int, steps: int) -> None:
-    mixture = as_mixture(moment.after.source)
+    mixture = as_mixture(moment.after.order)
     targets, _ = moment.before.next_targets()
     if mixture is None or targets.shares is None:
         return

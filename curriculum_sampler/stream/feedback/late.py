@@ -15,7 +15,7 @@ _LATE_FEEDBACK = TypeAdapter(
 
 def add_late_feedback(position: Position, entries: object) -> None:
     """torchdata takes a sampler's state when it asks for a batch. What came until it saved is kept beside that."""
-    if position.pace is None or not entries:
+    if position.feedback is None or not entries:
         return
     try:
         checked = _LATE_FEEDBACK.validate_python(entries)
@@ -25,4 +25,4 @@ def add_late_feedback(position: Position, entries: object) -> None:
     known = () if layout is None else layout.numbers
     for step, reports, shares, *of_samples in checked:
         has_known_sources = all(name in known for name, _ in shares)
-        position.pace.log.restore([[step, reports, shares if has_known_sources else [], *of_samples]])
+        position.feedback.log.restore([[step, reports, shares if has_known_sources else [], *of_samples]])

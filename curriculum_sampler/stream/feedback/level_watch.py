@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from curriculum_sampler.batching.step import Step
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.pool.curriculum import Curriculum
 
 _PATIENCE = 50  # steps
@@ -32,19 +32,19 @@ class LevelWatch:
         self._stays: dict[str, _Stay] = {}
         self._reported_stuck = set[str]()
 
-    def note_step(self, source: Source, step: Step) -> None:
-        plan = source.curriculum.plan
+    def note_step(self, order: Order, step: Step) -> None:
+        plan = order.curriculum.plan
         self._steps_run += 1
         if self._steps_run == self._patience:
-            self._warn_if_unheard(source.curriculum)
+            self._warn_if_unheard(order.curriculum)
         for name in plan.adaptive.keys() & self.heard - self._reported_stuck:
             stay = self._stays.setdefault(name, _Stay())
-            is_at_easy_end = source.difficulties[name] == plan.adaptive[name].start
+            is_at_easy_end = order.difficulties[name] == plan.adaptive[name].start
             gain = 1 if is_at_easy_end else -_RELIEF
             stay.steps = max(0, stay.steps + gain)
             stay.samples = max(0, stay.samples + gain * step.samples)
             if stay.steps >= self._patience and plan.metrics[name].filters:
-                self._warn_if_stuck(name, stay, source)
+                self._warn_if_stuck(name, stay, order)
 
     def _warn_if_unheard(self, curriculum: Curriculum) -> None:
         unheard = sorted(curriculum.plan.adaptive.keys() - self.heard)
@@ -55,21 +55,21 @@ class LevelWatch:
                 f"{curriculum.messenger.wording.give_feedback}."
             )
 
-    def _warn_if_stuck(self, name: str, stay: _Stay, source: Source) -> None:
-        curriculum = source.curriculum
+    def _warn_if_stuck(self, name: str, stay: _Stay, order: Order) -> None:
+        curriculum = order.curriculum
         size = curriculum.data.num_samples
-        if stay.samples < min(size, _PASSES_UNTIL_STUCK * source.pool_size) or source.pool_size > _ENOUGH_DATA * size:
+        if stay.samples < min(size, _PASSES_UNTIL_STUCK * order.pool_size) or order.pool_size > _ENOUGH_DATA * size:
             return
         self._reported_stuck.add(name)
         metric = curriculum.plan.metrics[name]
-        seen = source.ever_admitted
+        seen = order.ever_admitted
         target = metric.schedule_values["target"]
         is_reward = metric.schedule_values["gain"] > 0
         widen = "raise min_difficulty" if metric.sign > 0 else "lower max_difficulty"
         curriculum.messenger.warn(
             f"The adaptive level of {name!r} has stayed at its easy end for {stay.steps:,} steps, since the reports "
             f"do not {'rise above' if is_reward else 'fall below'} its target of {target}. The run repeats the same "
-            f"{source.pool_size:,} samples, and has seen at most {seen:,} of {size:,} ({seen / size:.0%} of the data). "
+            f"{order.pool_size:,} samples, and has seen at most {seen:,} of {size:,} ({seen / size:.0%} of the data). "
             f"{'Lower' if is_reward else 'Raise'} the target or {widen}. If the scores say nothing of difficulty, use "
             "a plain shuffle."
         )

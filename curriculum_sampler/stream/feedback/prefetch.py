@@ -79,9 +79,9 @@ class ForeignReader:
 
     def open_entries(self, cursor: Cursor) -> list[list[Any]]:
         """The log's own entries for the steps that training is yet to report on, so they fill after this call."""
-        pace = cursor.position.pace
-        if pace is None:
+        feedback = cursor.position.feedback
+        if feedback is None:
             return []
-        steps = range(max(0, pace.counted + 1), cursor.position.step + 1)
-        has_samples = cursor.curriculum.order.learns_from_results
-        return [pace.log.entry(step).fields(has_samples) for step in steps]
+        steps = range(max(0, feedback.counted + 1), cursor.position.step + 1)
+        has_samples = cursor.curriculum.order_kind.learns_from_results
+        return [feedback.log.entry(step).fields(has_samples) for step in steps]

@@ -24,7 +24,7 @@ Given = TypeVar("Given")
 
 def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
     curriculum = cursor.curriculum
-    pace = cursor.position.pace
+    feedback = cursor.position.feedback
     if not curriculum.plan.metrics:  # so that one script also runs the baseline
         return
     at, by_rank = gathered("report", group, lambda: (_metric_values(curriculum, values), checked_step(cursor, step, 1)))
@@ -36,14 +36,14 @@ def report(cursor: Cursor, values: object, step: object, group: Any) -> None:
             warn_of_not_finite(curriculum, f"A report for {name!r}", "value")
         if finite:
             means[name] = finite[0] if len(finite) == 1 else statistics.mean(finite)
-    if pace is not None and means:
-        pace.log.add_report(at, means)
+    if feedback is not None and means:
+        feedback.log.add_report(at, means)
 
 
 def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> None:
     curriculum = cursor.curriculum
-    pace = cursor.position.pace
-    if curriculum.data.layout is None or pace is None:
+    feedback = cursor.position.feedback
+    if curriculum.data.layout is None or feedback is None:
         raise ConfigError(
             f"set_weights got {show(weights)}, but this sampler has no sources.",
             f"For a mixture, pass {curriculum.messenger.wording.sources_keyword}=.",
@@ -59,7 +59,9 @@ def set_weights(cursor: Cursor, weights: object, step: object, group: Any) -> No
         warn_of_not_finite(curriculum, "A weight for set_weights", "set of weights")
     if finite:
         sums = {name: math.fsum(each.get(name, 0) for each in finite) for name in curriculum.data.layout.names}
-        pace.log.set_shares(at, curriculum.data.layout.by_name(shares_of(sums, curriculum.data.layout, "set_weights")))
+        feedback.log.set_shares(
+            at, curriculum.data.layout.by_name(shares_of(sums, curriculum.data.layout, "set_weights"))
+        )
 
 
 def warn_of_not_finite(curriculum: Curriculum, what: str, left_out: str) -> None:
@@ -93,16 +95,16 @@ def checked_step(cursor: Cursor, given: object, first: int) -> int:
             f"Feedback came for step {step:,}, which is in the future: the run is at step {position.step:,}.",
             "Give the step of a batch that was delivered, counted from 1, or leave it out.",
         )
-    if position.pace is None:
+    if position.feedback is None:
         return step
-    delay = position.pace.log.delay
+    delay = position.feedback.log.delay
     if step <= position.step - delay:
         raise ConfigError(
             f"Feedback on step {step:,} comes too late: with feedback_delay {delay} it counts from step "
             f"{step + delay:,}, and step {position.step:,} has begun.",
             f"Give it sooner, or raise feedback_delay to {position.step - step + 1:,} or more.",
         )
-    if step <= position.pace.counted:
+    if step <= position.feedback.counted:
         raise ConfigError(
             f"Feedback on step {step:,} comes too late: that step has counted, under an earlier feedback_delay.",
             "Leave it out.",

@@ -4,8 +4,8 @@ import numpy as np
 
 from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.order.learning import MIXED, as_learning
-from curriculum_sampler.order.source import Source
-from curriculum_sampler.stream.feedback.verdicts import classes_of, judge
+from curriculum_sampler.order.protocol import Order
+from curriculum_sampler.stream.feedback.classes import classes_of, judge
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
 
@@ -32,11 +32,11 @@ class ResultWatch:
         self._highest = -np.inf
         self._has_warned = False
 
-    def note_step(self, source: Source) -> None:
-        learning = as_learning(source)
+    def note_step(self, order: Order) -> None:
+        learning = as_learning(order)
         if learning is None:
             return
-        messenger = source.curriculum.messenger
+        messenger = order.curriculum.messenger
         self._steps_run += 1
         if self._steps_run == self._patience and not self.has_heard:
             messenger.warn(

@@ -20,8 +20,8 @@ class _Rows(NamedTuple):
 def report_samples(cursor: Cursor, ids: object, values: object, step: object, group: Any) -> None:
     curriculum = cursor.curriculum
     bounds = curriculum.settings.results
-    pace = cursor.position.pace
-    if bounds is None or pace is None:  # so that one script also runs the baseline
+    feedback = cursor.position.feedback
+    if bounds is None or feedback is None:  # so that one script also runs the baseline
         return
 
     def checked() -> tuple[_Rows, int]:
@@ -37,20 +37,20 @@ def report_samples(cursor: Cursor, ids: object, values: object, step: object, gr
     if not is_finite.all():
         warn_of_not_finite(curriculum, "A sample's result", "value")
     kept = _Rows(all_ids[is_finite], results[is_finite].clip(-LARGEST, LARGEST))
-    pace.log.add_results(at, kept.ids, kept.results)
-    pace.log.result_watch.note_results(kept.ids, kept.results, bounds, curriculum.messenger)
+    feedback.log.add_results(at, kept.ids, kept.results)
+    feedback.log.result_watch.note_results(kept.ids, kept.results, bounds, curriculum.messenger)
 
 
 def exclude(cursor: Cursor, ids: object, step: object, group: Any) -> None:
-    pace = cursor.position.pace
-    if cursor.curriculum.settings.results is None or pace is None:
+    feedback = cursor.position.feedback
+    if cursor.curriculum.settings.results is None or feedback is None:
         raise ConfigError(
             f"exclude got {show(ids)}, but sample_results is not enabled.",
             'Add "sample_results": {"enabled": true} to data_sampling.',
         )
     at, by_rank = gathered("exclude", group, lambda: (_ids_of(cursor, ids, "exclude"), checked_step(cursor, step, 0)))
-    pace.log.add_exclusions(at, np.concatenate(by_rank))
-    pace.log.result_watch.has_heard = True
+    feedback.log.add_exclusions(at, np.concatenate(by_rank))
+    feedback.log.result_watch.has_heard = True
 
 
 def _rows_of(cursor: Cursor, ids: object, values: object) -> _Rows:
@@ -95,7 +95,7 @@ def _is_a_mask(given: Any) -> bool:
 
 
 def _check_delivered(cursor: Cursor, ids: Array, step: int) -> None:
-    learning = as_learning(cursor.position.source)
+    learning = as_learning(cursor.position.order)
     if learning is None:
         return
     is_delivered = np.isin(ids, learning.delivered_in(step))

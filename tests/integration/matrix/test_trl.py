@@ -31,6 +31,7 @@ from matrix import (
 from ranks import new_warnings
 from support import (
     adaptive,
+    filled,
     flat,
     reward_at,
     scores,
@@ -146,7 +147,7 @@ def saved(trainer, step):
 
 def in_groups(count, prompts, repeats, settings=RAMP, reports=False, generations=2, **options):
     """From the plain sampler's batches of prompts: this rank's rows, in each repeat."""
-    sampler, run = sampler_of(settings, SIZE, prompts, 1, 0, 1, **{"drop_last": True, **options}), []
+    sampler, run = sampler_of(filled(settings), SIZE, prompts, 1, 0, 1, **{"drop_last": True, **options}), []
     while len(run) < count:
         (ids,) = take(sampler, 1)
         if reports:

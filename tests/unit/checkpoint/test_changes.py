@@ -85,11 +85,11 @@ def test_a_run_that_changes_often_resumes_at_every_batch(data, choices):
         rest_of_step = take(sampler, state["step_samples"] > 0)
         if sampler.curriculum_step > 9:
             take(sampler, 1)
-            pool = sampler.cursor.position.source.block.clusters.pool()
+            pool = sampler.cursor.position.order.block.clusters.pool()
             fresh = make(metrics, 200)
             fresh.skip(sampler.curriculum_step)
             assert sampler.current_difficulties == scheduled_at(sampler, sampler.curriculum_step)
-            assert sorted(pool) == sorted(fresh.cursor.position.source.block.clusters.pool())
+            assert sorted(pool) == sorted(fresh.cursor.position.order.block.clusters.pool())
 
 
 @pytest.mark.parametrize(

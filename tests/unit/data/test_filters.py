@@ -17,7 +17,7 @@ tied_scores = st.lists(st.integers(-4, 9), min_size=1, max_size=60).map(np.array
 
 def pool(sampler):
     take(sampler, 1)
-    return set(sampler.cursor.position.source.block.clusters.pool().tolist())
+    return set(sampler.cursor.position.order.block.clusters.pool().tolist())
 
 
 def held_at(threshold, given, kind, **keys):

@@ -34,4 +34,4 @@ def test_the_batches_and_states_are_those_of_a_sampler_that_never_reads_ahead(we
 def test_sources_are_read_ahead_while_the_thresholds_stand_still():
     sampler = sampler_of([1] * 20)
     take(sampler, 10)
-    assert isinstance(sampler.cursor.position.source.members.filtering, ReadAhead)
+    assert isinstance(sampler.cursor.position.order.members.filtering, ReadAhead)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from curriculum_sampler import CurriculumSampler
 from curriculum_sampler.config.orders import ORDERS
 from curriculum_sampler.config.settings import load_settings
-from curriculum_sampler.order.falling import FallingSource
+from curriculum_sampler.order.falling import FallingOrder
 from curriculum_sampler.order.kinds import SOURCES
 from curriculum_sampler.order.shuffle.generator import advanced, seed_state
 from curriculum_sampler.plans.clock import Reading
@@ -42,7 +42,7 @@ def source(request):
     if is_mixed:
         settings = with_mixture(settings, **MIXTURE)
         options["sources"] = LABELS
-    return CurriculumSampler(settings, SIZE, 8, **options).cursor.position.source
+    return CurriculumSampler(settings, SIZE, 8, **options).cursor.position.order
 
 
 def thresholds_at(source, step):
@@ -65,7 +65,7 @@ def decoded(source, step):
 
 def test_the_cases_reach_every_kind_of_source():
     kinds = {load_settings(config_of(kind, order)).order.name for kind, order, _ in CASES}
-    assert kinds | {make("mixture").cursor.curriculum.source_kind} == SOURCES.keys()
+    assert kinds | {make("mixture").cursor.curriculum.order_name} == SOURCES.keys()
 
 
 def test_a_move_leaves_the_earlier_source_as_it_was(source):
@@ -106,14 +106,14 @@ def test_every_id_is_admitted_by_the_thresholds_in_force(source):
 
 def test_a_source_keeps_what_its_properties_promise(source):
     (ids,), after = walk(source, 1, 1)
-    if hasattr(after, "last_taken") and not isinstance(after, FallingSource):  # older states hold no ids
+    if hasattr(after, "last_taken") and not isinstance(after, FallingOrder):  # older states hold no ids
         assert decoded(after, 1).last_taken(8).tolist() == ids
     if after.epoch_is_a_pass:
         assert after.left_in_pass == source.left_in_pass - 8
-    if after.curriculum.order.gives_unseen_first:
+    if after.curriculum.order_kind.gives_unseen_first:
         assert len(set(ids)) == 8
     left = after.left_in_run(thresholds_at(after, 2))
-    assert left == SIZE if after.curriculum.order.learns_from_results else left > 10**15
+    assert left == SIZE if after.curriculum.order_kind.learns_from_results else left > 10**15
     assert after.encode()["np_rng_state"] == after.rng_state != source.rng_state
 
 
@@ -124,7 +124,7 @@ def test_a_jump_of_the_generator_is_numpys(seed, draws):
 
 @given(st.sampled_from(list(KINDS)), st.lists(st.tuples(st.integers(1, 200), st.booleans()), min_size=1, max_size=12))
 def test_keyed_ids_do_not_depend_on_how_many_are_taken_at_a_time(kind, moves):
-    source = make(kind, SIZE).cursor.position.source
+    source = make(kind, SIZE).cursor.position.order
     thresholds = thresholds_at(source, 1)
     left, end = source.take(thresholds, sum(count for count, _ in moves))
     for count, is_skipped in moves:

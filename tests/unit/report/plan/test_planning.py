@@ -35,7 +35,7 @@ def test_a_plan_has_the_figures_of_a_real_run(kind):
     easiest = None
     for stage, estimate in zip(counted["stages"], estimated["stages"], strict=True):
         visits.update(flat(take(sampler, stage["last_step"] - stage["first_step"] + 1)))
-        clusters = sampler.cursor.position.source.block.clusters
+        clusters = sampler.cursor.position.order.block.clusters
         easiest = easiest or clusters.members(0).tolist()
         assert stage["difficulties"] == sampler.current_difficulties
         assert (stage["pool_size"], stage["clusters"]) == (clusters.pool_size, clusters.admitted.sum())

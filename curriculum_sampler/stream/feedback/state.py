@@ -13,12 +13,12 @@ import numpy as np
 from curriculum_sampler.batching.step import Step
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.order.learning import as_learning
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
+from curriculum_sampler.stream.feedback.classes import outcomes_on
 from curriculum_sampler.stream.feedback.level_watch import LevelWatch
 from curriculum_sampler.stream.feedback.result_watch import ResultWatch
-from curriculum_sampler.stream.feedback.verdicts import verdicts_on
 from curriculum_sampler.support.files import Array
 
 # A framework may hold a position from this many steps ago, and go back to it.
@@ -79,9 +79,9 @@ def no_feedback() -> dict[str, Any]:
 
 
 class _Hearing(NamedTuple):
-    before: Source
+    before: Order
     question: tuple[int, int, int]
-    after: Source
+    after: Order
 
 
 class FeedbackLog:
@@ -136,23 +136,23 @@ class FeedbackLog:
         entry.excluded[:] = sorted({*entry.excluded, *ids.tolist()})
         self.edits += 1
 
-    def told(self, source: Source, after: int, last: int) -> Source:
-        """A source that learns, with the results of these steps. Each step asks often, so the last answer is kept."""
-        learning = as_learning(source)
-        bounds = source.curriculum.settings.results
+    def told(self, order: Order, after: int, last: int) -> Order:
+        """Give a learning order with these steps' results. Each step asks often, so the last answer is kept."""
+        learning = as_learning(order)
+        bounds = order.curriculum.settings.results
         if learning is None or bounds is None:
-            return source
+            return order
         known = self._last_hearing
-        if known is None or known.before is not source or known.question != (after, last, self.edits):
+        if known is None or known.before is not order or known.question != (after, last, self.edits):
             entries = (entry for entry in self.between(after, last) if entry.is_on_samples)
-            verdicts = [verdicts_on(each.step, each.ids, each.results, each.excluded, bounds) for each in entries]
-            known = _Hearing(source, (after, last, self.edits), learning.hearing(verdicts, last))
+            outcomes = [outcomes_on(each.step, each.ids, each.results, each.excluded, bounds) for each in entries]
+            known = _Hearing(order, (after, last, self.edits), learning.hearing(outcomes, last))
             self._last_hearing = known
         return known.after
 
-    def note_step(self, source: Source, step: Step) -> None:
-        self.watch.note_step(source, step)
-        self.result_watch.note_step(source)
+    def note_step(self, order: Order, step: Step) -> None:
+        self.watch.note_step(order, step)
+        self.result_watch.note_step(order)
 
     def forget_after(self, step: int) -> None:
         self.entries = {at: entry for at, entry in self.entries.items() if at <= step}
@@ -167,7 +167,7 @@ class FeedbackLog:
         return [entry for entry in found if entry.reports or entry.shares or entry.is_on_samples]
 
 
-class Pace(NamedTuple):
+class Feedback(NamedTuple):
     log: FeedbackLog
     counted: int  # the last step whose feedback has counted
     levels: Mapping[str, Number]
@@ -177,7 +177,7 @@ class Pace(NamedTuple):
     @classmethod
     def decode(
         cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any], in_force: Difficulties
-    ) -> "Pace | None":
+    ) -> "Feedback | None":
         """None for a run that takes no feedback. A metric that has become adaptive starts where it is `in_force`."""
         if not curriculum.plan.adaptive and curriculum.data.layout is None and curriculum.settings.results is None:
             return None
@@ -201,7 +201,7 @@ class Pace(NamedTuple):
             "pending": [entry.with_ids(curriculum.data.to_portable).encode() for entry in pending],
         }
 
-    def at(self, curriculum: Curriculum, step: int) -> "Pace":
+    def at(self, curriculum: Curriculum, step: int) -> "Feedback":
         """With all that counts by `step`."""
         log, counted, levels, difficulties, shares = self
         for entry in log.between(counted, step - log.delay):
@@ -214,7 +214,7 @@ class Pace(NamedTuple):
             difficulties = {**difficulties, **_rounded(curriculum, moved)}
             if entry.shares:
                 shares = _by_number(curriculum, entry.shares)
-        return Pace(log, max(counted, step - log.delay), levels, difficulties, shares)
+        return Feedback(log, max(counted, step - log.delay), levels, difficulties, shares)
 
     def holds_until(self, last: int) -> int:
         """The last step, up to `last`, before more feedback counts."""

@@ -30,7 +30,7 @@ _MEASURED_LENGTHS = 4096
 _ERROR_OF_AN_ESTIMATE = Fraction(1, 10)
 
 
-class Outlook(NamedTuple):
+class Forecast(NamedTuple):
     last_step: int
     epochs: int  # those that the run begins
     batches: int  # this rank's, that are still to come
@@ -39,8 +39,8 @@ class Outlook(NamedTuple):
 
 def is_foreseeable(position: Position) -> bool:
     """Tell whether the config says what will be drawn, and neither feedback nor a function of the user's."""
-    has_set_weights = position.pace is not None and position.pace.shares is not None
-    learns = position.curriculum.order.learns_from_results
+    has_set_weights = position.feedback is not None and position.feedback.shares is not None
+    learns = position.curriculum.order_kind.learns_from_results
     return not unforeseeable_thresholds(position) and not has_set_weights and not learns
 
 
@@ -56,16 +56,16 @@ def is_countable(position: Position, needs_tokens: bool) -> bool:
     return not needs_tokens or (has_known_tokens(curriculum) and has_known_cut)
 
 
-class Foresight:
-    """It keeps the last copy's course, since an estimate is brought up to date many times."""
+class Forecaster:
+    """It keeps the last copy's tally, since an estimate is brought up to date many times."""
 
     def __init__(self) -> None:
         self._question: object = None
-        self._course: _Course | None = None
+        self._tally: _Tally | None = None
 
-    def outlook(self, position: Position, ending: Ending) -> Outlook:
+    def forecast(self, position: Position, ending: Ending) -> Forecast:
         if ending.is_over(position):
-            return Outlook(position.step, epochs_begun(position), 0, is_exact=True)
+            return Forecast(position.step, epochs_begun(position), 0, is_exact=True)
         goes_by_tokens = any(position.curriculum.settings.sampling.uses_of_tokens())
         with position.curriculum.messenger.looking_ahead():
             if is_countable(position, goes_by_tokens):
@@ -82,19 +82,21 @@ class Foresight:
                     return drawn
             return self._estimate(position, ending)
 
-    def _estimate(self, position: Position, ending: Ending) -> Outlook:
+    def _estimate(self, position: Position, ending: Ending) -> Forecast:
         """The run is taken to go on as its copy does, from where that had consumed as much."""
         goal = _in_amounts(position, ending)
-        shares = None if position.pace is None or position.pace.shares is None else position.pace.shares.tolist()
+        shares = (
+            None if position.feedback is None or position.feedback.shares is None else position.feedback.shares.tolist()
+        )
         question = (position.curriculum, position.shape, goal, unforeseeable_thresholds(position), shares)
-        if self._course is None or question != self._question:
-            self._course = _course_of_copy(position, goal)
+        if self._tally is None or question != self._question:
+            self._tally = _tally_of_copy(position, goal)
             self._question = question
-        course = self._course
+        tally = self._tally
         progress = position.progress
         unit: Unit = "tokens" if goal.total_tokens else "samples" if goal.total_samples else "step"
-        now = course.at(unit, {"step": progress.step, "samples": progress.samples, "tokens": progress.tokens}[unit])
-        end = course.at(unit, goal.total_tokens or goal.total_samples or goal.total_steps or 0)
+        now = tally.at(unit, {"step": progress.step, "samples": progress.samples, "tokens": progress.tokens}[unit])
+        end = tally.at(unit, goal.total_tokens or goal.total_samples or goal.total_steps or 0)
         steps = max(0 if position.batches_left else 1, math.ceil(end.step - now.step))
         epochs = progress.epoch + max(
             1, math.ceil((progress.epoch_samples + end.samples - now.samples) / position.curriculum.pool.epoch_size)
@@ -102,22 +104,22 @@ class Foresight:
         if position.curriculum.settings.budget is not None:
             by_room = (progress.epoch_room / position.batcher.room_at(None) + steps) / position.batcher.steps_per_epoch
             is_by_room = (
-                not position.source.epoch_is_a_pass or not position.curriculum.settings.sampling.has_uneven_epochs
+                not position.order.epoch_is_a_pass or not position.curriculum.settings.sampling.has_uneven_epochs
             )
             epochs = progress.epoch + math.ceil(by_room) if is_by_room else epochs
         batches = position.own_batches_left + round(
-            steps * position.shape.accumulation * course.accumulation(now.step, end.step)
+            steps * position.shape.accumulation * tally.accumulation(now.step, end.step)
         )
-        return Outlook(progress.step + steps, epochs, batches, is_exact=False)
+        return Forecast(progress.step + steps, epochs, batches, is_exact=False)
 
 
-def _summed_up(start: Position, positions: Iterator[Position]) -> Outlook:
+def _summed_up(start: Position, positions: Iterator[Position]) -> Forecast:
     last = start
     batches = start.own_batches_left
     for position in positions:
         batches += (position.step - last.step) * position.batcher.shape_at(position.current.size).accumulation
         last = position
-    return Outlook(last.step, epochs_begun(last), batches, is_exact=True)
+    return Forecast(last.step, epochs_begun(last), batches, is_exact=True)
 
 
 def _most_steps_to_draw(position: Position) -> int:
@@ -146,7 +148,7 @@ def _in_amounts(position: Position, ending: Ending) -> Ending:
     curriculum = position.curriculum
     progress = position.progress
     lengths = curriculum.data.lengths
-    if curriculum.settings.budget is not None and lengths is not None and not position.source.epoch_is_a_pass:
+    if curriculum.settings.budget is not None and lengths is not None and not position.order.epoch_is_a_pass:
         room = ending.num_epochs * position.batcher.steps_per_epoch * position.batcher.room_at(None)
         return Ending(may_run_dry=ending.may_run_dry, total_tokens=room)
     earlier = progress.samples - progress.epoch_samples
@@ -159,7 +161,7 @@ class _Counters(NamedTuple):
     samples: float
 
 
-class _Course(NamedTuple):
+class _Tally(NamedTuple):
     """A copy's counters after each of its steps, from 0, in the run's own amounts."""
 
     step: Array
@@ -187,7 +189,7 @@ def scaled_ending(ending: Ending, scale: Scale) -> Ending:
     )
 
 
-def _course_of_copy(position: Position, goal: Ending) -> _Course:
+def _tally_of_copy(position: Position, goal: Ending) -> _Tally:
     smaller = 1 if is_foreseeable(position) else _SMALLER_UNDER_FEEDBACK
     steps = position.step + rough_steps(position, goal)
     while True:
@@ -204,14 +206,14 @@ def _course_of_copy(position: Position, goal: Ending) -> _Course:
         elif own_steps[-1] * _LONGER_THAN_EXPECTED < expected and scale.steps > 1:  # its samples ran out
             steps = max(1, int(own_steps[-1] + 1)) * scale.steps
         else:
-            return _Course(own_steps * scale.steps, samples * scale.amounts, tokens * scale.amounts, accumulations)
+            return _Tally(own_steps * scale.steps, samples * scale.amounts, tokens * scale.amounts, accumulations)
 
 
-def most_epochs(position: Position, ending: Ending, outlook: Outlook) -> int:
+def most_epochs(position: Position, ending: Ending, forecast: Forecast) -> int:
     """Err on the high side, since a loop over too few epochs would end the run early. Further ones are empty."""
-    if outlook.is_exact:
-        return outlook.epochs
-    with_margin = outlook.epochs + math.ceil(outlook.epochs * _ERROR_OF_AN_ESTIMATE)
+    if forecast.is_exact:
+        return forecast.epochs
+    with_margin = forecast.epochs + math.ceil(forecast.epochs * _ERROR_OF_AN_ESTIMATE)
     curriculum = position.curriculum
     lengths = curriculum.data.lengths
     if ending.total_tokens is None or lengths is None or is_foreseeable(position):

@@ -226,7 +226,7 @@ def test_the_state_stays_small_while_the_level_wanders():
     sampler, noise = make(shape=(4, 1), metrics=wandering), np.random.default_rng(0)
     assert len(set(thresholds(sampler, noise.random(9000).tolist()))) == 20
     assert len(json.dumps(sampler.state_dict())) < 3000
-    assert len(sampler.cursor.position.pace.log.entries) < 8500
+    assert len(sampler.cursor.position.feedback.log.entries) < 8500
 
 
 def test_values_that_are_not_finite_are_left_out(warned):
@@ -286,7 +286,6 @@ def test_a_level_that_stays_at_its_easy_end_gets_one_warning(reward, is_stuck, n
         (lambda s: make(metrics={"a": adaptive(gain=0)}), "gain is 0"),
         (lambda s: make(metrics={"a": adaptive(target=None)}), "adaptive needs target"),
         (lambda s: make(metrics={"a": adaptive(low=0)}), "pool is empty at step 1"),
-        (lambda s: CurriculumSampler(config({"a": adaptive()}, order="once"), 9, 1), "once.*adaptive"),
         (lambda s: CurriculumSampler(config({"a": adaptive()}, order="deepspeed"), 9, 1), "deepspeed.*adaptive"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What every source of ids offers."""
+"""What every order offers."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -8,26 +8,26 @@ from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
 
-ENDLESS = 2**63  # what a source has left that never runs dry
+ENDLESS = 2**63  # what an order has left that never runs dry
 
 
-class Source(Protocol):
-    """An order of ids, at one place in it. It is immutable: a move returns the source at its new place."""
+class Order(Protocol):
+    """An order of ids, at one place in it. It is immutable: a move returns the order at its new place."""
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "Source":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "Order":
         """After `step`, with every pass still to begin."""
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "Source":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "Order":
         """From what `encode` gave after `step`, or a CheckpointError if that does not fit the curriculum."""
 
     def encode(self) -> dict[str, Any]: ...
 
-    def rebound(self, curriculum: Curriculum) -> "Source":
+    def rebound(self, curriculum: Curriculum) -> "Order":
         """The same place, in a curriculum under which it would have come the same way."""
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "Source":
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "Order":
         """The same place, after `step`, in a curriculum that differs only in its schedules."""
 
     @property
@@ -63,20 +63,20 @@ class Source(Protocol):
     def left_in_run(self, targets: Targets) -> int:
         """The ids that it may still give under these thresholds."""
 
-    def begin_epoch(self) -> "Source": ...
+    def begin_epoch(self) -> "Order": ...
 
-    def at(self, targets: Targets) -> "Source":
+    def at(self, targets: Targets) -> "Order":
         """Under these thresholds, for a step that takes no ids."""
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "Source"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "Order"]:
         """Move on by `count` ids, and give them."""
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "Source":
+    def skip(self, targets: Targets, count: int, steps: int) -> "Order":
         """Move as `steps` takes would under these thresholds, reading nothing."""
 
 
 class Recalling(Protocol):
-    """The sources whose saved states may be from inside a step, and not hold its ids."""
+    """The orders whose saved states may be from inside a step, and not hold its ids."""
 
     def last_taken(self, count: int) -> Array:
         """Give the ids of the take that led here."""

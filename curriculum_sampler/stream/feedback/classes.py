@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from curriculum_sampler.config.results import SampleResults
-from curriculum_sampler.order.learning import FAILED, MIXED, SOLVED, Verdicts
+from curriculum_sampler.order.learning import FAILED, MIXED, SOLVED, Outcomes
 from curriculum_sampler.support.files import Array
 
 # A result that equals a bound counts as at it, even if it was a float32 or is a mean of several.
@@ -44,6 +44,6 @@ def judge(ids: ArrayLike, results: ArrayLike, bounds: SampleResults) -> Judged:
     return Judged(samples, means, classes)
 
 
-def verdicts_on(step: int, ids: ArrayLike, results: ArrayLike, excluded: ArrayLike, bounds: SampleResults) -> Verdicts:
+def outcomes_on(step: int, ids: ArrayLike, results: ArrayLike, excluded: ArrayLike, bounds: SampleResults) -> Outcomes:
     judged = judge(ids, results, bounds)
-    return Verdicts(step, judged.samples, judged.classes, np.asarray(excluded, np.int64))
+    return Outcomes(step, judged.samples, judged.classes, np.asarray(excluded, np.int64))

@@ -47,7 +47,7 @@ class Moment(NamedTuple):
     by_source: BySource
 
 
-def course_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Moment]:
+def tally_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Moment]:
     """Draw every step from `start`, which is that of the real run or of its copy."""
     own = start.curriculum
     scale = own.rules.scale
@@ -82,7 +82,7 @@ def course_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Mom
         batches += step.batch_count * scale.amounts
 
         visits = easiest_draws / first_pools
-        has_run_ahead = own.order.may_run_ahead and step.difficulties != before.next_targets()[0].difficulties
+        has_run_ahead = own.order_kind.may_run_ahead and step.difficulties != before.next_targets()[0].difficulties
         tally = Tally(
             step=position.step * scale.steps,
             samples=float(samples.sum()),

@@ -6,11 +6,11 @@ import numpy as np
 
 from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.batching.budget.waiting import Waiting
-from curriculum_sampler.order.falling import FallingSource
-from curriculum_sampler.order.mixture import MixtureSource, as_mixture
+from curriculum_sampler.order.falling import FallingOrder
+from curriculum_sampler.order.mixture import MixtureOrder, as_mixture
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.read_ahead import own_targets
-from curriculum_sampler.order.sorted import SortedSource
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.sorted import SortedOrder
 from curriculum_sampler.plans.blend import NO_CAP
 from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.support.files import Array
@@ -18,23 +18,23 @@ from curriculum_sampler.support.files import Array
 _NO_LIMIT = NO_CAP
 
 
-class Supply:
+class Drawing:
     """It lasts for one step. Its arrays have an entry per source."""
 
-    def __init__(self, budget: Budget, source: Source, targets: Targets, waiting: Waiting, epoch: int) -> None:
+    def __init__(self, budget: Budget, order: Order, targets: Targets, waiting: Waiting, epoch: int) -> None:
         self._budget = budget
         self._targets = targets
         self._epoch = epoch
-        self._layout = source.curriculum.data.layout
-        self.source = source.at(targets)
+        self._layout = order.curriculum.data.layout
+        self.order = order.at(targets)
         self.waiting = waiting
         self.planned_shares = np.ones(1) if targets.shares is None else targets.shares
         self._shut_out: Array | int = 0  # of the waiting samples
         self._catch_up()
 
     @property
-    def _mixture(self) -> MixtureSource | None:
-        return as_mixture(self.source)
+    def _mixture(self) -> MixtureOrder | None:
+        return as_mixture(self.order)
 
     @property
     def debts(self) -> Array:
@@ -48,14 +48,14 @@ class Supply:
     def pool_sizes(self) -> Array:
         if self._mixture is not None:
             return np.maximum(self._mixture.pool_sizes, 1)
-        return np.array([self._budget.samples if self._budget.is_pass else self.source.pool_size])
+        return np.array([self._budget.samples if self._budget.is_pass else self.order.pool_size])
 
     @property
     def left(self) -> Array:
         """What each may still give: in this pass, or within its cap."""
         if self._mixture is not None:
             return np.asarray(self._mixture.members.room(self._targets) + self._shut_out)
-        return np.array([self.source.left_in_pass if self._budget.is_pass else _NO_LIMIT])
+        return np.array([self.order.left_in_pass if self._budget.is_pass else _NO_LIMIT])
 
     def within_caps(self, sources: Array, is_offered: Array) -> Array:
         """A cap counts what is delivered. Waiting samples that are shut out leave room for others, and then lose it."""
@@ -73,23 +73,23 @@ class Supply:
         """Give what each has before it runs ahead of its schedules, and what it has before it repeats a sample."""
         before_harder = np.full(len(self.planned_shares), _NO_LIMIT)
         before_repeats = before_harder.copy()
-        order = self.source.curriculum.order
-        if not order.gives_unseen_first:
+        kind = self.order.curriculum.order_kind
+        if not kind.gives_unseen_first:
             return before_harder, before_repeats
-        members = {0: self.source} if self._mixture is None else self._mixture.members.filtering
+        members = {0: self.order} if self._mixture is None else self._mixture.members.filtering
         for number, member in members.items():
             if not self.planned_shares[number]:
                 continue
-            source = member.at(own_targets(self._targets, member))
-            if not source.epoch_is_a_pass:
+            order = member.at(own_targets(self._targets, member))
+            if not order.epoch_is_a_pass:
                 holds_unseen = self.is_repeating and self.waiting.were_unseen
-                before_repeats[number] = 0 if holds_unseen else source.left_before_repeats
+                before_repeats[number] = 0 if holds_unseen else order.left_before_repeats
                 continue
-            before_repeats[number] = source.left_in_pass
-            if order.is_sorted:
-                before_harder[number] = cast(SortedSource, source).reach_among_ties(int(waiting[number]))
-            elif source.left_before_repeats != source.left_in_pass:
-                before_harder[number] = source.left_before_repeats
+            before_repeats[number] = order.left_in_pass
+            if kind.is_sorted:
+                before_harder[number] = cast(SortedOrder, order).reach_among_ties(int(waiting[number]))
+            elif order.left_before_repeats != order.left_in_pass:
+                before_harder[number] = order.left_before_repeats
         return before_harder, before_repeats
 
     def take(self, counts: Array, is_first_in_line: bool = False) -> int:
@@ -97,14 +97,14 @@ class Supply:
         budget = self._budget
         were_unseen = not self.is_repeating
         if self._mixture is None:
-            drawn, self.source = self.source.take(self._targets, int(counts[0]))
+            drawn, self.order = self.order.take(self._targets, int(counts[0]))
         else:
-            drawn, self.source = self._mixture.take_each(self._targets, counts)
+            drawn, self.order = self._mixture.take_each(self._targets, counts)
         ids = budget.usable(drawn)
         if self._mixture is not None and len(ids) < len(drawn):
             skipped = counts - np.bincount(self.sources_of(ids), minlength=len(counts))
             members = self._mixture.members
-            self.source = self._mixture._replace(members=members._replace(skipped=members.skipped + skipped))
+            self.order = self._mixture._replace(members=members._replace(skipped=members.skipped + skipped))
         waiting = self.waiting
         in_line = [ids, waiting.ids] if is_first_in_line else [waiting.ids, ids]
         self.waiting = waiting._replace(ids=np.concatenate(in_line, dtype=np.int64), were_unseen=were_unseen)
@@ -116,8 +116,8 @@ class Supply:
     @property
     def is_repeating(self) -> bool:
         """Whether the "once" order, under a fall or a window, has no admitted sample that is unseen."""
-        has_fallen = self.source.curriculum.order.gives_unseen_first and not self._budget.is_pass
-        return has_fallen and self._mixture is None and not cast(FallingSource, self.source).has_unseen
+        has_fallen = self.order.curriculum.order_kind.gives_unseen_first and not self._budget.is_pass
+        return has_fallen and self._mixture is None and not cast(FallingOrder, self.order).has_unseen
 
     @property
     def is_late(self) -> bool:
@@ -125,17 +125,17 @@ class Supply:
         return self._budget.is_pass and self.waiting.pass_number < self._epoch
 
     def _catch_up(self) -> None:
-        if self.is_late and not len(self.waiting.ids) and not self.source.left_in_pass:
+        if self.is_late and not len(self.waiting.ids) and not self.order.left_in_pass:
             self.begin_pass()
 
     def begin_pass(self) -> None:
-        self.source = self.source.begin_epoch().at(self._targets)
+        self.order = self.order.begin_epoch().at(self._targets)
         self.waiting = self.waiting._replace(pass_number=self.waiting.pass_number + 1, drawn_samples=0, drawn_cost=0)
 
     def rest_of_pass(self) -> Array:
         """Give the ids that the pass has still to give, without moving."""
-        left = self.source.left_in_pass
+        left = self.order.left_in_pass
         if not left:
             return self.waiting.ids[:0]
-        ids, _ = self.source.take(self._targets._replace(is_trial=True), left)
+        ids, _ = self.order.take(self._targets._replace(is_trial=True), left)
         return self._budget.usable(ids)

@@ -14,15 +14,15 @@ import numpy as np
 from curriculum_sampler.config.orders import BY_RESULTS
 from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.errors import mismatch_error
-from curriculum_sampler.order.learning import EXCLUDED, MIXED, UNSEEN, Verdicts
-from curriculum_sampler.order.once import OnceSource
+from curriculum_sampler.order.learning import EXCLUDED, MIXED, UNSEEN, Outcomes
+from curriculum_sampler.order.once import OnceOrder
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.results.first_visits import FirstVisits, is_among, merged
 from curriculum_sampler.order.results.id_queue import NO_IDS, ids_from_text, ids_to_text
 from curriculum_sampler.order.results.picking import NOT_YET_ADMITTED, ON_FIRST_VISIT, pick
 from curriculum_sampler.order.results.seen import SEEN_CLASSES, Outing, Seen
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
-from curriculum_sampler.order.sorted import SortedSource
-from curriculum_sampler.order.source import Source
+from curriculum_sampler.order.sorted import SortedOrder
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
@@ -30,7 +30,7 @@ from curriculum_sampler.support.files import Array
 _DRAWS_FOR_FIRST_VISITS = 2**100 + 0x9E3779B97F4A7C15  # no round number, since such jumps leave low bits alike
 
 
-class ResultsSource(NamedTuple):
+class ResultsOrder(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
     rng_state: RngState
@@ -40,15 +40,15 @@ class ResultsSource(NamedTuple):
     has_drawn_without_weight: bool = False
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "ResultsSource":
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "ResultsOrder":
         unseen = FirstVisits(_maker(curriculum).start(curriculum.of_first_visits, step, rng_state))
         return cls(curriculum, new_generator(), advanced(rng_state, _DRAWS_FOR_FIRST_VISITS), unseen, Seen.none())
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "ResultsSource":
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "ResultsOrder":
         size = curriculum.data.num_samples
         saved_pass = json.loads(saved["first_visits"])
-        own_order = curriculum.of_first_visits.order.name
+        own_order = curriculum.of_first_visits.order_kind.name
         if saved_pass["order"] != own_order:
             raise mismatch_error([f'first visits are "{saved_pass["order"]}" in the checkpoint and "{own_order}" here'])
         first_pass = _maker(curriculum).decode(curriculum.of_first_visits, step, saved_pass)
@@ -67,24 +67,24 @@ class ResultsSource(NamedTuple):
             "order": BY_RESULTS.name,
             "np_rng_state": advanced(self.rng_state, 0),
             "current_difficulties": dict(self.difficulties),
-            "first_visits": json.dumps(self.unseen.source.encode(), sort_keys=True),
+            "first_visits": json.dumps(self.unseen.order.encode(), sort_keys=True),
             "excluded": ids_to_text(self.excluded, size),
             "excluded_unseen": ids_to_text(self.unseen.excluded, size),
             **self.seen.encode(size),
         }
 
-    def rebound(self, curriculum: Curriculum) -> "ResultsSource":
-        return self._in(curriculum, self.unseen.source.rebound(curriculum.of_first_visits))
+    def rebound(self, curriculum: Curriculum) -> "ResultsOrder":
+        return self._in(curriculum, self.unseen.order.rebound(curriculum.of_first_visits))
 
-    def rescheduled(self, curriculum: Curriculum, step: int) -> "ResultsSource":
-        return self._in(curriculum, self.unseen.source.rescheduled(curriculum.of_first_visits, step))
+    def rescheduled(self, curriculum: Curriculum, step: int) -> "ResultsOrder":
+        return self._in(curriculum, self.unseen.order.rescheduled(curriculum.of_first_visits, step))
 
-    def _in(self, curriculum: Curriculum, first_pass: Source) -> "ResultsSource":
-        return self._replace(curriculum=curriculum, unseen=self.unseen._replace(source=first_pass))
+    def _in(self, curriculum: Curriculum, first_pass: Order) -> "ResultsOrder":
+        return self._replace(curriculum=curriculum, unseen=self.unseen._replace(order=first_pass))
 
     @property
     def difficulties(self) -> Difficulties:
-        return self.unseen.source.difficulties
+        return self.unseen.order.difficulties
 
     @property
     def epoch_is_a_pass(self) -> bool:
@@ -110,13 +110,13 @@ class ResultsSource(NamedTuple):
         """The most that one take can give, since none holds a sample twice."""
         return self.unseen.ever_admitted + sum(self.seen.sizes())
 
-    def begin_epoch(self) -> "ResultsSource":
+    def begin_epoch(self) -> "ResultsOrder":
         return self
 
-    def at(self, targets: Targets) -> "ResultsSource":
+    def at(self, targets: Targets) -> "ResultsOrder":
         return self._replace(unseen=self.unseen.at(targets))
 
-    def take(self, targets: Targets, count: int) -> tuple[Array, "ResultsSource"]:
+    def take(self, targets: Targets, count: int) -> tuple[Array, "ResultsOrder"]:
         """It gives fewer if too few are not excluded."""
         unseen = self.unseen.at(targets)
         on_first_visit, *seen_sizes = self.seen.sizes()
@@ -147,19 +147,19 @@ class ResultsSource(NamedTuple):
         )
         return ids.copy(), after
 
-    def skip(self, targets: Targets, count: int, steps: int) -> "ResultsSource":
-        source = self
+    def skip(self, targets: Targets, count: int, steps: int) -> "ResultsOrder":
+        order = self
         for done in range(steps):
-            _, source = source.take(targets.later(done), count)
-        return source
+            _, order = order.take(targets.later(done), count)
+        return order
 
-    def hearing(self, verdicts: Sequence[Verdicts], last_step: int) -> "ResultsSource":
-        source = self
-        for each in verdicts:
-            source = source._replace(seen=source.seen.back_from(each.step - 1).judged(each)).excluding(each.excluded)
-        return source._replace(seen=source.seen.back_from(last_step))
+    def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> "ResultsOrder":
+        order = self
+        for each in outcomes:
+            order = order._replace(seen=order.seen.back_from(each.step - 1).judged(each)).excluding(each.excluded)
+        return order._replace(seen=order.seen.back_from(last_step))
 
-    def excluding(self, ids: Array) -> "ResultsSource":
+    def excluding(self, ids: Array) -> "ResultsOrder":
         if not len(ids):
             return self
         ids = np.unique(ids)
@@ -183,5 +183,5 @@ class ResultsSource(NamedTuple):
         return sizes
 
 
-def _maker(curriculum: Curriculum) -> type[OnceSource] | type[SortedSource]:
-    return SortedSource if curriculum.of_first_visits.order.is_sorted else OnceSource
+def _maker(curriculum: Curriculum) -> type[OnceOrder] | type[SortedOrder]:
+    return SortedOrder if curriculum.of_first_visits.order_kind.is_sorted else OnceOrder
