@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: api demo test test-unit lint format stress bench evidence test-axolotl test-oldest test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: api demo test test-unit lint format stress bench evidence test-axolotl test-oldest test-oldest-trl test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -58,24 +58,30 @@ evidence: $(READY)
 	$(BIN)/python benchmarks/results_evidence.py .venv/evidence
 
 # Axolotl pins its own Transformers, so it has an environment of its own, of about 3 GB.
-AXOLOTL ?= .venv-axolotl
-$(AXOLOTL)/.ready: tests/with_axolotl/requirements.txt tests/with_axolotl/requirements-no-deps.txt
+# The newest release needs PYTHON=python3.12 or later. For the floor: make test-axolotl AXOLOTL_RELEASE=0.19.0
+AXOLOTL_RELEASE ?= 0.21.0
+AXOLOTL_PINS := tests/with_axolotl/$(AXOLOTL_RELEASE)
+AXOLOTL ?= .venv-axolotl-$(AXOLOTL_RELEASE)
+$(AXOLOTL)/.ready: $(AXOLOTL_PINS)/requirements.txt $(AXOLOTL_PINS)/requirements-no-deps.txt
 	test -x $(AXOLOTL)/bin/python || $(PYTHON) -m venv $(AXOLOTL)
 	$(AXOLOTL)/bin/python -m pip install --quiet --constraint constraints.txt torch
-	$(AXOLOTL)/bin/python -m pip install --quiet --requirement tests/with_axolotl/requirements.txt --editable .
-	$(AXOLOTL)/bin/python -m pip install --quiet --no-deps --requirement tests/with_axolotl/requirements-no-deps.txt
+	$(AXOLOTL)/bin/python -m pip install --quiet --requirement $(AXOLOTL_PINS)/requirements.txt --editable .
+	$(AXOLOTL)/bin/python -m pip install --quiet --no-deps --requirement $(AXOLOTL_PINS)/requirements-no-deps.txt
 	touch $@
 
 test-axolotl: $(AXOLOTL)/.ready
 	$(AXOLOTL)/bin/python -m pytest --confcutdir tests/with_axolotl tests/with_axolotl
 
 # These put older releases in front of the installed ones. The floors are also in integrations/floors.py.
-# TRL's floor is the release that CI has.
 OLDEST := accelerate==1.9.0 deepspeed==0.16.9 lightning==2.4.0 transformers==4.57.6
 OLDEST += datasets==4.0.0 huggingface_hub==0.36.2 tokenizers==0.22.2  # what that Transformers needs
 test-oldest: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-build-isolation --target .venv/oldest $(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile tests/integration/matrix --ignore tests/integration/matrix/test_trl.py
+
+test-oldest-trl: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/oldest-trl trl==1.9.0
+	PYTHONPATH=$(CURDIR)/.venv/oldest-trl $(BIN)/python -m pytest tests/integration/matrix/test_trl.py -k test_row
 
 test-deepspeed-0.19.6: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/deepspeed-0.19.6 deepspeed==0.19.6

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, suggest
+from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.plans.truncation import Truncation, no_length_error
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.nested import Leaf, is_values, leaves, map_leaves
@@ -18,7 +19,16 @@ _MASK = "attention_mask"
 # What a padding-free batch says of its samples, as the starts of these keys: where each begins, and the longest.
 _BOUNDS = ("cu_seq_lens", "cu_seqlens")
 _LONGEST = ("max_length_", "max_seqlen")
-_CUTS_MADE: ContextVar[set[Truncation]] = ContextVar("cuts_made")
+
+
+class Cutting(NamedTuple):
+    """What a loader and the hooks in its `post_process` tell each other."""
+
+    made: set[Truncation]
+    windows: WindowsIdentity | None = None  # that the rows are
+
+
+_CUTTING: ContextVar[Cutting] = ContextVar("cutting")
 
 
 def truncate(metric: str, keys: Collection[Any] | None = None) -> Callable[[Any, Mapping[str, Any]], Any]:
@@ -44,23 +54,24 @@ def truncation_of(hook: object) -> Truncation | None:
 
 
 @contextmanager
-def noting_cuts() -> Iterator[set[Truncation]]:
-    """Collects those that are made in here, also from inside a function of the user's."""
-    cuts = set[Truncation]()
-    token = _CUTS_MADE.set(cuts)
+def noting_cuts(windows: WindowsIdentity | None) -> Iterator[set[Truncation]]:
+    """Collect those that are made in here, also from inside a function of the user's."""
+    cutting = Cutting(set(), windows)
+    token = _CUTTING.set(cutting)
     try:
-        yield cuts
+        yield cutting.made
     finally:
-        _CUTS_MADE.reset(token)
+        _CUTTING.reset(token)
 
 
 class _RowCut(NamedTuple):
-    """Each of a batch's `rows`, of `width` tokens, becomes `parts` rows of `length`."""
+    """Each of a batch's `rows`, of `width` tokens, becomes `parts` rows of `length` and their `overlap`."""
 
     rows: int
     width: int
     length: int
     parts: int
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -77,9 +88,12 @@ class _Shorten:  # pickled loaders name this class and its fields
         entries = [leaf for leaf in leaves(Leaf(batch)) if leaf.value is not None]
         model = self._model_among(entries)
         rows, width = model.value.shape[:2]
-        if length >= width:
+        cutting = _CUTTING.get(Cutting(set()))
+        windows = cutting.windows
+        overlap = windows.overlap if windows is not None and width == windows.length + windows.overlap else 0
+        if length + overlap >= width:
             return batch
-        _CUTS_MADE.get(set()).add(Truncation(self.metric, self.keep_all_tokens))
+        cutting.made.add(Truncation(self.metric, self.keep_all_tokens))
 
         may_cut_samples = rows == 1 and not self.keep_all_tokens
         bounds = next((leaf for leaf in entries if str(leaf.key).startswith(_BOUNDS)), None)
@@ -91,8 +105,8 @@ class _Shorten:  # pickled loaders name this class and its fields
         edges = _sample_edges(model, bounds) if may_cut_samples else None
         if edges is not None:
             return map_leaves(Leaf(batch), partial(self._cut_samples, edges, length))
-        parts = width // length if self.keep_all_tokens else 1
-        return map_leaves(Leaf(batch), partial(self._cut_rows, _RowCut(rows, width, length, parts)))
+        parts = (width - overlap) // length if self.keep_all_tokens else 1
+        return map_leaves(Leaf(batch), partial(self._cut_rows, _RowCut(rows, width, length, parts, overlap)))
 
     def _length_in(self, difficulties: Mapping[str, Any]) -> int:
         if self.metric not in difficulties:
@@ -154,15 +168,16 @@ class _Shorten:  # pickled loaders name this class and its fields
 
 def _cut_sequences(leaf: Leaf, axes: list[int], cut: _RowCut) -> Any:
     value = leaf.value
-    span = cut.parts * cut.length
+    span = cut.parts * cut.length + cut.overlap
     # A row's span starts at its first real token, or as near to it as the row's end allows.
     starts = np.minimum(_first_tokens(leaf, cut.rows, cut.width), cut.width - span)
     keeps_its_rows = cut.parts == 1 or len(starts) == len(value)
-    if axes == [1] and not starts.any() and keeps_its_rows:  # the quick, usual case
+    if axes == [1] and not starts.any() and keeps_its_rows and not cut.overlap:  # the quick, usual case
         kept = value[:, :span].reshape(len(value) * cut.parts, cut.length, *value.shape[2:])
         return kept.contiguous() if hasattr(kept, "contiguous") else kept
     own_rows = np.arange(len(starts)).repeat(cut.parts) % len(value)  # one row may stand for all
-    columns = np.add.outer(starts, np.arange(span)).reshape(-1, cut.length)
+    part_starts = np.add.outer(starts, np.arange(cut.parts) * cut.length).ravel()
+    columns = np.add.outer(part_starts, np.arange(cut.length + cut.overlap))
     return _gather(value, own_rows, columns, axes)
 
 

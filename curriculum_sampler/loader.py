@@ -12,6 +12,7 @@ with needing("torch", "CurriculumLoader"):
     import torch
     from torch.utils.data import DataLoader, default_collate
 
+from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.lengths import noting_cuts, truncation_of
 from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -21,8 +22,11 @@ from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.callers import refuse_accelerators_prepare
 from curriculum_sampler.support.dataset import Joined, dataset_size
 from curriculum_sampler.support.seeding import SeededBatches, as_is, init_worker, seed_for
+from curriculum_sampler.windows.dataset import TokenWindows
 
 PostProcess: TypeAlias = Callable[[Any, dict[str, Any]], Any]
+
+_BATCHES_PER_WORKER = 2  # that it may read ahead under feedback
 
 # DataLoader keywords that would change the batches, with the value that does no harm.
 _DECIDED_BY_SAMPLER = {
@@ -159,6 +163,15 @@ class CurriculumLoader:
         """The sampler's `load_state_dict`. Batches that the workers had read ahead are dropped."""
         self.sampler.load_state_dict(state_dict, strict, recover=recover, allow_changes=allow_changes)
 
+    def next_request(self, position: Position) -> tuple[list[Any], Position]:
+        """For adapters: give what one batch asks of `readable`, and the position after it."""
+        return position.advanced()
+
+    @property
+    def readable(self) -> Any:
+        """For adapters: the dataset as the workers read it."""
+        return self.dataset
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prefetcher": None}
 
@@ -186,6 +199,14 @@ def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
                 "Give the sampler this dict as sources=.",
             )
     return Joined([parts[number] for number in range(len(parts))], layout.locate)
+
+
+def _windows_of(loader: CurriculumLoader) -> WindowsIdentity | None:
+    """Give the token windows that its samples are. A dataset of the user's may wrap them."""
+    if isinstance(loader.dataset, TokenWindows):
+        return loader.dataset.identity
+    lengths = loader.sampler.cursor.curriculum.data.lengths
+    return None if lengths is None else lengths.windows
 
 
 def _check_cuts_are_counted(curriculum: Curriculum, cuts: set[Truncation]) -> None:
@@ -228,11 +249,11 @@ class _Prefetcher:
             self.own_generator = options["generator"] = torch.Generator()
         self.loader: DataLoader[Any]
         if loader._seed_batches:
-            batches: Any = SeededBatches(loader.dataset, options.pop("collate_fn", None) or default_collate)
+            batches: Any = SeededBatches(loader.readable, options.pop("collate_fn", None) or default_collate)
             options["worker_init_fn"] = partial(init_worker, options.get("worker_init_fn"))
             self.loader = DataLoader(batches, batch_size=None, sampler=self.requests, collate_fn=as_is, **options)
         else:
-            self.loader = DataLoader(loader.dataset, batch_sampler=self.requests, **options)
+            self.loader = DataLoader(loader.readable, batch_sampler=self.requests, **options)
 
 
 class _LoaderIterator:
@@ -258,7 +279,7 @@ class _LoaderIterator:
             sampler.cursor.commit(after)
             if loader.post_process is not None:
                 culprit = "post_process"
-                with noting_cuts() as cuts:
+                with noting_cuts(_windows_of(loader)) as cuts:
                     batch = loader.post_process(batch, sampler.state_dict())
                 _check_cuts_are_counted(sampler.cursor.curriculum, cuts)
         except BaseException as error:
@@ -313,7 +334,7 @@ class _LoaderIterator:
 class _Request(NamedTuple):
     before: Position
     edits: int  # of the feedback, when it was made
-    ids: list[int]
+    ids: list[Any]
     after: Position
 
 
@@ -322,6 +343,8 @@ class _Walk:
 
     def __init__(self, loader: CurriculumLoader, span: SamplerIterator, position: Position) -> None:
         self._is_seeded = loader._seed_batches
+        self._next_request = loader.next_request
+        self._workers = loader._options["num_workers"]
         self._span = span
         self._position = position
         self._is_over = False
@@ -333,10 +356,12 @@ class _Walk:
 
     def __next__(self) -> Any:
         before = self._position
+        if self._is_far_enough_ahead(before):
+            raise StopIteration  # the DataLoader asks again with each batch that it delivers
         try:
             self._is_over = self._is_over or not self._span.reaches(before)
             if not self._is_over:
-                ids, self._position = before.advanced()
+                ids, self._position = self._next_request(before)
         except Exception as error:  # it belongs to a later batch, so it waits its turn
             self.error = error
             self._is_over = True
@@ -345,6 +370,13 @@ class _Walk:
         kept_ids = ids if before.feedback is None else ids.copy()  # to compare, whatever a dataset does to its list
         self.ahead.append(_Request(before, _edits(before), kept_ids, self._position))
         return (_batch_seed(self._position), ids) if self._is_seeded else ids
+
+    def _is_far_enough_ahead(self, position: Position) -> bool:
+        """Feedback outdates what is read beyond its delay, so reading much further would only waste the workers."""
+        curriculum = position.curriculum
+        is_steered = curriculum.plan.adaptive or curriculum.order_kind.learns_from_results or _edits(position)
+        within_delay = curriculum.settings.sampling.feedback_delay * position.shape.accumulation
+        return bool(is_steered) and len(self.ahead) > max(within_delay, _BATCHES_PER_WORKER * self._workers, 2)
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
         """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""
@@ -356,7 +388,7 @@ class _Walk:
         first = self.ahead[0]
         if first.before is position and first.edits == _edits(position):
             return True
-        ids, after = position.advanced()
+        ids, after = self._next_request(position)
         if ids == first.ids:
             self.ahead[0] = first._replace(after=after)
             return True

@@ -195,6 +195,7 @@ class Row:
     ranks: tuple
     restarts: bool  # called with False, and then with True in new processes
     since: str  # the release of the framework that brought the option
+    before: str  # the release that removed it
     apart: str  # names a launch of its own, for what changes a process for good
     is_listed: bool  # in docs/frameworks.md; the section on upgrading covers the others
 
@@ -220,11 +221,13 @@ class Matrix:
         self.rows = []
         self._failures = {}  # by launch: what `run` gave in each of its processes
 
-    def row(self, option, refused=None, ranks=(1,), restarts=False, since="0", apart="", is_listed=True):
-        return lambda check: self.rows.append(Row(option, check, refused, ranks, restarts, since, apart, is_listed))
+    def row(self, option, refused=None, ranks=(1,), restarts=False, since="0", before="999", apart="", is_listed=True):
+        return lambda check: self.rows.append(
+            Row(option, check, refused, ranks, restarts, since, before, apart, is_listed)
+        )
 
     def _applies(self, row):
-        return Version(import_module(self.package).__version__) >= Version(row.since)
+        return Version(row.since) <= Version(import_module(self.package).__version__) < Version(row.before)
 
     def run(self, world, names, restarted):
         """In a rank: the failure of each of these rows, or None."""
@@ -256,7 +259,7 @@ class Matrix:
         @pytest.mark.parametrize(("row", "world"), cases)
         def test_row(row, world, request, tmp_path_factory):
             if not self._applies(row):
-                pytest.skip(f"{self.package} has had this option since {row.since}")
+                pytest.skip(f"{self.package} has this option from {row.since}, and before {row.before}")
             key = world, row.apart
             if key not in self._failures:
                 self._failures[key] = []  # so that a launch that fails is not made again

@@ -15,14 +15,18 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SAID = ("reasoning_content", "thinking", "content", "text", "parts", "tool_calls", "function_call", "function")
 # A turn holds both sides of an exchange, under one of these pairs of keys.
 _TURNS = (("human", "assistant"), ("human", "gpt"), ("user", "assistant"), ("input", "output"))
+# The items of OpenAI's Responses API that are no messages.
+_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output")
 # The keys of a chat's item that are read, or that hold no text.
-KNOWN_KEYS = frozenset({"role", "name", *_SHAREGPT_KEYS, *_SAID}.union(*_TURNS))
+KNOWN_KEYS = frozenset({"role", "name", "summary", "arguments", *_SHAREGPT_KEYS, *_SAID}.union(*_TURNS))
 _MEDIA = ("image", "audio", "video", "file")
 
 
 def as_messages(raw: Any) -> list[dict[str, Any]]:
     """From an item of a chat: a message, or a turn."""
     keys = raw.keys() if isinstance(raw, dict) else set()
+    if keys and "role" not in keys and raw.get("type") in _RESPONSES_ITEMS:
+        return [_from_responses_item(raw)]
     if keys & {"role", "content"}:
         return [_with_usual_parts(raw)]
     for asks, answers in _TURNS:
@@ -32,6 +36,16 @@ def as_messages(raw: Any) -> list[dict[str, Any]]:
     if not keys & {*_SHAREGPT_KEYS, *_SAID}:
         raise AnalysisError(f"{show(raw)} is no chat message.", "Give each a role and a content, or choose a --column.")
     return [_with_usual_parts(_from_sharegpt(raw))]
+
+
+def _from_responses_item(item: dict[str, Any]) -> dict[str, Any]:
+    if item["type"] == "reasoning":
+        thoughts = _said([item.get("summary"), item.get("content")])
+        return {"role": "assistant", "content": "", "reasoning_content": "\n".join(thoughts)}
+    if item["type"] == "function_call":
+        function = {"name": item.get("name"), "arguments": item.get("arguments") or ""}
+        return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    return {"role": "tool", "content": item.get("output")}
 
 
 def _from_sharegpt(raw: dict[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ _PROSE = re.compile(rf"(?:[^\W\d]{{1,30}}[,.:;?!]?\s+){{3}}[^\W\d]|[{_UNSPACED_S
 _OPENING = 200  # characters, by which a text is judged
 _LONGEST_MEAN_WORD = 25
 _JUDGED_PER_CHUNK = 64
+_JUDGED_PER_LIST = 8
 _MOST_FIELDS = 10
 _VALUES_OF_METADATA = 1000  # a field with this many values that are no prose is taken for metadata
 _TOKEN_IDS = (list, np.ndarray)
@@ -137,6 +138,8 @@ class UncountedText:
     def _judge(self, name: str, value: Any, record: Any, file: DataFile, sample: int) -> None:
         if name in self._first_seen or value is None or (isinstance(value, str) and value in _EMPTY_CELLS):
             return
+        if isinstance(value, list) and not value:
+            return
         has_a_text_name = name.rpartition(".")[2].casefold() in TEXT_NAMES
         if not has_a_text_name and (name in self._settled or not _is_prose(value)):
             self._times_no_prose[name] += 1
@@ -164,6 +167,8 @@ def _unknown_in_messages(messages: list[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_prose(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_prose, value[:_JUDGED_PER_LIST]))
     return isinstance(value, str) and _PROSE.search(value[:_OPENING]) is not None
 
 

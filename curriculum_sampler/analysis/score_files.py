@@ -14,7 +14,13 @@ from curriculum_sampler.analysis.readers.records import Corpus, DataFile
 from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.analysis.totals import TotalsRow
 from curriculum_sampler.errors import AnalysisError, ConfigError, IndexFileError, show, suggest
-from curriculum_sampler.index.score_text import ScoreParser, is_a_gap, whole_number_in
+from curriculum_sampler.index.score_text import (
+    ScoreParser,
+    has_doubtful_point,
+    is_a_gap,
+    shows_decimal_points,
+    whole_number_in,
+)
 from curriculum_sampler.index.scores import checked_scores
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
@@ -53,6 +59,7 @@ class ScoreColumn:
         self._fill = fill
         self._parse = ScoreParser(labels)
         self._has_labels = labels is not None
+        self._with_decimal_points: set[Path] = set()
 
     def chunks(self) -> Iterator[Chunk]:
         """The scores, where each row is the sample of its number."""
@@ -81,7 +88,22 @@ class ScoreColumn:
         return self._for_gap_in(file, row) if number is None else number
 
     def _number_in(self, file: DataFile, row: Any) -> int | float | None:
-        return self._parse(_score_cell(file, row), has_decimal_commas(row))
+        cell = _score_cell(file, row)
+        if has_decimal_commas(row) and not self._has_labels and has_doubtful_point(cell):
+            self._check_writes_decimal_points(file, cell)
+        return self._parse(cell, has_decimal_commas(row))
+
+    def _check_writes_decimal_points(self, file: DataFile, cell: str) -> None:
+        """Where a spreadsheet writes semicolons, "1.250" is as a rule 1250. Only the file's other numbers can tell."""
+        if file.path in self._with_decimal_points:
+            return
+        cells = [cell for _, row in islice(file.rows(), _ROWS_FOR_ADVICE) for cell in row.cells]
+        if not shows_decimal_points(cells):
+            raise AnalysisError(
+                f"the point in {show(cell)} may mark thousands or decimals, since the file has semicolons.",
+                "Write no separator of thousands. If it is a decimal point, save the file with commas.",
+            )
+        self._with_decimal_points.add(file.path)
 
     def _for_gap_in(self, file: DataFile, row: Any) -> int | float:
         return self.for_gap(f"it has no score, but {show(_score_cell(file, row))}.")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.errors import AnalysisError
@@ -22,6 +24,8 @@ def map_in_turn(function: Callable[[Any], Any], items: Iterable[Any], workers: i
         return
     # A forked worker inherits the function, so lambdas and large datasets need no pickling.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    if context.get_start_method() != "fork":
+        _check_can_be_sent(function)
     waiting: deque[Future[Any]] = deque()
     try:
         with ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function, os.getpid())) as pool:
@@ -34,6 +38,17 @@ def map_in_turn(function: Callable[[Any], Any], items: Iterable[Any], workers: i
     except BrokenProcessPool:
         raise AnalysisError(
             "A worker process died, perhaps for lack of memory.", "Finished chunks are kept: run again with fewer."
+        ) from None
+
+
+def _check_can_be_sent(function: object) -> None:
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            pickle.dump(function, nowhere)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise AnalysisError(
+            f"Workers start anew on this system, and a metric or the dataset cannot be sent to them ({error}).",
+            "Define the metric as a function at the top level of a module, and not as a lambda. Or use num_workers=0.",
         ) from None
 
 

@@ -75,9 +75,9 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
     tokens = None
     length_digests = ["" for _ in layout.names]
     if whole.lengths is not None:
-        lengths = [whole.lengths.values[layout.rows(number)] for number in range(len(layout.names))]
-        tokens = np.array([total_of_counts(each) for each in lengths], np.int64)
-        length_digests = [digest_of_counts(each)[:_DIGEST_LENGTH] for each in lengths]
+        rows = [layout.rows(number) for number in range(len(layout.names))]
+        tokens = np.array([total_of_counts(whole.lengths.values[own]) for own in rows], np.int64)
+        length_digests = [digest_of_counts(whole.lengths.of_inputs[own])[:_DIGEST_LENGTH] for own in rows]
 
     return MixedData(
         num_samples=layout.size,

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
+from curriculum_sampler.index.replacing import undo_killed_replacement
 from curriculum_sampler.support.files import Array, PathLike, durable_file, map_bytes, pieces, spots
 from curriculum_sampler.support.watched import WatchedFile
 
 _MAGIC = b"MMIDIDX\0\0"
+_FAIRSEQ_MAGIC = b"TNTIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 MAX_ROW_SIZE = 2**31 - 1
 
@@ -53,8 +55,9 @@ def spot_check(array: Array) -> Array:
 
 
 def prefix_of(path: PathLike) -> str:
-    """The path without the suffix that people tend to leave on it."""
+    """Give the path without the suffix that people tend to leave on it. Every reader of an index begins here."""
     text = os.fspath(path)
+    undo_killed_replacement(Path(text).parent)
     has_suffix = text.endswith((".bin", ".idx", ".npy")) and not Path(f"{text}.idx").exists()
     return text[:-4] if has_suffix else text
 
@@ -103,6 +106,8 @@ class _Table:
 
     def data_bytes(self, dtype: str) -> int:
         """The size of the `.bin`, if it holds this type."""
+        if not len(self.sizes):  # Megatron's writer leaves such a shard where a worker had no documents
+            return 0
         return int(self.byte_offsets[-1]) + int(self.sizes[-1]) * np.dtype(dtype).itemsize
 
     def fits(self, data_bytes: int, dtype: str) -> bool:
@@ -111,11 +116,16 @@ class _Table:
     def begins_as(self, dtype: str) -> bool:
         """Whether the first rows follow one another, if they hold this type."""
         starts = self.byte_offsets[:_SPOT_LENGTH]
-        widths = self.sizes[: len(starts) - 1].astype(np.int64) * np.dtype(dtype).itemsize
+        widths = self.sizes[: len(starts)][:-1].astype(np.int64) * np.dtype(dtype).itemsize
         return bool((starts[:-1] + widths == starts[1:]).all())
 
 
 def _read_table(content: Array, prefix: str) -> _Table:
+    if content[: len(_FAIRSEQ_MAGIC)].tobytes() == _FAIRSEQ_MAGIC:
+        raise IndexFileError(
+            f"{prefix}.idx is in fairseq's old TNTIDX format, which is not read here.",
+            "Write it again with --dataset-impl mmap.",
+        )
     if not _MAGIC.startswith(content[: len(_MAGIC)].tobytes()):
         raise IndexFileError(f"{prefix}.idx is not an index file: it lacks the MMIDIDX header.", "Check the path.")
     if len(content) < _HEADER.size:
@@ -128,10 +138,15 @@ def _read_table(content: Array, prefix: str) -> _Table:
     needed = offsets_end + 8 * documents
     if len(content) < needed:
         raise IndexFileError(f"{prefix}.idx is truncated: {len(content):,} bytes of {needed:,}.", REBUILD)
+    if rows and len(content) == needed + rows:  # a byte per row follows, which says what kind of data it is
+        raise IndexFileError(
+            f"{prefix}.idx is of a multimodal Megatron dataset, whose rows are not all tokens.",
+            "Give a dataset of text alone.",
+        )
     sizes = content[_HEADER.size : sizes_end].view("<i4")
     offsets = content[sizes_end:offsets_end].view("<i8")
-    if rows == 0 or offsets[0] != 0 or sizes[-1] < 0:
-        raise IndexFileError(f"{prefix}.idx is empty or damaged: it lists {rows:,} rows.", REBUILD)
+    if rows and (offsets[0] != 0 or sizes[-1] < 0):
+        raise IndexFileError(f"{prefix}.idx is damaged: its {rows:,} rows have wrong offsets or sizes.", REBUILD)
     return _Table(code, sizes, offsets)
 
 

@@ -107,6 +107,19 @@ class ScoreParser:
             )
 
 
+def has_doubtful_point(text: object) -> bool:
+    """Tell whether it is like "1.250", also among words."""
+    match = _IN_WORDS.fullmatch(str(text).strip())
+    return match is not None and "." in match["number"] and _MAYBE_THOUSANDS.fullmatch(match["number"]) is not None
+
+
+def shows_decimal_points(cells: Sequence[str]) -> bool:
+    """Tell whether some of these numbers can only have a decimal point, and none has a decimal comma."""
+    texts = [cell.strip() for cell in cells]
+    has_point = any("." in text and _PLAIN.fullmatch(text) and not has_doubtful_point(text) for text in texts)
+    return has_point and not any(map(_WITH_COMMA.fullmatch, texts))
+
+
 def _ranks_of(labels: Sequence[str]) -> dict[str, int]:
     ranks = {_folded(label): rank for rank, label in enumerate(labels)}
     if not ranks or len(ranks) < len(labels) or "" in ranks:

@@ -18,6 +18,8 @@ def _whole_column(scores: Any) -> Any:
 def to_numbers(scores: Any) -> Array:
     """One number per sample. Raises ValueError with a description of what is there instead."""
     scores = _whole_column(scores)
+    if hasattr(scores, "full_tensor"):  # a DTensor
+        scores = scores.full_tensor()
     if isinstance(scores, list | tuple) and scores and hasattr(scores[0], "detach"):
         scores = [score.tolist() if hasattr(score, "tolist") else score for score in scores]
     elif hasattr(scores, "detach"):

@@ -1,14 +1,14 @@
 """The length of each sample in tokens, from an array or from the analyzer's files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from curriculum_sampler.errors import ConfigError, IndexFileError
-from curriculum_sampler.index.binidx import smallest_dtype
+from curriculum_sampler.index.binidx import prefix_of, smallest_dtype
 from curriculum_sampler.index.equal_lengths import EqualLengths, equal_lengths, is_one_number
 from curriculum_sampler.index.reader import open_scores
 from curriculum_sampler.index.scored_windows import WindowsIdentity
@@ -20,6 +20,13 @@ MAX_LENGTH = 2**31 - 1
 _FILE = "seqlen/seqlen_sample_to_metric"
 
 
+class StoredRows(NamedTuple):
+    """In place of `lengths`, where a sample's tokens do not tell the room that it takes in a batch."""
+
+    tokens: Any  # without padding
+    widths: tuple[Any, ...]  # as stored, of each side that is padded by itself: the inputs, and a decoder's labels
+
+
 @dataclass(frozen=True)
 class TokenCounts:
     origin: str  # how messages name them
@@ -28,6 +35,21 @@ class TokenCounts:
     fingerprint: str
     folder: str | None = None
     files: tuple[WatchedFile, ...] = ()
+    widths: tuple[Array, ...] = ()  # as in `StoredRows`; none where they are the values
+
+    @property
+    def of_inputs(self) -> Array:
+        """Give the inputs' stored lengths, by which a state knows the data."""
+        return self.widths[0] if self.widths else self.values
+
+    @property
+    def are_pairs(self) -> bool:
+        return len(self.widths) == 2
+
+    def as_argument(self, ids: Array | slice = slice(None)) -> Any:
+        if not self.widths:
+            return self.values[ids]
+        return StoredRows(self.values[ids], tuple(side[ids] for side in self.widths))
 
     @cached_property
     def shortest(self) -> int:
@@ -51,10 +73,28 @@ class TokenCounts:
 
 
 def counts_from_array(lengths: Any) -> TokenCounts:
+    """From a number for each sample, a pair of them for an encoder and a decoder, or `StoredRows`."""
+    if _are_pairs(lengths):
+        sides = [_plain_counts(side).values for side in np.asarray(lengths).T]
+        lengths = StoredRows(np.add(*sides, dtype=np.int64), tuple(sides))
+    if not isinstance(lengths, StoredRows):
+        return _plain_counts(lengths)
+    widths = [_plain_counts(side) for side in lengths.widths]
+    counts = _plain_counts(lengths.tokens)
+    return replace(counts, fingerprint=widths[0].fingerprint, widths=tuple(side.values for side in widths))
+
+
+def _are_pairs(lengths: Any) -> bool:
+    if isinstance(lengths, list | tuple) and not isinstance(lengths, StoredRows):
+        return bool(lengths) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in lengths)
+    return tuple(getattr(lengths, "shape", ()))[1:] == (2,)
+
+
+def _plain_counts(lengths: Any) -> TokenCounts:
     try:
         values = to_numbers(lengths)
     except ValueError as error:
-        raise ConfigError(f"lengths has {error}.", "Give one number of tokens per sample.") from None
+        raise ConfigError(f"lengths has {error}.", "Give one number of tokens per sample, or a pair.") from None
     longest, fingerprint = _checked("lengths", values)
     if is_one_number(values):
         values = equal_lengths(longest, len(values), _windows_of(lengths))
@@ -68,7 +108,7 @@ def _windows_of(lengths: Any) -> WindowsIdentity | None:
 
 
 def open_counts(folder: str) -> TokenCounts:
-    prefix = str(Path(folder, _FILE))
+    prefix = prefix_of(Path(folder, _FILE))
     if not any(Path(prefix + suffix).exists() for suffix in (".idx", ".npy")):
         raise IndexFileError(
             f"metrics_path is {folder}, which has no {_FILE}.idx.",

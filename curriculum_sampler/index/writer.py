@@ -13,10 +13,20 @@ from curriculum_sampler.errors import ConfigError, IndexFileError, show
 from curriculum_sampler.index.binidx import LOOKS_LIKE_A_FLOAT, SMALL, smallest_dtype, write_table
 from curriculum_sampler.index.digests import DIGESTS_SUFFIX, IndexDigests
 from curriculum_sampler.index.reader import open_with_siblings
+from curriculum_sampler.index.replacing import replace_folder, undo_killed_replacement, writing
 from curriculum_sampler.index.scored_windows import RECORD_SUFFIX, WindowsIdentity
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.index.sorting import sorted_pieces
-from curriculum_sampler.support.files import PIECE, Array, PathLike, atomic_file, durable_file, map_bytes, pieces
+from curriculum_sampler.support.files import (
+    PIECE,
+    Array,
+    PathLike,
+    atomic_file,
+    durable_file,
+    map_bytes,
+    partial_path,
+    pieces,
+)
 
 _NAME = re.compile(r"\w[\w .,;+=@()-]*")
 _MAX_NAME_BYTES = 100
@@ -36,14 +46,14 @@ def write_scored(
     scores: Any, output_dir: PathLike, name: str, overwrite: bool, windows: WindowsIdentity | None
 ) -> Path:
     """As `write_index`, with a record of the windows that the scores are of."""
-    from filelock import FileLock  # slow to import
-
     folder = index_folder(output_dir, name)
     array = checked_scores(scores, name)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{name}.lock")):
-            _publish(array, folder, overwrite, windows)
+        undo_killed_replacement(folder)
+        with writing(folder) as is_alone:
+            staging = folder.with_name(f".{name}.partial")
+            _publish(array, staging if is_alone else partial_path(staging), folder, overwrite, windows)
     except OSError as error:
         raise IndexFileError(
             f"Cannot write the index {folder}: {error.strerror or error}.", "Free some space or choose another folder."
@@ -51,14 +61,9 @@ def write_scored(
     return folder
 
 
-def _publish(scores: Array, folder: Path, overwrite: bool, windows: WindowsIdentity | None) -> None:
+def _publish(scores: Array, staging: Path, folder: Path, overwrite: bool, windows: WindowsIdentity | None) -> None:
     """Write beside the folder, and rename."""
-    staging = folder.with_name(f".{folder.name}.partial")
-    retired = folder.with_name(f".{folder.name}.old")
-    if retired.exists() and not folder.exists():  # a replacement was killed between its two renames
-        retired.rename(folder)
-    for leftover in (staging, retired):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     try:
         _write_files(scores, staging, folder.name)
@@ -71,10 +76,7 @@ def _publish(scores: Array, folder: Path, overwrite: bool, windows: WindowsIdent
         if is_there_already:
             return
         check_replaceable(folder, overwrite)
-        if folder.exists():
-            folder.rename(retired)
-        staging.rename(folder)
-        shutil.rmtree(retired, ignore_errors=True)
+        replace_folder(folder, staging)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -7,20 +7,68 @@ import numpy as np
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, show, suggest
+from curriculum_sampler.index.token_counts import StoredRows
 from curriculum_sampler.support.dataset import is_hugging_face_dataset
 
 _ROWS_AT_ONCE = 4096
+_IGNORED_LABEL = -100
 
 
 def with_columns_read(dataset: Any, scores: Any, lengths: Any, sources: Any) -> dict[str, Any]:
     """The sampler's arguments, with what each column holds in place of its name."""
     if isinstance(scores, Mapping):
         scores = {name: _scores_in(dataset, given) for name, given in scores.items()}
-    if isinstance(lengths, str):
-        lengths = lengths_in(dataset, lengths)
+    if are_columns(lengths):
+        lengths = _stored_rows(dataset, [lengths] if isinstance(lengths, str) else list(lengths))
     if isinstance(sources, str):
         sources = _labels_in(dataset, sources)
     return {"scores": scores, "lengths": lengths, "sources": sources}
+
+
+def are_columns(lengths: Any) -> bool:
+    """Tell whether it is the name of a column, or the names of an encoder's and a decoder's."""
+    is_a_pair = isinstance(lengths, tuple | list) and len(lengths) == 2
+    return isinstance(lengths, str) or (is_a_pair and all(isinstance(name, str) for name in lengths))
+
+
+def column_names(dataset: Any) -> list[str]:
+    if is_hugging_face_dataset(dataset):
+        return list(dataset.column_names)
+    first = dataset[0] if len(dataset) else None
+    return [str(name) for name in first] if isinstance(first, Mapping) else []
+
+
+def _stored_rows(dataset: Any, columns: list[str]) -> Any:
+    """Rows may be stored padded. That takes room in a batch, but is no token."""
+    widths = tuple(np.asarray(lengths_in(dataset, column)) for column in columns)
+    tokens = []
+    for column, width in zip(columns, widths, strict=True):
+        mask = column.replace("input_ids", "attention_mask")
+        if column == "labels" and len(columns) > 1:
+            tokens.append(_count_in_rows(dataset, column, unless=_IGNORED_LABEL))
+        elif mask != column and mask in column_names(dataset):
+            tokens.append(_count_in_rows(dataset, mask, unless=0))
+        else:
+            tokens.append(width)
+    if len(columns) == 1 and np.array_equal(tokens[0], widths[0]):
+        return widths[0]
+    return StoredRows(np.sum(tokens, axis=0), widths)
+
+
+def _count_in_rows(dataset: Any, column: str, unless: int) -> Any:
+    """Count the entries of each row's list that are not `unless`."""
+    if not is_hugging_face_dataset(dataset):
+        rows = (np.asarray(dataset[number][column]) for number in range(len(dataset)))
+        return np.array([np.count_nonzero(row != unless) for row in rows])
+    import pyarrow.compute
+
+    parts = []
+    for table in dataset.with_format("arrow").select_columns(column).iter(_ROWS_AT_ONCE):
+        lists = table[column].combine_chunks()
+        counts = pyarrow.compute.list_flatten(lists).to_numpy(zero_copy_only=False) != unless
+        row_numbers = pyarrow.compute.list_parent_indices(lists).to_numpy()
+        parts.append(np.bincount(row_numbers[counts], minlength=len(lists)))
+    return np.concatenate(parts)
 
 
 def _scores_in(dataset: Any, given: Any) -> Any:
@@ -78,7 +126,7 @@ def _told_per_row(settings: Settings, scores: Any, lengths: Any, sources: Any) -
     if sources is not None or settings.mixture is not None:
         yield _PerRow("the sources", sources, 'curriculum_sources="COLUMN"')
     has_lengths_file = settings.budget is not None and settings.budget.metrics_path
-    if not isinstance(lengths, str) and (lengths is not None or has_lengths_file):
+    if not are_columns(lengths) and (lengths is not None or has_lengths_file):
         yield _PerRow("the lengths", lengths, 'curriculum_lengths="input_ids"')
 
 

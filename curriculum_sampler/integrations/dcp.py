@@ -7,6 +7,7 @@ from curriculum_sampler.errors import LOADED_FOR_YOU, needing, speaking
 
 with needing("torch"):
     from torch.distributed import checkpoint
+    from torch.distributed.checkpoint._storage_utils import _storage_setup
 
 from curriculum_sampler.checkpoint.restore import without_state
 from curriculum_sampler.loader import CurriculumLoader
@@ -16,9 +17,10 @@ from curriculum_sampler.support.files import PathLike
 _TORCHDATA_KEYS = ("_iterator_finished", "_steps_since_snapshot", "_snapshot_step", "late_feedback")
 
 
-def load(state_dict: dict[str, Any], checkpoint_id: PathLike, **options: Any) -> None:
+def load(state_dict: dict[str, Any], checkpoint_id: PathLike | None = None, **options: Any) -> None:
     """`torch.distributed.checkpoint.load`, but also for a state of an older format or of a StatefulDataLoader."""
-    metadata = checkpoint.FileSystemReader(checkpoint_id).read_metadata()  # type: ignore[attr-defined]
+    reader: Any = _storage_setup(options.get("storage_reader"), checkpoint_id, reader=True)  # as torch's load finds it
+    metadata = reader.read_metadata()
     saved_paths = (metadata.planner_data or {}).values()
     to_load = dict(state_dict)
     ours = {}

@@ -48,7 +48,7 @@ class EngineSteps:
 
     def scale_rate(self) -> None:
         self._scales_rate = True
-        scale_each_update(self._engine.basic_optimizer, lambda: self._factor)
+        scale_each_update(self._engine.optimizer, lambda: self._factor)
 
     def lead_pipeline(self) -> None:
         """A pipeline plans a whole step before it reads a batch."""

@@ -13,7 +13,7 @@ FLOORS = {
     "deepspeed": "0.16.9",
     "lightning": "2.4.0",
     "transformers": "4.57.6",
-    "trl": "1.20.0",
+    "trl": "1.9.0",
 }
 
 

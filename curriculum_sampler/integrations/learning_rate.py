@@ -9,8 +9,16 @@ def scale_each_update(optimizer: Any, factor: Callable[[], float]) -> list[Any]:
 
     Returns the handles of the optimizer's hooks.
     """
+    hooks = []
     while hasattr(optimizer, "optimizer"):  # a framework's wrapper, which runs no hooks
+        backup = getattr(optimizer, "backup_optimizer", None)  # under ZeRO-3, for what a partial offload leaves
+        if backup is not None:
+            hooks += _scale_updates_of(backup, factor)
         optimizer = optimizer.optimizer
+    return hooks + _scale_updates_of(optimizer, factor)
+
+
+def _scale_updates_of(optimizer: Any, factor: Callable[[], float]) -> list[Any]:
     rates: list[tuple[dict[str, Any], Any]] = []
 
     def restore(*_: object) -> None:

@@ -14,6 +14,11 @@ from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.errors import CheckpointError, ConfigError
 from curriculum_sampler.integrations.binding import Position
 from curriculum_sampler.integrations.floors import require_floor
+from curriculum_sampler.integrations.lightning_evaluation import (
+    EvaluationLoader,
+    evaluation_provider,
+    shared_sampler_error,
+)
 from curriculum_sampler.integrations.lightning_loader import FitLoader, sampler_of, withdraw_max_steps
 
 
@@ -33,11 +38,17 @@ class FollowTrainer:
         self._trials: list[tuple[FitLoader, Position]] = []  # a tuner's loaders, and where each began
         self._pending: _Saved | None = None  # until there are loaders
         self._is_active = False
+        self._evaluation_provider: Any = None  # for the time that this stands in for it
+        self._evaluation_loaders: list[EvaluationLoader] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        provider = evaluation_provider(trainer, stage)
+        if "dataloader" not in vars(provider):
+            self._evaluation_provider = provider
+            provider.dataloader = partial(self._stand_in_for_evaluation, trainer, provider.dataloader)
         provider = trainer.fit_loop._data_source
         if stage == "fit" and "dataloader" not in vars(provider):  # else a second callback of ours is there
             self._is_active = True
@@ -46,6 +57,10 @@ class FollowTrainer:
                 self._loaders = []
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._evaluation_provider is not None:
+            del self._evaluation_provider.dataloader
+            self._evaluation_provider = None
+            self._release_evaluation_loaders()
         if self._is_active:
             self._is_active = False
             self._pending = None
@@ -60,6 +75,28 @@ class FollowTrainer:
     def _release_loaders(self) -> None:
         for loader in self._loaders:
             loader.release()
+
+    def _release_evaluation_loaders(self) -> None:
+        while self._evaluation_loaders:
+            self._evaluation_loaders.pop().go_back()
+
+    def _stand_in_for_evaluation(self, trainer: Any, request: Any) -> Any:
+        self._release_evaluation_loaders()
+        given = request()
+        is_combined = isinstance(given, self.combined_loader)
+        combined = copy.copy(given) if is_combined else self.combined_loader(given, "sequential")
+        loaders = list(combined.flattened)
+        for place, loader in enumerate(loaders):
+            sampler = sampler_of(loader)
+            if any(sampler is each.sampler for each in self._loaders) and self._is_active:
+                raise shared_sampler_error()
+            if sampler is not None:
+                loaders[place] = EvaluationLoader(trainer, loader, sampler)
+                self._evaluation_loaders.append(loaders[place])
+        if not self._evaluation_loaders:
+            return given
+        combined.flattened = loaders
+        return combined if is_combined else combined.iterables
 
     def _stand_in(self, trainer: Any, request: Any) -> Any:
         """What `request` gives, with a `FitLoader` in place of each loader that has our sampler."""

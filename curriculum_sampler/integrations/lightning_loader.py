@@ -83,6 +83,14 @@ class _Rows:
         return self.dataset[ids] if self.takes_lists else fetch_samples(self.dataset, ids)
 
 
+def follow_placement(trainer: Any, binding: Binding) -> None:
+    shards_by_itself = not trainer._accelerator_connector.use_distributed_sampler
+    if shards_by_itself and binding.has_given_placement:
+        return
+    placement = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    binding.follow_placement(placement["rank"], placement["num_replicas"])
+
+
 def _given_max_steps(trainer: Any) -> int:
     """The user's, and not one that the sampler has supplied."""
     return -1 if trainer in _WITH_SUPPLIED_MAX_STEPS else int(trainer.max_steps)
@@ -112,7 +120,7 @@ class FitLoader:
         self._own_steps: int | None = None
         self._steps = 0
         self._batches = 0
-        self._follow_placement()
+        follow_placement(trainer, self.binding)
         self._follow_seed()
         self._led: LedAccumulation | None = None
         if trainer.lightning_module.automatic_optimization:
@@ -122,13 +130,6 @@ class FitLoader:
         self.binding.check_loss_is_named()
         self._length = self.binding.steps_per_epoch * self.binding.shape.accumulation
         self.follow_run_length()
-
-    def _follow_placement(self) -> None:
-        shards_by_itself = not self.trainer._accelerator_connector.use_distributed_sampler
-        if shards_by_itself and self.binding.has_given_placement:
-            return
-        placement = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        self.binding.follow_placement(placement["rank"], placement["num_replicas"])
 
     def _follow_seed(self) -> None:
         """Take the seed of `seed_everything`. Scripts may give each rank its own, so that of rank 0 counts."""

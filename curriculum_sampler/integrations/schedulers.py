@@ -4,6 +4,7 @@ from typing import Any
 
 # DeepSpeed's decaying schedulers, torch's OneCycleLR, and Transformers' functions of the step.
 _LENGTH_KEYS = ("total_num_steps", "total_steps", "num_training_steps")
+_PHASES_OF_WSD = {"num_warmup_steps", "num_stable_steps", "num_decay_steps"}  # Transformers' warmup_stable_decay
 
 
 def planned_steps(scheduler: Any) -> int | None:
@@ -11,6 +12,8 @@ def planned_steps(scheduler: Any) -> int | None:
     settings = dict(getattr(scheduler, "__dict__", {}))
     for function in getattr(scheduler, "lr_lambdas", ())[:1]:
         settings |= getattr(function, "keywords", {})
+    if settings.keys() >= _PHASES_OF_WSD:
+        return int(sum(settings[key] for key in _PHASES_OF_WSD))
     for key in _LENGTH_KEYS:
         steps = settings.get(key)
         if isinstance(steps, int | float) and steps >= 1:

@@ -11,12 +11,24 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from curriculum_sampler.integrations.accelerate import gathering_ranks
 from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.integrations.trl_trainers import kind_of, trl_name
 
 _IGNORED_LABEL = -100
+_READS_SCALING_FLAG = hasattr(Trainer, "loss_is_scaled_for_ga")  # since Transformers 5.19
+
+
+def says_loss_is_scaled(trainer: Any) -> bool:
+    return bool(getattr(trainer, "loss_is_scaled_for_ga", None))
+
+
+def stand_ins_for_scaled_loss(trainer: Any) -> dict[str, Any]:
+    """An older Trainer would divide such a loss by the accumulation all the same."""
+    is_overlooked = says_loss_is_scaled(trainer) and not _READS_SCALING_FLAG
+    return {"current_gradient_accumulation_steps": 1} if is_overlooked else {}
 
 
 def needs_loss_factors(trainer: Any, items_in_step: Any, loss_key: str | None) -> bool:
@@ -25,7 +37,7 @@ def needs_loss_factors(trainer: Any, items_in_step: Any, loss_key: str | None) -
         return False
     if kind_of(trainer).sample_key is not None:
         return True
-    if trainer.compute_loss_func is not None or getattr(trainer, "loss_is_scaled_for_ga", None):
+    if trainer.compute_loss_func is not None or says_loss_is_scaled(trainer):
         return False
     if items_in_step is None or loss_key == "rows":
         return True
@@ -63,7 +75,7 @@ class UnevenStep:
                 # With the batch's own count, the loss is its mean whether the model divides by that count or not.
                 items = torch.tensor(max(self._items(batch), 1), device=trainer.accelerator.device)
                 changes.enter_context(overriding(trainer.args, average_tokens_across_devices=False))
-                if getattr(trainer, "loss_is_scaled_for_ga", None) is None:  # so the Trainer takes no average
+                if not _READS_SCALING_FLAG or trainer.loss_is_scaled_for_ga is None:  # so the Trainer takes no average
                     factor /= self._batches
             changes.enter_context(_scaling_backward(trainer.accelerator, factor / self._undivided_batches))
             loss = training_step(items)

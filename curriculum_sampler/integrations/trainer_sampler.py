@@ -10,7 +10,13 @@ from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import Wording, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import ScheduleFunctions
-from curriculum_sampler.integrations.columns import MovedRows, check_rows_follow, lengths_in, with_columns_read
+from curriculum_sampler.integrations.columns import (
+    MovedRows,
+    check_rows_follow,
+    column_names,
+    lengths_in,
+    with_columns_read,
+)
 from curriculum_sampler.integrations.trainer_loader import TRAINER_WORDING
 from curriculum_sampler.integrations.trl_trainers import ROWS_PER_PAIR, kind_of
 from curriculum_sampler.sampler import CurriculumSampler
@@ -51,6 +57,8 @@ class SamplerRecipe:
         needs_lengths = self.settings.budget is not None or sampling.loss == "tokens" or any(sampling.uses_of_tokens())
         if needs_lengths and not sampling.dynamic_batching.metrics_path and lengths is None:
             lengths = _lengths_of_own_rows(trainer)
+        if self.settings.budget is not None and isinstance(lengths, str) and _has_decoders_labels(trainer):
+            lengths = (lengths, "labels")
         scores = self.scores if self.settings.metrics else None  # so that a baseline needs no column
         sources = self.sources
         if isinstance(trainer.train_dataset, TokenWindows):
@@ -71,6 +79,13 @@ class SamplerRecipe:
         if multiple == 1:
             return settings
         return settings.padded_to(multiple * kind_of(trainer).rows_per_sample)
+
+
+def _has_decoders_labels(trainer: Any) -> bool:
+    is_encoder_decoder = getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False)
+    if not is_encoder_decoder or "labels" not in column_names(trainer.train_dataset):
+        return False
+    return np.ndim(trainer.train_dataset[0]["labels"]) > 0  # such a model may also classify
 
 
 def _placement(accelerator: Any) -> dict[str, int]:

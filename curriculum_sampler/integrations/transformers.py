@@ -28,19 +28,17 @@ from curriculum_sampler.integrations.trainer_length import (
     max_steps_by_sampler,
 )
 from curriculum_sampler.integrations.trainer_loader import TrainerLoader, Training, our_loader
-from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors
+from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors, stand_ins_for_scaled_loss
+from curriculum_sampler.integrations.trainer_options import check_takes_our_batches
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.integrations.trainer_state import CurriculumState
 from curriculum_sampler.integrations.trl_trainers import check_uneven_batches, kind_of, trl_name
 from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.sampler import CurriculumSampler
-from curriculum_sampler.support.dataset import dataset_size, is_hugging_face_dataset
+from curriculum_sampler.support.dataset import is_hugging_face_dataset
 
 __all__ = ["CurriculumState", "CurriculumTrainer", "CurriculumTrainerMixin"]
-
-# Training arguments that ask for another order, with the value that does no harm.
-_ORDERING_OPTIONS = {"train_sampling_strategy": "random", "group_by_length": False}
 
 
 class CurriculumTrainerMixin:
@@ -53,6 +51,7 @@ class CurriculumTrainerMixin:
         curriculum_scores: The sampler's `scores`. In place of a metric's numbers it takes the name of a column.
         curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
         curriculum_lengths: The sampler's `lengths`, or the name of a column that holds each row's length or tokens.
+            Under a budget, an encoder-decoder model's `labels` count too.
         curriculum_sources: The sampler's `sources`, or the name of a column of labels.
         curriculum_signal: For `adaptive` metrics: "loss", a function of the step, or a dict of these by metric.
         curriculum_schedules: Functions for `custom` schedules.
@@ -159,6 +158,12 @@ class CurriculumTrainerMixin:
             for hook in self.curriculum_training.rate_hooks:
                 hook.remove()
 
+    @property
+    def curriculum_sampler(self: Any) -> CurriculumSampler | None:
+        """The sampler that is being trained on. It is None outside `train`."""
+        sampler: CurriculumSampler | None = self.curriculum_training.in_training
+        return sampler
+
     def set_weights(self: Any, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
         """As the sampler's. Before `train`, it counts as given at the step from which that starts."""
         in_training = self.curriculum_training.in_training
@@ -180,13 +185,22 @@ class CurriculumTrainerMixin:
         return batches, items_in_step
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._uneven_step is None:
-            loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
-        else:
-            loss = self._uneven_training_step(*args, **kwargs)
+        with overriding(self, **stand_ins_for_scaled_loss(self), **self._stand_ins_for_scaled_rate()):
+            if self._uneven_step is None:
+                loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+            else:
+                loss = self._uneven_training_step(*args, **kwargs)
         if self.signal_reporter is not None:
             self.signal_reporter.loss += loss
         return loss
+
+    def _stand_ins_for_scaled_rate(self: Any) -> dict[str, Any]:
+        """LOMO updates the weights during `backward`, at the rate that `training_step` asks for."""
+        sampler = self.curriculum_sampler
+        if sampler is None or self.args.optim not in ("lomo", "adalomo"):
+            return {}
+        rate = self._get_learning_rate() * sampler.lr_scale
+        return {"_get_learning_rate": lambda: rate}
 
     def _uneven_training_step(self: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         own_step = partial(super().training_step, model, inputs)  # type: ignore[misc]
@@ -222,11 +236,7 @@ class CurriculumTrainerMixin:
         return loader
 
     def _check_options(self: Any) -> None:
-        dataset_size(self.train_dataset)  # which refuses a dataset that has no ids
-        for option, harmless in _ORDERING_OPTIONS.items():
-            value = getattr(self.args, option, harmless)
-            if value != harmless:
-                raise ConfigError(f"{option} is {value!r}, but the curriculum decides the order.", f"Use {harmless!r}.")
+        check_takes_our_batches(self, CurriculumTrainerMixin)
         if self.args.auto_find_batch_size and self._sampler_recipe.settings.budget:
             raise ConfigError(
                 "auto_find_batch_size lowers a batch size, and dynamic_batching uses none.",

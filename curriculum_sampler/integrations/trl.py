@@ -8,7 +8,6 @@ from curriculum_sampler.errors import ConfigError, needing
 with needing("trl"):
     import torch
     import trl
-    from trl.trainer.distillation_trainer import DistillationTrainer
     from trl.trainer.dpo_trainer import DPOTrainer
     from trl.trainer.grpo_trainer import GRPOTrainer
     from trl.trainer.reward_trainer import RewardTrainer
@@ -27,7 +26,7 @@ from curriculum_sampler.integrations.rewards import (
 )
 from curriculum_sampler.integrations.trainer_loader import our_loader
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
-from curriculum_sampler.integrations.trl_trainers import kind_of, trl_name
+from curriculum_sampler.integrations.trl_trainers import kind_of, release_error, trl_name
 from curriculum_sampler.support.numbers import divided_up
 
 
@@ -206,5 +205,15 @@ class CurriculumRLOOTrainer(CurriculumGroupsMixin, RLOOTrainer):
     """An RLOOTrainer with the keywords of `CurriculumTrainerMixin`."""
 
 
-class CurriculumDistillationTrainer(CurriculumGroupsMixin, DistillationTrainer):
+class _ExperimentalDistillation:
+    """It stands in for the trainer in the releases of TRL that have it only among their experiments."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise release_error("DistillationTrainer")
+
+
+_Distillation: Any = getattr(trl, "DistillationTrainer", _ExperimentalDistillation)
+
+
+class CurriculumDistillationTrainer(CurriculumGroupsMixin, _Distillation):  # type: ignore[misc]
     """A DistillationTrainer with the keywords of `CurriculumTrainerMixin`."""

@@ -1,7 +1,10 @@
 """Every trainer that TRL ships, with how it takes its batches. It goes by names, so that it needs no TRL."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any, Literal
+
+from packaging.version import Version
 
 from curriculum_sampler.errors import ConfigError
 
@@ -40,7 +43,7 @@ KINDS = {
     "DPOTrainer": _PAIRS,
     "RewardTrainer": _PAIRS,
     "KTOTrainer": TrainerKind(sample_key="input_ids"),
-    "OnlineDPOTrainer": TrainerKind(sample_key="prompt", sums_gradients=True),
+    "OnlineDPOTrainer": TrainerKind(sample_key="prompt", sums_gradients=True),  # up to TRL 1.20
     "CPOTrainer": TrainerKind(sample_key="chosen_labels", rows_per_sample=ROWS_PER_PAIR, token_term="chosen_labels"),
     "ORPOTrainer": TrainerKind(
         sample_key="chosen_labels", rows_per_sample=ROWS_PER_PAIR, token_term="chosen_attention_mask"
@@ -55,6 +58,8 @@ KINDS = {
     "GOLDTrainer": _STEPS,
     "IWOPDTrainer": TrainerKind(takes="steps", counter="_buffer_step"),
 }
+# The trainers that need more than the floor of TRL.
+LATER_FLOORS = {"DistillationTrainer": "1.20.0"}
 ASYNCHRONOUS = ("AsyncGRPOTrainer", "HarnessAsyncGRPOTrainer", "AsyncDistillationTrainer")
 
 # Each of these mixes the pairs of a micro-batch, so no factor per micro-batch gives the loss of the whole step.
@@ -84,7 +89,16 @@ def kind_of(trainer: object) -> TrainerKind:
             f"{name} is no trainer of TRL that this release knows, so it may not train on the curriculum's batches.",
             "Upgrade curriculum-sampler, or train it without a curriculum.",
         )
+    if name in LATER_FLOORS and Version(version("trl")) < Version(LATER_FLOORS[name]):
+        raise release_error(name)
     return KINDS[name]
+
+
+def release_error(name: str) -> ConfigError:
+    return ConfigError(
+        f"trl is at {version('trl')}, and its {name} needs {LATER_FLOORS[name]} or later for a curriculum.",
+        "Upgrade it, or use another trainer.",
+    )
 
 
 def check_uneven_batches(trainer: Any, has_budget: bool) -> None:

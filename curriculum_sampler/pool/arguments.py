@@ -17,7 +17,7 @@ def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
     if data.lengths is None:
         return arguments
     if data.lengths.folder is None:
-        arguments["lengths"] = data.lengths.values
+        arguments["lengths"] = data.lengths.as_argument() if data.lengths.widths else data.lengths.values
     else:
         sampling = arguments["config"]["data_efficiency"]["data_sampling"]
         sampling["dynamic_batching"]["metrics_path"] = data.lengths.folder

@@ -103,8 +103,8 @@ def _smaller_data(curriculum: Curriculum, factor: int) -> GivenData:
     all_ids = np.concatenate(ids)
     lengths: Any = None
     if data.lengths is not None:
-        is_equal = data.lengths.are_all_equal
-        lengths = equal_lengths(data.lengths.longest, len(all_ids)) if is_equal else data.lengths.values[all_ids]
+        is_equal = data.lengths.are_all_equal and not data.lengths.widths
+        lengths = equal_lengths(data.lengths.longest, len(all_ids)) if is_equal else data.lengths.as_argument(all_ids)
     sources = None if layout is None else dict(zip(layout.names, map(len, ids), strict=True))
     return GivenData(len(all_ids), {name: np.concatenate(parts) for name, parts in scores.items()}, lengths, sources)
 

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from curriculum_sampler.support.files import Array, atomic_file
+from curriculum_sampler.support.locks import locked_if_possible
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
 from curriculum_sampler.support.watched import WatchedFile
@@ -48,27 +49,24 @@ class Cache:
         return _arrays(file)
 
     def publish(self, name: str, build: Callable[[], list[Array]]) -> WatchedFile | None:
-        """The file under `name`. If there is none, one process builds it while the others wait."""
+        """Give the file under `name`. One process builds it while the others wait. Without locks, each builds it."""
         if self.folder is None:
             return None
         path = _path(self.folder, name)
         file = _open(path)
         if file is not None or not self.writable:
             return file
-        from filelock import FileLock  # slow to import, and most runs never get here
-
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            # The system frees this lock when its holder dies.
-            with FileLock(path.with_suffix(".lock")):
+            with locked_if_possible(path.with_suffix(".lock")) as is_alone:
                 file = _open(path)  # another process may have built it meanwhile
                 if file is not None:
                     return file
-                for leftover in self.folder.glob(f"{path.name}.*.partial"):
+                for leftover in self.folder.glob(f"{path.name}.*.partial") if is_alone else ():
                     leftover.unlink(missing_ok=True)
                 _write(path, build())
             return _open(path)
-        except (OSError, NotImplementedError) as error:
+        except OSError as error:
             self.messenger.info_once_in_run(
                 f"Cannot write to data_cluster_path {self.folder} ({getattr(error, 'strerror', error)}). The batches "
                 "are the same, but each process does the work itself and keeps it in memory."

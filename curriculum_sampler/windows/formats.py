@@ -9,6 +9,7 @@ import numpy as np
 
 from curriculum_sampler.errors import AnalysisError, IndexFileError
 from curriculum_sampler.index.binidx import dtype_of_rows
+from curriculum_sampler.windows.look_alikes import check_look_like_tokens, refuse_lfs_pointer, refuse_other_formats
 
 _NPY_MAGIC = b"\x93NUMPY"
 _LLM_C_HEADER_BYTES = 1024
@@ -17,13 +18,8 @@ _LLM_C_DTYPES: dict[bytes, np.dtype[Any]] = {
     struct.pack("<I", 20240520): np.dtype("<u2"),
     struct.pack("<I", 20240801): np.dtype("<u4"),
 }
-_GIT_LFS_POINTER = b"version https://git-lfs"
-# Such files lie beside token files, and a wide glob finds them. Any bytes would pass for tokens.
-_OTHER_SUFFIXES = {
-    *(".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip", ".tar", ".npz"),
-    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml", ".log", ".py"),
-    *(".parquet", ".arrow", ".pkl", ".pt", ".safetensors", ".h5", ".index", ".metadata"),
-}
+_DATATROVE_DTYPES: dict[bytes, np.dtype[Any]] = {b"2": np.dtype("<u2"), b"4": np.dtype("<u4")}
+_OPENING_BYTES = 32
 _COPY_AGAIN = "Copy or write the file again."
 
 
@@ -35,16 +31,18 @@ class Header(NamedTuple):
 
 def read_header(path: Path, file: BinaryIO, file_size: int, dtype: np.dtype[Any] | None) -> Header:
     """`dtype` is for a file that has none."""
-    opening = file.read(len(_GIT_LFS_POINTER))
-    if opening == _GIT_LFS_POINTER:
-        raise AnalysisError(f"{path} is a Git LFS pointer, and holds no tokens.", "Run `git lfs pull`.")
+    opening = file.read(_OPENING_BYTES)
+    refuse_lfs_pointer(path, opening)
     if path.suffix == ".bin" and path.with_suffix(".idx").exists():
         return _megatron_header(path, file_size)
     if opening.startswith(_NPY_MAGIC):
         return _npy_header(path, file, file_size)
     if opening[:4] in _LLM_C_DTYPES:
         return _llm_c_header(path, opening, file_size)
-    return _no_header(path, file_size, dtype)
+    refuse_other_formats(path, opening)
+    header = _no_header(path, file_size, _datatroves_dtype(path, dtype) or dtype)
+    check_look_like_tokens(path, file, file_size, header.dtype)
+    return header
 
 
 def _megatron_header(path: Path, file_size: int) -> Header:
@@ -84,12 +82,22 @@ def _llm_c_header(path: Path, opening: bytes, file_size: int) -> Header:
     return header
 
 
-def _no_header(path: Path, file_size: int, dtype: np.dtype[Any] | None) -> Header:
-    if path.suffix.lower() in _OTHER_SUFFIXES:
+def _datatroves_dtype(path: Path, given: np.dtype[Any] | None) -> np.dtype[Any] | None:
+    """The first line of its `.metadata` ends with the bytes per token."""
+    metadata = path.with_name(f"{path.name}.metadata")
+    if path.suffix != ".ds" or not metadata.exists():
+        return None
+    first_line, _, _ = metadata.read_bytes().partition(b"\n")
+    _, _, width = first_line.strip().rpartition(b"|")
+    stated = _DATATROVE_DTYPES.get(width)
+    if stated is not None and given is not None and given.itemsize != stated.itemsize:
         raise AnalysisError(
-            f"{path} is a {path.suffix} file, and no plain array of token ids.",
-            "Leave it out, or unpack or tokenize it first.",
+            f"{metadata} says that its tokens are {stated.name}, and dtype is {given.name}.", "Leave dtype out."
         )
+    return stated
+
+
+def _no_header(path: Path, file_size: int, dtype: np.dtype[Any] | None) -> Header:
     if dtype is None:
         raise AnalysisError(
             f"{path} has no header, and no .idx beside it, to tell the type of its tokens.",

@@ -5,10 +5,11 @@ costs several reads, which counts where a shuffle hops among more files than can
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -24,6 +25,7 @@ _WHOLE_UP_TO = 2**17  # bytes; a larger file is compared in spots
 _SPOTS = 4
 _SPOT_BYTES = 1024
 
+_MOST_IN_ONE_CALL = 2**30  # bytes; the system reads at most 2 GiB
 _REOPEN = "Put it back as it was, or start again with the files as they are now. A resume needs the same tokens."
 
 
@@ -43,11 +45,11 @@ class TokenFile:
         size = count * dtype.itemsize
         try:
             handle = _handle_of(self)
-            data = os.pread(handle.descriptor, size, start)
+            data = handle.read(start, size)
             status = os.fstat(handle.descriptor)  # after the read, so that it vouches for it
             if status.st_ctime_ns != self.checked_at_ns or status.st_size != self.size:
                 handle = self._checked_handle(status)
-                data = os.pread(handle.descriptor, size, start)
+                data = handle.read(start, size)
         except OSError as error:
             raise AnalysisError(f"Cannot read {self.path} any more: {error.strerror}.", _REOPEN) from None
         return np.frombuffer(data, dtype, count)
@@ -57,16 +59,16 @@ class TokenFile:
         status = os.fstat(handle.descriptor)
         if not os.path.samestat(status, of_kept_handle):  # another file has taken its name
             close_files()
-        change = self._change(handle.descriptor, status)
+        change = self._change(handle, status)
         if change:
             raise AnalysisError(f"{self.path} has changed since it was opened: {change}.", _REOPEN)
         self.checked_at_ns = status.st_ctime_ns
         return handle
 
-    def _change(self, descriptor: int, status: os.stat_result) -> str | None:
+    def _change(self, handle: "_Handle", status: os.stat_result) -> str | None:
         if status.st_size != self.size:
             return f"it had {self.size:,} bytes, and now has {status.st_size:,}"
-        if _spot_digest(descriptor, self.header.size, self.size) != self.content.spot_digest:
+        if _spot_digest(handle.read, self.header.size, self.size) != self.content.spot_digest:
             return "it holds other tokens"
         may_differ_between_spots = self.size - self.header.size > _WHOLE_UP_TO
         if may_differ_between_spots and status.st_mtime_ns != self.modified_ns:
@@ -80,7 +82,7 @@ def open_token_file(path: Path, dtype: np.dtype[Any] | None) -> TokenFile:
         with path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             header = read_header(path, file, status.st_size, dtype)
-            spot_digest = _spot_digest(file.fileno(), header.size, status.st_size)
+            spot_digest = _spot_digest(partial(_read_at, file), header.size, status.st_size)
     except OSError as error:
         raise AnalysisError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
     tokens = (status.st_size - header.size) // header.dtype.itemsize
@@ -88,12 +90,17 @@ def open_token_file(path: Path, dtype: np.dtype[Any] | None) -> TokenFile:
     return TokenFile(str(path.absolute()), header, content, status.st_size, status.st_mtime_ns)
 
 
-def _spot_digest(descriptor: int, start: int, end: int) -> str:
+def _read_at(file: BinaryIO, start: int, size: int) -> bytes:
+    file.seek(start)
+    return file.read(size)
+
+
+def _spot_digest(read: Callable[[int, int], bytes], start: int, end: int) -> str:
     size = end - start
     if size <= _WHOLE_UP_TO:
-        return xxhash.xxh3_64_hexdigest(os.pread(descriptor, size, start))
+        return xxhash.xxh3_64_hexdigest(read(start, size))
     places = [start + spot * (size - _SPOT_BYTES) // (_SPOTS - 1) for spot in range(_SPOTS)]
-    return xxhash.xxh3_64_hexdigest(b"".join(os.pread(descriptor, _SPOT_BYTES, place) for place in places))
+    return xxhash.xxh3_64_hexdigest(b"".join(read(place, _SPOT_BYTES) for place in places))
 
 
 class _Handle:
@@ -102,7 +109,14 @@ class _Handle:
     descriptor = -1
 
     def __init__(self, path: str) -> None:
+        self._path = path
         self.descriptor = os.open(path, os.O_RDONLY)
+
+    def read(self, start: int, size: int) -> bytes:
+        if size <= _MOST_IN_ONE_CALL and hasattr(os, "pread"):  # Windows has none
+            return os.pread(self.descriptor, size, start)
+        with Path(self._path).open("rb") as file:  # threads and forked workers would share the descriptor's position
+            return _read_at(file, start, size)
 
     def __del__(self, close: Any = os.close) -> None:  # at exit, `os` may be gone before this is
         if self.descriptor >= 0:

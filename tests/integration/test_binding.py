@@ -168,7 +168,9 @@ def test_the_floors_are_the_same_everywhere():
     makefile, metadata, page = (
         (ROOT / name).read_text() for name in ("Makefile", "pyproject.toml", "docs/frameworks.md")
     )
-    pins = [(ROOT / name).read_text() for name in ("constraints.txt", "tests/with_axolotl/requirements-no-deps.txt")]
+    pins = [
+        (ROOT / name).read_text() for name in ("constraints.txt", "tests/with_axolotl/0.19.0/requirements-no-deps.txt")
+    ]
     for name, floor in FLOORS.items():
         assert f"{name}=={floor}" in " ".join([makefile, *pins]).split()
         assert set(re.findall(f'"{name}>=(.*?)[,"]', metadata)) == {floor.removesuffix(".0")}

@@ -115,3 +115,26 @@ def test_ranks_pool_their_rows_and_one_rank_goes_on(tmp_path):
     resumed = CurriculumLoader(range(90), learning(12))
     dcp.load({"data": resumed}, tmp_path / "saved")
     assert learn(resumed, 35) == right[25:] != right[:35]
+
+
+def on_ranks_report_dtensors():
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    from support import with_results
+
+    mesh = init_device_mesh("cpu", (2,))
+    states = []
+    for placement in (None, Shard(0), Replicate()):
+        sampler = CurriculumSampler(with_results(), 16, 4)
+        ids = next(iter(sampler))
+        values = torch.tensor([1.0, 0, 0.5, 1])
+        sampler.report_samples(ids, values if placement is None else DTensor.from_local(values, mesh, [placement]))
+        states.append(sampler.state_dict())
+    return states
+
+
+def test_results_may_be_a_dtensor(tmp_path):
+    for plain, sharded, replicated in launch(on_ranks_report_dtensors, 2, tmp_path):
+        assert plain == sharded == replicated

@@ -152,3 +152,16 @@ def test_a_changed_schedule_from_a_distributed_checkpoint(tmp_path):
     dcp.load({"loader": second}, tmp_path)
     third.load_state_dict(first.state_dict())
     assert (second.curriculum_step, take(second)) == (10, take(third))
+
+
+def test_our_load_takes_a_url_as_torchs_does(tmp_path):
+    from torch.distributed import checkpoint
+
+    from curriculum_sampler.integrations import dcp
+
+    first, resumed = (CurriculumSampler(None, 40, 4) for _ in range(2))
+    take(first, 3)
+    url = f"memory://{tmp_path.name}"
+    checkpoint.save({"data": first}, checkpoint_id=url)
+    dcp.load({"data": resumed}, url)
+    assert take(resumed, 5) == take(first, 5) != take(CurriculumSampler(None, 40, 4), 5)

@@ -1,13 +1,14 @@
 from collections import UserDict, namedtuple
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curriculum_sampler import ConfigError, reshape, truncate
+from curriculum_sampler import ConfigError, CurriculumLoader, CurriculumSampler, TokenWindows, reshape, truncate
 
-from support import flat
+from support import config, flat, metric
 
 TOKENS = torch.arange(14).reshape(2, 7)
 STATE = {"current_difficulties": {"seqlen": 3}}
@@ -133,3 +134,16 @@ def test_what_cannot_be_cut_right_is_refused_by_name():
         truncate("seqlen")(padded(SAMPLES, "right") | {"cu_seqlens": torch.tensor([0, 64, 128])}, EIGHT)
     with pytest.raises(ConfigError, match="position_ids has the shape"):
         truncate("seqlen")(padded(SAMPLES, "right") | {"position_ids": torch.ones(3, 4, 32)}, EIGHT)
+
+
+@pytest.mark.parametrize(
+    ("hook", "cut", "rows"), [(reshape, 4, 4), (reshape, 5, 3), (truncate, 4, 1), (reshape, 16, 1)]
+)
+def test_each_row_of_a_window_keeps_its_overlap(hook, cut, rows, tmp_path):
+    np.save(tmp_path / "tokens.npy", np.arange(17))
+    data = TokenWindows(tmp_path / "tokens.npy", 16, overlap=1)
+    whole = config({"cut": metric(low=cut, high=cut, difficulty_step=1, clustering_type="single_cluster")})
+    sampler = CurriculumSampler(whole, 1, 1, lengths=data.lengths)
+    batch = next(iter(CurriculumLoader(data, sampler, post_process=hook("cut"))))
+    assert batch.tolist() == [list(range(row * cut, (row + 1) * cut + 1)) for row in range(rows)]
+    assert sampler.tokens_in_step == batch[:, 1:].numel()

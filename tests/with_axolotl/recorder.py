@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -50,3 +51,11 @@ def leak(model, inputs, outputs):
     second = slice(starts[1], starts[2])
     alone = model.forward(input_ids=inputs["input_ids"][:1, second], use_cache=False).logits
     return (alone - outputs.logits[:1, second]).abs().max().item()
+
+
+class Breaker(BasePlugin):
+    """After it, a module that our plugin needs cannot be imported."""
+
+    def __init__(self):
+        super().__init__()
+        sys.modules["axolotl.common.datasets"] = None

@@ -100,8 +100,6 @@ def train(model, tmp_path):
             "datasets": [{"path": f"{name}.jsonl", "type": "completion"} for name in files],
             "dataset_prepared_path": "prepared",
             "dataset_num_proc": 1,
-            "dataloader_num_workers": 0,
-            "dataloader_prefetch_factor": None,
             "output_dir": str(output),
             "sequence_len": 64,
             "micro_batch_size": 4,
@@ -143,7 +141,7 @@ def launcher(ranks):
 
 
 def test_datasets_come_one_after_the_other_under_one_schedule(train):
-    run = train({"by": "dataset"}, num_epochs=2, dataloader_num_workers=1, dataloader_prefetch_factor=2)
+    run = train({"by": "dataset"}, num_epochs=2, dataloader_num_workers=0, dataloader_prefetch_factor=None)
     first, second = run.samples[:96], run.samples[96:]
     for epoch in (first, second):
         assert [sorted(epoch[rows.start : rows.stop]) for rows in FILES.values()] == [*map(list, FILES.values())]
@@ -231,7 +229,7 @@ def test_packing_resumes_from_two_ranks_on_one(train):
     run = train({"by": "level"}, ranks=2, **options)
     assert run.leak < 1e-4
     steps = [sorted(first + second) for first, second in zip(run.batches(0), run.batches(1), strict=True)]
-    options |= {"dataloader_num_workers": 1, "dataloader_prefetch_factor": 2, "gradient_accumulation_steps": 2}
+    options |= {"gradient_accumulation_steps": 2}
     rest = train({"by": "level"}, resume_from_checkpoint=str(run.folder / "checkpoint-5"), **options).batches()
     assert [sorted(first + second) for first, second in zip(rest[::2], rest[1::2], strict=True)] == steps[5:]
 
@@ -254,6 +252,11 @@ def test_the_example(train):
     ("curriculum", "options", "message"),
     [
         ({"by": "dataset"}, {"group_by_length": True}, "group_by_length is True, which asks for another order"),
+        (
+            {"by": "dataset"},
+            {"plugins": ["recorder.Breaker", PLUGIN]},
+            "ConfigError: CurriculumPlugin cannot be loaded",
+        ),
         ({"by": "levle"}, {}, "needs column 'levle' of datasets[0] (easy.jsonl), which it lacks. Did you mean"),
     ],
 )

@@ -54,11 +54,16 @@ def _arrow_batches(arrow: Any, path: Path, wanted: Wanted) -> Iterator[Any]:
 
 
 def _keys_to_read(schema: Any, path: Path, wanted: Wanted) -> list[str]:
-    text_columns = [field.name for field in schema if str(field.type) in _TEXT_TYPES]
+    text_columns = [field.name for field in schema if _holds_text(field.type)]
     keys = wanted.keys_among(schema.names, text_columns)
     if keys is None:
         raise wanted.not_found(str(path), schema.names)
     return keys
+
+
+def _holds_text(kind: Any) -> bool:
+    """Lists of texts count, and so does a dictionary's type."""
+    return _holds_text(kind.value_type) if hasattr(kind, "value_type") else str(kind) in _TEXT_TYPES
 
 
 def _rows_of(batch: Any) -> list[dict[str, Any]]:

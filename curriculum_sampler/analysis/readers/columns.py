@@ -25,8 +25,9 @@ USUAL_FORMS = (
     ("prompt", "response"),
     ("question", "answer"),
     ("prompt",),
+    ("input", "output"),
 )
-_OPTIONAL = ("system", "history", "input", "context")
+_OPTIONAL = ("system", "history", "input", "context")  # beside an instruction
 # What is read beside a column, if it is there.
 COMPANIONS = ("tools", "chat_template_kwargs", "index")
 # Columns that hold text to train on, however short it is.
@@ -114,8 +115,8 @@ class Wanted:
         return len(self.forms) > 1
 
     def first(self, has: Callable[[str], bool]) -> tuple[str, ...] | None:
-        optional = _OPTIONAL if self.is_open else ()
         for form in self.forms:
+            optional = _OPTIONAL if self.is_open and "instruction" in form else ()
             if all(name in optional or has(name) for name in form):
                 return form
         return None

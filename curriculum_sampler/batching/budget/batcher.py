@@ -137,7 +137,7 @@ class TokenBatcher:
         per_step = shape.batches_per_step
 
         def costs_of(ids: Array, after: Order) -> Array:
-            return packer.costs(order.curriculum.lengths_of(ids, after.difficulties))
+            return packer.costs(self.budget.widths_at(ids, after.difficulties))
 
         def is_too_many(count: int) -> bool:
             return len(packer.tightest(costs_of(*order.take(targets._replace(is_trial=True), count)))) > per_step

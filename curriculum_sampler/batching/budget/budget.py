@@ -7,8 +7,11 @@ import numpy as np
 
 from curriculum_sampler.batching.budget.long_samples import LongSamples, roomy_length
 from curriculum_sampler.batching.budget.packing import Packer
+from curriculum_sampler.batching.budget.widths import widths_of
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.plans.plan import Difficulties
+from curriculum_sampler.plans.truncation import limited
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array, pieces
 
@@ -36,8 +39,15 @@ class Budget:
         self.lookahead = keys.lookahead or DEFAULT_LOOKAHEAD
         self.skips = keys.too_long == "skip"
         limit = curriculum.longest_limit()
-        self.longest = whole.longest if limit is None else min(whole.longest, limit.tokens)
-        self.lengths = np.minimum(whole.values, self.longest) if self.longest < whole.longest else whole.values
+        if whole.are_pairs and curriculum.rules.truncation is not None:
+            raise ConfigError(
+                "The lengths are pairs, for an encoder and a decoder, and a length curriculum cuts only the inputs.",
+                "Do without the cut, or without dynamic_batching.",
+            )
+        widths = widths_of(whole, keys)
+        widest = int(widths.max()) if whole.widths else whole.longest
+        self.longest = widest if limit is None else min(widest, limit.tokens)
+        self.lengths = np.minimum(widths, self.longest) if self.longest < widest else widths
 
         pool = curriculum.pool
         self.is_pass = pool.is_plain or pool.runs_ahead
@@ -82,6 +92,10 @@ class Budget:
 
     def usable(self, ids: Array) -> Array:
         return ids[self.lengths.take(ids) <= self.max_tokens] if self.skips else ids
+
+    def widths_at(self, ids: Array, difficulties: Difficulties) -> Array:
+        """Give the room that these samples take under a step's cut."""
+        return limited(self.lengths.take(ids), self.curriculum.length_limit(difficulties))
 
     def costs(self, ids: Array) -> Array:
         """At the longest cut of the run."""

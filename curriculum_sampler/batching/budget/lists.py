@@ -119,12 +119,14 @@ class Lists:
         sources = sources[places]
 
         # A pass has its number of steps, so it is packed for the longest cut.
-        lengths = self._budget.lengths[ids] if self._budget.is_pass else curriculum.lengths_of(ids, self.difficulties)
-        costs = self._packer.costs(lengths)
+        widths = self._budget.lengths[ids] if self._budget.is_pass else self._budget.widths_at(ids, self.difficulties)
+        costs = self._packer.costs(widths)
         batch_parts = self._packer.parts_of_a_batch(costs)
         blend = curriculum.plan.blend
         by_tokens = blend is not None and blend.by_tokens
-        amounts = np.maximum(lengths, 1).astype(float) if by_tokens else np.ones(len(ids))
+        amounts = (
+            curriculum.lengths_of(ids, self.difficulties).clip(1).astype(float) if by_tokens else np.ones(len(ids))
+        )
 
         shares = drawing.planned_shares
         counts = np.bincount(sources, minlength=len(shares))

@@ -52,7 +52,7 @@ class Block(Section):
     config: Any = None
     signal: Literal["loss"] | None = None
     strict: StrictBool = True
-    allow_changes: list[Literal["schedule", "mixture", "format"]] = Field(default_factory=list)
+    allow_changes: list[Literal["schedule", "mixture", "content", "format"]] = Field(default_factory=list)
 
     @property
     def is_sorted(self) -> bool:

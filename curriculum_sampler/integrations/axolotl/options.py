@@ -14,6 +14,7 @@ _STREAM = "gives a stream, whose rows have no ids"
 # Each with what it does.
 REFUSED = {
     "curriculum_sampling": _OWN_ORDER,
+    "balance_labels": _OWN_ORDER,
     "group_by_length": _OWN_ORDER,
     "sample_packing_sequentially": _OWN_ORDER,
     "streaming": _STREAM,

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.errors import needing, speaking
+from curriculum_sampler.errors import speaking
+from curriculum_sampler.integrations.axolotl import importing_loudly
 
-with needing("axolotl"):
+with importing_loudly():
     import axolotl
     from axolotl.common.datasets import load_datasets
     from axolotl.integrations.base import BasePlugin
     from axolotl.utils.data import sft, utils, wrappers
     from axolotl.utils.dict import DictDefault
+
+    from curriculum_sampler.integrations.axolotl.trainer import mix_into
+    from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 
 from curriculum_sampler.integrations.axolotl.block import AXOLOTL_WORDING, CurriculumArgs, read_block
 from curriculum_sampler.integrations.axolotl.options import Packing, check_attention_keeps_samples_apart, check_options
@@ -28,11 +32,9 @@ from curriculum_sampler.integrations.axolotl.tags import (
     tagged,
     without_tags,
 )
-from curriculum_sampler.integrations.axolotl.trainer import mix_into
 from curriculum_sampler.integrations.binding import Binding
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.integrations.overriding import overriding
-from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.files import digest
 

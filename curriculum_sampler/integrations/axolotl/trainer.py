@@ -1,29 +1,51 @@
 """What Axolotl's own trainer gets mixed in, so that its training batches are the curriculum's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.axolotl.options import Packing
+from curriculum_sampler.integrations.binding import Position
 from curriculum_sampler.integrations.trainer_loader import TrainerLoader
 from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
 from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.dataset import fetch_samples
 from curriculum_sampler.support.numbers import divided_up
 
 _UNKNOWN_COLLATOR = "Use Axolotl's own collator with sample_packing."
 
 
-class PackedLoader(TrainerLoader):
-    """Each of the sampler's micro-batches is one packed row. Axolotl's collator makes a batch of several."""
+@dataclass(frozen=True)
+class _RowsOfSamples:
+    dataset: Any
 
-    def join(self, packing: Packing, collate_rows: Callable[[list[Any]], Any]) -> None:
+    def __getitems__(self, rows: list[list[int]]) -> list[Any]:
+        return [fetch_samples(self.dataset, ids) for ids in rows]
+
+
+class PackedLoader(TrainerLoader):
+    """Each of the sampler's micro-batches is one packed row. In a worker, Axolotl's collator joins several."""
+
+    def __init__(self, dataset: Any, sampler: CurriculumSampler, packing: Packing, **options: Any) -> None:
+        super().__init__(dataset, sampler, **options)
         self.joined_batches = packing.rows
-        self._collate_rows = collate_rows
-        multiple = getattr(collate_rows, "pad_to_multiple_of", None) or 1
+        multiple = getattr(options["collate_fn"], "pad_to_multiple_of", None) or 1
         self._most_tokens = packing.rows * divided_up(packing.tokens_per_row, multiple) * multiple
 
+    @property
+    def readable(self) -> Any:
+        return _RowsOfSamples(self.dataset)
+
+    def next_request(self, position: Position) -> tuple[list[Any], Position]:
+        rows = []
+        for _ in range(self.joined_batches):
+            ids, position = super().next_request(position)
+            rows.append(ids)
+        return rows, position
+
     def next_batch(self, batches: Iterator[Any]) -> Any:
-        batch = self._collate_rows([self.binding.fetch(batches) for _ in range(self.joined_batches)])
+        batch = self.binding.fetch(batches)
         self.binding.check_collated(batch, _UNKNOWN_COLLATOR, self._most_tokens)
         return batch
 
@@ -44,9 +66,7 @@ class AxolotlCurriculum(CurriculumTrainerMixin):
         # With no mask, attention goes by the positions, and so stays within each sample.
         unwanted = {"length", "attention_mask"} & set(self.train_dataset.column_names)
         dataset = self.train_dataset.remove_columns(sorted(unwanted))
-        loader = PackedLoader(dataset, sampler, collate_fn=list, **self.loader_keywords())
-        loader.join(self.packing, self.data_collator)
-        return loader
+        return PackedLoader(dataset, sampler, self.packing, collate_fn=self.data_collator, **self.loader_keywords())
 
 
 def mix_into(trainer: Any) -> None:

@@ -122,7 +122,9 @@ class Binding(Progress):
         budget = self.settings.budget
         if budget is None:
             return
-        error = over_budget(batch, budget, most_tokens or self.most_tokens or 0, remedy)
+        lengths = self.sampler.cursor.curriculum.data.lengths
+        has_pairs = lengths is not None and lengths.are_pairs
+        error = over_budget(batch, budget, most_tokens or self.most_tokens or 0, remedy, has_pairs)
         if error is not None:
             raise error
 

@@ -1,5 +1,6 @@
 """Taking in samples' results and exclusions: their checks, and the rows of all ranks."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,10 +54,19 @@ def exclude(cursor: Cursor, ids: object, step: object, group: Any) -> None:
     feedback.log.result_watch.has_heard = True
 
 
-def _rows_of(cursor: Cursor, ids: object, values: object) -> _Rows:
+def _plain(value: Any) -> Any:
+    """Give the number in a tensor, also in one of the shape (1,) beside plain numbers."""
+    if hasattr(value, "full_tensor"):
+        value = value.full_tensor()
+    return value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+
+
+def _rows_of(cursor: Cursor, ids: object, values: Any) -> _Rows:
     checked_ids = _ids_of(cursor, ids, "report_samples")
     if isinstance(values, list):  # a reward function gives None for a row that it cannot judge
-        values = [np.nan if value is None else value for value in values]
+        values = [np.nan if value is None else _plain(value) for value in values]
+    if hasattr(values, "to_local") and len(values) != len(checked_ids):  # a DTensor of all ranks' rows
+        values = values.to_local()
     try:
         results = to_numbers(values).astype(np.float64)
     except ValueError as error:

@@ -358,6 +358,27 @@ def limited_epochs_do_not_count_the_steps_of_a_warm_up():
     growing(limit_train_batches=3)
 
 
+@row("our loader for validation, tests or predictions", ranks=BOTH)
+def each_evaluation_gets_the_same_epoch():
+    validated = []
+    hooks = {
+        "val_dataloader": lambda _: ours(None),
+        "validation_step": lambda _, batch: validated.append(batch.tolist()),
+        "predict_step": lambda _, batch: batch.tolist(),
+    }
+    run = fit(hooks=hooks, save=False)
+    epoch = right(SIZE // 4 // WORLD, settings=None)
+    assert validated == epoch[:2] + 3 * epoch
+    assert run.seen == right(3 * len(epoch))
+    assert run.trainer.predict(run.model, ours(None)) == epoch
+
+
+@row("one sampler for training and validation", refused="validation loader has the training loader's sampler")
+def validation_must_not_move_training():
+    loader = ours()
+    fit(lambda: loader, {"val_dataloader": lambda _: loader})
+
+
 @row("`allow_changes`")
 def a_changed_schedule_loads_only_when_allowed():
     path = f"{fit().folder}/epoch 0"

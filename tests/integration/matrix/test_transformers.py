@@ -29,6 +29,7 @@ from matrix import (
     WORLD,
     WRONG_LENGTH,
     Matrix,
+    accepted,
     assert_close,
     changed,
     expect_warnings,
@@ -37,6 +38,7 @@ from matrix import (
     mean_ids,
     own_reward,
     paced,
+    padded_rows,
     rank,
     sampler_of,
     stream,
@@ -246,6 +248,168 @@ def epochs_of_a_warm_up_are_whole():
     assert seen == right(999, settings=WARM_UP, num_epochs=2)
     assert first.state.max_steps == len(seen) // 2
     assert train(counting_tokens(WARM_UP), saved(first, 9)) == seen[18:] != seen[:-18]
+
+
+class Tally(torch.nn.Module):
+    """Each token's loss is its sample's parameter. So the gradient is that sample's weight in the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.zeros(SIZE))
+
+    def forward(self, input_ids, labels=None):
+        return self.weights[input_ids]
+
+
+class TallyWithKeywords(Tally):
+    def forward(self, input_ids, labels=None, **_):
+        return super().forward(input_ids)
+
+
+def with_labels(rows):
+    ids = [row["input_ids"][0] for row in rows]
+    lengths = scores("lengths", SIZE)
+    input_ids = padded_rows(lengths)(ids)["input_ids"]
+    is_padding = torch.arange(input_ids.shape[1]) >= torch.tensor(lengths[ids])[:, None]
+    return {"input_ids": input_ids, "labels": input_ids.masked_fill(is_padding, -100)}
+
+
+@row("a loss of your own, as `compute_loss_func` or with `loss_is_scaled_for_ga`", ranks=BOTH)
+def both_recipes_give_the_gradient_of_one_whole_batch():
+    from curriculum_sampler.integrations.transformers import CurriculumTrainer
+
+    def summed(outputs, labels):
+        return outputs[labels != -100].sum()
+
+    def loss_function(outputs, labels, num_items_in_batch):
+        return summed(outputs, labels) / num_items_in_batch
+
+    class Scaling(CurriculumTrainer):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, *_, **__):
+            sampler = self.curriculum_sampler
+            return summed(model(**inputs), inputs["labels"]) * sampler.world_size / sampler.tokens_in_step
+
+    settings, lengths = with_budget(RAMP, 300), scores("lengths", SIZE)
+    step = flat(stream(settings, SIZE, 4 * WORLD, None, 4 * WORLD, 0, 1))
+    right = torch.zeros(SIZE).index_add(
+        0, torch.tensor(step), torch.tensor(lengths[step] / lengths[step].sum()).float()
+    )
+    rows = [{"input_ids": [sample] * lengths[sample]} for sample in range(SIZE)]
+    for model, kind in itertools.product((Tally, TallyWithKeywords), (CurriculumTrainer, Scaling)):
+        keywords = {
+            "model": model(),
+            "train_dataset": rows,
+            "data_collator": with_labels,
+            "curriculum_lengths": lengths,
+        }
+        keywords |= {} if kind is Scaling else {"compute_loss_func": loss_function}
+        options = {"gradient_accumulation_steps": 4, "max_steps": 1, "max_grad_norm": 0, "eval_strategy": "no"}
+        _, gradient = first_gradient(
+            build(settings, keywords=keywords, kind=kind, **options), lambda each: each.train()
+        )
+        assert_close(gradient, right)
+
+
+@row("rows that are stored padded, with an `attention_mask`")
+def stored_padding_takes_room_and_is_no_token():
+    from datasets import Dataset
+
+    from sequences import tiny_llama
+
+    row = {"input_ids": [1] * 8 + [0] * 24, "attention_mask": [1] * 8 + [0] * 24, "labels": [1] * 8 + [-100] * 24}
+    counting = with_sampling_keys(None, total_tokens=832)
+    for rows in (Dataset.from_list([row] * 64), [row] * 64):
+        for settings, steps in ((counting, 13), (with_budget(counting, 64), 26)):
+            keywords = {"model": tiny_llama(2), "train_dataset": rows, "curriculum_lengths": "input_ids"}
+            trainer = build(settings, keywords=keywords | {"curriculum_scores": None}, eval_strategy="no")
+            assert trainer.train().global_step == steps
+
+
+@row("an encoder-decoder model under a budget")
+def both_sides_of_a_batch_count():
+    from datasets import Dataset
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    def padded(rows):
+        sides = {"input_ids": 0, "labels": -100}
+        pad = torch.nn.utils.rnn.pad_sequence
+        return {key: pad([torch.tensor(row[key]) for row in rows], True, value) for key, value in sides.items()}
+
+    def note(_, __, inputs):
+        costs.append(inputs["input_ids"].numel() + inputs["labels"].numel())
+
+    sizes = {"d_model": 4, "d_kv": 4, "d_ff": 4, "num_layers": 1, "num_heads": 1}
+    model, costs = T5ForConditionalGeneration(T5Config(vocab_size=2, decoder_start_token_id=0, **sizes)), []
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    rows = Dataset.from_list([{"input_ids": [1] * (1 + n % 7), "labels": [1] * (10 + 2 * n)} for n in range(SIZE)])
+    keywords = {"model": model, "train_dataset": rows, "data_collator": padded, "curriculum_scores": None}
+    build(with_budget(None, 512), keywords=keywords, eval_strategy="no", save_strategy="no").train()
+    assert 400 < max(costs) <= 512
+    keywords["curriculum_lengths"] = [1 + n % 7 for n in range(SIZE)]
+    with pytest.raises(ConfigError, match="and labels of .* Give a pair of lengths"):
+        build(with_budget(None, 512), keywords=keywords, eval_strategy="no").train()
+
+
+@row("`total_tokens`, with a `warmup_stable_decay` of another length", refused=WRONG_LENGTH)
+def the_phases_of_a_schedule_must_add_up():
+    phases = {"num_stable_steps": 90, "num_decay_steps": 5}
+    counting_tokens(lr_scheduler_type="warmup_stable_decay", warmup_steps=4, lr_scheduler_kwargs=phases).train()
+
+
+@row('`optim="lomo"`, with `lr_scaling_method`', since="5")
+def lomo_updates_at_the_scaled_rate():
+    sizes = [{"from_step": 1, "batch_size": 2}, {"from_step": 2, "batch_size": 4}]
+    settings = with_sampling_keys(RAMP, batch_schedule=sizes, lr_scaling_method="linear")
+    options = {"optim": "lomo", "learning_rate": 1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    options |= {"gradient_accumulation_steps": 1, "max_steps": 2, "eval_strategy": "no", "save_strategy": "no"}
+    trainer = build(settings, keywords={"model": MeanId()}, **options)
+    biases = [trainer.model.layer.bias.item()]
+    trainer.add_callback(callback(on_step_end=lambda *_: biases.append(trainer.model.layer.bias.item())))
+    trainer.train()
+    assert [before - after for before, after in itertools.pairwise(biases)] == pytest.approx([0.5, 1])
+
+
+@row("a trainer with its own `get_train_dataloader` or `_get_train_sampler`", refused="Own.*_get_train_sampler")
+def batches_of_a_subclass_are_not_replaced_in_silence():
+    from transformers import Trainer
+
+    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+
+    class Own(Trainer):
+        def _get_train_sampler(self, *_):
+            return range(SIZE)
+
+    build(kind=type("Mine", (CurriculumTrainerMixin, Own), {})).train()
+
+
+@row("sentence-transformers: a `batch_sampler`, or a `DatasetDict`", refused="DatasetDict", since="5")
+def sentence_transformers_own_batches_are_refused():
+    from datasets import Dataset, DatasetDict
+    from sentence_transformers import (
+        SentenceTransformer,
+        SentenceTransformerTrainer,
+        SentenceTransformerTrainingArguments,
+    )
+    from sentence_transformers.sentence_transformer import losses, modules
+    from tokenizers import Tokenizer, models
+
+    from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+
+    def train_on(dataset, **options):
+        words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(8)}, unk_token="w0"))
+        model = SentenceTransformer(modules=[modules.StaticEmbedding(words, embedding_dim=4)], device="cpu")
+        arguments = SentenceTransformerTrainingArguments(next(folders), num_train_epochs=1, report_to=[], **options)
+        kind = type("Mine", (CurriculumTrainerMixin, SentenceTransformerTrainer), {})
+        return kind(model, arguments, dataset, loss=losses.MultipleNegativesRankingLoss(model)).train()
+
+    pairs = Dataset.from_dict({side: [f"w{n}" for n in range(8)] for side in ("anchor", "positive")})
+    with accepted():
+        assert train_on(pairs, per_device_train_batch_size=4).global_step == 2
+    with pytest.raises(ConfigError, match="batch_sampler is 'no_duplicates'"):
+        train_on(pairs, batch_sampler="no_duplicates")
+    train_on(DatasetDict(first=pairs, second=pairs))
 
 
 class MeanId(Model):

@@ -769,24 +769,33 @@ def with_fixed_completions(*arguments, **options):
     return trainer
 
 
-@row("experimental: `GKDTrainer`, `OnlineDPOTrainer`, also with short steps", ranks=BOTH)
-def trainers_that_generate_per_batch_get_the_stream():
-    for new in (gkd, online_dpo):
-        seen = trained_on(new(max_steps=3))
-        assert [set(rows) for rows in seen] == [set(batch) for batch in stream(RAMP, SIZE, 3, 4, 1)]
+def assert_gets_the_stream(trainer):
+    assert [set(rows) for rows in trained_on(trainer)] == [set(batch) for batch in stream(RAMP, SIZE, 3, 4, 1)]
+
+
+GUESSED_LENGTHS = {"curriculum_lengths": [4 + number % 5 for number in range(SIZE)]}
+
+
+@row("experimental: `GKDTrainer`, also with short steps", ranks=BOTH)
+def gkd_gets_the_stream():
+    assert_gets_the_stream(gkd(max_steps=3))
     assert_one_whole_batch(partial(gkd, lmbda=0))
-    assert_one_whole_batch(with_fixed_completions)
 
 
-@row("the same, under a budget", refused="OnlineDPOTrainer generates the rows")
+@row("`GKDTrainer` under a budget, if it generates", refused="GKDTrainer generates the rows")
 def a_budget_is_refused_for_rows_that_are_yet_to_be_generated():
     settings = with_budget(None, 42)
-    keywords = {"curriculum_lengths": [4 + number % 5 for number in range(SIZE)]}
     with accepted():
-        assert 20 < max(cells(gkd(settings, keywords, lmbda=0, num_train_epochs=1))) <= 42
-    with pytest.raises(ConfigError, match="GKDTrainer generates the rows"):
-        gkd(settings, keywords).train()
-    online_dpo(settings, keywords).train()
+        assert 20 < max(cells(gkd(settings, GUESSED_LENGTHS, lmbda=0, num_train_epochs=1))) <= 42
+    gkd(settings, GUESSED_LENGTHS).train()
+
+
+@row("experimental: `OnlineDPOTrainer`, also with short steps", ranks=BOTH, before="1.21")
+def online_dpo_gets_the_stream():
+    assert_gets_the_stream(online_dpo(max_steps=3))
+    assert_one_whole_batch(with_fixed_completions)
+    with pytest.raises(ConfigError, match="OnlineDPOTrainer generates the rows"):
+        online_dpo(with_budget(None, 42), GUESSED_LENGTHS).train()
 
 
 @row("`AsyncGRPOTrainer`, `HarnessAsyncGRPOTrainer`, `AsyncDistillationTrainer`", refused="AsyncDistillationTrainer")
@@ -806,7 +815,7 @@ def an_unknown_trainer_is_refused():
 
 
 def test_every_trainer_that_trl_ships_is_classed_and_in_the_docs():
-    assert set(trainers_in_trl()) == {*KINDS, *ASYNCHRONOUS}
+    assert {*trainers_in_trl(), "OnlineDPOTrainer"} == {*KINDS, *ASYNCHRONOUS}
     options = " ".join(each.option for each in MATRIX.rows)
     assert [name for name in trainers_in_trl() if f"`{name}`" not in options] == []
 
