@@ -59,7 +59,7 @@ KINDS = {
     "IWOPDTrainer": TrainerKind(takes="steps", counter="_buffer_step"),
 }
 # The trainers that need more than the floor of TRL.
-LATER_FLOORS = {"DistillationTrainer": "1.20.0"}
+LATER_FLOORS = dict.fromkeys(("DistillationTrainer", "SDFTTrainer"), "1.20.0")
 ASYNCHRONOUS = ("AsyncGRPOTrainer", "HarnessAsyncGRPOTrainer", "AsyncDistillationTrainer")
 
 # Each of these mixes the pairs of a micro-batch, so no factor per micro-batch gives the loss of the whole step.

@@ -21,6 +21,10 @@ class Rates(TrainerCallback):
 
 
 class Recorder(BasePlugin):
+    def register(self, cfg):
+        if not torch.cuda.is_available():  # on several ranks, Axolotl asks this of a build for GPUs that has none
+            torch.cuda.can_device_access_peer = lambda *_: True
+
     def load_datasets(self, cfg, preprocess=False):
         cfg.device_map = None  # on several ranks, Axolotl asks for a GPU by its number
 

@@ -485,7 +485,7 @@ def evaluation_is_not_taken_for_training():
     assert levels_of(trainer) == {"a": 20}
 
 
-@row("the same, with `curriculum_signal`")
+@row("the same, with `curriculum_signal`", since="1.20")
 def a_signal_replaces_the_reward():
     seen = train(groups(PACED, keywords={"curriculum_signal": reward_at}, max_steps=9))
     assert [batch[::2] for batch in seen] == paced(SIZE, 9, 2, 1)
@@ -634,7 +634,7 @@ def distillation(curriculum=RAMP, stock=False, keywords=None, **options):
     return build("Distillation", prompt_of, curriculum, stock, keywords, max_completion_length=2, **options)
 
 
-@row("`DistillationTrainer`", ranks=BOTH)
+@row("`DistillationTrainer`", ranks=BOTH, since="1.20")
 def distillation_trains_on_every_prompt_of_a_step():
     check_trains_on_whole_steps(distillation)
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 1}
@@ -654,18 +654,27 @@ def a_signal_moves_the_level_of_a_trainer_without_rewards():
         distillation(PACED, keywords={"curriculum_reward": "correct"})
 
 
-@row("the wrong one of the two mixins", refused="SFTTrainer takes each batch once.*CurriculumTrainerMixin")
+@row(
+    "the wrong one of the two mixins", refused="SFTTrainer takes each batch once.*CurriculumTrainerMixin", since="1.20"
+)
 def the_wrong_mixin_is_refused():
     with pytest.raises(ConfigError, match="DistillationTrainer needs each prompt several times.*GroupsMixin"):
         mixed_into("Distillation", prompt_of, teacher_model="model").train()
     mixed_into("SFT", lambda number: {"text": text_of(number)}, in_groups=True).train()
 
 
+@row("a trainer that needs a later TRL", refused=r"trl is at 1\.\d+.*needs 1\.20\.0 or later", before="1.10")
+def a_trainer_that_is_too_old_is_refused_with_both_versions():
+    from curriculum_sampler.integrations.trl import CurriculumDistillationTrainer
+
+    CurriculumDistillationTrainer("model")
+
+
 def conversation_of(number):
     return {"messages": [{"role": "user", "content": text_of(number)}, {"role": "assistant", "content": "w0 w1"}]}
 
 
-@row("experimental, in groups: `GMPOTrainer`, `SDFTTrainer`, `SDPOTrainer`")
+@row("experimental, in groups: `GMPOTrainer`, `SDFTTrainer`, `SDPOTrainer`", since="1.20")
 def experimental_trainers_on_generations_get_every_group():
     def reward(number, **_):
         return [0.0] * len(number)
@@ -727,7 +736,11 @@ def a_mean_over_pairs_plus_one_over_tokens_gets_the_gradient_of_one_batch():
         assert 30 < max(cells(new(with_budget(None, 42), num_train_epochs=1))) <= 42
 
 
-@row("the same, with rows that `max_length` drops and scores by row number", refused="filtered 24 rows.*COLUMN")
+@row(
+    "the same, with rows that `max_length` drops and scores by row number",
+    refused="filtered 24 rows.*COLUMN",
+    since="1.20",
+)
 def rows_that_a_constructor_drops_are_noticed():
     pairs_with_token_term("CPO", keywords={"curriculum_scores": BY_NUMBER}, max_length=4).train()
 
@@ -760,10 +773,10 @@ def with_fixed_completions(*arguments, **options):
     generate = trainer._generate
 
     def fixed(*given):
-        prompts, prompt_mask, completions, _, images = generate(*given)
+        prompts, prompt_mask, completions, _, *images = generate(*given)
         completions = completions.new_zeros(len(completions), 2)
         completions[len(completions) // 2 :] = 1
-        return prompts, prompt_mask, completions, prompt_mask.new_ones(completions.shape), images
+        return prompts, prompt_mask, completions, prompt_mask.new_ones(completions.shape), *images
 
     trainer._generate = fixed
     return trainer
@@ -798,7 +811,11 @@ def online_dpo_gets_the_stream():
         online_dpo(with_budget(None, 42), GUESSED_LENGTHS).train()
 
 
-@row("`AsyncGRPOTrainer`, `HarnessAsyncGRPOTrainer`, `AsyncDistillationTrainer`", refused="AsyncDistillationTrainer")
+@row(
+    "`AsyncGRPOTrainer`, `HarnessAsyncGRPOTrainer`, `AsyncDistillationTrainer`",
+    refused="AsyncDistillationTrainer",
+    since="1.20",
+)
 def asynchronous_trainers_are_refused_when_they_are_made():
     """The harness cannot be imported without OpenEnv. It is in the same list, and made from the first."""
     with pytest.raises(ConfigError, match="AsyncGRPOTrainer trains on rollouts in the order"):
