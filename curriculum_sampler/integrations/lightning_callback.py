@@ -107,6 +107,8 @@ class FollowTrainer:
         if all(sampler is None for sampler in samplers):
             return given
         self._check(trainer)
+        if any(each.curriculum_sampler in samplers for each in self._evaluation_loaders):
+            raise shared_sampler_error()
         is_trial = self not in trainer.callbacks  # a tuner takes the callbacks away
         if is_trial:
             loaders = _replace_loaders(combined, trainer)

@@ -15,6 +15,7 @@ class EvaluationLoader:
     def __init__(self, trainer: Any, given: Any, sampler: CurriculumSampler) -> None:
         self._loader = as_curriculum_loader(given, sampler)
         self.dataset = self._loader.dataset
+        self.curriculum_sampler = sampler  # Lightning would take a `sampler` for that of a DataLoader
         self._binding = Binding(sampler, "Lightning")
         follow_placement(trainer, self._binding)
         self._start = self._binding.fetched

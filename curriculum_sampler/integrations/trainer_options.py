@@ -37,6 +37,11 @@ def check_takes_our_batches(trainer: Any, mixin: type) -> None:
             )
 
 
+def keeps_all_columns(trainer: Any) -> bool:
+    """Tell whether its collator reads columns that the model does not name, as that of sentence-transformers does."""
+    return any(base.__module__.startswith("sentence_transformers.") for base in type(trainer).__mro__)
+
+
 def _check_dataset(dataset: Any) -> None:
     if isinstance(dataset, Mapping) and any(isinstance(name, str) for name in dataset):
         raise ConfigError(

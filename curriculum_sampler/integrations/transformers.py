@@ -29,7 +29,7 @@ from curriculum_sampler.integrations.trainer_length import (
 )
 from curriculum_sampler.integrations.trainer_loader import TrainerLoader, Training, our_loader
 from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors, stand_ins_for_scaled_loss
-from curriculum_sampler.integrations.trainer_options import check_takes_our_batches
+from curriculum_sampler.integrations.trainer_options import check_takes_our_batches, keeps_all_columns
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.integrations.trainer_state import CurriculumState
@@ -247,10 +247,10 @@ class CurriculumTrainerMixin:
         """For subclasses: how the sampler's ids become batches."""
         dataset = self.train_dataset
         collator = self.data_collator
-        if is_hugging_face_dataset(dataset):
-            dataset = self._remove_unused_columns(dataset, description="Training")
-        else:
+        if not is_hugging_face_dataset(dataset):
             collator = self._get_collator_with_removed_columns(collator, description="Training")
+        elif not keeps_all_columns(self):
+            dataset = self._remove_unused_columns(dataset, description="Training")
         return TrainerLoader(dataset, sampler, collate_fn=collator, **self.loader_keywords())
 
     def loader_keywords(self: Any) -> dict[str, Any]:
