@@ -210,8 +210,13 @@ def check_marks(case, steps):
 
 def check_sizes(case, steps):
     pairs = [pair.replace("K", "000").split(":") for pair in case.sizes.split()]
+    has_passes = case.order == "once" and case.schedule in ("rise", "ramp") and not case.is_mixed
+    left_in_pass = SIZE
     for step in steps:
         size = [int(size) for tokens, size in pairs if step.tokens_before >= int(tokens)][-1]
+        if has_passes and case.cost == "fixed":  # the last step is "even"
+            size = min(size, left_in_pass)
+            left_in_pass = left_in_pass - size or SIZE
         if case.has_budget:
             lengths = np.minimum(case.data["lengths"], step.difficulties.get("cut", 999))
             assert all(lengths[batch].sum() <= 240 * size / 16 for batch in step.micro_batches)
