@@ -282,6 +282,7 @@ class _LoaderIterator:
                 with noting_cuts(_windows_of(loader)) as cuts:
                     batch = loader.post_process(batch, sampler.state_dict())
                 _check_cuts_are_counted(sampler.cursor.curriculum, cuts)
+            sampler.note_delivery(after)
         except BaseException as error:
             # The batch was not delivered. Another try starts from it again, with new workers.
             sampler.cursor.commit(before)
@@ -367,21 +368,19 @@ class _Walk:
             self._is_over = True
         if self._is_over:
             raise StopIteration
-        kept_ids = ids if before.feedback is None else ids.copy()  # to compare, whatever a dataset does to its list
+        kept_ids = ids.copy()  # to compare, whatever a dataset does to its list
         self.ahead.append(_Request(before, _edits(before), kept_ids, self._position))
         return (_batch_seed(self._position), ids) if self._is_seeded else ids
 
     def _is_far_enough_ahead(self, position: Position) -> bool:
         """Feedback outdates what is read beyond its delay, so reading much further would only waste the workers."""
         curriculum = position.curriculum
-        is_steered = curriculum.plan.adaptive or curriculum.order_kind.learns_from_results or _edits(position)
+        is_steered = curriculum.plan.adaptive or curriculum.order_kind.learns_from_results or _has_heard(position)
         within_delay = curriculum.settings.sampling.feedback_delay * position.shape.accumulation
         return bool(is_steered) and len(self.ahead) > max(within_delay, _BATCHES_PER_WORKER * self._workers, 2)
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
         """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""
-        if position.feedback is None:
-            return True
         if not self.ahead:
             self._position = position
             return not self._is_over
@@ -401,6 +400,10 @@ class _Walk:
                 next(batches)
             self.ahead.popleft()
         return True
+
+
+def _has_heard(position: Position) -> bool:
+    return position.feedback is not None and position.feedback.log.has_heard
 
 
 def _edits(position: Position) -> int:

@@ -15,6 +15,7 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.data.datasets import contents_of, sources_in
+from curriculum_sampler.data.ids import Numbering
 from curriculum_sampler.errors import LOADED_FOR_YOU, CheckpointError, ConfigError, show, speaking, whole_number
 from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.plans.plan import ScheduleFunctions
@@ -26,11 +27,12 @@ from curriculum_sampler.stream.coverage import short_run_warning
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import Ending, epochs_begun
 from curriculum_sampler.stream.epochs import EpochRequests
-from curriculum_sampler.stream.feedback import reporting, sample_reports
+from curriculum_sampler.stream.feedback import exclusions, reporting, sample_reports
 from curriculum_sampler.stream.feedback.prefetch import ForeignReader
 from curriculum_sampler.stream.iteration import SamplerIterator
 from curriculum_sampler.stream.loss import loss_scale
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.record import Record, ids_of_step
 from curriculum_sampler.stream.run import Run
 from curriculum_sampler.support.callers import (
     dataset_of_caller,
@@ -39,6 +41,7 @@ from curriculum_sampler.support.callers import (
     make_caller_copy_its_states,
     refuse_second_split,
 )
+from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_SAMPLES, MAX_STEPS
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.ranks import Job, Placement
@@ -67,11 +70,13 @@ class CurriculumSampler:
         sources: For a mixture: the sizes (or datasets) by name, in the dataset's order, or one label per sample.
         num_generations: For GRPO. Each prompt comes this many times in a row. A step then has one batch, which is
             given `gradient_accumulation_steps` times.
+        record: A file to which one rank appends a line for each step, with its ids.
         strict, recover, allow_changes: The defaults of `load_state_dict`, for when a framework calls it.
         framework_steps: For adapters: the run's length by the framework's count. Marks such as "40%" refer to it.
     """
 
     global_rank: int | None = None  # for adapters: who speaks where the job has no global rank
+    numbering: Numbering | None = None  # for adapters whose framework has moved the user's rows
     _followed: Mapping[str, Any] = {}
     _has_begun = False
     # The kinds of change that the last load did not allow. A function or a dataset may come after that load.
@@ -98,6 +103,7 @@ class CurriculumSampler:
         allow_changes: Collection[str] = (),
         num_generations: int | None = None,
         framework_steps: int | None = None,
+        record: PathLike | None = None,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
         if framework_steps is not None:
@@ -110,6 +116,9 @@ class CurriculumSampler:
             "strict": strict,
             "recover": recover,
         }
+        if record is not None:
+            settings.refuse_under_deepspeed_order(["record"])
+            self.arguments["record"] = str(Record(record).path)
         if num_generations is not None:
             self.arguments["num_generations"] = whole_number("num_generations", num_generations, 1, MAX_GLOBAL_BATCH)
         if sources is None and settings.mixture is None:
@@ -126,6 +135,7 @@ class CurriculumSampler:
         self.run = Run(curriculum, shape, _frameworks_length(self._followed))
         self.cursor = self.run.cursor
         self.epoch_requests = EpochRequests()
+        self.record = Record(self.arguments["record"]) if "record" in self.arguments else None
         self._dataset: object = None
         # Kept where only the order of the config's keys says which rows are which source.
         self._unplaced = given if given.sources is None and settings.mixture is not None else None
@@ -335,6 +345,11 @@ class CurriculumSampler:
         return position.step > 0 and not position.batches_left
 
     @property
+    def step_ids(self) -> list[int]:
+        """The samples in the last batch's step, on all ranks together. With `num_generations`, each prompt once."""
+        return ids_of_step(self._in_training, self.numbering)
+
+    @property
     def loss_scale(self) -> float:
         """Multiply the last batch's mean loss by this, and average as usual. It goes by the config's key `loss`."""
         return loss_scale(self._in_training)
@@ -428,7 +443,12 @@ class CurriculumSampler:
     def iteration(self, reader: ForeignReader | None = None) -> SamplerIterator:
         """For loaders: begin an iteration, after the last batch that training got."""
         self._take_back_unread()
-        return SamplerIterator(self.cursor, self._prepare_iteration, self.whole_run, reader)
+        return SamplerIterator(self.cursor, self._prepare_iteration, self.note_delivery, self.whole_run, reader)
+
+    def note_delivery(self, position: Position) -> None:
+        """For loaders: training has got the batch that ends at this position."""
+        if self.record is not None and not self.record.is_deferred:
+            self.record.write(position, self.numbering)
 
     def _take_back_unread(self) -> None:
         reader = self.cursor.reader
@@ -445,8 +465,7 @@ class CurriculumSampler:
     def _foreign_reader(self) -> ForeignReader | None:
         """For a caller that reads ahead of training."""
         curriculum = self.cursor.curriculum
-        if self.cursor.position.feedback is not None:
-            make_caller_copy_its_states()
+        make_caller_copy_its_states()
         lookahead = lookahead_of_caller()
         if lookahead is None:
             return None
@@ -493,8 +512,12 @@ class CurriculumSampler:
         sample_reports.report_samples(self.bind(), ids, values, step, group)
 
     def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
-        """Under `sample_results`: never draw these samples again, from `feedback_delay` steps after this step."""
-        sample_reports.exclude(self.bind(), ids, step, group)
+        """Keep these samples out for good, from `feedback_delay` steps after this step.
+
+        Before the first batch, and right after a load, it counts from the next step. `step` and `group` are as for
+        `report_samples`.
+        """
+        exclusions.exclude(self.bind(), ids, step, group, self.numbering)
 
     @property
     def samples_by_result(self) -> dict[str, int]:
@@ -563,7 +586,7 @@ class CurriculumSampler:
                 legacy one as DeepSpeed does.
             allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
                 "mixture", under its weights and sources, each from its place. With "content", on samples that were
-                edited in place.
+                edited in place. With "grow", on data that has further samples at its end, or at that of a source.
         """
         strict = self.arguments["strict"] if strict is None else strict
         if state_dict is None and is_called_by_torchdata():  # saved with a sampler that kept no state
@@ -605,11 +628,13 @@ class CurriculumSampler:
     def __getstate__(self) -> dict[str, Any]:
         curriculum = self.cursor.curriculum
         rebuilt = {"arguments", "_placement", "run", "cursor", "epoch_requests", "_dataset", "_unplaced"}
+        rebuilt |= {"record", "numbering"}
         return {
             "arguments": self.arguments | curriculum_arguments(curriculum),
             "state": self.state_dict(),
             "job": self._placement.job,
             "truncation": tuple(curriculum.rules.truncation or ()),
+            "numbering": tuple(self.numbering or ()),
             "schedules": curriculum.plan.functions,
             "attributes": {key: vars(self)[key] for key in vars(self).keys() - rebuilt},
         }
@@ -623,6 +648,8 @@ class CurriculumSampler:
         given = GivenData(*(self.arguments.pop(field, None) for field in GivenData._fields))
         self._build(settings, given, pickled["job"])
         self.run.set_functions(pickled["schedules"])
+        if pickled.get("numbering"):
+            self.numbering = Numbering(*pickled["numbering"])
         if pickled.get("truncation"):
             self.follow_truncation(Truncation(*pickled["truncation"]))
         try:

@@ -20,6 +20,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+import curriculum_sampler
 from curriculum_sampler import ConfigError, CurriculumSampler, one_pass, sorted_pass
 from curriculum_sampler.support import messages
 
@@ -30,6 +31,7 @@ from support import (
     adaptive,
     batches,
     config,
+    flat,
     metric,
     reward_at,
     scores,
@@ -79,6 +81,26 @@ def data_for(settings, size):
 def stream(settings, size, count, *shape, **options):
     """The plain sampler's micro-batches."""
     return take(sampler_of(settings, size, *shape, **{"num_epochs": 999, **options}), count)
+
+
+def repaired(settings):
+    """The config of a run that was stopped before step 5."""
+    return with_sampling_keys(settings, exclude=[0, 9, 18, 27, 36], skip=[{"at_step": 5, "steps": 1}])
+
+
+def recorded(path="steps.jsonl"):
+    return [step["indices"] for step in curriculum_sampler.batches(path)]
+
+
+def check_repaired_pass(seen, size, step_size):
+    """`seen` has this rank's batches of a whole pass under `repaired`. The record has those of all ranks."""
+    steps = recorded()
+    assert set(flat(seen)) <= set(flat(steps))
+    assert len(flat(seen)) * WORLD == len(flat(steps))
+    assert not {0, 9, 18, 27, 36} & set(flat(steps[4:]))
+    excluded_in_time = {0, 9, 18, 27, 36} - set(flat(steps))
+    kept = size - step_size - len(excluded_in_time)
+    assert kept <= len(set(flat(steps))) <= len(flat(steps)) < kept + 2 * WORLD  # an even last step is filled up
 
 
 def whole_steps(settings, size, **options):

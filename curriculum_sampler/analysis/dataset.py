@@ -60,7 +60,7 @@ def analyze(
         names = checked_names(metrics, model, num_workers)
         check_suit_windows(names)
         with start_run(names, output_dir, num_workers, overwrite, progress, distributed) as run:
-            return run.publish(score_windows(run, dataset, model, device), windows)
+            return score_windows(run, dataset, model, device)
     if not isinstance(metrics, Mapping) or not metrics or not all(map(callable, metrics.values())):
         raise ConfigError(
             f"metrics is {show(metrics)}.",
@@ -77,7 +77,7 @@ def analyze(
         files = run.process(scorer, settings, chunks, "Scoring", size)
         if run.team.rank == 0:
             _compare_index_field(files, len(metrics))
-        return run.publish(files, windows)
+        return run.publish(files, None if windows is None else dict.fromkeys(metrics, windows.record()))
 
 
 def _are_names(metrics: object) -> TypeGuard[Sequence[str]]:

@@ -2,7 +2,7 @@
 
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,6 @@ from curriculum_sampler.analysis.scoring import Chunk
 from curriculum_sampler.analysis.team import Team, join_team
 from curriculum_sampler.analysis.workers import map_in_turn
 from curriculum_sampler.errors import AnalysisError, whole_number
-from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.index.writer import check_replaceable, index_folder, write_scored
 from curriculum_sampler.support.files import Array, PathLike, atomic_file, digest, map_bytes
 from curriculum_sampler.support.progress_bars import progress_bar
@@ -87,11 +86,12 @@ class Run:
                 bar.update(chunk.stop - bar.n)
         return finished
 
-    def publish(self, files: list[Path], windows: WindowsIdentity | None = None) -> dict[str, Path]:
-        self.team.gather(lambda: self._write_indexes(files, windows) if self.team.rank == 0 else None)
+    def publish(self, files: list[Path], window_records: Mapping[str, bytes] | None = None) -> dict[str, Path]:
+        """`window_records` says for each metric which token windows were scored."""
+        self.team.gather(lambda: self._write_indexes(files, window_records or {}) if self.team.rank == 0 else None)
         return {name: index_folder(self.output_dir, name) for name in self.names}
 
-    def _write_indexes(self, files: list[Path], windows: WindowsIdentity | None) -> None:
+    def _write_indexes(self, files: list[Path], window_records: Mapping[str, bytes]) -> None:
         self._publishing.touch()
         for number, name in enumerate(self.names):
             dtype = np.result_type(*{read_array(file, number).dtype for file in files})
@@ -99,7 +99,7 @@ class Run:
             with atomic_file(joined) as output:
                 for file in files:
                     output.write(read_array(file, number).astype(dtype).data)
-            write_scored(map_bytes(joined).view(dtype), self.output_dir, name, self.overwrite, windows)
+            write_scored(map_bytes(joined).view(dtype), self.output_dir, name, self.overwrite, window_records.get(name))
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

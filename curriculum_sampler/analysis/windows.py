@@ -1,7 +1,9 @@
 """Scoring the windows of token files with the built-in metrics."""
 
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,12 @@ from curriculum_sampler.analysis.run import Run, read_chunk
 from curriculum_sampler.analysis.scoring import Chunk, Metric, Scorer
 from curriculum_sampler.analysis.tokens import MOST_TABLED_IDS, Rarity, Tally, Tokenizer, total_of
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.index.reader import open_scores
+from curriculum_sampler.index.scored_windows import RECORD_SUFFIX, scored_stretches
+from curriculum_sampler.index.writer import index_folder
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.identity import data_digest
+from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.windows.dataset import TokenWindows
 
 _BATCH_TOKENS = 2**18  # so that the work on a batch stays in the processor's cache
@@ -28,8 +34,8 @@ def check_suit_windows(names: Sequence[str]) -> None:
         raise ConfigError("flesch needs text, and windows hold token ids.", "Use compression, voc, mtld or loss.")
 
 
-def score_windows(run: Run, data: TokenWindows, model: str | None, device: str | None) -> list[Path]:
-    """The result files of the metrics that the run names."""
+def score_windows(run: Run, data: TokenWindows, model: str | None, device: str | None) -> dict[str, Path]:
+    """Write an index for each metric that the run names, and give their folders."""
     ids_as_they_are = Tokenizer(None)
     functions: dict[str, Metric] = {
         "seqlen": _Constant(data.length),
@@ -37,11 +43,13 @@ def score_windows(run: Run, data: TokenWindows, model: str | None, device: str |
         "mtld": _EachWindow(text_metrics.mtld_of_ids),
     }
     identities: list[object] = [list(run.names), "windows", data.length]
+    scorers = {name: name for name in functions}  # of the metrics that judge each window by itself
     reader = _Reader(data, _BATCH_TOKENS, _CHUNK_TOKENS)
     if model is not None:
         loss = ModelLoss(model, ids_as_they_are, device)
         functions["loss"] = loss
         identities.append(loss.identity)
+        scorers["loss"] = digest(loss.identity)
     if "voc" in run.names:
         counted = run.process(_Counter(reader), digest("window counts"), reader.chunks(), "Counting tokens", len(data))
         rarity = Rarity(ids_as_they_are, map(read_chunk, counted))
@@ -49,8 +57,49 @@ def score_windows(run: Run, data: TokenWindows, model: str | None, device: str |
         identities.append(rarity.identity)
     if model is not None:
         reader = _Reader(data, _MODEL_BATCH_TOKENS, _MODEL_CHUNK_TOKENS)
-    scorer = Scorer(reader, {name: functions[name] for name in run.names}, reader.batch_size)
-    return run.process(scorer, digest(identities), reader.chunks(), "Scoring", len(data))
+    kept = {name: _kept_scores(run, name, data, scorers[name]) for name in run.names if name in scorers}
+    scorer = _Rescorer(reader, {name: functions[name] for name in run.names}, reader.batch_size, kept)
+    file_starts = [stretch.start for _, stretch in data.identity.stretches()]
+    chunks = reader.chunks(apart=file_starts if any(kept.values()) else ())
+    files = run.process(scorer, digest(identities), chunks, "Scoring", len(data))
+    return run.publish(files, {name: data.identity.record(scorers.get(name)) for name in run.names})
+
+
+def _kept_scores(run: Run, name: str, data: TokenWindows, scorer: str) -> dict[int, Array]:
+    """Give the scores that the index to be replaced has for each file, by the file's first window."""
+    stem = index_folder(run.output_dir, name) / name
+    stretches = scored_stretches(Path(f"{stem}{RECORD_SUFFIX}"), data.identity, scorer)
+    if not stretches:
+        return {}
+    scores, _ = open_scores(f"{stem}_sample_to_metric")
+    kept = sum(len(stretch) for stretch, _ in stretches)
+    Messenger().info(f"Keeping the {name} scores of {kept:,} windows, and scoring {len(data) - kept:,} new ones.")
+    return {stretch.start: scores[start_then : start_then + len(stretch)] for stretch, start_then in stretches}
+
+
+@dataclass(frozen=True)
+class _Rescorer(Scorer):
+    """It scores a chunk only for the metrics that have not kept its scores."""
+
+    kept: Mapping[str, Mapping[int, Array]]
+
+    def _kept_of(self, chunk: Chunk) -> dict[str, Array]:
+        found = {}
+        for name, by_start in self.kept.items():
+            starts = list(by_start)
+            start = starts[bisect_right(starts, chunk.ids.start) - 1] if starts else None
+            if start is not None and start <= chunk.ids.start and chunk.ids.stop <= start + len(by_start[start]):
+                found[name] = by_start[start][chunk.ids.start - start : chunk.ids.stop - start]
+        return found
+
+    def compute(self, chunk: Chunk) -> tuple[str, list[Array]]:
+        scores = self._kept_of(chunk)
+        missing = {name: metric for name, metric in self.metrics.items() if name not in scores}
+        content = "kept"
+        if missing:
+            content, computed = Scorer(self.load, missing, self.batch_size).compute(chunk)
+            scores |= zip(missing, computed, strict=True)
+        return content, [scores[name] for name in self.metrics]
 
 
 @dataclass(frozen=True)
@@ -66,12 +115,13 @@ class _Reader:
     def _windows_in(self, tokens: int) -> int:
         return max(1, tokens // (self.data.length + self.data.overlap))
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, apart: Sequence[int] = ()) -> Iterator[Chunk]:
+        """A new one also begins at each of the windows `apart`."""
         size = len(self.data)
         wanted_length = min(size // _WANTED_CHUNKS, self._windows_in(self.chunk_tokens))
         length = self.batch_size * max(1, wanted_length // self.batch_size)
-        for start in range(0, size, length):
-            yield Chunk(range(start, min(start + length, size)))
+        for start, end in pairwise(sorted({*range(0, size, length), *apart, size})):
+            yield Chunk(range(start, end))
 
     def batches(self, chunk: Chunk) -> Iterator[Array]:
         for start in range(0, len(chunk.ids), self.batch_size):

@@ -6,16 +6,16 @@ that batch, and it is handed out `accumulation` times.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from curriculum_sampler.batching.batcher import Drawn, Loaded, Place, shape_of_size
 from curriculum_sampler.batching.size_rule import SizeRule
-from curriculum_sampler.batching.step import Batches, Step, even_starts
+from curriculum_sampler.batching.step import NO_IDS, Batches, Step, even_starts
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error, wording_in_force
-from curriculum_sampler.order.protocol import Order, Recalling
+from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
@@ -47,10 +47,10 @@ class FixedBatcher:
     def left_in_epoch(self, place: Place) -> int:
         """Count the samples that the epoch has still to draw."""
         size = self.rules[None].epoch_size
+        if place.order.epoch_is_a_pass:
+            return (place.order if place.progress.epoch_steps else place.order.begin_epoch()).left_in_pass
         if not place.progress.epoch_steps:
             return size
-        if place.order.epoch_is_a_pass:
-            return place.order.left_in_pass
         samples_before = place.current.batches.samples_before
         return max(0, size - place.progress.epoch_samples - samples_before[-1] + samples_before[place.done])
 
@@ -70,7 +70,7 @@ class FixedBatcher:
             count = self.shape.batches_per_step
             tokens = int(order.curriculum.lengths_of(ids, order.difficulties).sum())
             batches = self._in_groups(ids, self.shape.accumulation, len(ids), tokens)
-        step = Step(order.difficulties, targets.size, len(ids), tokens, count, batches)
+        step = Step(order.difficulties, targets.size, len(ids), tokens, count, batches, ids)
         return Drawn(step, order, place.waiting)
 
     def _in_groups(self, prompts: Array, repeats: int, samples: int, tokens: int) -> Batches:
@@ -102,10 +102,12 @@ class FixedBatcher:
         step = place.current
         rule = self.rules.get(step.size, self.rules[None])
         rest = step.batches.ids[step.batches.starts[place.done] :]
-        saved = {"kind": "fixed", "global_batch_size": rule.shape.total, "drop_last": rule.drop_last}
+        saved = {"kind": "fixed", "global_batch_size": rule.shape.total, "drop_last": rule.drop_last, "handed_out": []}
         if self._generations is None:
+            saved["batches_per_step"] = rule.shape.batches_per_step
             slots_done = rule.shape.total - place.batches_left * rule.shape.micro if place.batches_left else 0
-            return {**saved, "samples": rest.tolist(), "step_slots": slots_done}
+            handed_out = step.ids[: -len(rest)].tolist()
+            return {**saved, "handed_out": handed_out, "samples": rest.tolist(), "step_slots": slots_done}
         prompts = rest[: self.shape_at(step.size).stride : self._generations]
         repeats = {"repeats": self.shape.accumulation, "repeats_left": place.batches_left // self.shape.world_size}
         return {**saved, "samples": prompts.tolist(), "step_samples": 0, **repeats}
@@ -127,7 +129,9 @@ class FixedBatcher:
             at = at._replace(progress=progress)
         if step.size in self.rules:
             _warn_of_another_rule(saved, self.rules[step.size], messenger)
-        return at._replace(step=step._replace(batches=batches))
+        ids = np.array([*saved["handed_out"], *saved["samples"]], np.int64)
+        knows_its_ids = len(batches.ids) and len(ids) == step.samples and (ids >= 0).all()
+        return at._replace(step=step._replace(batches=batches, ids=ids if knows_its_ids else NO_IDS))
 
     def _check_kind(self, saved: Mapping[str, Any]) -> None:
         if saved["kind"] != "fixed":
@@ -152,9 +156,7 @@ class FixedBatcher:
             self._check_same_groups(saved, self.rules.get(step.size, self.rules[None]).shape.total)
             return self._in_groups(np.array(saved["samples"]), saved["repeats_left"], samples=0, tokens=0)
         count = batches_left_in(saved, self.rules.get(step.size, self.rules[None]))
-        ids = (
-            np.array(saved["samples"]) if saved["samples"] else cast(Recalling, order).last_taken(step.samples)[-left:]
-        )
+        ids = np.array(saved["samples"])
         return Batches.of(ids, even_starts(left, count), order.curriculum, step.difficulties)
 
     def _check_same_groups(self, saved: Mapping[str, Any], prompts: int) -> None:

@@ -22,7 +22,7 @@ class SizeRule(NamedTuple):
     @classmethod
     def of(cls, curriculum: Curriculum, shape: BatchShape) -> "SizeRule":
         settings = curriculum.settings
-        rule = cls(shape, curriculum.pool.epoch_size, curriculum.last_step, settings.whole.dataloader_drop_last)
+        rule = cls(shape, curriculum.epoch_size, curriculum.last_step, settings.whole.dataloader_drop_last)
         if rule.drop_last and settings.last_step != "fill":
             raise ConfigError(
                 f'{settings.origin}: last_step is "{settings.last_step}", which keeps the samples of an epoch\'s last '

@@ -13,6 +13,15 @@ from curriculum_sampler.support.files import Array
 NO_IDS = np.zeros(0, np.int64)
 
 
+class Thrown(NamedTuple):
+    """What the config's `skip` has thrown away. It uses up an epoch, and counts nowhere else."""
+
+    skips: Sequence[Sequence[int]] = ()  # each is [at_step, steps]
+    steps: int = 0
+    epoch_steps: int = 0
+    epoch_room: int = 0
+
+
 class Progress(NamedTuple):
     """Steps count once they have begun. Samples and tokens count once they are handed out, to any rank."""
 
@@ -24,9 +33,11 @@ class Progress(NamedTuple):
     epoch_samples: int = 0
     epoch_room: int = 0  # what those steps had room for: samples, or under a budget tokens
     passed: Mapping[str, Sequence[int]] = {}  # as in a `Reading`
+    thrown: Thrown = Thrown()
 
-    def in_next_epoch(self) -> "Progress":
-        return Progress(self.step, self.samples, self.tokens, self.epoch + 1, passed=self.passed)
+    def in_next_epoch(self, epochs: int = 1) -> "Progress":
+        thrown = Thrown(self.thrown.skips, self.thrown.steps)
+        return Progress(self.step, self.samples, self.tokens, self.epoch + epochs, passed=self.passed, thrown=thrown)
 
 
 class Batches(NamedTuple):
@@ -69,3 +80,4 @@ class Step(NamedTuple):
     tokens: int = 0
     batch_count: int = 0
     batches: Batches = Batches()  # after a load or a jump, those that were handed out may be missing
+    ids: Array = NO_IDS  # one for each sample. They are unknown after a jump, or a load from the step's end.

@@ -1,7 +1,7 @@
 """Saying how the run of a saved state differs from this one, and whether the user has allowed that."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from curriculum_sampler.config.orders import SAVED_ORDERS
@@ -24,7 +24,7 @@ from curriculum_sampler.pool.mixture import MIXTURE, MixedCurriculum
 from curriculum_sampler.stream.feedback.state import has_set_weights
 from curriculum_sampler.stream.position import Position
 
-CHANGES = ("schedule", "mixture", "content", "format")  # the last names what every load does
+CHANGES = ("schedule", "mixture", "content", "grow", "format")  # the last names what every load does
 # These say what a metric's thresholds mean, so they are no part of its schedule. Each stands with its default.
 _MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
 _MIXTURE_LABELS = {
@@ -42,35 +42,63 @@ def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
     for word in listed:
         if not isinstance(word, str) or word not in CHANGES:
             raise ConfigError(f"allow_changes has {show(word)}, which is no known change.", suggest(word, CHANGES))
-    if {"schedule", "mixture"}.intersection(listed):
+    if {"schedule", "mixture", "grow"}.intersection(listed):
         curriculum.settings.refuse_under_deepspeed_order(["allow_changes"])
     return frozenset(listed)
 
 
-def changes_from(saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str]) -> dict[str, list[str]]:
-    """From a decoded state, by the word that allows them. Any other difference is an error, as is one not allowed."""
-    differences = _Differences(saved, curriculum)
-    changes = differences.by_word()
-    listed = [change for found in changes.values() for change in found]
-    is_unchangeable = _is_deepspeeds(saved["source"]["order"]) and "schedule" not in allowed
+def changes_from(
+    saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str], growth: list[str]
+) -> dict[str, list[str]]:
+    """From a decoded state, by the word that allows them. Any other difference is an error, as is one not allowed.
+
+    Where the data has grown, `growth` says so, and the curriculum is without the new samples.
+    """
+    try:
+        differences = _Differences(saved, curriculum)
+    except _Refused as refusal:
+        raise _refusal(list(refusal.args), growth) from None
+    changes = ({"grow": growth} if growth else {}) | differences.by_word()
+    listed = [change for found in differences.by_word().values() for change in found]
+    is_unchangeable = _is_deepspeeds(saved["source"]["order"]) and ("schedule" not in allowed or growth)
     if differences.refused or (changes.keys() - {"content"} and is_unchangeable):
-        raise mismatch_error(differences.refused + listed)
+        raise _refusal(differences.refused + listed, growth)
     if "content" in changes.keys() - allowed:  # it stands alone, since other lengths also move the natural weights
-        raise _not_allowed({"content": changes["content"]})
+        raise _not_allowed({word: changes[word] for word in ("grow", "content") if word in changes})
     if changes.keys() - allowed:
         raise _not_allowed(changes)
     return changes
 
 
+class _Refused(Exception):
+    """Its arguments are differences beside which no other is worth naming."""
+
+
+def _refusal(differences: list[str], growth: list[str]) -> CheckpointError:
+    if growth and differences:
+        first, *others = differences
+        differences = [f"and it has not merely grown, since without the new samples {first}", *others]
+    return mismatch_error(growth + differences)
+
+
+def under_changes(changes: Collection[str]) -> str:
+    """Say how a run goes on."""
+    others = " and ".join(word for word in changes if word != "grow")
+    ways = ["with the new samples" if "grow" in changes else "", f"under a new {others}" if others else ""]
+    return " and ".join(filter(None, ways))
+
+
 def _not_allowed(changes: Mapping[str, list[str]]) -> CheckpointError:
     listed = [change for found in changes.values() for change in found]
     words = ", ".join(f'"{word}"' for word in changes)
-    go_on = f"To go on under the new {' and '.join(changes)}, each cluster from its place"
+    go_on = f"To go on {under_changes(changes)}, each cluster from its place"
     remedy = f"{go_on}, {wording_in_force().load_allowing}{{{words}}}."
     if "content" in changes:
         remedy += (
             " Do so only if samples were edited in place: of other or reordered data, some would be lost or repeated."
         )
+    elif "grow" in changes:
+        remedy += " Do so only if they were added at the end: if others have moved, some would be lost or repeated."
     return CheckpointError(mismatch_error(listed).cause, f"{remedy} {override_remedy()}")
 
 
@@ -118,7 +146,7 @@ class _Differences:
 
         has_results = curriculum.settings.results is not None
         if has_results != (saved["cursor"]["sample_results"] is not None):
-            raise mismatch_error([f"only {'this run' if has_results else 'the checkpoint'} has sample_results"])
+            raise _Refused(f"only {'this run' if has_results else 'the checkpoint'} has sample_results")
         are_both_mixed = "mixture" in self._there and "mixture" in self._here
         self._refuse_another("seed", "the seed")
         if are_both_mixed:
@@ -151,7 +179,7 @@ class _Differences:
         mixed = cast(MixedCurriculum, self._curriculum)
         faults = changed_sources(mixed, self._saved["source"])
         if faults:
-            raise mismatch_error(faults)
+            raise _Refused(*faults)
         self._of_content += sources_with_other_lengths(mixed, self._saved["source"])
         if self._there["mixture"] != self._here["mixture"]:
             self._of_mixture += _mixture_changes(*self._parsed("mixture"))
@@ -160,7 +188,7 @@ class _Differences:
         old, new = self._parsed("schedules")
         if old.keys() != new.keys() and not self._of_mixture:
             fault = f"the scheduled metrics are {list(old)} in the checkpoint and {list(new)} here"
-            raise mismatch_error([*self.refused, fault])
+            raise _Refused(*self.refused, fault)
         for name in old:
             if name in new:
                 self._compare_schedule(name, _MEANING | old[name], _MEANING | new[name])

@@ -1,20 +1,28 @@
 """From a saved state to a position: decode, check, build. No cursor moves here, so a refused load changes nothing."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from curriculum_sampler.batching.batcher import Batcher
 from curriculum_sampler.checkpoint import deepspeed_state, envelope
 from curriculum_sampler.checkpoint.changes import (
     changes_from,
     check_custom_schedules,
     deepspeed_order_faults,
     outdates_set_weights,
+    under_changes,
 )
 from curriculum_sampler.checkpoint.legacy import OUR_LEGACY_WARNING, is_global_rng_state
+from curriculum_sampler.checkpoint.repairs import check_exclusions_follow, check_skips_lie_ahead, growth_since
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number, wording_in_force
+from curriculum_sampler.order.deepspeed import DeepSpeedOrder
+from curriculum_sampler.order.kinds import excluded_ids
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.builder import (
@@ -54,9 +62,28 @@ def restore(
         position = _from_deepspeeds(run, state, strict, recover)
     if strict and "schedule" not in allowed and checks_functions:
         check_custom_schedules(position, run.curriculum.plan.functions)
+    position = _with_exclusions_of(run.cursor.position, position)
     for note in unknown_key_notes(state):
         run.curriculum.messenger.warn(note)
     return position
+
+
+def _with_exclusions_of(before: Position, loaded: Position) -> Position:
+    """What was excluded before the first batch is meant for the loaded run too. Later calls are undone with the run."""
+    excluded = np.concatenate([excluded_ids(before.order), before.pending_exclusions])
+    if len(excluded) == len(before.curriculum.excluded):
+        return loaded
+    if before.step:
+        lost = np.setdiff1d(excluded, np.concatenate([excluded_ids(loaded.order), loaded.pending_exclusions]))
+        if len(lost):
+            loaded.curriculum.messenger.warn(
+                f"The loaded state is from before {show(lost.tolist())} were excluded, so those may come again. Call "
+                "exclude after the load."
+            )
+        return loaded
+    if isinstance(loaded.order, DeepSpeedOrder):
+        raise mismatch_error(['the checkpoint is in the "deepspeed" order, which has no exclude'])
+    return loaded.excluding(excluded)
 
 
 def unknown_key_notes(state: Mapping[str, Any]) -> list[str]:
@@ -69,36 +96,61 @@ def _from_ours(run: Run, state: Mapping[str, Any], strict: bool, allowed: frozen
     saved = envelope.decode(state)
     curriculum = with_saved_cut(saved, _with_seed_of(saved, run.curriculum))
     batcher = new_batcher(curriculum, run.cursor.shape, run.cursor.position)
-    # Shares of a run in epochs are compared in steps of the saved size. A run that had no length has none to keep.
-    length = RunLength(MAX_STEPS) if saved["cursor"]["run_steps"] == MAX_STEPS else run.length
-    as_saved = on_clock(curriculum, length, batcher, saved_steps_per_epoch(saved["batcher"], curriculum))
     try:
-        changes = changes_from(saved, as_saved, allowed)
-        if outdates_set_weights(saved, as_saved):
-            saved["cursor"] = without_set_weights(saved["cursor"])
-        curriculum = _with_contents_of(saved, on_clock(curriculum, run.length, batcher), checks_later=strict)
-        with curriculum.messenger.expecting_changes(bool(changes)):
-            position = decoded(saved, curriculum, batcher, strict)
+        position = _going_on(run, saved, on_clock(curriculum, run.length, batcher), batcher, strict, allowed)
     except CheckpointError as mismatch:
         if strict:
             raise
         step = saved["cursor"]["curriculum_step"]
         rng_state = saved["source"]["np_rng_state"]
         position = _restart(run, mismatch, step, saved["batcher"], rng_state, saved["cursor"])
-    else:
-        if changes:
-            curriculum.messenger.note_change(
-                f"The run goes on after step {position.step:,} under a new {' and '.join(changes)}, and every cluster "
-                f"keeps its place: {'; '.join(each for found in changes.values() for each in found)}."
-            )
-        order = saved["source"]["order"]
-        if order != curriculum.order_name:
-            curriculum.messenger.info(f'The run goes on in the "{order}" order of its checkpoint.')
-        if changes or not has_same_marks(as_saved, curriculum):
-            position = replanned(position)
     if is_global_rng_state(state["np_rng_state"]):
         curriculum.messenger.warn_once(OUR_LEGACY_WARNING)
     return position
+
+
+def _going_on(
+    run: Run, saved: dict[str, Any], curriculum: Curriculum, batcher: Batcher, strict: bool, allowed: frozenset[str]
+) -> Position:
+    messenger = curriculum.messenger
+    growth = growth_since(saved, curriculum)
+    has_other_size = growth is not None or saved["cursor"]["excluded_by_config"] != len(curriculum.excluded)
+    as_saved = _on_saved_clock(run, saved, curriculum if growth is None else growth.before, batcher, has_other_size)
+    changes = changes_from(saved, as_saved, allowed, [] if growth is None else growth.words)
+    check_skips_lie_ahead(saved, curriculum)
+    if outdates_set_weights(saved, as_saved):
+        saved["cursor"] = without_set_weights(saved["cursor"])
+
+    curriculum = _with_contents_of(saved, curriculum, checks_later=strict)
+    curriculum = replace(curriculum, is_resized=has_other_size or saved["cursor"]["is_resized"])
+    with messenger.expecting_changes(bool(changes) or has_other_size):
+        position = decoded(saved, curriculum, batcher, strict, growth and growth.before)
+    check_exclusions_follow(saved, position)
+    position = position.excluding(curriculum.excluded)
+    if changes:
+        messenger.note_change(
+            f"The run goes on after step {position.step:,} {under_changes(changes)}, and every cluster keeps its "
+            f"place: {'; '.join(each for found in changes.values() for each in found)}."
+        )
+    if saved["source"]["order"] != curriculum.order_name:
+        messenger.info(f'The run goes on in the "{saved["source"]["order"]}" order of its checkpoint.')
+    return replanned(position) if changes or not has_same_marks(as_saved, curriculum) else position
+
+
+def _on_saved_clock(
+    run: Run, saved: Mapping[str, Any], curriculum: Curriculum, batcher: Batcher, has_other_size: bool
+) -> Curriculum:
+    """Resolve its marks as the saved run would have. Where they still differ, the user has changed them.
+
+    Shares of a run in epochs are compared in steps of the saved size, and for the saved number of samples.
+    """
+    length = run.length
+    goes_by_data = length.epochs is not None or length.is_frameworks
+    if saved["cursor"]["run_steps"] == MAX_STEPS:  # a run that had no length has none to keep
+        length = RunLength(MAX_STEPS)
+    elif has_other_size and goes_by_data:
+        length = RunLength.saved(saved["cursor"], curriculum) or length
+    return on_clock(curriculum, length, batcher, saved_steps_per_epoch(saved["batcher"], curriculum))
 
 
 def _with_seed_of(saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:

@@ -98,6 +98,8 @@ def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
         "epoch_samples": in_epoch,
         "epoch_room": divided_up(in_epoch, global_batch) * global_batch,
         "passed": {},
+        "thrown": [],
+        "handed_out": [],
         "scheduled_size": None,
         "step_size": global_batch if theirs.step else 0,
         "tokens_in_step": 0,

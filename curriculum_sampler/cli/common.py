@@ -58,8 +58,7 @@ def run_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"total_steps": arguments.total_steps, "allow_changes": words}
 
 
-def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets a folder per metric")
+def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--column",
         action="append",
@@ -73,6 +72,11 @@ def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-header", action="store_false", dest="header", help="a CSV or TSV has none: its columns are 0, 1, ..."
     )
+
+
+def add_indexing_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets a folder per metric")
+    add_reading_flags(parser)
     parser.add_argument(
         "--write-config", type=Path, metavar="FILE", help="also save the config, with paths from its own folder"
     )

@@ -5,7 +5,8 @@ import json
 from typing import Any, NamedTuple
 
 from curriculum_sampler.cli.common import add_generations_flag, add_size_flags, sizes
-from curriculum_sampler.errors import printable
+from curriculum_sampler.cli.data import add_data_flags, sizes_of, token_windows
+from curriculum_sampler.errors import ConfigError, printable
 from curriculum_sampler.report.plan.mistakes import with_unit
 from curriculum_sampler.report.plan.planning import plan
 from curriculum_sampler.report.table import print_table
@@ -39,12 +40,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", metavar="FILE", help="draw the plan to a .png or .svg")
     parser.add_argument("--exact", action="store_const", const=True, help="count visits even in a long run")
     parser.add_argument("--fail-on-warning", action="store_true", help="exit with 1 if there is a warning")
+    add_data_flags(parser, "with --window: the token files, in place of their sizes")
     add_size_flags(parser)
     add_generations_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    result = plan(arguments.config, arguments.steps, exact=arguments.exact, plot=arguments.plot, **sizes(arguments))
+    if arguments.data is not None and arguments.window is None:
+        raise ConfigError("plan reads --data as token files, and there is no --window.", "Give their windows' length.")
+    data = sizes(arguments) | sizes_of(token_windows(arguments))
+    result = plan(arguments.config, arguments.steps, exact=arguments.exact, plot=arguments.plot, **data)
     if arguments.json:
         print(json.dumps(result))
     else:

@@ -8,7 +8,7 @@ from typing import Any
 from curriculum_sampler.support.files import PathLike
 
 FROM_CONFIG_FILE = "config_file"
-_PATH_KEYS = ("index_to_sample_path", "index_to_metric_path", "data_cluster_path", "metrics_path")
+_PATH_KEYS = ("index_to_sample_path", "index_to_metric_path", "data_cluster_path", "metrics_path", "exclude")
 _DEEPEST_PATH = 6  # data_sampling.mixture.sources.NAME.curriculum_metrics.NAME holds it
 
 

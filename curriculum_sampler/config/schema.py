@@ -13,6 +13,7 @@ from curriculum_sampler.config.marks import Mark, TokenCount, is_at_start, is_in
 from curriculum_sampler.config.metric import MetricConfig, ScheduleConfig  # noqa: F401
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.orders import BY_RESULTS, KEYED, ONCE, ORDERS, OrderKind
+from curriculum_sampler.config.repairs import Exclude, Skips
 from curriculum_sampler.config.results import SampleResults
 from curriculum_sampler.config.values import (
     BatchKey,
@@ -68,6 +69,8 @@ class DataSampling(Section):
     loss: Literal["rows", "tokens", "weighted"] | None = None
     truncated_by: StrictStr | None = None
     feedback_delay: Count = 2
+    skip: Skips = Field(default_factory=list)
+    exclude: Exclude = None
     num_workers: Natural = 0
     pin_memory: StrictBool = False
     curriculum_learning: CurriculumLearning = CurriculumLearning()
@@ -244,6 +247,9 @@ class DataSampling(Section):
                 yield f"{addition} (metric {name!r})"
         for key in ("total_steps", "total_tokens", "batch_schedule", "truncated_by", "loss"):
             if getattr(self, key) is not None:
+                yield key
+        for key in ("skip", "exclude"):
+            if getattr(self, key):
                 yield key
         if self.dynamic_batching.enabled:
             yield "dynamic_batching"

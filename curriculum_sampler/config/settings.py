@@ -158,14 +158,25 @@ class Settings:
         return self._with_sampling({"last_step": self.sampling.last_step or "fill"})
 
     def for_a_copy(self) -> "Settings":
-        """For a scaled-down copy of the run. Its sources have other sizes, and it may be too small for short steps."""
-        keys: dict[str, Any] = {"last_step": "fill" if self.last_step == "fill" else "even", "loss": None}
-        if self.mixture is not None:
-            sources = {
-                name: each.model_copy(update={"num_samples": None}) for name, each in self.mixture.sources.items()
-            }
-            keys["mixture"] = self.mixture.model_copy(update={"sources": sources})
-        return self._with_sampling(keys)
+        """For a scaled-down copy of the run. It has other samples, and it may be too small for short steps."""
+        keys: dict[str, Any] = {
+            "last_step": "fill" if self.last_step == "fill" else "even",
+            "loss": None,
+            "skip": [],
+            "exclude": None,
+        }
+        return self.for_other_sizes()._with_sampling(keys)
+
+    def for_other_sizes(self) -> "Settings":
+        """Give a copy that does not say how large the sources are."""
+        if self.mixture is None:
+            return self
+        sources = {name: each.model_copy(update={"num_samples": None}) for name, each in self.mixture.sources.items()}
+        return self._with_sampling({"mixture": self.mixture.model_copy(update={"sources": sources})})
+
+    def excluding(self, ids: list[int]) -> "Settings":
+        """Give a copy with these as its `exclude`."""
+        return self._with_sampling({"exclude": ids})
 
     def padded_to(self, multiple: int) -> "Settings":
         """A copy with this as the budget's `pad_to_multiple_of`."""

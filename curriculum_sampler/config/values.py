@@ -68,7 +68,7 @@ def _seed(value: object) -> int:
     return int(value)
 
 
-def _path(value: object) -> str | None:
+def plain_path(value: object) -> str | None:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if path is None:
         return None
@@ -87,7 +87,7 @@ Weight = Annotated[Number, PlainValidator(_weight)]
 Count = Annotated[int, PlainValidator(lambda value: whole(value, 1))]
 Natural = Annotated[int, PlainValidator(lambda value: whole(value, 0))]
 Seed = Annotated[int, PlainValidator(_seed)]
-OptionalPath = Annotated[str | None, PlainValidator(_path)]
+OptionalPath = Annotated[str | None, PlainValidator(plain_path)]
 BatchKey = Annotated[int | Literal["auto"] | None, PlainValidator(_batch_key)]
 
 

@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 TOKEN_FILES = "token files"
 ROWS = "rows"
+WHOLE = "the dataset"
 # One digest that is found at another place may be chance.
 _FEWEST_MOVED = 2
 
@@ -18,6 +19,8 @@ class Digests(NamedTuple):
 
     kind: str
     by_place: Mapping[int, str]  # a place is the number of a sample in its source
+    size: int  # of the source
+    read: Callable[[list[int]], Mapping[int, str]] | None = None  # gives those of any rows, while the data is at hand
     paths: Mapping[int, str] | None = None  # of token files, for messages
     is_from_a_state: bool = False  # and the data at hand has not been compared with it
 
@@ -35,7 +38,12 @@ class Contents:
     @cached_property
     def text(self) -> str:
         samples = {
-            source: {"kind": each.kind, "places": list(each.by_place), "digests": " ".join(each.by_place.values())}
+            source: {
+                "kind": each.kind,
+                "size": each.size,
+                "places": list(each.by_place),
+                "digests": " ".join(each.by_place.values()),
+            }
             for source, each in self.samples.items()
         }
         return json.dumps({"samples": samples, "indexes": self.indexes}, sort_keys=True, separators=(",", ":"))
@@ -45,7 +53,7 @@ class Contents:
         samples = {}
         for source, each in saved.get("samples", {}).items():
             by_place = dict(zip(each["places"], each["digests"].split(), strict=True))
-            samples[source] = Digests(each["kind"], by_place, is_from_a_state=True)
+            samples[source] = Digests(each["kind"], by_place, each["size"], is_from_a_state=True)
         return cls(samples, saved.get("indexes", {}))
 
     def only(self, is_from_a_state: bool) -> "Contents":
@@ -64,10 +72,34 @@ class Contents:
             if saved.indexes.get(name, digest) != digest
         ]
         for source, here in self.samples.items():
-            difference = _difference(source, saved.samples.get(source, here), here)
-            if difference is not None:
+            there = saved.samples.get(source)
+            if there is None:
+                continue
+            has_moved_later_parts = here.size != there.size and _next_part(source) in saved.samples
+            if has_moved_later_parts:
+                words = f"{source} has {there.size:,} samples in the checkpoint and {here.size:,} here"
+                found.append(Difference(f"{words}, which moves the parts after it", is_an_edit=False))
+            elif (difference := _difference(source, there, _as_far_as(there, here))) is not None:
                 found.append(difference)
         return found
+
+
+def part_name(number: int) -> str:
+    """Name one of a `ConcatDataset`'s parts."""
+    return f"part {number} of {WHOLE}"
+
+
+def _next_part(name: str) -> str | None:
+    return part_name(int(name.split()[1]) + 1) if name.startswith("part ") else None
+
+
+def _as_far_as(there: Digests, here: Digests) -> Digests:
+    """Give today's digests at the saved places, if samples were added since."""
+    if here.size <= there.size or here.kind != there.kind:
+        return here
+    if here.read is not None:
+        return here._replace(by_place=here.read(list(there.by_place)))
+    return here._replace(by_place={place: digest for place, digest in here.by_place.items() if place < there.size})
 
 
 def _difference(source: str, there: Digests, here: Digests) -> Difference | None:

@@ -3,13 +3,14 @@
 import json
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from curriculum_sampler.data.contents import ROWS, TOKEN_FILES, Contents, Digests
+from curriculum_sampler.data.contents import ROWS, TOKEN_FILES, WHOLE, Contents, Digests, part_name
 from curriculum_sampler.data.layout import Layout
 from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.support.dataset import Joined, is_hugging_face_dataset
@@ -18,7 +19,6 @@ from curriculum_sampler.windows.dataset import TokenWindows
 
 # The gaps between the rows that are read, in all sources together.
 _ROW_GAPS = 128
-_WHOLE = "the dataset"
 
 
 class _Part(NamedTuple):
@@ -69,10 +69,10 @@ def _parts(dataset: Any, size: int, layout: Layout | None) -> Iterator[_Part]:
     pieces = _concatenated(dataset)
     if layout is None and pieces:
         for number, piece in enumerate(pieces):
-            yield _Part(f"part {number} of {_WHOLE}", piece, range(len(piece)))
+            yield _Part(part_name(number), piece, range(len(piece)))
         return
     if layout is None or (isinstance(dataset, WindowsIdentity) and layout.is_interleaved):
-        yield _Part(_WHOLE, dataset, range(size))
+        yield _Part(WHOLE, dataset, range(size))
         return
 
     own_datasets: Mapping[str, Any] = {}
@@ -98,14 +98,19 @@ def _of_token_files(windows: WindowsIdentity, rows: range) -> Digests:
         windows_before_source = max(0, rows.start - start)
         by_place[place] = _digest([windows.length, windows.overlap, windows_before_source, *file.content])
         paths[place] = file.path
-    return Digests(TOKEN_FILES, by_place, paths)
+    return Digests(TOKEN_FILES, by_place, len(rows), paths=paths)
 
 
 def _of_rows(dataset: Any, rows: range | Array, gaps: int) -> Digests:
     places = np.unique(np.arange(gaps + 1) * (len(rows) - 1) // gaps).tolist()
+    read = partial(_digests_of_rows, dataset, rows)
+    return Digests(ROWS, read(places), len(rows), read)
+
+
+def _digests_of_rows(dataset: Any, rows: range | Array, places: list[int]) -> dict[int, str]:
     # In this format no transform runs, and no image is decoded.
     stored = dataset.with_format("arrow")[[int(rows[place]) for place in places]].to_pylist()
-    return Digests(ROWS, {place: _digest(_without_folders(row)) for place, row in zip(places, stored, strict=True)})
+    return {place: _digest(_without_folders(row)) for place, row in zip(places, stored, strict=True)}
 
 
 def _without_folders(value: Any) -> Any:

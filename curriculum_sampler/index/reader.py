@@ -97,6 +97,17 @@ class Index:
         scores[self.ids] = np.repeat(self._known_values(), counts)
         return scores
 
+    def only(self, kept: Array, renumbered: Array | None = None) -> "Index":
+        """Give the index of the flagged samples alone. `renumbered` has each one's id there, if that is another."""
+        self.check_range(self.ids)
+        is_kept = kept[self.ids]
+        ids = self.ids[is_kept]
+        row_sizes = np.add.reduceat(is_kept, (self.offsets // self.offset_scale).astype(np.intp), dtype=np.int64)
+        has_samples = row_sizes > 0
+        values = None if self.values is None else self.values[has_samples]
+        starts = (row_sizes.cumsum() - row_sizes)[has_samples]
+        return Index(self.origin, ids if renumbered is None else renumbered[ids].astype(ids.dtype), values, starts)
+
     def fingerprint(self, with_values: bool, with_ties: bool = False) -> str:
         parts = [self._spot_ids.astype("<i8")]
         if with_values:

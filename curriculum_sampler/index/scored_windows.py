@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise, starmap, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,9 @@ class WindowsIdentity:
     def _starts(self) -> list[int]:
         return list(accumulate(map(self._windows_in, self.files), initial=0))
 
+    def stretches(self) -> Iterator[tuple[FileIdentity, range]]:
+        return zip(self.files, starmap(range, pairwise(self._starts)), strict=True)
+
     def files_within(self, windows: range) -> Iterator[tuple[int, FileIdentity]]:
         """Give each file that holds some of these windows, after the number of its first."""
         first = bisect_right(self._starts, windows.start) - 1
@@ -63,9 +66,11 @@ class WindowsIdentity:
             sizes[file.source] = sizes.get(file.source, 0) + self._windows_in(file)
         return sizes | {name: 0 for name in names if name not in sizes}
 
-    def record(self) -> bytes:
+    def record(self, scorer: str | None = None) -> bytes:
+        """`scorer` names all that a window's score depends on, where that is nothing in other windows."""
         files = [{"name": Path(file.path).name, **file.content._asdict()} for file in self.files]
-        return json.dumps({"length": self.length, "overlap": self.overlap, "files": files}, indent=1).encode()
+        named = {} if scorer is None else {"scorer": scorer}
+        return json.dumps({"length": self.length, "overlap": self.overlap, "files": files} | named, indent=1).encode()
 
 
 def check_scored(index_prefix: str, windows: WindowsIdentity) -> None:
@@ -80,6 +85,24 @@ def check_scored(index_prefix: str, windows: WindowsIdentity) -> None:
             f"{index_prefix} holds the scores of other windows: {difference}.",
             "Open the files that were scored, in the same order and with the same settings, or score these again.",
         )
+
+
+def scored_stretches(record_path: Path, windows: WindowsIdentity, scorer: str) -> list[tuple[range, int]]:
+    """Give the windows of each file that this scorer has scored, with the number that its first had then.
+
+    There are none unless a file was added, so that scoring the same files again starts afresh.
+    """
+    try:
+        then = _read_record(record_path)
+        is_alike = json.loads(record_path.read_bytes()).get("scorer") == scorer
+    except IndexFileError:
+        return []
+    if not is_alike or (then.length, then.overlap) != (windows.length, windows.overlap):
+        return []
+    starts_then = {(file.path, file.content): stretch.start for file, stretch in then.stretches()}
+    found = [(stretch, starts_then.get((Path(file.path).name, file.content))) for file, stretch in windows.stretches()]
+    known = [(stretch, start) for stretch, start in found if start is not None]
+    return known if len(known) < len(found) else []
 
 
 def _read_record(path: Path) -> WindowsIdentity:

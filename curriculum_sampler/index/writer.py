@@ -14,7 +14,7 @@ from curriculum_sampler.index.binidx import LOOKS_LIKE_A_FLOAT, SMALL, smallest_
 from curriculum_sampler.index.digests import DIGESTS_SUFFIX, IndexDigests
 from curriculum_sampler.index.reader import open_with_siblings
 from curriculum_sampler.index.replacing import replace_folder, undo_killed_replacement, writing
-from curriculum_sampler.index.scored_windows import RECORD_SUFFIX, WindowsIdentity
+from curriculum_sampler.index.scored_windows import RECORD_SUFFIX
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.index.sorting import sorted_pieces
 from curriculum_sampler.support.files import (
@@ -39,12 +39,10 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
     `scores` holds one number per sample; low is easy. A different index that is already there is replaced only with
     `overwrite`.
     """
-    return write_scored(scores, output_dir, name, overwrite, windows=None)
+    return write_scored(scores, output_dir, name, overwrite, window_record=None)
 
 
-def write_scored(
-    scores: Any, output_dir: PathLike, name: str, overwrite: bool, windows: WindowsIdentity | None
-) -> Path:
+def write_scored(scores: Any, output_dir: PathLike, name: str, overwrite: bool, window_record: bytes | None) -> Path:
     """As `write_index`, with a record of the windows that the scores are of."""
     folder = index_folder(output_dir, name)
     array = checked_scores(scores, name)
@@ -53,7 +51,7 @@ def write_scored(
         undo_killed_replacement(folder)
         with writing(folder) as is_alone:
             staging = folder.with_name(f".{name}.partial")
-            _publish(array, staging if is_alone else partial_path(staging), folder, overwrite, windows)
+            _publish(array, staging if is_alone else partial_path(staging), folder, overwrite, window_record)
     except OSError as error:
         raise IndexFileError(
             f"Cannot write the index {folder}: {error.strerror or error}.", "Free some space or choose another folder."
@@ -61,15 +59,15 @@ def write_scored(
     return folder
 
 
-def _publish(scores: Array, staging: Path, folder: Path, overwrite: bool, windows: WindowsIdentity | None) -> None:
+def _publish(scores: Array, staging: Path, folder: Path, overwrite: bool, window_record: bytes | None) -> None:
     """Write beside the folder, and rename."""
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     try:
         _write_files(scores, staging, folder.name)
-        if windows is not None:
+        if window_record is not None:
             with durable_file(staging / f"{folder.name}{RECORD_SUFFIX}") as record:
-                record.write(windows.record())
+                record.write(window_record)
         is_there_already = _same_files(staging, folder)
         if len(scores) > SMALL:
             _write_digests(staging, folder.name, into=folder if is_there_already else staging)

@@ -24,6 +24,7 @@ from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampl
 from curriculum_sampler.integrations.engine_steps import EngineSteps
 from curriculum_sampler.integrations.floors import require_floor
 from curriculum_sampler.support.collective import gather_or_fail
+from curriculum_sampler.support.files import PathLike
 
 __all__ = ["DeepSpeedDataSampler", "EngineLoader", "attach", "initialize"]
 
@@ -37,6 +38,7 @@ def initialize(
     lengths: Any = None,
     sources: Any = None,
     allow_changes: Collection[str] = (),
+    record: PathLike | None = None,
     **kwargs: Any,
 ) -> tuple[Any, Any, "EngineLoader | None", Any]:
     """`deepspeed.initialize`, with the same arguments and results. The other keywords are the sampler's."""
@@ -58,6 +60,7 @@ def initialize(
         lengths=lengths,
         sources=sources,
         allow_changes=allow_changes,
+        record=record,
     )
     _group_the_readers(engine, loader)
     return engine, optimizer, loader, lr_scheduler

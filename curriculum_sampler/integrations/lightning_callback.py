@@ -184,13 +184,17 @@ class FollowTrainer:
             loader.follow_run_length()
             loader.check_schedulers()
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        for loader in self._loaders:
+            loader.note_start_of_batch()
+
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         for loader in self._loaders:
             loader.scale_gradient_of(loss)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         for loader in self._loaders:
-            trainer.should_stop |= loader.binding.is_cut_short
+            trainer.should_stop |= loader.binding.is_cut_short or loader.binding.has_ended_epochs(loader.epochs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -118,6 +119,7 @@ class FitLoader:
         self._saved_at: Position | None = None
         self._lightnings_steps: int | None = None
         self._own_steps: int | None = None
+        self.epochs: int | None = None  # the run's length, where Lightning's epochs are meant to be the sampler's
         self._steps = 0
         self._batches = 0
         follow_placement(trainer, self.binding)
@@ -141,6 +143,7 @@ class FitLoader:
         """With no limit of Lightning's, the run ends when the sampler's does."""
         trainer = self.trainer
         self.binding.ignore_set_epoch()
+        self.binding.defer_record()
         has_maximum = trainer.max_steps != -1 or trainer.max_epochs not in _NO_EPOCH_LIMIT
         if has_maximum or trainer.min_steps or trainer.min_epochs:
             self.binding.leave_end_to_framework()
@@ -155,7 +158,9 @@ class FitLoader:
         if batches_per_epoch is not None and trainer.max_epochs not in (None, *_NO_EPOCH_LIMIT):
             limit = trainer.limit_train_batches
             batches = min(batches_per_epoch, limit) if isinstance(limit, int) else int(batches_per_epoch * limit)
-            if batches == len(self) and not counts and self.binding.has_uneven_epochs and not self.binding.total_tokens:
+            if batches == len(self) and not counts and not self.binding.total_tokens:
+                self.epochs = trainer.max_epochs
+            if self.epochs is not None and self.binding.has_uneven_epochs:
                 self._follow_epochs(trainer.max_epochs)
                 return
             if self._led is not None and batches != len(self) and not counts:
@@ -182,6 +187,9 @@ class FitLoader:
             remedy = "Leave max_steps and max_epochs out, and max_steps is set for you."
             self.binding.check_agrees_with_total_tokens(self._lightnings_steps, "Lightning counts on", remedy)
             self._own_steps = self.binding.steps_for_total_tokens() if self._lightnings_steps is None else None
+        elif self.epochs is not None and self.binding.is_repaired and self._led is None:
+            self._own_steps = self.binding.steps_in_epochs(Fraction(self.epochs))
+            self._length = max(self._length, divided_up(self._own_steps, self.epochs) * self.binding.shape.accumulation)
         # Under manual optimization, Lightning's steps need not be ours.
         if self._own_steps is not None and self.trainer.lightning_module.automatic_optimization:
             self.trainer.fit_loop.epoch_loop.max_steps = self._own_steps
@@ -198,6 +206,7 @@ class FitLoader:
             self._led.release()
         self.binding.answer_for_last_fetch()
         self.binding.ignore_set_epoch(False)
+        self.binding.defer_record(False)
         self.binding.end_with_own_epochs()
 
     def end_epoch(self) -> None:
@@ -225,8 +234,14 @@ class FitLoader:
         if self._led is not None:
             self._check_one_batch_at_a_time(binding.fixed_accumulation_error)
             self._led.lead(self._own_steps)
+        if self._step_takes_iterator:
+            binding.write_record(binding.fetched)
         binding.answer_for(self._position_in_training, self._warning_of_late_feedback)
         return batch
+
+    def note_start_of_batch(self) -> None:
+        if not self._step_takes_iterator and self.binding.is_ahead_of_training:
+            self.binding.write_record(self.binding.position_after_current_batch)
 
     def scale_gradient_of(self, loss: Any) -> None:
         """A callback cannot replace the loss, but it can change the gradient that leaves it."""

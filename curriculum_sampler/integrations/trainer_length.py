@@ -58,12 +58,22 @@ def max_steps_by_sampler(
         if state_to_resume is not None:  # its steps so far may have had another size
             _load_to_count(loader, state_to_resume)
             steps = binding.steps_in_epochs(epochs)
-    elif is_in_epochs and keeps_to_epochs and state_to_resume is not None:
-        _load_to_count(loader, state_to_resume)
-        steps = binding.given_steps
+    elif is_in_epochs:
+        steps = _steps_to_end_of_epochs(args, loader, state_to_resume, keeps_to_epochs)
     else:
         return None
     return None if steps is None else steps * binding.shape.accumulation // _batches_per_update(args, loader)
+
+
+def _steps_to_end_of_epochs(args: Any, loader: TrainerLoader, state: object, keeps_to_epochs: bool) -> int | None:
+    """None where the Trainer's own count holds."""
+    binding = loader.binding
+    if state is not None:
+        _load_to_count(loader, state)
+    if binding.is_repaired:
+        _follow_first_ranks_seed(loader)
+        return binding.steps_in_epochs(Fraction(str(args.num_train_epochs)))
+    return binding.given_steps if keeps_to_epochs and state is not None else None
 
 
 def _steps_for_total_tokens(args: Any, loader: TrainerLoader, state_to_resume: object) -> int | None:

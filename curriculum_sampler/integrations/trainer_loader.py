@@ -1,17 +1,19 @@
 """The loader that the Trainer iterates."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from accelerate.utils import send_to_device
 
 from curriculum_sampler.errors import Wording
 from curriculum_sampler.integrations.accelerate import gathering_ranks
-from curriculum_sampler.integrations.binding import Binding
+from curriculum_sampler.integrations.binding import Binding, SamplerView
 from curriculum_sampler.integrations.skipping import Skippable
 from curriculum_sampler.loader import CurriculumLoader
 from curriculum_sampler.sampler import CurriculumSampler
+from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
 TRAINER_WORDING = Wording(
@@ -37,8 +39,38 @@ class Training:
 
     in_training: CurriculumSampler | None = None
     first_weights: dict[Any, Any] | None = None  # set before `train`
+    first_exclusions: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # made outside `train`
+    skipped_early: CurriculumSampler | None = None  # one that was told to skip while it was not trained on
+    epochs: float | None = None  # the length of a `train`, if that is in epochs
     samples_at_start: int = 0  # of a `train`
+    recorder: Any = None  # for the time of a `train` with a record
     rate_hooks: Collection[Any] = ()  # on the optimizer, for the time of a `train`
+
+
+class TrainerSampler(CurriculumSampler):
+    """`train` makes a sampler of its own. So what is asked of an earlier one is passed on, or refused."""
+
+    training: Training | None = None
+
+    def skip(self, steps: int) -> None:
+        super().skip(steps)
+        if self.training is not None and self.training.in_training is None and steps:
+            self.training.skipped_early = self
+
+    def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
+        training = self.training
+        if training is None or training.in_training is self:
+            super().exclude(ids, step, group)
+        elif training.in_training is not None:
+            training.in_training.exclude(ids, step, group)
+        else:
+            super().exclude(ids, step, group)
+            training.first_exclusions = np.union1d(training.first_exclusions, SamplerView(self).excluded_samples)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["attributes"].pop("training", None)
+        return state
 
 
 class TrainerLoader(Skippable, CurriculumLoader):
@@ -56,6 +88,8 @@ class TrainerLoader(Skippable, CurriculumLoader):
         self.binding = Binding(self.sampler, "the Trainer", wording)
         self.binding.follow_seed(seed)
         self.binding.ignore_set_epoch()
+        self.binding.defer_record()
+        self.binding.leave_out(training.first_exclusions)
         self.binding.check_gathering(self._gathering)
 
     def set_length(self, batches_per_epoch: int) -> None:

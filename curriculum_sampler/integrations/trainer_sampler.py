@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.data.ids import Numbering, configured_ids
 from curriculum_sampler.errors import Wording, speaking
 from curriculum_sampler.integrations.accelerate import data_parallel_placement, gathering_ranks
 from curriculum_sampler.integrations.binding import ScheduleFunctions
@@ -17,10 +18,11 @@ from curriculum_sampler.integrations.columns import (
     lengths_in,
     with_columns_read,
 )
-from curriculum_sampler.integrations.trainer_loader import TRAINER_WORDING
+from curriculum_sampler.integrations.trainer_loader import TRAINER_WORDING, TrainerSampler
 from curriculum_sampler.integrations.trl_trainers import ROWS_PER_PAIR, kind_of
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
+from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.windows.dataset import TokenWindows
 
@@ -36,20 +38,30 @@ class SamplerRecipe:
     schedules: ScheduleFunctions
     strict: bool
     allow_changes: Collection[str]
+    record: PathLike | None = None
     wording: Wording = TRAINER_WORDING
 
-    def build(self, trainer: Any, moved_rows: MovedRows | None) -> CurriculumSampler:
+    def build(self, trainer: Any, moved_rows: MovedRows | None, numbering: Numbering | None) -> CurriculumSampler:
         settings = self.settings.overridden(num_epochs=MAX_STEPS)  # the Trainer ends the run
         settings = self._with_collators_padding(settings, trainer)
         if moved_rows is not None:
             check_rows_follow(moved_rows, settings, self.scores, self.lengths, self.sources)
+        if numbering is not None:
+            settings = self._in_samples_own_ids(settings, numbering)
         options = trainer.sampler_keywords(settings) | self._data(trainer) | _placement(trainer.accelerator)
-        options |= {"strict": self.strict, "allow_changes": self.allow_changes}
+        options |= {"strict": self.strict, "allow_changes": self.allow_changes, "record": self.record}
         with speaking(self.wording):
-            sampler = CurriculumSampler(settings, dataset_size(trainer.train_dataset), **options)
+            sampler = TrainerSampler(settings, dataset_size(trainer.train_dataset), **options)
             sampler.set_custom_curriculum_learning_schedule(self.schedules)
         sampler.whole_run = True
+        sampler.numbering = numbering
+        sampler.training = trainer.curriculum_training
         return sampler
+
+    def _in_samples_own_ids(self, settings: Settings, numbering: Numbering) -> Settings:
+        if self.record is not None:
+            numbering.check()
+        return with_renumbered_exclusions(settings, numbering)
 
     def _data(self, trainer: Any) -> dict[str, Any]:
         sampling = self.settings.sampling
@@ -79,6 +91,14 @@ class SamplerRecipe:
         if multiple == 1:
             return settings
         return settings.padded_to(multiple * kind_of(trainer).rows_per_sample)
+
+
+def with_renumbered_exclusions(settings: Settings, numbering: Numbering) -> Settings:
+    """The config's `exclude` has the user's row numbers."""
+    if not settings.sampling.exclude:
+        return settings
+    rows = configured_ids(settings.sampling.exclude, numbering.size, settings.origin)
+    return settings.excluding(numbering.samples_of(rows).tolist())
 
 
 def _has_decoders_labels(trainer: Any) -> bool:

@@ -28,6 +28,7 @@ class CurriculumState(TrainerCallback, ExportableState):
                 "The training loader is not the curriculum's.", "Put CurriculumTrainerMixin first among the bases."
             )
         self.loader = loader
+        _refuse_lost_skip(loader, is_resumed=state.global_step > 0)
         accumulation = args.gradient_accumulation_steps * loader.joined_batches
         loader.binding.trained = lambda: state.global_step * accumulation
         (seed,) = broadcast_object_list([loader.seed])  # scripts may give each rank a seed of its own
@@ -49,9 +50,26 @@ class CurriculumState(TrainerCallback, ExportableState):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The Trainer writes only into entries that exist, and `save_state` and Ray Tune's saves ask no callback."""
         state.stateful_callbacks[type(self).__name__] = self.state()
-        if self.loader is not None and self.loader.binding.has_trained_all:
+        if self.loader is None:
+            return
+        binding = self.loader.binding
+        training = self.loader.training
+        if training.recorder is not None:
+            training.recorder.finish_step()
+        if binding.has_trained_all or binding.has_ended_epochs(training.epochs):
             control.should_training_stop = True
             control.should_save |= args.save_strategy == "steps"  # as at the Trainer's own last step
+
+
+def _refuse_lost_skip(loader: TrainerLoader, is_resumed: bool) -> None:
+    skipped = loader.training.skipped_early
+    loader.training.skipped_early = None
+    if skipped is not None and (is_resumed or skipped is not loader.sampler):
+        raise ConfigError(
+            "skip was called on the trainer's sampler before train, which makes its own and takes its place from the "
+            "checkpoint. So that call would be lost.",
+            'Put it into the config instead, as in "skip": [{"at_step": 1200, "steps": 200}].',
+        )
 
 
 def _begin_training(loader: TrainerLoader, optimizer: Any) -> None:

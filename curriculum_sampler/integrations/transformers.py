@@ -1,6 +1,7 @@
 """Transformers: a Trainer that takes its training batches from a curriculum, and resumes them exactly."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,10 +17,12 @@ with needing("transformers"):
 
 from curriculum_sampler.checkpoint.search import find_state
 from curriculum_sampler.config.settings import ConfigLike, Settings, load_settings
+from curriculum_sampler.data.ids import Numbering
 from curriculum_sampler.integrations.accelerate import data_parallel_placement
 from curriculum_sampler.integrations.binding import SamplerView, ScheduleFunctions
 from curriculum_sampler.integrations.columns import MovedRows
 from curriculum_sampler.integrations.floors import require_floor
+from curriculum_sampler.integrations.moved_rows import filtered, numbered, numbering_of, unnumbered
 from curriculum_sampler.integrations.overriding import overriding
 from curriculum_sampler.integrations.trainer_accumulation import PaddedSteps
 from curriculum_sampler.integrations.trainer_length import (
@@ -30,6 +33,7 @@ from curriculum_sampler.integrations.trainer_length import (
 from curriculum_sampler.integrations.trainer_loader import TrainerLoader, Training, our_loader
 from curriculum_sampler.integrations.trainer_loss import UnevenStep, needs_loss_factors, stand_ins_for_scaled_loss
 from curriculum_sampler.integrations.trainer_options import check_takes_our_batches, keeps_all_columns
+from curriculum_sampler.integrations.trainer_record import StepRecorder
 from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
 from curriculum_sampler.integrations.trainer_signal import Signal, SignalReporter
 from curriculum_sampler.integrations.trainer_state import CurriculumState
@@ -37,6 +41,7 @@ from curriculum_sampler.integrations.trl_trainers import check_uneven_batches, k
 from curriculum_sampler.loader import PostProcess
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import is_hugging_face_dataset
+from curriculum_sampler.support.files import PathLike
 
 __all__ = ["CurriculumState", "CurriculumTrainer", "CurriculumTrainerMixin"]
 
@@ -56,10 +61,12 @@ class CurriculumTrainerMixin:
         curriculum_signal: For `adaptive` metrics: "loss", a function of the step, or a dict of these by metric.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
+        curriculum_record: The sampler's `record`. It also gets each row's loss, and the log each source's.
     """
 
     keeps_to_epochs = False  # for subclasses: whether a resume under another batch size still ends with the epochs
     _moved_rows: MovedRows | None = None  # by TRL
+    curriculum_numbering: Numbering | None = None  # for adapters: the user's rows, where those have moved
     _state_to_resume: Mapping[str, Any] | None = None
     _uneven_step: UnevenStep | None = None
     _padded_steps: PaddedSteps | None = None
@@ -77,15 +84,19 @@ class CurriculumTrainerMixin:
         curriculum_lengths: Any = None,
         curriculum_sources: Any = None,
         curriculum_signal: Signal | None = None,
+        curriculum_record: PathLike | None = None,
         **kwargs: Any,
     ) -> None:
         require_floor(transformers)
         require_floor(accelerate)
-        kind_of(self)  # which refuses some of TRL's trainers, before they reach for a server
+        kind = kind_of(self)  # which refuses some of TRL's trainers, before they reach for a server
         if curriculum_config is None:
             _refuse_idle_keywords(curriculum_scores=curriculum_scores, curriculum_schedules=curriculum_schedules)
+        given = next(filter(is_hugging_face_dataset, [kwargs.get("train_dataset"), *args]), None)
+        if kind.token_term is not None and given is not None and given is kwargs.get("train_dataset"):
+            kwargs["train_dataset"] = numbered(given)  # such a trainer filters it in its constructor, with no hook
         super().__init__(*args, **kwargs)
-        self._note_dropped_rows([kwargs.get("train_dataset"), *args])
+        self._note_dropped_rows(given)
         recipe = SamplerRecipe(
             settings=load_settings(curriculum_config),
             scores=curriculum_scores,
@@ -94,6 +105,7 @@ class CurriculumTrainerMixin:
             schedules=curriculum_schedules or {},
             strict=curriculum_strict,
             allow_changes=curriculum_allow_changes,
+            record=curriculum_record,
         )
         self.take_curriculum(recipe, curriculum_post_process, curriculum_signal)
 
@@ -112,10 +124,11 @@ class CurriculumTrainerMixin:
 
     def _prepare_dataset(self: Any, *given: Any, **named: Any) -> Any:
         """TRL's hook. It is here so that the guard holds for whoever mixes this class with any of TRL's trainers."""
-        prepared = super()._prepare_dataset(*given, **named)  # type: ignore[misc]
+        prepare = super()._prepare_dataset  # type: ignore[misc]
         if len(given) < 3 or not is_hugging_face_dataset(given[0]) or named.get("dataset_name", given[-1]) != "train":
-            return prepared
+            return prepare(*given, **named)
         dataset, _, args, *_ = given
+        prepared = prepare(numbered(dataset), *given[1:], **named)
         if getattr(args, "packing", False):
             self._moved_rows = MovedRows("packing=True joins the rows", is_packed=True)
         elif getattr(args, "shuffle_dataset", False):
@@ -123,21 +136,25 @@ class CurriculumTrainerMixin:
         elif trl_name(self) == "KTOTrainer":
             self._moved_rows = MovedRows("KTOTrainer always shuffles the rows")
         elif len(prepared) != len(dataset):
-            self._moved_rows = _filtered(dataset, prepared)
-        return prepared
+            self._moved_rows = filtered(dataset, prepared)
+        self.curriculum_numbering = numbering_of(prepared, len(dataset), self._moved_rows)
+        return unnumbered(prepared)
 
-    def _note_dropped_rows(self: Any, arguments: list[Any]) -> None:
-        """Some of TRL's trainers filter the training set in their constructor, with no hook."""
-        datasets = [each for each in arguments if is_hugging_face_dataset(each)]
-        if self._moved_rows is None and trl_name(self) and datasets and self.train_dataset is not None:
-            given = datasets[0]
-            if len(given) != len(self.train_dataset):
-                self._moved_rows = _filtered(given, self.train_dataset)
+    def _note_dropped_rows(self: Any, given: Any) -> None:
+        kept = self.train_dataset
+        if self._moved_rows is not None or not trl_name(self) or given is None or not is_hugging_face_dataset(kept):
+            return
+        self._moved_rows = None if len(given) == len(kept) else filtered(given, kept)
+        self.curriculum_numbering = self.curriculum_numbering or numbering_of(kept, len(given), self._moved_rows)
+        self.train_dataset = unnumbered(kept)
 
     def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         """No public hook sees the checkpoint before the Trainer has counted its steps."""
         self._state_to_resume = _sampler_state_in(kwargs.get("resume_from_checkpoint"))
         self._given_max_steps = self.args.max_steps
+        training = self.curriculum_training
+        is_in_epochs = self.args.max_steps <= 0 and self._sampler_recipe.settings.sampling.total_tokens is None
+        training.epochs = self.args.num_train_epochs if is_in_epochs else None
         given_accumulation = self.args.gradient_accumulation_steps
         stand_ins = {}
         if self._sampler_recipe.settings.sampling.varies_accumulation:
@@ -154,9 +171,12 @@ class CurriculumTrainerMixin:
             self._given_max_steps = None
             self._state_to_resume = None
             self._uneven_step = None
-            self.curriculum_training.in_training = None
-            for hook in self.curriculum_training.rate_hooks:
+            training.in_training = None
+            for hook in training.rate_hooks:
                 hook.remove()
+            if training.recorder is not None:
+                training.recorder.write_unfinished()
+                training.recorder = None
 
     @property
     def curriculum_sampler(self: Any) -> CurriculumSampler | None:
@@ -170,11 +190,33 @@ class CurriculumTrainerMixin:
         receiver = self.get_train_dataloader() if in_training is None else in_training
         receiver.set_weights(weights, step, group)
 
+    def exclude(self: Any, ids: Any, step: int | None = None, group: Any = None) -> None:
+        """As the sampler's, by the row numbers of the dataset that you gave. Before `train`, it counts at once."""
+        in_training = self.curriculum_training.in_training
+        receiver = self.get_train_dataloader() if in_training is None else in_training
+        receiver.exclude(ids, step, group)
+
+    @property
+    def step_ids(self: Any) -> list[int]:
+        """The rows of the step in training, on all ranks. It is empty outside `train`."""
+        return [] if self.curriculum_sampler is None else self.curriculum_sampler.step_ids
+
+    def _recorder(self: Any) -> StepRecorder | None:
+        training = self.curriculum_training
+        if training.recorder is None and training.in_training is not None and self._sampler_recipe.record is not None:
+            loader: Any = our_loader(self.callback_handler.train_dataloader)
+            training.recorder = StepRecorder(self, loader.binding, loader.joined_batches)
+        recorder: StepRecorder | None = training.recorder
+        return recorder
+
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         sampler = self.curriculum_training.in_training
+        recorder = self._recorder()
         if self._padded_steps is not None:
             epoch_iterator = islice(epoch_iterator, SamplerView(sampler).accumulation)
         batches, items_in_step = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
+        if recorder is not None and batches:
+            recorder.note_fetch()
         self._uneven_step = None
         is_uneven = sampler is not None and SamplerView(sampler).has_uneven_batches
         loss_key = self._sampler_recipe.settings.sampling.loss
@@ -184,12 +226,16 @@ class CurriculumTrainerMixin:
             batches = self._padded_steps.padded(batches, self.args.gradient_accumulation_steps)
         return batches, items_in_step
 
-    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with overriding(self, **stand_ins_for_scaled_loss(self), **self._stand_ins_for_scaled_rate()):
+    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.curriculum_training.recorder
+        with (
+            nullcontext() if recorder is None else recorder.watching(inputs),
+            overriding(self, **stand_ins_for_scaled_loss(self), **self._stand_ins_for_scaled_rate()),
+        ):
             if self._uneven_step is None:
-                loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+                loss = super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
             else:
-                loss = self._uneven_training_step(*args, **kwargs)
+                loss = self._uneven_training_step(model, inputs, *args, **kwargs)
         if self.signal_reporter is not None:
             self.signal_reporter.loss += loss
         return loss
@@ -209,7 +255,7 @@ class CurriculumTrainerMixin:
     def get_train_dataloader(self: Any) -> Any:
         args = self.args
         self._check_options()
-        sampler = self._sampler_recipe.build(self, self._moved_rows)
+        sampler = self._sampler_recipe.build(self, self._moved_rows, self.curriculum_numbering)
         view = SamplerView(sampler)
         if view.has_uneven_batches:
             check_uneven_batches(self, view.has_budget)
@@ -302,6 +348,7 @@ class CurriculumTrainerMixin:
         loader = our_loader(self.callback_handler.train_dataloader)
         if "loss" in logs and loader is not None:
             logs.update(loader.binding.figures_at(loader.binding.position))
+            logs.update({} if loader.training.recorder is None else loader.training.recorder.take_figures())
         if logs.get("train_runtime") and loader is not None and loader.binding.has_uneven_steps:
             samples = loader.binding.samples_trained - loader.training.samples_at_start
             logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
@@ -319,10 +366,6 @@ def _refuse_idle_keywords(**keywords: Any) -> None:
                 f"{keyword} is given with no curriculum_config, so this would be a plain shuffle.",
                 f'Pass one, such as curriculum_config=one_pass("NAME"). For a baseline, leave {keyword} out.',
             )
-
-
-def _filtered(given: Any, kept: Any) -> MovedRows:
-    return MovedRows(f"TRL has filtered {len(given):,} rows to {len(kept):,} (see max_length)")
 
 
 def _sampler_state_in(checkpoint: str | None) -> Mapping[str, Any] | None:

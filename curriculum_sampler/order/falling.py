@@ -9,16 +9,15 @@ other thresholds. If those split a cluster, the run goes on in a new segment, wh
 what the earlier segments have made of each sample.
 """
 
-import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from curriculum_sampler.config.orders import ONCE
 from curriculum_sampler.errors import ConfigError, mismatch_error
-from curriculum_sampler.order.once import OnceOrder
-from curriculum_sampler.order.protocol import ENDLESS
+from curriculum_sampler.order.earlier import DONE, DUE, UNSEEN, Earlier
+from curriculum_sampler.order.protocol import ENDLESS, Order
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.permutation import derive, permute
@@ -32,8 +31,6 @@ from curriculum_sampler.support.files import PIECE, Array
 MOST_CHANGES = 2**14
 MOST_SEGMENTS = 256  # a load works each of them out again
 
-# What a run has made of a sample. One that is due was seen, but not in the pass that is under way.
-_UNSEEN, _DUE, _DONE = range(3)
 _STANDINGS = 3
 
 
@@ -58,20 +55,20 @@ class _Segment(NamedTuple):
             ordering = clusters.ordering
             sizes = clusters.sizes
             cluster_of_part = np.arange(len(clusters))
-            standing_of_part = np.full(len(clusters), _UNSEEN)
+            standing_of_part = np.full(len(clusters), UNSEEN)
         else:
             ordering, counts = _sorted_by_standing(clusters, standings)
             sizes = counts[counts > 0]
             cluster_of_part, standing_of_part = counts.nonzero()
         edges = np.append(0, sizes.cumsum())
-        due = np.where(standing_of_part == _DONE, 0, sizes)
+        due = np.where(standing_of_part == DONE, 0, sizes)
         return cls(
             key=key,
             clusters=clusters,
             sequence=sequence,
             parts=Clusters((), None, edges, np.ones(len(sizes), bool), ordering),
             cluster_of_part=cluster_of_part,
-            began_unseen=standing_of_part == _UNSEEN,
+            began_unseen=standing_of_part == UNSEEN,
             draws=np.zeros_like(due),
             due=due,
             standings=standings,
@@ -112,17 +109,17 @@ class _Segment(NamedTuple):
         given_in_pass = self.parts.sizes - self.due
         for part, is_unseen in enumerate(self.is_unseen.tolist()):
             if not self.due[part]:
-                standings[self.parts.members(part)] = _DONE
+                standings[self.parts.members(part)] = DONE
                 continue
-            standings[self.parts.members(part)] = _UNSEEN if is_unseen else _DUE
+            standings[self.parts.members(part)] = UNSEEN if is_unseen else DUE
             for first in range(0, given_in_pass[part], PIECE):
                 picks = np.full(min(PIECE, given_in_pass[part] - first), part)
-                standings[self.read(self.draws - given_in_pass + first, picks, tables)] = _DONE
+                standings[self.read(self.draws - given_in_pass + first, picks, tables)] = DONE
 
     def encode(self) -> dict[str, Any]:
         return {
             "key": self.key,
-            "course": self.sequence,
+            "course": list(map(list, self.sequence)),
             "sizes": self.parts.sizes.tolist(),
             "draws": self.draws.tolist(),
             "due": self.due.tolist(),
@@ -144,18 +141,16 @@ def _sorted_by_standing(clusters: Clusters, standings: Array) -> tuple[Array, Ar
 class _Past(NamedTuple):
     """What came before the current segment."""
 
-    rising: OnceOrder | None = None  # where the run began under schedules that only rose
+    earlier: Earlier | None = None
     segments: tuple[_Segment, ...] = ()
 
     def followed_by(self, segment: _Segment) -> "_Past":
         return self._replace(segments=(*self.segments, segment))
 
     def standings(self, size: int) -> Array | None:
-        if self.rising is None and not self.segments:
+        if self.earlier is None and not self.segments:
             return None
-        standings = np.full(size, _UNSEEN, np.uint8)
-        if self.rising is not None:
-            standings[self.rising.seen_flags()] = _DONE
+        standings = np.full(size, UNSEEN, np.uint8) if self.earlier is None else self.earlier.standings.copy()
         for segment in self.segments:
             segment.mark(standings, Tables())
         return standings
@@ -181,9 +176,9 @@ class FallingOrder(NamedTuple):
         )
 
     @classmethod
-    def taking_over(cls, rising: OnceOrder, curriculum: Curriculum, step: int) -> "FallingOrder":
-        """From a run whose schedules only rose so far. What its epoch has seen counts as seen."""
-        return cls._after(_Past(rising), curriculum, _sequence(curriculum), rising.rng_state, rising.difficulties)
+    def taking_over(cls, order: Order, earlier: Earlier, curriculum: Curriculum) -> "FallingOrder":
+        """Go on from another order. `earlier` is what that has seen."""
+        return cls._after(_Past(earlier), curriculum, _sequence(curriculum), order.rng_state, order.difficulties)
 
     @classmethod
     def _after(
@@ -195,14 +190,10 @@ class FallingOrder(NamedTuple):
         return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, segment, admitted)
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "FallingOrder":
-        record = json.loads(saved["legs"])
-        past = _Past()
-        if record["rising"] is not None:
-            rising_curriculum = curriculum.as_saved(record["rising"]["schedules"])
-            past = _Past(OnceOrder.decode(rising_curriculum, step, record["rising"]))
+    def decode(cls, curriculum: Curriculum, saved: Mapping[str, Any], earlier: Earlier | None) -> "FallingOrder":
+        past = _Past(earlier)
         size = curriculum.data.num_samples
-        *earlier_segments, current_segment = record["legs"]
+        *earlier_segments, current_segment = saved["segments"]
         for fields in earlier_segments:
             past = past.followed_by(_Segment.decode(curriculum, fields, past.standings(size)))
         segment = _Segment.decode(curriculum, current_segment, past.standings(size))
@@ -211,21 +202,18 @@ class FallingOrder(NamedTuple):
         return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, segment, admitted)
 
     def encode(self) -> dict[str, Any]:
-        """It has the keys of the rising order, whose `segments` are a list."""
-        record: dict[str, Any] = {
-            "rising": None,
-            "legs": [segment.encode() for segment in (*self.past.segments, self.segment)],
-        }
-        rising = self.past.rising
-        if rising is not None:
-            record["rising"] = {"schedules": rising.curriculum.fingerprint["schedules"], **rising.encode()}
+        earlier = self.past.earlier
         return {
             "order": ONCE.name,
             "np_rng_state": advanced(self.rng_state, 0),
             "current_difficulties": dict(self.difficulties),
             "cluster_sizes": self.segment.clusters.sizes.tolist(),
-            "legs": json.dumps(record, sort_keys=True),
-        }
+            "segments": [segment.encode() for segment in (*self.past.segments, self.segment)],
+        } | ({} if earlier is None else {"earlier": earlier.saved})
+
+    def standings(self) -> Array:
+        """Give what the run has made of each sample."""
+        return cast(Array, self.past.followed_by(self.segment).standings(self.curriculum.data.num_samples))
 
     def rebound(self, curriculum: Curriculum) -> "FallingOrder":
         return self._replace(curriculum=curriculum)
@@ -317,12 +305,6 @@ class FallingOrder(NamedTuple):
                 picks, order = order._picked(left, targets.is_trial)
                 left -= len(picks)
         return order
-
-    def last_taken(self, count: int) -> Array:
-        """Only that of the rising order, which it has just taken over from."""
-        if self.past.rising is None:
-            raise NotImplementedError("A take may span passes, so the batcher keeps its ids.")
-        return self.past.rising.last_taken(count)
 
     def _tickets(self) -> Array:
         """Per part, the samples that the next slot may get, unless another pass must start."""

@@ -16,7 +16,7 @@ from curriculum_sampler.config.orders import KEYED
 from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
 from curriculum_sampler.order.shuffle.lottery import Lottery
-from curriculum_sampler.order.shuffle.passes import read_picks
+from curriculum_sampler.order.shuffle.passes import are_given, read_picks
 from curriculum_sampler.order.shuffle.tables import Tables
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
@@ -189,6 +189,12 @@ class KeyedOrder(NamedTuple):
             order = order._replace(used=order.used + passed)
             left -= passed
         return order
+
+    def has_given(self, ids: Array) -> Array:
+        place = self.block.after(self.used)
+        clusters = place.clusters
+        passes, given = (0, place.draws) if self.epoch_is_a_pass else np.divmod(place.draws, clusters.sizes)
+        return are_given(clusters, place.keys, passes, given, self.curriculum.pool.grouping.places_of(clusters, ids))
 
     def last_taken(self, count: int) -> Array:
         # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.

@@ -23,8 +23,6 @@ class Learning(Order, Protocol):
     def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> Order:
         """With the samples of the steps up to `last_step` back in their classes. The outcomes are on those steps."""
 
-    def excluding(self, ids: Array) -> Order: ...
-
     def delivered_in(self, step: int) -> Array:
         """For a step whose results have yet to count."""
 

@@ -1,24 +1,29 @@
 """The sources of a mixture, each at its place in its own passes.
 
-One that filters, or learns from results, has an Order of its own. Any other needs only a key and a count, since its
-n-th sample is `permute(n % size)` under `derive(key, n // size)`.
-So any number of those are read at once.
+One that filters, learns from results or leaves samples out has an Order of its own. Any other needs only a key and a
+count, since its n-th sample is `permute(n % size)` under `derive(key, n // size)`. So any number of those are read at
+once.
 
 A source's key derives from the mixture's key and its name. What it gives does not depend on the others.
 """
 
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import xxhash
 
 from curriculum_sampler.errors import mismatch_error
-from curriculum_sampler.order.orders import MAKERS, rescheduled
+from curriculum_sampler.order import orders
+from curriculum_sampler.order.plain import PlainOrder
 from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_targets
 from curriculum_sampler.order.shuffle.generator import seed_state
 from curriculum_sampler.order.shuffle.permutation import derive, permute
+from curriculum_sampler.order.sieve import Sieve
+from curriculum_sampler.plans.blend import NO_CAP
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.mixture import MixedCurriculum
@@ -64,9 +69,10 @@ class Members(NamedTuple):
     key: int
     keys: Array
     given: Array
-    skipped: Array  # of those given, the samples that were too long to train on
+    skipped: Array  # of those given, the samples that were not delivered after all
     filtering: Mapping[int, Order]  # never changed in place
     absent: list[_Row]  # the sources that have left the mixture, for when they come back
+    sieved: frozenset[int] = frozenset()  # the sources that leave samples out
     block: _Block | None = None
     streak: Streak | None = None  # only where the sources that filter can be read ahead
 
@@ -80,14 +86,17 @@ class Members(NamedTuple):
         given = np.array([0 if row is None else row.given for row in rows], np.int64)
         skipped = np.array([0 if row is None else row.skipped for row in rows], np.int64)
         filtering = {}
-        for number, member in curriculum.members.items():
-            row = rows[number]
-            if row is None:
-                filtering[number] = MAKERS[member.order_name].start(member, step, seed_state(int(keys[number])))
-            else:
-                filtering[number] = _decoded(member, step, row.place)
+        for number, row in enumerate(rows):
+            if row is not None and row.place:
+                filtering[number] = _decoded(curriculum.member(number), step, row.place)
+            elif number in curriculum.members:
+                filtering[number] = orders.start(curriculum.member(number), step, seed_state(int(keys[number])))
         absent = [row for name, row in sorted(known.items()) if name not in curriculum.layout.numbers]
-        return cls(curriculum, key, keys, given, skipped, filtering, absent)
+        return cls(curriculum, key, keys, given, skipped, {}, absent)._with_orders(filtering)
+
+    def _with_orders(self, filtering: Mapping[int, Order]) -> "Members":
+        sieved = frozenset(number for number, source in filtering.items() if isinstance(source, Sieve))
+        return self._replace(filtering=dict(sorted(filtering.items())), sieved=sieved, block=None, streak=None)
 
     @classmethod
     def decode(cls, curriculum: MixedCurriculum, step: int, saved: Mapping[str, Any]) -> "Members":
@@ -114,20 +123,86 @@ class Members(NamedTuple):
         }
 
     def rebound(self, curriculum: MixedCurriculum) -> "Members":
-        moved = {number: source.rebound(curriculum.members[number]) for number, source in self.filtering.items()}
+        moved = {number: source.rebound(curriculum.member(number)) for number, source in self.filtering.items()}
         return self._replace(curriculum=curriculum, filtering=moved)
 
     def rescheduled(self, curriculum: MixedCurriculum, step: int) -> "Members":
-        moved = {number: rescheduled(each, curriculum.members[number], step) for number, each in self.filtering.items()}
+        moved = {
+            number: orders.rescheduled(source, curriculum.member(number), step)
+            for number, source in self.filtering.items()
+        }
         return self._replace(curriculum=curriculum, filtering=moved)
+
+    def excluding(self, ids: Array) -> "Members":
+        sources, local_ids = self.curriculum.layout.locate(ids)
+        filtering = dict(self.filtering)
+        for number in np.unique(sources).tolist():
+            filtering[number] = orders.excluding(self._own_order(number), local_ids[sources == number])
+        return self._with_orders(filtering)
+
+    @property
+    def excluded_ids(self) -> Array:
+        by_source = [orders.excluded_ids(source) for source in self.filtering.values()]
+        sources = np.array(list(self.filtering), np.intp).repeat(list(map(len, by_source)))
+        return self.curriculum.layout.ids(sources, np.concatenate([sources[:0], *by_source]))
+
+    def grown(self, curriculum: MixedCurriculum, step: int) -> "Members":
+        """Give the same place where some sources have further samples."""
+        filtering = dict(self.rebound(curriculum).filtering)
+        for number in np.flatnonzero(curriculum.layout.sizes > self.curriculum.layout.sizes).tolist():
+            member = curriculum.member(number)
+            if self.curriculum.layout.sizes[number]:
+                filtering[number] = orders.grown(self._own_order(number), member, step)
+            elif number in curriculum.members:
+                filtering[number] = orders.start(member, step, seed_state(int(self.keys[number])))
+        return self._replace(curriculum=curriculum)._with_orders(filtering)
+
+    def _own_order(self, number: int) -> Order:
+        """Give a source's order in a form that can leave samples out."""
+        source = self.filtering.get(number)
+        if number in self.sieved or self.curriculum.order_kind.learns_from_results:
+            return self.filtering[number]
+        member = self.curriculum.member(number)
+        given = int(self.given[number])
+        pass_number = max(0, given - 1) // member.pool.epoch_size
+        if source is None:
+            source = PlainOrder(
+                member, int(self.keys[number]), pass_number, given - pass_number * member.pool.epoch_size
+            )
+        return Sieve(source, pass_number=pass_number)
+
+    def not_counting(self, ids: Array) -> "Members":
+        counts = np.bincount(self.curriculum.layout.sources_of(ids), minlength=len(self.skipped))
+        return self._replace(skipped=self.skipped + counts)
+
+    @property
+    def room_in_caps(self) -> Array:
+        """Count what each source may still give. A cap is a number of passes, however long those have become."""
+        caps = self.curriculum.blend.caps
+        room: Array = caps - self.given
+        for number in self.sieved:
+            cap = int(caps[number])
+            sieve = cast(Sieve, self.filtering[number])
+            whole_pass = sieve.curriculum.pool.epoch_size
+            if cap < NO_CAP and sieve.epoch_is_a_pass:
+                later_passes = Fraction(cap, whole_pass) - sieve.pass_number - 1
+                room[number] = sieve.left_in_pass + math.floor(later_passes * sieve.pass_size)
+            elif cap < NO_CAP:
+                room[number] -= cap * len(sieve.excluded) // whole_pass
+        return room
 
     def room(self, targets: Targets) -> Array:
         """The most that each source can give in a take."""
-        room: Array = self.curriculum.blend.caps - self.given
+        room = self.room_in_caps
         if self.curriculum.order_kind.learns_from_results:
             for number, source in self.filtering.items():
                 room[number] = min(room[number], source.left_in_run(targets))
         return room
+
+    @property
+    def needs_reading(self) -> bool:
+        """Tell whether some source's place depends on the ids that it gives, or on how they are asked for."""
+        return bool(self.sieved or (self.filtering and self.curriculum.order_kind.may_run_ahead))
 
     def take(self, targets: Targets, counts: Array) -> Taken:
         ends = counts.cumsum()
@@ -144,7 +219,7 @@ class Members(NamedTuple):
 
         moved = self._replace(given=given, block=block)
         ran_ahead: list[Difficulties] = []
-        if len(self.filtering) >= FEWEST_SOURCES and not self.curriculum.order_kind.may_run_ahead:
+        if len(self.filtering) >= FEWEST_SOURCES and not self.needs_reading:
             moved = moved._filling_ahead(local_ids, targets, counts)
         elif self.filtering:
             moved = moved._filling(local_ids, targets, counts, ran_ahead)
@@ -152,7 +227,7 @@ class Members(NamedTuple):
 
     def skip(self, targets: Targets, counts: Array) -> "Members":
         """Move on as `take` would. Keyed sources need not be read for that."""
-        if self.filtering and self.curriculum.order_kind.may_run_ahead:
+        if self.needs_reading:
             return self.take(targets, counts).members
         filtering = {
             number: source.skip(own_targets(targets, source), int(counts[number]), 1) if counts[number] else source
@@ -206,6 +281,10 @@ def _saved_rows(saved: Mapping[str, Any]) -> dict[str, _Row]:
     return {row.name: row for row in rows}
 
 
+def saved_sizes(saved: Mapping[str, Any]) -> dict[str, int]:
+    return {name: row.size for name, row in _saved_rows(saved).items()}
+
+
 def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
     """What differs in the data of the first few sources that cannot go on from a state."""
     data = curriculum.pool.data
@@ -238,8 +317,8 @@ def sources_with_other_lengths(curriculum: MixedCurriculum, saved: Mapping[str, 
 def _decoded(member: Curriculum, step: int, place: list[Any]) -> Order:
     schedules, saved = place
     if schedules == member.fingerprint["schedules"]:
-        return MAKERS[member.order_name].decode(member, step, saved)
-    return rescheduled(MAKERS[member.order_name].decode(member.as_saved(schedules), step, saved), member, step)
+        return orders.decode(member, step, saved)
+    return orders.rescheduled(orders.decode(member.as_saved(schedules), step, saved), member, step)
 
 
 def _fill(ids: Array, source: Order, targets: Targets, ahead: list[Difficulties]) -> Order:

@@ -98,6 +98,10 @@ class MixtureOrder(NamedTuple):
     def rescheduled(self, curriculum: Curriculum, step: int) -> "MixtureOrder":
         return self._replace(members=self.members.rescheduled(cast(MixedCurriculum, curriculum), step))
 
+    def grown(self, curriculum: Curriculum, step: int) -> "MixtureOrder":
+        mixed = cast(MixedCurriculum, curriculum)
+        return self.rebound(mixed)._replace(members=self.members.grown(mixed, step))
+
     @property
     def curriculum(self) -> MixedCurriculum:
         return self.members.curriculum
@@ -170,8 +174,7 @@ class MixtureOrder(NamedTuple):
 
     def _jumped(self, targets: Targets, count: int, steps: int) -> "MixtureOrder | None":
         """Make all the steps in one move, where that gives just what they would. No cap may be reached in them."""
-        has_own_passes = self.members.filtering and self.curriculum.order_kind.may_run_ahead
-        if has_own_passes or _goes_by_cost(self.curriculum):
+        if self.members.needs_reading or _goes_by_cost(self.curriculum):
             return None
         shares = self._shares(targets)
         paid = whole_samples_over(steps, self.credit, shares, count)
@@ -198,9 +201,6 @@ class MixtureOrder(NamedTuple):
 
     def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> "MixtureOrder":
         return self._replace(members=self.members._replace(filtering=self._learners.hearing(outcomes, last_step)))
-
-    def excluding(self, ids: Array) -> "MixtureOrder":
-        return self._replace(members=self.members._replace(filtering=self._learners.excluding(ids)))
 
     def delivered_in(self, step: int) -> Array:
         return self._learners.delivered_in(step)
@@ -233,7 +233,7 @@ class MixtureOrder(NamedTuple):
             counts, credit, taken = self._paid_in_samples(targets, quota, reads)
         members = taken.members
         if blend.has_caps and not targets.is_trial:
-            self.note_caps((members.given >= blend.caps) & (counts > 0))
+            self.note_caps((members.room_in_caps <= 0) & (counts > 0))
         difficulties = self._hardest(targets, members, quota.shares, taken.ran_ahead)
         rng_state = advanced(self.rng_state, quota.total)
         after = MixtureOrder(members, self.generator, rng_state, difficulties, quota.shares, credit)
@@ -252,7 +252,7 @@ class MixtureOrder(NamedTuple):
         members = self.members
         owed = debts(self.credit, quota.shares, quota.total, quota.room)
         counts = whole_samples(owed, quota.total, quota.most)
-        if reads or (members.filtering and self.curriculum.order_kind.may_run_ahead):
+        if reads or members.needs_reading:
             taken = members.take(targets, counts)
         else:
             taken = Taken(counts[:0], [], members.skip(targets, counts))

@@ -20,10 +20,10 @@ import numpy as np
 
 from curriculum_sampler.config.orders import ONCE
 from curriculum_sampler.errors import mismatch_error
-from curriculum_sampler.order.protocol import ENDLESS
+from curriculum_sampler.order.protocol import ENDLESS, given_flags
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.lottery import Holders
-from curriculum_sampler.order.shuffle.passes import read_picks
+from curriculum_sampler.order.shuffle.passes import are_given, read_picks
 from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.order.shuffle.tables import Tables
 from curriculum_sampler.plans.clock import END, Reading
@@ -31,7 +31,7 @@ from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Grouping, unflattened
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.intersection import is_rising
-from curriculum_sampler.support.files import PIECE, Array
+from curriculum_sampler.support.files import Array
 
 _BLOCK_SLOTS = 2**14
 _NOTHING = np.zeros(0, np.int64)
@@ -63,9 +63,12 @@ class _Segment(NamedTuple):
         tickets = permute(np.arange(first, first + count), ends[-1:], keys)
         return Holders(ends - 1).of(tickets)
 
+    @property
+    def cluster_keys(self) -> Array:
+        return derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
+
     def read(self, picks: Array, tables: Tables) -> Array:
-        keys = derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
-        return read_picks(self.clusters, keys, self.draws, picks, tables) if len(picks) else _NOTHING
+        return read_picks(self.clusters, self.cluster_keys, self.draws, picks, tables) if len(picks) else _NOTHING
 
     def after(self, picks: Array, slots: int) -> "_Segment":
         """`slots` on, or back if that is negative. Those that were no repeats made `picks`."""
@@ -80,14 +83,6 @@ class _Segment(NamedTuple):
         start = _Segment(self.key, opening, self.opening, no_draws, no_draws)
         length = min(count, opening.pool_size)
         return np.resize(start.read(start.picks(0, length), tables), count)
-
-    def mark_seen(self, seen: Array, tables: Tables) -> None:
-        ends = np.cumsum(self.draws)
-        segment = self._replace(draws=np.zeros_like(self.draws))
-        for first in range(0, self.seen, PIECE):
-            picks = ends.searchsorted(np.arange(first, min(first + PIECE, self.seen)), "right")
-            seen[segment.read(picks, tables)] = True
-            segment = segment.after(picks, len(picks))
 
 
 class _SavedSegment(NamedTuple):
@@ -197,16 +192,15 @@ class OnceOrder(NamedTuple):
             return order._replace(whole=_without(whole, whole.excluded))
         return order._next_segment(self.rng_state)
 
-    def seen_flags(self) -> Array:
-        """For each sample, whether this epoch has seen it."""
-        whole = self.whole
-        seen = np.zeros(self.curriculum.data.num_samples, bool) if whole.excluded is None else whole.excluded.copy()
-        self._here().mark_seen(seen, whole.tables)
-        return seen
+    def has_given(self, ids: Array) -> Array:
+        segment = self._here()
+        places = self.whole.grouping.places_of(segment.clusters, ids)
+        flags = are_given(segment.clusters, segment.cluster_keys, 0, segment.draws, places)
+        return flags if self.whole.excluded is None else flags | self.whole.excluded[ids]
 
     def _next_segment(self, rng_state: RngState) -> "OnceOrder":
         whole = self.whole._replace(rng_state=rng_state, earlier_segments=(*self.whole.earlier_segments, self.segment))
-        whole = _without(whole, self.seen_flags())
+        whole = _without(whole, given_flags(self))
         return OnceOrder(whole, self.difficulties, False, _Segment(first_draw(rng_state)))
 
     @property

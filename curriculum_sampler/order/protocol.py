@@ -1,26 +1,19 @@
 """What every order offers."""
 
-from collections.abc import Mapping
 from typing import Any, Protocol
+
+import numpy as np
 
 from curriculum_sampler.order.shuffle.generator import RngState
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.files import Array, pieces
 
 ENDLESS = 2**63  # what an order has left that never runs dry
 
 
 class Order(Protocol):
     """An order of ids, at one place in it. It is immutable: a move returns the order at its new place."""
-
-    @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "Order":
-        """After `step`, with every pass still to begin."""
-
-    @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "Order":
-        """From what `encode` gave after `step`, or a CheckpointError if that does not fit the curriculum."""
 
     def encode(self) -> dict[str, Any]: ...
 
@@ -73,6 +66,21 @@ class Order(Protocol):
 
     def skip(self, targets: Targets, count: int, steps: int) -> "Order":
         """Move as `steps` takes would under these thresholds, reading nothing."""
+
+
+class Tracing(Order, Protocol):
+    """The orders that can tell how far their passes have come."""
+
+    def has_given(self, ids: Array) -> Array:
+        """Flag those that the pass under way has given."""
+
+
+def given_flags(order: Tracing) -> Array:
+    """Ask `has_given` of every sample."""
+    flags = np.empty(order.curriculum.data.num_samples, bool)
+    for start, piece in pieces(flags):
+        piece[:] = order.has_given(np.arange(start, start + len(piece)))
+    return flags
 
 
 class Recalling(Protocol):

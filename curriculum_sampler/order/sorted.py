@@ -14,7 +14,7 @@ from curriculum_sampler.data.filters import Filter
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
-from curriculum_sampler.order.shuffle.permutation import derive, permute
+from curriculum_sampler.order.shuffle.permutation import derive, permute, unpermute
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -119,6 +119,20 @@ class SortedOrder(NamedTuple):
 
     def skip(self, targets: Targets, count: int, steps: int) -> "SortedOrder":
         return self.at(targets)._replace(slots=self.slots + count * steps)
+
+    def has_given(self, ids: Array) -> Array:
+        if not self.slots or not self.left_in_pass:
+            return np.full(len(ids), self.slots > 0)
+        (metric,) = self.curriculum.pool.filters
+        places = metric.places_of(ids).astype(np.int64)
+        start, end = metric.ties_at(self.slots)
+        is_tied = (start <= places) & (places < end)
+        start_in_index = len(metric.index) - end if metric.is_high_first else start
+        key = derive(np.array([first_draw(self.rng_at_start)], np.uint64), np.array([start_in_index]))
+        count = np.count_nonzero(is_tied)
+        turns = unpermute(places[is_tied] - start, np.full(count, end - start), key.repeat(count))
+        places[is_tied] = end - 1 - turns if metric.is_high_first else start + turns
+        return np.asarray(places < self.slots)
 
     def _ids_from(self, first_slot: int, count: int) -> Array:
         """Past the end of the pass, they are repeats from its start."""

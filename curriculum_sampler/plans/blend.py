@@ -69,6 +69,7 @@ class Blend:
         ]
         self.starts = [stage.start for stage in self.stages]
         self._all_shares = [self.opening_shares, *later_shares]
+        self.ever_has_a_share = np.any(self._all_shares, axis=0)
         self.caps = self._caps()
         is_capped = self.caps < NO_CAP
         self.has_caps = bool(is_capped.any())

@@ -120,6 +120,11 @@ class Plan:
         return self.settings.results is not None or (self.blend is not None and self.blend.has_caps)
 
     @cached_property
+    def skips(self) -> dict[int, int]:
+        """How many steps' worth of samples are thrown away before a step, by that step."""
+        return {skip.at_step: skip.steps for skip in self.settings.sampling.skip}
+
+    @cached_property
     def points(self) -> Mapping[str, list[Point]]:
         """Of each metric's marks."""
         return {name: list(map(self.clock.point, metric.marks)) for name, metric in self.metrics.items()}

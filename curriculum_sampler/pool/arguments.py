@@ -12,6 +12,8 @@ from curriculum_sampler.pool.curriculum import Curriculum
 def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
     data = curriculum.data
     arguments = data_arguments(curriculum.settings, curriculum.pool.cache.folder, data.num_samples, data.given_indexes)
+    if curriculum.settings.sampling.exclude:  # its file may move
+        arguments["config"]["data_efficiency"]["data_sampling"]["exclude"] = curriculum.excluded.tolist()
     if data.layout is not None:
         arguments["sources"] = data.layout.as_argument()
     if data.lengths is None:

@@ -121,6 +121,9 @@ class Grouping(Protocol):
     def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
         """A flag per cluster, under cuts that split none of them."""
 
+    def places_of(self, clusters: Clusters, ids: Array) -> Array:
+        """Give where these ids stand in the ordering. The first call reads all of it."""
+
     def check(self, ids: Array) -> None:
         """Refuse ids that no sound ordering holds."""
 
@@ -169,6 +172,9 @@ class OneMetric:
 
     def admitted(self, clusters: Clusters, cuts: Cuts) -> Array:
         return self._clusters((), cuts, clusters.edges).admitted
+
+    def places_of(self, clusters: Clusters, ids: Array) -> Array:
+        return ids if self.metric is None else self.metric.places_of(ids).astype(np.int64)
 
     def check(self, ids: Array) -> None:
         if self.metric is not None:  # a large index was checked only in spots

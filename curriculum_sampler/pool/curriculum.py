@@ -10,6 +10,8 @@ from curriculum_sampler.config.orders import OrderKind
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.data.data import Data
+from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.plans.clock import END
 from curriculum_sampler.plans.plan import Difficulties, Plan
 from curriculum_sampler.plans.truncation import LengthLimit, Truncation, limited, no_length_error
 from curriculum_sampler.pool.fingerprint import fingerprint_of
@@ -26,7 +28,9 @@ class Curriculum:
     messenger: Messenger
     rules: Rules = Rules()  # noqa: RUF009
     is_frameworks_run: bool = False  # a framework gave the length that the plan's shares are of
+    is_resized: bool = False  # a resume has brought further samples or exclusions
     contents: Contents = field(default_factory=Contents)
+    excluded: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # by the config, ascending
 
     @cached_property
     def data(self) -> Data:
@@ -48,6 +52,27 @@ class Curriculum:
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint_of(self.settings.seed, self.data, self.plan)
+
+    @cached_property
+    def epoch_size(self) -> int:
+        """Count the samples that an epoch is measured by. Those that the config excludes are not among them."""
+        left_out = self.excluded
+        if len(left_out) and self.pool.runs_ahead:
+            left_out = left_out[self.pool.admits(left_out, self.plan.fixed_difficulties(END))]
+        return self.pool.epoch_size - len(left_out)
+
+    def check_leaves_samples(self, excluded: Array) -> None:
+        """Refuse to exclude all samples of the data, or of a source that has a weight. `excluded` has each id once."""
+        layout = self.data.layout
+        if len(excluded) == self.data.num_samples:
+            raise ConfigError(f"exclude would leave none of the {len(excluded):,} samples.", "Exclude fewer.")
+        if layout is None or self.plan.blend is None or self.settings.results is not None:
+            return
+        is_emptied = np.bincount(layout.sources_of(excluded), minlength=len(layout.names)) == layout.sizes
+        for number in np.flatnonzero(is_emptied & self.plan.blend.ever_has_a_share).tolist():
+            raise ConfigError(
+                f"exclude would leave no sample of source {layout.names[number]!r}.", "Give it a weight of 0 instead."
+            )
 
     @cached_property
     def additions(self) -> list[str]:

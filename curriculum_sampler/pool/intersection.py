@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -182,6 +182,20 @@ class Intersection:
             return clusters.admitted
         first_members = clusters.ordering.take(clusters.edges[:-1])
         return np.asarray(self._within(cuts)[first_members])
+
+    def places_of(self, clusters: Clusters, ids: Array) -> Array:
+        if clusters.ordering is None:
+            return ids
+        if self._inverted.get("ordering") is not clusters.ordering:
+            places = _all_ids(self._size)
+            places[clusters.ordering[:]] = _all_ids(self._size)
+            self._inverted.update(ordering=clusters.ordering, places=places)
+        return np.asarray(self._inverted["places"][ids], np.int64)
+
+    @cached_property
+    def _inverted(self) -> dict[str, Any]:
+        """The last ordering that was asked about, and each sample's place in it."""
+        return {}
 
     def check(self, ids: Array) -> None:
         """Nothing to do: the indexes were checked whole before the ordering was built."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.data.data import GivenData
+from curriculum_sampler.data.data import GivenData, open_data
 from curriculum_sampler.data.layout import Layout
 from curriculum_sampler.data.mixture import MixedData, open_mixed_data
 from curriculum_sampler.errors import ConfigError, show, wording_in_force
@@ -95,6 +95,14 @@ class MixedCurriculum(Curriculum):
             number: Curriculum(parts[number].settings, pool, self.messenger)
             for number, pool in self.pool.members.items()
         }
+
+    def member(self, number: int) -> Curriculum:
+        """Give that of any source that has samples. It is a plain shuffle for one that does not filter."""
+        if number in self.members:
+            return self.members[number]
+        alone = self.settings.alone({})
+        data = open_data(alone, GivenData(int(self.layout.sizes[number])), self.layout.names[number])
+        return Curriculum(alone, Pool(data, self.plan.only(()), alone.order_kind, self.pool.cache), self.messenger)
 
 
 def open_mixed_curriculum(settings: Settings, given: GivenData, cache: Cache, messenger: Messenger) -> Curriculum:

@@ -1,12 +1,14 @@
 """From a config and what a caller gives of the data to a curriculum, with the plan of an endless run."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.data.data import Data, GivenData, open_data
 from curriculum_sampler.data.datasets import contents_of
+from curriculum_sampler.data.ids import configured_ids
 from curriculum_sampler.errors import ConfigError, wording_in_force
 from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.plans.plan import Plan
@@ -33,7 +35,19 @@ def open_curriculum(
     curriculum = curriculum.under(Rules(truncation=curriculum.configured_truncation, generations=generations))
     settings.refuse_under_deepspeed_order(curriculum.additions)
     _check_tokens_can_be_counted(curriculum)
-    return curriculum.knowing(_given_contents(curriculum.data, given))
+    return _with_exclusions(curriculum).knowing(_given_contents(curriculum.data, given))
+
+
+def _with_exclusions(curriculum: Curriculum) -> Curriculum:
+    settings = curriculum.settings
+    if not settings.sampling.exclude:
+        return curriculum
+    excluded = configured_ids(settings.sampling.exclude, curriculum.data.num_samples, settings.origin)
+    curriculum.check_leaves_samples(excluded)
+    curriculum = replace(curriculum, excluded=excluded)
+    if not curriculum.epoch_size:
+        raise ConfigError(f"{settings.origin}: exclude has every sample that is ever admitted.", "Exclude fewer.")
+    return curriculum
 
 
 def _given_contents(data: Data, given: GivenData) -> Contents:

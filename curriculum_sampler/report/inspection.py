@@ -1,11 +1,11 @@
-"""Describing an index or a checkpoint."""
+"""Describing an index, a checkpoint or a record."""
 
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from curriculum_sampler.checkpoint.changes import allowed_changes
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
@@ -22,6 +22,8 @@ from curriculum_sampler.index.reader import Index, open_with_siblings
 from curriculum_sampler.order.journal import Journal
 from curriculum_sampler.order.learning import CLASS_NAMES
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
+from curriculum_sampler.report.record import is_record
+from curriculum_sampler.report.record_summary import describe_record
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.messages import Messenger
 
@@ -42,15 +44,23 @@ def inspect(
     sources: Any = None,
     allow_changes: Collection[str] = (),
     num_generations: int | None = None,
+    plot: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Describe an index or a checkpoint. An index is checked whole.
+    """Describe an index, a checkpoint or a record. An index is checked whole.
 
     Args:
-        path: An index's folder, a framework's checkpoint, or a state, saved or as a dict.
+        path: An index's folder, a record, a framework's checkpoint, or a state, saved or as a dict.
         config: With it, the load is tried. The result's `loads` says whether it works.
         num_samples, global_batch_size, world_size, scores, lengths, sources, num_generations: As for `plan`.
         total_steps, allow_changes: As for `CurriculumSampler`.
+        plot: For a record: a .png or .svg file to draw it into.
     """
+    if is_record(path):
+        if config is not None:
+            raise ConfigError(f"{path} is a record, and --config applies to checkpoints.", "Leave it out.")
+        return describe_record(cast(PathLike, path), plot)
+    if plot is not None:
+        raise ConfigError("--plot draws a record, and this is none.", "Leave it out, or use `plan`.")
     prefix = None if isinstance(path, Mapping) else _index_prefix(path)
     if prefix is not None:
         if config is not None:
@@ -152,10 +162,8 @@ def _describe_ours(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _step_sizes(batcher: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {key: batcher[key] for key in ("consumed_tokens", "max_tokens", "batches_per_step") if batcher.get(key)}
-    if "max_tokens" not in sizes:  # under a budget it varies
-        sizes["global_batch_size"] = batcher["global_batch_size"]
-    return sizes
+    of_a_step = ("max_tokens", "batches_per_step") if "max_tokens" in batcher else ("global_batch_size",)
+    return {key: batcher[key] for key in ("consumed_tokens", *of_a_step) if batcher.get(key)}
 
 
 def _mixture_figures(source: Mapping[str, Any]) -> dict[str, Any]:

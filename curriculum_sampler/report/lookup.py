@@ -14,8 +14,9 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.plans.plan import ScheduleFunctions
-from curriculum_sampler.report.feedback import check_batches_are_known
-from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run
+from curriculum_sampler.report.feedback import check_batches_are_known, steered_by_reports
+from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run, with_accumulation
+from curriculum_sampler.report.record import is_record, recorded_batches
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.ending import dry_words
 from curriculum_sampler.stream.position import Position
@@ -26,7 +27,7 @@ from curriculum_sampler.support.ranks import Placement
 
 def batches(
     config: ConfigLike,
-    first: int,
+    first: int | None = None,
     last: int | None = None,
     *,
     rank: int | None = None,
@@ -43,16 +44,20 @@ def batches(
     sources: Any = None,
     allow_changes: Collection[str] = (),
     num_generations: int | None = None,
+    seed: int | None = None,
+    gradient_accumulation_steps: int | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Look up the global batches of some steps, without training. It yields a dict for each step.
 
     Args:
-        first, last: The steps, counted from 1. Both are included. By default there is only the first.
+        first, last: The steps, counted from 1. Both are included. By default there is only the first. Of a record,
+            all steps are given if there is no `first`.
         rank, micro_batch_size: With these, only that rank's part of each step is given.
-        checkpoint: A state, or the path of one, to start from in place of the run's start.
+        checkpoint: A state, or the path of one. It supplies the run's seed, sizes and length.
         sample: An id. Only the steps that hold it are given.
-        total_steps, allow_changes: As for `CurriculumSampler`.
-        config, num_samples, global_batch_size, world_size, scores, schedules, lengths, sources: As for `plan`.
+        total_steps, allow_changes, seed, gradient_accumulation_steps: As for `CurriculumSampler`.
+        config: As for `plan`, or the path of a record. That needs no other argument but the steps.
+        num_samples, global_batch_size, world_size, scores, schedules, lengths, sources: As for `plan`.
         num_generations: For GRPO. `indices` are then the rows of one generation.
 
     Returns:
@@ -61,10 +66,20 @@ def batches(
         micro_batches, tokens: Under a token budget: the ids of each micro-batch, and its tokens.
         weights, sources: Under a mixture: the weights in force, and the source of each id.
         prompts: With `num_generations`: each id once.
+        losses, tokens, samples_by_source, tokens_by_source: From a record, as far as it has them. It has no `epoch`.
     """
+    from_record = is_record(config)
+    if from_record and first is None:
+        first, last = 1, last or MAX_STEPS
     first = whole_number("The first step", first, 1, MAX_STEPS)
     last = whole_number("The last step", first if last is None else last, first, MAX_STEPS)
-    settings = load_settings(config).overridden(total_steps=total_steps)
+    if from_record:
+        if rank is not None or checkpoint is not None:
+            raise ConfigError(f"{config} is a record, which has whole steps.", "Leave --rank and --checkpoint out.")
+        yield from recorded_batches(config, first, last, sample)
+        return
+    settings = load_settings(config).overridden(seed, total_steps=total_steps)
+    settings = with_accumulation(settings, gradient_accumulation_steps)
     state = None if checkpoint is None else read_state(checkpoint).state
     given = GivenData(num_samples, scores, lengths, sources)
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
@@ -80,6 +95,8 @@ def batches(
     with speaking(FLAG_WORDING):
         if state is not None:
             cursor.seek(restore(run, state, allowed=allowed))
+    if first <= cursor.position.step:
+        _go_back_to_start(run)
     position = cursor.position
     _check_steps_are_ahead(run, first, last)
     check_batches_are_known(position, last)
@@ -105,12 +122,32 @@ def batches(
         position = drawn.after
 
 
+def _go_back_to_start(run: Run) -> None:
+    """Do so only if the way from there leads to the checkpoint. Else something was changed on it."""
+    cursor = run.cursor
+    saved = cursor.position
+    start = run.start(saved.curriculum, saved.shape)
+    if steered_by_reports(saved.curriculum):
+        return
+    with saved.curriculum.messenger.looking_ahead():
+        reached = cursor.after_step(start, saved.step)
+    at_end_of_step = saved.after_step() if saved.batches_left else saved
+    if _place_of(reached) == _place_of(at_end_of_step):
+        cursor.seek(start)
+
+
+def _place_of(position: Position) -> object:
+    settled = position.settled()
+    return settled.progress.samples, settled.progress.tokens, settled.order.encode()
+
+
 def _check_steps_are_ahead(run: Run, first: int, last: int) -> None:
     position = run.cursor.position
     if first <= position.step:
         raise ConfigError(
-            f"The checkpoint has begun step {position.step}, so it cannot show step {first}.",
-            "Ask for later steps, or use an earlier checkpoint or none.",
+            f"The checkpoint has begun step {position.step}, and its run was changed or steered on the way. So it "
+            f"cannot show step {first}.",
+            "Ask for later steps, or use an earlier checkpoint or the run's record.",
         )
     end = position.step + run.steps_left()
     if last > end and (run.has_regular_steps or run.forecast().is_exact):
@@ -148,7 +185,7 @@ def _next_step(run: Run, position: Position, own_shape: BatchShape | None) -> _D
         ids = step.batches.ids_of(0)  # the other micro-batches repeat the first
         details["prompts"] = ids[::generations].tolist()
     if own_shape is not None:
-        if step.size is not None:
+        if step.size is not None and generations is None:
             own_shape = shape_of_size(curriculum.settings, own_shape, step.size)
         by_turn_and_rank = ids.reshape(own_shape.accumulation, own_shape.world_size, -1)
         ids = by_turn_and_rank[:, own_shape.rank].ravel()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
@@ -45,6 +46,8 @@ def open_run(
     count of steps.
     """
     saved = decode(state) if state is not None and is_ours(state) else None
+    if saved:
+        settings = _with_settings_of(saved, settings)
     if saved and given.sources is None and "mixture" not in allow_changes:
         given = given._replace(sources=_saved_layout(settings, saved))
     is_mixed = given.sources is not None or settings.mixture is not None
@@ -55,13 +58,35 @@ def open_run(
     curriculum = open_curriculum(settings, given, messenger or Messenger(), generations)
     curriculum.pool.cache.writable = False
     length = None if framework_steps is None else RunLength(framework_steps)
-    if saved and saved["cursor"]["is_frameworks_run"]:
+    lacks_length = RunLength.of(curriculum, length) == RunLength()
+    if saved and (saved["cursor"]["is_frameworks_run"] or lacks_length):
         length = RunLength.saved(saved["cursor"], curriculum)
     run = Run(curriculum, shape, length)
     run.check_has_length()
     settings.check_metric_names("The custom schedule", schedules or {})
     run.set_functions(schedules or {})
     return run
+
+
+def with_accumulation(settings: Settings, accumulation: int | None) -> Settings:
+    if accumulation is None:
+        return settings
+    keys = {
+        "gradient_accumulation_steps": whole_number("gradient_accumulation_steps", accumulation, 1, MAX_GLOBAL_BATCH)
+    }
+    return replace(settings, whole=settings.whole.model_copy(update=keys))
+
+
+def _with_settings_of(saved: Mapping[str, Any], settings: Settings) -> Settings:
+    """A script or a framework may have given what the config leaves open."""
+    if not settings.has_own_seed:
+        settings = settings.overridden(seed=saved["fingerprint"]["seed"])
+    if saved["batcher"].get("drop_last") and settings.sampling.last_step in (None, "fill"):
+        settings = settings.overridden(drop_last=True)
+    multiple = saved["batcher"].get("pad_to_multiple_of", 1)
+    if settings.budget is not None and "pad_to_multiple_of" not in settings.budget.model_fields_set and multiple > 1:
+        settings = settings.padded_to(multiple)
+    return settings
 
 
 def _saved_layout(settings: Settings, saved: Mapping[str, Any]) -> dict[str, int] | None:
@@ -89,6 +114,11 @@ def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) ->
         return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
     if settings.budget is not None:
         return BatchShape(1, total), None
+    is_as_saved = (
+        saved and saved["global_batch_size"] == total and (sizes.micro_batch_size, sizes.world_size) == (None, None)
+    )
+    if saved and is_as_saved and "batches_per_step" in saved:
+        return BatchShape(total // saved["batches_per_step"], saved["batches_per_step"]), None
     batches = _batches_in_fixed_step(settings, sizes, total)
     if saved and saved.get("step_slots"):  # it is from inside a step, which must have ended a micro-batch there
         saved_total = saved["global_batch_size"]
@@ -101,7 +131,8 @@ def _global_batch(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | N
         return sizes.global_batch_size
     if isinstance(settings.whole.train_batch_size, int):
         return settings.whole.train_batch_size
-    if saved and sizes.world_size is None:
+    names_its_step = sizes.world_size is not None and isinstance(settings.whole.train_micro_batch_size_per_gpu, int)
+    if saved and not names_its_step:
         return max([int(saved["global_batch_size"]), *settings.batch_sizes])
     return _configured_shape(settings, sizes).total
 
@@ -152,7 +183,8 @@ def _batches_per_step(
             f"The global batch size is given as {global_batch_size}, but under dynamic_batching it varies.",
             "Leave it out. A step is gradient_accumulation_steps x --world-size micro-batches.",
         )
-    if saved and world_size is None and saved.get("batches_per_step"):
+    names_its_step = world_size is not None and isinstance(settings.whole.gradient_accumulation_steps, int)
+    if saved and not names_its_step and saved["kind"] == "tokens":
         return int(saved["batches_per_step"])
     keys = settings.whole
     if (

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,18 +17,17 @@ from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.batching.budget.waiting import Waiting
 from curriculum_sampler.batching.fixed import FixedBatcher
 from curriculum_sampler.batching.size_rule import SizeRule
-from curriculum_sampler.batching.step import Progress, Step
+from curriculum_sampler.batching.step import Progress, Step, Thrown
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.order.kinds import ALL_MAKERS
-from curriculum_sampler.order.learning import as_learning
+from curriculum_sampler.order import kinds
 from curriculum_sampler.order.orders import rescheduled
-from curriculum_sampler.order.protocol import Order
+from curriculum_sampler.order.protocol import Order, Recalling
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
 from curriculum_sampler.plans.clock import START, UNKNOWN_LENGTH, Clock, Point
 from curriculum_sampler.plans.truncation import Truncation
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.feedback.state import Feedback, no_feedback, with_pending_ids, without_set_weights
-from curriculum_sampler.stream.position import Position
+from curriculum_sampler.stream.position import ID_KEYS, Position
 from curriculum_sampler.support.limits import MAX_STEPS
 from curriculum_sampler.support.messages import SILENT, Messenger
 
@@ -53,7 +52,7 @@ class RunLength(NamedTuple):
     def saved(cls, cursor: Mapping[str, Any], curriculum: Curriculum) -> "RunLength | None":
         """Give the length that a saved run's shares were of."""
         if cursor["run_samples"] is not None:
-            return cls(None, Fraction(cursor["run_samples"], curriculum.pool.epoch_size))
+            return cls(None, Fraction(cursor["run_samples"], curriculum.epoch_size))
         return cls(cursor["run_steps"]) if cursor["run_steps"] else None
 
 
@@ -100,23 +99,24 @@ def _length_of_run(curriculum: Curriculum, length: RunLength, steps_per_epoch: i
     if length.epochs is None:
         return Point(length.steps or MAX_STEPS)
     if sampling.has_uneven_epochs:  # then steps are no measure of the data
-        return Point(math.ceil(length.epochs * curriculum.pool.epoch_size), "samples")
+        return Point(math.ceil(length.epochs * curriculum.epoch_size), "samples")
     return Point(min(math.ceil(length.epochs * steps_per_epoch), MAX_STEPS - 1), "data_step")
 
 
-def first_position(curriculum: Curriculum, batcher: Batcher, feedback: Feedback | None = None) -> Position:
+def first_position(curriculum: Curriculum, batcher: Batcher, like: Position | None = None) -> Position:
+    """It keeps the feedback and the exclusions of `like`."""
     order = _new_order(curriculum, batcher, 0, seed_state(curriculum.settings.seed))
-    feedback = feedback or Feedback.decode(curriculum, 0, no_feedback(), {})
-    return Position(batcher, Progress(), order, Waiting(), feedback, Step(curriculum.plan.fixed_difficulties(START)))
+    feedback = Feedback.decode(curriculum, 0, no_feedback(), {}) if like is None else like.feedback
+    start = Position(batcher, Progress(), order, Waiting(), feedback, Step(curriculum.plan.fixed_difficulties(START)))
+    return start if like is None else start.excluding(kinds.excluded_ids(like.order))
 
 
 def _new_order(curriculum: Curriculum, batcher: Batcher, step: int, rng_state: RngState) -> Order:
-    order = ALL_MAKERS[curriculum.order_name].start(curriculum, step, rng_state)
-    learning = as_learning(order)
+    order = kinds.excluding(kinds.start(curriculum, step, rng_state), curriculum.excluded)
     budget = budget_of(batcher)
-    if learning is None or budget is None or not budget.skips:
+    if not curriculum.order_kind.learns_from_results or budget is None or not budget.skips:
         return order
-    return learning.excluding(np.flatnonzero(budget.lengths > budget.max_tokens))
+    return kinds.excluding(order, np.flatnonzero(budget.lengths > budget.max_tokens))
 
 
 def has_same_marks(first: Curriculum, second: Curriculum) -> bool:
@@ -129,13 +129,13 @@ def moved(position: Position, curriculum: Curriculum, batcher: Batcher, messenge
     before = position.curriculum
     keeps_its_order = has_same_marks(before, curriculum)
     if not position.step and not keeps_its_order:
-        return first_position(curriculum, batcher, position.feedback)
+        return first_position(curriculum, batcher, position)
     if keeps_its_order and batcher is position.batcher and before.rules == curriculum.rules:
         return position.rebound(curriculum)
     counts = position.encode_counts()
     layout = curriculum.data.layout
     if layout is not None:
-        counts["samples"] = layout.from_portable(counts["samples"], layout.names, layout.sizes.tolist())
+        counts |= {key: layout.from_portable(counts[key], layout.names, layout.sizes.tolist()) for key in ID_KEYS}
     order = (
         position.order.rebound(curriculum)
         if keeps_its_order
@@ -173,32 +173,61 @@ def saved_steps_per_epoch(counts: Mapping[str, Any], curriculum: Curriculum) -> 
     return SizeRule.of(curriculum, BatchShape(counts["global_batch_size"])).steps_per_epoch
 
 
-def decoded(saved: Mapping[str, Any], curriculum: Curriculum, batcher: Batcher, strict: bool) -> Position:
+def decoded(
+    saved: Mapping[str, Any], curriculum: Curriculum, batcher: Batcher, strict: bool, before_growth: Curriculum | None
+) -> Position:
     """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
     step = saved["cursor"]["curriculum_step"]
     schedules = saved["fingerprint"]["schedules"]
-    maker = ALL_MAKERS[saved["source"]["order"]]
     is_unchanged = schedules == curriculum.fingerprint["schedules"]
     listed = saved["cursor"]["listed_thresholds"] if is_unchanged else {}
     if listed != curriculum.plan.listed:
         curriculum = curriculum.with_plan(replace(curriculum.plan, listed=listed))
-    if is_unchanged:
-        order = maker.decode(curriculum, step, saved["source"])
-    else:
-        order = maker.decode(curriculum.as_saved(schedules), step, saved["source"])
-        order = _rescheduled(order, curriculum, step, saved["batcher"])
 
     def own_ids(ids: list[int]) -> list[int]:
         return curriculum.data.from_portable(ids, saved["source"])
 
+    as_then = before_growth or curriculum
+    order = kinds.decode(as_then if is_unchanged else as_then.as_saved(schedules), step, saved["source"])
+    counts = _with_ids_of_step({**saved["batcher"], **{key: own_ids(saved["batcher"][key]) for key in ID_KEYS}}, order)
+    if not is_unchanged:
+        order = _rescheduled(order, as_then, step, counts)
     in_force = curriculum.plan.as_listed({**order.difficulties, **saved["cursor"]["current_difficulties"]})
+    if before_growth is not None:
+        order, counts = _grown(order, counts, curriculum, step)
     feedback = Feedback.decode(curriculum, step, with_pending_ids(saved["cursor"], own_ids), in_force)
-    counts = {**saved["batcher"], "samples": own_ids(saved["batcher"]["samples"])}
     return _at(step, counts, in_force, order, batcher, feedback, curriculum.messenger, strict)
 
 
+def _with_ids_of_step(counts: Mapping[str, Any], order: Order) -> Mapping[str, Any]:
+    """A state from inside a step may leave it to its order to recall that step."""
+    if counts["kind"] != "fixed" or counts["samples"] or not counts["step_samples"]:
+        return counts
+    ids = cast(Recalling, order).last_taken(counts["step_size"]).tolist()
+    left = counts["step_size"] - counts["step_samples"]
+    return {**counts, "handed_out": ids[:-left], "samples": ids[-left:]}
+
+
+def _grown(
+    order: Order, counts: Mapping[str, Any], curriculum: Curriculum, step: int
+) -> tuple[Order, Mapping[str, Any]]:
+    """A pass that has ended with its epoch is not taken up again. The new samples come in the next."""
+    has_ended = (
+        order.epoch_is_a_pass and not counts["epoch_steps"] and (counts["kind"] == "fixed" or not order.left_in_pass)
+    )
+    has_waiting = counts["kind"] == "tokens" and len(counts["samples"]) > sum(counts["batch_sizes"])
+    if has_ended and not has_waiting:
+        order = order.begin_epoch()
+        if counts["kind"] == "tokens":
+            counts = {**counts, "waiting": {"pass_number": counts["epoch"]}}
+    return kinds.grown(order, curriculum, step), counts
+
+
 def taken_over(step: int, counts: Mapping[str, Any], order: Order, batcher: Batcher) -> Position:
-    return _at(step, counts, order.difficulties, order, batcher, None, order.curriculum.messenger, strict=True)
+    curriculum = order.curriculum
+    feedback = Feedback.decode(curriculum, step, no_feedback(), {})
+    counts = _with_ids_of_step(counts, order)
+    return _at(step, counts, order.difficulties, order, batcher, feedback, curriculum.messenger, strict=True)
 
 
 def _progress_in(step: int, counts: Mapping[str, Any]) -> Progress:
@@ -211,6 +240,7 @@ def _progress_in(step: int, counts: Mapping[str, Any]) -> Progress:
         epoch_samples=counts["epoch_samples"],
         epoch_room=counts["epoch_room"],
         passed=counts["passed"],
+        thrown=Thrown(*counts["thrown"]),
     )
 
 
@@ -248,5 +278,5 @@ def restarted(
         saved_rule = SizeRule.of(curriculum, BatchShape(counts["global_batch_size"]))
         if saved_rule.steps_for(saved_rule.epoch_size - progress.epoch_samples) <= 0:
             progress = progress.in_next_epoch()
-    progress = progress._replace(epoch_steps=0, epoch_samples=0, epoch_room=0)
+    progress = progress.in_next_epoch(0)
     return position._replace(progress=progress, waiting=Waiting(pass_number=progress.epoch))

@@ -24,7 +24,7 @@ def unseen_warning(curriculum: Curriculum, steps: int, draws: float, seen: float
     """A run that is merely shorter than its data is meant to be."""
     size = curriculum.data.num_samples
     if curriculum.pool.runs_ahead:  # and would have reached them all
-        admitted = curriculum.pool.epoch_size
+        admitted = curriculum.epoch_size
     lost_to_repeats = min(admitted, draws) - seen
     if lost_to_repeats <= _UNSEEN_SHARE * size:
         return None
@@ -77,7 +77,7 @@ def _ending_of(run: Run) -> Ending:
     if total_tokens is not None:
         return Ending(total_tokens=total_tokens)
     if length.epochs is not None and not run.has_even_epochs:
-        return Ending(total_samples=int(length.epochs * run.curriculum.pool.epoch_size))
+        return Ending(total_samples=int(length.epochs * run.curriculum.epoch_size))
     return Ending(total_steps=run.given_steps(run.cursor.position) or MAX_STEPS)
 
 

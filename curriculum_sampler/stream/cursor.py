@@ -51,6 +51,12 @@ class Cursor:
     def shape(self) -> BatchShape:
         return self.position.batcher.shape
 
+    @property
+    def changes(self) -> int:
+        """Count the jumps and the exclusions. Each may outdate what is known of the run's end."""
+        feedback = self.position.feedback
+        return self.jumps + (0 if feedback is None else feedback.log.exclusions)
+
     def commit(self, position: Position) -> None:
         """Move to a position that lies ahead, once its batch is delivered."""
         if position.feedback is not None and position.step > self.position.step:
@@ -63,6 +69,12 @@ class Cursor:
             position.feedback.log.forget_after(position.step)
         self.position = Position(*position)
         self.jumps += 1
+
+    def enter_its_epoch(self) -> None:
+        """Move on to the next epoch, if a skip or an exclusion has taken the rest of this one."""
+        settled = self.position.settled()
+        if settled.progress.epoch != self.position.progress.epoch:
+            self.position = settled
 
     def after_batches(self, position: Position, batches: int) -> Position:
         """Go on by some of this rank's micro-batches, or to the run's end."""

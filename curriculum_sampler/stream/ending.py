@@ -34,7 +34,7 @@ class Ending(NamedTuple):
         return "num_epochs" if self.total_steps is None else "total_steps"
 
     def is_over(self, position: Position) -> bool:
-        if position.progress.epoch >= self.num_epochs and self.is_in_epochs:
+        if self.is_in_epochs and position.settled().progress.epoch >= self.num_epochs:
             return True
         return self.is_cut_short(position)
 
@@ -50,10 +50,7 @@ class Ending(NamedTuple):
 
     def is_dry(self, position: Position) -> bool:
         """Whether too few samples are left for the next step."""
-        if not self.may_run_dry or position.batches_left:
-            return False
-        targets, _ = position.next_targets()
-        return not position.batcher.can_draw(position, position.informed_order, targets)
+        return self.may_run_dry and position.settled().is_dry
 
     def steps_left(self, position: Position) -> int:
         """Those that have not begun, unless the samples run out sooner. Steps and epochs must be regular."""

@@ -47,4 +47,4 @@ def _start_of_epoch(cursor: Cursor, epoch: int) -> Position:
             "depend on their feedback.",
             "Count the epochs from sampler.epoch. To resume, load the sampler's state.",
         )
-    return cursor.up_to(position, Ending(num_epochs=epoch))
+    return cursor.up_to(position, Ending(num_epochs=epoch)).settled()

@@ -69,8 +69,7 @@ class Forecaster:
         goes_by_tokens = any(position.curriculum.settings.sampling.uses_of_tokens())
         with position.curriculum.messenger.looking_ahead():
             if is_countable(position, goes_by_tokens):
-                start = blank(position)
-                return _summed_up(position, walk(start, ending._replace(may_run_dry=False), is_blank=True))
+                return _summed_up(position, _counted(position, ending._replace(may_run_dry=False)))
             most_steps = _most_steps_to_draw(position)
             steps = rough_steps(position, ending)
             if steps > most_steps and ending.may_run_dry:  # it may end far sooner
@@ -99,7 +98,7 @@ class Forecaster:
         end = tally.at(unit, goal.total_tokens or goal.total_samples or goal.total_steps or 0)
         steps = max(0 if position.batches_left else 1, math.ceil(end.step - now.step))
         epochs = progress.epoch + max(
-            1, math.ceil((progress.epoch_samples + end.samples - now.samples) / position.curriculum.pool.epoch_size)
+            1, math.ceil((progress.epoch_samples + end.samples - now.samples) / position.curriculum.epoch_size)
         )
         if position.curriculum.settings.budget is not None:
             by_room = (progress.epoch_room / position.batcher.room_at(None) + steps) / position.batcher.steps_per_epoch
@@ -111,6 +110,15 @@ class Forecaster:
             steps * position.shape.accumulation * tally.accumulation(now.step, end.step)
         )
         return Forecast(progress.step + steps, epochs, batches, is_exact=False)
+
+
+def _counted(position: Position, ending: Ending) -> Iterator[Position]:
+    """Walk without ids, once the exclusions that are yet to count have done so."""
+    while position.order.epoch_is_a_pass and len(position.pending_exclusions) and not ending.is_over(position):
+        position = position.after_step()
+        yield position
+    if not ending.is_over(position):
+        yield from walk(blank(position), ending, is_blank=True)
 
 
 def _summed_up(start: Position, positions: Iterator[Position]) -> Forecast:
@@ -152,7 +160,9 @@ def _in_amounts(position: Position, ending: Ending) -> Ending:
         room = ending.num_epochs * position.batcher.steps_per_epoch * position.batcher.room_at(None)
         return Ending(may_run_dry=ending.may_run_dry, total_tokens=room)
     earlier = progress.samples - progress.epoch_samples
-    samples = earlier + (ending.num_epochs - progress.epoch) * curriculum.pool.epoch_size
+    steps_to_skip = sum(steps for at_step, steps in curriculum.plan.skips.items() if at_step > progress.step)
+    samples = earlier + (ending.num_epochs - progress.epoch) * curriculum.epoch_size
+    samples = max(1, samples - int(steps_to_skip * position.batcher.samples_per_step))
     return Ending(may_run_dry=ending.may_run_dry, total_samples=samples)
 
 
@@ -221,6 +231,6 @@ def most_epochs(position: Position, ending: Ending, forecast: Forecast) -> int:
     # Feedback may leave nothing but the shortest samples.
     shortest = max(1, lengths.shortest) if curriculum.rules.truncation is None else 1
     dropped = position.batcher.samples_per_step if curriculum.settings.whole.dataloader_drop_last else 0
-    fewest_tokens_in_epoch = shortest * max(1, curriculum.pool.epoch_size - dropped)
+    fewest_tokens_in_epoch = shortest * max(1, curriculum.epoch_size - dropped)
     later_epochs = math.ceil((ending.total_tokens - position.progress.tokens) / fewest_tokens_in_epoch)
     return max(with_margin, position.progress.epoch + 1 + later_epochs)

@@ -16,15 +16,22 @@ class SamplerIterator:
 
     Args:
         prepare: Readies the cursor for the first batch.
+        note_delivery: Hears of the position after each batch that training gets.
         spans_epochs: Run to the end of the run instead.
         reader: Follows the loader that calls this, if that reads ahead.
     """
 
     def __init__(
-        self, cursor: Cursor, prepare: Callable[[], None], spans_epochs: bool, reader: ForeignReader | None = None
+        self,
+        cursor: Cursor,
+        prepare: Callable[[], None],
+        note_delivery: Callable[[Position], None],
+        spans_epochs: bool,
+        reader: ForeignReader | None = None,
     ) -> None:
         self._cursor = cursor
         self._prepare = prepare
+        self._note_delivery = note_delivery
         self._spans_epochs = spans_epochs
         self._reader = reader
         self._epoch: int | None = None
@@ -42,10 +49,14 @@ class SamplerIterator:
             self.stop_if_done()
             before = cursor.position  # which the start of the iteration may have moved
             ids, after = before.advanced()
+            if self._reader is None:
+                self._note_delivery(after)
             cursor.commit(after)
         finally:
             if self._reader is not None:
                 self._reader.note_request(before, cursor.position, self._stopped)
+                if self._reader.has_delivered:
+                    self._note_delivery(self._reader.latest_in_training(cursor))
         return ids
 
     @property
@@ -59,6 +70,8 @@ class SamplerIterator:
         self._stopped = self._stopped or not self.reaches(cursor.position)
         if not self._stopped:
             return
+        if self._has_begun:
+            cursor.enter_its_epoch()
         if cursor.ending.is_dry(cursor.position):
             self._say_why_it_ends()
         raise StopIteration
@@ -79,7 +92,8 @@ class SamplerIterator:
         epoch = cursor.position.progress.epoch
         is_first_after_load = cursor.is_freshly_loaded
         cursor.is_freshly_loaded = False
-        if ending.is_in_epochs and epoch >= ending.num_epochs and not is_first_after_load:
+        may_be_empty = is_first_after_load or cursor.position.progress.thrown.steps  # a skip may take whole epochs
+        if ending.is_in_epochs and epoch >= ending.num_epochs and not may_be_empty:
             raise PastLastEpochError(
                 f"num_epochs is {ending.num_epochs:,}, and the sampler has run them all, so this one would be empty.",
                 "Give the config, one_pass or the sampler a num_epochs that covers your loop. Or loop over "
@@ -90,7 +104,7 @@ class SamplerIterator:
 
     def reaches(self, position: Position) -> bool:
         """Whether the batch that follows `position` belongs to this iteration."""
-        is_in_span = self._spans_epochs or position.progress.epoch == self._epoch
+        is_in_span = self._spans_epochs or position.settled().progress.epoch == self._epoch
         return is_in_span and not self._cursor.ending.is_over(position)
 
     # StatefulDataLoader saves these beside the sampler's state. Restored at an epoch's end, it prefetches from an

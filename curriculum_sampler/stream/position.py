@@ -1,16 +1,18 @@
 """A place on the stream of batches, and the move to the next."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from curriculum_sampler.batching.batcher import Batcher
 from curriculum_sampler.batching.budget.waiting import Waiting
-from curriculum_sampler.batching.step import Progress, Step
+from curriculum_sampler.batching.step import NO_IDS, Progress, Step, Thrown
 from curriculum_sampler.config.batch import BatchShape
+from curriculum_sampler.order import kinds
 from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.order.mixture import as_mixture
 from curriculum_sampler.order.protocol import Order
+from curriculum_sampler.order.sieve import has_usual_passes
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -18,13 +20,21 @@ from curriculum_sampler.stream.feedback.state import Feedback, no_feedback
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.numbers import divided_up
 
+ID_KEYS = ("handed_out", "samples")  # of the counts in a state
+
+
+class _Settled(NamedTuple):
+    before: "Position"
+    edits: int  # of the feedback
+    after: "Position"
+
 
 class Position(NamedTuple):
     batcher: Batcher
     progress: Progress
     order: Order
     waiting: Waiting
-    feedback: Feedback | None  # in a run that can take feedback
+    feedback: Feedback | None  # None in a walk that only counts
     current: Step  # the last that was begun
     done: int = 0  # of its batches, those that all ranks have had
 
@@ -69,7 +79,8 @@ class Position(NamedTuple):
             )
             return first.later(scale.steps // 2) if progress.step else first
         step = progress.step + 1
-        data_step = self.steps_into_data + 1 if curriculum.plan.clock.length.unit == "data_step" else step
+        goes_by_data = curriculum.plan.clock.length.unit == "data_step"
+        data_step = self.steps_into_data - progress.thrown.steps + 1 if goes_by_data else step
         return Reading(step, data_step, progress.samples, progress.tokens, last.samples, last.tokens, progress.passed)
 
     @property
@@ -103,6 +114,95 @@ class Position(NamedTuple):
             else feedback.log.told(self.order, feedback.counted, self.step + 1 - feedback.log.delay)
         )
 
+    def settled(self) -> "Position":
+        """Give the position from which the next step is drawn: after the exclusions and the skip that come before it.
+
+        Either may end the epoch.
+        """
+        log = None if self.feedback is None else self.feedback.log
+        may_change = self.order.curriculum.plan.skips or (log is not None and log.exclusions)
+        if not may_change or self.batches_left:
+            return self
+        if log is None:
+            return self._after_skip()
+        known: _Settled | None = log.last_settled
+        if known is None or known.before is not self or known.edits != log.edits:
+            known = log.last_settled = _Settled(self, log.edits, self._after_exclusions()._after_skip())
+        return known.after
+
+    def _informed(self) -> "Position":
+        """Let the feedback count that does by the next step."""
+        feedback = self.feedback and self.feedback.at(self.curriculum, self.step + 1)
+        return self._replace(order=self.informed_order, feedback=feedback)
+
+    def _after_exclusions(self) -> "Position":
+        feedback = cast(Feedback, self.feedback)
+        ids = feedback.log.excluded_between(feedback.counted, self.step + 1 - feedback.log.delay)
+        return self._informed().excluding(ids) if len(ids) else self
+
+    @property
+    def pending_exclusions(self) -> Array:
+        feedback = self.feedback
+        if feedback is None or not feedback.log.exclusions:
+            return NO_IDS
+        return feedback.log.excluded_between(feedback.counted, self.step)
+
+    def excluding(self, ids: Array) -> "Position":
+        """Keep these samples out of every step that has not begun."""
+        if not len(ids):
+            return self
+        waiting = self.waiting
+        is_excluded = np.isin(waiting.ids, ids)
+        order = kinds.not_counting(kinds.excluding(self.order, ids), waiting.ids[is_excluded])
+        return self._replace(order=order, waiting=waiting._replace(ids=waiting.ids[~is_excluded])).in_its_epoch()
+
+    def _after_skip(self) -> "Position":
+        progress = self.progress
+        steps = self.curriculum.plan.skips.get(progress.step + 1, 0)
+        skip = [progress.step + 1, steps]
+        if not steps or skip in progress.thrown.skips:
+            return self
+        thrown = progress.thrown._replace(skips=[*progress.thrown.skips, skip])
+        position = self._informed()._replace(progress=progress._replace(thrown=thrown))
+        for _ in range(steps):
+            if position.is_dry:
+                break
+            position = position._with_a_step_thrown_away()
+        return position
+
+    def _with_a_step_thrown_away(self) -> "Position":
+        drawn = self._with_next_step()
+        before = self.progress
+        step = drawn.current
+        room = drawn.progress.epoch_room - before.epoch_room
+        skips, steps, epoch_steps, epoch_room = before.thrown
+        progress = drawn.progress._replace(
+            step=before.step,
+            epoch_samples=before.epoch_samples + step.samples,
+            passed=before.passed,
+            thrown=Thrown(skips, steps + 1, epoch_steps + 1, epoch_room + room),
+        )
+        order = kinds.not_counting(drawn.order, step.ids)
+        return self._replace(progress=progress, order=order, waiting=drawn.waiting).in_its_epoch()
+
+    @property
+    def is_dry(self) -> bool:
+        """Tell whether too few samples are left for the next step."""
+        if not self.curriculum.plan.may_run_dry or self.batches_left:
+            return False
+        targets, _ = self.next_targets()
+        return not self.batcher.can_draw(self, self.informed_order, targets)
+
+    @property
+    def has_usual_epochs(self) -> bool:
+        """Tell whether no skip, exclusion or growth gives this epoch or a later one another number of steps."""
+        if self.curriculum.plan.skips or self.progress.thrown.epoch_steps:
+            return False
+        if not self.order.epoch_is_a_pass:
+            return True
+        is_open = self.waiting.open_epoch == self.progress.epoch
+        return not is_open and has_usual_passes(self.order) and not len(self.pending_exclusions)
+
     def _with_next_step(self) -> "Position":
         self.order.curriculum.check_files()
         batcher = self.batcher
@@ -119,19 +219,20 @@ class Position(NamedTuple):
             before.epoch_samples,
             before.epoch_room + batcher.room_at(targets.size),
             targets.reading.passed,
+            before.thrown,
         )
         return Position(batcher, progress, order, waiting, feedback, step)
 
     def advanced(self) -> tuple[list[int], "Position"]:
         """Give this rank's next micro-batch, and the position after it."""
-        position = self if self.batches_left else self._with_next_step()
+        position = self if self.batches_left else self.settled()._with_next_step()
         shape = position.batcher.shape
         ids = position.current.batches.ids_of(position.done + shape.rank).tolist()
         return ids, position._handed_out(position.done + shape.world_size)
 
     def after_step(self) -> "Position":
         """At the end of the step that is under way, or else of the next."""
-        position = self if self.batches_left else self._with_next_step()
+        position = self if self.batches_left else self.settled()._with_next_step()
         return position._handed_out(position.done + position.batches_left)
 
     def _handed_out(self, done: int) -> "Position":
@@ -148,6 +249,7 @@ class Position(NamedTuple):
             before.epoch_samples + samples,
             before.epoch_room,
             before.passed,
+            before.thrown,
         )
         after = Position(batcher, progress, order, waiting, feedback, step, done)
         return after.in_its_epoch() if done == len(starts) - 1 else after
@@ -173,12 +275,14 @@ class Position(NamedTuple):
     def own_batches_done_in_epoch(self) -> int:
         sampling = self.curriculum.settings.sampling
         accumulation = self.shape.accumulation
+        thrown = self.progress.thrown
         if sampling.varies_accumulation:
-            begun = divided_up(self.progress.epoch_room * accumulation, self.batcher.room_at(None))
+            room = self.progress.epoch_room - thrown.epoch_room
+            begun = divided_up(room * accumulation, self.batcher.room_at(None))
         elif sampling.has_uneven_epochs:
-            begun = self.progress.epoch_steps * accumulation
+            begun = (self.progress.epoch_steps - thrown.epoch_steps) * accumulation
         else:
-            begun = self.batcher.steps_begun_in_epoch(self) * accumulation
+            begun = (self.batcher.steps_begun_in_epoch(self) - thrown.epoch_steps) * accumulation
         return begun - self.own_batches_left
 
     @property
@@ -231,13 +335,14 @@ class Position(NamedTuple):
             "epoch_samples": progress.epoch_samples,
             "epoch_room": progress.epoch_room,
             "passed": progress.passed,
+            "thrown": list(progress.thrown) if progress.thrown.skips else [],
             "scheduled_size": step.size,
             "step_size": step.samples,
             "tokens_in_step": step.tokens,
             "step_samples": step.samples - samples_left if self.batches_left else 0,
             **self.batcher.encode(self),
         }
-        return saved | {"samples": self.curriculum.data.to_portable(saved["samples"])}
+        return saved | {key: self.curriculum.data.to_portable(saved[key]) for key in ID_KEYS}
 
     def _encode_run(self) -> dict[str, Any]:
         curriculum = self.curriculum
@@ -254,6 +359,8 @@ class Position(NamedTuple):
             "is_frameworks_run": curriculum.is_frameworks_run,
             "is_frameworks_seed": curriculum.settings.is_frameworks_seed,
             "layout": None if layout is None or layout.is_interleaved else list(layout.listed.items()),
+            "excluded_by_config": len(curriculum.excluded),
+            "is_resized": curriculum.is_resized,
             "truncation": None if truncation is None else truncation._asdict(),
             "truncated_by": curriculum.settings.sampling.truncated_by,
             "sample_results": None if results is None else results.described,

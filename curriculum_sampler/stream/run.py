@@ -34,11 +34,11 @@ _ESTIMATES_OVER_THE_REST = 100  # an estimate is made anew after that part of th
 class _KeptForecast(NamedTuple):
     forecast: Forecast
     made_at: Position
-    jumps: int
+    changes: int
 
     def holds(self, cursor: Cursor) -> bool:
         position = cursor.position
-        if self.made_at.curriculum is not position.curriculum or self.jumps != cursor.jumps:
+        if self.made_at.curriculum is not position.curriculum or self.changes != cursor.changes:
             return False
         if self.forecast.is_exact:
             return is_foreseeable(position) == is_foreseeable(self.made_at)
@@ -66,10 +66,10 @@ class Run:
         return RunLength.of(self.curriculum, self.frameworks_length)
 
     def start(self, curriculum: Curriculum, shape: BatchShape, like: Position | None = None) -> Position:
-        """`like` is a position on the same data. Its feedback so far is kept."""
+        """`like` is a position on the same data. Its feedback and exclusions so far are kept."""
         batcher = new_batcher(curriculum, shape, like)
         curriculum = on_clock(curriculum, RunLength.of(curriculum, self.frameworks_length), batcher)
-        return first_position(curriculum, batcher, like and like.feedback)
+        return first_position(curriculum, batcher, like)
 
     @property
     def awaits_length(self) -> bool:
@@ -109,9 +109,7 @@ class Run:
     @property
     def has_even_epochs(self) -> bool:
         """Whether every epoch from this one on has the batcher's number of steps."""
-        position = self.cursor.position
-        is_open = position.order.epoch_is_a_pass and position.waiting.open_epoch == position.progress.epoch
-        return not is_open and not self.curriculum.settings.sampling.has_uneven_epochs
+        return self.cursor.position.has_usual_epochs and not self.curriculum.settings.sampling.has_uneven_epochs
 
     @property
     def has_regular_steps(self) -> bool:
@@ -127,7 +125,7 @@ class Run:
         cursor = self.cursor
         kept = self._forecasts.get(key)
         if kept is None or not kept.holds(cursor):
-            kept = _KeptForecast(self._forecaster.forecast(cursor.position, ending), cursor.position, cursor.jumps)
+            kept = _KeptForecast(self._forecaster.forecast(cursor.position, ending), cursor.position, cursor.changes)
             self._forecasts[key] = kept
         return kept
 
@@ -155,7 +153,7 @@ class Run:
     def ending_after(self, epochs: int | Fraction) -> Ending:
         """Where the last epoch is only begun, the run ends by its samples."""
         whole_epochs = math.ceil(epochs)
-        samples = None if epochs == whole_epochs else math.ceil(epochs * self.curriculum.pool.epoch_size)
+        samples = None if epochs == whole_epochs else math.ceil(epochs * self.curriculum.epoch_size)
         return Ending(whole_epochs, may_run_dry=self.cursor.ending.may_run_dry, total_samples=samples)
 
     def steps_in_epochs(self, epochs: int | Fraction) -> int:

@@ -7,9 +7,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from curriculum_sampler.batching.fixed import FixedBatcher
-from curriculum_sampler.batching.step import Progress, Step
+from curriculum_sampler.batching.step import Step
 from curriculum_sampler.order.mixture import as_mixture
 from curriculum_sampler.order.protocol import ENDLESS, Order
+from curriculum_sampler.order.sieve import Sieve
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.stream.ending import Ending
@@ -25,6 +26,7 @@ def walk(position: Position, *endings: Ending, is_blank: bool = False) -> Iterat
     curriculum = position.curriculum
     may_jump = is_blank or (has_known_tokens(curriculum) and not curriculum.order_kind.learns_from_results)
     while not any(ending.is_over(position) for ending in endings):
+        position = position.settled()
         jumped = _jumped(position, endings, is_blank) if may_jump and not position.batches_left else None
         position = jumped or position.after_step()
         yield position
@@ -59,6 +61,8 @@ def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Po
     samples = rule.shape.total
     tokens = samples * int(curriculum.lengths_of(_ANY_SAMPLE, targets.difficulties)[0])
     most = min(ending.steps_of_size(position, samples, tokens) for ending in endings)
+    skips_ahead = [at_step for at_step in curriculum.plan.skips if at_step > position.step + 1]
+    most = min([most, *(at_step - position.step - 1 for at_step in skips_ahead)])
     if feedback is not None:
         most = feedback.holds_until(position.step + most) - position.step
     if (samples, tokens) != (position.current.samples, position.current.tokens):
@@ -70,16 +74,18 @@ def _jumped(position: Position, endings: Sequence[Ending], is_blank: bool) -> Po
 
     progress = position.progress
     order = position.order if progress.epoch_steps else position.order.begin_epoch()
-    steps = min(most, rule.full_steps_in(batcher.left_in_epoch(position)))
+    left_in_epoch = batcher.left_in_epoch(position)
+    steps = min(most, rule.full_steps_in(left_in_epoch))
     epochs = 0
     has_full_epochs = rule.last_step != "short" and not order.epoch_is_a_pass
     if not progress.epoch_steps and (is_blank or has_full_epochs):
+        rule = rule._replace(epoch_size=left_in_epoch)
         last_epoch = min(ending.num_epochs if ending.is_in_epochs else MAX_STEPS for ending in endings)
         epochs = min((most - 1) // rule.steps_per_epoch, last_epoch - progress.epoch)
     if epochs:
         steps = epochs * rule.steps_per_epoch
         drawn = epochs * rule.samples_per_epoch(order.epoch_is_a_pass)
-        progress = Progress(progress.step, progress.samples, progress.tokens, progress.epoch + epochs)
+        progress = progress.in_next_epoch(epochs)
     elif steps > 0:
         drawn = steps * samples
         progress = progress._replace(
@@ -121,7 +127,8 @@ def blank(position: Position) -> Position:
     order = position.order
     curriculum = position.curriculum
     curriculum = curriculum.with_plan(replace(curriculum.plan, held=unforeseeable_thresholds(position)))
-    stand_in = _BlankOrder(curriculum, position.difficulties, order.epoch_is_a_pass, order.left_in_pass)
+    pass_size = order.pass_size if isinstance(order, Sieve) else curriculum.epoch_size
+    stand_in = _BlankOrder(curriculum, position.difficulties, order.epoch_is_a_pass, order.left_in_pass, pass_size)
     return position._replace(order=cast(Order, stand_in), feedback=None)
 
 
@@ -138,12 +145,13 @@ class _BlankOrder(NamedTuple):
     difficulties: Difficulties
     epoch_is_a_pass: bool
     left_in_pass: int
+    pass_size: int
 
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "_BlankOrder":
-        return self._replace(left_in_pass=self.curriculum.pool.epoch_size)
+        return self._replace(left_in_pass=self.pass_size)
 
     def skip(self, targets: Targets, count: int, steps: int) -> "_BlankOrder":
         return self._replace(difficulties=targets.difficulties, left_in_pass=max(0, self.left_in_pass - count * steps))

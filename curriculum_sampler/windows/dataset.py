@@ -5,7 +5,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +22,11 @@ Paths: TypeAlias = PathLike | Sequence[PathLike]
 
 MAX_WINDOW = 2**24
 _INT64 = np.dtype(np.int64)
+
+
+class Location(NamedTuple):
+    path: str
+    start: int  # in tokens
 
 
 class TokenWindows:
@@ -107,15 +112,23 @@ class TokenWindows:
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, window: int) -> Any:
+    def where(self, window: int) -> Location:
+        """Give the file that a window is in, as `path`, and the number of its first token there, as `start`."""
+        file, first_token = self._locate(window)
+        return Location(file.path, first_token)
+
+    def _locate(self, window: int) -> tuple[TokenFile, int]:
         place = operator.index(window)
         if place < 0:
             place += self._size
         if not 0 <= place < self._size:
             raise IndexError(f"There is no window {window} among {self._size:,}.")
         number = bisect_right(self._starts, place) - 1
-        first_token = (place - self._starts[number]) * self.length
-        tokens = self._files[number].read(first_token, self.length + self.overlap).astype(_INT64)
+        return self._files[number], (place - self._starts[number]) * self.length
+
+    def __getitem__(self, window: int) -> Any:
+        file, first_token = self._locate(window)
+        tokens = file.read(first_token, self.length + self.overlap).astype(_INT64)
         if self.key is None:
             return tokens
         return {self.key: tokens, "labels": tokens.copy()}

@@ -112,6 +112,30 @@ def test_the_staged_example_trains_on_what_its_config_says():
         assert len(unseen_best & set(late)) == min(len(unseen_best), len(late))
 
 
+def test_the_repaired_run_loses_and_repeats_nothing_else(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples" / "repair.py"))
+    texts = example["read_texts"]()
+
+    def trained_rows(trainer, checkpoint=None):
+        rows = []
+
+        def note(model, positional, named):
+            starts = (named["position_ids"][0] == 0).nonzero().flatten()[1:]
+            rows.extend(texts.index(bytes(row.tolist()).decode()) for row in named["input_ids"][0].tensor_split(starts))
+
+        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+        trainer.train(checkpoint)
+        return rows
+
+    first = trained_rows(example["make_trainer"](tmp_path, texts[:600], []))
+    assert sorted(first) == list(range(600))
+    trainer, checkpoint = example["repair"](tmp_path, texts)
+    kept = first[: 8 * int(checkpoint.name.removeprefix("checkpoint-"))]
+    whole = kept + trained_rows(trainer, str(checkpoint))
+    assert sorted(whole) == sorted(set(range(720)) - set(example["PLANTED"]))
+    assert flat(step["indices"] for step in curriculum_sampler.batches(tmp_path / "steps.jsonl")) == whole
+
+
 def test_the_bandit_example():
     given = ast.literal_eval(python(ROOT / "examples" / "bandit.py").stdout.splitlines()[-1])
     assert given["hard"] > 3 * given["easy"] > 3 * given["noise"]

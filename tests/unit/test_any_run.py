@@ -38,6 +38,7 @@ class Case(NamedTuple):
     has_one_length: bool
     generations: int | None = None
     sets_weights: bool = False
+    excludes_every: int = 0  # steps
 
     @property
     def sampling(self):
@@ -72,6 +73,8 @@ class Case(NamedTuple):
                 sampler.report_samples(batch, [sample % 3 / 2 for sample in batch])
             if self.sets_weights and step % 6 == 0:
                 sampler.set_weights({"x": 1 + step % 4, "y": 2})
+            if self.excludes_every and step % self.excludes_every == 0 and step < 30:
+                sampler.exclude([step * 7 % self.size])
             yield batch
 
 
@@ -131,7 +134,21 @@ def cases(draw, takes_feedback=False):
         whole = with_mixture(whole, weights={"x": 2, "y": 1}, stages=stages, sources=sources)
         sets_weights = takes_feedback and draw(st.booleans())
     size = draw(st.integers(60, 150))
-    return Case(whole, size, micro, accumulation, world_size, draw(st.booleans()), generations, sets_weights)
+    whole = with_sampling_keys(whole, **draw(repairs(size)))
+    excludes_every = draw(st.sampled_from([0, 0, 1, 3])) if takes_feedback else 0
+    shape = (micro, accumulation, world_size)
+    return Case(whole, size, *shape, draw(st.booleans()), generations, sets_weights, excludes_every)
+
+
+@st.composite
+def repairs(draw, size):
+    keys = {}
+    if draw(st.booleans()):
+        keys["exclude"] = draw(st.lists(st.integers(0, size - 1), max_size=12))
+    if draw(st.sampled_from([False, False, True])):
+        at_steps = draw(st.sets(st.integers(2, 20), min_size=1, max_size=2))
+        keys["skip"] = [{"at_step": at_step, "steps": draw(st.sampled_from([1, 2, 9]))} for at_step in at_steps]
+    return keys
 
 
 def new(case):
@@ -170,8 +187,8 @@ def test_counts_are_those_of_the_run(case):
         lengths.append(len(sampler))
         delivered.append(sum(1 for _ in sampler))
     assert sampler.curriculum_step == total_steps
-    has_caps = bool(case.sampling.get("mixture", {}).get("sources"))
-    assert len(delivered) == num_epochs or (has_caps and len(delivered) < num_epochs)
+    may_lose_epochs = case.sampling.get("mixture", {}).get("sources") or "skip" in case.sampling
+    assert len(delivered) == num_epochs or (may_lose_epochs and len(delivered) < num_epochs)
     assert lengths[:-1] == delivered[:-1]
     assert lengths[-1] >= delivered[-1]  # it is that of a whole epoch, even if the run ends inside it
 

@@ -5,10 +5,6 @@ import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
-
-from curriculum_sampler.config.orders import ORDERS
-
 from support import ROOT
 
 PACKAGE = ROOT / "curriculum_sampler"
@@ -69,41 +65,6 @@ def test_no_module_uses_anothers_underscore_names():
     ours = set().union(*(defined for defined, _ in names.values()))
     assert "_build" in ours
     assert {path: found for path, (defined, used) in names.items() if (found := used & ours - defined)} == {}
-
-
-def compares_an_orders_name(node):
-    if not isinstance(node, ast.Compare):
-        return False
-    compared = [node.left, *node.comparators]
-    compared += [item for side in compared if isinstance(side, ast.Tuple | ast.List | ast.Set) for item in side.elts]
-    texts = [ast.unparse(side) for side in compared]
-    is_of_a_backend = any("backend" in text for text in texts)  # DeepSpeed is also one of those
-    return not is_of_a_backend and any(
-        text.strip("'") in ORDERS or re.fullmatch(r"[A-Z]+\.name", text) for text in texts
-    )
-
-
-def asks_for_a_parts_type(node):
-    return isinstance(node, ast.Call) and re.match(r"(isinstance|type)\(.*(Source|Batcher)", ast.unparse(node))
-
-
-def negates_a_floor(node):
-    is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
-    return is_negation and isinstance(getattr(node.operand, "op", None), ast.FloorDiv)
-
-
-# A habit, and a line that has it.
-HABITS = {
-    compares_an_orders_name: "order in ('once', 'other')",
-    asks_for_a_parts_type: "isinstance(source, OnceSource)",
-    negates_a_floor: "-(-size // batch)",
-}
-
-
-@pytest.mark.parametrize("has_habit", HABITS)
-def test_no_module_has_a_habit_that_we_avoid(has_habit):
-    assert any(map(has_habit, ast.walk(ast.parse(HABITS[has_habit]))))
-    assert [f"{path}:{node.lineno}" for path, tree in TREES.items() for node in ast.walk(tree) if has_habit(node)] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -264,3 +264,22 @@ def test_a_refusal_comes_before_the_model_loads(train, curriculum, options, mess
     run = train(curriculum, **options)
     assert message in run.printed
     assert not (run.folder / "model-was-loaded").exists()
+
+
+@pytest.mark.parametrize("options", [{}, PACKED], ids=["padded", "packed"])
+def test_the_record_and_exclude_go_by_the_rows_of_the_files(train, tmp_path, options):
+    trained = train({"by": "level", "record": "steps.jsonl", "exclude": [3, 50, 95]}, **options)
+    assert sorted(trained.samples) == [sample for sample in range(96) if sample not in (3, 50, 95)]
+    steps = [json.loads(line) for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
+    assert [sample for step in steps for sample in step["ids"]] == trained.samples
+    assert all(loss > 0 for step in steps for loss in step["losses"])
+
+
+def test_a_resume_takes_a_further_dataset_and_a_skip(train):
+    options = {"shuffle_merged_datasets": False, "save_steps": 4}
+    first = train({"by": "dataset"}, ["easy", "medium"], **options)
+    block = {"by": "dataset", "allow_changes": ["grow"], "skip": [{"at_step": 6, "steps": 2}]}
+    second = train(block, resume_from_checkpoint=str(first.folder / "checkpoint-4"), **options)
+    samples = first.samples[:16] + second.samples
+    assert len(samples) == len(set(samples)) == 96 - 8
+    assert set(samples) >= set(range(40, 96))

@@ -27,6 +27,7 @@ from curriculum_sampler.order.mixture import as_mixture
 from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.shuffle.generator import first_draw
 from curriculum_sampler.order.shuffle.permutation import derive
+from curriculum_sampler.order.sieve import excludes_more_than_its_config
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.plans.schedules import first_step_where
 from curriculum_sampler.support.files import Array
@@ -76,7 +77,8 @@ class TokenBatcher:
 
     def has_open_epoch(self, place: Place) -> bool:
         is_uneven = self.budget.curriculum.settings.sampling.has_uneven_epochs
-        return self.budget.is_pass and (is_uneven or place.waiting.open_epoch == place.progress.epoch)
+        is_changed = place.waiting.open_epoch == place.progress.epoch or excludes_more_than_its_config(place.order)
+        return self.budget.is_pass and (is_uneven or is_changed)
 
     def can_draw(self, place: Place, order: Order, targets: Targets) -> bool:
         shape, packer = self._sizes[targets.size]
@@ -185,12 +187,14 @@ class TokenBatcher:
             "max_tokens": packer.budget,
             "batches_per_step": shape.batches_per_step,
             "packing": self.budget.signature,
+            "pad_to_multiple_of": self.budget.keys.pad_to_multiple_of,
             "steps_per_epoch": self.steps_per_epoch,
             "room_per_epoch": self._epoch_room,
             "batch_sizes": np.diff(
                 step.batches.starts
             ).tolist(),  # of the last step, whose ids come before the waiting ones
             "batches_done": place.done,
+            "handed_out": [],
             "samples": [*step.batches.ids.tolist(), *figures.pop("ids").tolist()],
             "waiting": figures,
         }
@@ -208,7 +212,7 @@ class TokenBatcher:
         step = at.step._replace(batch_count=self.shape_at(at.step.size).batches_per_step)
         if sizes and -1 not in step_ids:
             batches = Batches.of(step_ids, list(accumulate(sizes, initial=0)), order.curriculum, step.difficulties)
-            step = step._replace(samples=len(step_ids), tokens=batches.tokens, batches=batches)
+            step = step._replace(samples=len(step_ids), tokens=batches.tokens, batches=batches, ids=step_ids)
         else:
             done = 0
 
@@ -220,7 +224,8 @@ class TokenBatcher:
             say(f"{change or _OTHER_SETTINGS} No sample is lost or repeated, but the batches now differ.{rest}")
         if progress.epoch_steps and (change or has_other_epochs or is_migrated):
             steps_begun = divided_up(progress.epoch_room * self.steps_per_epoch, saved["room_per_epoch"])
-            if has_other_epochs or saved["max_tokens"] * saved["batches_per_step"] != self.room_at(None):
+            has_other_steps = saved["max_tokens"] * saved["batches_per_step"] != self.room_at(None)
+            if has_other_steps or (has_other_epochs and not self.budget.is_pass):
                 progress = progress._replace(epoch_room=steps_begun * self.room_at(None))
             waiting = waiting._replace(open_epoch=progress.epoch)
         return Loaded(progress, step, done, waiting)
@@ -268,4 +273,4 @@ def _shuffled(batches: list[Array], key: int) -> list[Array]:
 def _step_of(batches: list[Array], order: Order, difficulties: Difficulties, targets: Targets) -> Step:
     starts = list(accumulate(map(len, batches), initial=0))
     whole = Batches.of(np.concatenate(batches), starts, order.curriculum, difficulties)
-    return Step(difficulties, targets.size, starts[-1], whole.tokens, len(batches), whole)
+    return Step(difficulties, targets.size, starts[-1], whole.tokens, len(batches), whole, whole.ids)

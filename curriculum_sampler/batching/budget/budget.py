@@ -52,7 +52,7 @@ class Budget:
         pool = curriculum.pool
         self.is_pass = pool.is_plain or pool.runs_ahead
         has_long_samples = self.longest > roomy_length(self.packer)
-        admitted = pool.ever_admitted() if has_long_samples or pool.runs_ahead else None
+        admitted = self._without_excluded(pool.ever_admitted() if has_long_samples or pool.runs_ahead else None)
         self.notes = LongSamples(curriculum, self.packer, self.lengths, admitted).check() if has_long_samples else []
         self.in_epoch = self._flags_of_an_epoch(admitted, has_long_samples)
         self.samples, self.cost, self.tokens = self._totals(has_long_samples)
@@ -69,9 +69,16 @@ class Budget:
             multiple=keys.pad_to_multiple_of if is_padded else 1,  # a packed batch is padded as a whole
         )
 
+    def _without_excluded(self, flags: Array | None) -> Array | None:
+        """None flags all samples."""
+        if len(self.curriculum.excluded):
+            flags = np.ones(len(self.lengths), bool) if flags is None else flags
+            flags[self.curriculum.excluded] = False
+        return flags
+
     def _flags_of_an_epoch(self, admitted: Array | None, has_long_samples: bool) -> Array | None:
         """Flag the samples that an epoch is measured by. None flags all."""
-        flags = admitted if self.is_pass else None
+        flags = admitted if self.is_pass else self._without_excluded(None)
         if not has_long_samples or self.keys.too_long == "alone":
             return flags
         fits = self.lengths <= self.max_tokens

@@ -7,9 +7,11 @@ import numpy as np
 from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.batching.budget.waiting import Waiting
 from curriculum_sampler.order.falling import FallingOrder
+from curriculum_sampler.order.kinds import not_counting
 from curriculum_sampler.order.mixture import MixtureOrder, as_mixture
 from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.order.read_ahead import own_targets
+from curriculum_sampler.order.sieve import unsieved
 from curriculum_sampler.order.sorted import SortedOrder
 from curriculum_sampler.plans.blend import NO_CAP
 from curriculum_sampler.plans.plan import Targets
@@ -54,7 +56,7 @@ class Drawing:
     def left(self) -> Array:
         """What each may still give: in this pass, or within its cap."""
         if self._mixture is not None:
-            return np.asarray(self._mixture.members.room(self._targets) + self._shut_out)
+            return np.asarray(np.maximum(self._mixture.members.room(self._targets) + self._shut_out, 0))
         return np.array([self.order.left_in_pass if self._budget.is_pass else _NO_LIMIT])
 
     def within_caps(self, sources: Array, is_offered: Array) -> Array:
@@ -87,7 +89,7 @@ class Drawing:
                 continue
             before_repeats[number] = order.left_in_pass
             if kind.is_sorted:
-                before_harder[number] = cast(SortedOrder, order).reach_among_ties(int(waiting[number]))
+                before_harder[number] = cast(SortedOrder, unsieved(order)).reach_among_ties(int(waiting[number]))
             elif order.left_before_repeats != order.left_in_pass:
                 before_harder[number] = order.left_before_repeats
         return before_harder, before_repeats
@@ -101,10 +103,8 @@ class Drawing:
         else:
             drawn, self.order = self._mixture.take_each(self._targets, counts)
         ids = budget.usable(drawn)
-        if self._mixture is not None and len(ids) < len(drawn):
-            skipped = counts - np.bincount(self.sources_of(ids), minlength=len(counts))
-            members = self._mixture.members
-            self.order = self._mixture._replace(members=members._replace(skipped=members.skipped + skipped))
+        if len(ids) < len(drawn):
+            self.order = not_counting(self.order, drawn[~np.isin(drawn, ids)])
         waiting = self.waiting
         in_line = [ids, waiting.ids] if is_first_in_line else [waiting.ids, ids]
         self.waiting = waiting._replace(ids=np.concatenate(in_line, dtype=np.int64), were_unseen=were_unseen)
@@ -117,7 +117,7 @@ class Drawing:
     def is_repeating(self) -> bool:
         """Whether the "once" order, under a fall or a window, has no admitted sample that is unseen."""
         has_fallen = self.order.curriculum.order_kind.gives_unseen_first and not self._budget.is_pass
-        return has_fallen and self._mixture is None and not cast(FallingOrder, self.order).has_unseen
+        return has_fallen and self._mixture is None and not cast(FallingOrder, unsieved(self.order)).has_unseen
 
     @property
     def is_late(self) -> bool:

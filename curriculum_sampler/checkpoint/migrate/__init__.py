@@ -1,12 +1,12 @@
 """All that knows of the formats before today's. Their known faults end with the migration."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from curriculum_sampler.checkpoint.migrate import format_1, format_2, format_3
 from curriculum_sampler.checkpoint.migrate.counts import upgraded_counts
-from curriculum_sampler.checkpoint.migrate.marks import listed_thresholds, upgraded_fingerprint, upgraded_schedules
+from curriculum_sampler.checkpoint.migrate.marks import listed_thresholds, upgraded_fingerprint
+from curriculum_sampler.checkpoint.migrate.orders import upgraded_order
 
 # Each has `KINDS`, `is_intact` and `parts_of`.
 OLDER_FORMATS = {1: format_1, 2: format_2, 3: format_3}
@@ -16,10 +16,11 @@ def upgraded_parts(state: Mapping[str, Any]) -> dict[str, Any]:
     """Turn an intact state of an older format into the parts of today's."""
     parts: dict[str, Any] = OLDER_FORMATS[state["format_version"]].parts_of(state)
     cursor: dict[str, Any] = {**parts["cursor"], "layout": None, "is_frameworks_seed": False}
+    cursor |= {"excluded_by_config": 0, "is_resized": False}
     cursor["current_difficulties"] = state["current_difficulties"]
     if cursor["sample_results"] is not None:
         cursor["sample_results"] = {**cursor["sample_results"], "has_given_bounds": None}
-    source = _upgraded_source(parts["source"])
+    source = upgraded_order(parts["source"], state["fingerprint"]["num_samples"])
     keeps_its_batches = parts["batcher"]["kind"] == "fixed" and "cluster_keys" in source
     cursor["listed_thresholds"] = listed_thresholds(state["fingerprint"], cursor) if keeps_its_batches else {}
     if parts["batcher"]["kind"] == "tokens" and "credit" in source:  # it counted what was drawn, not delivered
@@ -31,27 +32,6 @@ def upgraded_parts(state: Mapping[str, Any]) -> dict[str, Any]:
         "source": source,
         "contents": {},
     }
-
-
-def _upgraded_source(source: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A mixture held each source's place as JSON text."""
-    if isinstance(source.get("legs"), str):
-        record = json.loads(source["legs"])
-        if record["rising"] is not None:
-            record["rising"]["schedules"] = upgraded_schedules(record["rising"]["schedules"])
-        return {**source, "legs": json.dumps(record, sort_keys=True)}
-    if "places" not in source:
-        return source
-    places = [_upgraded_place(text) for text in source["places"]]
-    absent = [[*fields, _upgraded_place(text)] for *fields, text in source["absent"]]
-    return {**source, "places": places, "absent": absent}
-
-
-def _upgraded_place(text: str) -> list[Any]:
-    if not text:
-        return []
-    schedules, source = json.loads(text)
-    return [upgraded_schedules(schedules), _upgraded_source(source)]
 
 
 def size_of_unaligned_step(state: Mapping[str, Any]) -> int | None:

@@ -15,7 +15,7 @@ def upgraded_counts(old: Mapping[str, Any]) -> dict[str, Any]:
             own["step_size"] = scheduled["samples_in_step"]
     if old["epoch_samples"]:
         own["epoch_steps"] = max(1, own["epoch_steps"])
-    return {**old, "passed": {}, "scheduled_size": scheduled.get("size"), **own}
+    return {**old, "passed": {}, "thrown": [], "handed_out": [], "scheduled_size": scheduled.get("size"), **own}
 
 
 def _of_fixed_size(old: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from pydantic import BaseModel, Field, PlainValidator, StrictBool, StrictStr, Va
 from curriculum_sampler.config.faults import explain
 from curriculum_sampler.config.marks import Step
 from curriculum_sampler.config.presets import one_pass, sorted_pass
+from curriculum_sampler.config.repairs import Exclude, Skips
 from curriculum_sampler.config.settings import Settings, load_settings
-from curriculum_sampler.config.values import Number, Positive, Section, Seed, plain_number
+from curriculum_sampler.config.values import Number, OptionalPath, Positive, Section, Seed, plain_number
 from curriculum_sampler.errors import ConfigError, Wording, show
 
 BY_DATASET = "dataset"
@@ -24,7 +25,7 @@ AXOLOTL_WORDING = Wording(
 )
 _EXAMPLE = "Write, for one, `curriculum: {by: dataset}`. It may also go by length or by a column, or hold a config."
 _OF_A_RAMP = ("start", "ramp")
-_OF_A_PRESET = ("sorted", "easy", "seed", *_OF_A_RAMP)
+_OF_A_PRESET = ("sorted", "easy", "seed", "exclude", "skip", *_OF_A_RAMP)
 
 
 class CurriculumArgs(BaseModel):
@@ -51,8 +52,11 @@ class Block(Section):
     labels: list[StrictStr] | None = None
     config: Any = None
     signal: Literal["loss"] | None = None
+    record: OptionalPath = None
+    exclude: Exclude = None
+    skip: Skips = Field(default_factory=list)
     strict: StrictBool = True
-    allow_changes: list[Literal["schedule", "mixture", "content", "format"]] = Field(default_factory=list)
+    allow_changes: list[Literal["schedule", "mixture", "content", "grow", "format"]] = Field(default_factory=list)
 
     @property
     def is_sorted(self) -> bool:
@@ -74,10 +78,11 @@ class Block(Section):
     def settings(self) -> Settings:
         if self.by is None:
             return load_settings(self.config, "curriculum.config")
-        if self.is_sorted:
-            return load_settings(sorted_pass(self.by, self.easy, seed=self.seed), "curriculum")
         ramp = {key: getattr(self, key) for key in _OF_A_RAMP if getattr(self, key) is not None}
-        return load_settings(one_pass(self.by, easy=self.easy, seed=self.seed, **ramp), "curriculum")
+        preset = sorted_pass if self.is_sorted else one_pass
+        config = preset(self.by, easy=self.easy, seed=self.seed, **ramp)
+        config["data_efficiency"]["data_sampling"] |= {"exclude": self.exclude, "skip": self.skip}
+        return load_settings(config, "curriculum")
 
 
 class _Holder(BaseModel):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from curriculum_sampler.data.ids import Numbering
 from curriculum_sampler.errors import speaking
 from curriculum_sampler.integrations.axolotl import importing_loudly
 
@@ -19,7 +20,7 @@ with importing_loudly():
     from axolotl.utils.dict import DictDefault
 
     from curriculum_sampler.integrations.axolotl.trainer import mix_into
-    from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe
+    from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe, with_renumbered_exclusions
 
 from curriculum_sampler.integrations.axolotl.block import AXOLOTL_WORDING, CurriculumArgs, read_block
 from curriculum_sampler.integrations.axolotl.options import Packing, check_attention_keeps_samples_apart, check_options
@@ -45,6 +46,7 @@ class CurriculumPlugin(BasePlugin):  # type: ignore[misc]
     """List it under `plugins`, and give it a `curriculum` block. docs/axolotl.md has the keys."""
 
     _recipe: SamplerRecipe | None = None
+    _numbering: Numbering | None = None
 
     def get_input_args(self) -> str:
         return f"{CurriculumArgs.__module__}.{CurriculumArgs.__name__}"
@@ -64,7 +66,8 @@ class CurriculumPlugin(BasePlugin):  # type: ignore[misc]
             check_attention_keeps_samples_apart(yaml)
             settings = packing.applied_to(settings)
 
-        tags = Tags(settings, source_names(yaml["datasets"], settings), block.labels)
+        numbers_rows = block.record is not None or bool(settings.sampling.exclude)
+        tags = Tags(settings, source_names(yaml["datasets"], settings), block.labels, numbers_rows)
         with _tagging_rows(cfg, tags):
             loaded = load_datasets(cfg=cfg)
         self._recipe = SamplerRecipe(
@@ -73,13 +76,15 @@ class CurriculumPlugin(BasePlugin):  # type: ignore[misc]
             schedules={},
             strict=block.strict,
             allow_changes=block.allow_changes,
+            record=block.record,
             wording=AXOLOTL_WORDING,
         )
+        self._numbering = tags.numbering(loaded.train_dataset)
         loaded.train_dataset = without_tags(loaded.train_dataset)
         if loaded.eval_dataset is not None:
             loaded.eval_dataset = without_tags(loaded.eval_dataset)
         if not preprocess:
-            loaded.total_num_steps = _count_steps(cfg, self._recipe, packing)
+            loaded.total_num_steps = _count_steps(cfg, self._recipe, packing, self._numbering)
         return loaded
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
@@ -87,21 +92,23 @@ class CurriculumPlugin(BasePlugin):  # type: ignore[misc]
             return
         yaml = cfg.to_dict()
         mix_into(trainer)
+        trainer.curriculum_numbering = self._numbering
         trainer.packing = Packing.of(yaml)
         trainer.take_curriculum(self._recipe, signal=read_block(yaml).signal)
         # Axolotl has put its count there. Without it, the run is in epochs, and stays so if a resume changes the batch.
         trainer.args.max_steps = cfg.max_steps or self._recipe.settings.sampling.total_steps or -1
 
 
-def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None) -> int:
+def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None, numbering: Numbering) -> int:
     """For Axolotl's warm-up. This also finds what the sampler refuses, before the model is loaded."""
     accumulation = cfg.gradient_accumulation_steps * (1 if packing is None else packing.rows)
     ranks = cfg.batch_size // (cfg.micro_batch_size * cfg.gradient_accumulation_steps)
     options = {"scores": recipe.scores, "lengths": recipe.lengths, "sources": recipe.sources}
     options |= {"drop_last": cfg.dataloader_drop_last}
     with speaking(AXOLOTL_WORDING):
+        settings = with_renumbered_exclusions(recipe.settings, numbering)
         sampler = CurriculumSampler(
-            recipe.settings, len(recipe.lengths), cfg.micro_batch_size, accumulation, 0, max(1, ranks), **options
+            settings, len(recipe.lengths), cfg.micro_batch_size, accumulation, 0, max(1, ranks), **options
         )
     binding = Binding(sampler, "Axolotl", AXOLOTL_WORDING)
     binding.follow_seed(cfg.seed or 0)
@@ -123,6 +130,7 @@ def _tagging_rows(cfg: Any, tags: Tags) -> Iterator[None]:
     own_hash = sft.generate_dataset_hash_from_config
     own_tokenizing = wrappers.wrap_dataset_for_tokenized_prompt
     own_deduplication = utils._deduplicate_dataset
+    rows_before = 0
 
     def numbered_configs(listed: Any) -> Iterator[Any]:
         for number, entry in enumerate(listed):
@@ -130,11 +138,13 @@ def _tagging_rows(cfg: Any, tags: Tags) -> Iterator[None]:
                 yield DictDefault({**config, _NUMBER: number}) if listed is cfg.datasets else config
 
     def wrapper(dataset_config: Any, dataset: Any, **options: Any) -> Any:
+        nonlocal rows_before
         number = dataset_config.pop(_NUMBER, None)
         if number is None:
             return own_wrapper(dataset_config=dataset_config, dataset=dataset, **options)
-        columns = tags.read(dataset, number)
-        if tags.needed_columns[number]:
+        columns = tags.read(dataset, number, rows_before)
+        rows_before += len(dataset)
+        if tags.needed_columns[number] or tags.numbers_rows:
             dataset = dataset.add_column(RAW_ROW, np.arange(len(dataset)))
         tokenized, prompter = own_wrapper(dataset_config=dataset_config, dataset=dataset, **options)
         return tagged(tokenized, columns, f"the type of datasets[{number}]"), prompter
@@ -148,7 +158,7 @@ def _tagging_rows(cfg: Any, tags: Tags) -> Iterator[None]:
         if listed is not cfg.datasets:
             return str(own_hash(config, listed, tokenizer))
         in_turn = [own_hash(config, [entry], tokenizer) for entry in listed]
-        return digest(in_turn, tags.needed_columns, tags.labels)
+        return digest(in_turn, tags.needed_columns, tags.labels, tags.numbers_rows)
 
     def deduplication(dataset: Any, *options: Any) -> Any:
         return own_deduplication(BlindToTags(dataset), *options)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curriculum_sampler.config.settings import Settings
+from curriculum_sampler.data.ids import Numbering
 from curriculum_sampler.errors import ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.scores import checked_scores
 from curriculum_sampler.integrations.axolotl.block import BY_DATASET, BY_LENGTH, ORIGIN
@@ -18,6 +19,9 @@ PREFIX = "curriculum_sampler/"
 RAW_ROW = f"{PREFIX}row"
 DATASET = f"{PREFIX}dataset"
 _SCORE = f"{PREFIX}score/"
+# These two count the raw rows of all datasets in turn: those before a row, and those up to the end of its dataset.
+_NUMBER = f"{PREFIX}number"
+_END = f"{PREFIX}end"
 
 
 class _Score(NamedTuple):
@@ -48,6 +52,7 @@ class Tags:
     settings: Settings
     sources: list[str]  # by the datasets' numbers
     labels: list[str] | None = None  # that stand for the scores 0, 1, ...
+    numbers_rows: bool = False
 
     @property
     def _scores(self) -> Iterator[_Score]:
@@ -67,9 +72,11 @@ class Tags:
         of_columns = [score for score in self._scores if score.column not in (BY_DATASET, BY_LENGTH)]
         return [sorted({each.column for each in of_columns if each.owner in (None, name)}) for name in self.sources]
 
-    def read(self, raw: Any, number: int) -> dict[str, Array]:
+    def read(self, raw: Any, number: int, rows_before: int) -> dict[str, Array]:
         """Our columns for the rows of one dataset, before they are tokenized. All datasets get the same ones."""
         columns = {DATASET: np.full(len(raw), number)}
+        if self.numbers_rows:
+            columns |= {_NUMBER: rows_before + np.arange(len(raw)), _END: np.full(len(raw), rows_before + len(raw))}
         for column in sorted({column for own in self.needed_columns for column in own}):
             is_needed = column in self.needed_columns[number]
             columns[_SCORE + column] = self._scores_in(raw, column, number) if is_needed else np.zeros(len(raw))
@@ -97,6 +104,12 @@ class Tags:
                 suggest(label, labels),
             )
         return labels.index(label)
+
+    def numbering(self, prepared: Any) -> Numbering:
+        if not self.numbers_rows:
+            return Numbering(np.zeros(0, np.int64), len(prepared), "Axolotl's config has no curriculum.record")
+        columns = prepared.with_format("arrow")
+        return Numbering(columns[_NUMBER].to_numpy(), int(columns[_END].to_numpy().max()))
 
     def sampler_data(self, prepared: Any) -> dict[str, Any]:
         """The sampler's `scores`, `lengths` and `sources`, from the rows that Axolotl has kept."""

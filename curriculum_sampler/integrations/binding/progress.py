@@ -13,6 +13,7 @@ from curriculum_sampler.integrations.binding.view import SamplerView
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.cursor import Cursor
 from curriculum_sampler.stream.position import Position
+from curriculum_sampler.support.files import Array
 
 
 class _Loan(NamedTuple):
@@ -118,6 +119,19 @@ class Progress(SamplerView):
         """Whether `total_steps`, `total_tokens` or the sources' `max_epochs` end the run where training stands."""
         return self.sampler.cursor.ending.is_cut_short(self.position)
 
+    def has_ended_epochs(self, epochs: float | None) -> bool:
+        """Tell whether repairs have brought training to the end of that many, maybe before the framework's count."""
+        return epochs is not None and self.is_repaired and self.position.settled().progress.epoch >= epochs
+
+    def defer_record(self, is_deferred: bool = True) -> None:
+        """A step that is fetched is then no longer written to the record, until `write_record` is called."""
+        if self.sampler.record is not None:
+            self.sampler.record.is_deferred = is_deferred
+
+    def write_record(self, position: Position, **further: Any) -> None:
+        if self.sampler.record is not None:
+            self.sampler.record.write(position, self.sampler.numbering, **further)
+
     def state_dict(self) -> dict[str, Any]:
         return encode(self.position) if self.is_ahead_of_training else self.sampler.state_dict()
 
@@ -137,6 +151,11 @@ class Progress(SamplerView):
         """For when the framework drops what it has fetched ahead."""
         if self.is_ahead_of_training:
             self.return_to(self.position)
+
+    def leave_out(self, samples: Array) -> None:
+        """Before the first batch, exclude these by the sampler's own ids. It is no collective."""
+        cursor = self.sampler.bind()
+        cursor.seek(cursor.position.excluding(samples))
 
     def skip_batches(self, batches: int) -> None:
         cursor = self.sampler.bind()

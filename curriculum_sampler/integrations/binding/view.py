@@ -10,6 +10,7 @@ from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.errors import ConfigError
+from curriculum_sampler.order.kinds import excluded_ids
 from curriculum_sampler.order.learning import sizes_by_class
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.stream.loss import unnamed_loss_error
@@ -79,6 +80,11 @@ class SamplerView:
         curriculum = self.sampler.cursor.curriculum
         grows = bool(self.settings.batch_sizes) and not self.varies_accumulation
         return grows or self.has_budget or curriculum.last_step != "fill"
+
+    @property
+    def is_repaired(self) -> bool:
+        """Whether a skip, an exclusion or a growth keeps the run's epochs from all having `steps_per_epoch` steps."""
+        return self.fetched.curriculum.is_resized or not self.fetched.has_usual_epochs
 
     @property
     def varies_accumulation(self) -> bool:
@@ -178,7 +184,7 @@ class SamplerView:
         if not cursor.position.order.epoch_is_a_pass or self.has_uneven_batches or sampling.batch_schedule:
             return None
         shape = self.shape
-        repeats = len(self.sampler) * shape.stride - cursor.curriculum.pool.epoch_size
+        repeats = len(self.sampler) * shape.stride - cursor.curriculum.epoch_size
         rows = shape.stride
         if cursor.curriculum.last_step == "even" and repeats > 0:
             rows_less_per_rank, repeats = divmod(repeats, shape.batches_per_step)
@@ -218,6 +224,8 @@ class SamplerView:
         for key in ("scores", "lengths"):
             facts[f"the sources' {key}"] = parts["source"].get(key)
         facts["the data"] = digest(state["contents"])
+        facts["skip"] = self.fetched.curriculum.plan.skips
+        facts["exclude"] = digest(self.fetched.curriculum.excluded)
         facts["order"] = state["order"]
         facts["sample_results"] = self.settings.results
         facts["total_tokens"] = self.total_tokens
@@ -269,6 +277,25 @@ class SamplerView:
             by_step[position.step] = ids
         return by_step
 
+    def own_slots(self) -> list[range]:
+        """Give, for each of this rank's micro-batches of the last step, where its samples stand in `step_ids`."""
+        position = self.fetched
+        starts = position.current.batches.starts
+        own = range(position.shape.rank, len(starts) - 1, position.shape.world_size)
+        return [range(starts[batch], starts[batch + 1]) for batch in own]
+
+    def sources_in_step(self) -> list[str] | None:
+        """Name the source of each of `step_ids`. It is None without a mixture."""
+        layout = self.fetched.curriculum.data.layout
+        if layout is None:
+            return None
+        return [layout.names[number] for number in layout.sources_of(self.fetched.current.ids).tolist()]
+
+    @property
+    def excluded_samples(self) -> Array:
+        """Those that are excluded, or soon will be."""
+        return np.concatenate([excluded_ids(self.fetched.order), self.fetched.pending_exclusions])
+
     def next_global_batch(self) -> list[int]:
         """The ids of all ranks, from between two steps."""
         ids: list[int] = self.sampler.bind().position.after_step().current.batches.ids.tolist()
@@ -279,6 +306,7 @@ class SamplerView:
         figures = {f"difficulty/{name}": value for name, value in position.difficulties.items()}
         figures |= {f"weight/{name}": weight for name, weight in position.shares_by_source.items()}
         figures["consumed_samples"] = position.progress.samples
+        figures |= {f"consumed_samples/{name}": count for name, count in position.consumed_by_source.items()}
         if position.curriculum.data.lengths is not None:
             figures["consumed_tokens"] = position.progress.tokens
         return figures | {f"samples/{name}": size for name, size in sizes_by_class(position.order).items()}

@@ -30,10 +30,6 @@ class Learners(NamedTuple):
             heard[number] = source.hearing(own_outcomes, last_step)
         return heard
 
-    def excluding(self, ids: Array) -> dict[int, Order]:
-        sources, local_ids = self.layout.locate(ids)
-        return {number: source.excluding(local_ids[sources == number]) for number, source in self._each()}
-
     def delivered_in(self, step: int) -> Array:
         by_source = {number: source.delivered_in(step) for number, source in self._each()}
         sources = np.repeat(list(by_source), [len(ids) for ids in by_source.values()])

@@ -5,7 +5,6 @@ the class that it had. The generator moves on by a draw per slot. First visits u
 lies far behind, so they come as the "once" order alone would give them.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -13,16 +12,12 @@ import numpy as np
 
 from curriculum_sampler.config.orders import BY_RESULTS
 from curriculum_sampler.config.results import SampleResults
-from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.order.learning import EXCLUDED, MIXED, UNSEEN, Outcomes
-from curriculum_sampler.order.once import OnceOrder
-from curriculum_sampler.order.protocol import Order
-from curriculum_sampler.order.results.first_visits import FirstVisits, is_among, merged
-from curriculum_sampler.order.results.id_queue import NO_IDS, ids_from_text, ids_to_text
+from curriculum_sampler.order.results.id_queue import NO_IDS
 from curriculum_sampler.order.results.picking import NOT_YET_ADMITTED, ON_FIRST_VISIT, pick
 from curriculum_sampler.order.results.seen import SEEN_CLASSES, Outing, Seen
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
-from curriculum_sampler.order.sorted import SortedOrder
+from curriculum_sampler.order.sieve import Sieve
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.support.files import Array
@@ -34,53 +29,33 @@ class ResultsOrder(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
     rng_state: RngState
-    unseen: FirstVisits
+    unseen: Sieve  # one pass, which gives the first visits. It knows all samples that are excluded.
     seen: Seen
-    excluded: Array = NO_IDS  # ascending; without those that the first visits have yet to come by
     has_drawn_without_weight: bool = False
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "ResultsOrder":
-        unseen = FirstVisits(_maker(curriculum).start(curriculum.of_first_visits, step, rng_state))
+    def start(cls, curriculum: Curriculum, unseen: Sieve, rng_state: RngState) -> "ResultsOrder":
         return cls(curriculum, new_generator(), advanced(rng_state, _DRAWS_FOR_FIRST_VISITS), unseen, Seen.none())
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "ResultsOrder":
-        size = curriculum.data.num_samples
-        saved_pass = json.loads(saved["first_visits"])
-        own_order = curriculum.of_first_visits.order_kind.name
-        if saved_pass["order"] != own_order:
-            raise mismatch_error([f'first visits are "{saved_pass["order"]}" in the checkpoint and "{own_order}" here'])
-        first_pass = _maker(curriculum).decode(curriculum.of_first_visits, step, saved_pass)
-        return cls(
-            curriculum=curriculum,
-            generator=new_generator(),
-            rng_state=saved["np_rng_state"],
-            unseen=FirstVisits(first_pass, ids_from_text(saved["excluded_unseen"], size)),
-            seen=Seen.decode(saved, size),
-            excluded=ids_from_text(saved["excluded"], size),
-        )
+    def decode(cls, curriculum: Curriculum, unseen: Sieve, saved: Mapping[str, Any]) -> "ResultsOrder":
+        seen = Seen.decode(saved, curriculum.data.num_samples)
+        return cls(curriculum, new_generator(), saved["np_rng_state"], unseen, seen)
 
     def encode(self) -> dict[str, Any]:
-        size = self.curriculum.data.num_samples
         return {
             "order": BY_RESULTS.name,
             "np_rng_state": advanced(self.rng_state, 0),
             "current_difficulties": dict(self.difficulties),
-            "first_visits": json.dumps(self.unseen.order.encode(), sort_keys=True),
-            "excluded": ids_to_text(self.excluded, size),
-            "excluded_unseen": ids_to_text(self.unseen.excluded, size),
-            **self.seen.encode(size),
+            "first_visits": self.unseen.encode(),
+            **self.seen.encode(self.curriculum.data.num_samples),
         }
 
     def rebound(self, curriculum: Curriculum) -> "ResultsOrder":
-        return self._in(curriculum, self.unseen.order.rebound(curriculum.of_first_visits))
+        return self._replace(curriculum=curriculum, unseen=self.unseen.rebound(curriculum.of_first_visits))
 
     def rescheduled(self, curriculum: Curriculum, step: int) -> "ResultsOrder":
-        return self._in(curriculum, self.unseen.order.rescheduled(curriculum.of_first_visits, step))
-
-    def _in(self, curriculum: Curriculum, first_pass: Order) -> "ResultsOrder":
-        return self._replace(curriculum=curriculum, unseen=self.unseen._replace(order=first_pass))
+        return self._replace(curriculum=curriculum, unseen=self.unseen.rescheduled(curriculum.of_first_visits, step))
 
     @property
     def difficulties(self) -> Difficulties:
@@ -100,15 +75,15 @@ class ResultsOrder(NamedTuple):
 
     @property
     def pool_size(self) -> int:
-        return self.unseen.admitted + sum(self.seen.sizes())
+        return (self.unseen.left_before_repeats or 0) + sum(self.seen.sizes())
 
     @property
     def ever_admitted(self) -> int:
-        return self.pool_size + len(self.excluded)
+        return self.unseen.order.pool_size
 
     def left_in_run(self, targets: Targets) -> int:
         """The most that one take can give, since none holds a sample twice."""
-        return self.unseen.ever_admitted + sum(self.seen.sizes())
+        return self.unseen.left_in_pass + sum(self.seen.sizes())
 
     def begin_epoch(self) -> "ResultsOrder":
         return self
@@ -120,8 +95,8 @@ class ResultsOrder(NamedTuple):
         """It gives fewer if too few are not excluded."""
         unseen = self.unseen.at(targets)
         on_first_visit, *seen_sizes = self.seen.sizes()
-        admitted = unseen.admitted
-        lengths = [admitted, *seen_sizes, unseen.ever_admitted - admitted, on_first_visit]
+        admitted = unseen.left_before_repeats or 0
+        lengths = [admitted, *seen_sizes, unseen.left_in_pass - admitted, on_first_visit]
         count = min(count, sum(lengths))
         self.generator.bit_generator.state = self.rng_state
         draws = self.generator.bit_generator.random_raw(count).tolist()
@@ -130,7 +105,7 @@ class ResultsOrder(NamedTuple):
 
         ids = np.empty(count, np.int64)
         is_new = (lines == UNSEEN) | (lines == NOT_YET_ADMITTED)
-        ids[is_new], passed, unseen = unseen.take(targets, int(is_new.sum()))
+        ids[is_new], unseen = unseen.take(targets, int(is_new.sum()))
         classes = np.where(is_new | (lines == ON_FIRST_VISIT), UNSEEN, lines).astype(np.uint8)
         seen = self.seen
         for each in (UNSEEN, *SEEN_CLASSES):
@@ -142,7 +117,6 @@ class ResultsOrder(NamedTuple):
             rng_state=advanced(self.rng_state, count),
             unseen=unseen,
             seen=seen.with_outing(Outing(targets.step, ids, classes)),
-            excluded=merged(self.excluded, passed),
             has_drawn_without_weight=picks.has_weightless,
         )
         return ids.copy(), after
@@ -163,25 +137,17 @@ class ResultsOrder(NamedTuple):
         if not len(ids):
             return self
         ids = np.unique(ids)
-        ids = ids[~is_among(ids, self.excluded) & ~is_among(ids, self.unseen.excluded)]
-        never_seen, seen = self.seen.without(ids)
-        return self._replace(
-            unseen=self.unseen._replace(excluded=merged(self.unseen.excluded, never_seen)),
-            seen=seen,
-            excluded=merged(self.excluded, np.setdiff1d(ids, never_seen, assume_unique=True)),
-        )
+        ids = ids[~self.unseen.excluded.holds(ids)]
+        return self._replace(unseen=self.unseen.excluding(ids), seen=self.seen.without(ids))
 
     def delivered_in(self, step: int) -> Array:
-        return next((outing.ids for outing in self.seen.outings if outing.step == step), NO_IDS)
+        """Earlier outings of the step were skipped."""
+        return next((outing.ids for outing in reversed(self.seen.outings) if outing.step == step), NO_IDS)
 
     @property
     def class_sizes(self) -> Array:
         sizes = np.array([*self.seen.sizes(), 0], np.int64)
         sizes[MIXED] += sizes[UNSEEN]
-        sizes[EXCLUDED] = len(self.excluded) + len(self.unseen.excluded)
+        sizes[EXCLUDED] = len(self.unseen.excluded)
         sizes[UNSEEN] = self.curriculum.data.num_samples - sizes[UNSEEN + 1 :].sum()
         return sizes
-
-
-def _maker(curriculum: Curriculum) -> type[OnceOrder] | type[SortedOrder]:
-    return SortedOrder if curriculum.of_first_visits.order_kind.is_sorted else OnceOrder

@@ -102,8 +102,8 @@ class Seen(NamedTuple):
                 queues[each] = queues[each].with_last(outing.ids[classes == each])
         return Seen(queues, tuple(outing for outing in self.outings if outing.step > last_step))
 
-    def without(self, unwanted: Array) -> tuple[Array, "Seen"]:
-        """Those of them that are not here, and the others here. Only a sample that waits takes a search."""
+    def without(self, unwanted: Array) -> "Seen":
+        """Take these out. Only a sample that waits takes a search."""
         outings = []
         for outing in self.outings:
             is_unwanted = np.isin(outing.ids, unwanted) & (outing.classes != _GONE)
@@ -114,4 +114,4 @@ class Seen(NamedTuple):
             if len(unwanted):
                 found, queues[each] = queues[each].without(unwanted)
                 unwanted = np.setdiff1d(unwanted, found, assume_unique=True)
-        return unwanted, Seen(queues, tuple(outings))
+        return Seen(queues, tuple(outings))

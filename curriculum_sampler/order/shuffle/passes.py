@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute, permute_runs
+from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute, permute_runs, unpermute
 from curriculum_sampler.order.shuffle.tables import Tables
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.support.files import Array
@@ -37,6 +37,17 @@ def read_picks(
     by_slot = np.empty_like(ids)
     by_slot[queue] = ids
     return by_slot
+
+
+def are_given(clusters: Clusters, keys: Array, passes: Array | int, given: Array, places: Array) -> Array:
+    """Flag the places in the ordering that their clusters' passes have given. `given` counts those of each."""
+    flags = np.zeros(len(places), bool)
+    inside = np.flatnonzero(places < clusters.edges[-1])
+    owners = clusters.edges.searchsorted(places[inside], "right") - 1
+    pass_keys = derive(keys, np.broadcast_to(passes, len(keys)))
+    turns = unpermute(places[inside] - clusters.edges[owners], clusters.sizes[owners], pass_keys[owners])
+    flags[inside] = turns < given[owners]
+    return flags
 
 
 def _read_turns(

@@ -7,6 +7,7 @@ than the size, so few results fall outside it; those go through the rounds again
 Feistel rounds are visibly biased when a part has only a few values, so tiny sizes sort hashed places instead.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
     """
     tiny = sizes <= SORTED_UP_TO
     if not tiny.any():
-        return _by_feistel(places, _Network.of(sizes, keys))
+        return _by_feistel(places, _Network.of(sizes, keys), _run_rounds)
     if len(sizes) < len(places):
         tables, _ = tiny_tables(sizes, keys)
         return np.asarray(tables[0].take(places), np.int64)
@@ -58,7 +59,7 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
     result[tiny] = _by_sorting(places[tiny], sizes[tiny], keys[tiny])
     if not tiny.all():
         large = ~tiny
-        result[large] = _by_feistel(places[large], _Network.of(sizes[large], keys[large]))
+        result[large] = _by_feistel(places[large], _Network.of(sizes[large], keys[large]), _run_rounds)
     return result
 
 
@@ -66,7 +67,21 @@ def permute_runs(places: Array, sizes: Array, keys: Array, runs: Array) -> Array
     """As `permute`, with a size and a key for each run of places. `runs` has their lengths."""
     if sizes.min() <= SORTED_UP_TO:
         return permute(places, sizes.repeat(runs), keys.repeat(runs))
-    return _by_feistel(places, _Network.of(sizes, keys).repeated(runs))
+    return _by_feistel(places, _Network.of(sizes, keys).repeated(runs), _run_rounds)
+
+
+def unpermute(results: Array, sizes: Array, keys: Array) -> Array:
+    """Give the place that `permute` sends to each result. Each has a size and a key of its own."""
+    places = np.empty_like(results)
+    tiny = np.flatnonzero(sizes <= SORTED_UP_TO)
+    if len(tiny):
+        tiny = tiny[keys[tiny].argsort()]  # neighbours share their table
+        tables, rows = tiny_tables(sizes[tiny], keys[tiny])
+        places[tiny] = tables.argsort(axis=1, kind="stable")[rows, results[tiny]]
+    large = np.flatnonzero(sizes > SORTED_UP_TO)
+    if len(large):
+        places[large] = _by_feistel(results[large], _Network.of(sizes[large], keys[large]), _undo_rounds)
+    return places
 
 
 def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
@@ -147,25 +162,28 @@ class _Network(NamedTuple):
         return self if len(self.low_bits) == 1 else _Network(*(values.take(places) for values in self))
 
 
-def _by_feistel(places: Array, network: _Network) -> Array:
+_Rounds = Callable[[Array, Array, _Network], None]
+
+
+def _by_feistel(places: Array, network: _Network, rounds: _Rounds) -> Array:
     high = (places >> network.low_bits).astype(np.uint32)
     low = places.astype(np.uint32) - (high << network.low_bits)  # both may wrap around, and alike
-    _scramble(high, low, network)
+    _scramble(high, low, network, rounds)
     result: Array = high.astype(np.int64)
     result <<= network.low_bits
     result |= low
     return result
 
 
-def _scramble(high: Array, low: Array, network: _Network) -> None:
+def _scramble(high: Array, low: Array, network: _Network, rounds: _Rounds) -> None:
     """In place, until each place is inside its size."""
-    _run_rounds(high, low, network)
+    rounds(high, low, network)
     is_last_high = high + np.uint32(1) == network.high_count
     outside = np.flatnonzero(is_last_high & (low > network.last_low))
     if len(outside):
         outer_high = high[outside]
         outer_low = low[outside]
-        _scramble(outer_high, outer_low, network.of_some(outside))
+        _scramble(outer_high, outer_low, network.of_some(outside), rounds)
         high[outside] = outer_high
         low[outside] = outer_low
 
@@ -198,3 +216,16 @@ def _run_rounds(high: Array, low: Array, network: _Network) -> None:
             high -= np.multiply(spare, first_count, out=spare)
         else:
             high %= high_count
+
+
+def _undo_rounds(high: Array, low: Array, network: _Network) -> None:
+    """Undo `_run_rounds`, in place."""
+
+    def hash_of(part: Array, number: int) -> Array:
+        hashed = (part ^ (network.first_key + network.key_step * np.uint32(number))) * _FIRST_MIX_32
+        return np.asarray((hashed ^ (hashed >> _HASH_SHIFT)) * _SECOND_MIX_32)
+
+    for double_round in range(_DOUBLE_ROUNDS, 0, -1):
+        high += network.high_count - (hash_of(low, 2 * double_round) >> _WEAK_BITS) % network.high_count
+        high %= network.high_count
+        low ^= hash_of(high, 2 * double_round - 1) >> (np.uint32(32) - network.low_bits)

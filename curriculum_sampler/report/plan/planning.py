@@ -146,9 +146,7 @@ def _epochs(run: Run, survey: Survey) -> float:
     if run.has_even_epochs:
         return survey.steps / run.cursor.position.batcher.steps_per_epoch
     consumed = survey.consumed_by(survey.steps)
-    return (
-        consumed.samples / run.curriculum.pool.epoch_size if run.budget is None else consumed.tokens / run.budget.tokens
-    )
+    return consumed.samples / run.curriculum.epoch_size if run.budget is None else consumed.tokens / run.budget.tokens
 
 
 def _clock_figures(survey: Survey) -> dict[str, Any]:

@@ -19,6 +19,7 @@ class ForeignReader:
         # After each of the last requests, so the oldest is that of the batch in training.
         self._positions: deque[Position] = deque(maxlen=lookahead.batches + 1)
         self._has_asked_for_all = False
+        self._requests = 0
 
     def note_request(self, before: Position, after: Position, is_past_the_end: bool) -> None:
         self._has_asked_for_all = is_past_the_end
@@ -26,6 +27,11 @@ class ForeignReader:
             # Until the look-ahead is full, training has got nothing.
             self._positions.extend(repeat(before, self._lookahead.batches))
         self._positions.append(after)
+        self._requests += 1
+
+    @property
+    def has_delivered(self) -> bool:
+        return self._requests > self._lookahead.batches or not self._lookahead.is_countable
 
     @property
     def knows_what_is_delivered(self) -> bool:
@@ -45,6 +51,10 @@ class ForeignReader:
             raise ConfigError(
                 f"This {self._lookahead.loader} reads ahead, and it does not show which batch training has got.", remedy
             )
+        return self.latest_in_training(cursor)
+
+    def latest_in_training(self, cursor: Cursor) -> Position:
+        """Where the loader hides which batch training has got, this is the last that it has asked for."""
         return self._positions[0] if self._positions and self._lookahead.is_countable else cursor.position
 
     def take_back(self, cursor: Cursor) -> None:
@@ -83,5 +93,4 @@ class ForeignReader:
         if feedback is None:
             return []
         steps = range(max(0, feedback.counted + 1), cursor.position.step + 1)
-        has_samples = cursor.curriculum.order_kind.learns_from_results
-        return [feedback.log.entry(step).fields(has_samples) for step in steps]
+        return [list(feedback.log.entry(step)) for step in steps]

@@ -55,12 +55,10 @@ class Entry(NamedTuple):
     def is_on_samples(self) -> bool:
         return bool(self.ids or self.excluded)
 
-    def fields(self, has_samples: bool) -> list[Any]:
-        """Those for samples are left out where a run has no use for them."""
-        return list(self) if has_samples else [self.step, self.reports, self.shares]
-
     def encode(self) -> list[Any]:
-        return Entry.decode(self).fields(self.is_on_samples)
+        """Give a copy, without the fields for samples if they are empty."""
+        fields = list(Entry.decode(self))
+        return fields if self.is_on_samples else fields[:3]
 
     def with_ids(self, translate: Callable[[list[int]], list[int]]) -> "Entry":
         """An id that becomes -1 is left out."""
@@ -89,6 +87,9 @@ class FeedbackLog:
         self.delay = delay
         self.entries: dict[int, Entry] = {}
         self.edits = 0  # so that whoever has peeked ahead can tell if that still holds
+        self.has_heard = False  # of any feedback
+        self.exclusions = 0  # counted, since each may change how long the run is
+        self.last_settled: Any = None  # a position's, which is often asked for
         self.watch = LevelWatch(delay)
         self.result_watch = ResultWatch(delay)
         self._kept_steps = _KEPT_STEPS + delay
@@ -98,6 +99,7 @@ class FeedbackLog:
     def restore(self, saved_entries: Iterable[Sequence[Any]]) -> None:
         for entry in map(Entry.decode, saved_entries):
             self.entries[entry.step] = entry
+            self.exclusions += bool(entry.excluded)
         self.edits += 1
 
     def entry(self, step: int) -> Entry:
@@ -114,11 +116,15 @@ class FeedbackLog:
             sums[name] = total + value, count + 1
         reports[:] = [[name, *sums[name]] for name in sorted(sums)]
         self.watch.heard.update(values)
+        self._note_feedback()
+
+    def _note_feedback(self) -> None:
+        self.has_heard = True
         self.edits += 1
 
     def set_shares(self, step: int, shares: Mapping[str, float]) -> None:
         self.entry(step).shares[:] = _listed_shares(shares)
-        self.edits += 1
+        self._note_feedback()
 
     def add_results(self, step: int, ids: Array, results: Array) -> None:
         """They are kept sorted, so that a state is the same however ranks and calls have split the rows."""
@@ -129,12 +135,16 @@ class FeedbackLog:
         ascending = np.lexsort((results, ids))
         entry.ids[:] = ids[ascending].tolist()
         entry.results[:] = results[ascending].tolist()
-        self.edits += 1
+        self._note_feedback()
 
     def add_exclusions(self, step: int, ids: Array) -> None:
         entry = self.entry(step)
         entry.excluded[:] = sorted({*entry.excluded, *ids.tolist()})
-        self.edits += 1
+        self.exclusions += 1
+        self._note_feedback()
+
+    def excluded_between(self, after: int, last: int) -> Array:
+        return np.array([sample for entry in self.between(after, last) for sample in entry.excluded], np.int64)
 
     def told(self, order: Order, after: int, last: int) -> Order:
         """Give a learning order with these steps' results. Each step asks often, so the last answer is kept."""
@@ -151,8 +161,11 @@ class FeedbackLog:
         return known.after
 
     def note_step(self, order: Order, step: Step) -> None:
-        self.watch.note_step(order, step)
-        self.result_watch.note_step(order)
+        curriculum = order.curriculum
+        if curriculum.plan.adaptive:
+            self.watch.note_step(order, step)
+        if curriculum.order_kind.learns_from_results:
+            self.result_watch.note_step(order)
 
     def forget_after(self, step: int) -> None:
         self.entries = {at: entry for at, entry in self.entries.items() if at <= step}
@@ -175,12 +188,8 @@ class Feedback(NamedTuple):
     shares: Array | None = None
 
     @classmethod
-    def decode(
-        cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any], in_force: Difficulties
-    ) -> "Feedback | None":
-        """None for a run that takes no feedback. A metric that has become adaptive starts where it is `in_force`."""
-        if not curriculum.plan.adaptive and curriculum.data.layout is None and curriculum.settings.results is None:
-            return None
+    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any], in_force: Difficulties) -> "Feedback":
+        """A metric that has become adaptive starts where it is `in_force`."""
         known = {**(in_force if step else {}), **dict(saved["levels"])}
         levels = {
             name: schedule.bounded(known.get(name, curriculum.plan.metrics[name].easiest))
@@ -204,6 +213,8 @@ class Feedback(NamedTuple):
     def at(self, curriculum: Curriculum, step: int) -> "Feedback":
         """With all that counts by `step`."""
         log, counted, levels, difficulties, shares = self
+        if not log.entries:
+            return self
         for entry in log.between(counted, step - log.delay):
             moved = {
                 name: curriculum.plan.adaptive[name].moved(levels[name], total / count)

@@ -2,13 +2,14 @@
 
 import json
 import pickle
+from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 
 import stored_runs
 from matrix import (
@@ -28,6 +29,7 @@ from matrix import (
     Matrix,
     accepted,
     changed,
+    check_repaired_pass,
     expect_warnings,
     is_one_sorted_pass,
     mean_ids,
@@ -35,6 +37,7 @@ from matrix import (
     paced,
     padded_rows,
     rank,
+    repaired,
     sampler_of,
     stream,
     whole_steps,
@@ -590,6 +593,25 @@ def sequence_parallel_ranks_gather_the_plain_stream():
     expect_warnings()
     with pytest.raises(ConfigError, match="deepspeed_ulysses_dl_adapter"):
         iter(loader)
+
+
+@row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
+def a_repaired_run_goes_on_with_its_pass():
+    def new(settings, size):
+        own = CurriculumSampler(
+            settings, size, 3, scores={"a": scores("a", SIZE)[:size]}, record="steps.jsonl", allow_changes={"grow"}
+        )
+        return start(loader=CurriculumLoader(DATA[:size], own))
+
+    accelerator, loader = new(ONE_PASS, 70)
+    seen = rows(islice(loader, 8))
+    accelerator.save_state("saved")
+    accelerator.wait_for_everyone()
+    accelerator, loader = new(repaired(ONE_PASS), SIZE)
+    accelerator.load_state("saved")
+    seen += rows(loader)
+    accelerator.wait_for_everyone()
+    check_repaired_pass(seen, SIZE, 6 * WORLD)
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

@@ -21,10 +21,12 @@ from matrix import (
     SHORT,
     SLOWER,
     SORTED,
+    WORLD,
     WRONG_LENGTH,
     Matrix,
     accepted,
     changed,
+    check_repaired_pass,
     data_for,
     expect_warnings,
     is_one_sorted_pass,
@@ -33,6 +35,7 @@ from matrix import (
     paced,
     padded_rows,
     rank,
+    repaired,
     sampler_of,
     stream,
     whole_steps,
@@ -446,6 +449,22 @@ def ulysses_ranks_gather_the_plain_stream():
 def the_ranks_of_a_replica_get_the_same_batches():
     _, loader = start(data_parallel_size=1, sequence_parallel_size=2)
     assert take(loader, 12) == right(12, 4, 2, 0, 1)
+
+
+@row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
+def a_repaired_run_goes_on_with_its_pass():
+    def new(settings, size):
+        keywords = {"scores": {"a": scores("a", SIZE)[:size]}, "record": "steps.jsonl", "allow_changes": {"grow"}}
+        return start(size, keywords=keywords, **settings)
+
+    engine, loader = new(ONE_PASS, 80)
+    seen = train(engine, loader, 8)
+    engine.save_checkpoint("saved")
+    engine, loader = new(repaired(ONE_PASS), SIZE)
+    engine.load_checkpoint("saved")
+    seen += train(engine, loader, None)
+    torch.distributed.barrier()
+    check_repaired_pass(seen, SIZE, 8 * WORLD)
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

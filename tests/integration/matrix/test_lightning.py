@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader
+from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
 
 import faulty_runs
 import stored_runs
@@ -34,6 +34,7 @@ from matrix import (
     Matrix,
     accepted,
     changed,
+    check_repaired_pass,
     expect_warnings,
     is_one_sorted_pass,
     mean_ids,
@@ -41,6 +42,7 @@ from matrix import (
     paced,
     padded_rows,
     rank,
+    repaired,
     sampler_of,
     stream,
     whole_steps,
@@ -757,6 +759,30 @@ def the_ranks_of_a_replica_get_the_same_batches():
         strategy = ModelParallelStrategy(2 // tensor, tensor, process_group_backend="gloo")
         seen = fit(hooks={"configure_model": lambda self: None}, strategy=strategy, save=False).seen
         assert seen == right(12 * tensor, 1, 4, RAMP, *placement)
+
+
+@row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
+def a_repaired_run_ends_with_its_pass():
+    def new(settings, size):
+        own = CurriculumSampler(
+            settings, size, 2, scores={"a": scores("a", 100)[:size]}, record="steps.jsonl", allow_changes={"grow"}
+        )
+        return CurriculumLoader(range(size), own)
+
+    options = {"max_epochs": 1, "accumulate_grad_batches": 2}
+    first = fit(lambda: new(ONE_PASS, 60), **options)
+    second = fit(lambda: new(repaired(ONE_PASS), 100), resume=f"{first.folder}/step 4", **options)
+    check_repaired_pass(first.seen[:8] + second.seen, 100, 4 * WORLD)
+
+
+@row("`exclude` in `training_step`")
+def a_pass_that_gets_shorter_ends_the_run():
+    def training_step(self, batch):
+        self.trainer.train_dataloader.exclude(order[-12:])
+        return self.learn(batch)
+
+    order = flat(right(SIZE // 4, settings=None))
+    assert flat(fit(lambda: ours(None), {"training_step": training_step}, max_epochs=1).seen) == order[:-12]
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

@@ -5,10 +5,11 @@ import itertools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from curriculum_sampler import CheckpointError, ConfigError, truncate
+from curriculum_sampler import CheckpointError, ConfigError, batches, truncate
 
 import faulty_runs
 from faulty_runs import stored
@@ -32,6 +33,7 @@ from matrix import (
     accepted,
     assert_close,
     changed,
+    check_repaired_pass,
     expect_warnings,
     first_gradient,
     is_one_sorted_pass,
@@ -40,6 +42,7 @@ from matrix import (
     paced,
     padded_rows,
     rank,
+    repaired,
     sampler_of,
     stream,
     whole_steps,
@@ -975,6 +978,81 @@ def sequence_parallel_ranks_train_on_the_plain_stream(restarted):
 
     seen = train(trainer := new(), saved(trainer, 3) if restarted else None)
     assert seen == stream(RAMP, 72, 36, 4, 3, 0, 1)[9 * restarted :]
+
+
+@row('`curriculum_record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
+def a_repaired_run_ends_with_its_pass():
+    def new(settings, size):
+        keywords = {"curriculum_scores": {"a": scores("a", 100)[:size]}, "curriculum_record": "steps.jsonl"}
+        keywords["curriculum_allow_changes"] = {"grow"}
+        return build(
+            settings, size=size, keywords=keywords, num_train_epochs=1, save_steps=4, per_device_train_batch_size=2
+        )
+
+    seen = train(first := new(ONE_PASS, 60))[:8]
+    seen += train(second := new(repaired(ONE_PASS), 100), saved(first, 4))
+    check_repaired_pass(seen, 100, 4 * WORLD)
+    assert second.state.global_step == second.state.max_steps
+    rest = train(new(repaired(ONE_PASS), 100), saved(second, 8))
+    assert rest == seen[16:] != seen[: len(rest)]
+
+
+@row("`trainer.exclude`, `trainer.step_ids`")
+def exclusions_count_before_and_during_training():
+    order = flat(right(15, accumulation=1, settings=None, seed=42))
+    trainer, steps = build(None, num_train_epochs=1), []
+    trainer.exclude(order[:4])
+    trainer.get_train_dataloader().sampler.exclude(order[4:8])
+    trainer.add_callback(
+        callback(on_step_end=lambda *_: steps.append(trainer.step_ids) or trainer.exclude(order[-20:]))
+    )
+    assert flat(train(trainer)) == flat(steps) == order[8:-20]
+
+
+@row("a `skip` on the trainer's sampler before `train`", refused='"skip": ')
+def a_skip_that_would_be_lost_is_refused():
+    train(first := build())
+    trainer = build()
+    trainer.get_train_dataloader().sampler.skip(2)
+    trainer.train(saved(first, 3))
+
+
+@row("`curriculum_record`, with a model that returns logits", ranks=BOTH)
+def each_rows_loss_is_that_of_the_row_alone():
+    from datasets import Dataset
+    from transformers import DataCollatorWithFlattening
+
+    from sequences import tiny_llama
+
+    texts = [[(7 * sample + 3 * n) % 50 for n in range(2 + sample % 6)] for sample in range(24)]
+
+    def padded(rows):
+        tokens = [torch.tensor(each["input_ids"]) for each in rows]
+        labels = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=-100)
+        return {"input_ids": labels.clamp(min=0), "labels": labels}
+
+    def new(collator, record, rate):
+        torch.manual_seed(0)
+        keywords = {"model": tiny_llama(50), "train_dataset": Dataset.from_dict({"input_ids": texts})}
+        keywords |= {"data_collator": collator, "curriculum_record": record, "curriculum_sources": {"x": 8, "y": 16}}
+        torch.nn.init.normal_(keywords["model"].lm_head.weight)
+        options = {"learning_rate": rate, "eval_strategy": "no", "per_device_train_batch_size": 2, "max_steps": 3}
+        train(trainer := build(None, keywords=keywords, **options))
+        return trainer
+
+    for name, collator in {"padded": padded, "packed": DataCollatorWithFlattening()}.items():
+        trainer = new(collator, f"{name}.jsonl", rate=0)
+        alone = [trainer.model(**padded([{"input_ids": text}])).loss.item() for text in texts]
+        for step, logged in zip(batches(f"{name}.jsonl"), trainer.state.log_history[:3], strict=True):
+            assert step["losses"] == pytest.approx([alone[sample] for sample in step["indices"]], rel=1e-4)
+            of_y = [sample for sample in step["indices"] if sample >= 8]
+            labels = [len(texts[sample]) - 1 for sample in of_y]
+            assert logged["loss/y"] == pytest.approx(
+                np.average([alone[sample] for sample in of_y], weights=labels), rel=1e-4
+            )
+        assert logged["consumed_samples/y"] == 8 * WORLD
+        recording, plain = (new(collator, record, rate=0.1).model for record in ("other.jsonl", None))
+        assert all(map(torch.equal, recording.parameters(), plain.parameters()))
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from curriculum_sampler import CheckpointError, ConfigError
+from curriculum_sampler import CheckpointError, ConfigError, batches
 from curriculum_sampler.integrations.trl_trainers import ASYNCHRONOUS, KINDS
 
 from matrix import (
@@ -25,6 +25,7 @@ from matrix import (
     is_one_sorted_pass,
     paced,
     rank,
+    recorded,
     sampler_of,
     stream,
 )
@@ -40,6 +41,7 @@ from support import (
     with_delay,
     with_mixture,
     with_results,
+    with_sampling_keys,
     with_short_steps,
 )
 
@@ -835,6 +837,32 @@ def test_every_trainer_that_trl_ships_is_classed_and_in_the_docs():
     assert {*trainers_in_trl(), "OnlineDPOTrainer"} == {*KINDS, *ASYNCHRONOUS}
     options = " ".join(each.option for each in MATRIX.rows)
     assert [name for name in trainers_in_trl() if f"`{name}`" not in options] == []
+
+
+@row("`curriculum_record` and `exclude`, where TRL drops or shuffles rows", ranks=BOTH)
+def ids_are_the_row_numbers_of_the_given_dataset():
+    def columns(number):  # the longest prompts leave no room for their completions
+        return {"prompt": text_of(number), "completion": " w0"}
+
+    keywords = {"curriculum_record": "steps.jsonl"}
+    options = {"shuffle_dataset": True, "max_length": 5, "num_train_epochs": 1, "per_device_train_batch_size": 2}
+    trainer = build("SFT", columns, with_sampling_keys(ONE_PASS, exclude=[1, 2, 4]), keywords=keywords, **options)
+    trainer.exclude([3, 5])
+    seen = train(trainer)
+    trainer.accelerator.wait_for_everyone()
+    assert [step[2 * rank() :][:2] for step in recorded()] == seen
+    assert sorted(flat(recorded())) == [
+        number for number in range(SIZE) if number % 5 < 4 and number not in (1, 2, 3, 5)
+    ]
+    for step, logged in zip(batches("steps.jsonl"), trainer.state.log_history, strict=False):
+        assert min(step["losses"]) - 1e-3 < logged["loss"] < max(step["losses"]) + 1e-3
+
+
+@row("`curriculum_record` with `packing`", refused="packing=True joins the rows, so ids cannot")
+def packed_rows_have_no_row_numbers():
+    sft(
+        None, keywords={"curriculum_record": "steps.jsonl"}, packing=True, packing_strategy="wrapped", max_length=8
+    ).train()
 
 
 test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)

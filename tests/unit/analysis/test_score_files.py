@@ -68,7 +68,7 @@ def test_scores_as_people_write_them(index, values, flags, right):
         (["easy"], ["--labels", "easy,Easy"], ["each name once"]),
         ([{"a": 1}], [], ["path"]),
         ('id,score\n0,"1,250"\n', [], ["thousands or decimals"]),
-        ("id;score\n0;1,5\n1;1.250\n", [], ["'1.250'", "'1,5'"]),
+        ("id;score\n0;1,5\n1;1.250\n", [], ["'1.250'", "thousands or decimals"]),
         ("row,score\n0,1\n0,2\n", ["--id-column", "row"], ["line 3", "come before"]),
         ("row,score\n0,1\n2,2\n", ["--id-column", "row"], ["Sample 1", "--missing"]),
         ("row,score\nx7,1\n", ["--id-column", "row"], ["'x7'", "--data"]),

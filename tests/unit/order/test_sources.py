@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curriculum_sampler import CurriculumSampler
-from curriculum_sampler.config.orders import ORDERS
+from curriculum_sampler.config.orders import ORDERS, SAVED_ORDERS
 from curriculum_sampler.config.settings import load_settings
+from curriculum_sampler.order import kinds
 from curriculum_sampler.order.falling import FallingOrder
-from curriculum_sampler.order.kinds import SOURCES
 from curriculum_sampler.order.shuffle.generator import advanced, seed_state
 from curriculum_sampler.plans.clock import Reading
 
@@ -60,12 +60,12 @@ def walk(source, first, last):
 
 def decoded(source, step):
     saved = through_json(source.encode())
-    return SOURCES[saved["order"]].decode(source.curriculum, step, saved)
+    return kinds.decode(source.curriculum, step, saved)
 
 
 def test_the_cases_reach_every_kind_of_source():
-    kinds = {load_settings(config_of(kind, order)).order.name for kind, order, _ in CASES}
-    assert kinds | {make("mixture").cursor.curriculum.order_name} == SOURCES.keys()
+    names = {load_settings(config_of(kind, order)).order_kind.name for kind, order, _ in CASES}
+    assert names == SAVED_ORDERS.keys()
 
 
 def test_a_move_leaves_the_earlier_source_as_it_was(source):
