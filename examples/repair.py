@@ -5,6 +5,7 @@ python examples/repair.py FOLDER
 
 import json
 import random
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -19,14 +20,15 @@ from curriculum_sampler.integrations.transformers import CurriculumTrainer
 
 FIRST_ROWS = 600
 ADDED_ROWS = 120
-PLANTED = (17, 205, 451)
+PLANTED = (60, 205, 451)
+PROSE = re.compile("[A-Za-z][a-z ,.]{55,}")
 SAVE_STEPS = 10
 OUTLIER = 1.5  # times the median loss of its step
 
 
 def read_texts() -> list[str]:
     lines = {line.strip() for topic in topics.values() for line in topic.splitlines()}
-    texts = sorted(line for line in lines if len(line) > 60 and line.isascii())
+    texts = sorted(line for line in lines if PROSE.fullmatch(line))
     generator = random.Random(0)
     generator.shuffle(texts)
     for row in PLANTED:

@@ -104,7 +104,6 @@ class FixedBatcher:
         rest = step.batches.ids[step.batches.starts[place.done] :]
         saved = {"kind": "fixed", "global_batch_size": rule.shape.total, "drop_last": rule.drop_last, "handed_out": []}
         if self._generations is None:
-            saved["batches_per_step"] = rule.shape.batches_per_step
             slots_done = rule.shape.total - place.batches_left * rule.shape.micro if place.batches_left else 0
             handed_out = step.ids[: -len(rest)].tolist()
             return {**saved, "handed_out": handed_out, "samples": rest.tolist(), "step_slots": slots_done}

@@ -25,8 +25,9 @@ MAX_JSON_BYTES = 2**28
 
 _TORCH_OPENINGS = (b"PK", b"\x80")  # a zip file, or a bare pickle
 
+_TRAINERS_FILE = "trainer_state.json"
 # In a checkpoint folder: ours under Accelerate, the Trainer's, and DeepSpeed's.
-_STATE_FILES = ("curriculum_sampler_0.json", "trainer_state.json", "*mp_rank_*_model_states.pt")
+_STATE_FILES = ("curriculum_sampler_0.json", _TRAINERS_FILE, "*mp_rank_*_model_states.pt")
 
 
 def write_json_state(state: Mapping[str, Any], path: Path) -> None:
@@ -51,6 +52,7 @@ def read_json_state(path: Path) -> Any:
 class FoundState(NamedTuple):
     file: Path | None  # None for one that was given as a dict
     state: Mapping[str, Any]
+    micro_batch_size: int | None = None  # a state does not depend on it, but the Trainer's file tells it
 
 
 def read_state(checkpoint: CheckpointLike) -> FoundState:
@@ -66,7 +68,8 @@ def read_state(checkpoint: CheckpointLike) -> FoundState:
         raise CheckpointError(
             f"Cannot read the checkpoint {checkpoint}: {error.strerror}.", "Check the path."
         ) from None
-    return FoundState(file, _state_in(content, str(file)))
+    state = _state_in(content, str(file))
+    return FoundState(file, state, content.get("train_batch_size") if file.name == _TRAINERS_FILE else None)
 
 
 def _state_in(content: object, name: str) -> Mapping[str, Any]:

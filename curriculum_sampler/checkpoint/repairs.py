@@ -42,6 +42,13 @@ def growth_since(saved: Mapping[str, Any], curriculum: Curriculum) -> Growth | N
     return Growth(with_first_of_sources(curriculum, cast(MixedData, curriculum.data), sizes), grown) if grown else None
 
 
+def saved_layout(saved: Mapping[str, Any]) -> dict[str, int]:
+    """Give each source's size, in the order of the saved run's dataset. It is empty where they do not lie in turn."""
+    names = saved["cursor"]["listed_sources"]
+    sizes = saved_sizes(saved["source"]) if names else {}
+    return {name: sizes[name] for name in names}
+
+
 def check_skips_lie_ahead(saved: Mapping[str, Any], curriculum: Curriculum) -> None:
     step = saved["cursor"]["curriculum_step"]
     done, *_ = saved["batcher"]["thrown"] or [[]]
@@ -60,7 +67,7 @@ def check_exclusions_follow(saved: Mapping[str, Any], position: Position) -> Non
     """When a source grows, the ids of those after it move. The config's must then not be the old numbers."""
     curriculum = position.curriculum
     layout = curriculum.data.layout
-    listed_then = dict(saved["cursor"]["layout"] or ())
+    listed_then = saved_layout(saved)
     if layout is None or not listed_then or not len(curriculum.excluded) or layout.has_order_of(listed_then):
         return
     excluded = excluded_ids(position.order)

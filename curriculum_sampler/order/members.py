@@ -7,6 +7,7 @@ once.
 A source's key derives from the mixture's key and its name. What it gives does not depend on the others.
 """
 
+import json
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -109,7 +110,7 @@ class Members(NamedTuple):
         data = self.curriculum.pool.data
         places: list[list[Any]] = [[] for _ in data.layout.names]
         for number, source in self.filtering.items():
-            places[number] = [source.curriculum.fingerprint["schedules"], source.encode()]
+            places[number] = [json.loads(source.curriculum.fingerprint["schedules"]), source.encode()]
         return {
             "key": self.key,
             "absent": [list(row) for row in self.absent],
@@ -315,7 +316,8 @@ def sources_with_other_lengths(curriculum: MixedCurriculum, saved: Mapping[str, 
 
 
 def _decoded(member: Curriculum, step: int, place: list[Any]) -> Order:
-    schedules, saved = place
+    described, saved = place
+    schedules = json.dumps(described, sort_keys=True)
     if schedules == member.fingerprint["schedules"]:
         return orders.decode(member, step, saved)
     return orders.rescheduled(orders.decode(member.as_saved(schedules), step, saved), member, step)

@@ -70,7 +70,7 @@ def inspect(
         index = open_with_siblings(prefix, whole=True)
         return {**describe_index(index), "agrees_with": check_against_siblings(index)}
 
-    file, state = read_state(path)
+    file, state, _ = read_state(path)
     description = _describe_ours(state) if is_ours(state) else _describe_deepspeeds(state)
     report = {"kind": "checkpoint", "path": file and str(file), **description}
     report["notes"] += unknown_key_notes(state)

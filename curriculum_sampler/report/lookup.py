@@ -80,7 +80,10 @@ def batches(
         return
     settings = load_settings(config).overridden(seed, total_steps=total_steps)
     settings = with_accumulation(settings, gradient_accumulation_steps)
-    state = None if checkpoint is None else read_state(checkpoint).state
+    found = None if checkpoint is None else read_state(checkpoint)
+    state = None if found is None else found.state
+    if found is not None and micro_batch_size is None and global_batch_size is None:
+        micro_batch_size = found.micro_batch_size
     given = GivenData(num_samples, scores, lengths, sources)
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
     run = open_run(settings, given, sizes, schedules=schedules, state=state, allow_changes=allow_changes)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from curriculum_sampler.checkpoint.envelope import decode, is_ours
+from curriculum_sampler.checkpoint.repairs import saved_layout
 from curriculum_sampler.config.batch import MAX_GLOBAL_BATCH, BatchShape, resolve_batch
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.data import GivenData
@@ -91,7 +92,7 @@ def _with_settings_of(saved: Mapping[str, Any], settings: Settings) -> Settings:
 
 def _saved_layout(settings: Settings, saved: Mapping[str, Any]) -> dict[str, int] | None:
     """The run may have learnt from its data where the sources lie, which the config's order of keys need not tell."""
-    layout = dict(saved["cursor"]["layout"] or ())
+    layout = saved_layout(saved)
     configured = settings.mixture.sources if settings.mixture else {}
     agrees = all(name in layout and each.num_samples in (None, layout[name]) for name, each in configured.items())
     return layout if layout and agrees else None
@@ -114,11 +115,6 @@ def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) ->
         return BatchShape(total, saved.get("repeats", 1) if saved else 1), generations
     if settings.budget is not None:
         return BatchShape(1, total), None
-    is_as_saved = (
-        saved and saved["global_batch_size"] == total and (sizes.micro_batch_size, sizes.world_size) == (None, None)
-    )
-    if saved and is_as_saved and "batches_per_step" in saved:
-        return BatchShape(total // saved["batches_per_step"], saved["batches_per_step"]), None
     batches = _batches_in_fixed_step(settings, sizes, total)
     if saved and saved.get("step_slots"):  # it is from inside a step, which must have ended a micro-batch there
         saved_total = saved["global_batch_size"]

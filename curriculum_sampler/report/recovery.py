@@ -35,7 +35,7 @@ def recover(
         overwrite: Replace that file if it exists.
         config, num_samples, global_batch_size, world_size, scores, schedules: As for `plan`.
     """
-    file, state = read_state(checkpoint)
+    file, state, _ = read_state(checkpoint)
     if is_ours(state):
         raise CheckpointError(
             f"{file or 'The checkpoint'} is already in our format and resumes exactly.", "Load it as it is."

@@ -358,7 +358,7 @@ class Position(NamedTuple):
             "listed_thresholds": curriculum.plan.listed,
             "is_frameworks_run": curriculum.is_frameworks_run,
             "is_frameworks_seed": curriculum.settings.is_frameworks_seed,
-            "layout": None if layout is None or layout.is_interleaved else list(layout.listed.items()),
+            "listed_sources": [] if layout is None or layout.is_interleaved else list(layout.listed),
             "excluded_by_config": len(curriculum.excluded),
             "is_resized": curriculum.is_resized,
             "truncation": None if truncation is None else truncation._asdict(),

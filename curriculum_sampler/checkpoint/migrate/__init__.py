@@ -15,7 +15,7 @@ OLDER_FORMATS = {1: format_1, 2: format_2, 3: format_3}
 def upgraded_parts(state: Mapping[str, Any]) -> dict[str, Any]:
     """Turn an intact state of an older format into the parts of today's."""
     parts: dict[str, Any] = OLDER_FORMATS[state["format_version"]].parts_of(state)
-    cursor: dict[str, Any] = {**parts["cursor"], "layout": None, "is_frameworks_seed": False}
+    cursor: dict[str, Any] = {**parts["cursor"], "listed_sources": [], "is_frameworks_seed": False}
     cursor |= {"excluded_by_config": 0, "is_resized": False}
     cursor["current_difficulties"] = state["current_difficulties"]
     if cursor["sample_results"] is not None:

@@ -10,6 +10,8 @@ from curriculum_sampler.checkpoint.migrate.marks import upgraded_schedules
 from curriculum_sampler.order.id_set import IdSet
 from curriculum_sampler.order.results.id_queue import ids_from_text
 
+_EXCLUSIONS = ("excluded", "excluded_unseen")
+
 
 def upgraded_order(old: Mapping[str, Any], num_samples: int) -> Mapping[str, Any]:
     if isinstance(old.get("legs"), str):
@@ -33,13 +35,14 @@ def _of_falling(old: Mapping[str, Any], num_samples: int) -> dict[str, Any]:
 
 
 def _of_results(old: Mapping[str, Any], num_samples: int) -> dict[str, Any]:
-    excluded = np.union1d(*(ids_from_text(old[key], num_samples) for key in ("excluded", "excluded_unseen")))
+    excluded = np.union1d(*(ids_from_text(old[key], num_samples) for key in _EXCLUSIONS))
     sieve = {"excluded": IdSet(excluded).text, "pending": None, "pass_number": 0, "is_changed": False}
-    return {**old, "first_visits": {**json.loads(old["first_visits"]), "sieve": sieve}}
+    kept = {key: value for key, value in old.items() if key not in _EXCLUSIONS}
+    return {**kept, "first_visits": {**json.loads(old["first_visits"]), "sieve": sieve}}
 
 
 def _of_source(text: str, size: int) -> list[Any]:
     if not text:
         return []
     schedules, order = json.loads(text)
-    return [upgraded_schedules(schedules), upgraded_order(order, size)]
+    return [json.loads(upgraded_schedules(schedules)), upgraded_order(order, size)]

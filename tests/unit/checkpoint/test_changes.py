@@ -96,7 +96,7 @@ def test_a_run_that_changes_often_resumes_at_every_batch(data, choices):
     ("options", "named"),
     [
         ({"seed": 5}, "the seed"),
-        ({"size": 61}, "num_samples"),
+        ({"size": 59}, "num_samples"),
         ({"order": "once"}, 'order is "keyed" in the checkpoint and "once" here'),
         ({"kind": {"a": metric(easy="high")}}, "easy 'low' in the checkpoint and 'high' here"),
         ({"kind": {"a": metric("percentile")}}, "difficulty_type"),

@@ -319,7 +319,7 @@ def test_changed_lengths_are_not_blamed_on_the_natural_weights(allowed):
     longer = column("lengths", SIZES) + (labels_of(SIZES) == "math")
     changed = build(unit="tokens", options={"lengths": longer})
     with pytest.raises(
-        CheckpointError, match="would differ: source 'math' has other lengths\\. To go on under the new content,"
+        CheckpointError, match="would differ: source 'math' has other lengths\\. To go on under a new content,"
     ):
         changed.load_state_dict(build(unit="tokens").state_dict(), allow_changes=allowed)
 

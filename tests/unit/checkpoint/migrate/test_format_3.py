@@ -19,6 +19,11 @@ def record_of(name):
     return json.loads((FOLDER_3 / f"{name}.json").read_text())
 
 
+def without_recounts(order):
+    """A load works these out anew."""
+    return json.loads(json.dumps(order), object_hook=lambda part: part | {"credit": None, "pending": None})
+
+
 # Their pending results have equal rows between the bounds, which are no longer mixed.
 BY_RESULTS = [name for name in FORMAT_3 if name.startswith("results")]
 
@@ -29,7 +34,7 @@ def test_stored_results_and_pending_ones_carry_over(name):
     resumed = build(stored["config"], stored["options"])
     resumed.load_state_dict(stored["state"])
     before, after = parts_of(stored["state"]), parts_of(through_json(resumed.state_dict()))
-    assert {**after["source"], "credit": None} == {**before["source"], "credit": None}
+    assert without_recounts(after["source"]) == without_recounts(before["source"])
     assert counters_of(resumed.state_dict()) == counters_of(stored["state"])
     assert after["cursor"]["pending"] == before["cursor"]["pending"] != []
     assert drive(resumed, 1) == stored["batches"][:1]

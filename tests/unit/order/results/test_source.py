@@ -405,8 +405,8 @@ def test_one_script_also_runs_the_baseline():
     sampler = CurriculumSampler(with_results(enabled=False), 100, 10)
     assert drive(sampler, 30) == take(CurriculumSampler(None, 100, 10), 30)
     assert sampler.samples_by_result == {}
-    with pytest.raises(ConfigError, match="sample_results is not enabled"):
-        sampler.exclude([1])
+    sampler.exclude([1])
+    assert 1 not in flat(drive(sampler, 40)[2:])
 
 
 def test_the_commands_know_what_reports_can_change(command, tmp_path):
