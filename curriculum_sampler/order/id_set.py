@@ -8,7 +8,8 @@ import numpy as np
 
 from curriculum_sampler.support.files import Array
 
-_TABLE_PER_ID = 16
+_BITS_PER_ID = 128
+_BIT_MASKS = 1 << np.arange(8, dtype=np.uint8)
 _BYTES_PER_ID = 8
 
 
@@ -23,18 +24,20 @@ class IdSet:
 
     @cached_property
     def _may_hold(self) -> Array:
-        """Flags by an id's low bits. They spare most ids the search."""
-        table = np.zeros(2 ** (_TABLE_PER_ID * len(self.ids)).bit_length(), bool)
-        table[self.ids & (len(table) - 1)] = True
+        """Bits by an id's low bits. They spare most ids the search, and all of them where the table spans the set."""
+        table = np.zeros(2 ** (_BITS_PER_ID // 8 * len(self.ids)).bit_length(), np.uint8)
+        np.bitwise_or.at(table, (self.ids >> 3) & (len(table) - 1), _BIT_MASKS.take(self.ids & 7))
         return table
 
     def holds(self, ids: Array) -> Array:
         ids = ids.astype(np.int64, copy=False)
-        flags: Array = self._may_hold.take(ids & (len(self._may_hold) - 1))
+        table = self._may_hold
+        flags: Array = (table.take((ids >> 3) & (len(table) - 1)) & _BIT_MASKS.take(ids & 7)).astype(bool)
+        if not len(self.ids) or self.ids[-1] < 8 * len(table):
+            return flags & (ids < 8 * len(table))
         (doubtful,) = flags.nonzero()
-        if len(doubtful):
-            asked = ids.take(doubtful)
-            flags[doubtful] = self.ids.take(self.ids.searchsorted(asked), mode="clip") == asked
+        asked = ids.take(doubtful)
+        flags[doubtful] = self.ids.take(self.ids.searchsorted(asked), mode="clip") == asked
         return flags
 
     def with_more(self, new_ids: Array) -> "IdSet":

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from curriculum_sampler.data.ids import distinct
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.order.earlier import DONE, Earlier
 from curriculum_sampler.order.id_set import EMPTY, IdSet
@@ -98,7 +99,7 @@ class Sieve(NamedTuple):
         return self.left_out.excluded
 
     def excluding(self, ids: Array) -> "Sieve":
-        ids = np.unique(ids).astype(np.int64, copy=False)
+        ids = distinct(ids)
         ids = ids[~self.excluded.holds(ids)]
         if not len(ids):
             return self

@@ -12,6 +12,7 @@ import numpy as np
 
 from curriculum_sampler.config.orders import BY_RESULTS
 from curriculum_sampler.config.results import SampleResults
+from curriculum_sampler.data.ids import distinct
 from curriculum_sampler.order.learning import EXCLUDED, MIXED, UNSEEN, Outcomes
 from curriculum_sampler.order.results.id_queue import NO_IDS
 from curriculum_sampler.order.results.picking import NOT_YET_ADMITTED, ON_FIRST_VISIT, pick
@@ -136,7 +137,7 @@ class ResultsOrder(NamedTuple):
     def excluding(self, ids: Array) -> "ResultsOrder":
         if not len(ids):
             return self
-        ids = np.unique(ids)
+        ids = distinct(ids)
         ids = ids[~self.unseen.excluded.holds(ids)]
         return self._replace(unseen=self.unseen.excluding(ids), seen=self.seen.without(ids))
 

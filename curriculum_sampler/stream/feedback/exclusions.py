@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from curriculum_sampler.data.ids import Numbering, checked_ids
+from curriculum_sampler.data.ids import Numbering, checked_ids, distinct
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.order.deepspeed import DeepSpeedOrder
 from curriculum_sampler.order.kinds import excluded_ids
@@ -51,4 +51,4 @@ def _check_leaves_samples(position: Position, ids: Array) -> None:
     layout = curriculum.data.layout
     fewest = curriculum.data.num_samples if layout is None else layout.sizes[layout.sizes > 0].min()
     if len(all_ids) >= fewest:
-        curriculum.check_leaves_samples(np.unique(all_ids))
+        curriculum.check_leaves_samples(distinct(all_ids))
