@@ -48,6 +48,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/slow_spots.py
 	$(BIN)/python benchmarks/repairs.py
+	$(BIN)/python benchmarks/weights.py $(ARGS)
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/windows.py

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from curriculum_sampler.config.presets import one_pass, sorted_pass
+from curriculum_sampler.data.weights import balanced
 from curriculum_sampler.errors import AnalysisError, CheckpointError, ConfigError, CurriculumError, IndexFileError
 from curriculum_sampler.index.writer import write_index
 from curriculum_sampler.lengths import reshape, truncate
@@ -33,6 +34,7 @@ __all__ = [
     "TokenWindows",
     "analyze",
     "analyze_files",
+    "balanced",
     "batches",
     "compare",
     "index_scores",

@@ -68,6 +68,7 @@ class CurriculumSampler:
         total_steps: It replaces the config's, and ends the run, inside an epoch if need be.
         lengths: Each sample's number of tokens. A token budget and all counts of tokens need them.
         sources: For a mixture: the sizes (or datasets) by name, in the dataset's order, or one label per sample.
+        sample_weights: How often each sample comes, relative to the others: numbers, or the path of an .npy file.
         num_generations: For GRPO. Each prompt comes this many times in a row. A step then has one batch, which is
             given `gradient_accumulation_steps` times.
         record: A file to which one rank appends a line for each step, with its ids.
@@ -104,6 +105,7 @@ class CurriculumSampler:
         num_generations: int | None = None,
         framework_steps: int | None = None,
         record: PathLike | None = None,
+        sample_weights: Any = None,
     ) -> None:
         settings = load_settings(config).overridden(seed, num_epochs, drop_last, total_steps)
         if framework_steps is not None:
@@ -123,7 +125,7 @@ class CurriculumSampler:
             self.arguments["num_generations"] = whole_number("num_generations", num_generations, 1, MAX_GLOBAL_BATCH)
         if sources is None and settings.mixture is None:
             whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
-        self._build(settings, GivenData(num_samples, scores, lengths, sources))
+        self._build(settings, GivenData(num_samples, scores, lengths, sources, sample_weights))
         self.arguments["allow_changes"] = sorted(allowed_changes(allow_changes, self.cursor.curriculum))
         self._comment_on_config(settings)
         self.run.check_start()
@@ -348,6 +350,11 @@ class CurriculumSampler:
     def step_ids(self) -> list[int]:
         """The samples in the last batch's step, on all ranks together. With `num_generations`, each prompt once."""
         return ids_of_step(self._in_training, self.numbering)
+
+    @property
+    def current_source(self) -> str | None:
+        """The source of the last batch's step, under `"batches": "one_source"`. Else it is None."""
+        return self._in_training.current_source
 
     @property
     def loss_scale(self) -> float:
@@ -585,7 +592,7 @@ class CurriculumSampler:
                 and reaches it. True lifts the limit, and refuses one that it does not reach. False goes on from a
                 legacy one as DeepSpeed does.
             allow_changes: With "schedule", go on under this config's schedules, each cluster from its place. With
-                "mixture", under its weights and sources, each from its place. With "content", on samples that were
+                "mixture", under its weights, `sample_weights` and sources. With "content", on samples that were
                 edited in place. With "grow", on data that has further samples at its end, or at that of a source.
         """
         strict = self.arguments["strict"] if strict is None else strict

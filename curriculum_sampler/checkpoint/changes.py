@@ -29,6 +29,7 @@ CHANGES = ("schedule", "mixture", "content", "grow", "format")  # the last names
 _MEANING = {"difficulty_type": None, "clustering_type": None, "easy": "low"}
 _MIXTURE_LABELS = {
     "unit": "unit",
+    "batches": "batches",
     "stages": "[from_step, ramp_steps]",
     "caps": "max_epochs, in samples,",
 }
@@ -154,6 +155,7 @@ class _Differences:
         else:
             self._refuse_another("num_samples", "the dataset's size (num_samples)")
         self.refused += _order_faults(saved["source"]["order"], curriculum)
+        self._compare_sample_weights()
         self._compare_schedules()
         self._compare_batch_schedules()
         self._compare_sample_results()
@@ -183,6 +185,17 @@ class _Differences:
         self._of_content += sources_with_other_lengths(mixed, self._saved["source"])
         if self._there["mixture"] != self._here["mixture"]:
             self._of_mixture += _mixture_changes(*self._parsed("mixture"))
+
+    def _compare_sample_weights(self) -> None:
+        there, here = (each.get("sample_weights") for each in (self._there, self._here))
+        if there is not None and here is None:
+            self.refused.append("only the checkpoint has sample_weights (to end them, give each sample a weight of 1)")
+        elif there != here:
+            found = "only this run has sample_weights" if there is None else "the sample_weights differ"
+            self._of_mixture.append(f"{found}, so they would share out the rest of the running pass anew")
+        draws_there, draws_here = (each.get("samples_per_epoch") or None for each in (self._there, self._here))
+        if draws_there != draws_here:
+            self._of_mixture.append(f"samples_per_epoch is {draws_there} in the checkpoint and {draws_here} here")
 
     def _compare_schedules(self) -> None:
         old, new = self._parsed("schedules")

@@ -64,6 +64,8 @@ def _print_plan(result: dict[str, Any]) -> None:
         print(_headline(result))
     if "mixture" in result:
         _print_mixture(result["mixture"])
+    if result.get("visits_by_weight"):
+        _print_visits(result["visits_by_weight"])
     if "marks" in result:
         _print_clock(result)
     if "known_steps" in result:
@@ -84,6 +86,16 @@ def _headline(result: dict[str, Any]) -> str:
     if "batch_sizes" in result:
         step = f"up to {step}"
     return f"{result['num_samples']:,} samples, {result['steps']:,} steps of {step} ({result['epochs']:,.2f} epochs)."
+
+
+def _print_visits(groups: list[dict[str, Any]]) -> None:
+    rows = []
+    for group in groups:
+        bounds = dict.fromkeys(f"{group[key]:.4g}" for key in ("lowest_weight", "highest_weight"))
+        visits = {"mean visits": f"{group['mean_visits']:,.2f}", "most visits": f"{group['most_visits']:,.0f}"}
+        rows.append({"weight": " to ".join(bounds), "samples": f"{group['samples']:,}", **visits})
+    print()
+    _print_rows(rows)
 
 
 def _print_clock(result: dict[str, Any]) -> None:

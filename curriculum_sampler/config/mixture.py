@@ -43,6 +43,7 @@ class StageConfig(Section):
 class MixtureConfig(Section):
     enabled: StrictBool = True
     unit: Literal["samples", "tokens"] = "samples"
+    batches: Literal["mixed", "one_source"] = "mixed"
     sources: Annotated[dict[str, SourceConfig], BeforeValidator(_by_name)] = Field(default_factory=dict)
     weights: Weights | None = None
     stages: list[StageConfig] = Field(default_factory=list)

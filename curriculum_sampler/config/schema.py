@@ -61,6 +61,7 @@ class DataSampling(Section):
     num_epochs: Count = 1000
     total_steps: Count | None = None
     total_tokens: TokenCount | None = None
+    samples_per_epoch: Count | None = None
     batch_schedule: BatchSchedule | None = None
     batch_schedule_grows: Literal["micro_batch", "accumulation"] = "micro_batch"
     lr_scaling_method: ScalingMethod | None = None
@@ -245,7 +246,7 @@ class DataSampling(Section):
         for name, metric in self.curriculum_learning.curriculum_metrics.items():
             for addition in metric.additions():
                 yield f"{addition} (metric {name!r})"
-        for key in ("total_steps", "total_tokens", "batch_schedule", "truncated_by", "loss"):
+        for key in ("total_steps", "total_tokens", "samples_per_epoch", "batch_schedule", "truncated_by", "loss"):
             if getattr(self, key) is not None:
                 yield key
         for key in ("skip", "exclude"):

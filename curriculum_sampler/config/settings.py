@@ -157,13 +157,15 @@ class Settings:
         """For a consumer whose batches must all have one shape. There `last_step` is "fill" by default."""
         return self._with_sampling({"last_step": self.sampling.last_step or "fill"})
 
-    def for_a_copy(self) -> "Settings":
-        """For a scaled-down copy of the run. It has other samples, and it may be too small for short steps."""
+    def for_a_copy(self, part: float) -> "Settings":
+        """For a scaled-down copy of the run, with this part of its samples. It may be too small for short steps."""
+        draws = self.sampling.samples_per_epoch
         keys: dict[str, Any] = {
             "last_step": "fill" if self.last_step == "fill" else "even",
             "loss": None,
             "skip": [],
             "exclude": None,
+            "samples_per_epoch": draws and max(1, round(draws * part)),
         }
         return self.for_other_sizes()._with_sampling(keys)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.filters import Filter, open_filter
 from curriculum_sampler.data.layout import Layout
+from curriculum_sampler.data.weights import MAX_WEIGHTED_SAMPLES, Weights, open_weights
 from curriculum_sampler.errors import ConfigError, IndexFileError, whole_number
 from curriculum_sampler.index.digests import whole_fingerprint
 from curriculum_sampler.index.equal_lengths import EqualLengths, equal_lengths
@@ -33,6 +34,7 @@ class GivenData(NamedTuple):
     scores: Mapping[str, Any] | None = None
     lengths: Any = None
     sources: Any = None
+    sample_weights: Any = None
 
     @property
     def windows(self) -> WindowsIdentity | None:
@@ -42,7 +44,7 @@ class GivenData(NamedTuple):
     @property
     def additions(self) -> list[str]:
         """What of it DeepSpeed does not have."""
-        return [] if self.lengths is None else ["lengths"]
+        return [name for name in ("lengths", "sample_weights") if getattr(self, name) is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,8 @@ class Data:
     lengths_fingerprint: str
     whole_fingerprints: Mapping[str, str]  # of the indexes that the first covers in spots, by words that name each
     of_source: str = ""  # words that name it in a message, where it is one source of a mixture
+    weights: Weights | None = None
+    draws_per_epoch: int | None = None  # `samples_per_epoch`
 
     @property
     def given_indexes(self) -> Mapping[str, Index]:
@@ -89,7 +93,7 @@ def open_data(
         num_samples = whole_number("num_samples", num_samples, 1, MAX_SAMPLES)
     filters = _open_filters(settings, {} if given.scores is None else given.scores)
     if num_samples is None:
-        num_samples = _size_in_files(settings, lengths, filters)
+        num_samples = _size_in_files(settings, lengths, filters, given.sample_weights)
     if is_each:
         lengths = counts_from_array(equal_lengths(given.lengths.tokens, num_samples))
 
@@ -124,7 +128,21 @@ def open_data(
         lengths_fingerprint="" if lengths is None else lengths.fingerprint,
         whole_fingerprints={f"{name!r}{of_source}": found for name, found in whole.items() if found},
         of_source=of_source,
+        weights=None if given.sample_weights is None else open_weights(given.sample_weights, num_samples, of_source),
+        draws_per_epoch=_draws_per_epoch(settings, given),
     )
+
+
+def _draws_per_epoch(settings: Settings, given: GivenData) -> int | None:
+    draws = settings.sampling.samples_per_epoch
+    if draws is None:
+        return None
+    if given.sample_weights is None:
+        raise ConfigError(
+            f"{settings.origin} has samples_per_epoch, and there are no sample_weights to share those draws out.",
+            "Give weights, which may all be 1, or end the run with total_steps.",
+        )
+    return whole_number("samples_per_epoch", draws, 1, MAX_WEIGHTED_SAMPLES)
 
 
 def _open_lengths(settings: Settings, given: Any) -> TokenCounts | None:
@@ -141,9 +159,11 @@ def _open_filters(settings: Settings, scores: Mapping[str, Any]) -> list[Filter]
     return [open_filter(name, metric, scores.get(name), settings.origin) for name, metric in metrics if metric.filters]
 
 
-def _size_in_files(settings: Settings, lengths: TokenCounts | None, filters: list[Filter]) -> int:
+def _size_in_files(settings: Settings, lengths: TokenCounts | None, filters: list[Filter], weights: Any) -> int:
     if lengths is not None:
         return len(lengths.values)
     if filters:
         return len(filters[0].index)
+    if weights is not None:
+        return len(open_weights(weights, None))
     raise ConfigError(f"{settings.origin} has no index to take the dataset's size from.", "Pass --num-samples.")

@@ -20,7 +20,7 @@ _DIGEST_LENGTH = 16
 
 
 class Part(NamedTuple):
-    """A source that has samples, and a metric that filters them. Its ids count from 0."""
+    """A source that has samples, and weights or a metric that filters them. Its ids count from 0."""
 
     settings: Settings
     data: Data
@@ -68,7 +68,8 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
     files = list(whole.files)
     whole_fingerprints: dict[str, str] = {}
     for number, part in parts.items():
-        score_digests[number] = digest(part.data.index_fingerprint, part.settings.order_kind.name)[:_DIGEST_LENGTH]
+        if part.data.indexes or settings.results is not None:
+            score_digests[number] = digest(part.data.index_fingerprint, part.settings.order_kind.name)[:_DIGEST_LENGTH]
         files += part.data.files
         whole_fingerprints |= part.data.whole_fingerprints
 
@@ -89,6 +90,8 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
         index_fingerprint="{}",
         lengths_fingerprint="",
         whole_fingerprints=whole_fingerprints,
+        weights=whole.weights,
+        draws_per_epoch=whole.draws_per_epoch,
         parts=parts,
         tokens=tokens,
         length_digests=length_digests,
@@ -106,15 +109,18 @@ def _open_parts(settings: Settings, layout: Layout, whole: Data, scores: Mapping
         metrics = settings.learning.curriculum_metrics if own_metrics is None else own_metrics
         size = layout.listed[name]
         needs_own_source = settings.results is not None or any(metric.filters for metric in metrics.values())
-        if not size or not needs_own_source:
+        if not size or not (needs_own_source or whole.weights is not None):
             continue
-        if own_metrics is None:
+        if not needs_own_source:
+            metrics, own_scores = {}, {}
+        elif own_metrics is None:
             own_scores = {metric: by_source[number] for metric, by_source in shared_indexes.items()}
         else:
             own_scores = {metric: _rows_of(layout, number, scores[metric]) for metric in metrics if metric in scores}
         alone = settings.alone(metrics)
         own_windows = None if windows is None else windows.of_source(name)
-        data = open_data(alone, GivenData(size, own_scores), name, own_windows)
+        own_weights = None if whole.weights is None else whole.weights.values[layout.rows(number)]
+        data = open_data(alone, GivenData(size, own_scores, sample_weights=own_weights), name, own_windows)
         parts[number] = Part(alone, data, has_own_metrics=own_metrics is not None)
     return parts
 

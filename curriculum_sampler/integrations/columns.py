@@ -83,6 +83,14 @@ def _labels_in(dataset: Any, column: str) -> Any:
     return [names[label] if label >= 0 else None for label in labels.tolist()]  # in a ClassLabel, -1 is no label
 
 
+def weights_in(dataset: Any, given: Any) -> Any:
+    return _column(dataset, given, "curriculum_sample_weights") if _names_a_column(given) else given
+
+
+def _names_a_column(weights: Any) -> bool:
+    return isinstance(weights, str) and not weights.endswith(".npy")
+
+
 def lengths_in(dataset: Any, column: str) -> Any:
     return _column(dataset, column, "curriculum_lengths", counts_tokens=True)
 
@@ -102,9 +110,11 @@ class _PerRow(NamedTuple):
     as_column: str  # the keyword that would name a column for it
 
 
-def check_rows_follow(moved: MovedRows, settings: Settings, scores: Any, lengths: Any, sources: Any) -> None:
+def check_rows_follow(
+    moved: MovedRows, settings: Settings, scores: Any, lengths: Any, sources: Any, weights: Any
+) -> None:
     """Once a trainer has moved rows, only a column still says what belongs to each. Packing keeps none of ours."""
-    for what, given, as_column in _told_per_row(settings, scores, lengths, sources):
+    for what, given, as_column in _told_per_row(settings, scores, lengths, sources, weights):
         if moved.is_packed:
             raise ConfigError(
                 f"{moved.how}, so {what} belong to no row that is trained on.",
@@ -118,13 +128,16 @@ def check_rows_follow(moved: MovedRows, settings: Settings, scores: Any, lengths
             )
 
 
-def _told_per_row(settings: Settings, scores: Any, lengths: Any, sources: Any) -> Iterator[_PerRow]:
+def _told_per_row(settings: Settings, scores: Any, lengths: Any, sources: Any, weights: Any) -> Iterator[_PerRow]:
     for name, metric in settings.metrics.items():
         if metric.filters:
             given = scores.get(name) if isinstance(scores, Mapping) else None
             yield _PerRow(f"the scores of {name!r}", given, f'curriculum_scores={{{name!r}: "COLUMN"}}')
     if sources is not None or settings.mixture is not None:
         yield _PerRow("the sources", sources, 'curriculum_sources="COLUMN"')
+    if weights is not None:
+        column = weights if _names_a_column(weights) else None
+        yield _PerRow("the sample weights", column, 'curriculum_sample_weights="COLUMN"')
     has_lengths_file = settings.budget is not None and settings.budget.metrics_path
     if not are_columns(lengths) and (lengths is not None or has_lengths_file):
         yield _PerRow("the lengths", lengths, 'curriculum_lengths="input_ids"')

@@ -37,6 +37,7 @@ def initialize(
     total_steps: int | None = None,
     lengths: Any = None,
     sources: Any = None,
+    sample_weights: Any = None,
     allow_changes: Collection[str] = (),
     record: PathLike | None = None,
     **kwargs: Any,
@@ -59,6 +60,7 @@ def initialize(
         total_steps=total_steps,
         lengths=lengths,
         sources=sources,
+        sample_weights=sample_weights,
         allow_changes=allow_changes,
         record=record,
     )

@@ -18,7 +18,17 @@ _WORDING = Wording(
     load_not_strictly="pass strict=False to initialize or attach",
     load_allowing="give initialize or attach allow_changes=",
 )
-_SAMPLER_OPTIONS = ("scores", "strict", "recover", "total_steps", "lengths", "sources", "allow_changes", "record")
+_SAMPLER_OPTIONS = (
+    "scores",
+    "strict",
+    "recover",
+    "total_steps",
+    "lengths",
+    "sources",
+    "sample_weights",
+    "allow_changes",
+    "record",
+)
 
 
 class EngineLoader(CurriculumLoader):

@@ -16,6 +16,7 @@ from curriculum_sampler.integrations.columns import (
     check_rows_follow,
     column_names,
     lengths_in,
+    weights_in,
     with_columns_read,
 )
 from curriculum_sampler.integrations.trainer_loader import TRAINER_WORDING, TrainerSampler
@@ -39,13 +40,14 @@ class SamplerRecipe:
     strict: bool
     allow_changes: Collection[str]
     record: PathLike | None = None
+    sample_weights: Any = None
     wording: Wording = TRAINER_WORDING
 
     def build(self, trainer: Any, moved_rows: MovedRows | None, numbering: Numbering | None) -> CurriculumSampler:
         settings = self.settings.overridden(num_epochs=MAX_STEPS)  # the Trainer ends the run
         settings = self._with_collators_padding(settings, trainer)
         if moved_rows is not None:
-            check_rows_follow(moved_rows, settings, self.scores, self.lengths, self.sources)
+            check_rows_follow(moved_rows, settings, self.scores, self.lengths, self.sources, self.sample_weights)
         if numbering is not None:
             settings = self._in_samples_own_ids(settings, numbering)
         options = trainer.sampler_keywords(settings) | self._data(trainer) | _placement(trainer.accelerator)
@@ -77,7 +79,8 @@ class SamplerRecipe:
             lengths = trainer.train_dataset.lengths if lengths is None else lengths
             has_weights = self.settings.mixture is not None
             sources = trainer.train_dataset.sources if sources is None and has_weights else sources
-        return with_columns_read(trainer.train_dataset, scores, lengths, sources)
+        weights = weights_in(trainer.train_dataset, self.sample_weights)
+        return with_columns_read(trainer.train_dataset, scores, lengths, sources) | {"sample_weights": weights}
 
     def _with_collators_padding(self, settings: Settings, trainer: Any) -> Settings:
         """The config's `pad_to_multiple_of` wins, so that a run can move to a device with another default."""

@@ -58,6 +58,7 @@ class CurriculumTrainerMixin:
         curriculum_lengths: The sampler's `lengths`, or the name of a column that holds each row's length or tokens.
             Under a budget, an encoder-decoder model's `labels` count too.
         curriculum_sources: The sampler's `sources`, or the name of a column of labels.
+        curriculum_sample_weights: The sampler's `sample_weights`, or the name of a column that holds them.
         curriculum_signal: For `adaptive` metrics: "loss", a function of the step, or a dict of these by metric.
         curriculum_schedules: Functions for `custom` schedules.
         curriculum_post_process: The loader's `post_process`.
@@ -85,6 +86,7 @@ class CurriculumTrainerMixin:
         curriculum_sources: Any = None,
         curriculum_signal: Signal | None = None,
         curriculum_record: PathLike | None = None,
+        curriculum_sample_weights: Any = None,
         **kwargs: Any,
     ) -> None:
         require_floor(transformers)
@@ -106,6 +108,7 @@ class CurriculumTrainerMixin:
             strict=curriculum_strict,
             allow_changes=curriculum_allow_changes,
             record=curriculum_record,
+            sample_weights=curriculum_sample_weights,
         )
         self.take_curriculum(recipe, curriculum_post_process, curriculum_signal)
 

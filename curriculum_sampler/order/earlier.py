@@ -17,7 +17,7 @@ UNSEEN, DUE, DONE = range(3)
 
 class Earlier(NamedTuple):
     saved: Mapping[str, Any]
-    standings: Array  # of each of today's samples
+    standings: Array  # of each of today's samples. Under weights, it counts the sample's visits in this pass.
 
     @classmethod
     def of(cls, order: Order, standings: Array, num_samples: int) -> "Earlier":

@@ -18,6 +18,7 @@ from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_g
 from curriculum_sampler.order.shuffle.lottery import Lottery
 from curriculum_sampler.order.shuffle.passes import are_given, read_picks
 from curriculum_sampler.order.shuffle.tables import Tables
+from curriculum_sampler.order.weighted.keyed import WeighedClusters
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, unflattened
@@ -199,7 +200,7 @@ class KeyedOrder(NamedTuple):
     def last_taken(self, count: int) -> Array:
         # Wind the generator back and draw the picks again. Less those, the clusters' places are the earlier ones.
         now = self.block.after(self.used)
-        picks = Lottery(now.clusters).pick(self._raw(advanced(now.rng_state, -count), count))
+        picks = self._lottery(now.clusters).pick(self._raw(advanced(now.rng_state, -count), count))
         draws = now.draws - np.bincount(picks, minlength=len(now.draws))
         return self._read(now._replace(draws=draws, picks=picks))
 
@@ -240,11 +241,18 @@ class KeyedOrder(NamedTuple):
         takes = max(1, min(wanted_slots, limit) // count)
         if len(place.clusters) == 1:  # the generator moves on as ever, but its draws decide nothing
             return place._replace(picks=np.zeros(takes * count, np.uint8))
-        lottery = place.lottery or Lottery(place.clusters)
+        lottery = place.lottery or self._lottery(place.clusters)
         picks = lottery.pick(self._raw(place.rng_state, takes * count))
         return place._replace(lottery=lottery, picks=picks, tally=_Tally(place.draws, picks))
 
+    def _lottery(self, clusters: Clusters) -> Lottery:
+        pool = self.curriculum.pool
+        return Lottery(clusters.pool_sizes if pool.data.weights is None else WeighedClusters.of(clusters, pool).chances)
+
     def _read(self, block: _Block) -> Array:
+        pool = self.curriculum.pool
+        if pool.data.weights is not None:
+            return WeighedClusters.of(block.clusters, pool).read(block.keys, block.draws, block.picks)
         counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
         ids = read_picks(block.clusters, block.keys, block.draws, block.picks, self.tables, counts_passes)
         self.curriculum.pool.grouping.check(ids)

@@ -203,7 +203,8 @@ class Members(NamedTuple):
     @property
     def needs_reading(self) -> bool:
         """Tell whether some source's place depends on the ids that it gives, or on how they are asked for."""
-        return bool(self.sieved or (self.filtering and self.curriculum.order_kind.may_run_ahead))
+        has_passes = self.curriculum.order_kind.may_run_ahead or self.curriculum.data.weights is not None
+        return bool(self.sieved or (self.filtering and has_passes))
 
     def take(self, targets: Targets, counts: Array) -> Taken:
         ends = counts.cumsum()

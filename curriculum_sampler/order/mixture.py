@@ -9,7 +9,15 @@ from curriculum_sampler.index.token_counts import TokenCounts
 from curriculum_sampler.order.learning import Outcomes
 from curriculum_sampler.order.members import Members, Taken
 from curriculum_sampler.order.protocol import ENDLESS, Order
-from curriculum_sampler.order.quotas import by_cost, debts, sums_by_source, whole_samples, whole_samples_over
+from curriculum_sampler.order.quotas import (
+    after_one_source,
+    by_cost,
+    by_deadline,
+    debts,
+    sums_by_source,
+    whole_samples,
+    whole_samples_over,
+)
 from curriculum_sampler.order.results.in_mixture import Learners
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw, new_generator
 from curriculum_sampler.plans.blend import normalised
@@ -24,7 +32,7 @@ _SOURCE_BITS = np.uint64(2**16 - 1)
 # A take that runs ahead may move the length that samples are cut to, and with it what each source should give.
 _TRIES_AT_A_LIMIT = 2
 _STEPS_WORTH_A_JUMP = 4
-_MOST_OFF_ITS_SHARE = 4  # samples
+_MOST_OFF_ITS_SHARE = 4  # samples, or steps where each is of one source
 
 
 class _Quota(NamedTuple):
@@ -55,6 +63,7 @@ class MixtureOrder(NamedTuple):
     difficulties: Difficulties
     shares: Array  # those of the last move
     credit: Array
+    last_source: int | None = None  # where each step is of one source
 
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "MixtureOrder":
@@ -77,7 +86,12 @@ class MixtureOrder(NamedTuple):
         else:
             shares = mixed.blend.shares_at(Reading.of_step(max(1, step)))
             credit = np.zeros(len(shares))
-        return cls(members, new_generator(), saved["np_rng_state"], difficulties, shares, credit)
+        last_source = (
+            mixed.layout.numbers.get(saved["last_source"])
+            if "last_source" in saved and mixed.blend.has_one_source_per_step
+            else None
+        )
+        return cls(members, new_generator(), saved["np_rng_state"], difficulties, shares, credit, last_source)
 
     def encode(self) -> dict[str, Any]:
         return {
@@ -87,6 +101,7 @@ class MixtureOrder(NamedTuple):
             "unit": self.curriculum.blend.config.unit,
             "shares": self.shares.tolist(),
             "credit": (self.credit * _tokens_per_credit(self.curriculum)).tolist(),
+            **({} if self.last_source is None else {"last_source": self.curriculum.layout.names[self.last_source]}),
             **self.members.encode(),
         }
 
@@ -142,7 +157,8 @@ class MixtureOrder(NamedTuple):
         return layout.by_name(self.members.given - self.members.skipped - undelivered)
 
     def left_in_run(self, targets: Targets) -> int:
-        return sum(self.members.room(targets)[self._shares(targets) > 0].tolist())
+        rooms = self.members.room(targets)[self._shares(targets) > 0].tolist()
+        return int(max(rooms, default=0) if self.curriculum.blend.has_one_source_per_step else sum(rooms))
 
     def begin_epoch(self) -> "MixtureOrder":
         return self
@@ -174,7 +190,11 @@ class MixtureOrder(NamedTuple):
 
     def _jumped(self, targets: Targets, count: int, steps: int) -> "MixtureOrder | None":
         """Make all the steps in one move, where that gives just what they would. No cap may be reached in them."""
-        if self.members.needs_reading or _goes_by_cost(self.curriculum):
+        if (
+            self.members.needs_reading
+            or _goes_by_cost(self.curriculum)
+            or self.curriculum.blend.has_one_source_per_step
+        ):
             return None
         shares = self._shares(targets)
         paid = whole_samples_over(steps, self.credit, shares, count)
@@ -187,7 +207,8 @@ class MixtureOrder(NamedTuple):
     def steps_before_a_cap(self, targets: Targets, count: int) -> int:
         """Count the steps of this size in which no source can reach its cap."""
         shares = self._shares(targets)
-        room = self.members.room(targets)[shares > 0] - _MOST_OFF_ITS_SHARE
+        most_off = _MOST_OFF_ITS_SHARE * (count if self.curriculum.blend.has_one_source_per_step else 1)
+        room = self.members.room(targets)[shares > 0] - most_off
         return max(0, int((room / (count * shares[shares > 0])).min(initial=ENDLESS)) - 1)
 
     def take_each(self, targets: Targets, counts: Array) -> tuple[Array, "MixtureOrder"]:
@@ -227,16 +248,19 @@ class MixtureOrder(NamedTuple):
     def _moved(self, targets: Targets, count: int, reads: bool = True) -> "_Move":
         blend = self.curriculum.blend
         quota = self._quota(targets, count)
-        if _goes_by_cost(self.curriculum):
+        if blend.has_one_source_per_step:
+            counts, credit, taken = self._paid_by_one_source(targets, quota, reads)
+        elif _goes_by_cost(self.curriculum):
             counts, credit, taken = self._paid_by_cost(targets, quota)
         else:
             counts, credit, taken = self._paid_in_samples(targets, quota, reads)
         members = taken.members
         if blend.has_caps and not targets.is_trial:
-            self.note_caps((members.room_in_caps <= 0) & (counts > 0))
+            self.note_caps((members.room_in_caps < (count if blend.has_one_source_per_step else 1)) & (counts > 0))
         difficulties = self._hardest(targets, members, quota.shares, taken.ran_ahead)
         rng_state = advanced(self.rng_state, quota.total)
-        after = MixtureOrder(members, self.generator, rng_state, difficulties, quota.shares, credit)
+        source = int(counts.argmax()) if blend.has_one_source_per_step else None
+        after = MixtureOrder(members, self.generator, rng_state, difficulties, quota.shares, credit, source)
         return _Move(taken.ids, counts, after)
 
     def _quota(self, targets: Targets, count: int) -> _Quota:
@@ -246,6 +270,9 @@ class MixtureOrder(NamedTuple):
             return _Quota(count, shares, most, None)
         room = np.maximum(self.members.room(targets), 0)
         most = np.minimum(most, room)
+        if self.curriculum.blend.has_one_source_per_step:  # then a source is spent once it cannot fill a step
+            count = int(most.max())
+            return _Quota(count, normalised(np.where(most == count, shares, 0)), most, room)
         return _Quota(min(count, int(most.sum())), shares, most, room)
 
     def _paid_in_samples(self, targets: Targets, quota: _Quota, reads: bool) -> _Payment:
@@ -257,6 +284,23 @@ class MixtureOrder(NamedTuple):
         else:
             taken = Taken(counts[:0], [], members.skip(targets, counts))
         return _Payment(counts, owed - counts, taken)
+
+    def _paid_by_one_source(self, targets: Targets, quota: _Quota, reads: bool) -> _Payment:
+        members = self.members
+        goes_by_cost = _goes_by_cost(self.curriculum)
+        worths = quota.total * (self.curriculum.mean_lengths if goes_by_cost else np.ones(len(quota.shares)))
+        source = by_deadline(self.credit, quota.shares, worths)[0]
+        counts = np.zeros(len(worths), np.int64)
+        counts[source] = quota.total
+        if reads or members.needs_reading or goes_by_cost:
+            taken = members.take(targets, counts)
+        else:
+            taken = Taken(counts[:0], [], members.skip(targets, counts))
+        paid = quota.total
+        if goes_by_cost:
+            limit = self._limit_in_force(targets, taken.members, quota.shares, taken.ran_ahead)
+            paid = int(self._costs(taken.ids, limit).sum())
+        return _Payment(counts, after_one_source(self.credit, quota.shares, source, paid), taken)
 
     def _paid_by_cost(self, targets: Targets, quota: _Quota) -> _Payment:
         limit = self._limit_in_force(targets, self.members, quota.shares, ())

@@ -14,7 +14,8 @@ one.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from curriculum_sampler.order.shuffle.lottery import Holders
 from curriculum_sampler.order.shuffle.passes import are_given, read_picks
 from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute
 from curriculum_sampler.order.shuffle.tables import Tables
+from curriculum_sampler.order.weighted.grouping import CopyGrouping
+from curriculum_sampler.order.weighted.visits import Visits, flagged_per_sample
 from curriculum_sampler.plans.clock import END, Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import NO_CLUSTERS, Clusters, Grouping, unflattened
@@ -51,7 +54,9 @@ class _Segment(NamedTuple):
 
     def widened(self, clusters: Clusters) -> "_Segment":
         draws = np.concatenate([self.draws, np.zeros(len(clusters) - len(self.draws), np.int64)])
-        return _Segment(self.key, clusters, self.opening or len(clusters), draws, draws, self.slots)
+        return _Segment(
+            self.key, clusters, self.opening or (clusters.pool_size and len(clusters)), draws, draws, self.slots
+        )
 
     def picks(self, first: int, count: int) -> Array:
         """The clusters of `count` slots of this phase, from the segment's slot `first` on."""
@@ -135,6 +140,7 @@ class _Pass(NamedTuple):
     rng_state: RngState  # at its start
     earlier_segments: tuple[_Segment, ...] = ()
     excluded: Array | None = None  # flags for what those have seen
+    visits: Visits | None = None  # under weights
 
 
 class OnceOrder(NamedTuple):
@@ -148,20 +154,18 @@ class OnceOrder(NamedTuple):
     used: int = 0
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "OnceOrder":
-        whole = _Pass(curriculum, Tables(), curriculum.pool.grouping, curriculum.pool.epoch_size, rng_state)
-        return cls(
-            whole,
-            curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))),
-            False,
-            _Segment(first_draw(rng_state)),
-        )
+    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState, visits: Visits | None = None) -> "OnceOrder":
+        difficulties = curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step)))
+        whole = _new_pass(curriculum, Tables(), rng_state, visits)
+        return cls(whole, difficulties, False, _Segment(first_draw(rng_state)))
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "OnceOrder":
+    def decode(
+        cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any], visits: Visits | None = None
+    ) -> "OnceOrder":
         saved_segments = [_SavedSegment.parse(lists) for lists in saved["legs"]]
         rng_state = advanced(saved["np_rng_state"], -saved_segments[-1].slots)
-        order = cls.start(curriculum, step, rng_state)
+        order = cls.start(curriculum, step, rng_state, visits)
         for number, saved_segment in enumerate(saved_segments):
             if number:
                 order = order._next_segment(rng_state)
@@ -171,13 +175,14 @@ class OnceOrder(NamedTuple):
 
     def encode(self) -> dict[str, Any]:
         segment = self._here()
-        return {
-            "order": ONCE.name,
+        saved = {
+            "order": ONCE.name if self.visits is None else self.curriculum.order_name,
             "np_rng_state": self.rng_state,
             "current_difficulties": dict(self.difficulties),
             "cluster_sizes": segment.clusters.sizes.tolist(),
             "legs": [_SavedSegment.of(each).as_lists() for each in (*self.whole.earlier_segments, segment)],
         }
+        return saved if self.visits is None else saved | self.visits.encode(self.left_in_pass)
 
     def rebound(self, curriculum: Curriculum) -> "OnceOrder":
         return self._replace(whole=self.whole._replace(curriculum=curriculum))
@@ -197,6 +202,17 @@ class OnceOrder(NamedTuple):
         places = self.whole.grouping.places_of(segment.clusters, ids)
         flags = are_given(segment.clusters, segment.cluster_keys, 0, segment.draws, places)
         return flags if self.whole.excluded is None else flags | self.whole.excluded[ids]
+
+    @property
+    def visits(self) -> Visits | None:
+        return self.whole.visits
+
+    def times_given(self, ids: Array) -> Array:
+        segment = self._here()
+        if not segment.slots:
+            return np.zeros(len(ids), np.int64)
+        copies = cast(CopyGrouping, self.whole.grouping).copies_of(segment.clusters, ids)
+        return flagged_per_sample(copies, partial(are_given, segment.clusters, segment.cluster_keys, 0, segment.draws))
 
     def _next_segment(self, rng_state: RngState) -> "OnceOrder":
         whole = self.whole._replace(rng_state=rng_state, earlier_segments=(*self.whole.earlier_segments, self.segment))
@@ -239,7 +255,7 @@ class OnceOrder(NamedTuple):
 
     def begin_epoch(self) -> "OnceOrder":
         rng_state = self.rng_state
-        whole = _without(self.whole._replace(rng_state=rng_state, earlier_segments=()), None)
+        whole = _new_pass(self.curriculum, self.whole.tables, rng_state, None)
         return OnceOrder(whole, self.difficulties, False, _Segment(first_draw(rng_state)))
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "OnceOrder"]:
@@ -317,6 +333,15 @@ class OnceOrder(NamedTuple):
     def _of_filters(self, difficulties: Difficulties) -> Difficulties:
         """The other metrics admit nothing, so they do not run ahead."""
         return {name: difficulties[name] for name in self.curriculum.data.indexes}
+
+
+def _new_pass(curriculum: Curriculum, tables: Tables, rng_state: RngState, visits: Visits | None) -> _Pass:
+    pool = curriculum.pool
+    visits = visits or Visits.of_a_pass(pool, rng_state)
+    if visits is None:
+        return _Pass(curriculum, tables, pool.grouping, pool.epoch_size, rng_state)
+    grouping = cast(Grouping, CopyGrouping(pool.grouping, visits))
+    return _Pass(curriculum, tables, grouping, visits.size, rng_state, visits=visits)
 
 
 def _without(whole: _Pass, excluded: Array | None) -> _Pass:

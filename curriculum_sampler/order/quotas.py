@@ -107,3 +107,25 @@ def sums_by_source(values: Array, counts: Array) -> Array:
     """`values` holds `counts[0]` values of the first source, then those of the second, and so on."""
     running_sums = np.append(0, values.cumsum())
     return np.diff(running_sums.take(counts.cumsum()), prepend=0)
+
+
+def by_deadline(credit: Array, shares: Array, worths: Array) -> list[int]:
+    """Rank the sources that have a share, for a step that goes to just one. `worths` is what a step of each amounts to.
+
+    Of those that are not ahead, the first is the one that would soonest be a whole step behind. So none strays further
+    than about one step from its total.
+    """
+    (sources,) = shares.nonzero()
+    own_credit = credit[sources]
+    with np.errstate(over="ignore"):  # a tiny share is never due
+        deadlines = (worths[sources] - own_credit) / shares[sources]
+    is_ahead = own_credit < min(0, own_credit.max(initial=-np.inf))
+    ranking: list[int] = sources[np.lexsort((deadlines, is_ahead))].tolist()
+    return ranking
+
+
+def after_one_source(credit: Array, shares: Array, source: int, paid: float) -> Array:
+    """Give the credit after a step that went to this source."""
+    credit = credit + paid * shares
+    credit[source] -= paid
+    return credit

@@ -15,6 +15,7 @@ from curriculum_sampler.order.earlier import DONE, Earlier
 from curriculum_sampler.order.id_set import EMPTY, IdSet
 from curriculum_sampler.order.protocol import Order, Tracing
 from curriculum_sampler.order.shuffle.generator import RngState
+from curriculum_sampler.order.weighted.visits import Visits, times_to_come, visits_of
 from curriculum_sampler.plans.clock import END
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import Cuts
@@ -23,6 +24,7 @@ from curriculum_sampler.support.files import PIECE, Array
 
 # After so many draws that fell short, it pays to look ahead for how many are needed.
 _BLIND_DRAWS = 3
+_DRAWS_BEFORE_A_SCAN = 10
 
 
 class _LeftOut:
@@ -33,6 +35,7 @@ class _LeftOut:
         self.earlier = earlier
         self.was_seen = was_seen  # a flag for each sample, while there is an earlier order
         self._counts: dict[Cuts, int] = {}
+        self._counted_in: Visits | None = None
         self._for_good: _LeftOut | None = None
 
     @property
@@ -49,10 +52,17 @@ class _LeftOut:
         flags[self.excluded.ids] = True
         return np.flatnonzero(flags)
 
-    def admitted(self, curriculum: Curriculum, difficulties: Difficulties) -> int:
-        cuts = curriculum.pool.cuts(difficulties)
+    def admitted(self, order: Order, difficulties: Difficulties) -> int:
+        """Count those that the thresholds admit. In a weighted pass, count their copies."""
+        pool = order.curriculum.pool
+        visits = visits_of(order)
+        if visits is not self._counted_in:
+            self._counts = {}
+            self._counted_in = visits
+        cuts = pool.cuts(difficulties)
         if cuts not in self._counts:
-            self._counts[cuts] = int(np.count_nonzero(curriculum.pool.admits(self.ids, difficulties)))
+            ids = self.ids[pool.admits(self.ids, difficulties)]
+            self._counts[cuts] = len(ids) if visits is None else int(visits.counts_of(ids).sum())
         return self._counts[cuts]
 
 
@@ -107,9 +117,12 @@ class Sieve(NamedTuple):
         if not self.epoch_is_a_pass:
             return self._replace(left_out=left_out)
         has_begun = self.is_changed or self.order.left_in_pass < self.curriculum.pool.epoch_size
-        to_come = ids[~self.has_given(ids)] if has_begun else ids
-        pending = self.pending + int(np.count_nonzero(self.curriculum.pool.admits(to_come, self._final)))
-        return self._replace(left_out=left_out, pending=pending, is_changed=has_begun)
+        if not has_begun:
+            pending = self.pending + _LeftOut(IdSet(ids)).admitted(self.order, self._final)
+            return self._replace(left_out=left_out, pending=pending)
+        was_seen = self.left_out.was_seen
+        pending = self.pending + self._draws_to_come(ids if was_seen is None else ids[~was_seen[ids]])
+        return self._replace(left_out=left_out, pending=pending, is_changed=True)
 
     def going_on_in(self, order: Order, earlier: Earlier | None) -> "Sieve":
         """Take a new order in place of its own. That leaves out what `earlier` has seen."""
@@ -117,7 +130,7 @@ class Sieve(NamedTuple):
             earlier = None
         left_out = _left_out_of(order, self.excluded, earlier)
         if order.epoch_is_a_pass:
-            pending = left_out.admitted(order.curriculum, order.curriculum.plan.fixed_difficulties(END))
+            pending = left_out.admitted(order, order.curriculum.plan.fixed_difficulties(END))
         else:
             pending = 0 if left_out.was_seen is None else int(np.count_nonzero(left_out.was_seen))
         return Sieve(order, left_out, pending, self.pass_number, is_changed=True)
@@ -132,9 +145,10 @@ class Sieve(NamedTuple):
         return flags if was_seen is None else flags | was_seen[ids]
 
     def _recounted(self) -> "Sieve":
-        ids = self.left_out.ids
-        to_come = ids[~cast(Tracing, self.order).has_given(ids)]
-        return self._replace(pending=int(np.count_nonzero(self.curriculum.pool.admits(to_come, self._final))))
+        return self._replace(pending=self._draws_to_come(self.left_out.ids))
+
+    def _draws_to_come(self, ids: Array) -> int:
+        return int(times_to_come(self.order, ids[self.curriculum.pool.admits(ids, self._final)]).sum())
 
     @property
     def _final(self) -> Difficulties:
@@ -142,8 +156,10 @@ class Sieve(NamedTuple):
 
     @property
     def pass_size(self) -> int:
-        """Count the samples of each later pass."""
-        return self.curriculum.pool.epoch_size - self.left_out.for_good.admitted(self.curriculum, self._final)
+        """Count the samples of each later pass. Under weights, that is only what is to be expected."""
+        if visits_of(self.order) is not None:
+            return self.curriculum.draws_without(self.excluded.ids)
+        return self.curriculum.pool.epoch_size - self.left_out.for_good.admitted(self.order, self._final)
 
     # As an `Order`.
 
@@ -171,13 +187,13 @@ class Sieve(NamedTuple):
         if left == self.order.left_in_pass:
             return self.left_in_pass
         admitted = self.left_out.admitted
-        held_back = admitted(self.curriculum, self._final) - admitted(self.curriculum, self.difficulties)
+        held_back = admitted(self.order, self._final) - admitted(self.order, self.difficulties)
         return min(max(0, left - self.pending + held_back), self.left_in_pass)
 
     @property
     def pool_size(self) -> int:
         pool_size = self.order.pool_size
-        return pool_size and max(0, pool_size - self.left_out.for_good.admitted(self.curriculum, self.difficulties))
+        return pool_size and max(0, pool_size - self.left_out.for_good.admitted(self.order, self.difficulties))
 
     @property
     def ever_admitted(self) -> int:
@@ -193,11 +209,12 @@ class Sieve(NamedTuple):
     def begin_epoch(self) -> "Sieve":
         if not self.epoch_is_a_pass:
             return self
-        size = self.pass_size
-        if not size:
-            raise self._all_excluded("that the schedules admit")
-        pending = self.curriculum.pool.epoch_size - size
-        return Sieve(self.order.begin_epoch(), self.left_out.for_good, pending, self.pass_number + 1)
+        left_out = self.left_out.for_good
+        order = self.order.begin_epoch()
+        pending = left_out.admitted(order, self._final)
+        if pending == order.left_in_pass:
+            raise self._all_excluded("that this pass would give")
+        return Sieve(order, left_out, pending, self.pass_number + 1)
 
     def at(self, targets: Targets) -> "Sieve":
         return self._under(targets)._replace(order=self.order.at(targets))
@@ -247,7 +264,7 @@ class Sieve(NamedTuple):
 
     def _draws_for(self, targets: Targets, missing: int, draws_so_far: int) -> int:
         """Count draws that keep no more than the missing ones. It looks further ahead each time."""
-        if not self.epoch_is_a_pass and not self.pool_size:
+        if not self.epoch_is_a_pass and not self._has_any_to_draw(draws_so_far):
             raise self._all_excluded(f"in the pool at step {targets.step:,}")
         span = min(missing << min(2 * draws_so_far, PIECE.bit_length()), PIECE)
         if self.epoch_is_a_pass:
@@ -258,6 +275,14 @@ class Sieve(NamedTuple):
         drawn, _ = self.order.take(targets._replace(is_trial=True), span)
         is_dropped, _ = self._dropped(drawn)
         return min(span, int((~is_dropped).cumsum().searchsorted(missing)) + 1)
+
+    def _has_any_to_draw(self, draws_so_far: int) -> bool:
+        """It reads all weights, so it waits until many draws have fallen short."""
+        weights = self.curriculum.data.weights
+        if weights is None or draws_so_far < _DRAWS_BEFORE_A_SCAN:
+            return self.pool_size > 0
+        ids = np.flatnonzero(weights.units(slice(None)))
+        return bool(self.curriculum.pool.admits(ids[~self.excluded.holds(ids)], self.difficulties).any())
 
     def _repeats(self, targets: Targets, count: int, beside: Array) -> Array:
         """Fill a pass's last step with samples that it does not hold yet, if there are any."""
@@ -292,6 +317,14 @@ def excludes_more_than_its_config(order: Order) -> bool:
 
 def has_usual_passes(order: Order) -> bool:
     """Tell whether this pass and the later ones are as long as the config says."""
-    if not isinstance(order, Sieve) or not order.epoch_is_a_pass:
+    if not order.epoch_is_a_pass:
         return True
-    return not order.is_changed and not excludes_more_than_its_config(order)
+    visits = visits_of(unsieved(order))
+    if not isinstance(order, Sieve):
+        return visits is None or visits.is_whole_pass
+    return visits is None and not order.is_changed and not excludes_more_than_its_config(order)
+
+
+def has_passes_of_unknown_size(order: Order) -> bool:
+    """How many draws an excluded sample takes from a weighted pass depends on that pass."""
+    return isinstance(order, Sieve) and visits_of(order.order) is not None

@@ -5,7 +5,7 @@ place in the pass is a count. The generator moves on by a draw per slot, as in t
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.permutation import derive, permute, unpermute
+from curriculum_sampler.order.weighted.sorted import SortedCopies
+from curriculum_sampler.order.weighted.visits import Visits
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -36,25 +38,33 @@ class SortedOrder(NamedTuple):
     rng_at_start: RngState  # of this pass
     slots: int = 0  # taken in this pass, repeats too
     block: _Block = _Block()
+    visits: Visits | None = None  # under weights. Its slots then hold copies, which tie as their samples do.
 
     @classmethod
-    def start(cls, curriculum: Curriculum, step: int, rng_state: RngState) -> "SortedOrder":
+    def start(
+        cls, curriculum: Curriculum, step: int, rng_state: RngState, visits: Visits | None = None
+    ) -> "SortedOrder":
         _check_metrics(curriculum)
-        return cls(curriculum, curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step))), rng_state)
+        difficulties = curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step)))
+        return cls(curriculum, difficulties, rng_state, visits=visits or Visits.of_a_pass(curriculum.pool, rng_state))
 
     @classmethod
-    def decode(cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any]) -> "SortedOrder":
+    def decode(
+        cls, curriculum: Curriculum, step: int, saved: Mapping[str, Any], visits: Visits | None = None
+    ) -> "SortedOrder":
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
-        return cls(curriculum, difficulties, advanced(saved["np_rng_state"], -saved["slots"]), saved["slots"])
+        rng_at_start = advanced(saved["np_rng_state"], -saved["slots"])
+        return cls(curriculum, difficulties, rng_at_start, saved["slots"], visits=visits)
 
     def encode(self) -> dict[str, Any]:
-        return {
+        saved = {
             "order": SORTED.name,
             "np_rng_state": self.rng_state,
             "current_difficulties": dict(self.difficulties),
             "cluster_sizes": [self.pool_size],
             "slots": self.slots,
         }
+        return saved if self.visits is None else saved | self.visits.encode(self.left_in_pass)
 
     def rebound(self, curriculum: Curriculum) -> "SortedOrder":
         return self._replace(curriculum=curriculum)
@@ -76,7 +86,7 @@ class SortedOrder(NamedTuple):
 
     @property
     def pool_size(self) -> int:
-        return self.curriculum.pool.epoch_size
+        return self.curriculum.pool.epoch_size if self.visits is None else self.visits.size
 
     @property
     def ever_admitted(self) -> int:
@@ -95,14 +105,15 @@ class SortedOrder(NamedTuple):
         if not self.left_in_pass:
             return 0
         (metric,) = self.curriculum.pool.filters
-        start, end = metric.ties_at(self.slots)
+        start, end = metric.ties_at(self.slots) if self.visits is None else self._sorted_copies.ties_at(self.slots)
         return max(0, min(self.slots - start - 2 * waiting, end - self.slots))
 
     def left_in_run(self, targets: Targets) -> int:
         return ENDLESS
 
     def begin_epoch(self) -> "SortedOrder":
-        return SortedOrder(self.curriculum, self.difficulties, self.rng_state)
+        visits = Visits.of_a_pass(self.curriculum.pool, self.rng_state)
+        return SortedOrder(self.curriculum, self.difficulties, self.rng_state, visits=visits)
 
     def at(self, targets: Targets) -> "SortedOrder":
         return self._replace(difficulties=targets.difficulties)
@@ -114,8 +125,8 @@ class SortedOrder(NamedTuple):
             block = _Block(self.slots, self._ids_from(self.slots, length))
         first = self.slots - block.first_slot
         ids = block.ids[first : first + count]
-        after = SortedOrder(self.curriculum, targets.difficulties, self.rng_at_start, self.slots + count, block)
-        return ids, after
+        slots = self.slots + count
+        return ids, SortedOrder(self.curriculum, targets.difficulties, self.rng_at_start, slots, block, self.visits)
 
     def skip(self, targets: Targets, count: int, steps: int) -> "SortedOrder":
         return self.at(targets)._replace(slots=self.slots + count * steps)
@@ -134,6 +145,13 @@ class SortedOrder(NamedTuple):
         places[is_tied] = end - 1 - turns if metric.is_high_first else start + turns
         return np.asarray(places < self.slots)
 
+    def times_given(self, ids: Array) -> Array:
+        return self._sorted_copies.times_given(ids, self.slots)
+
+    @property
+    def _sorted_copies(self) -> SortedCopies:
+        return SortedCopies.of(cast(Visits, self.visits), first_draw(self.rng_at_start))
+
     def _ids_from(self, first_slot: int, count: int) -> Array:
         """Past the end of the pass, they are repeats from its start."""
         (metric,) = self.curriculum.pool.filters
@@ -142,7 +160,10 @@ class SortedOrder(NamedTuple):
         while count:
             first = first_slot % self.pool_size
             length = min(count, self.pool_size - first)
-            parts.append(_with_ties_shuffled(metric, first, length, key))
+            if self.visits is None:
+                parts.append(_with_ties_shuffled(metric, first, length, key))
+            else:
+                parts.append(self._sorted_copies.ids_at(np.arange(first, first + length)))
             first_slot += length
             count -= length
         return np.concatenate(parts, dtype=np.int64)

@@ -136,4 +136,9 @@ class Blend:
             "stages": [[stage.start.described, stage.ramp.described] for stage in self.stages],
             "weights": digest(*(shares.astype("<f8") for shares in self._all_shares)),
             "caps": {name: cap for name, cap in layout.by_name(self.caps).items() if cap < NO_CAP},
+            **({"batches": self.config.batches} if self.has_one_source_per_step else {}),
         }
+
+    @property
+    def has_one_source_per_step(self) -> bool:
+        return self.config.batches == "one_source"

@@ -14,6 +14,8 @@ def curriculum_arguments(curriculum: Curriculum) -> dict[str, Any]:
     arguments = data_arguments(curriculum.settings, curriculum.pool.cache.folder, data.num_samples, data.given_indexes)
     if curriculum.settings.sampling.exclude:  # its file may move
         arguments["config"]["data_efficiency"]["data_sampling"]["exclude"] = curriculum.excluded.tolist()
+    if data.weights is not None:
+        arguments["sample_weights"] = data.weights.path or data.weights.values
     if data.layout is not None:
         arguments["sources"] = data.layout.as_argument()
     if data.lengths is None:

@@ -19,6 +19,7 @@ from curriculum_sampler.pool.pool import Pool
 from curriculum_sampler.pool.rules import Rules
 from curriculum_sampler.support.files import Array
 from curriculum_sampler.support.messages import Messenger
+from curriculum_sampler.support.numbers import divided_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,15 +58,27 @@ class Curriculum:
     def epoch_size(self) -> int:
         """Count the samples that an epoch is measured by. Those that the config excludes are not among them."""
         left_out = self.excluded
+        if len(left_out) and self.data.weights is not None and self.pool.epoch_is_a_pass:
+            return self.draws_without(left_out)
+        if self.data.draws_per_epoch is not None:
+            return self.data.draws_per_epoch
         if len(left_out) and self.pool.runs_ahead:
             left_out = left_out[self.pool.admits(left_out, self.plan.fixed_difficulties(END))]
         return self.pool.epoch_size - len(left_out)
+
+    def draws_without(self, excluded: Array) -> int:
+        """Give the expected size of a weighted pass, rounded up, that loses the draws of these samples."""
+        weights = self.pool.weights_in_a_pass
+        return divided_up(self.pool.epoch_size * (weights.total - int(weights.units(excluded).sum())), weights.total)
 
     def check_leaves_samples(self, excluded: Array) -> None:
         """Refuse to exclude all samples of the data, or of a source that has a weight. `excluded` has each id once."""
         layout = self.data.layout
         if len(excluded) == self.data.num_samples:
             raise ConfigError(f"exclude would leave none of the {len(excluded):,} samples.", "Exclude fewer.")
+        weights = self.data.weights
+        if weights is not None and weights.units(excluded).sum() == weights.total:
+            raise ConfigError("exclude would leave only samples whose weight is 0.", "Exclude fewer.")
         if layout is None or self.plan.blend is None or self.settings.results is not None:
             return
         is_emptied = np.bincount(layout.sources_of(excluded), minlength=len(layout.names)) == layout.sizes
@@ -86,8 +99,7 @@ class Curriculum:
     def last_step(self) -> str:
         """The rule in force. "even" only takes repeats off a pass, so in a run without passes it is "fill"."""
         last_step = self.settings.last_step
-        has_passes = self.pool.is_plain or self.pool.runs_ahead
-        return "fill" if last_step == "even" and not has_passes else last_step
+        return "fill" if last_step == "even" and not self.pool.epoch_is_a_pass else last_step
 
     @cached_property
     def has_uneven_steps(self) -> bool:
@@ -111,6 +123,10 @@ class Curriculum:
 
     def with_plan(self, plan: Plan) -> "Curriculum":
         return replace(self, pool=self.pool.under(plan))
+
+    def without_weights(self) -> "Curriculum":
+        data = replace(self.data, weights=None, draws_per_epoch=None)
+        return replace(self, pool=replace(self.pool, data=data))
 
     def as_saved(self, schedules: str) -> "Curriculum":
         """Under the schedules in a state's fingerprint."""

@@ -18,6 +18,9 @@ def fingerprint_of(seed: int, data: Data, plan: Plan) -> dict[str, Any]:
         "schedules": _schedules(plan),
         "indexes": data.index_fingerprint,
     }
+    if data.weights is not None:
+        fingerprint["sample_weights"] = data.weights.fingerprint
+        fingerprint["samples_per_epoch"] = data.draws_per_epoch or 0
     if plan.blend is not None:
         fingerprint["mixture"] = json.dumps(plan.blend.described(), sort_keys=True)
     return fingerprint

@@ -27,7 +27,9 @@ def with_first_samples(curriculum: Curriculum, size: int) -> Curriculum:
         return curriculum
     scores = {name: _first_of(index, size) for name, index in data.indexes.items()}
     lengths = None if data.lengths is None else _lengths_of(data.lengths, slice(size), size)
-    smaller = replace(open_data(curriculum.settings, GivenData(size, scores, lengths)), of_source=data.of_source)
+    weights = None if data.weights is None else data.weights.values[:size]
+    given = GivenData(size, scores, lengths, sample_weights=weights)
+    smaller = replace(open_data(curriculum.settings, given), of_source=data.of_source)
     pool = Pool(smaller, curriculum.plan, curriculum.order_kind, curriculum.pool.cache)
     return _knowing_its_indexes(replace(curriculum, pool=pool))
 
@@ -38,7 +40,7 @@ def with_first_of_sources(curriculum: Curriculum, data: MixedData, sizes: Mappin
     sources: Any = dict(sizes)
     kept: Any = None
     has_own_lengths = data.lengths is not None and (data.lengths.widths or not is_one_number(data.lengths.values))
-    if layout.is_interleaved or data.indexes or has_own_lengths:
+    if layout.is_interleaved or data.indexes or has_own_lengths or data.weights is not None:
         kept = np.zeros(layout.size, bool)
         for number, name in enumerate(layout.names):
             kept[layout.ids(np.full(sizes[name], number), np.arange(sizes[name]))] = True
@@ -53,7 +55,7 @@ def with_first_of_sources(curriculum: Curriculum, data: MixedData, sizes: Mappin
     total = sum(sizes.values())
     lengths = None if data.lengths is None else _lengths_of(data.lengths, kept, total)
     settings = curriculum.settings.for_other_sizes()
-    given = GivenData(total, scores, lengths, sources)
+    given = GivenData(total, scores, lengths, sources, None if data.weights is None else data.weights.values[kept])
     smaller = open_mixed_curriculum(settings, given, curriculum.pool.cache, curriculum.messenger)
     plan = replace(curriculum.plan, blend=smaller.plan.on(curriculum.plan.clock).blend)
     return _knowing_its_indexes(replace(curriculum, pool=smaller.pool.under(plan)))

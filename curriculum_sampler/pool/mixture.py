@@ -80,6 +80,11 @@ class MixedCurriculum(Curriculum):
         return np.isin(np.arange(len(self.layout.names)), list(self.pool.members))
 
     @cached_property
+    def mean_lengths(self) -> Array:
+        """Give that of each source's samples, at least 1."""
+        return np.asarray(np.maximum(cast(Array, self.pool.data.tokens) / np.maximum(self.layout.sizes, 1), 1))
+
+    @cached_property
     def layout(self) -> Layout:
         return self.pool.data.layout
 

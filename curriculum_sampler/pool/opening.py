@@ -25,6 +25,8 @@ def open_curriculum(
 ) -> Curriculum:
     if generations is not None:
         settings = settings.for_one_shape()
+    if given.sample_weights is not None:
+        _check_weights_suit(settings)
     folder = settings.learning.data_cluster_path
     cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
     if given.sources is None and settings.mixture is None:
@@ -35,7 +37,25 @@ def open_curriculum(
     curriculum = curriculum.under(Rules(truncation=curriculum.configured_truncation, generations=generations))
     settings.refuse_under_deepspeed_order(curriculum.additions)
     _check_tokens_can_be_counted(curriculum)
+    if settings.budget is not None and curriculum.data.weights is not None and curriculum.pool.epoch_is_a_pass:
+        # Each pass holds other samples, so no number of steps can be fixed for all.
+        tight = settings.with_budget(settings.budget.model_copy(update={"tight_epochs": True}))
+        curriculum = replace(curriculum, settings=tight)
     return _with_exclusions(curriculum).knowing(_given_contents(curriculum.data, given))
+
+
+def _check_weights_suit(settings: Settings) -> None:
+    if settings.results is not None:
+        raise ConfigError(
+            f"{settings.origin} has sample_results, and there are sample_weights. Both say how often a sample comes.",
+            "Keep one of them.",
+        )
+    if settings.order_kind.gives_unseen_first and Plan.of(settings).can_exclude:
+        raise ConfigError(
+            f'{settings.origin}: order is "{settings.order_kind.name}", and a fall, a window or feedback may shut a '
+            "sample out before it has had the visits that sample_weights give it.",
+            'Set order to "keyed", which draws by weight within the pool.',
+        )
 
 
 def _with_exclusions(curriculum: Curriculum) -> Curriculum:

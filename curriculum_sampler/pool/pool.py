@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby, islice
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from curriculum_sampler.config.orders import OrderKind
 from curriculum_sampler.config.values import Number
 from curriculum_sampler.data.data import Data
 from curriculum_sampler.data.filters import Filter
+from curriculum_sampler.data.weights import Weights, open_weights
 from curriculum_sampler.errors import ConfigError, mismatch_error
 from curriculum_sampler.plans.clock import END, Reading
 from curriculum_sampler.plans.plan import Difficulties, Plan
@@ -69,14 +71,40 @@ class Pool:
 
     @cached_property
     def epoch_size(self) -> int:
-        """The samples that an epoch is measured by: where it runs ahead, those that are ever admitted, else all."""
+        """The draws that an epoch is measured by. By default there is one for each sample that a pass may hold."""
         if not self.runs_ahead:
-            return self.data.num_samples
+            return self.data.draws_per_epoch or self.data.num_samples
         final = self.plan.fixed_difficulties(END)
         size = self._count(self.cuts(final))
         if not size:
             raise self._empty("to the end of the schedules", final, "Raise max_difficulty.")
-        return size
+        return self.data.draws_per_epoch or size
+
+    @property
+    def epoch_is_a_pass(self) -> bool:
+        return self.is_plain or self.runs_ahead
+
+    @cached_property
+    def weights_in_a_pass(self) -> Weights:
+        """Those of the samples that are never admitted are 0."""
+        weights = cast(Weights, self.data.weights)
+        final = self.plan.fixed_difficulties(END)
+        if not self.runs_ahead or min(self.cuts(final)) == self.data.num_samples:
+            return weights
+
+        def only_admitted() -> Weights:
+            values = weights.values * self.admits(np.arange(len(weights)), final)
+            if not values.any():
+                raise self.weightless_error("that the schedules admit")
+            return open_weights(values, None)
+
+        return cast(Weights, weights.derived(self.cuts(final), only_admitted))
+
+    def weightless_error(self, which: str) -> ConfigError:
+        return ConfigError(
+            f"Every sample{self.data.of_source} {which} has a weight of 0.",
+            "Let the schedule admit more, or give some of those a weight.",
+        )
 
     def _count(self, cuts: Cuts) -> int:
         limiting = [cut for cut in cuts if cut < self.data.num_samples]

@@ -42,6 +42,7 @@ def inspect(
     total_steps: int | None = None,
     lengths: Any = None,
     sources: Any = None,
+    sample_weights: Any = None,
     allow_changes: Collection[str] = (),
     num_generations: int | None = None,
     plot: PathLike | None = None,
@@ -51,7 +52,8 @@ def inspect(
     Args:
         path: An index's folder, a record, a framework's checkpoint, or a state, saved or as a dict.
         config: With it, the load is tried. The result's `loads` says whether it works.
-        num_samples, global_batch_size, world_size, scores, lengths, sources, num_generations: As for `plan`.
+        num_samples, global_batch_size, world_size, scores, lengths, sources: As for `plan`.
+        sample_weights, num_generations: As for `plan`.
         total_steps, allow_changes: As for `CurriculumSampler`.
         plot: For a record: a .png or .svg file to draw it into.
     """
@@ -78,7 +80,7 @@ def inspect(
         return report
 
     settings = load_settings(config).overridden(total_steps=total_steps)
-    given = GivenData(num_samples, scores, lengths, sources)
+    given = GivenData(num_samples, scores, lengths, sources, sample_weights)
     sizes = Sizes(global_batch_size, world_size, num_generations=num_generations)
     listener = _Listener()
     run = open_run(settings, given, sizes, state=state, messenger=listener, allow_changes=allow_changes)

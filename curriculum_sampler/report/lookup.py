@@ -42,6 +42,7 @@ def batches(
     total_steps: int | None = None,
     lengths: Any = None,
     sources: Any = None,
+    sample_weights: Any = None,
     allow_changes: Collection[str] = (),
     num_generations: int | None = None,
     seed: int | None = None,
@@ -57,7 +58,7 @@ def batches(
         sample: An id. Only the steps that hold it are given.
         total_steps, allow_changes, seed, gradient_accumulation_steps: As for `CurriculumSampler`.
         config: As for `plan`, or the path of a record. That needs no other argument but the steps.
-        num_samples, global_batch_size, world_size, scores, schedules, lengths, sources: As for `plan`.
+        num_samples, global_batch_size, world_size, scores, schedules, lengths, sources, sample_weights: As for `plan`.
         num_generations: For GRPO. `indices` are then the rows of one generation.
 
     Returns:
@@ -84,7 +85,7 @@ def batches(
     state = None if found is None else found.state
     if found is not None and micro_batch_size is None and global_batch_size is None:
         micro_batch_size = found.micro_batch_size
-    given = GivenData(num_samples, scores, lengths, sources)
+    given = GivenData(num_samples, scores, lengths, sources, sample_weights)
     sizes = Sizes(global_batch_size, world_size, micro_batch_size, num_generations)
     run = open_run(settings, given, sizes, schedules=schedules, state=state, allow_changes=allow_changes)
     cursor = run.cursor

@@ -21,7 +21,9 @@ _MOST_PASSES = 20  # a run of more has time to see its data
 
 
 def unseen_warning(curriculum: Curriculum, steps: int, draws: float, seen: float, admitted: float) -> str | None:
-    """A run that is merely shorter than its data is meant to be."""
+    """A run that is merely shorter than its data is meant to be. So are the repeats that weights ask for."""
+    if curriculum.data.weights is not None:
+        return None
     size = curriculum.data.num_samples
     if curriculum.pool.runs_ahead:  # and would have reached them all
         admitted = curriculum.epoch_size
@@ -53,7 +55,8 @@ def short_run_warning(run: Run) -> str | None:
     curriculum = run.curriculum
     pool = curriculum.pool
     is_keyed = not curriculum.order_kind.may_run_ahead and not curriculum.order_kind.is_deepspeeds
-    if not is_keyed or curriculum.data.layout is not None or not pool.filters or not pool.is_foreseeable:
+    is_alone_and_unweighted = curriculum.data.layout is None and curriculum.data.weights is None
+    if not is_keyed or not is_alone_and_unweighted or not pool.filters or not pool.is_foreseeable:
         return None
     ending = _ending_of(run)
     steps = rough_steps(position, ending)

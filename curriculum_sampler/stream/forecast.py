@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from curriculum_sampler.order.sieve import has_passes_of_unknown_size
 from curriculum_sampler.plans.clock import Unit
 from curriculum_sampler.pool.rules import Scale
 from curriculum_sampler.stream.ending import Ending, epochs_begun
@@ -49,7 +50,7 @@ def is_countable(position: Position, needs_tokens: bool) -> bool:
     curriculum = position.curriculum
     blend = curriculum.plan.blend
     may_run_dry = blend is not None and blend.has_caps and (blend.can_run_dry or not is_foreseeable(position))
-    if curriculum.settings.budget is not None or may_run_dry:
+    if curriculum.settings.budget is not None or may_run_dry or has_passes_of_unknown_size(position.order):
         return False
     truncation = curriculum.rules.truncation
     has_known_cut = truncation is None or truncation.metric not in unforeseeable_thresholds(position)

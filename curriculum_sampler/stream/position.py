@@ -308,6 +308,13 @@ class Position(NamedTuple):
         return {} if mixture is None else mixture.curriculum.layout.by_name(mixture.shares)
 
     @property
+    def current_source(self) -> str | None:
+        mixture = as_mixture(self.order)
+        if mixture is None or mixture.last_source is None:
+            return None
+        return mixture.curriculum.layout.names[mixture.last_source]
+
+    @property
     def consumed_by_source(self) -> dict[str, int]:
         mixture = as_mixture(self.order)
         return {} if mixture is None else mixture.consumed_by_name(self._undelivered)

@@ -7,7 +7,7 @@ run's own plan, and reads that at the steps and amounts that it stands for.
 import copy
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,6 +36,7 @@ _FEWEST_STEPS = 32
 _FEWEST_SAMPLES = 2000  # of the data
 _FEWEST_PER_SOURCE = 20
 _MOST_SAMPLES = 2**20
+_LEAST_WEIGHT = 2.0**-32
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -63,8 +64,9 @@ def scaled_down(position: Position, scale: Scale, holds_functions: bool) -> Posi
         for name, value in unforeseeable_thresholds(position).items()
         if holds_functions or name not in plan.functions
     }
-    settings = real.settings.for_a_copy()
-    small = open_curriculum(settings, _smaller_data(real, scale.amounts), SILENT)
+    given = _smaller_data(real, scale.amounts)
+    settings = real.settings.for_a_copy(cast(int, given.num_samples) / real.data.num_samples)
+    small = open_curriculum(settings, given, SILENT)
     small.pool.cache.folder = None
     blend = copy.copy(plan.blend)
     if blend is not None:
@@ -106,7 +108,20 @@ def _smaller_data(curriculum: Curriculum, factor: int) -> GivenData:
         is_equal = data.lengths.are_all_equal and not data.lengths.widths
         lengths = equal_lengths(data.lengths.longest, len(all_ids)) if is_equal else data.lengths.as_argument(all_ids)
     sources = None if layout is None else dict(zip(layout.names, map(len, ids), strict=True))
-    return GivenData(len(all_ids), {name: np.concatenate(parts) for name, parts in scores.items()}, lengths, sources)
+    all_scores = {name: np.concatenate(parts) for name, parts in scores.items()}
+    weights = None if data.weights is None else _weights_of_copy(data.weights.values[all_ids])
+    return GivenData(len(all_ids), all_scores, lengths, sources, weights)
+
+
+def _weights_of_copy(chosen: Array) -> Array:
+    """The few samples of a pool that have a weight may not be among the chosen. So none of those is quite 0."""
+    highest = float(chosen.max()) or 1
+    return np.maximum(chosen.astype(np.float64), highest * _LEAST_WEIGHT)
+
+
+def without_least_weights(of_copy: Array) -> Array:
+    """Give the weights of a copy as the run has them."""
+    return np.where(of_copy <= of_copy.max() * _LEAST_WEIGHT, 0, of_copy)
 
 
 def spread(size: int, count: int) -> Array:

@@ -45,6 +45,7 @@ class Moment(NamedTuple):
     after: Position
     tally: Tally
     by_source: BySource
+    visits: Array  # to each sample that is drawn from; only flags without weights. Later moments change it in place.
 
 
 def tally_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Moment]:
@@ -61,7 +62,7 @@ def tally_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Mome
     is_to_scale = np.abs(data_factors / scale.amounts - 1) < _ROUNDING_OF_A_SIZE
     seen_factors = np.where(is_to_scale, data_factors, scale.amounts)
 
-    is_seen = np.zeros(own.data.num_samples, bool)
+    visits = np.zeros(own.data.num_samples, bool if own.data.weights is None else np.uint32)
     seen = samples = tokens = easiest_draws = np.zeros(len(real_sizes))
     padded_tokens = batches = 0
     position = start
@@ -72,16 +73,16 @@ def tally_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Mome
         ids = step.batches.ids
         lengths = own.lengths_of(ids, step.difficulties)
         sources = np.zeros(len(ids), np.intp) if layout is None else layout.sources_of(ids)
-        new_ids, firsts = np.unique(ids, return_index=True)
-        seen = seen + per_source(sources[firsts], ~is_seen[new_ids]) * seen_factors
-        is_seen[ids] = True
+        new_ids, firsts, copies = np.unique(ids, return_index=True, return_counts=True)
+        seen = seen + per_source(sources[firsts], visits[new_ids] == 0) * seen_factors
+        visits[new_ids] += copies.astype(visits.dtype)
         samples = samples + per_source(sources) * scale.amounts
         tokens = tokens + per_source(sources, lengths) * scale.amounts
         easiest_draws = easiest_draws + per_source(sources, is_easiest[ids]) * scale.amounts
         padded_tokens += _padded_tokens(own, step, lengths) * scale.amounts
         batches += step.batch_count * scale.amounts
 
-        visits = easiest_draws / first_pools
+        easiest_visits = easiest_draws / first_pools
         has_run_ahead = own.order_kind.may_run_ahead and step.difficulties != before.next_targets()[0].difficulties
         tally = Tally(
             step=position.step * scale.steps,
@@ -90,10 +91,10 @@ def tally_of(real: Curriculum, start: Position, ending: Ending) -> Iterator[Mome
             padded_tokens=padded_tokens,
             batches=batches,
             seen=float(np.minimum(seen, real_sizes).sum()),
-            easiest_visits=float(visits.max()),
+            easiest_visits=float(easiest_visits.max()),
             ahead=step.difficulties if has_run_ahead else None,
         )
-        yield Moment(before, position, tally, BySource(samples, tokens, visits))
+        yield Moment(before, position, tally, BySource(samples, tokens, easiest_visits), visits)
 
 
 def _sizes(curriculum: Curriculum) -> Array:

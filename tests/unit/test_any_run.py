@@ -39,6 +39,7 @@ class Case(NamedTuple):
     generations: int | None = None
     sets_weights: bool = False
     excludes_every: int = 0  # steps
+    has_sample_weights: bool = False
 
     @property
     def sampling(self):
@@ -50,6 +51,8 @@ class Case(NamedTuple):
         data = {"lengths": lengths, "scores": {"a": scores("a", self.size)}}
         if "mixture" in self.sampling:
             data["sources"] = {"x": self.size // 3, "y": self.size - self.size // 3}
+        if self.has_sample_weights:
+            data["sample_weights"] = np.resize([1, 0, 2.5, 0.3, 1, 6, 1], self.size)
         return data
 
     @property
@@ -130,14 +133,18 @@ def cases(draw, takes_feedback=False):
     if draw(st.booleans()):
         caps = draw(st.sampled_from([{}, {"x": 1}, {"x": 1, "y": 1.5}]))
         stages = draw(st.lists(marks().map(lambda mark: {"from_step": mark, "weights": {"x": 1, "y": 3}}), max_size=1))
+        kind = draw(st.sampled_from(["mixed", "one_source"]))
         sources = {name: {"max_epochs": cap} for name, cap in caps.items()}
-        whole = with_mixture(whole, weights={"x": 2, "y": 1}, stages=stages, sources=sources)
+        whole = with_mixture(whole, weights={"x": 2, "y": 1}, stages=stages, sources=sources, batches=kind)
         sets_weights = takes_feedback and draw(st.booleans())
     size = draw(st.integers(60, 150))
     whole = with_sampling_keys(whole, **draw(repairs(size)))
     excludes_every = draw(st.sampled_from([0, 0, 1, 3])) if takes_feedback else 0
+    has_sample_weights = draw(st.sampled_from([False, False, True]))
+    if has_sample_weights:
+        whole = with_sampling_keys(whole, samples_per_epoch=draw(st.sampled_from([None, 45, 200])))
     shape = (micro, accumulation, world_size)
-    return Case(whole, size, *shape, draw(st.booleans()), generations, sets_weights, excludes_every)
+    return Case(whole, size, *shape, draw(st.booleans()), generations, sets_weights, excludes_every, has_sample_weights)
 
 
 @st.composite

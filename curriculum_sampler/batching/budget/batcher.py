@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,11 +23,13 @@ from curriculum_sampler.batching.budget.waiting import Waiting
 from curriculum_sampler.batching.step import Batches, Step
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.errors import ConfigError, mismatch_error
-from curriculum_sampler.order.mixture import as_mixture
+from curriculum_sampler.order.mixture import MixtureOrder, as_mixture
 from curriculum_sampler.order.protocol import Order
+from curriculum_sampler.order.quotas import after_one_source, by_deadline
 from curriculum_sampler.order.shuffle.generator import first_draw
 from curriculum_sampler.order.shuffle.permutation import derive
 from curriculum_sampler.order.sieve import excludes_more_than_its_config
+from curriculum_sampler.plans.blend import normalised
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.plans.schedules import first_step_where
 from curriculum_sampler.support.files import Array
@@ -98,6 +100,33 @@ class TokenBatcher:
         return drawn
 
     def _from_lists(self, place: Place, order: Order, targets: Targets) -> Drawn | None:
+        mixture = as_mixture(order)
+        if mixture is None or not mixture.curriculum.blend.has_one_source_per_step:
+            return self._packed(place, order, targets)
+        return self._of_one_source(place, mixture, targets)
+
+    def _of_one_source(self, place: Place, mixture: MixtureOrder, targets: Targets) -> Drawn | None:
+        """The other sources pause for this step. One that cannot fill it passes its share on."""
+        curriculum = mixture.curriculum
+        shares = cast(Array, targets.shares)
+        by_tokens = curriculum.blend.by_tokens
+        worths = self.room_at(targets.size) / (np.ones(len(shares)) if by_tokens else curriculum.mean_lengths)
+        while shares.any():
+            source = by_deadline(mixture.credit, shares, worths)[0]
+            is_source = np.arange(len(shares)) == source
+            drawn = self._packed(place, mixture, targets._replace(shares=is_source.astype(float)), shares[source])
+            if drawn is not None:
+                paid = drawn.step.tokens if by_tokens else drawn.step.samples
+                credit = after_one_source(mixture.credit, shares, source, max(1, paid))
+                after = cast(MixtureOrder, drawn.order)._replace(shares=shares, credit=credit, last_source=source)
+                return drawn._replace(order=after)
+            if not targets.is_trial:
+                mixture.note_caps(is_source)
+            shares = normalised(np.where(is_source, 0, shares))
+        return None
+
+    def _packed(self, place: Place, order: Order, targets: Targets, part_of_steps: float = 1) -> Drawn | None:
+        """The sources that have a share in `targets` get that part of the run's steps."""
         budget = self.budget
         shape, packer = self._sizes[targets.size]
         per_step = shape.batches_per_step
@@ -109,7 +138,7 @@ class TokenBatcher:
         has_moved = _of_filters(order, lists.difficulties) != _of_filters(order, place.current.difficulties)
         if progress.step and (has_moved or _resumes_an_outdated_list(place, lists)):
             drawing.waiting = drawing.waiting._replace(thresholds_moved_at=number)
-        lists.top_up(lists.horizon(number, self.steps_per_epoch))
+        lists.top_up(lists.horizon(number, self.steps_per_epoch).for_a_part(part_of_steps))
 
         step_packer = StepPacker(budget, packer, per_step, lists, number)
         if budget.is_pass and not self.has_open_epoch(place) and not drawing.is_late:

@@ -10,6 +10,7 @@ from curriculum_sampler.batching.budget.packing import Packer
 from curriculum_sampler.batching.budget.widths import widths_of
 from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.order.weighted.visits import typical_visits
 from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.plans.truncation import limited
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -50,9 +51,11 @@ class Budget:
         self.lengths = np.minimum(widths, self.longest) if self.longest < widest else widths
 
         pool = curriculum.pool
-        self.is_pass = pool.is_plain or pool.runs_ahead
+        self.is_pass = pool.epoch_is_a_pass
         has_long_samples = self.longest > roomy_length(self.packer)
         admitted = self._without_excluded(pool.ever_admitted() if has_long_samples or pool.runs_ahead else None)
+        self._visits = typical_visits(pool)
+        admitted = self._without_weightless(admitted)
         self.notes = LongSamples(curriculum, self.packer, self.lengths, admitted).check() if has_long_samples else []
         self.in_epoch = self._flags_of_an_epoch(admitted, has_long_samples)
         self.samples, self.cost, self.tokens = self._totals(has_long_samples)
@@ -76,6 +79,19 @@ class Budget:
             flags[self.curriculum.excluded] = False
         return flags
 
+    def _without_weightless(self, flags: Array | None) -> Array | None:
+        weights = self.curriculum.data.weights
+        if weights is None:
+            return flags
+        return np.asarray(weights.values > 0 if flags is None else flags & (weights.values > 0))
+
+    def ids_of_an_epoch(self) -> Array | None:
+        """Give the samples that an epoch is measured by, each as often as it comes. None stands for each one once."""
+        if self._visits is None:
+            return None if self.in_epoch is None else np.flatnonzero(self.in_epoch)
+        visits = self._visits if self.in_epoch is None else self._visits * self.in_epoch
+        return np.arange(len(visits)).repeat(visits)
+
     def _flags_of_an_epoch(self, admitted: Array | None, has_long_samples: bool) -> Array | None:
         """Flag the samples that an epoch is measured by. None flags all."""
         flags = admitted if self.is_pass else self._without_excluded(None)
@@ -87,7 +103,9 @@ class Budget:
     def _totals(self, has_long_samples: bool) -> _Totals:
         samples = cost = tokens = 0
         for start, piece in pieces(self.lengths):
-            lengths = piece if self.in_epoch is None else piece[self.in_epoch[start : start + len(piece)]]
+            own = slice(start, start + len(piece))
+            kept = slice(None) if self.in_epoch is None else self.in_epoch[own]
+            lengths = piece[kept] if self._visits is None else piece[kept].repeat(self._visits[own][kept])
             own_tokens = int(lengths.sum(dtype=np.int64))
             samples += len(lengths)
             tokens += own_tokens

@@ -88,8 +88,8 @@ class Drawing:
                 before_repeats[number] = 0 if holds_unseen else order.left_before_repeats
                 continue
             before_repeats[number] = order.left_in_pass
-            if kind.is_sorted:
-                before_harder[number] = cast(SortedOrder, unsieved(order)).reach_among_ties(int(waiting[number]))
+            if isinstance(own := unsieved(order), SortedOrder):
+                before_harder[number] = own.reach_among_ties(int(waiting[number]))
             elif order.left_before_repeats != order.left_in_pass:
                 before_harder[number] = order.left_before_repeats
         return before_harder, before_repeats

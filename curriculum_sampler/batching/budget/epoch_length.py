@@ -40,7 +40,7 @@ class _Trial:
     def __init__(self, budget: Budget, per_step: int) -> None:
         self._budget = budget
         self._per_step = per_step
-        self._ids = None if budget.in_epoch is None else np.flatnonzero(budget.in_epoch)
+        self._ids = budget.ids_of_an_epoch()
         parts = budget.packer.parts_of_a_batch(budget.costs(self._shuffled(min(budget.samples, 2**12))))
         self._samples_per_step = per_step * len(parts) / math.fsum(parts.tolist())
 

@@ -25,6 +25,13 @@ class Horizon(NamedTuple):
     follows_a_move: bool  # of the thresholds
     step: int
 
+    def for_a_part(self, part: float) -> "Horizon":
+        """Give it in the own steps of a source that gets only this part of them."""
+        if part == 1:
+            return self
+        wanted, least, most = (max(FEWEST_STEPS, steps * part) for steps in (self.wanted, self.least, self.most))
+        return self._replace(wanted=wanted, least=min(least, self.least), most=most)
+
 
 def steps_within_lag(step: int) -> float:
     return max(LEAST_LAG, step / RUN_OVER_LAG) * _USABLE_PART_OF_A_LAG

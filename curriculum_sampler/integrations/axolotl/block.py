@@ -10,7 +10,7 @@ from curriculum_sampler.config.marks import Step
 from curriculum_sampler.config.presets import one_pass, sorted_pass
 from curriculum_sampler.config.repairs import Exclude, Skips
 from curriculum_sampler.config.settings import Settings, load_settings
-from curriculum_sampler.config.values import Number, OptionalPath, Positive, Section, Seed, plain_number
+from curriculum_sampler.config.values import Count, Number, OptionalPath, Positive, Section, Seed, plain_number
 from curriculum_sampler.errors import ConfigError, Wording, show
 
 BY_DATASET = "dataset"
@@ -25,7 +25,7 @@ AXOLOTL_WORDING = Wording(
 )
 _EXAMPLE = "Write, for one, `curriculum: {by: dataset}`. It may also go by length or by a column, or hold a config."
 _OF_A_RAMP = ("start", "ramp")
-_OF_A_PRESET = ("sorted", "easy", "seed", "exclude", "skip", *_OF_A_RAMP)
+_OF_A_PRESET = ("sorted", "easy", "seed", "exclude", "skip", "samples_per_epoch", *_OF_A_RAMP)
 
 
 class CurriculumArgs(BaseModel):
@@ -52,6 +52,8 @@ class Block(Section):
     labels: list[StrictStr] | None = None
     config: Any = None
     signal: Literal["loss"] | None = None
+    sample_weights: StrictStr | None = None
+    samples_per_epoch: Count | None = None
     record: OptionalPath = None
     exclude: Exclude = None
     skip: Skips = Field(default_factory=list)
@@ -64,11 +66,14 @@ class Block(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "Block":
-        if (self.by is None) == (self.config is None):
+        goes_by_weights_alone = self.by is None and self.config is None and self.sample_weights is not None
+        if (self.by is None) == (self.config is None) and not goes_by_weights_alone:
             raise ValueError("it needs one of by and config.", _EXAMPLE)
         for key in self.model_fields_set:
             if self.config is not None and key in _OF_A_PRESET:
                 raise ValueError(f"{key} goes with by, and here config says it all.", "Move it into config.")
+            if goes_by_weights_alone and key in ("sorted", "easy", "labels", *_OF_A_RAMP):
+                raise ValueError(f"{key} goes with by, which is missing.", "Add by, or drop it.")
             if self.is_sorted and key in _OF_A_RAMP:
                 raise ValueError(f"{key} is of a ramp, and sorted rows have none.", "Add `sorted: false`, or drop it.")
         if self.labels is not None and self.by in (BY_DATASET, BY_LENGTH):
@@ -76,12 +81,15 @@ class Block(Section):
         return self
 
     def settings(self) -> Settings:
-        if self.by is None:
+        if self.config is not None:
             return load_settings(self.config, "curriculum.config")
+        keys = {"exclude": self.exclude, "skip": self.skip, "samples_per_epoch": self.samples_per_epoch}
+        if self.by is None:
+            return load_settings({"data_sampling": keys}, "curriculum").overridden(seed=self.seed)
         ramp = {key: getattr(self, key) for key in _OF_A_RAMP if getattr(self, key) is not None}
         preset = sorted_pass if self.is_sorted else one_pass
         config = preset(self.by, easy=self.easy, seed=self.seed, **ramp)
-        config["data_efficiency"]["data_sampling"] |= {"exclude": self.exclude, "skip": self.skip}
+        config["data_efficiency"]["data_sampling"] |= keys
         return load_settings(config, "curriculum")
 
 

@@ -67,7 +67,9 @@ class CurriculumPlugin(BasePlugin):  # type: ignore[misc]
             settings = packing.applied_to(settings)
 
         numbers_rows = block.record is not None or bool(settings.sampling.exclude)
-        tags = Tags(settings, source_names(yaml["datasets"], settings), block.labels, numbers_rows)
+        tags = Tags(
+            settings, source_names(yaml["datasets"], settings), block.labels, numbers_rows, block.sample_weights
+        )
         with _tagging_rows(cfg, tags):
             loaded = load_datasets(cfg=cfg)
         self._recipe = SamplerRecipe(
@@ -104,7 +106,7 @@ def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None, numbe
     accumulation = cfg.gradient_accumulation_steps * (1 if packing is None else packing.rows)
     ranks = cfg.batch_size // (cfg.micro_batch_size * cfg.gradient_accumulation_steps)
     options = {"scores": recipe.scores, "lengths": recipe.lengths, "sources": recipe.sources}
-    options |= {"drop_last": cfg.dataloader_drop_last}
+    options |= {"sample_weights": recipe.sample_weights, "drop_last": cfg.dataloader_drop_last}
     with speaking(AXOLOTL_WORDING):
         settings = with_renumbered_exclusions(recipe.settings, numbering)
         sampler = CurriculumSampler(
@@ -144,7 +146,7 @@ def _tagging_rows(cfg: Any, tags: Tags) -> Iterator[None]:
             return own_wrapper(dataset_config=dataset_config, dataset=dataset, **options)
         columns = tags.read(dataset, number, rows_before)
         rows_before += len(dataset)
-        if tags.needed_columns[number] or tags.numbers_rows:
+        if tags.needed_columns[number] or tags.numbers_rows or tags.weights_column is not None:
             dataset = dataset.add_column(RAW_ROW, np.arange(len(dataset)))
         tokenized, prompter = own_wrapper(dataset_config=dataset_config, dataset=dataset, **options)
         return tagged(tokenized, columns, f"the type of datasets[{number}]"), prompter
@@ -158,7 +160,7 @@ def _tagging_rows(cfg: Any, tags: Tags) -> Iterator[None]:
         if listed is not cfg.datasets:
             return str(own_hash(config, listed, tokenizer))
         in_turn = [own_hash(config, [entry], tokenizer) for entry in listed]
-        return digest(in_turn, tags.needed_columns, tags.labels, tags.numbers_rows)
+        return digest(in_turn, tags.needed_columns, tags.labels, tags.numbers_rows, tags.weights_column)
 
     def deduplication(dataset: Any, *options: Any) -> Any:
         return own_deduplication(BlindToTags(dataset), *options)

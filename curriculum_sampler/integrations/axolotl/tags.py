@@ -9,15 +9,17 @@ import numpy as np
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.ids import Numbering
+from curriculum_sampler.data.weights import open_weights
 from curriculum_sampler.errors import ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.scores import checked_scores
 from curriculum_sampler.integrations.axolotl.block import BY_DATASET, BY_LENGTH, ORIGIN
-from curriculum_sampler.integrations.columns import lengths_in, with_columns_read
+from curriculum_sampler.integrations.columns import lengths_in, weights_in, with_columns_read
 from curriculum_sampler.support.files import Array
 
 PREFIX = "curriculum_sampler/"
 RAW_ROW = f"{PREFIX}row"
 DATASET = f"{PREFIX}dataset"
+_WEIGHT = f"{PREFIX}weight"
 _SCORE = f"{PREFIX}score/"
 # These two count the raw rows of all datasets in turn: those before a row, and those up to the end of its dataset.
 _NUMBER = f"{PREFIX}number"
@@ -53,6 +55,7 @@ class Tags:
     sources: list[str]  # by the datasets' numbers
     labels: list[str] | None = None  # that stand for the scores 0, 1, ...
     numbers_rows: bool = False
+    weights_column: str | None = None
 
     @property
     def _scores(self) -> Iterator[_Score]:
@@ -77,16 +80,30 @@ class Tags:
         columns = {DATASET: np.full(len(raw), number)}
         if self.numbers_rows:
             columns |= {_NUMBER: rows_before + np.arange(len(raw)), _END: np.full(len(raw), rows_before + len(raw))}
+        if self.weights_column is not None:
+            columns[_WEIGHT] = self._weights_in(raw, self.weights_column, number)
         for column in sorted({column for own in self.needed_columns for column in own}):
             is_needed = column in self.needed_columns[number]
             columns[_SCORE + column] = self._scores_in(raw, column, number) if is_needed else np.zeros(len(raw))
         return columns
 
-    def _scores_in(self, raw: Any, column: str, number: int) -> Array:
+    def _found(self, raw: Any, column: str, number: int) -> str:
+        """Give words that name the column, which must be there."""
         where = f"column {column!r} of datasets[{number}] ({self.sources[number]})"
         if column not in raw.column_names:
             known = [*raw.column_names, BY_DATASET, BY_LENGTH]
             raise ConfigError(f"{ORIGIN}: curriculum needs {where}, which it lacks.", suggest(column, known))
+        return where
+
+    def _weights_in(self, raw: Any, column: str, number: int) -> Array:
+        where = self._found(raw, column, number)
+        values = weights_in(raw, column)
+        if not np.array_equal(values, np.zeros(len(raw))):  # one of several datasets may well be left out
+            open_weights(values, len(raw), f", in {where},")
+        return np.asarray(values, np.float64)
+
+    def _scores_in(self, raw: Any, column: str, number: int) -> Array:
+        where = self._found(raw, column, number)
         values = list(raw[column])
         if self.labels is not None:
             values = [self._place_of(label, where, row) for row, label in enumerate(values)]
@@ -120,6 +137,7 @@ class Tags:
         return {
             "scores": {score.metric: given[_SCORE + score.column] for score in self._scores},
             "lengths": lengths,
+            "sample_weights": ours.get(_WEIGHT),
             "sources": None if self.settings.mixture is None else np.array(self.sources)[ours[DATASET]],
         }
 

@@ -6,7 +6,6 @@ the last admitted cluster also gets the few that are left over.
 
 import numpy as np
 
-from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.support.files import Array
 
 _GUIDE_BITS = 13
@@ -36,11 +35,11 @@ class Holders:
 
 
 class Lottery:
-    def __init__(self, clusters: Clusters) -> None:
-        ends = np.cumsum(clusters.pool_sizes)
-        tickets_per_sample = _TICKETS // clusters.pool_size
-        last_tickets = ends * tickets_per_sample - 1
-        last_admitted = np.searchsorted(ends, clusters.pool_size)
+    def __init__(self, chances: Array) -> None:
+        """Without weights, a cluster has a chance for each sample that it adds to the pool."""
+        ends = np.cumsum(chances)
+        last_tickets = ends * (_TICKETS // int(ends[-1])) - 1
+        last_admitted = np.searchsorted(ends, ends[-1])
         last_tickets[last_admitted:] = _TICKETS
         self._holders = Holders(last_tickets)
 

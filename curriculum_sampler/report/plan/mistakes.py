@@ -49,7 +49,8 @@ def find_mistakes(survey: Survey, plan: Mapping[str, Any]) -> Iterator[str]:
     final = curriculum.plan.fixed_difficulties(END)
     for metric in filters:
         yield from _misfit_range(metric, plan, final[metric.name], size)
-    yield from _heavy_repetition(plan, size, start_wider)
+    if curriculum.data.weights is None or filters:
+        yield from _heavy_repetition(plan, size, start_wider)
     seen = (1 - plan["never_seen_share"]) * size
     unseen = unseen_warning(curriculum, plan["steps"], seen + plan["repeats"], seen, survey.admitted)
     if unseen:

@@ -42,6 +42,7 @@ def plan(
     plot: PathLike | None = None,
     lengths: Any = None,
     sources: Any = None,
+    sample_weights: Any = None,
     num_generations: int | None = None,
 ) -> dict[str, Any]:
     """Work out what a run will do, without training: its stages, its repeats, and likely mistakes.
@@ -49,7 +50,8 @@ def plan(
     Args:
         config: As for `CurriculumSampler`.
         steps: The run's length. By default, the config's.
-        num_samples, scores, lengths, sources: The data, as for `CurriculumSampler`. An index can supply the size.
+        num_samples, scores, lengths, sources, sample_weights: The data, as for `CurriculumSampler`. An index can
+            supply the size.
         global_batch_size: The samples in a step. By default, the config's.
         world_size: The number of ranks. It is needed under a token budget, or if the config has only a micro-batch.
         schedules: The functions of `custom` schedules, by metric.
@@ -67,6 +69,8 @@ def plan(
         easiest_visits: How often a sample of the first pool has been seen by the end, on average.
         never_seen_share: The part of the data that has not been seen by then.
         repeats: The draws of a sample that was seen before.
+        visits_by_weight: Under `sample_weights`: groups of samples, each with its `lowest_weight`, `highest_weight`,
+            `samples`, and the `mean_visits` and `most_visits` to one of them in the run.
         warnings, notes: Likely mistakes, and what the plan cannot know, as lists of sentences.
         max_tokens, cost, batches_per_step: Under a token budget: its keys, and the micro-batches in a step.
         tokens_per_step, fill, real_share: Under a token budget: the mean tokens in a step, their part of the
@@ -86,7 +90,7 @@ def plan(
     settings = load_settings(config).overridden(num_epochs=None if steps is None else MAX_STEPS)
     with speaking(Wording(give_run_length="Pass --steps, set total_steps or num_epochs")):
         sizes = Sizes(global_batch_size, world_size, num_generations=num_generations)
-        given = GivenData(num_samples, scores, lengths, sources)
+        given = GivenData(num_samples, scores, lengths, sources, sample_weights)
         run = open_run(settings, given, sizes, schedules=schedules, framework_steps=steps)
     if num_generations is not None:
         run = _of_prompts(run)
@@ -124,6 +128,8 @@ def _plan_of(run: Run, most_steps: int, exact: bool | None) -> dict[str, Any]:
         **use_of_budget(curriculum, survey.after(0), survey.after(survey.steps)),
         **_totals(stages),
     }
+    if survey.visits_by_weight is not None:
+        result["visits_by_weight"] = survey.visits_by_weight if steps == whole_run else None
     if curriculum.data.layout is None:
         warnings = list(find_mistakes(survey, result))
     else:

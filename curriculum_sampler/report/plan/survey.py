@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from curriculum_sampler.plans.clock import Point, Reading
 from curriculum_sampler.plans.schedules import count_reached, first_step_where
 from curriculum_sampler.pool.curriculum import Curriculum
 from curriculum_sampler.pool.rules import Scale
+from curriculum_sampler.report.plan.visits import visits_by_weight
 from curriculum_sampler.stream.ending import Ending
 from curriculum_sampler.stream.forecast import COPY_DRAWS, COPY_STEPS, is_countable, scaled_ending
 from curriculum_sampler.stream.position import Position
 from curriculum_sampler.stream.run import Run
-from curriculum_sampler.stream.scaled import scale_for, scaled_down
+from curriculum_sampler.stream.scaled import scale_for, scaled_down, without_least_weights
 from curriculum_sampler.stream.tally import BySource, Moment, Tally, tally_of
 from curriculum_sampler.stream.walk import blank, walk
 from curriculum_sampler.support.files import Array
@@ -51,6 +52,7 @@ class Survey:
     is_consumption_exact: bool
     slices: list[Slice]
     admitted: float  # at any time
+    visits_by_weight: list[dict[str, Any]] | None
 
     @classmethod
     def of(cls, run: Run, steps: int, exact: bool) -> "Survey":
@@ -72,7 +74,9 @@ class Survey:
         if is_counted:
             consumed[1:] = _counted(position, steps)
         admitted = moment.after.order.ever_admitted * curriculum.data.num_samples / start.curriculum.data.num_samples
-        return cls(curriculum, steps, tallies, consumed, exact or is_counted, slices, admitted)
+        return cls(
+            curriculum, steps, tallies, consumed, exact or is_counted, slices, admitted, _by_weight(curriculum, moment)
+        )
 
     @cached_property
     def _columns(self) -> dict[str, Array]:
@@ -106,6 +110,16 @@ class Survey:
     def step_of(self, point: Point) -> int:
         """Past the run's end, it is taken to go on as it ends."""
         return first_step_where(lambda step: self.reading(step).has_reached(point), 1, 2**64)
+
+
+def _by_weight(real: Curriculum, last: Moment) -> list[dict[str, Any]] | None:
+    own = last.after.curriculum
+    if own.data.weights is None:
+        return None
+    size = real.data.num_samples
+    to_real_visits = own.rules.scale.amounts * own.data.num_samples / size
+    weights = own.data.weights.values if own is real else without_least_weights(own.data.weights.values)
+    return visits_by_weight(weights, last.visits * to_real_visits, size)
 
 
 def _counted(position: Position, steps: int) -> list[Consumed]:
