@@ -58,6 +58,7 @@ evidence: $(READY)
 	$(PIP) scikit-learn
 	$(BIN)/python benchmarks/evidence.py .venv/evidence
 	$(BIN)/python benchmarks/results_evidence.py .venv/evidence
+	$(BIN)/python benchmarks/weights_evidence.py
 
 # Axolotl pins its own Transformers, so it has an environment of its own, of about 3 GB.
 # The newest release needs PYTHON=python3.12 or later. For the floor: make test-axolotl AXOLOTL_RELEASE=0.19.0

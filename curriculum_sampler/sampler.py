@@ -521,8 +521,8 @@ class CurriculumSampler:
     def exclude(self, ids: Any, step: int | None = None, group: Any = None) -> None:
         """Keep these samples out for good, from `feedback_delay` steps after this step.
 
-        Before the first batch, and right after a load, it counts from the next step. `step` and `group` are as for
-        `report_samples`.
+        Before the first batch it counts at once. So it does right after a load, without `step` or `sample_results`.
+        `step` and `group` are as for `report_samples`.
         """
         exclusions.exclude(self.bind(), ids, step, group, self.numbering)
 

@@ -13,7 +13,7 @@ This page is made from the docstrings, by `make api`. [The config's keys](config
 Each name is within `curriculum_sampler`."""
 SECTIONS = {
     "Sampling": ["CurriculumSampler", "CurriculumLoader", "TokenWindows", "truncate", "reshape"],
-    "Configs": ["one_pass", "sorted_pass"],
+    "Configs": ["one_pass", "sorted_pass", "balanced"],
     "Scoring": ["analyze", "analyze_files", "index_scores", "write_index"],
     "Looking at a run": ["plan", "batches", "inspect", "recover", "compare", "testing.assert_resumes"],
     "Frameworks": [

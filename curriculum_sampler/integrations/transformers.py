@@ -229,16 +229,17 @@ class CurriculumTrainerMixin:
             batches = self._padded_steps.padded(batches, self.args.gradient_accumulation_steps)
         return batches, items_in_step
 
-    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = self.curriculum_training.recorder
+        inputs = kwargs["inputs"] if "inputs" in kwargs else args[1]
         with (
             nullcontext() if recorder is None else recorder.watching(inputs),
             overriding(self, **stand_ins_for_scaled_loss(self), **self._stand_ins_for_scaled_rate()),
         ):
             if self._uneven_step is None:
-                loss = super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+                loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
             else:
-                loss = self._uneven_training_step(model, inputs, *args, **kwargs)
+                loss = self._uneven_training_step(*args, **kwargs)
         if self.signal_reporter is not None:
             self.signal_reporter.loss += loss
         return loss

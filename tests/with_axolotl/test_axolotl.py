@@ -283,3 +283,13 @@ def test_a_resume_takes_a_further_dataset_and_a_skip(train):
     samples = first.samples[:16] + second.samples
     assert len(samples) == len(set(samples)) == 96 - 8
     assert set(samples) >= set(range(40, 96))
+
+
+@pytest.mark.parametrize("order", [{}, {"by": "dataset"}], ids=["shuffled", "sorted"])
+@pytest.mark.parametrize("options", [{}, PACKED], ids=["padded", "packed"])
+def test_a_column_of_weights_repeats_its_rows(train, order, options):
+    for name, samples in FILES.items():
+        train.write_rows(name, [{"text": text_of(sample), "repeats": sample % 3} for sample in samples])
+    trained = train({"sample_weights": "repeats", "record": "steps.jsonl", **order}, **options)
+    tokens = np.concatenate([np.ravel(record["rows"]) for record in trained._records("batches")])
+    assert (np.bincount(tokens, minlength=SIZE)[:96] == WORDS[:96] * (np.arange(96) % 3)).all()

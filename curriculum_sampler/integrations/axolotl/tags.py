@@ -75,7 +75,7 @@ class Tags:
         of_columns = [score for score in self._scores if score.column not in (BY_DATASET, BY_LENGTH)]
         return [sorted({each.column for each in of_columns if each.owner in (None, name)}) for name in self.sources]
 
-    def read(self, raw: Any, number: int, rows_before: int) -> dict[str, Array]:
+    def read(self, raw: Any, number: int, rows_before: int = 0) -> dict[str, Array]:
         """Our columns for the rows of one dataset, before they are tokenized. All datasets get the same ones."""
         columns = {DATASET: np.full(len(raw), number)}
         if self.numbers_rows:

@@ -41,7 +41,8 @@ class Arms:
         self._baseline = _without_metrics(self._settings) if baseline is None else load_settings(baseline)
         self._schedules = schedules or {}
         self._curriculum = CurriculumSampler(self._settings, num_samples, **arguments).cursor.curriculum
-        if not self._settings.metrics and self._settings.results is None and baseline is None:
+        has_weights = arguments.get("sample_weights") is not None
+        if not self._settings.metrics and self._settings.results is None and baseline is None and not has_weights:
             raise ConfigError(
                 f"{self._settings.origin} has no curriculum, so there is nothing to compare with a shuffle.",
                 'Give it a metric and "enabled": true, or pass another config as baseline=.',
@@ -51,6 +52,8 @@ class Arms:
     def sampler(self, arm: str, seed: int) -> ArmSampler:
         arguments = dict(self._arguments)
         settings = self._baseline if arm == "shuffle" else self._settings
+        if arm == "shuffle" and arguments.get("sample_weights") is not None:
+            arguments["sample_weights"] = np.ones(self._curriculum.data.num_samples, bool)
         if arm in _CONTROLS:
             arguments["scores"] = _dealt_anew(self._curriculum, seed, is_reversed=arm == "reversed")
         sampler = ArmSampler(settings, self._size, seed=seed, **arguments)

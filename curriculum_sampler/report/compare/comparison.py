@@ -49,7 +49,8 @@ def compare(
         folder: Keeps each finished run, so that a comparison that was killed goes on. A run is made again if
             `train`, or a value that it uses, has changed.
         plot: A .png or .svg for the curves.
-        baseline: The config of "shuffle". By default it is `config` without its metrics.
+        baseline: The config of "shuffle". By default it is `config` without its metrics. That arm's
+            `sample_weights` are all equal.
         schedules: Functions for `custom` schedules.
         progress: Whether to show a progress bar and print the table.
         version: Names `train` in `folder`, in place of a digest of its code and values.

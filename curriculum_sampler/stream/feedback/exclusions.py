@@ -35,8 +35,9 @@ def exclude(cursor: Cursor, ids: object, step: object, group: Any, numbering: Nu
     _check_leaves_samples(position, all_ids)
     log = position.feedback.log
     log.result_watch.has_heard = True
-    is_before_any_batch = not position.step or cursor.is_freshly_loaded
-    if is_before_any_batch and at == position.step:
+    # Under `sample_results`, it may belong to the reports of the saved step, which must count as they would have.
+    repairs_a_load = cursor.is_freshly_loaded and step is None and cursor.curriculum.settings.results is None
+    if repairs_a_load or not position.step:
         cursor.seek(position.excluding(all_ids))
     elif len(all_ids):
         log.add_exclusions(at, all_ids)

@@ -123,6 +123,12 @@ def one_pass_goes_by_total_steps(restarted):
     assert [batch.tolist() for batch in start(**ONE_PASS)[1]] == take(sampler_of(ONE_PASS, SIZE, 4, 2))
 
 
+@row("`sample_weights`", ranks=BOTH, restarts=True)
+def weights_reach_the_sampler(restarted):
+    keywords = {"sample_weights": [sample % 3 for sample in range(SIZE)]}
+    exact(restarted, stream(RAMP, SIZE, 30, 4, 2, **keywords), keywords=keywords)
+
+
 @row("`sorted_pass`", ranks=BOTH, restarts=True)
 def a_sorted_pass_comes_in_order(restarted):
     right = take(sampler_of(SORTED, 80, 4, 2))

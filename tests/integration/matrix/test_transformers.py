@@ -997,6 +997,33 @@ def a_repaired_run_ends_with_its_pass():
     assert rest == seen[16:] != seen[: len(rest)]
 
 
+@row("`curriculum_sample_weights`, `samples_per_epoch`", ranks=BOTH)
+def each_epoch_repeats_the_rows_by_their_weights():
+    weights = np.resize([0, 1, 3], SIZE)
+    rows = [{"ids": sample, "labels": 0, "weight": weight} for sample, weight in enumerate(weights.tolist())]
+
+    def new(settings, **more):
+        keywords = {"train_dataset": rows, "curriculum_sample_weights": "weight", **more}
+        return build(with_sampling_keys(settings, samples_per_epoch=80), keywords=keywords)
+
+    for settings, more in ((ONE_PASS, {}), (BUDGET, {"curriculum_lengths": scores("lengths", SIZE)})):
+        seen = train(first := new(settings, **more))
+        counts = first.accelerator.reduce(torch.bincount(torch.tensor(flat(seen)), minlength=SIZE), "sum")
+        assert counts.tolist() == (2 * weights).tolist()
+        assert first.state.global_step == first.state.max_steps
+        assert train(new(settings, **more), saved(first, 3)) == seen[6:] != seen[: len(seen) - 6]
+
+
+@row('`"batches": "one_source"`', ranks=BOTH)
+def each_step_is_of_one_source():
+    keywords = {"curriculum_sources": {"x": 20, "y": 40}}
+    trainer, named = build(with_mixture(RAMP, batches="one_source"), keywords=keywords), []
+    trainer.add_callback(callback(on_step_end=lambda *_: named.append(trainer.curriculum_sampler.current_source)))
+    steps = np.reshape(train(trainer), (len(named), -1))
+    assert [set(np.where(ids < 20, "x", "y")) for ids in steps] == [{name} for name in named]
+    assert set(named) == {"x", "y"}
+
+
 @row("`trainer.exclude`, `trainer.step_ids`")
 def exclusions_count_before_and_during_training():
     order = flat(right(15, accumulation=1, settings=None, seed=42))

@@ -858,6 +858,17 @@ def ids_are_the_row_numbers_of_the_given_dataset():
         assert min(step["losses"]) - 1e-3 < logged["loss"] < max(step["losses"]) + 1e-3
 
 
+@row("`curriculum_sample_weights`, where TRL shuffles rows")
+def a_column_of_weights_follows_its_rows():
+    def columns(number):
+        return {"prompt": text_of(number), "completion": " w0", "weight": number % 3}
+
+    options = {"shuffle_dataset": True, "num_train_epochs": 1, "keywords": {"curriculum_sample_weights": "weight"}}
+    draws = sum(number % 3 for number in range(SIZE))
+    trainer = build("SFT", columns, with_sampling_keys(ONE_PASS, samples_per_epoch=draws), **options)
+    assert sorted(flat(train(trainer))) == [number for number in range(SIZE) for _ in range(number % 3)]
+
+
 @row("`curriculum_record` with `packing`", refused="packing=True joins the rows, so ids cannot")
 def packed_rows_have_no_row_numbers():
     sft(
