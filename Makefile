@@ -52,6 +52,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/analyzer.py $(ARGS)
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/windows.py
+	$(BIN)/python benchmarks/storage.py
 
 # Delete .venv/evidence to start over.
 evidence: $(READY)
@@ -59,6 +60,7 @@ evidence: $(READY)
 	$(BIN)/python benchmarks/evidence.py .venv/evidence
 	$(BIN)/python benchmarks/results_evidence.py .venv/evidence
 	$(BIN)/python benchmarks/weights_evidence.py
+	$(BIN)/python benchmarks/documents_evidence.py
 
 # Axolotl pins its own Transformers, so it has an environment of its own, of about 3 GB.
 # The newest release needs PYTHON=python3.12 or later. For the floor: make test-axolotl AXOLOTL_RELEASE=0.19.0

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from curriculum_sampler.report.plan.planning import plan
     from curriculum_sampler.report.recovery import recover
     from curriculum_sampler.windows.dataset import TokenWindows
+    from curriculum_sampler.windows.documents import TokenDocuments
 
 __version__ = "0.2.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "CurriculumLoader",
     "CurriculumSampler",
     "IndexFileError",
+    "TokenDocuments",
     "TokenWindows",
     "analyze",
     "analyze_files",
@@ -51,6 +53,7 @@ __all__ = [
 # Imported on first use: the loader needs torch, and most runs need none of the others.
 _LAZY = {
     "CurriculumLoader": "loader",
+    "TokenDocuments": "windows.documents",
     "TokenWindows": "windows.dataset",
     "analyze": "analysis.dataset",
     "analyze_files": "analysis.files",

@@ -90,12 +90,13 @@ class _Shorten:  # pickled loaders name this class and its fields
         rows, width = model.value.shape[:2]
         cutting = _CUTTING.get(Cutting(set()))
         windows = cutting.windows
+        windows = None if windows is None or windows.is_of_documents else windows
         overlap = windows.overlap if windows is not None and width == windows.length + windows.overlap else 0
         if length + overlap >= width:
             return batch
         cutting.made.add(Truncation(self.metric, self.keep_all_tokens))
 
-        may_cut_samples = rows == 1 and not self.keep_all_tokens
+        may_cut_samples = rows == 1 and not self.keep_all_tokens and windows is None  # a window is one sample
         bounds = next((leaf for leaf in entries if str(leaf.key).startswith(_BOUNDS)), None)
         if bounds is not None and (self.keep_all_tokens or rows > 1 or bounds.value[-1] != width):
             raise ConfigError(

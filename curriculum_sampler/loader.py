@@ -22,7 +22,7 @@ from curriculum_sampler.stream.position import Position
 from curriculum_sampler.support.callers import refuse_accelerators_prepare
 from curriculum_sampler.support.dataset import Joined, dataset_size
 from curriculum_sampler.support.seeding import SeededBatches, as_is, init_worker, seed_for
-from curriculum_sampler.windows.dataset import TokenWindows
+from curriculum_sampler.windows.samples import TokenSamples
 
 PostProcess: TypeAlias = Callable[[Any, dict[str, Any]], Any]
 
@@ -203,7 +203,7 @@ def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
 
 def _windows_of(loader: CurriculumLoader) -> WindowsIdentity | None:
     """Give the token windows that its samples are. A dataset of the user's may wrap them."""
-    if isinstance(loader.dataset, TokenWindows):
+    if isinstance(loader.dataset, TokenSamples):
         return loader.dataset.identity
     lengths = loader.sampler.cursor.curriculum.data.lengths
     return None if lengths is None else lengths.windows

@@ -17,7 +17,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _fresh_process(monkeypatch):
+def _fresh_process(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setattr(messages, "_already_said", set())
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)

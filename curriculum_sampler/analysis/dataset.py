@@ -19,7 +19,7 @@ from curriculum_sampler.errors import ConfigError, show, whole_number
 from curriculum_sampler.support.dataset import dataset_size, fetch_samples
 from curriculum_sampler.support.files import Array, PathLike, digest
 from curriculum_sampler.support.identity import code_digest
-from curriculum_sampler.windows.dataset import TokenWindows
+from curriculum_sampler.windows.samples import TokenSamples
 
 _WANTED_CHUNKS = 64
 _LARGEST_CHUNK = 2**16
@@ -46,8 +46,8 @@ def analyze(
 
     Args:
         metrics: By name, functions from a collated batch to one number per sample. Low is easy. For a
-            `TokenWindows`, also a list of the names of built-in metrics.
-        collate_fn: By default torch's.
+            `TokenWindows` or `TokenDocuments`, also a list of the names of built-in metrics.
+        collate_fn: By default torch's, or for `TokenDocuments` a list of the pieces.
         overwrite: Replace indexes that exist.
         distributed: Divide the work among the job's ranks, which must all make this call.
         version: Names the functions, in place of a digest of their code and values, when chunks are reused.
@@ -55,7 +55,7 @@ def analyze(
     """
     size = dataset_size(dataset)
     batch_size = whole_number("batch_size", batch_size, 1, 2**31)
-    windows = dataset.identity if isinstance(dataset, TokenWindows) else None
+    windows = dataset.identity if isinstance(dataset, TokenSamples) else None
     if windows is not None and _are_names(metrics):
         names = checked_names(metrics, model, num_workers)
         check_suit_windows(names)
@@ -69,6 +69,8 @@ def analyze(
         )
     if model is not None:
         raise ConfigError("model is for the built-in metric loss.", "Leave it out.")
+    if collate_fn is None and windows is not None and windows.is_of_documents:
+        collate_fn = list
     chunks = _chunks(size, batch_size)
     scorer = _NotingIndexField(_Batches(dataset, collate_fn), metrics, batch_size)
     functions_identity = version or code_digest(list(metrics.values()))

@@ -1,10 +1,11 @@
-"""Scoring the windows of token files with the built-in metrics."""
+"""Scoring the windows or documents of token files with the built-in metrics."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,12 +22,16 @@ from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.identity import data_digest
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.windows.dataset import TokenWindows
+from curriculum_sampler.windows.documents import TokenDocuments
+from curriculum_sampler.windows.samples import TokenSamples
+from curriculum_sampler.windows.token_file import read_spans
 
 _BATCH_TOKENS = 2**18  # so that the work on a batch stays in the processor's cache
 _CHUNK_TOKENS = 2**24
 _MODEL_BATCH_TOKENS = 2**13
 _MODEL_CHUNK_TOKENS = 2**19  # a model is slow, so a killed run should lose little
 _WANTED_CHUNKS = 64
+_MOST_SCORED_TOKENS = 2**20  # of a document
 
 
 def check_suit_windows(names: Sequence[str]) -> None:
@@ -34,26 +39,26 @@ def check_suit_windows(names: Sequence[str]) -> None:
         raise ConfigError("flesch needs text, and windows hold token ids.", "Use compression, voc, mtld or loss.")
 
 
-def score_windows(run: Run, data: TokenWindows, model: str | None, device: str | None) -> dict[str, Path]:
+def score_windows(run: Run, data: TokenSamples, model: str | None, device: str | None) -> dict[str, Path]:
     """Write an index for each metric that the run names, and give their folders."""
     ids_as_they_are = Tokenizer(None)
     functions: dict[str, Metric] = {
-        "seqlen": _Constant(data.length),
-        "compression": _EachWindow(text_metrics.compression_ratio_of_ids),
-        "mtld": _EachWindow(text_metrics.mtld_of_ids),
+        "seqlen": _OfSamples(_Each(len)) if data.identity.is_of_documents else _Constant(data.identity.length),
+        "compression": _OfWholes(_Each(text_metrics.compression_ratio_of_ids)),
+        "mtld": _OfWholes(_Each(text_metrics.mtld_of_ids)),
     }
-    identities: list[object] = [list(run.names), "windows", data.length]
+    identities: list[object] = [list(run.names), "windows", data.identity.length]
     scorers = {name: name for name in functions}  # of the metrics that judge each window by itself
     reader = _Reader(data, _BATCH_TOKENS, _CHUNK_TOKENS)
     if model is not None:
         loss = ModelLoss(model, ids_as_they_are, device)
-        functions["loss"] = loss
+        functions["loss"] = _OfSamples(loss)
         identities.append(loss.identity)
         scorers["loss"] = digest(loss.identity)
     if "voc" in run.names:
         counted = run.process(_Counter(reader), digest("window counts"), reader.chunks(), "Counting tokens", len(data))
         rarity = Rarity(ids_as_they_are, map(read_chunk, counted))
-        functions["voc"] = rarity.of_rows
+        functions["voc"] = _OfWholes(rarity if data.identity.is_of_documents else rarity.of_rows)
         identities.append(rarity.identity)
     if model is not None:
         reader = _Reader(data, _MODEL_BATCH_TOKENS, _MODEL_CHUNK_TOKENS)
@@ -65,7 +70,7 @@ def score_windows(run: Run, data: TokenWindows, model: str | None, device: str |
     return run.publish(files, {name: data.identity.record(scorers.get(name)) for name in run.names})
 
 
-def _kept_scores(run: Run, name: str, data: TokenWindows, scorer: str) -> dict[int, Array]:
+def _kept_scores(run: Run, name: str, data: TokenSamples, scorer: str) -> dict[int, Array]:
     """Give the scores that the index to be replaced has for each file, by the file's first window."""
     stem = index_folder(run.output_dir, name) / name
     stretches = scored_stretches(Path(f"{stem}{RECORD_SUFFIX}"), data.identity, scorer)
@@ -104,7 +109,7 @@ class _Rescorer(Scorer):
 
 @dataclass(frozen=True)
 class _Reader:
-    data: TokenWindows
+    data: TokenSamples
     batch_tokens: int
     chunk_tokens: int
 
@@ -113,7 +118,7 @@ class _Reader:
         return self._windows_in(self.batch_tokens)
 
     def _windows_in(self, tokens: int) -> int:
-        return max(1, tokens // (self.data.length + self.data.overlap))
+        return max(1, tokens // (self.data.identity.length + self.data.identity.overlap))
 
     def chunks(self, apart: Sequence[int] = ()) -> Iterator[Chunk]:
         """A new one also begins at each of the windows `apart`."""
@@ -124,11 +129,26 @@ class _Reader:
             yield Chunk(range(start, end))
 
     def batches(self, chunk: Chunk) -> Iterator[Array]:
+        """Give its tokens, each once."""
         for start in range(0, len(chunk.ids), self.batch_size):
-            yield self.data.rows(chunk.ids[start : start + self.batch_size])
+            samples = self(chunk, chunk.ids[start : start + self.batch_size]).samples
+            yield np.concatenate(samples) if isinstance(samples, list) else samples
 
-    def __call__(self, chunk: Chunk, ids: range) -> Array:
-        return self.data.rows(ids)
+    def __call__(self, chunk: Chunk, ids: range) -> "_Batch":
+        data = self.data
+        if isinstance(data, TokenWindows):
+            rows = data.rows(ids)
+            return _Batch(rows, rows, np.arange(len(rows)))
+        documents = [cast(TokenDocuments, data).document_of(piece) for piece in ids]
+        numbers = {span: number for number, span in enumerate(dict.fromkeys(documents))}
+        openings = [span._replace(tokens=min(span.tokens, _MOST_SCORED_TOKENS)) for span in numbers]
+        return _Batch(read_spans(data.spans_of(ids)), read_spans(openings), np.array([*map(numbers.get, documents)]))
+
+
+class _Batch(NamedTuple):
+    samples: Any  # the rows of an array, or a list of pieces
+    wholes: Any  # the same windows, or the pieces' documents
+    whole_of_sample: Array
 
 
 @dataclass(frozen=True)
@@ -160,16 +180,34 @@ class _Counter:
 
 
 @dataclass(frozen=True)
-class _Constant:
-    score: int
+class _Each:
+    score: Callable[[Array], float]
 
-    def __call__(self, rows: Array) -> Array:
-        return np.full(len(rows), self.score)
+    def __call__(self, rows: Any) -> list[float]:
+        return [self.score(row) for row in rows]
 
 
 @dataclass(frozen=True)
-class _EachWindow:
-    score: Callable[[Array], float]
+class _Constant:
+    score: int
 
-    def __call__(self, rows: Array) -> list[float]:
-        return [self.score(row) for row in rows]
+    def __call__(self, batch: _Batch) -> Array:
+        return np.full(len(batch.samples), self.score)
+
+
+@dataclass(frozen=True)
+class _OfSamples:
+    metric: Metric
+
+    def __call__(self, batch: _Batch) -> Any:
+        return self.metric(batch.samples)
+
+
+@dataclass(frozen=True)
+class _OfWholes:
+    """A piece gets the score of its document, since a short rest would say little of it."""
+
+    metric: Metric
+
+    def __call__(self, batch: _Batch) -> Array:
+        return np.asarray(np.asarray(self.metric(batch.wholes))[batch.whole_of_sample])

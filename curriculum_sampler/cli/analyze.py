@@ -9,8 +9,8 @@ from curriculum_sampler.analysis.readers.columns import Wanted
 from curriculum_sampler.analysis.readers.csv_files import TableOptions
 from curriculum_sampler.analysis.readers.records import open_corpus
 from curriculum_sampler.cli.common import add_indexing_flags, check_config_flags, indexing_options, print_indexes
+from curriculum_sampler.cli.data import add_token_flags, opened_as_tokens
 from curriculum_sampler.errors import ConfigError
-from curriculum_sampler.windows.dataset import TokenWindows
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,14 +19,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="DATA",
         help="files or globs: JSON, JSON Lines, text or CSV (also compressed), Parquet, Arrow, save_to_disk, Megatron; "
-        "with --window, token files",
+        "with --window or --documents, token files",
     )
     listing = "; ".join(f"{name} ({meaning})" for name, meaning in METRICS.items())
     parser.add_argument("--metric", required=True, action="extend", nargs="+", help=f"one or more of: {listing}")
     add_indexing_flags(parser)
     parser.add_argument("--window", type=int, metavar="N", help="score token files in windows of this length")
-    parser.add_argument("--dtype", help="with --window: of files with no header, such as uint16")
-    parser.add_argument("--overlap", type=int, metavar="N", help="with --window: further tokens in each (default: 0)")
+    add_token_flags(parser)
     parser.add_argument("--tokenizer", help="a hub name or a folder (default: the model's, else words)")
     parser.add_argument("--model", help="for loss: a causal language model's hub name or folder")
     parser.add_argument("--device", help="for loss (default: a GPU when there is one)")
@@ -35,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     metrics = [name.strip() for given in arguments.metric for name in given.split(",")]
-    if arguments.window is None:
+    if arguments.window is None and arguments.documents is None:
         _analyze_records(arguments, metrics)
     else:
         _analyze_windows(arguments, metrics)
@@ -43,8 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _analyze_records(arguments: argparse.Namespace, metrics: list[str]) -> None:
-    if arguments.dtype is not None or arguments.overlap is not None:
-        raise ConfigError("--dtype and --overlap are for windows of token files.", "Pass --window too.")
+    opened_as_tokens(arguments.data, arguments)  # which refuses the flags of token files
     options = {key: getattr(arguments, key) for key in ("column", "tokenizer", "model", "device", "num_workers")}
     folders = analyze_files(arguments.data, metrics, arguments.output, **options, **indexing_options(arguments))
     table_options = TableOptions(arguments.quoting, arguments.header)
@@ -64,8 +62,8 @@ def _analyze_windows(arguments: argparse.Namespace, metrics: list[str]) -> None:
     }
     for flag, value in for_records.items():
         if value is not None:
-            raise ConfigError(f"{flag} does not apply to token files, which --window reads.", "Leave it out.")
+            raise ConfigError(f"{flag} does not apply to token files.", "Leave it out.")
     check_config_flags(arguments)
-    data = TokenWindows(arguments.data, arguments.window, arguments.dtype, arguments.overlap or 0)
+    data = opened_as_tokens(arguments.data, arguments)
     options = {key: getattr(arguments, key) for key in ("model", "device", "num_workers", "overwrite", "progress")}
     print_indexes(analyze(data, metrics, arguments.output, **options), arguments)

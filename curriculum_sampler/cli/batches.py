@@ -15,7 +15,7 @@ from curriculum_sampler.cli.common import (
     run_options,
     sizes,
 )
-from curriculum_sampler.cli.data import Sample, Samples, add_data_flags, sizes_of, token_windows
+from curriculum_sampler.cli.data import Sample, Samples, add_data_flags, sizes_of, token_samples
 from curriculum_sampler.config.settings import load_settings
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.report.lookup import batches
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.steps is None and not is_record(arguments.config):
         raise ConfigError(f"{arguments.config} is no record, so --steps is needed.", "Give a step or a range: 70-72.")
     keys = ("rank", "micro_batch_size", "checkpoint", "sample", "seed", "gradient_accumulation_steps")
-    windows = token_windows(arguments)
+    windows = token_samples(arguments)
     options = {key: getattr(arguments, key) for key in keys} | sizes(arguments) | sizes_of(windows)
     samples = None if arguments.data is None else Samples(arguments, windows)
     if samples is not None and windows is None and arguments.num_samples is None and not is_record(arguments.config):

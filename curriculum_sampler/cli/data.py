@@ -13,6 +13,8 @@ from curriculum_sampler.analysis.samples import SampleReader
 from curriculum_sampler.analysis.tokens import holds_ids, load_tokenizer, text_of, token_ids
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.windows.dataset import TokenWindows
+from curriculum_sampler.windows.documents import TokenDocuments
+from curriculum_sampler.windows.samples import TokenSamples
 
 
 class Sample(NamedTuple):
@@ -23,8 +25,16 @@ class Sample(NamedTuple):
 
 def add_data_flags(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--data", action="extend", nargs="+", metavar="[SOURCE=]PATH", help=meaning)
+    add_token_flags(parser)
+
+
+def add_token_flags(parser: argparse.ArgumentParser) -> None:
+    """The flag `--window` goes with these."""
+    parser.add_argument("--documents", type=int, metavar="N", help="read token files as documents, in pieces up to N")
+    parser.add_argument("--eos", type=int, metavar="ID", help="with --documents: the token that ends each")
     parser.add_argument("--dtype", help="of token files with no header, such as uint16")
-    parser.add_argument("--overlap", type=int, default=0, metavar="N", help="further tokens in each window")
+    parser.add_argument("--overlap", type=int, metavar="N", help="with --window: further tokens in each (default: 0)")
+    parser.add_argument("--split", type=float, metavar="SHARE", help="leave out what split(SHARE) holds out")
 
 
 def _paths_by_source(given: list[str]) -> dict[str, list[str]]:
@@ -41,22 +51,44 @@ def _paths_by_source(given: list[str]) -> dict[str, list[str]]:
     return by_source
 
 
-def token_windows(arguments: argparse.Namespace) -> TokenWindows | None:
-    """Open the files of `--data`, if `--window` says that they hold tokens."""
-    if arguments.data is None or arguments.window is None:
+def token_samples(arguments: argparse.Namespace) -> TokenSamples | None:
+    """Open the files of `--data`, if `--window` or `--documents` says that they hold tokens."""
+    if arguments.data is None:
         return None
     by_source = _paths_by_source(arguments.data)
-    return TokenWindows(by_source.get("") or by_source, arguments.window, arguments.dtype, arguments.overlap)
+    return opened_as_tokens(by_source.get("") or by_source, arguments)
 
 
-def sizes_of(windows: TokenWindows | None) -> dict[str, Any]:
+def opened_as_tokens(paths: Any, arguments: argparse.Namespace) -> TokenSamples | None:
+    """It is None where no flag says that they hold tokens."""
+    data: TokenSamples
+    if arguments.window is not None:
+        _refuse_flags(arguments, ["documents", "eos"], "does not go with --window", "Leave one of the two out.")
+        data = TokenWindows(paths, arguments.window, arguments.dtype, arguments.overlap or 0)
+    elif arguments.documents is not None:
+        _refuse_flags(arguments, ["overlap"], "does not go with --documents", "Leave one of the two out.")
+        data = TokenDocuments(paths, arguments.documents, arguments.dtype, arguments.eos)
+    else:
+        flags = ["dtype", "overlap", "eos", "split"]
+        _refuse_flags(arguments, flags, "is for token files", "Pass --window too, or --documents.")
+        return None
+    return data if arguments.split is None else data.split(arguments.split)[0]
+
+
+def _refuse_flags(arguments: argparse.Namespace, names: list[str], why: str, remedy: str) -> None:
+    for name in names:
+        if getattr(arguments, name) is not None:
+            raise ConfigError(f"--{name} {why}.", remedy)
+
+
+def sizes_of(windows: TokenSamples | None) -> dict[str, Any]:
     return {} if windows is None else {"lengths": windows.lengths, "sources": windows.sources}
 
 
 class Samples:
     """The samples of `--data`, as text."""
 
-    def __init__(self, arguments: argparse.Namespace, windows: TokenWindows | None) -> None:
+    def __init__(self, arguments: argparse.Namespace, windows: TokenSamples | None) -> None:
         self._arguments = arguments
         self._windows = windows
         self._tokenizer = None if arguments.tokenizer is None else load_tokenizer(arguments.tokenizer)
@@ -74,7 +106,7 @@ class Samples:
             )
         return found
 
-    def _from_windows(self, windows: TokenWindows, ids: Collection[int]) -> tuple[dict[int, Sample], int]:
+    def _from_windows(self, windows: TokenSamples, ids: Collection[int]) -> tuple[dict[int, Sample], int]:
         located = {sample: windows.where(sample) for sample in ids if 0 <= sample < len(windows)}
         found = {
             sample: Sample(self._text_of(windows[sample]), path, f"token {start}")

@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from curriculum_sampler.cli.common import add_generations_flag, add_size_flags, sizes
-from curriculum_sampler.cli.data import add_data_flags, sizes_of, token_windows
+from curriculum_sampler.cli.data import add_data_flags, sizes_of, token_samples
 from curriculum_sampler.errors import ConfigError, printable
 from curriculum_sampler.report.plan.mistakes import with_unit
 from curriculum_sampler.report.plan.planning import plan
@@ -46,9 +46,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.data is not None and arguments.window is None:
-        raise ConfigError("plan reads --data as token files, and there is no --window.", "Give their windows' length.")
-    data = sizes(arguments) | sizes_of(token_windows(arguments))
+    if arguments.data is not None and arguments.window is None and arguments.documents is None:
+        raise ConfigError("plan reads --data as token files, and there is no --window.", "Give that, or --documents.")
+    data = sizes(arguments) | sizes_of(token_samples(arguments))
     result = plan(arguments.config, arguments.steps, exact=arguments.exact, plot=arguments.plot, **data)
     if arguments.json:
         print(json.dumps(result))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from curriculum_sampler.support.files import PathLike
+from curriculum_sampler.support.remote import is_url
 
 FROM_CONFIG_FILE = "config_file"
 _PATH_KEYS = ("index_to_sample_path", "index_to_metric_path", "data_cluster_path", "metrics_path", "exclude")
@@ -38,7 +39,7 @@ def anchored(config: dict[str, Any], file: PathLike) -> dict[str, Any]:
 def _with_paths(section: Mapping[str, Any], change: Callable[[str], str], depth: int = 1) -> dict[str, Any]:
     changed = dict(section)
     for key, value in section.items():
-        if key in _PATH_KEYS and isinstance(value, str) and value:
+        if key in _PATH_KEYS and isinstance(value, str) and value and not is_url(value):
             changed[key] = change(value)
         elif isinstance(value, Mapping) and depth < _DEEPEST_PATH:
             changed[key] = _with_paths(value, change, depth + 1)

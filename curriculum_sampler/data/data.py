@@ -12,7 +12,7 @@ from curriculum_sampler.data.layout import Layout
 from curriculum_sampler.data.weights import MAX_WEIGHTED_SAMPLES, Weights, open_weights
 from curriculum_sampler.errors import ConfigError, IndexFileError, whole_number
 from curriculum_sampler.index.digests import whole_fingerprint
-from curriculum_sampler.index.equal_lengths import EqualLengths, equal_lengths
+from curriculum_sampler.index.equal_lengths import equal_lengths, windows_of
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.index.scored_windows import WindowsIdentity, check_scored
 from curriculum_sampler.index.token_counts import TokenCounts, counts_from_array, open_counts
@@ -39,7 +39,7 @@ class GivenData(NamedTuple):
     @property
     def windows(self) -> WindowsIdentity | None:
         """The token windows that the lengths are of."""
-        return self.lengths.windows if isinstance(self.lengths, EqualLengths) else None
+        return windows_of(self.lengths)
 
     @property
     def additions(self) -> list[str]:

@@ -15,7 +15,7 @@ from curriculum_sampler.data.layout import Layout
 from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.support.dataset import Joined, is_hugging_face_dataset
 from curriculum_sampler.support.files import Array
-from curriculum_sampler.windows.dataset import TokenWindows
+from curriculum_sampler.windows.samples import TokenSamples
 
 # The gaps between the rows that are read, in all sources together.
 _ROW_GAPS = 128
@@ -57,7 +57,7 @@ def sources_in(dataset: Any, layout: Layout) -> dict[str, int] | None:
 
 
 def _identity_or_same(dataset: Any) -> Any:
-    return dataset.identity if isinstance(dataset, TokenWindows) else dataset
+    return dataset.identity if isinstance(dataset, TokenSamples) else dataset
 
 
 def _concatenated(dataset: Any) -> list[Any]:
@@ -96,7 +96,8 @@ def _of_token_files(windows: WindowsIdentity, rows: range) -> Digests:
     for start, file in windows.files_within(rows):
         place = max(0, start - rows.start)
         windows_before_source = max(0, rows.start - start)
-        by_place[place] = _digest([windows.length, windows.overlap, windows_before_source, *file.content])
+        pieces = [] if file.pieces is None else [file.pieces]
+        by_place[place] = _digest([windows.length, windows.overlap, windows_before_source, *file.content, *pieces])
         paths[place] = file.path
     return Digests(TOKEN_FILES, by_place, len(rows), paths=paths)
 

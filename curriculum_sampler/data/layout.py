@@ -14,8 +14,6 @@ import numpy as np
 from curriculum_sampler.config.mixture import MAX_SOURCES, source_name
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.errors import ConfigError, show, suggest, whole_number, wording_in_force
-from curriculum_sampler.index.reader import Index
-from curriculum_sampler.index.scores import run_starts
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.limits import MAX_SAMPLES
 
@@ -127,22 +125,6 @@ class Layout:
         found = np.full(len(ids), -1)
         found[is_kept] = self.ids(sources[is_kept], local_ids[is_kept])
         return list(found.tolist())
-
-    def split(self, index: Index) -> list[Index]:
-        """From an index of the dataset to one per source, over its local ids."""
-        index.check_all_ids()
-        sources, local_ids = self.locate(index.ids)
-        row_sizes = np.diff(index.offsets // index.offset_scale, append=len(index))
-        row_of_place = np.arange(len(index.offsets)).repeat(row_sizes)
-        places_by_source = np.split(np.argsort(sources, kind="stable"), self._bases[1:])
-        parts = []
-        for name, places in zip(self.names, places_by_source, strict=True):
-            rows = row_of_place[places]
-            starts = run_starts(rows)[: len(places)]
-            values = None if index.values is None else index.values[rows[starts]]
-            ids = local_ids[places].astype(index.ids.dtype)
-            parts.append(Index(f"source {name!r} of {index.origin}", ids, values, starts))
-        return parts
 
 
 def listing(names: Iterable[str], most: int = 20) -> str:

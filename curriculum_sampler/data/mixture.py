@@ -10,9 +10,11 @@ from curriculum_sampler.config.mixture import MixtureConfig
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.data import Data, GivenData, open_data
 from curriculum_sampler.data.layout import Layout, open_layout
+from curriculum_sampler.data.shared_index import by_source
 from curriculum_sampler.errors import whole_number
 from curriculum_sampler.index.reader import Index
 from curriculum_sampler.index.token_counts import digest_of_counts, total_of_counts
+from curriculum_sampler.support.cache import Cache
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.limits import MAX_SAMPLES
 
@@ -52,7 +54,7 @@ class MixedData(Data):
         return self.layout.from_portable(ids, saved_source["names"], saved_source["sizes"]) if ids else ids
 
 
-def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
+def open_mixed_data(settings: Settings, given: GivenData, cache: Cache) -> MixedData:
     settings.refuse_under_deepspeed_order(["mixture"])
     num_samples = given.num_samples
     if num_samples is not None:
@@ -62,7 +64,7 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
         sources = given.windows.sizes_of(settings.mixture.names)
     layout = open_layout(settings, sources, num_samples)
     whole = open_data(settings, given._replace(num_samples=layout.size))
-    parts = _open_parts(settings, layout, whole, given.scores or {})
+    parts = _open_parts(settings, layout, whole, given.scores or {}, cache)
 
     score_digests = ["" for _ in layout.names]
     files = list(whole.files)
@@ -99,9 +101,11 @@ def open_mixed_data(settings: Settings, given: GivenData) -> MixedData:
     )
 
 
-def _open_parts(settings: Settings, layout: Layout, whole: Data, scores: Mapping[str, Any]) -> dict[int, Part]:
+def _open_parts(
+    settings: Settings, layout: Layout, whole: Data, scores: Mapping[str, Any], cache: Cache
+) -> dict[int, Part]:
     config = settings.mixture or MixtureConfig()
-    shared_indexes = {name: layout.split(index) for name, index in whole.indexes.items()}
+    shared_indexes = {name: by_source(index, layout, cache) for name, index in whole.indexes.items()}
     windows = None if whole.lengths is None else whole.lengths.windows
     parts = {}
     for number, name in enumerate(layout.names):
@@ -114,7 +118,7 @@ def _open_parts(settings: Settings, layout: Layout, whole: Data, scores: Mapping
         if not needs_own_source:
             metrics, own_scores = {}, {}
         elif own_metrics is None:
-            own_scores = {metric: by_source[number] for metric, by_source in shared_indexes.items()}
+            own_scores = {metric: own[number] for metric, own in shared_indexes.items()}
         else:
             own_scores = {metric: _rows_of(layout, number, scores[metric]) for metric in metrics if metric in scores}
         alone = settings.alone(metrics)

@@ -1,7 +1,7 @@
 """The `.bin`/`.idx` pair of DeepSpeed and Megatron: rows of numbers, and a table of where each row lies.
 
 `.idx`, little-endian: magic, version (u64), dtype code (u8), rows (u64), documents (u64), then the row sizes (i32),
-their byte offsets into `.bin` (i64), and document boundaries (i64), which nothing here needs.
+their byte offsets into `.bin` (i64), and the rows at which documents begin (i64).
 """
 
 import os
@@ -9,13 +9,15 @@ import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from curriculum_sampler.errors import IndexFileError
+from curriculum_sampler.index.remote import fetched_prefix
 from curriculum_sampler.index.replacing import undo_killed_replacement
 from curriculum_sampler.support.files import Array, PathLike, durable_file, map_bytes, pieces, spots
+from curriculum_sampler.support.remote import is_url
 from curriculum_sampler.support.watched import WatchedFile
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -57,6 +59,8 @@ def spot_check(array: Array) -> Array:
 def prefix_of(path: PathLike) -> str:
     """Give the path without the suffix that people tend to leave on it. Every reader of an index begins here."""
     text = os.fspath(path)
+    if is_url(text):
+        return fetched_prefix(text)
     undo_killed_replacement(Path(text).parent)
     has_suffix = text.endswith((".bin", ".idx", ".npy")) and not Path(f"{text}.idx").exists()
     return text[:-4] if has_suffix else text
@@ -103,6 +107,7 @@ class _Table:
     dtype_code: int
     sizes: Array
     byte_offsets: Array
+    first_rows: Array  # of the documents, and then the number of rows
 
     def data_bytes(self, dtype: str) -> int:
         """The size of the `.bin`, if it holds this type."""
@@ -147,7 +152,7 @@ def _read_table(content: Array, prefix: str) -> _Table:
     offsets = content[sizes_end:offsets_end].view("<i8")
     if rows and (offsets[0] != 0 or sizes[-1] < 0):
         raise IndexFileError(f"{prefix}.idx is damaged: its {rows:,} rows have wrong offsets or sizes.", REBUILD)
-    return _Table(code, sizes, offsets)
+    return _Table(code, sizes, offsets, content[offsets_end:needed].view("<i8"))
 
 
 def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
@@ -172,7 +177,7 @@ def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
     raise _misfit(prefix, len(data), table.data_bytes(meanings[0]))
 
 
-def dtype_of_rows(prefix: str, data_bytes: int) -> np.dtype[Any]:
+def dtype_of_rows(prefix: str, data_file: BinaryIO, data_bytes: int) -> np.dtype[Any]:
     """Of a `.bin` of this size. It reads only the ends of the table, and keeps nothing open."""
     table = _read_table(map_bytes(Path(f"{prefix}.idx")), prefix)
     meanings = [dtype for dtype in _DTYPES[table.dtype_code] if table.begins_as(dtype)]
@@ -181,9 +186,22 @@ def dtype_of_rows(prefix: str, data_bytes: int) -> np.dtype[Any]:
     for dtype in meanings:
         if table.fits(data_bytes, dtype):
             is_ambiguous = table.dtype_code == _UINT32_OR_FLOAT32 and dtype == "<u4"
-            holds_floats = is_ambiguous and _are_floats(map_bytes(Path(f"{prefix}.bin"))[:_OPENING_BYTES], prefix)
+            data_file.seek(0)
+            holds_floats = is_ambiguous and _are_floats(np.frombuffer(data_file.read(_OPENING_BYTES), np.uint8), prefix)
             return np.dtype("<f4" if holds_floats else dtype)
     raise _misfit(prefix, data_bytes, table.data_bytes(meanings[0]))
+
+
+def document_ends(prefix: str, item_bytes: int) -> Array:
+    """Give where each document ends, in items. Where the table lists no documents, each row is one."""
+    table = _read_table(map_bytes(Path(f"{prefix}.idx")), prefix)
+    edges = np.append(0, table.byte_offsets // item_bytes + table.sizes)
+    first_rows = table.first_rows
+    if len(first_rows) < 2:
+        return edges[1:]
+    if first_rows[0] != 0 or first_rows[-1] != len(table.sizes) or (np.diff(first_rows) < 0).any():
+        raise IndexFileError(f"{prefix}.idx is damaged: its documents do not fit its rows.", REBUILD)
+    return np.asarray(edges[first_rows[1:]])
 
 
 def _misfit(prefix: str, data_bytes: int, described_bytes: int) -> IndexFileError:

@@ -1,4 +1,4 @@
-"""Lengths that are all the same, as an array that takes no memory."""
+"""Lengths that know their token files. Where they are all the same, they take no memory."""
 
 from typing import Any
 
@@ -46,3 +46,25 @@ def equal_lengths(length: int, count: int, windows: WindowsIdentity | None = Non
 def is_one_number(values: Array) -> bool:
     """Whether all entries lie at one place in memory, as those of `np.broadcast_to` do."""
     return values.strides == (0,) and len(values) > 0
+
+
+class _PieceLengths(np.ndarray[Any, Any]):
+    """It names the pieces that it is the lengths of. A copy or a part of it does not."""
+
+    windows: WindowsIdentity | None = None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        plain = np.asarray(array)
+        return plain[()] if plain.ndim == 0 else plain
+
+
+def lengths_of_pieces(values: Array, identity: WindowsIdentity) -> Array:
+    lengths = values.view(_PieceLengths)
+    lengths.flags.writeable = False
+    lengths.windows = identity
+    return lengths
+
+
+def windows_of(lengths: object) -> WindowsIdentity | None:
+    """Tell which samples of token files these are the lengths of."""
+    return lengths.windows if isinstance(lengths, EqualLengths | _PieceLengths) else None

@@ -22,6 +22,7 @@ from curriculum_sampler.index.binidx import (
 )
 from curriculum_sampler.index.scores import checked_scores, run_starts
 from curriculum_sampler.support.files import PIECE, Array, PathLike, digest, pieces
+from curriculum_sampler.support.remote import is_url
 from curriculum_sampler.support.watched import WatchedFile
 
 
@@ -178,7 +179,7 @@ def open_index(sample_path: PathLike, metric_path: PathLike | None = None, whole
         values=values,
         offsets=rows.byte_offsets,
         offset_scale=rows.data.itemsize,
-        paths=(_absolute(rows.prefix), absolute_metric_path),
+        paths=(_absolute(sample_path if is_url(sample_path) else rows.prefix), absolute_metric_path),
         files=files,
     )
     if whole or len(index) <= SMALL:
@@ -202,7 +203,7 @@ def open_with_siblings(sample_path: PathLike, whole: bool = False) -> Index:
 
 
 def _absolute(path: PathLike) -> str:
-    return str(Path(path).absolute())
+    return str(path if is_url(path) else Path(path).absolute())
 
 
 def _open_values(prefix: str, samples: Rows, whole: bool) -> tuple[Array, tuple[WatchedFile, ...]]:

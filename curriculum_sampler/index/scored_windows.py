@@ -15,6 +15,7 @@ from typing import NamedTuple
 from curriculum_sampler.errors import IndexFileError, show
 
 RECORD_SUFFIX = "_sample_to_window.json"
+_PART = ", part "
 
 
 class TokenContent(NamedTuple):
@@ -24,11 +25,16 @@ class TokenContent(NamedTuple):
     tokens: int
     spot_digest: str
 
+    def of_a_part(self, units: range) -> "TokenContent":
+        """Name some of its windows or documents."""
+        return self._replace(spot_digest=f"{self.spot_digest}{_PART}{units.start}-{units.stop}")
+
 
 class FileIdentity(NamedTuple):
     path: str
     content: TokenContent
     source: str | None = None
+    pieces: int | None = None  # where the samples are pieces of documents, and `length` is their most
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,16 @@ class WindowsIdentity:
     overlap: int
     files: tuple[FileIdentity, ...]
 
+    @property
+    def is_of_documents(self) -> bool:
+        return any(file.pieces is not None for file in self.files[:1])
+
     def of_source(self, name: str) -> "WindowsIdentity | None":
         files = tuple(file for file in self.files if file.source == name)
         return replace(self, files=files) if files else None
 
     def _windows_in(self, file: FileIdentity) -> int:
-        return (file.content.tokens - self.overlap) // self.length
+        return (file.content.tokens - self.overlap) // self.length if file.pieces is None else file.pieces
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -69,6 +79,8 @@ class WindowsIdentity:
     def record(self, scorer: str | None = None) -> bytes:
         """`scorer` names all that a window's score depends on, where that is nothing in other windows."""
         files = [{"name": Path(file.path).name, **file.content._asdict()} for file in self.files]
+        if self.is_of_documents:
+            files = [described | {"pieces": file.pieces} for described, file in zip(files, self.files, strict=True)]
         named = {} if scorer is None else {"scorer": scorer}
         return json.dumps({"length": self.length, "overlap": self.overlap, "files": files} | named, indent=1).encode()
 
@@ -99,8 +111,11 @@ def scored_stretches(record_path: Path, windows: WindowsIdentity, scorer: str) -
         return []
     if not is_alike or (then.length, then.overlap) != (windows.length, windows.overlap):
         return []
-    starts_then = {(file.path, file.content): stretch.start for file, stretch in then.stretches()}
-    found = [(stretch, starts_then.get((Path(file.path).name, file.content))) for file, stretch in windows.stretches()]
+    starts_then = {file: stretch.start for file, stretch in then.stretches()}
+    found = [
+        (stretch, starts_then.get(file._replace(path=Path(file.path).name, source=None)))
+        for file, stretch in windows.stretches()
+    ]
     known = [(stretch, start) for stretch, start in found if start is not None]
     return known if len(known) < len(found) else []
 
@@ -109,7 +124,12 @@ def _read_record(path: Path) -> WindowsIdentity:
     try:
         record = json.loads(path.read_bytes())
         files = tuple(
-            FileIdentity(file["name"], TokenContent(file["dtype"], int(file["tokens"]), file["spot_digest"]))
+            FileIdentity(
+                file["name"],
+                TokenContent(file["dtype"], int(file["tokens"]), file["spot_digest"]),
+                None,
+                file.get("pieces"),
+            )
             for file in record["files"]
         )
         return WindowsIdentity(record["length"], record["overlap"], files)
@@ -118,6 +138,9 @@ def _read_record(path: Path) -> WindowsIdentity:
 
 
 def _difference(scored: WindowsIdentity, given: WindowsIdentity) -> str | None:
+    if scored.is_of_documents != given.is_of_documents:
+        then, now = ("pieces of documents" if each.is_of_documents else "windows" for each in (scored, given))
+        return f"those were {then}, and these are {now}"
     if (scored.length, scored.overlap) != (given.length, given.overlap):
         return (
             f"those had a length of {scored.length} and an overlap of {scored.overlap}, and these have "
@@ -130,6 +153,8 @@ def _difference(scored: WindowsIdentity, given: WindowsIdentity) -> str | None:
             return f"{new.path} was not scored"
         if old.content != new.content:
             return _file_difference(old, new, scored)
+        if old.pieces != new.pieces:
+            return f"{new.path} had {old.pieces:,} pieces when it was scored, and now has {new.pieces:,}"
     return None
 
 
@@ -137,6 +162,9 @@ def _file_difference(old: FileIdentity, new: FileIdentity, scored: WindowsIdenti
     was_scored_elsewhere = any(file.content == new.content for file in scored.files)
     if was_scored_elsewhere or Path(new.path).name != old.path:
         return f"{new.path} stands where another file, {show(old.path)}, was scored"
+    (old_digest, _, old_part), (new_digest, _, new_part) = (f.content.spot_digest.partition(_PART) for f in (old, new))
+    if old_digest == new_digest and old_part != new_part:
+        return f"{new.path} was scored under another split (--split)"
     if old.content.dtype != new.content.dtype:
         return f"{new.path} was scored as {old.content.dtype}, and is now read as {new.content.dtype}"
     if old.content.tokens != new.content.tokens:

@@ -9,11 +9,12 @@ import numpy as np
 
 from curriculum_sampler.errors import ConfigError, IndexFileError
 from curriculum_sampler.index.binidx import prefix_of, smallest_dtype
-from curriculum_sampler.index.equal_lengths import EqualLengths, equal_lengths, is_one_number
+from curriculum_sampler.index.equal_lengths import equal_lengths, is_one_number, windows_of
 from curriculum_sampler.index.reader import open_scores
 from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.index.scores import to_numbers
 from curriculum_sampler.support.files import Array, digest, pieces
+from curriculum_sampler.support.remote import is_url
 from curriculum_sampler.support.watched import WatchedFile
 
 MAX_LENGTH = 2**31 - 1
@@ -36,6 +37,7 @@ class TokenCounts:
     folder: str | None = None
     files: tuple[WatchedFile, ...] = ()
     widths: tuple[Array, ...] = ()  # as in `StoredRows`; none where they are the values
+    windows: WindowsIdentity | None = None  # where these are the lengths of token files' samples
 
     @property
     def of_inputs(self) -> Array:
@@ -58,11 +60,6 @@ class TokenCounts:
     @property
     def are_all_equal(self) -> bool:
         return self.shortest == self.longest
-
-    @property
-    def windows(self) -> WindowsIdentity | None:
-        """Where these are the lengths of a `TokenWindows`."""
-        return _windows_of(self.values)
 
     def check_size(self, num_samples: int) -> None:
         if len(self.values) != num_samples:
@@ -97,18 +94,14 @@ def _plain_counts(lengths: Any) -> TokenCounts:
         raise ConfigError(f"lengths has {error}.", "Give one number of tokens per sample, or a pair.") from None
     longest, fingerprint = _checked("lengths", values)
     if is_one_number(values):
-        values = equal_lengths(longest, len(values), _windows_of(lengths))
+        values = equal_lengths(longest, len(values), windows_of(lengths))
     elif values.flags.writeable or values.dtype.kind == "f":
         values = values.astype(smallest_dtype(0, longest))  # a later change to the user's array must not reach the run
-    return TokenCounts("lengths", values, longest, fingerprint)
-
-
-def _windows_of(lengths: Any) -> WindowsIdentity | None:
-    return lengths.windows if isinstance(lengths, EqualLengths) else None
+    return TokenCounts("lengths", values, longest, fingerprint, windows=windows_of(lengths))
 
 
 def open_counts(folder: str) -> TokenCounts:
-    prefix = prefix_of(Path(folder, _FILE))
+    prefix = prefix_of(f"{folder.rstrip('/')}/{_FILE}" if is_url(folder) else Path(folder, _FILE))
     if not any(Path(prefix + suffix).exists() for suffix in (".idx", ".npy")):
         raise IndexFileError(
             f"metrics_path is {folder}, which has no {_FILE}.idx.",
@@ -117,7 +110,8 @@ def open_counts(folder: str) -> TokenCounts:
         )
     values, files = open_scores(prefix)
     longest, fingerprint = _checked(prefix, values)
-    return TokenCounts(prefix, values, longest, fingerprint, str(Path(folder).absolute()), files)
+    absolute = folder if is_url(folder) else str(Path(folder).absolute())
+    return TokenCounts(prefix, values, longest, fingerprint, absolute, files)
 
 
 def _checked(origin: str, values: Array) -> tuple[int, str]:

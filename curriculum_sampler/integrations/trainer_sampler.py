@@ -25,7 +25,7 @@ from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import dataset_size
 from curriculum_sampler.support.files import PathLike
 from curriculum_sampler.support.limits import MAX_STEPS
-from curriculum_sampler.windows.dataset import TokenWindows
+from curriculum_sampler.windows.samples import TokenSamples
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class SamplerRecipe:
             lengths = (lengths, "labels")
         scores = self.scores if self.settings.metrics else None  # so that a baseline needs no column
         sources = self.sources
-        if isinstance(trainer.train_dataset, TokenWindows):
+        if isinstance(trainer.train_dataset, TokenSamples):
             lengths = trainer.train_dataset.lengths if lengths is None else lengths
             has_weights = self.settings.mixture is not None
             sources = trainer.train_dataset.sources if sources is None and has_weights else sources

@@ -111,7 +111,7 @@ class MixedCurriculum(Curriculum):
 
 
 def open_mixed_curriculum(settings: Settings, given: GivenData, cache: Cache, messenger: Messenger) -> Curriculum:
-    data = open_mixed_data(settings, given)
+    data = open_mixed_data(settings, given, cache)
     config = settings.mixture or MixtureConfig()
     amounts = data.tokens if config.unit == "tokens" else data.layout.sizes
     if amounts is None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from curriculum_sampler.config.budget import DynamicBatching
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.data.data import Data, GivenData, open_data
@@ -21,14 +22,18 @@ from curriculum_sampler.support.messages import Messenger
 
 
 def open_curriculum(
-    settings: Settings, given: GivenData, messenger: Messenger, generations: int | None = None
+    settings: Settings,
+    given: GivenData,
+    messenger: Messenger,
+    generations: int | None = None,
+    writes_cache: bool = True,
 ) -> Curriculum:
     if generations is not None:
         settings = settings.for_one_shape()
     if given.sample_weights is not None:
         _check_weights_suit(settings)
     folder = settings.learning.data_cluster_path
-    cache = Cache(None if folder is None else Path(folder).absolute(), messenger)
+    cache = Cache(None if folder is None else Path(folder).absolute(), messenger, writes_cache)
     if given.sources is None and settings.mixture is None:
         pool = Pool(open_data(settings, given), Plan.of(settings), settings.order_kind, cache)
         curriculum = Curriculum(settings, pool, messenger)
@@ -37,11 +42,20 @@ def open_curriculum(
     curriculum = curriculum.under(Rules(truncation=curriculum.configured_truncation, generations=generations))
     settings.refuse_under_deepspeed_order(curriculum.additions)
     _check_tokens_can_be_counted(curriculum)
-    if settings.budget is not None and curriculum.data.weights is not None and curriculum.pool.epoch_is_a_pass:
-        # Each pass holds other samples, so no number of steps can be fixed for all.
+    if settings.budget is not None and _needs_tight_epochs(curriculum, settings.budget):
         tight = settings.with_budget(settings.budget.model_copy(update={"tight_epochs": True}))
         curriculum = replace(curriculum, settings=tight)
     return _with_exclusions(curriculum).knowing(_given_contents(curriculum.data, given))
+
+
+def _needs_tight_epochs(curriculum: Curriculum, budget: DynamicBatching) -> bool:
+    data = curriculum.data
+    if data.weights is not None:  # each pass holds other samples, so no number of steps can be fixed for all
+        return curriculum.pool.epoch_is_a_pass
+    # A number that would do for any schedule leaves rows of one shape up to a fifth empty.
+    windows = None if data.lengths is None else data.lengths.windows
+    are_pieces = windows is not None and windows.is_of_documents
+    return are_pieces and curriculum.pool.runs_ahead and budget.tight_epochs is None
 
 
 def _check_weights_suit(settings: Settings) -> None:

@@ -56,8 +56,7 @@ def open_run(
     if saved and given.num_samples is None and not is_mixed and not has_index:
         given = given._replace(num_samples=saved["fingerprint"]["num_samples"])
     shape, generations = _shape(settings, sizes, saved and saved["batcher"])
-    curriculum = open_curriculum(settings, given, messenger or Messenger(), generations)
-    curriculum.pool.cache.writable = False
+    curriculum = open_curriculum(settings, given, messenger or Messenger(), generations, writes_cache=False)
     length = None if framework_steps is None else RunLength(framework_steps)
     lacks_length = RunLength.of(curriculum, length) == RunLength()
     if saved and (saved["cursor"]["is_frameworks_run"] or lacks_length):

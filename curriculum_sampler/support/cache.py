@@ -1,9 +1,10 @@
-"""The cache under `data_cluster_path`: lists of arrays, named by content and never rewritten.
+"""A cache, such as that under `data_cluster_path`: lists of arrays, named by content and never rewritten.
 
 A file is a 32-character digest of the rest, an 8-byte header length, a JSON header, and the arrays, 8-byte aligned.
 """
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,6 +22,11 @@ from curriculum_sampler.support.watched import WatchedFile
 _DIGEST_END = 32
 _HEADER_START = 40
 _ALIGNMENT = 8
+
+
+def default_folder() -> Path:
+    """Give the folder for what is too costly to make at each start, where the user has named none."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "curriculum_sampler"
 
 
 @dataclass
@@ -68,7 +74,7 @@ class Cache:
             return _open(path)
         except OSError as error:
             self.messenger.info_once_in_run(
-                f"Cannot write to data_cluster_path {self.folder} ({getattr(error, 'strerror', error)}). The batches "
+                f"Cannot write to the cache {self.folder} ({getattr(error, 'strerror', error)}). The batches "
                 "are the same, but each process does the work itself and keeps it in memory."
             )
             return None

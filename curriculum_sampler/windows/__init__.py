@@ -1,1 +1,1 @@
-"""Token files as a dataset of windows."""
+"""Token files as datasets: of windows of one length, or of documents."""

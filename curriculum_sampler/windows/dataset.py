@@ -1,47 +1,40 @@
 """`TokenWindows`: token files, cut into the windows that a model is pretrained on."""
 
-import operator
-import weakref
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from curriculum_sampler.errors import AnalysisError, ConfigError, show, whole_number
+from curriculum_sampler.errors import AnalysisError, whole_number
 from curriculum_sampler.index.equal_lengths import equal_lengths
 from curriculum_sampler.index.scored_windows import FileIdentity, WindowsIdentity
 from curriculum_sampler.support.files import Array, PathLike
 from curriculum_sampler.support.messages import Messenger
-from curriculum_sampler.windows.paths import paths_by_source
-from curriculum_sampler.windows.token_file import TokenFile, close_files, open_token_file
-
-Paths: TypeAlias = PathLike | Sequence[PathLike]
-
-MAX_WINDOW = 2**24
-_INT64 = np.dtype(np.int64)
+from curriculum_sampler.windows.boundaries import Boundaries
+from curriculum_sampler.windows.samples import IGNORED_LABEL, MAX_LENGTH, Part, Paths, TokenSamples
+from curriculum_sampler.windows.token_file import Span, TokenFile
 
 
-class Location(NamedTuple):
-    path: str
-    start: int  # in tokens
-
-
-class TokenWindows:
+class TokenWindows(TokenSamples):
     """A map-style dataset over token files, which are read in place.
 
     Window `i` of a file is its `length + overlap` tokens from `i * length`, as int64. A shorter rest is dropped.
 
     Args:
-        paths: A path, a glob or a list of those, or a dict with such a value per source. Files count in the order
-            given, and a glob's by name. They are `.npy`, llm.c or Megatron files, or bare arrays of tokens.
+        paths: A path, a URL, a glob or a list of those, or a dict with such a value per source. Files count in the
+            order given, and a glob's by name. They are `.npy`, llm.c, Megatron or datatrove files, or bare tokens.
         length: The tokens that a window is trained on, and counts as.
-        dtype: Of the files that have no header to tell it, such as "uint16".
+        dtype: The type of the tokens in files that have no header to tell it, such as "uint16".
         overlap: Further tokens, which the next window begins with. With 1, each token has its target.
         key: With "input_ids", an item is a dict with that key and `labels`, as Transformers takes it.
+        eos: The token that ends a document. With `key`, an item then has `position_ids`, which start anew with each
+            document, and labels of -100 where they are 0.
+        storage_options: Keys, an endpoint and the like, which fsspec gets for URLs.
+        cache: A folder for the boundaries of documents. By default it is `~/.cache/curriculum_sampler`.
     """
+
+    _sample_word = "window"
 
     def __init__(
         self,
@@ -50,32 +43,23 @@ class TokenWindows:
         dtype: DTypeLike | None = None,
         overlap: int = 0,
         key: str | None = None,
+        *,
+        eos: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: PathLike | None = None,
     ) -> None:
-        self.length = whole_number("The window's length", length, 1, MAX_WINDOW)
-        self.overlap = whole_number("overlap", overlap, 0, MAX_WINDOW)
-        if key is not None and not isinstance(key, str):
-            raise ConfigError(f"key is {show(key)}.", 'Give a name, such as "input_ids", or None for bare arrays.')
-        self.key = key
-        bare_dtype = _integer_dtype(dtype)
-        opened = {
-            source: [open_token_file(path, bare_dtype) for path in own]
-            for source, own in paths_by_source(paths).items()
-        }
-        every_file = [file for files in opened.values() for file in files]
-        self._check_files(every_file)
-
-        self._files = [file for file in every_file if self._windows_in(file)]
-        self._starts = list(accumulate(map(self._windows_in, self._files), initial=0))
-        self._size = self._starts[-1]
-        self._sizes = {name: sum(map(self._windows_in, files)) for name, files in opened.items() if name is not None}
-        identities = tuple(
-            FileIdentity(file.path, file.content, source)
-            for source, files in opened.items()
-            for file in files
-            if self._windows_in(file)
-        )
-        self.identity = WindowsIdentity(self.length, self.overlap, identities)
-        weakref.finalize(self, close_files)
+        super().__init__(key, eos, cache)
+        self.length = whole_number("The window's length", length, 1, MAX_LENGTH)
+        self.overlap = whole_number("overlap", overlap, 0, MAX_LENGTH)
+        opened = self._open(paths, dtype, storage_options)
+        files = [file for file, _ in opened]
+        self._check_files(files)
+        self._take(Part(file, source, range(self._windows_in(file))) for file, source in opened)
+        self._indexed: Boundaries | None = None  # other files need none: a window holds its own `eos`
+        if self.eos is not None and key is not None:
+            self._indexed = Boundaries.of(files, self.eos, self._cache).only_indexed()
+            if self._indexed.files:
+                self._indexed.table  # noqa: B018 (so that a damaged index fails here)
 
     def _windows_in(self, file: TokenFile) -> int:
         return max(0, (file.content.tokens - self.overlap) // self.length)
@@ -99,66 +83,57 @@ class TokenWindows:
             raise AnalysisError(f"There are no windows: {problem}.", "Use a shorter window, or longer files.")
         Messenger().info(f"{problem}. {len(short):,} of the {len(files):,} files are that short, and give none.")
 
-    @property
-    def sources(self) -> dict[str, int] | None:
-        """For the sampler: each source's number of windows. None where the paths have no names."""
-        return dict(self._sizes) or None
+    def _samples_in(self, part: Part) -> int:
+        return len(part.units)
+
+    def _identity(self) -> WindowsIdentity:
+        files = []
+        for file, source, windows in self._parts:
+            content = file.content
+            if len(windows) < self._windows_in(file):
+                content = content.of_a_part(windows)._replace(tokens=len(windows) * self.length + self.overlap)
+            files.append(FileIdentity(file.path, content, source))
+        return WindowsIdentity(self.length, self.overlap, tuple(files))
+
+    def _span(self, part: Part, place: int) -> Span:
+        return Span(part.file, (part.units.start + place) * self.length, self.length + self.overlap)
+
+    def _item(self, tokens: Array, span: Span) -> Any:
+        if self.key is None:
+            return tokens
+        if self._indexed is None:
+            return {self.key: tokens, "labels": tokens.copy()}
+        starts = self._document_starts(tokens, span, self._indexed)
+        positions = np.arange(len(tokens)) - starts.repeat(np.diff(starts, append=len(tokens)))
+        return {self.key: tokens, "labels": np.where(positions == 0, IGNORED_LABEL, tokens), "position_ids": positions}
+
+    def _document_starts(self, tokens: Array, span: Span, indexed: Boundaries) -> Array:
+        """Give their places in a window, whose own start counts as one."""
+        documents = indexed.documents_of(span.file)
+        if documents is None:
+            return np.append(0, np.flatnonzero(tokens[:-1] == self.eos) + 1)
+        ends = indexed.table.ends[documents.start : documents.stop]
+        first, end = ends.searchsorted([span.first + 1, span.first + span.tokens])
+        return np.append(0, ends[first:end] - span.first)
 
     @property
     def lengths(self) -> Array:
         """For the sampler: `length` for each window, in no memory. With it, an index of other windows is refused."""
-        return equal_lengths(self.length, self._size, self.identity)
-
-    def __len__(self) -> int:
-        return self._size
-
-    def where(self, window: int) -> Location:
-        """Give the file that a window is in, as `path`, and the number of its first token there, as `start`."""
-        file, first_token = self._locate(window)
-        return Location(file.path, first_token)
-
-    def _locate(self, window: int) -> tuple[TokenFile, int]:
-        place = operator.index(window)
-        if place < 0:
-            place += self._size
-        if not 0 <= place < self._size:
-            raise IndexError(f"There is no window {window} among {self._size:,}.")
-        number = bisect_right(self._starts, place) - 1
-        return self._files[number], (place - self._starts[number]) * self.length
-
-    def __getitem__(self, window: int) -> Any:
-        file, first_token = self._locate(window)
-        tokens = file.read(first_token, self.length + self.overlap).astype(_INT64)
-        if self.key is None:
-            return tokens
-        return {self.key: tokens, "labels": tokens.copy()}
+        return equal_lengths(self.length, len(self), self.identity)
 
     def rows(self, windows: range) -> Array:
         """Consecutive windows as the rows of one array of integers, in few reads. It is not to be written to."""
-        if windows.step != 1 or not 0 <= windows.start < windows.stop <= self._size:
-            raise IndexError(f"{windows} is no stretch of the {self._size:,} windows.")
-        parts = []
-        place = windows.start
-        while place < windows.stop:
-            number = bisect_right(self._starts, place) - 1
-            count = min(windows.stop, self._starts[number + 1]) - place
-            first_token = (place - self._starts[number]) * self.length
-            tokens = self._files[number].read(first_token, count * self.length + self.overlap)
-            parts.append(np.lib.stride_tricks.sliding_window_view(tokens, self.length + self.overlap)[:: self.length])
-            place += count
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=_INT64)
+        if windows.step != 1 or not 0 <= windows.start < windows.stop <= len(self):
+            raise IndexError(f"{windows} is no stretch of the {len(self):,} windows.")
+        blocks = []
+        window = windows.start
+        while window < windows.stop:
+            part, place = self._locate(window)
+            count = min(windows.stop - window, len(part.units) - place)
+            tokens = self._span(part, place)._replace(tokens=count * self.length + self.overlap).read()
+            blocks.append(np.lib.stride_tricks.sliding_window_view(tokens, self.length + self.overlap)[:: self.length])
+            window += count
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, dtype=np.int64)
 
     def __repr__(self) -> str:
-        return f"<TokenWindows: {self._size:,} windows of {self.length:,} tokens in {len(self._files):,} files>"
-
-
-def _integer_dtype(given: Any) -> np.dtype[Any] | None:
-    if given is None:
-        return None
-    try:
-        dtype: np.dtype[Any] | None = np.dtype(given)
-    except (TypeError, ValueError, SyntaxError):
-        dtype = None
-    if dtype is None or dtype.kind not in "iu":
-        raise ConfigError(f"dtype is {show(given)}.", 'Give an integer type of NumPy, such as "uint16" or "uint32".')
-    return dtype
+        return f"<TokenWindows: {len(self):,} windows of {self.length:,} tokens in {len(self._parts):,} files>"

@@ -9,7 +9,10 @@ import numpy as np
 
 from curriculum_sampler.errors import AnalysisError, IndexFileError
 from curriculum_sampler.index.binidx import dtype_of_rows
+from curriculum_sampler.support.files import digest
+from curriculum_sampler.support.remote import RemotePath
 from curriculum_sampler.windows.look_alikes import check_look_like_tokens, refuse_lfs_pointer, refuse_other_formats
+from curriculum_sampler.windows.paths import AnyPath
 
 _NPY_MAGIC = b"\x93NUMPY"
 _LLM_C_HEADER_BYTES = 1024
@@ -29,12 +32,12 @@ class Header(NamedTuple):
     row_length: int | None = None  # of a table of tokens
 
 
-def read_header(path: Path, file: BinaryIO, file_size: int, dtype: np.dtype[Any] | None) -> Header:
-    """`dtype` is for a file that has none."""
+def read_header(path: AnyPath, file: BinaryIO, file_size: int, dtype: np.dtype[Any] | None, cache: Path) -> Header:
+    """`dtype` is for a file that has none. `cache` is for the index of a remote file."""
     opening = file.read(_OPENING_BYTES)
     refuse_lfs_pointer(path, opening)
     if path.suffix == ".bin" and path.with_suffix(".idx").exists():
-        return _megatron_header(path, file_size)
+        return _megatron_header(path, file, file_size, cache)
     if opening.startswith(_NPY_MAGIC):
         return _npy_header(path, file, file_size)
     if opening[:4] in _LLM_C_DTYPES:
@@ -45,16 +48,32 @@ def read_header(path: Path, file: BinaryIO, file_size: int, dtype: np.dtype[Any]
     return header
 
 
-def _megatron_header(path: Path, file_size: int) -> Header:
+def index_beside(path: AnyPath) -> AnyPath | None:
+    """Find the file in which Megatron or datatrove lists the documents."""
+    suffix_of_index = {".bin": ".idx", ".ds": ".ds.index"}.get(path.suffix)
+    index = None if suffix_of_index is None else path.with_suffix(suffix_of_index)
+    return index if index is not None and index.exists() else None
+
+
+def local_copy(path: AnyPath, cache: Path) -> Path:
+    if not isinstance(path, RemotePath):
+        return path
+    copy = cache / "indexes" / digest(path.url, path.version()) / path.name
+    path.fetch_to(copy)
+    return copy
+
+
+def _megatron_header(path: AnyPath, file: BinaryIO, file_size: int, cache: Path) -> Header:
+    table = local_copy(path.with_suffix(".idx"), cache)
     try:
-        dtype = dtype_of_rows(str(path.with_suffix("")), file_size)
+        dtype = dtype_of_rows(str(table.with_suffix("")), file, file_size)
     except IndexFileError as error:
         raise AnalysisError(error.cause, "Copy or write both files again.") from None
     _check_holds_ids(path, dtype)
     return Header(0, dtype)
 
 
-def _npy_header(path: Path, file: BinaryIO, file_size: int) -> Header:
+def _npy_header(path: AnyPath, file: BinaryIO, file_size: int) -> Header:
     file.seek(0)
     npy = np.lib.format
     try:
@@ -73,7 +92,7 @@ def _npy_header(path: Path, file: BinaryIO, file_size: int) -> Header:
     return header
 
 
-def _llm_c_header(path: Path, opening: bytes, file_size: int) -> Header:
+def _llm_c_header(path: AnyPath, opening: bytes, file_size: int) -> Header:
     if file_size < _LLM_C_HEADER_BYTES:
         raise AnalysisError(f"{path} is truncated: it ends within its llm.c header.", _COPY_AGAIN)
     _, _, tokens = _LLM_C_FIELDS.unpack_from(opening)
@@ -82,7 +101,7 @@ def _llm_c_header(path: Path, opening: bytes, file_size: int) -> Header:
     return header
 
 
-def _datatroves_dtype(path: Path, given: np.dtype[Any] | None) -> np.dtype[Any] | None:
+def _datatroves_dtype(path: AnyPath, given: np.dtype[Any] | None) -> np.dtype[Any] | None:
     """The first line of its `.metadata` ends with the bytes per token."""
     metadata = path.with_name(f"{path.name}.metadata")
     if path.suffix != ".ds" or not metadata.exists():
@@ -97,7 +116,7 @@ def _datatroves_dtype(path: Path, given: np.dtype[Any] | None) -> np.dtype[Any] 
     return stated
 
 
-def _no_header(path: Path, file_size: int, dtype: np.dtype[Any] | None) -> Header:
+def _no_header(path: AnyPath, file_size: int, dtype: np.dtype[Any] | None) -> Header:
     if dtype is None:
         raise AnalysisError(
             f"{path} has no header, and no .idx beside it, to tell the type of its tokens.",
@@ -111,12 +130,12 @@ def _no_header(path: Path, file_size: int, dtype: np.dtype[Any] | None) -> Heade
     return Header(0, dtype)
 
 
-def _check_holds_ids(path: Path, dtype: np.dtype[Any]) -> None:
+def _check_holds_ids(path: AnyPath, dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "iu":
         raise AnalysisError(f"{path} holds {dtype.name} values, and no token ids.", "Give a file of integers.")
 
 
-def _check_size(path: Path, header: Header, tokens: int, file_size: int) -> None:
+def _check_size(path: AnyPath, header: Header, tokens: int, file_size: int) -> None:
     expected = header.size + tokens * header.dtype.itemsize
     if file_size != expected:
         fault = "is truncated" if file_size < expected else "is longer than its header says"

@@ -4,13 +4,14 @@ import json
 import re
 import struct
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from curriculum_sampler.errors import AnalysisError
 from curriculum_sampler.support.files import Array
+from curriculum_sampler.support.remote import RemotePath
+from curriculum_sampler.windows.paths import AnyPath
 
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
@@ -45,12 +46,12 @@ _MOST_IN_AN_UPPER_HALF = 4  # of a uint32 id, in a vocabulary of up to 327,680
 _LARGEST_VOCABULARY = 2**22
 
 
-def refuse_lfs_pointer(path: Path, opening: bytes) -> None:
+def refuse_lfs_pointer(path: AnyPath, opening: bytes) -> None:
     if opening.startswith(_GIT_LFS_POINTER):
         raise AnalysisError(f"{path} is a Git LFS pointer, and holds no tokens.", "Run `git lfs pull`.")
 
 
-def refuse_other_formats(path: Path, opening: bytes) -> None:
+def refuse_other_formats(path: AnyPath, opening: bytes) -> None:
     found = _format_of(path, opening)
     if found is not None:
         raise AnalysisError(
@@ -59,7 +60,7 @@ def refuse_other_formats(path: Path, opening: bytes) -> None:
         )
 
 
-def _format_of(path: Path, opening: bytes) -> str | None:
+def _format_of(path: AnyPath, opening: bytes) -> str | None:
     suffix = path.suffix.lower()
     if suffix in _OTHER_SUFFIXES:
         return f"a {path.suffix} file"
@@ -69,20 +70,24 @@ def _format_of(path: Path, opening: bytes) -> str | None:
         if re.match(pattern, opening):
             return name
     listing = path.with_name("index.json")
-    if listing.exists() and path.name in _litdata_chunks(listing, listing.stat().st_mtime_ns):
+    if listing.exists() and path.name in _litdata_chunks(listing, _version_of(listing)):
         return "a chunk of litdata, as the index.json beside it says, with a header before its items"
     return None
 
 
+def _version_of(path: AnyPath) -> object:
+    return path.version() if isinstance(path, RemotePath) else path.stat().st_mtime_ns
+
+
 @lru_cache(1)
-def _litdata_chunks(listing: Path, modified_ns: int) -> frozenset[str]:
+def _litdata_chunks(listing: AnyPath, version: object) -> frozenset[str]:
     try:
         return frozenset(chunk["filename"] for chunk in json.loads(listing.read_bytes())["chunks"])
     except (ValueError, KeyError, TypeError):  # it is another program's file
         return frozenset()
 
 
-def check_look_like_tokens(path: Path, file: BinaryIO, file_size: int, dtype: np.dtype[Any]) -> None:
+def check_look_like_tokens(path: AnyPath, file: BinaryIO, file_size: int, dtype: np.dtype[Any]) -> None:
     """It judges by different ids, so runs of padding do not count."""
     sampled = _sampled_bytes(file, file_size)
     if max(sampled, default=0) == 1 and b"\1" * 4 in sampled:

@@ -1,32 +1,40 @@
-"""From paths and globs to token files."""
+"""From paths, URLs and globs to token files."""
 
 import glob
 import os
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from curriculum_sampler.errors import AnalysisError, ConfigError, show
+from curriculum_sampler.support.remote import RemotePath, is_url
+
+AnyPath: TypeAlias = Path | RemotePath
 
 _FORMS = 'Give a path, a glob, a list of those, or a dict such as {"web": "web/*.bin"}.'
 
 
-def paths_by_source(paths: Any) -> dict[str | None, list[Path]]:
+def paths_by_source(paths: Any, storage_options: Mapping[str, Any]) -> dict[str | None, list[AnyPath]]:
     """Without named sources, the one key is None."""
     if not isinstance(paths, Mapping):
-        return {None: _find(paths, "paths")}
+        return {None: _find(paths, "paths", storage_options)}
     if not paths or not all(isinstance(name, str) and name for name in paths):
         raise ConfigError(f"The sources' names are {show(list(paths))}.", _FORMS)
-    return {name: _find(own, f"Source {name!r}") for name, own in paths.items()}
+    return {name: _find(own, f"Source {name!r}", storage_options) for name, own in paths.items()}
 
 
-def _find(given: Any, what: str) -> list[Path]:
+def _find(given: Any, what: str, storage_options: Mapping[str, Any]) -> list[AnyPath]:
     has_an_order = isinstance(given, Iterable) and not isinstance(given, Set | Mapping)
     patterns = list(given) if has_an_order and not isinstance(given, str) else [given]
     if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
         raise ConfigError(f"{what} is {show(given)}.", _FORMS)
-    names = [name for pattern in patterns for name in _matches(str(Path(pattern).expanduser()))]
-    return [Path(name) for name in _without_tables(names)]
+    found: list[AnyPath] = []
+    for pattern in patterns:
+        if is_url(pattern):
+            found += _remote_matches(RemotePath(pattern, storage_options))
+        else:
+            found += map(Path, _matches(str(Path(pattern).expanduser())))
+    return list(_without_tables(found))
 
 
 def _matches(pattern: str) -> list[str]:
@@ -44,13 +52,21 @@ def _matches(pattern: str) -> list[str]:
     return files
 
 
-def _without_tables(names: list[str]) -> Iterable[str]:
+def _remote_matches(pattern: RemotePath) -> list[RemotePath]:
+    try:
+        files = pattern.matches() or pattern.with_name(f"{pattern.name}.idx").matches()
+    except OSError as error:
+        raise AnalysisError(f"Cannot list {pattern}: {error.strerror}.", "Check the URL and storage_options.") from None
+    if not files:
+        raise AnalysisError(f"No file matches {pattern}.", "Check the URL and storage_options. A folder needs a glob.")
+    return files
+
+
+def _without_tables(paths: list[AnyPath]) -> Iterable[AnyPath]:
     """An `.idx` stands for its `.bin`, unless that is listed too."""
-    listed = set(names)
-    for name in names:
-        if not name.endswith(".idx"):
-            yield name
-            continue
-        tokens_name = name.removesuffix(".idx") + ".bin"
-        if tokens_name not in listed:
-            yield tokens_name
+    listed = set(paths)
+    for path in paths:
+        if path.suffix != ".idx":
+            yield path
+        elif path.with_suffix(".bin") not in listed:
+            yield path.with_suffix(".bin")

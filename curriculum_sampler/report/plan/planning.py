@@ -27,6 +27,7 @@ from curriculum_sampler.support.limits import MAX_STEPS
 _EXACT_STEPS = 30_000
 _EXACT_DRAWS = 3_000_000
 _EXACT_SAMPLES = 2**30
+_POINTS_OF_TOKENS = 50
 
 
 def plan(
@@ -79,6 +80,7 @@ def plan(
             have the same for each stage, and its `tally` has the shares over the steps.
         tokens, marks, marks_are_exact: Where tokens are the clock: the run's tokens, each mark as a `step` and in
             `tokens`, and whether those were counted.
+        tokens_by_step: In such a run: the `tokens` that are consumed after each of some `step`s.
         batch_sizes: Under a `batch_schedule`: each `size` with its `first_step`.
         known_steps: Where reports steer the run: the last step that none can change. The stages end there, and the
             figures that depend on reports are None.
@@ -163,16 +165,20 @@ def _clock_figures(survey: Survey) -> dict[str, Any]:
     def tokens_before(step: int) -> int | None:
         return None if curriculum.data.lengths is None else survey.reading(step).tokens
 
-    marks = []
+    marks: list[dict[str, Any]] = []
     for key, mark in curriculum.settings.sampling.marks():
         if not key.endswith("ramp_steps"):  # which is a duration
             step = survey.step_of(plan.clock.point(mark))
             marks.append({"key": key, "mark": mark, "step": step, "tokens": tokens_before(step)})
-    figures = {
+    figures: dict[str, Any] = {
         "marks": marks,
         "tokens": tokens_before(survey.steps + 1),
         "marks_are_exact": survey.is_consumption_exact,
     }
+    if curriculum.data.lengths is not None:
+        steps = sorted({survey.steps * part // _POINTS_OF_TOKENS for part in range(_POINTS_OF_TOKENS + 1)})
+        steps = sorted({*steps, *(mark["step"] - 1 for mark in marks if mark["step"] <= survey.steps)})
+        figures["tokens_by_step"] = [{"step": step, "tokens": tokens_before(step + 1)} for step in steps]
     if plan.size_points:
         figures["batch_sizes"] = [
             {"first_step": first, "tokens": tokens_before(first), "size": plan.size_at(survey.reading(first))}

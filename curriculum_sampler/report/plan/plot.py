@@ -1,7 +1,8 @@
 """The picture of a plan: its mix, and its scores, thresholds and pool."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,22 +16,32 @@ from curriculum_sampler.support.files import PathLike
 _ROW_HEIGHT = 3.2
 _HISTOGRAM_POINTS = 20_000
 _MOST_BANDS = 10
+_BATCH_ROWS = 0.75
+
+
+class _Strip(NamedTuple):
+    """A part of the picture, over its whole width."""
+
+    rows: float
+    draw: Callable[[Any], None]
 
 
 def draw_plan(curriculum: Curriculum, plan: Mapping[str, Any], path: PathLike) -> None:
     if "known_steps" in plan:
         plan = {**plan, "steps": plan["known_steps"]}
     metrics = len(curriculum.plan.metrics)
-    rows = metrics + 1 if "mixture" in plan else max(1, metrics)
-    with drawing(path, width=12, height=_ROW_HEIGHT * rows) as figure:
-        if "mixture" not in plan:
-            _draw_thresholds(figure, curriculum, plan)
-        elif not metrics:
-            _draw_mix(figure, plan)
-        else:
-            top, bottom = figure.subfigures(2, 1, height_ratios=[1, metrics])
-            _draw_mix(top, plan)
-            _draw_thresholds(bottom, curriculum, plan)
+    strips: list[_Strip] = []
+    if "mixture" in plan:
+        strips.append(_Strip(1, lambda part: _draw_mix(part, plan)))
+    if "batch_sizes" in plan:
+        strips.append(_Strip(_BATCH_ROWS, lambda part: _draw_batch_sizes(part, plan)))
+    if metrics or "mixture" not in plan:
+        strips.append(_Strip(max(1, metrics), lambda part: _draw_thresholds(part, curriculum, plan)))
+    heights = [strip.rows for strip in strips]
+    with drawing(path, width=12, height=_ROW_HEIGHT * sum(heights)) as figure:
+        parts = figure.subfigures(len(strips), 1, height_ratios=heights, squeeze=False)[:, 0]
+        for strip, part in zip(strips, parts, strict=True):
+            strip.draw(part)
         if "known_steps" in plan:
             figure.suptitle(f"Only the steps up to {plan['steps']:,} are known: the rest depend on reports.")
 
@@ -50,6 +61,36 @@ def _draw_mix(figure: Any, plan: Mapping[str, Any]) -> None:
     areas = axes.stackplot(edges, heights, step="post", alpha=0.85)
     axes.legend(areas[::-1], labels[::-1], loc="center left", bbox_to_anchor=(1, 0.5))
     axes.margins(x=0)
+    _add_token_axis(axes, plan)
+
+
+def _draw_batch_sizes(figure: Any, plan: Mapping[str, Any]) -> None:
+    stages = plan["batch_sizes"]
+    full_size = plan["global_batch_size"] or max(stage["size"] or 1 for stage in stages)
+    edges = [stage["first_step"] for stage in stages] + [plan["steps"] + 1]
+    axes = figure.add_subplot(title="Batch size", xlabel="step", ylabel="samples")
+    axes.stairs([stage["size"] or full_size for stage in stages], edges, fill=True, color=ORANGE, alpha=0.75)
+    axes.margins(x=0)
+    _add_token_axis(axes, plan)
+
+
+def _add_token_axis(axes: Any, plan: Mapping[str, Any]) -> None:
+    """Along the top, where tokens are the clock."""
+    points = plan.get("tokens_by_step")
+    if not points or not points[-1]["tokens"]:
+        return
+    from matplotlib.ticker import EngFormatter
+
+    # A point far beyond the end, since ticks out there would else pile up on the last one.
+    steps, tokens = (
+        np.array([*(each[key] for each in points), 9 * points[-1][key]], float) for key in ("step", "tokens")
+    )
+    top = axes.secondary_xaxis(
+        "top", (partial(np.interp, xp=steps, fp=tokens), partial(np.interp, xp=tokens, fp=steps))
+    )
+    top.set_xlabel("tokens")
+    in_powers_of_1000 = EngFormatter(sep="")
+    top.xaxis.set_major_formatter(lambda count, _: in_powers_of_1000(count).replace("k", "K").replace("G", "B"))
 
 
 def _bands(sources: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
@@ -82,10 +123,12 @@ def _draw_thresholds(figure: Any, curriculum: Curriculum, plan: Mapping[str, Any
         title = f"{_label(name)}: threshold"
         axes = figure.add_subplot(grid[row, 1], title=title, xlabel=step_label, ylabel=plan["units"][name])
         axes.stairs(thresholds, edges, baseline=None, color=BLUE, linewidth=2)
+        _add_token_axis(axes, plan)
 
     axes = figure.add_subplot(grid[:, 2] if metrics else grid[:, :], title="Pool", xlabel=step_label)
     axes.stairs([100 * stage["pool_share"] for stage in stages], edges, fill=True, color=BLUE, alpha=0.75)
     axes.set(ylabel=f"% of {plan['num_samples']:,} samples", ylim=(0, 102))
+    _add_token_axis(axes, plan)
 
 
 def _draw_scores(axes: Any, curriculum: Curriculum, name: str, thresholds: list[float]) -> None:

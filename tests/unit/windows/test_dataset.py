@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curriculum_sampler import AnalysisError, ConfigError, CurriculumLoader, CurriculumSampler, TokenWindows
+from curriculum_sampler.windows.local_file import close_files
 
 from support import TESTS, flat, parts_of, take
 
@@ -95,7 +96,9 @@ def test_named_sources_reach_the_model_in_their_shares():
     assert all((batch["labels"] == batch["input_ids"]).all() for batch in given)
 
 
-def test_neither_memory_nor_handles_grow_with_the_data():
+def test_neither_memory_nor_handles_grow_with_the_data(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda _: 128)  # the limit of open files
+    close_files()
     for number in range(200):
         with Path(f"{number}.bin").open("wb") as file:
             file.truncate(2**30)

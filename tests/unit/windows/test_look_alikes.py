@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from curriculum_sampler import AnalysisError, TokenWindows
-from curriculum_sampler.windows import token_file
+from curriculum_sampler.windows import local_file
 
 TOKENS = np.random.default_rng(0).integers(5, 50_000, 4000)
 NARROW = TOKENS.astype("<u2").tobytes()
@@ -102,7 +102,7 @@ def test_an_empty_shard_of_megatrons_gives_no_samples(command):
 @pytest.mark.parametrize("has_pread", [False, True])
 def test_reads_that_pread_cannot_make(has_pread, monkeypatch):
     if has_pread:
-        monkeypatch.setattr(token_file, "_MOST_IN_ONE_CALL", 64)
+        monkeypatch.setattr(local_file, "_MOST_IN_ONE_CALL", 64)
     else:
         monkeypatch.delattr(os, "pread")
     data = TokenWindows(write({"a.bin": NARROW}), 100, "uint16")
