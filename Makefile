@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: api demo test test-unit lint format stress bench evidence test-axolotl test-oldest test-oldest-trl test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: api demo test test-unit lint format stress bench evidence test-axolotl test-pretrainers test-oldest test-oldest-trl test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -76,6 +76,18 @@ $(AXOLOTL)/.ready: $(AXOLOTL_PINS)/requirements.txt $(AXOLOTL_PINS)/requirements
 
 test-axolotl: $(AXOLOTL)/.ready
 	$(AXOLOTL)/bin/python -m pytest --confcutdir tests/with_axolotl tests/with_axolotl
+
+# torchtitan 0.4 needs torch 2.15.
+PRETRAINERS ?= .venv-pretrainers
+$(PRETRAINERS)/.ready: tests/with_pretrainers/requirements.txt
+	test -x $(PRETRAINERS)/bin/python || $(PYTHON) -m venv $(PRETRAINERS)
+	$(PRETRAINERS)/bin/python -m pip install --quiet --constraint constraints.txt torch
+	$(PRETRAINERS)/bin/python -m pip install --quiet --requirement $< --editable .
+	$(PRETRAINERS)/bin/python -m pip install --quiet --no-deps torchtitan==0.3.0
+	touch $@
+
+test-pretrainers: $(PRETRAINERS)/.ready
+	$(PRETRAINERS)/bin/python -m pytest --confcutdir tests/with_pretrainers tests/with_pretrainers
 
 # These put older releases in front of the installed ones. The floors are also in integrations/floors.py.
 OLDEST := accelerate==1.9.0 deepspeed==0.16.9 lightning==2.4.0 transformers==4.57.6

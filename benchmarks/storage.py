@@ -1,4 +1,4 @@
-"""Pretraining from cluster storage: finding documents, a batch from S3, many shards, and a metric that sources share."""
+"""Cluster storage: finding documents, a batch from S3, many shards, and a metric that sources share."""
 
 import logging
 import multiprocessing
@@ -54,18 +54,22 @@ def batch_from_s3() -> None:
     server = SPAWN.Process(target=serve, args=(ports,), daemon=True)
     server.start()
     options = {"key": "dummy", "secret": "dummy", "endpoint_url": f"http://127.0.0.1:{ports.get()}"}
-    storage = s3fs.S3FileSystem(**options)
+    storage = s3fs.S3FileSystem(**options, config_kwargs={"max_pool_connections": 128})
     storage.mkdir("bucket")
     for shards in (4, 64):
         tokens = np.random.default_rng(0).integers(0, EOS, 2**17, np.uint16)
         storage.pipe({f"bucket/{shards}/{number}.bin": tokens.tobytes() for number in range(shards)})
         data = TokenWindows(f"s3://bucket/{shards}/*.bin", 2048, "uint16", storage_options=options)
-        seconds = []
+        turns = []
         for windows in np.random.default_rng(0).integers(0, len(data), (15, 64)).tolist():
+            urls, starts = zip(*map(data.where, windows), strict=True)
             began = time.perf_counter()
             data.__getitems__(windows)
-            seconds.append(time.perf_counter() - began)
-        row(f"64 windows from {shards} shards on S3, with 30 ms a request", duration(statistics.median(seconds)))
+            between = time.perf_counter()
+            storage.cat_ranges(list(urls), [2 * start for start in starts], [2 * start + 4096 for start in starts])
+            turns.append((between - began, time.perf_counter() - between))
+        own, bare = (duration(statistics.median(times)) for times in zip(*turns, strict=True))
+        row(f"64 windows from {shards} shards on S3, with 30 ms a request", own, f"{bare} for s3fs's `cat_ranges`")
     server.kill()
 
 

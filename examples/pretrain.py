@@ -1,6 +1,6 @@
 """Pretrain a small model on token files, and go on after a crash on any number of ranks. docs/pretraining.md runs it.
 
-pretrain.json has two sources, a batch warm-up, and in the last fifth an anneal on the least repetitive windows.
+pretrain.json has two sources, a batch warm-up, and in the last fifth an anneal on the best windows.
 """
 
 import argparse

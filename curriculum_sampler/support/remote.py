@@ -37,7 +37,7 @@ def as_os_errors() -> Iterator[None]:
 
 class Version(NamedTuple):
     size: int  # in bytes
-    stamp: str  # it changes whenever the file is written
+    stamp: str  # it changes with the file's content
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,9 @@ class RemotePath:
                 facts = {"type": "missing"}
         if facts["type"] != "file":
             raise FileNotFoundError(None, "there is no such file")
-        return Version(facts["size"], digest(sorted((key, str(value)) for key, value in facts.items())))
+        # An ETag stays when the same bytes are put back, or moved to another class of storage.
+        stamp = facts.get("ETag") or sorted((key, str(value)) for key, value in facts.items())
+        return Version(facts["size"], digest(stamp))
 
     def matches(self) -> list["RemotePath"]:
         """Take it as a glob, and give its files by name."""

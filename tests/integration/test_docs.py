@@ -10,7 +10,9 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 
 import curriculum_sampler
@@ -134,6 +136,14 @@ def test_the_repaired_run_loses_and_repeats_nothing_else(tmp_path):
     whole = kept + trained_rows(trainer, str(checkpoint))
     assert sorted(whole) == sorted(set(range(720)) - set(example["PLANTED"]))
     assert flat(step["indices"] for step in curriculum_sampler.batches(tmp_path / "steps.jsonl")) == whole
+
+
+def test_the_examples_quality_ranks_noise_and_repeats_below_text():
+    text = np.frombuffer("\n".join(topics.values()).encode()[: 64 * 4000], np.uint8).reshape(-1, 64)
+    surprise = runpy.run_path(str(ROOT / "examples" / "score_quality.py"))["Surprise"](text[:2000])
+    noise = np.random.default_rng(0).integers(32, 127, (100, 64))
+    repeats = np.array([np.resize(list(word), 64) for word in (b" ", b"the ", b"=", b"and then ")])
+    assert surprise(np.concatenate([noise, repeats])).min() > np.quantile(surprise(text[2000:]), 0.8)
 
 
 def test_the_bandit_example():

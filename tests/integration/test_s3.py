@@ -164,9 +164,7 @@ def test_a_server_that_goes_away_is_an_error_that_loses_no_position():
         list(loader)
     with serving(port) as options:
         upload(options, "web")
-        again = loader_of(TokenWindows("s3://bucket/web/*.bin", 64, "uint16", storage_options=options))
-        again.load_state_dict(loader.state_dict())
-        assert listed(again) == right[1:]
+        assert listed(loader) == right[1:]
 
 
 def test_a_url_that_leads_nowhere_is_named(options):
