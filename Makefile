@@ -33,6 +33,7 @@ format: $(READY)
 
 api: $(READY)
 	$(BIN)/python tests/api_page.py
+	$(BIN)/python tests/compatibility_page.py
 
 stress: $(READY)
 	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py) tests/unit/test_any_run.py tests/unit/test_plan_is_delivered.py tests/unit/test_clock.py tests/unit/order/results

@@ -12,7 +12,7 @@ OPENING = """# API reference
 This page is made from the docstrings, by `make api`. [The config's keys](config.md) have a page of their own.
 Each name is within `curriculum_sampler`."""
 SECTIONS = {
-    "Sampling": ["CurriculumSampler", "CurriculumLoader", "TokenWindows", "truncate", "reshape"],
+    "Sampling": ["CurriculumSampler", "CurriculumLoader", "TokenWindows", "TokenDocuments", "truncate", "reshape"],
     "Configs": ["one_pass", "sorted_pass", "balanced"],
     "Scoring": ["analyze", "analyze_files", "index_scores", "write_index"],
     "Looking at a run": ["plan", "batches", "inspect", "recover", "compare", "testing.assert_resumes"],
@@ -27,9 +27,11 @@ SECTIONS = {
     ],
     "Errors": ["CurriculumError", "ConfigError", "CheckpointError", "IndexFileError", "AnalysisError"],
 }
-WITH_MEMBERS = ("CurriculumSampler", "CurriculumLoader", "TokenWindows")
+WITH_MEMBERS = ("CurriculumSampler", "CurriculumLoader", "TokenWindows", "TokenDocuments")
 FOR_ADAPTERS = (
     "bind",
+    "spans_of",
+    "document_of",
     "follow",
     "follow_run",
     "follow_truncation",

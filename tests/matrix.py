@@ -1,13 +1,12 @@
 """The conformance matrix: per option of a framework, a small check and its verdict, "exact" or "refused by name".
 
-A launch is slow, so the rows that pytest has selected for one number of ranks share it. The tables in
-docs/frameworks.md list the same rows.
+A launch is slow, so the rows that pytest has selected for one number of ranks share it. A check's
+docstring is its note in docs/compatibility.md, which `make api` writes.
 """
 
 import contextlib
 import copy
 import os
-import re
 import runpy
 import sys
 import traceback
@@ -27,7 +26,6 @@ from curriculum_sampler.support import messages
 from ranks import launch, new_warnings
 from support import (
     MIXTURE,
-    ROOT,
     adaptive,
     batches,
     config,
@@ -219,7 +217,7 @@ class Row:
     since: str  # the release of the framework that brought the option
     before: str  # the release that removed it
     apart: str  # names a launch of its own, for what changes a process for good
-    is_listed: bool  # in docs/frameworks.md; the section on upgrading covers the others
+    is_listed: bool  # in docs/compatibility.md
 
     @property
     def name(self):
@@ -274,8 +272,8 @@ class Matrix:
                 new_warnings()
         return failures
 
-    def tests(self, file):
-        """A test for each row, and one for the docs. `file` is the module that has this matrix as `MATRIX`."""
+    def test(self, file):
+        """Make a test for each row. `file` is the module that has this matrix as `MATRIX`."""
         cases = [pytest.param(row, world, id=f"{row.name}-{world}") for row in self.rows for world in row.ranks]
 
         @pytest.mark.parametrize(("row", "world"), cases)
@@ -297,7 +295,7 @@ class Matrix:
             launches = 2 if row.restarts else 1
             assert len(outcomes) == world * launches, "The launch has failed: see the first of its rows."
 
-        return test_row, lambda: self._check_docs()
+        return test_row
 
     def _launch(self, file, rows, world, apart, folder):
         names = [row.name for row in rows]
@@ -307,10 +305,11 @@ class Matrix:
             results += launch(on_ranks, world, folder, file, world, names, True, **options)
         return results
 
-    def _check_docs(self):
-        section = (ROOT / "docs" / "frameworks.md").read_text().partition(f"\n## {self.heading}\n")[2]
-        listed = re.findall(r"^\| (.*?) \| (exact|refused by name) \|", section.partition("\n## ")[0], re.MULTILINE)
+    def table(self):
         assert len({row.name for row in self.rows} - {"_", "<lambda>"}) == len(self.rows)
-        assert listed == [
-            (row.option, "refused by name" if row.refused else "exact") for row in self.rows if row.is_listed
-        ]
+        lines = [f"## {self.heading}", "", "| option | result | note |", "| --- | --- | --- |"]
+        for row in self.rows:
+            if row.is_listed:
+                note = " ".join((row.check.__doc__ or "").split())
+                lines.append(f"| {row.option} | {'refused by name' if row.refused else 'exact'} | {note} |")
+        return "\n".join(lines)

@@ -72,7 +72,18 @@ def _count_in_rows(dataset: Any, column: str, unless: int) -> Any:
 
 
 def _scores_in(dataset: Any, given: Any) -> Any:
-    return _column(dataset, given, "curriculum_scores") if isinstance(given, str) else given
+    """A column of tokens stands for their number."""
+    if not isinstance(given, str):
+        return given
+    _check_name(given, "curriculum_scores", column_names(dataset), "the training set")
+    stored = dataset.with_format(None) if is_hugging_face_dataset(dataset) else dataset
+    first = np.asarray(stored[0][given])
+    if first.ndim == 1 and first.dtype.kind in "iu":
+        rows = _stored_rows(dataset, [given])
+        counts = rows.tokens if isinstance(rows, StoredRows) else rows
+        if (counts != 1).any():  # else each row holds its one score in a list
+            return counts
+    return _column(dataset, given, "curriculum_scores")
 
 
 def _labels_in(dataset: Any, column: str) -> Any:

@@ -54,6 +54,7 @@ class CurriculumTrainerMixin:
     Args:
         curriculum_config: As `CurriculumSampler`'s config. None is a plain shuffle.
         curriculum_scores: The sampler's `scores`. In place of a metric's numbers it takes the name of a column.
+            A column of tokens stands for their number.
         curriculum_strict, curriculum_allow_changes: The sampler's arguments of those names.
         curriculum_lengths: The sampler's `lengths`, or the name of a column that holds each row's length or tokens.
             Under a budget, an encoder-decoder model's `labels` count too.

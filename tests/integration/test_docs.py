@@ -18,6 +18,7 @@ import pytest
 import curriculum_sampler
 
 import api_page
+import compatibility_page
 from ranks import free_port
 from support import (
     ROOT,
@@ -73,6 +74,17 @@ def test_links_lead_somewhere():
 def test_the_api_reference_is_that_of_the_docstrings():
     assert api_page.PAGE.read_text() == api_page.page(), "Run `make api`."
     assert set(curriculum_sampler.__all__) <= set(flat(api_page.SECTIONS.values()))
+
+
+def test_the_page_of_options_is_that_of_the_tests():
+    assert compatibility_page.PAGE.read_text() == compatibility_page.page(), "Run `make api`."
+    assert "| the same" not in compatibility_page.page()
+
+
+def test_each_message_in_troubleshooting_is_one_of_ours():
+    source = "".join(path.read_text() for path in (ROOT / "curriculum_sampler").rglob("*.py"))
+    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(messages) >= 10 and [message for message in messages if message not in source] == []
 
 
 def test_the_api_reference_has_each_argument_of_the_sampler_and_each_key_of_a_plan():

@@ -143,16 +143,19 @@ def a_stateful_loader_changes_no_batch(restarted):
 
 @row("`dispatch_batches`", ranks=BOTH, restarts=True)
 def dispatching_changes_no_batch(restarted):
+    """Each rank still reads its own samples."""
     exact(restarted, {"dispatch_batches": True})
 
 
 @row("`even_batches=False`", ranks=(2,), restarts=True)
 def even_batches_changes_no_batch(restarted):
+    """Batches are always even."""
     exact(restarted, {"even_batches": False})
 
 
 @row("`split_batches`", refused="split_batches")
 def split_batches_is_refused():
+    """It takes a batch to be that of all processes. The sampler's is that of one."""
     start({"split_batches": True})
 
 
@@ -186,6 +189,7 @@ def a_restarted_loop_ends_with_the_same_model(restarted):
 
 @row('the `"once"` order, shares of the run, and `total_steps`', ranks=BOTH)
 def one_pass_and_total_steps_end_the_loader():
+    """Accelerate has no count of steps, so shares need `total_steps` or `num_epochs`."""
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS)))
     assert rows(loader) == take(sampler(ONE_PASS, 2))
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler(ONE_PASS, total_steps=5)))
@@ -203,6 +207,7 @@ def a_sorted_pass_comes_in_order():
 
 @row("an epoch's last step", ranks=BOTH)
 def an_even_last_step_is_gathered_as_tensors_without_its_repeats():
+    """`gather_for_metrics` drops the repeats of the last micro-batch."""
     accelerator, loader = start(
         loader=CurriculumLoader(DATA[:85], sampler_of(None, 85, 8)), gradient_accumulation_steps=1
     )
@@ -212,6 +217,7 @@ def an_even_last_step_is_gathered_as_tensors_without_its_repeats():
 
 @row('`last_step: "short"`', ranks=BOTH)
 def a_short_last_step_ends_the_accumulation_and_drops_nothing():
+    """Ranks may then differ in rows, so gather objects, not tensors. Set [the key `loss`](tokens.md#the-loss)."""
     accelerator, loader = start(loader=CurriculumLoader(DATA[:85], sampler_of(SHORT, 85, 3)))
     seen, gathered = [], []
     for batch in loader:
@@ -248,6 +254,7 @@ def train_on_tokens(planned_steps=None, resume=None):
 
 @row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH)
 def a_warm_up_in_tokens_ends_with_its_rate():
+    """Give the sampler the accumulation too. Plan the scheduler with `sampler.total_steps`."""
     seen = train_on_tokens()
     assert seen == stream(IN_TOKENS, SIZE, 999, 4, 2)
     assert train_on_tokens(resume="saved") == seen[6:] != seen[:-6]
@@ -255,6 +262,7 @@ def a_warm_up_in_tokens_ends_with_its_rate():
 
 @row("`total_tokens`, with a scheduler that disagrees", refused=WRONG_LENGTH, ranks=BOTH)
 def a_scheduler_of_another_length_is_refused():
+    """That is checked for Transformers' and DeepSpeed's schedulers, and for `OneCycleLR`."""
     train_on_tokens(planned_steps=99)
 
 
@@ -283,6 +291,7 @@ def growing():
 
 @row('`batch_schedule_grows: "accumulation"`', ranks=BOTH)
 def the_accumulation_follows_the_warm_up():
+    """The loader sets the accelerator's accumulation at each step, so train inside `accelerator.accumulate`."""
     steps = whole_steps(GROWING_IN_TOKENS, SIZE)
     accelerator, loader = start(loader=growing())
     assert train_while_growing(accelerator, loader) == mean_ids(steps)
@@ -292,6 +301,7 @@ def the_accumulation_follows_the_warm_up():
 
 @row("`allow_changes`")
 def a_changed_schedule_loads_only_when_allowed():
+    """Give it to the sampler."""
     accelerator, loader = start()
     take(loader, 6)
     save(accelerator, "saved")
@@ -304,6 +314,10 @@ def a_changed_schedule_loads_only_when_allowed():
 
 @row("`dynamic_batching`", ranks=BOTH)
 def a_budget_resumes_and_skips_to_the_same_batches():
+    """An epoch's last step is full, so `accumulate` never ends one early. It needs [the key
+    `loss`](tokens.md#the-loss).
+    """
+
     def new():
         return CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), num_workers=1)
 
@@ -316,8 +330,10 @@ def a_budget_resumes_and_skips_to_the_same_batches():
     assert sorted(accelerator.gather_for_metrics(flat(run), use_gather_object=True)) == DATA
 
 
-@row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
+@row("`dynamic_batching`, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
 def a_collated_batch_over_the_budget_is_refused():
+    """At that batch, with both sizes."""
+
     def sizes(extra):
         collate = padded_rows(scores("lengths", SIZE), extra)
         _, loader = start(loader=CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), collate_fn=collate))
@@ -356,8 +372,10 @@ def reports_move_the_level_alike_after_a_resume():
     assert train(*resumed("saved", loader=CurriculumLoader(DATA, sampler(PACED)))) == seen[7:]
 
 
-@row("the same, with `accelerator.prepare` of a `DataLoader`")
+@row("an `adaptive` metric, with `accelerator.prepare` of a `DataLoader`")
 def a_prepared_dataloader_takes_feedback_only_with_enough_delay():
+    """If `feedback_delay` covers its look-ahead, else it is refused. With workers, pass `step=`."""
+
     def train(delay, workers=0):
         own, seen = sampler(with_delay(PACED, delay), 1), []
         loader = DataLoader(DATA, batch_sampler=own, num_workers=workers)
@@ -374,6 +392,7 @@ def a_prepared_dataloader_takes_feedback_only_with_enough_delay():
 
 @row("`skip_first_batches`", ranks=BOTH)
 def skipping_lands_on_the_numbered_batch():
+    """It lands on batch `n` of the epoch, wherever the loader is. Nested calls add up."""
     from accelerate import skip_first_batches
 
     length = save_in_three_places()
@@ -390,6 +409,9 @@ def skipping_lands_on_the_numbered_batch():
 
 @row("`gradient_accumulation_steps`, also set later")
 def the_sampler_follows_accelerates_accumulation():
+    """It replaces the sampler's accumulation. If it is 1, the sampler keeps its own, since your loop may
+    accumulate by hand. A plain shuffle's epoch may end inside an accumulation.
+    """
     assert rows(start(loader=CurriculumLoader(DATA, sampler(RAMP, 5)), gradient_accumulation_steps=3)[1]) == right(
         30, 3
     )
@@ -420,6 +442,8 @@ def an_old_step_ends_at_its_own_size():
 
 @row("`data_seed`", ranks=BOTH)
 def data_seed_decides_the_order_unless_one_is_named():
+    """It decides the order, unless you or a checkpoint name a seed."""
+
     def plain(seed=None):
         return CurriculumLoader(DATA, sampler(None, seed=seed))
 
@@ -432,6 +456,9 @@ def data_seed_decides_the_order_unless_one_is_named():
 
 @row("a scheduler sized by `len(loader)`", ranks=BOTH)
 def a_schedule_never_ends_too_soon():
+    """`len` is per process, before `prepare` too, so multiply the steps by `num_processes`. A schedule that would
+    end too soon for that reason is an error.
+    """
     from curriculum_sampler.integrations.accelerate import prepare
 
     def linear(optimizer, steps):
@@ -473,6 +500,7 @@ def a_schedule_never_ends_too_soon():
 
 @row("`accelerator.prepare` of a `CurriculumLoader`", refused="does not know a CurriculumLoader.*accelerate.prepare")
 def accelerates_own_prepare_would_leave_the_loader_out():
+    """It would leave the loader out of `save_state`."""
     accelerator, loader = start()
     model = torch.nn.Linear(1, 1)
     with accepted():
@@ -482,6 +510,7 @@ def accelerates_own_prepare_would_leave_the_loader_out():
 
 @row("`gather_for_metrics`", ranks=BOTH)
 def gathering_drops_the_samples_that_filled_an_epoch():
+    """It drops what a plain shuffle filled into its last micro-batch."""
     accelerator, loader = start(loader=CurriculumLoader(DATA, sampler_of(None, SIZE, 4)), gradient_accumulation_steps=5)
     assert take(pickle.loads(pickle.dumps(loader)), 3) == stream(None, SIZE, 3, 4)
     assert sorted(flat(accelerator.gather_for_metrics(batch).tolist() for batch in loader)) == DATA
@@ -489,6 +518,9 @@ def gathering_drops_the_samples_that_filled_an_epoch():
 
 @row("a checkpoint of another run, of a `StatefulDataLoader`, or with no sampler state")
 def a_foreign_checkpoint_is_never_taken_silently():
+    """That of a `StatefulDataLoader` goes on, and the others are refused. Accelerate saves no step, so under
+    `strict=False` place the loader with `set_epoch` and `skip_first_batches`.
+    """
     save(start()[0], "ours")
     with pytest.raises(CheckpointError, match="make the sampler with strict=False"):
         resumed("ours", None, CurriculumLoader(DATA, sampler(seed=5)))
@@ -508,6 +540,7 @@ def a_foreign_checkpoint_is_never_taken_silently():
 
 @row("a sampler whose `rank` or `world_size` is not Accelerate's", refused="rank 0 of 5")
 def another_placement_is_refused():
+    """Leave them out."""
     start(loader=CurriculumLoader(DATA, sampler(RAMP, 2, 0, 5)))
 
 
@@ -518,8 +551,11 @@ def a_second_sharding_is_refused():
     list(accelerator_with({"even_batches": False}).prepare(DataLoader(DATA, batch_sampler=sampler())))
 
 
-@row("the same, where it shards nothing", ranks=BOTH)
+@row("`accelerator.prepare` of a `DataLoader`, where that shards nothing", ranks=BOTH)
 def a_wrapper_that_shards_nothing_is_accepted():
+    """With workers, the sampler cannot tell which batch is in training, so its own `state_dict` is refused inside
+    an epoch.
+    """
     from accelerate.data_loader import prepare_data_loader, skip_first_batches
 
     accelerator, run = accelerator_with(), right(16, 2, RAMP, 1, 2)
@@ -543,6 +579,7 @@ def with_deepspeed(**options):
 
 @row("`parallelism_config`: `tp_size`", ranks=(2,), since="1.12", apart="parallel")
 def tensor_parallel_ranks_get_the_same_batches():
+    """The ranks of a replica get the same batches."""
     from accelerate import ParallelismConfig
 
     accelerator, loader = with_deepspeed(parallelism_config=ParallelismConfig(tp_size=2))
@@ -577,6 +614,9 @@ def the_plugins_engine_follows_the_warm_up():
 
 @row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), since="1.12", apart="parallel")
 def sequence_parallel_ranks_gather_the_plain_stream():
+    """Each rank reads its own batch: train on `accelerator.deepspeed_ulysses_dl_adapter(loader, model)`. Make the
+    accumulation a multiple of `sp_size`, or a curriculum step spans several optimizer steps, with a warning.
+    """
     from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
     from sequences import tiny_llama, token_rows
@@ -597,6 +637,8 @@ def sequence_parallel_ranks_gather_the_plain_stream():
 
 @row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
 def a_repaired_run_goes_on_with_its_pass():
+    """[Repair a run](repair.md)."""
+
     def new(settings, size):
         own = CurriculumSampler(
             settings, size, 3, scores={"a": scores("a", SIZE)[:size]}, record="steps.jsonl", allow_changes={"grow"}
@@ -614,4 +656,4 @@ def a_repaired_run_goes_on_with_its_pass():
     check_repaired_pass(seen, SIZE, 6 * WORLD)
 
 
-test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
+test_row = MATRIX.test(__file__)

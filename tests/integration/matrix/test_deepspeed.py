@@ -101,6 +101,9 @@ def the_accumulation_follows_from_the_global_batch(restarted):
 
 @row("a config file with `paths_from`")
 def a_config_file_finds_its_index_from_its_own_folder():
+    """Give the file to our `initialize` as `config=`. Where DeepSpeed reads the file itself, paths start at the
+    working directory.
+    """
     from curriculum_sampler.integrations.deepspeed import initialize
 
     skip_compiling_deepspeed()
@@ -119,12 +122,14 @@ def an_epochs_short_step_is_dropped(restarted):
 
 @row('the `"once"` order, shares of the run, and `total_steps`', ranks=BOTH, restarts=True)
 def one_pass_goes_by_total_steps(restarted):
+    """`initialize` and `attach` take `total_steps`."""
     exact(restarted, stream(ONE_PASS, SIZE, 99, 4, 2, total_steps=15), keywords={"total_steps": 15}, **ONE_PASS)
     assert [batch.tolist() for batch in start(**ONE_PASS)[1]] == take(sampler_of(ONE_PASS, SIZE, 4, 2))
 
 
 @row("`sample_weights`", ranks=BOTH, restarts=True)
 def weights_reach_the_sampler(restarted):
+    """`initialize` takes [`sample_weights=`](weights.md)."""
     keywords = {"sample_weights": [sample % 3 for sample in range(SIZE)]}
     exact(restarted, stream(RAMP, SIZE, 30, 4, 2, **keywords), keywords=keywords)
 
@@ -138,6 +143,7 @@ def a_sorted_pass_comes_in_order(restarted):
 
 @row('`last_step: "short"`', ranks=BOTH)
 def a_short_last_step_is_a_step_of_the_engine():
+    """Set [the key `loss`](tokens.md#the-loss)."""
     engine, loader = start(89, **SHORT)
     assert train(engine, loader, 99) == take(sampler_of(SHORT, 89, 4, 2))
     assert (engine.global_steps, loader.sampler.consumed_samples) == (loader.sampler.curriculum_step, 89)
@@ -145,6 +151,9 @@ def a_short_last_step_is_a_step_of_the_engine():
 
 @row("a scheduler's `total_num_steps`")
 def shares_are_of_the_schedulers_steps():
+    """Without `total_steps`, shares are of this count, or of `num_epochs` if those end sooner. It does not end the
+    run.
+    """
     scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": 10, "warmup_num_steps": 2}}
     engine, loader = start(scheduler=scheduler, **SLOWER)
     assert train(engine, loader, 20) == stream(SLOWER, SIZE, 20, 4, 2, total_steps=10)
@@ -157,6 +166,7 @@ def decaying(steps):
 
 @row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH, restarts=True)
 def a_warm_up_in_tokens_resumes(restarted):
+    """`train_batch_size` must be at least the largest size."""
     run = stream(IN_TOKENS, SIZE, 999, 4, 2)
     exact(restarted, run, scheduler=decaying(len(run) // 2), zero_optimization={"stage": 1}, **IN_TOKENS)
     assert [batch.tolist() for batch in start(**IN_TOKENS)[1]] == run
@@ -168,6 +178,7 @@ GROWS["optimizer"] = {"type": "SGD", "params": {"lr": 1}}
 
 @row('`batch_schedule_grows: "accumulation"`', ranks=BOTH, restarts=True)
 def the_accumulation_follows_the_warm_up(restarted):
+    """Every rank needs the dataset. `engine.global_samples` counts the true samples, as under a budget."""
     steps = whole_steps(GROWING_IN_TOKENS, SIZE)
     engine, loader = start(**GROWS)
     if restarted:
@@ -188,6 +199,7 @@ def the_accumulation_follows_the_warm_up(restarted):
 
 @row("`batch_schedule`, with `lr_scaling_method`", ranks=BOTH)
 def the_rate_follows_the_warm_up():
+    """The rate is scaled against the largest size."""
     settings = with_sampling_keys(None, batch_schedule="0:4 1:8", lr_scaling_method="linear") | {"gradient_clipping": 0}
     engine, loader = start(optimizer={"type": "SGD", "params": {"lr": 0.01}}, **settings)
     for rate in (0.005, 0.01):
@@ -198,12 +210,14 @@ def the_rate_follows_the_warm_up():
 
 @row("`total_tokens`, with a scheduler that disagrees", refused=WRONG_LENGTH)
 def another_total_num_steps_is_refused():
+    """At the first batch, since a load may change the steps that are left."""
     _, loader = start(scheduler=decaying(99), **IN_TOKENS)
     next(loader)
 
 
 @row("`allow_changes`")
 def a_changed_schedule_loads_only_when_allowed():
+    """Give it to `initialize` or `attach`."""
     engine, loader = start()
     train(engine, loader, 6)
     engine.save_checkpoint("saved")
@@ -216,12 +230,15 @@ def a_changed_schedule_loads_only_when_allowed():
 
 @row("`dynamic_batching`", ranks=BOTH, restarts=True)
 def a_budget_resumes_with_the_same_batches(restarted):
+    """It needs [the key `loss`](tokens.md#the-loss). `initialize` and `attach` take `lengths`."""
     run = stream(BUDGET, SIZE, 99, None, 2, total_steps=15)
     exact(restarted, run, keywords={"total_steps": 15}, zero_optimization={"stage": 1}, **BUDGET)
 
 
-@row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
+@row("`dynamic_batching`, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
 def a_collated_batch_over_the_budget_is_refused():
+    """At that batch, with both sizes."""
+
     def sizes(extra):
         _, loader = start(keywords={"collate_fn": padded_rows(scores("lengths", SIZE), extra)}, **BUDGET)
         return [batch["input_ids"].numel() for batch in loader]
@@ -233,6 +250,7 @@ def a_collated_batch_over_the_budget_is_refused():
 
 @row("`dynamic_batching` with DeepSpeed's keys, `metrics_path` and `lr_scaling_method`")
 def deepspeeds_own_keys_scale_the_rate():
+    """[Where we differ](tokens.md#coming-from-deepspeed)."""
     from deepspeed.runtime.data_pipeline.data_sampling.data_analyzer import DataAnalyzer
 
     lengths = scores("lengths", SIZE)
@@ -260,8 +278,9 @@ SCALED = with_budget(with_sampling_keys(PACED, loss="weighted"), 300, lr_scaling
 SCALED["optimizer"] = {"type": "SGD", "params": {"lr": 0.01}}
 
 
-@row("the same, and `loader.report`, beside a rank with `training_data=None`", ranks=(2,))
+@row("`dynamic_batching` and `loader.report`, beside a rank with `training_data=None`", ranks=(2,))
 def a_rank_without_data_takes_the_same_steps():
+    """All ranks take the same steps. Those with data report."""
     engine, loader = start(keywords={"training_data": None} if rank() else {}, **SCALED)
     for _ in range(4):
         bias = engine.module.bias.item()
@@ -274,8 +293,9 @@ def a_rank_without_data_takes_the_same_steps():
     assert rank() or loader.sampler.current_difficulties["a"] > 20
 
 
-@row("the same on three pipeline stages", ranks=(3,), since="0.18", apart="pipeline")
+@row("`dynamic_batching` and `loader.report` on three pipeline stages", ranks=(3,), since="0.18", apart="pipeline")
 def a_middle_stage_takes_the_same_steps():
+    """It needs `initialize`. A middle stage's report is left out."""
     import deepspeed
 
     class Layer(torch.nn.Linear):
@@ -326,22 +346,35 @@ def a_dynamic_pipeline_gets_the_budgets_batches():
     assert seen == stream(BUDGET, SIZE, 10, None, 2, 0, 1, num_epochs=1)
 
 
-@row("the same in a pipeline without it", refused="dynamic_shape=True", ranks=(2,), apart="pipeline")
+@row(
+    "`dynamic_batching` in a pipeline without `dynamic_shape`",
+    refused="dynamic_shape=True",
+    ranks=(2,),
+    apart="pipeline",
+)
 def a_budget_is_refused_in_a_pipeline_of_one_shape():
+    """Its buffers have one shape."""
     pipeline()
 
 
-@row("short steps in such a pipeline", refused="short.*dynamic_shape", ranks=(2,), apart="pipeline")
+@row("short steps in a pipeline without `dynamic_shape`", refused="short.*dynamic_shape", ranks=(2,), apart="pipeline")
 def short_steps_are_refused_in_a_pipeline_of_one_shape():
+    """Its buffers have one shape."""
     pipeline(SHORT)
 
 
-@row("`batch_schedule` in such a pipeline", refused="batch_schedule.*dynamic_shape", ranks=(2,), apart="pipeline")
+@row(
+    "`batch_schedule` in a pipeline without `dynamic_shape`",
+    refused="batch_schedule.*dynamic_shape",
+    ranks=(2,),
+    apart="pipeline",
+)
 def a_warm_up_is_refused_in_a_pipeline_of_one_shape():
+    """Its buffers have one shape."""
     pipeline(IN_TOKENS)
 
 
-@row('`batch_schedule_grows: "accumulation"` in such a pipeline', ranks=(2,), apart="pipeline")
+@row('`batch_schedule_grows: "accumulation"` in a pipeline without `dynamic_shape`', ranks=(2,), apart="pipeline")
 def a_pipeline_of_one_shape_warms_up_by_accumulation():
     engine, seen = pipeline(GROWS)
     sampler = sampler_of(GROWING_IN_TOKENS, SIZE, 2, rank=0, world_size=1)
@@ -354,8 +387,9 @@ def a_pipeline_of_one_shape_warms_up_by_accumulation():
     assert (len(seen), engine.global_samples) == (8, sampler.consumed_samples)
 
 
-@row("an epoch's last step in such a pipeline", ranks=(2,), apart="pipeline")
+@row("an epoch's last step in a pipeline without `dynamic_shape`", ranks=(2,), apart="pipeline")
 def a_pipeline_of_one_shape_fills_its_last_step():
+    """It is filled."""
     engine, seen = pipeline(with_sampling_keys(ONE_PASS, num_epochs=1) | {"train_micro_batch_size_per_gpu": 5})
     for _ in range(10):
         engine.train_batch()
@@ -364,6 +398,7 @@ def a_pipeline_of_one_shape_fills_its_last_step():
 
 @row("a `mixture`", ranks=BOTH, restarts=True)
 def a_mixture_of_datasets_resumes(restarted):
+    """`initialize` and `attach` take `sources`, or a dict of datasets as the training data."""
     datasets = {"training_data": {"x": range(64), "y": range(64, SIZE)}, "sources": None}
     exact(restarted, stream(MIXED, SIZE, 30, 4, 2), keywords=datasets, **MIXED)
 
@@ -383,6 +418,7 @@ def reports_move_the_level_alike_after_a_restart(restarted):
 
 @row("`set_train_batch_size`, `set_train_micro_batch_size`", ranks=BOTH)
 def the_sampler_follows_a_resized_engine():
+    """The engine does not save them: call them again before you load."""
     engine, loader = start()
     batches, plain = iter(loader), sampler_of(RAMP, SIZE, 4, 2)
     assert train(engine, batches, 4) == take(plain, 4)
@@ -403,7 +439,7 @@ def the_sampler_follows_a_resized_engine():
         assert (engine.global_steps, loader.sampler.ends_step) == (loader.sampler.curriculum_step, True)
 
 
-@row("the same, in the middle of a step", refused=r"set_train_batch_size\(16\) was called in the middle")
+@row("`set_train_batch_size` in the middle of a step", refused=r"set_train_batch_size\(16\) was called in the middle")
 def a_resize_inside_a_step_is_refused():
     engine, loader = start()
     train(engine, loader, 3)
@@ -412,6 +448,7 @@ def a_resize_inside_a_step_is_refused():
 
 @row("`load_module_only`, and a checkpoint of other data")
 def a_fine_tune_starts_its_own_stream():
+    """A fine-tune needs `load_module_only=True`. Without it, the load is refused."""
     engine, loader = start(size=80)
     train(engine, loader, 6)
     engine.save_checkpoint("pretrained")
@@ -424,6 +461,7 @@ def a_fine_tune_starts_its_own_stream():
 
 @row("`load_optimizer_states=False`, `load_lr_scheduler_states=False`")
 def the_position_loads_without_the_optimizer():
+    """The position is still loaded."""
     engine, loader = start()
     train(engine, loader, 6)
     engine.save_checkpoint("saved")
@@ -434,6 +472,7 @@ def the_position_loads_without_the_optimizer():
 
 @row("the `mpu` of Ulysses sequence parallelism", ranks=(2,), since="0.18", apart="ulysses")
 def ulysses_ranks_gather_the_plain_stream():
+    """Wrap the loader in `UlyssesSPDataLoaderAdapter`. Make the accumulation a multiple of the group's size."""
     import deepspeed
     from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
@@ -453,12 +492,15 @@ def ulysses_ranks_gather_the_plain_stream():
 
 @row("`sequence_parallel_size` with `data_parallel_size`", ranks=(2,), apart="mesh")
 def the_ranks_of_a_replica_get_the_same_batches():
+    """The ranks of a replica get the same batches."""
     _, loader = start(data_parallel_size=1, sequence_parallel_size=2)
     assert take(loader, 12) == right(12, 4, 2, 0, 1)
 
 
 @row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
 def a_repaired_run_goes_on_with_its_pass():
+    """[Repair a run](repair.md). `initialize` takes `record=`."""
+
     def new(settings, size):
         keywords = {"scores": {"a": scores("a", SIZE)[:size]}, "record": "steps.jsonl", "allow_changes": {"grow"}}
         return start(size, keywords=keywords, **settings)
@@ -473,4 +515,4 @@ def a_repaired_run_goes_on_with_its_pass():
     check_repaired_pass(seen, SIZE, 8 * WORLD)
 
 
-test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
+test_row = MATRIX.test(__file__)

@@ -154,6 +154,7 @@ def a_fit_and_its_resume_train_on_the_stream():
 
 @row("`max_steps` or `max_epochs` beyond the sampler's `num_epochs`")
 def lightnings_limit_wins_over_num_epochs():
+    """Lightning's limit counts."""
     loader = ours(num_epochs=1)
     assert fit(lambda: loader, max_epochs=-1, max_steps=20).seen == right(20)
     assert (loader.sampler.num_epochs, fit(lambda: ours(num_epochs=1)).seen) == (1, right(24))
@@ -162,11 +163,17 @@ def lightnings_limit_wins_over_num_epochs():
 
 @row("no `max_epochs` and no `max_steps`")
 def a_fit_with_no_limit_ends_with_the_sampler():
+    """The run ends with the sampler's `num_epochs`, if you gave those. So does one of `max_epochs=1000`,
+    Lightning's default.
+    """
     assert [fit(lambda: ours(num_epochs=2), max_epochs=limit).seen for limit in (None, -1)] == [right(16)] * 2
 
 
 @row('the `"once"` order, and shares of the run', ranks=BOTH)
 def shares_are_of_lightnings_steps():
+    """Shares are of Lightning's count of steps. A sampler that is made outside `train_dataloader()` cannot know
+    that count yet, so give it a `num_epochs` too.
+    """
     endless = copy.deepcopy(ONE_PASS)
     del endless["data_efficiency"]["data_sampling"]["num_epochs"]
     given = ours(ONE_PASS)
@@ -202,8 +209,9 @@ class Wrapper:
         return len(self.loader)
 
 
-@row("the same, with the loader inside a wrapper of yours")
+@row("shares of the run, with the loader inside a wrapper of yours")
 def a_hidden_sampler_has_the_length_of_its_own_config():
+    """Lightning cannot see it, so shares are of the sampler's own `num_epochs`, and saving its state is up to you."""
     settings = config({"a": metric(total_curriculum_step="40%")}, epochs=3)
 
     def resumed(state):
@@ -222,6 +230,7 @@ def a_hidden_sampler_has_the_length_of_its_own_config():
 
 @row("shares of `max_epochs`, when the batch changes")
 def shares_of_epochs_stay_at_their_place_in_the_data():
+    """They stay at their place in the data. With `max_steps` they are steps."""
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
     later = with_mixture(weights={"x": 1, "y": 0}, stages=[{"from_step": "76%", "weights": {"y": 1}}])
@@ -238,6 +247,7 @@ def shares_of_epochs_stay_at_their_place_in_the_data():
 
 @row('`last_step: "short"`', ranks=BOTH)
 def a_short_last_step_trains_on_each_row_once():
+    """Set [the key `loss`](tokens.md#the-loss)."""
     first = fit(lambda: ours(SHORT, 5), max_epochs=2)
     assert first.seen == stream(SHORT, SIZE, 99, 5, num_epochs=2)
     assert len(flat(first.seen)) == 2 * per_rank(SIZE)
@@ -270,6 +280,7 @@ def an_old_budget_loses_and_repeats_nothing():
 
 @row("`total_steps`")
 def total_steps_ends_the_fit():
+    """Training stops there. If Lightning counts on another number, you get a warning."""
     for limit in (-1, 3):
         run = fit(lambda: ours(ONE_PASS, total_steps=11), max_epochs=limit)
         assert (run.seen, run.course[-1]) == (stream(ONE_PASS, SIZE, 99, 4, total_steps=11), "validated")
@@ -292,6 +303,9 @@ def warming_up(settings, steps=None, **options):
 
 @row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH)
 def tokens_set_lightnings_length_and_rate():
+    """Give the sampler the accumulation too. `total_tokens` sets `max_steps` for the fit, and so
+    `estimated_stepping_batches`.
+    """
     first = warming_up(IN_TOKENS, max_epochs=None)
     assert first.seen == right(999, 2, settings=IN_TOKENS)
     assert first.trainer.lr_scheduler_configs[0].scheduler.total_steps == len(first.seen) // 2
@@ -304,6 +318,7 @@ def tokens_set_lightnings_length_and_rate():
 
 @row("`total_tokens`, with a limit or a scheduler that disagrees", refused=WRONG_LENGTH)
 def another_length_is_refused():
+    """Leave `max_steps` and `max_epochs` out."""
     with pytest.raises(ConfigError, match=WRONG_LENGTH):
         warming_up(IN_TOKENS, max_epochs=None, max_steps=99)
     warming_up(IN_TOKENS, steps=99, max_epochs=None)
@@ -311,6 +326,9 @@ def another_length_is_refused():
 
 @row("`batch_schedule`, with `max_epochs`", ranks=BOTH)
 def epochs_of_a_warm_up_are_whole():
+    """The run goes through the data that many times. Lightning's own epochs are all as long, though early passes
+    take more steps.
+    """
     first = warming_up(WARM_UP)
     assert first.seen == stream(WARM_UP, SIZE, 999, 4, 2, num_epochs=3)
     assert first.trainer.lr_scheduler_configs[0].scheduler.total_steps == len(first.seen) // 2
@@ -337,6 +355,9 @@ def growing(settings=GROWING, **options):
 
 @row('`batch_schedule_grows: "accumulation"`', ranks=BOTH)
 def the_accumulation_follows_the_warm_up():
+    """The schedule replaces `accumulate_grad_batches`, and an epoch lasts to the end of a step. It needs one
+    training loader, and a strategy other than DeepSpeed's.
+    """
     for settings, length in ((GROWING, {"num_epochs": 3}), (GROWING_IN_TOKENS, {})):
         steps = whole_steps(settings, SIZE, **length)
         options = {"max_epochs": length.get("num_epochs"), "accumulate_grad_batches": 2}
@@ -352,7 +373,10 @@ def the_accumulation_follows_the_warm_up():
             assert rest == mean_ids(steps[done:])
 
 
-@row("the same, with `limit_train_batches` and no `max_steps`", refused="accumulation.*Give max_steps")
+@row(
+    '`batch_schedule_grows: "accumulation"`, with `limit_train_batches` and no `max_steps`',
+    refused="accumulation.*Give max_steps",
+)
 def limited_epochs_do_not_count_the_steps_of_a_warm_up():
     with accepted():
         gradients, _ = growing(limit_train_batches=3, max_steps=9, max_epochs=-1)
@@ -362,6 +386,7 @@ def limited_epochs_do_not_count_the_steps_of_a_warm_up():
 
 @row("our loader for validation, tests or predictions", ranks=BOTH)
 def each_evaluation_gets_the_same_epoch():
+    """Each evaluation gets the sampler's first epoch."""
     validated = []
     hooks = {
         "val_dataloader": lambda _: ours(None),
@@ -383,6 +408,7 @@ def validation_must_not_move_training():
 
 @row("`allow_changes`")
 def a_changed_schedule_loads_only_when_allowed():
+    """Give it to the sampler. A second, longer `fit` moves shares without it."""
     path = f"{fit().folder}/epoch 0"
     with pytest.raises(CheckpointError, match="make the sampler with allow_changes="):
         fit(lambda: ours(SLOWER), resume=path)
@@ -396,6 +422,7 @@ def a_changed_schedule_loads_only_when_allowed():
 
 @row("`dynamic_batching`", ranks=BOTH)
 def a_budget_resumes_with_the_same_batches():
+    """It needs [the key `loss`](tokens.md#the-loss)."""
     options = {"accumulate_grad_batches": 2, "max_epochs": 2}
     first, right = fit(lambda: ours(BUDGET, None), **options), stream(BUDGET, SIZE, 99, None, 2, num_epochs=2)
     assert first.seen == right
@@ -404,8 +431,10 @@ def a_budget_resumes_with_the_same_batches():
     assert again.seen[:6] == right[2:8] != right[:6]
 
 
-@row("the same, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
+@row("`dynamic_batching`, with a collator that puts a batch over the budget", refused=OVER_BUDGET)
 def a_collated_batch_over_the_budget_is_refused():
+    """At that batch, with both sizes."""
+
     def loader(extra):
         collate = padded_rows(scores("lengths", SIZE), extra)
         return CurriculumLoader(DATA, sampler_of(BUDGET, SIZE), collate_fn=collate)
@@ -422,8 +451,9 @@ def a_mixture_resumes_with_the_same_batches():
     assert fit(lambda: ours(MIXED), resume=f"{first.folder}/epoch 0").seen == first.seen[per_rank(8) :]
 
 
-@row("the same, when `max_epochs` of its sources end the run")
+@row("a mixture whose `max_epochs` end the run")
 def sources_that_run_dry_end_the_fit():
+    """Training stops there."""
     capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
     run = fit(lambda: ours(capped))
     assert (run.seen, run.trainer.global_step) == (right(99, settings=capped), 12)
@@ -432,6 +462,8 @@ def sources_that_run_dry_end_the_fit():
 
 @row("an `adaptive` metric, with `report` in a step or a hook", ranks=BOTH)
 def a_report_is_about_the_batch_in_training():
+    """A hook may run after a checkpoint is saved, which gets a warning."""
+
     def report(self, *_):
         self.loader.report({"a": own_reward(self.trainer.fit_loop.epoch_loop.batch_progress.total.ready)})
 
@@ -457,6 +489,7 @@ def a_report_is_about_the_batch_in_training():
 
 @row("`accumulate_grad_batches`", ranks=BOTH)
 def the_sampler_follows_lightnings_accumulation():
+    """It replaces the sampler's accumulation."""
     exact(per_rank(32), {"step 3": 12, "epoch 0": per_rank(8)}, accumulation=4, accumulate_grad_batches=4, max_epochs=4)
     loader = ours(RAMP, 4, 2)
     run = fit(lambda: loader, accumulate_grad_batches=4, max_epochs=4)
@@ -476,6 +509,7 @@ def an_old_step_ends_at_its_own_size():
 
 @row("`GradientAccumulationScheduler`")
 def the_sampler_follows_a_scheduled_accumulation():
+    """An epoch keeps its first length."""
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
     loader, first, second = ours(), ours().sampler, ours(RAMP, 4, 4).sampler
@@ -489,6 +523,8 @@ def the_sampler_follows_a_scheduled_accumulation():
 
 @row("manual optimization")
 def manual_optimization_keeps_the_samplers_accumulation():
+    """The sampler keeps its own accumulation."""
+
     def step(self, batch):
         self.manual_backward(self.learn(batch))
 
@@ -514,6 +550,7 @@ def a_limited_epoch_loses_no_batch():
 
 @row("`limit_train_batches` that ends inside an accumulation")
 def an_epoch_that_ends_inside_a_step_loses_no_batch():
+    """Lightning's short steps put it ahead of the curriculum's count."""
     exact(15, {"epoch 0": 5}, accumulation=2, limit_train_batches=5, accumulate_grad_batches=2)
 
 
@@ -526,6 +563,7 @@ def validation_does_not_move_the_stream():
 
 @row("`reload_dataloaders_every_n_epochs`", ranks=BOTH)
 def a_reloaded_loader_goes_on_from_the_last():
+    """A new loader goes on from the last, also on samples that were edited in place."""
     exact(per_rank(24), {"step 3": 3, "epoch 0": per_rank(8)}, reload_dataloaders_every_n_epochs=1)
     exact(12, {"epoch 0": 3}, reload_dataloaders_every_n_epochs=2, limit_train_batches=3, max_epochs=4)
     loader = ours()
@@ -534,6 +572,8 @@ def a_reloaded_loader_goes_on_from_the_last():
 
 @row("a reload that brings other data or another seed")
 def a_reload_with_another_seed_is_a_new_stream():
+    """That is a new stream. A curriculum starts at step 1 with a warning, or keeps its step under `strict=False`."""
+
     def by_epoch(settings, **options):
         return fit(
             lambda module: ours(settings, seed=module.current_epoch, **options), reload_dataloaders_every_n_epochs=1
@@ -548,6 +588,7 @@ def a_reload_with_another_seed_is_a_new_stream():
 
 @row("a second `fit`")
 def a_second_fit_goes_on():
+    """It goes on, as the Trainer's own counts do."""
     run = fit(max_epochs=1)
     run.trainer.fit_loop.max_epochs = 3
     run.trainer.fit(run.model)
@@ -556,6 +597,7 @@ def a_second_fit_goes_on():
 
 @row("`lr_find`, `LearningRateFinder`")
 def a_search_for_the_rate_uses_up_no_batches():
+    """Training starts where the trial did."""
     from lightning.pytorch.callbacks import LearningRateFinder
     from lightning.pytorch.tuner import Tuner
 
@@ -571,6 +613,7 @@ def a_search_for_the_rate_uses_up_no_batches():
 
 @row("`scale_batch_size`, `BatchSizeFinder`")
 def a_search_for_the_size_uses_up_no_batches():
+    """Training starts where the trial did."""
     from lightning.pytorch.callbacks import BatchSizeFinder
     from lightning.pytorch.tuner import Tuner
 
@@ -586,6 +629,7 @@ def a_search_for_the_size_uses_up_no_batches():
 
 @row("`overfit_batches`", refused="overfit_batches")
 def overfitting_is_refused():
+    """It asks for the same batches in every epoch."""
     fit(overfit_batches=2)
 
 
@@ -602,6 +646,7 @@ def estimating_the_steps_uses_up_no_batches():
 
 @row("a `DataLoader` or `StatefulDataLoader` around our sampler", ranks=BOTH)
 def a_dataloader_resumes_at_the_last_batch_trained_on():
+    """A `CurriculumLoader` with its options takes its place."""
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     for kind, workers, options in (
@@ -620,7 +665,7 @@ def a_dataloader_resumes_at_the_last_batch_trained_on():
         exact(per_rank(16), {"step 3": 3, "epoch 0": per_rank(8)}, wrap, max_epochs=2)
 
 
-@row("the same, with an `__iter__` of its own", refused="a Mine, iterates")
+@row("a `DataLoader` around our sampler, with an `__iter__` of its own", refused="a Mine, iterates")
 def a_loader_that_iterates_in_its_own_way_is_refused():
     class Mine(DataLoader):
         def __iter__(self):
@@ -629,7 +674,10 @@ def a_loader_that_iterates_in_its_own_way_is_refused():
     fit(lambda: Mine(DATA, batch_sampler=ours().sampler))
 
 
-@row("the same, with a dataset that has a state", refused="StatefulDataLoader has a state")
+@row(
+    "a `StatefulDataLoader` around our sampler, with a dataset that has a state",
+    refused="StatefulDataLoader has a state",
+)
 def a_dataset_with_a_state_is_refused():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -645,6 +693,7 @@ def beside(partner, mode):
 
 @row("`CombinedLoader`: `min_size`")
 def a_shorter_partner_loses_no_batch():
+    """Also beside a loader with no length."""
     exact(15, {"epoch 0": 5, "step 7": 7}, beside(DataLoader(range(5)), "min_size"))
     exact(15, {"epoch 0": 5, "epoch 1": 10}, beside(Unsized(5), "min_size"))
     exact(24, {"epoch 0": 8, "step 3": 3}, beside(Unsized(11), "min_size"))
@@ -663,6 +712,7 @@ def a_longer_partner_repeats_no_batch():
 
 @row("`OnExceptionCheckpoint`")
 def the_batch_that_failed_comes_again():
+    """The batch that failed comes again."""
     from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
     for hook in ("transfer_batch_to_device", "on_train_batch_start", "on_before_backward"):
@@ -697,12 +747,14 @@ def a_hook_that_saves_or_looks_takes_no_batch():
 
 @row("`on_train_batch_start` that returns -1")
 def a_batch_that_a_hook_turns_down_counts_as_done():
+    """That batch counts as done."""
     run = fit(hooks={"on_train_batch_start": lambda self, batch, number: -1 if number == 5 else None})
     assert run.seen == [batch for place, batch in enumerate(right(18)) if place % 6 != 5]
 
 
 @row("a checkpoint of another run, or with no sampler state")
 def a_foreign_checkpoint_is_never_taken_silently():
+    """Both are refused. With `strict=False`, the run goes on at the checkpoint's step."""
     with pytest.raises(CheckpointError, match="seed is 1234.*make the sampler with strict=False"):
         fit(lambda: ours(seed=5), resume=f"{fit().folder}/epoch 0")
     stock = f"{fit(lambda: DataLoader(DATA, 4)).folder}/epoch 0"
@@ -713,6 +765,7 @@ def a_foreign_checkpoint_is_never_taken_silently():
 
 @row("`seed_everything`", ranks=BOTH)
 def lightnings_seed_decides_a_fresh_runs_order():
+    """The seed of rank 0 decides the order, unless you or a checkpoint name one."""
     from lightning import seed_everything
 
     def seeded(seed, named=None, **options):
@@ -733,17 +786,20 @@ def lightnings_seed_decides_a_fresh_runs_order():
 
 @row("`use_distributed_sampler=False`", ranks=(2,))
 def a_given_placement_stands_without_lightnings_sharding():
+    """A `rank` and `world_size` that you pass then stand."""
     assert fit(use_distributed_sampler=False).seen == right(12)
     assert fit(lambda: ours(RAMP, 4, 1, 0, 1), use_distributed_sampler=False).seen == right(24, 1, 4, RAMP, 0, 1)
 
 
 @row("a sampler whose `rank` or `world_size` is not the strategy's", refused="rank 0 of 1.*of 2", ranks=(2,))
 def another_placement_is_refused():
+    """Leave them out."""
     fit(lambda: ours(RAMP, 4, 1, 0, 1))
 
 
 @row("`Fabric.setup_dataloaders`, where it would shard again", refused="use_distributed_sampler=False", ranks=(2,))
 def a_second_sharding_by_fabric_is_refused():
+    """Iterate a `CurriculumLoader` as it is."""
     from lightning.fabric import Fabric
 
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
@@ -753,6 +809,7 @@ def a_second_sharding_by_fabric_is_refused():
 
 @row("`ModelParallelStrategy`", ranks=(2,))
 def the_ranks_of_a_replica_get_the_same_batches():
+    """The ranks of a replica get the same batches."""
     from lightning.pytorch.strategies import ModelParallelStrategy
 
     for tensor, placement in ((2, (0, 1)), (1, (rank(), 2))):
@@ -763,6 +820,8 @@ def the_ranks_of_a_replica_get_the_same_batches():
 
 @row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
 def a_repaired_run_ends_with_its_pass():
+    """[Repair a run](repair.md). A run in epochs ends with the sampler's."""
+
     def new(settings, size):
         own = CurriculumSampler(
             settings, size, 2, scores={"a": scores("a", 100)[:size]}, record="steps.jsonl", allow_changes={"grow"}
@@ -785,4 +844,4 @@ def a_pass_that_gets_shorter_ends_the_run():
     assert flat(fit(lambda: ours(None), {"training_step": training_step}, max_epochs=1).seen) == order[:-12]
 
 
-test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
+test_row = MATRIX.test(__file__)

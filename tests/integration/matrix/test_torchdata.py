@@ -44,11 +44,13 @@ def whole_batches_as_indices_resume():
 
 @row("`sampler=` with a `batch_size`", refused="batch_sampler=")
 def batching_twice_is_refused():
+    """Use `batch_sampler=`."""
     exact(place="sampler", batch_size=2)
 
 
 @row("`in_order=False`", refused="in_order")
 def delivery_out_of_order_is_refused():
+    """The order would depend on the workers' speed."""
     exact(num_workers=2, in_order=False)
 
 
@@ -91,13 +93,14 @@ def with_feedback(delay, workers=2, state=None, is_ours=False, **options):
 
 @row("feedback, with a `feedback_delay` that covers the workers' look-ahead")
 def a_state_holds_the_reports_that_came_late():
+    """Its state holds the reports that came since it read the batch."""
     (run, states), (alone, _) = with_feedback(3), with_feedback(3, 0)
     assert run == alone != paced(40, 20, 4, 2, settings=with_delay(PACED, 3))
     for done, state in enumerate(states[:-1], 1):
         assert with_feedback(3, state=state)[0] == with_feedback(3, state=state, is_ours=True)[0] == run[done:]
 
 
-@row("`sample_results`, with such a delay")
+@row("`sample_results`, with a `feedback_delay` that covers the workers' look-ahead")
 def a_state_holds_the_results_that_came_late():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -121,17 +124,20 @@ def a_state_holds_the_results_that_came_late():
         assert learn(2, states[done - 1])[0] == run[done:]
 
 
-@row("feedback, with a shorter delay", refused="StatefulDataLoader.*4 batches.*feedback_delay to 3")
+@row(
+    "feedback, with a `feedback_delay` that the workers read past",
+    refused="StatefulDataLoader.*4 batches.*feedback_delay to 3",
+)
 def a_delay_below_the_lookahead_is_refused():
     with_feedback(2)
 
 
-@row("the same, with `snapshot_every_n_steps`", refused="snapshot_every_n_steps")
+@row("feedback, with `snapshot_every_n_steps`", refused="snapshot_every_n_steps")
 def feedback_between_snapshots_is_refused():
     with_feedback(9, snapshot_every_n_steps=2)
 
 
-@row("a save on an epoch's last batch, with the loop above", restarts=True)
+@row("a save on an epoch's last batch, in a loop by `sampler.epoch`", restarts=True)
 def a_save_at_an_epochs_end_loses_no_epoch(restarted):
     for workers in (0, 2):
         (loader, sampler), seen = make(num_workers=workers), []
@@ -145,4 +151,4 @@ def a_save_at_an_epochs_end_loses_no_epoch(restarted):
         assert seen == stream(RAMP, SIZE, 12, 4, 2)[6 * restarted :]
 
 
-test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
+test_row = MATRIX.test(__file__)

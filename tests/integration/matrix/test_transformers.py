@@ -160,6 +160,7 @@ def the_run_is_as_long_as_the_trainers_own():
 
 @row('one epoch in the `"once"` order', ranks=BOTH)
 def one_pass_trains_on_every_row():
+    """It trains on every row, and on a few twice to fill the last step."""
     seen = train(first := build(ONE_PASS, num_train_epochs=1))
     assert seen == take(sampler_of(ONE_PASS, SIZE, 4, 2))
     assert set(first.accelerator.gather(torch.tensor(flat(seen))).tolist()) == set(range(SIZE))
@@ -185,6 +186,7 @@ def an_even_last_step_repeats_less_than_a_row_for_each_micro_batch():
 
 @row('`last_step: "short"`', ranks=BOTH)
 def a_short_last_step_trains_on_each_row_once():
+    """No row comes twice."""
     seen = train(first := build(SHORT, size=57, num_train_epochs=1))
     assert seen == take(sampler_of(SHORT, 57, 4, 2))
     assert sorted(first.accelerator.gather_for_metrics(flat(seen), use_gather_object=True)) == list(range(57))
@@ -193,6 +195,9 @@ def a_short_last_step_trains_on_each_row_once():
 
 @row("shares of the run")
 def shares_are_of_the_trainers_steps():
+    """ "40%" refers to the Trainer's count of steps, not to the config's `num_epochs`. It stays at its step if a
+    resume changes the batch size.
+    """
     for options in ({"max_steps": 19}, {"num_train_epochs": 2.3}):
         seen = train(first := build(ONE_PASS, **options))
         assert seen == right(99, settings=ONE_PASS, total_steps=first.state.max_steps) != right(38, settings=ONE_PASS)
@@ -202,6 +207,7 @@ def shares_are_of_the_trainers_steps():
 
 @row("`total_steps` in the config")
 def total_steps_ends_training():
+    """Training stops there. If the Trainer counts on another number, you get a warning."""
     settings = with_total_steps(ONE_PASS, 11)
     seen = train(first := build(settings))
     assert (seen, first.state.global_step) == (right(99, settings=settings), 11)
@@ -219,6 +225,9 @@ def rates(trainer):
 
 @row("`total_tokens`, marks in tokens, and `batch_schedule`", ranks=BOTH)
 def tokens_set_the_trainers_length_and_rate():
+    """They need `curriculum_lengths`, or a column `input_ids`. `total_tokens` sets `max_steps`, and so the
+    learning rate's length.
+    """
     seen = train(first := counting_tokens())
     steps = len(seen) // 2
     assert seen == right(999, settings=IN_TOKENS)
@@ -229,8 +238,9 @@ def tokens_set_the_trainers_length_and_rate():
     assert train(counting_tokens(max_steps=steps)) == seen
 
 
-@row("the same, resumed with another batch size", since="5")
+@row("`total_tokens`, resumed with another batch size", since="5")
 def the_steps_that_are_left_are_counted_anew():
+    """The steps that are left are counted anew. Transformers 4.57 itself goes back to the checkpoint's batch size."""
     settings = with_sampling_keys(IN_TOKENS, batch_schedule=None)
     before = train(first := counting_tokens(settings))[:12]
     rest = train(second := counting_tokens(settings, per_device_train_batch_size=2), saved(first, 6))
@@ -242,11 +252,15 @@ def the_steps_that_are_left_are_counted_anew():
 
 @row("`total_tokens`, with a `max_steps` that disagrees", refused=WRONG_LENGTH)
 def another_max_steps_is_refused():
+    """Leave it out."""
     train(counting_tokens(max_steps=99))
 
 
 @row("`batch_schedule`, with `num_train_epochs`", ranks=BOTH)
 def epochs_of_a_warm_up_are_whole():
+    """The run goes through the data that many times. The Trainer's `epoch` in the logs moves evenly, though early
+    passes take more steps.
+    """
     seen = train(first := counting_tokens(WARM_UP))
     assert seen == right(999, settings=WARM_UP, num_epochs=2)
     assert first.state.max_steps == len(seen) // 2
@@ -279,6 +293,7 @@ def with_labels(rows):
 
 @row("a loss of your own, as `compute_loss_func` or with `loss_is_scaled_for_ga`", ranks=BOTH)
 def both_recipes_give_the_gradient_of_one_whole_batch():
+    """There is [a recipe for each](frameworks.md#transformers)."""
     from curriculum_sampler.integrations.transformers import CurriculumTrainer
 
     def summed(outputs, labels):
@@ -317,6 +332,7 @@ def both_recipes_give_the_gradient_of_one_whole_batch():
 
 @row("rows that are stored padded, with an `attention_mask`")
 def stored_padding_takes_room_and_is_no_token():
+    """Tokens are counted by the mask. A budget goes by the stored width."""
     from datasets import Dataset
 
     from sequences import tiny_llama
@@ -332,6 +348,7 @@ def stored_padding_takes_room_and_is_no_token():
 
 @row("an encoder-decoder model under a budget")
 def both_sides_of_a_batch_count():
+    """A batch costs its padded inputs and its padded `labels`."""
     from datasets import Dataset
     from transformers import T5Config, T5ForConditionalGeneration
 
@@ -357,6 +374,7 @@ def both_sides_of_a_batch_count():
 
 @row("`total_tokens`, with a `warmup_stable_decay` of another length", refused=WRONG_LENGTH)
 def the_phases_of_a_schedule_must_add_up():
+    """Leave `num_stable_steps` out."""
     phases = {"num_stable_steps": 90, "num_decay_steps": 5}
     counting_tokens(lr_scheduler_type="warmup_stable_decay", warmup_steps=4, lr_scheduler_kwargs=phases).train()
 
@@ -376,6 +394,7 @@ def lomo_updates_at_the_scaled_rate():
 
 @row("a trainer with its own `get_train_dataloader` or `_get_train_sampler`", refused="Own.*_get_train_sampler")
 def batches_of_a_subclass_are_not_replaced_in_silence():
+    """The curriculum would replace its batches."""
     from transformers import Trainer
 
     from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
@@ -389,6 +408,7 @@ def batches_of_a_subclass_are_not_replaced_in_silence():
 
 @row("sentence-transformers: a `batch_sampler`, or a `DatasetDict`", refused="DatasetDict", since="5")
 def sentence_transformers_own_batches_are_refused():
+    """One dataset with the default batch sampler trains."""
     from datasets import Dataset, DatasetDict
     from sentence_transformers import (
         SentenceTransformer,
@@ -437,6 +457,9 @@ def growing(settings, resume=None):
 
 @row('`batch_schedule_grows: "accumulation"`', ranks=BOTH)
 def the_accumulation_follows_the_warm_up():
+    """The schedule replaces `gradient_accumulation_steps`. Each log has `consumed_samples` and `consumed_tokens`,
+    as in any run.
+    """
     for settings, length in ((GROWING, {"num_epochs": 2}), (GROWING_IN_TOKENS, {})):
         steps = whole_steps(settings, SIZE, **length)
         gradients, first = growing(settings)
@@ -454,6 +477,9 @@ def the_accumulation_follows_the_warm_up():
 
 @row("`curriculum_allow_changes`")
 def a_changed_schedule_loads_when_allowed():
+    """You also need it if a resume changes the number of steps and the config has marks such as "40%", since those
+    then move.
+    """
     train(first := build())
     seen = train(second := build(SLOWER, keywords={"curriculum_allow_changes": {"schedule"}}), saved(first, 3))
     assert seen == changed(SIZE, 6, 16, 4, 2)
@@ -462,6 +488,9 @@ def a_changed_schedule_loads_when_allowed():
 
 @row("`dynamic_batching`, with `curriculum_lengths`", ranks=BOTH)
 def a_budget_takes_lengths_from_an_array_or_a_column():
+    """An array, or the name of a column of lengths or of tokens. `per_device_train_batch_size` is not used, so the
+    Trainer's figures in samples, such as `train_samples_per_second`, mean nothing.
+    """
     lengths = scores("lengths", SIZE)
     rows = [{"ids": sample, "labels": 0, "size": length} for sample, length in enumerate(lengths)]
     seen = train(first := build(BUDGET, keywords={"curriculum_lengths": lengths}))
@@ -498,8 +527,9 @@ def check_the_rate_is_scaled(settings=None, **options):
     assert trainer.optimizer.param_groups[0]["lr"] == 0.01
 
 
-@row("the same, with `lr_scaling_method`", ranks=BOTH)
+@row("`dynamic_batching`, with `lr_scaling_method`", ranks=BOTH)
 def the_rate_follows_the_samples_of_each_step():
+    """The rate is multiplied during each update. The log has the rate before that."""
     check_the_rate_is_scaled()
     warm_up = f"0:{4 * WORLD} 1:{8 * WORLD}"
     check_the_rate_is_scaled(with_sampling_keys(None, batch_schedule=warm_up, lr_scaling_method="linear"))
@@ -531,10 +561,11 @@ def ids_alone(rows):
 
 @row("a loss that is a mean over rows, in micro-batches of several sizes", ranks=BOTH)
 def a_mean_over_rows_gets_the_gradient_of_one_batch():
+    """Each row counts alike in its step."""
     check_one_whole_batch(Model, list(range(13)), ids_alone)
 
 
-@row("the same, from a subclass's `compute_loss`", ranks=BOTH)
+@row("a mean over rows from a subclass's `compute_loss`, in micro-batches of several sizes", ranks=BOTH)
 def a_loss_of_a_subclass_gets_the_gradient_of_one_batch():
     from curriculum_sampler.integrations.transformers import CurriculumTrainer
 
@@ -552,8 +583,12 @@ def a_loss_of_a_subclass_gets_the_gradient_of_one_batch():
     check_one_whole_batch(PerRow, list(range(13)), ids_alone, root_of_each_row, kind=Mine)
 
 
-@row("the same, as a mean over labels, whether or not the model uses `num_items_in_batch`", ranks=BOTH)
+@row(
+    "a mean over labels in micro-batches of several sizes, whether or not the model uses `num_items_in_batch`",
+    ranks=BOTH,
+)
 def a_mean_over_labels_gets_the_gradient_of_one_batch():
+    """Each label counts alike. BERT's heads, for one, accept that argument and ignore it."""
     from transformers import (
         BertConfig,
         BertForSequenceClassification,
@@ -578,6 +613,7 @@ def a_mean_over_labels_gets_the_gradient_of_one_batch():
 
 @row('the cost `"packed"`, with `DataCollatorWithFlattening`', ranks=BOTH)
 def packed_rows_reach_the_model_within_the_budget():
+    """[An example](tokens.md#with-the-trainer)."""
     from datasets import Dataset
     from transformers import DataCollatorWithFlattening
 
@@ -597,6 +633,7 @@ def packed_rows_reach_the_model_within_the_budget():
 
 @row("a budget with `truncate` as `curriculum_post_process`")
 def a_budget_holds_more_samples_once_they_are_cut():
+    """The budget goes by the lengths after the cut."""
     from sequences import tiny_llama
 
     cut = metric(low=2, high=8, total_curriculum_step=6, difficulty_step=2, clustering_type="single_cluster")
@@ -658,11 +695,13 @@ def an_old_budget_is_packed_for_the_collator():
 
 @row("`dynamic_batching` with `auto_find_batch_size`", refused="auto_find_batch_size")
 def a_search_for_the_batch_size_is_refused_under_a_budget():
+    """There is no batch size to lower."""
     train(build(BUDGET, auto_find_batch_size=True, keywords={"curriculum_lengths": scores("lengths", SIZE)}))
 
 
 @row("a `mixture`, with `curriculum_sources`", ranks=BOTH)
 def a_mixture_takes_sources_from_sizes_or_a_column():
+    """Sizes, labels, or the name of a column of labels. The logs gain `weight/NAME`."""
     from datasets import Dataset
 
     columns = {"ids": range(SIZE), "labels": [0] * SIZE, "from": ["x"] * 40 + ["y"] * 20}
@@ -676,6 +715,8 @@ def a_mixture_takes_sources_from_sizes_or_a_column():
 
 @row("`set_weights`, on the trainer or on a loader that it has made", ranks=BOTH)
 def weights_reach_the_loader_that_is_trained_on():
+    """A call before `train` counts as made at the step where training starts."""
+
     def only_x_after_step_4(state, control):
         if state.global_step == 4:
             target().set_weights({"x": 1})
@@ -693,6 +734,7 @@ def weights_reach_the_loader_that_is_trained_on():
 
 @row("a mixture whose `max_epochs` end the run")
 def sources_that_run_dry_end_training():
+    """Training stops there."""
     capped = with_mixture(RAMP, sources={name: {"max_epochs": 1.5} for name in "xy"})
     trainer = build(capped, keywords={"curriculum_sources": {"x": 40, "y": 20}})
     assert (train(trainer), trainer.state.global_step) == (right(99, settings=capped), 11)
@@ -712,8 +754,9 @@ def a_signal_moves_the_level_alike_after_a_resume():
     expect_warnings("Pass curriculum_signal to the trainer")
 
 
-@row('the same, with `"loss"`', ranks=BOTH)
+@row('an `adaptive` metric, with `"loss"` as `curriculum_signal`', ranks=BOTH)
 def the_logged_loss_moves_the_level():
+    """It is the loss that the Trainer would log for that step."""
     settings = config({"a": adaptive(target=9, gain=-0.5, difficulty_step=1)})
     seen = train(first := build(settings, keywords={"curriculum_signal": "loss"}))
     logs = [entry for entry in first.state.log_history if "loss" in entry]
@@ -724,6 +767,9 @@ def the_logged_loss_moves_the_level():
 
 @row("`dataloader_drop_last`", ranks=BOTH)
 def drop_last_keeps_the_trainers_course():
+    """A curriculum drops an epoch's last step if it is not full. A plain shuffle has as many steps as the
+    Trainer's own loader, and fills the last from its next pass.
+    """
     exact(dataloader_drop_last=True, sampler={"drop_last": True})
 
 
@@ -734,11 +780,15 @@ def workers_do_not_move_the_saved_position():
 
 @row("`dataloader_in_order=False`", since="5.22")
 def workers_deliver_in_order_all_the_same():
+    """Batches come in order all the same."""
     assert train(build(dataloader_in_order=False, dataloader_num_workers=2)) == right(32)
 
 
 @row("`seed`, `data_seed`", ranks=BOTH)
 def the_first_ranks_seed_decides_unless_one_is_named():
+    """The seed of rank 0 decides the order, unless the config or a checkpoint has one. Without a checkpoint, the
+    command `batches` needs it as `--seed`.
+    """
     assert train(build(UNSEEDED, seed=5 + rank())) == right(len(train(build(seed=5))), seed=5)
     assert train(build(None, seed=5 + rank())) == right(32 // WORLD, settings=None, seed=5)
     seen = train(first := build(UNSEEDED, seed=5, data_seed=6))
@@ -760,6 +810,7 @@ def an_old_run_keeps_its_seed():
 
 @row("a second `train()`")
 def a_second_train_starts_over():
+    """It starts at step 1."""
     trainer = build()
     train(trainer)
     assert train(trainer) == right(32) * 2
@@ -768,6 +819,7 @@ def a_second_train_starts_over():
 
 @row("`hyperparameter_search`")
 def each_trial_has_its_own_stream():
+    """Tested with Optuna."""
     models = []
     trainer = build(keywords={"model": None, "model_init": lambda: models.append(Model()) or models[-1]})
 
@@ -790,6 +842,7 @@ def a_lowered_batch_size_starts_over_and_resumes():
 
 @row("`enable_jit_checkpoint`", since="5.0")
 def a_checkpoint_on_a_signal_has_the_last_step_trained_on():
+    """It saves the last step that was trained on."""
     for hook, steps in (("on_step_begin", 3), ("on_pre_optimizer_step", 3), ("on_step_end", 4)):
         first = build(enable_jit_checkpoint=True, save_strategy="no")
         (jit,) = (each for each in first.callback_handler.callbacks if hasattr(each, "jit_manager"))
@@ -820,12 +873,15 @@ def save_state_writes_the_position():
 
 @row("`ignore_data_skip`")
 def the_stream_goes_on_despite_ignore_data_skip():
+    """It has no effect: the data goes on from the checkpoint, with nothing to skip."""
     seen = train(first := build())
     assert train(build(ignore_data_skip=True), saved(first, 3)) == seen[6:]
 
 
 @row("a callback that ends an epoch early")
 def an_epoch_that_ends_early_loses_no_batch():
+    """The next epoch goes on from there. A step that was cut short comes again."""
+
     def stop(state, control):
         control.should_epoch_stop = state.global_step == 3
 
@@ -882,6 +938,7 @@ def non_blocking_reaches_the_transfer():
 
 @row("a `datasets.Dataset` that was shuffled since the save")
 def reordered_rows_are_refused():
+    """The checkpoint is refused. Columns that the model does not get may change."""
     from datasets import Dataset
 
     rows = Dataset.from_dict({"ids": range(SIZE), "labels": [0] * SIZE})
@@ -894,6 +951,7 @@ def reordered_rows_are_refused():
 
 @row("a checkpoint of another run, or with no sampler state")
 def a_foreign_checkpoint_is_never_taken_silently():
+    """Both are refused. With `curriculum_strict=False`, the run goes on at the checkpoint's step."""
     train(first := build())
     with pytest.raises(CheckpointError, match="60 in the checkpoint.*pass curriculum_strict=False"):
         train(build(size=64), saved(first, 3))
@@ -916,6 +974,7 @@ def a_foreign_checkpoint_is_never_taken_silently():
 
 @row("`train_sampling_strategy`, `group_by_length`", refused="group_by_length")
 def another_order_is_refused():
+    """They ask for another order."""
     import transformers
 
     is_new = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
@@ -924,11 +983,13 @@ def another_order_is_refused():
 
 @row("`curriculum_scores` with no config", refused="curriculum_scores is given with no curriculum_config")
 def scores_without_a_config_are_refused():
+    """It would be a plain shuffle."""
     build(None, keywords={"curriculum_scores": {"a": scores("a")}})
 
 
 @row("an `IterableDataset`", refused="map-style")
 def a_dataset_without_ids_is_refused():
+    """It has no ids."""
     train(build(max_steps=3, keywords={"train_dataset": torch.utils.data.ChainDataset([])}))
 
 
@@ -951,7 +1012,7 @@ def training_under_deepspeed_resumes():
     exact(**with_deepspeed())
 
 
-@row("the same, with `lr_scaling_method` and ZeRO", ranks=(2,), apart="deepspeed", since="5.0")
+@row("`deepspeed`, with `lr_scaling_method` and ZeRO", ranks=(2,), apart="deepspeed", since="5.0")
 def the_rate_is_scaled_under_deepspeed():
     options = with_deepspeed()
     options["deepspeed"] |= {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
@@ -960,6 +1021,7 @@ def the_rate_is_scaled_under_deepspeed():
 
 @row("`parallelism_config`: `sp_size` under DeepSpeed", ranks=(2,), apart="ulysses", since="5.22", restarts=True)
 def sequence_parallel_ranks_train_on_the_plain_stream(restarted):
+    """With any accumulation. Each rank reads all of its group's batches."""
     from accelerate.utils import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
     from sequences import tiny_llama, token_rows
@@ -982,6 +1044,8 @@ def sequence_parallel_ranks_train_on_the_plain_stream(restarted):
 
 @row('`curriculum_record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
 def a_repaired_run_ends_with_its_pass():
+    """[Repair a run](repair.md). A run in epochs ends with the sampler's."""
+
     def new(settings, size):
         keywords = {"curriculum_scores": {"a": scores("a", 100)[:size]}, "curriculum_record": "steps.jsonl"}
         keywords["curriculum_allow_changes"] = {"grow"}
@@ -999,6 +1063,7 @@ def a_repaired_run_ends_with_its_pass():
 
 @row("`curriculum_sample_weights`, `samples_per_epoch`", ranks=BOTH)
 def each_epoch_repeats_the_rows_by_their_weights():
+    """[Balance and repeat](weights.md)."""
     weights = np.resize([0, 1, 3], SIZE)
     rows = [{"ids": sample, "labels": 0, "weight": weight} for sample, weight in enumerate(weights.tolist())]
 
@@ -1016,6 +1081,7 @@ def each_epoch_repeats_the_rows_by_their_weights():
 
 @row('`"batches": "one_source"`', ranks=BOTH)
 def each_step_is_of_one_source():
+    """`trainer.curriculum_sampler.current_source` names the step's source."""
     keywords = {"curriculum_sources": {"x": 20, "y": 40}}
     trainer, named = build(with_mixture(RAMP, batches="one_source"), keywords=keywords), []
     trainer.add_callback(callback(on_step_end=lambda *_: named.append(trainer.curriculum_sampler.current_source)))
@@ -1038,6 +1104,7 @@ def exclusions_count_before_and_during_training():
 
 @row("a `skip` on the trainer's sampler before `train`", refused='"skip": ')
 def a_skip_that_would_be_lost_is_refused():
+    """Use the key `skip`."""
     train(first := build())
     trainer = build()
     trainer.get_train_dataloader().sampler.skip(2)
@@ -1046,6 +1113,7 @@ def a_skip_that_would_be_lost_is_refused():
 
 @row("`curriculum_record`, with a model that returns logits", ranks=BOTH)
 def each_rows_loss_is_that_of_the_row_alone():
+    """It gets [each row's loss](repair.md#losses)."""
     from datasets import Dataset
     from transformers import DataCollatorWithFlattening
 
@@ -1082,4 +1150,4 @@ def each_rows_loss_is_that_of_the_row_alone():
         assert all(map(torch.equal, recording.parameters(), plain.parameters()))
 
 
-test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
+test_row = MATRIX.test(__file__)

@@ -188,8 +188,12 @@ def a_column_follows_rows_that_are_moved():
     follows_its_rows(dpo(max_length=5))
 
 
-@row("the same, with scores, lengths or sources by row number", refused="filtered 24 rows to 20.*COLUMN")
+@row(
+    "rows that SFT shuffles or drops, with scores, lengths or sources by row number",
+    refused="filtered 24 rows to 20.*COLUMN",
+)
 def row_numbers_are_refused_once_rows_are_moved():
+    """Index files go by row number too."""
     for keywords, named in (
         ({"curriculum_scores": BY_NUMBER}, "scores of 'a'.*curriculum_scores=.'a': .COLUMN"),
         ({"curriculum_scores": None}, "scores of 'a'"),
@@ -203,12 +207,14 @@ def row_numbers_are_refused_once_rows_are_moved():
 
 @row("`packing`, with scores or sources", refused="packing=True.*dynamic_batching")
 def packing_is_refused_with_scores():
+    """Use a token budget with `padding_free`."""
     assert train(sft(None, packing=True, max_length=8))
     train(sft(packing=True, max_length=8))
 
 
 @row("`dynamic_batching`, with `padding_free`", ranks=BOTH)
 def padding_free_rows_follow_the_budget():
+    """Lengths are those of `input_ids`, unless you give others."""
     settings, lengths = with_budget(ONE_PASS, 16, cost="packed"), [2 + n % 5 for n in range(SIZE)]
     seen = train(sft(settings, padding_free=True, max_length=None))
     assert seen == stream(settings, SIZE, 99, lengths=lengths, num_epochs=2)
@@ -229,6 +235,9 @@ def cells(trainer, checkpoint=None):
 
 @row("`dynamic_batching`, with `pad_to_multiple_of`")
 def padding_counts_against_the_budget():
+    """It is taken from the collator. TRL's default depends on the device, so to resume on another one, name it in
+    the config.
+    """
     options = {"pad_to_multiple_of": 4, "num_train_epochs": 1}
     sizes = cells(first := sft(with_budget(None, 30), **options))
     assert sum(sizes) >= sum(4 if n % 5 < 3 else 8 for n in range(SIZE))
@@ -241,11 +250,13 @@ def padding_counts_against_the_budget():
 
 @row('the cost `"packed"` without `padding_free`', refused="max_tokens is 16.*padding-free")
 def padded_rows_are_over_a_packed_budget():
+    """At the first batch that is over the budget."""
     train(sft(with_budget(None, 16, cost="packed")))
 
 
 @row("lengths that leave out what TRL adds, such as EOS", refused="input_ids of .* max_tokens is 12.*own rows")
 def lengths_without_the_end_token_are_over_the_budget():
+    """The first batch over the budget is an error. Give no lengths, and those of the trainer's rows are used."""
     train(sft(with_budget(None, 12), keywords={"curriculum_lengths": [1 + n % 5 for n in range(SIZE)]}))
 
 
@@ -263,6 +274,7 @@ def first_step(trainer):
 
 @row('`DPOTrainer` under a budget, or with `last_step: "short"`', ranks=BOTH)
 def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
+    """Each pair has the same weight in its step."""
     import torch
 
     options = {"max_steps": 1, "max_grad_norm": 0}
@@ -283,15 +295,17 @@ def uneven_micro_batches_of_pairs_give_the_gradient_of_one_batch():
         assert_close(gradient, right)
 
 
-@row("the same, without `curriculum_lengths`")
+@row("`DPOTrainer` under a budget, without `curriculum_lengths`")
 def a_pair_costs_both_of_its_rows():
+    """A pair's length is twice that of its longer row, prompt included."""
     for options in ({}, {"pad_to_multiple_of": 4}, {"max_length": 6}):
         trainer = dpo(with_budget(None, 42), num_train_epochs=1, **options)
         assert 30 < max(cells(trainer)) <= 42
 
 
-@row("the same, with the loss `aot`, `aot_unpaired` or `sft`", refused="'aot' is no mean over pairs")
+@row("`DPOTrainer` under a budget, with the loss `aot`, `aot_unpaired` or `sft`", refused="'aot' is no mean over pairs")
 def a_loss_over_the_batch_is_refused():
+    """They are no mean over pairs."""
     train(dpo(with_short_steps(), loss_type=["sigmoid", "aot"]))
 
 
@@ -316,6 +330,8 @@ def assert_one_whole_batch(build_with, right=None):
 
 @row("`RewardTrainer`, also under a budget or with short steps", ranks=BOTH)
 def a_reward_model_gets_the_gradient_of_one_batch():
+    """Each pair has the same weight in its step."""
+
     def reward(*arguments, **options):
         def columns(number):
             return {"chosen": text_of(number), "rejected": "w0 w1"}
@@ -345,6 +361,7 @@ def ranks_each_get_their_slice_of_a_group():
 
 @row("`steps_per_generation`, `generation_batch_size`, `gradient_accumulation_steps`")
 def generations_stay_in_phase_with_any_accumulation():
+    """As in TRL, an epoch drops its last few prompts."""
     for prompts, repeats, accumulation in ((5, 5, 2), (3, 3, 5), (2, 2, 2)):
         options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": accumulation, "save_steps": 1}
         options |= {"generation_batch_size": 2 * prompts, "num_iterations": repeats // prompts}
@@ -363,6 +380,7 @@ def generations_stay_in_phase_with_any_accumulation():
 
 @row('the `"once"` order, and shares of the run')
 def one_pass_drops_no_prompt():
+    """No prompt is dropped, unless `dataloader_drop_last` is set."""
     seen = train(groups(ONE_PASS, per_device_train_batch_size=10, num_iterations=2, num_train_epochs=1))
     assert seen == in_groups(10, 5, 2, ONE_PASS, drop_last=False)
     assert set(flat(seen)) == set(range(SIZE))
@@ -376,6 +394,7 @@ def a_sorted_pass_comes_in_order():
 
 @row("an `adaptive` metric", ranks=BOTH)
 def only_training_rewards_move_the_level():
+    """Each generation's mean training reward is reported. Evaluation does not count."""
     for kind, accumulation, repeats in (("GRPO", 1, 2), ("RLOO", 2, 1)):
         options = {"kind": kind, "per_device_train_batch_size": 4 // WORLD, "max_steps": 16 // accumulation}
         options |= {"num_iterations": repeats, "steps_per_generation": 1, "gradient_accumulation_steps": accumulation}
@@ -405,8 +424,9 @@ def two_sources(**keywords):
     return groups(with_mixture(None, sources=own), keywords=keywords, **options)
 
 
-@row("the same, with a metric for each source", ranks=BOTH)
+@row("an `adaptive` metric for each source", ranks=BOTH)
 def each_source_hears_its_own_rewards():
+    """Each gets the mean reward of its own source's rows. Its scores may be a column of the whole dataset."""
     seen = train(first := two_sources())
     assert levels_of(first) == {"even/a": 20, "odd/a": 100}
     assert max(LEVELS[sample] for sample in flat(seen) if sample % 2 == 0) <= 20
@@ -416,6 +436,8 @@ def each_source_hears_its_own_rewards():
 
 @row("an `adaptive` metric, with `curriculum_reward`")
 def only_the_named_reward_moves_the_level():
+    """The name of the one reward function that counts, so that a reward for format alone raises no level."""
+
     def well_formed(number, **_):
         return [1.0] * len(number)
 
@@ -437,6 +459,7 @@ def by_prompt(prompt, row):
 
 @row("`sample_results`", ranks=BOTH)
 def each_prompts_training_rewards_decide_when_it_comes_again():
+    """[Each prompt's training rewards](results.md#under-trl) are reported. Evaluation does not count."""
     settings = with_results(RAMP)
     plain = sampler_of(settings, SIZE, 2 * WORLD, 1, 0, 1, drop_last=True)
     right = []
@@ -463,8 +486,10 @@ def each_prompts_training_rewards_decide_when_it_comes_again():
     assert logged["samples/equal_groups"] == sum(prompt % 3 < 2 for prompt in prompts) / len(prompts)
 
 
-@row("the same, with `curriculum_reward`")
+@row("`sample_results`, with `curriculum_reward`")
 def only_the_named_reward_sorts_the_prompts():
+    """Only that reward sorts the prompts."""
+
     def well_formed(number, **_):
         return [0.4 * (row % 2) for row in range(len(number))]
 
@@ -487,14 +512,19 @@ def evaluation_is_not_taken_for_training():
     assert levels_of(trainer) == {"a": 20}
 
 
-@row("the same, with `curriculum_signal`", since="1.20")
+@row("an `adaptive` metric under GRPO, with `curriculum_signal`", since="1.20")
 def a_signal_replaces_the_reward():
+    """That is reported in place of the reward."""
     seen = train(groups(PACED, keywords={"curriculum_signal": reward_at}, max_steps=9))
     assert [batch[::2] for batch in seen] == paced(SIZE, 9, 2, 1)
 
 
-@row("the same, with more generations in an optimizer step than `feedback_delay`", refused="feedback_delay to 3")
+@row(
+    "an `adaptive` metric, with more generations in an optimizer step than `feedback_delay`",
+    refused="feedback_delay to 3",
+)
 def feedback_that_would_come_too_late_is_refused():
+    """The Trainer fetches them all before the first has a reward."""
     options = {"gradient_accumulation_steps": 3, "steps_per_generation": 1, "max_steps": 3}
     assert train(groups(with_delay(PACED, 3), **options)) == in_groups(9, 2, 1, with_delay(PACED, 3), reports=True)
     train(groups(PACED, **options))
@@ -502,6 +532,7 @@ def feedback_that_would_come_too_late_is_refused():
 
 @row("a second `train()`, and a checkpoint inside a cycle of other sizes")
 def a_resume_inside_a_cycle_generates_again():
+    """The second `train()` goes on, and that checkpoint is refused."""
     seen = train(first := groups(num_iterations=2, max_steps=7))
     first.generated.clear()
     assert (train(first, saved(first, 3)), first.generated) == (seen[3:], [seen[3], seen[4], seen[6]])
@@ -512,11 +543,13 @@ def a_resume_inside_a_cycle_generates_again():
 
 @row("`shuffle_dataset=False` under GRPO")
 def an_unshuffled_dataset_changes_nothing():
+    """It has no effect."""
     assert train(groups(shuffle_dataset=False, max_steps=3)) == in_groups(3, 2, 1)
 
 
 @row("`dynamic_batching` or `split_batches` under GRPO", refused="dynamic_batching")
 def other_sizes_than_a_generations_are_refused():
+    """Groups need batches of `generation_batch_size`."""
     with pytest.raises(ConfigError, match="split_batches"):
         train(groups(accelerator_config={"split_batches": True}))
     train(groups(with_budget(RAMP), keywords={"curriculum_lengths": LEVELS}))
@@ -524,6 +557,7 @@ def other_sizes_than_a_generations_are_refused():
 
 @row("`CurriculumTrainerMixin` on `GRPOTrainer`", refused="CurriculumGroupsMixin")
 def the_plain_mixin_is_refused_on_grpo():
+    """It would give each prompt once."""
     import trl
 
     from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
@@ -572,6 +606,10 @@ def mixed_into(kind, columns, options=None, in_groups=False, **keywords):
 
 @row("the mixin on `KTOTrainer`, with scores by row number", refused="KTOTrainer always shuffles.*COLUMN")
 def kto_takes_scores_from_a_column_only():
+    """KTO always shuffles its rows. Name a column. Only the loss `apo_zero_unpaired` takes a curriculum: the
+    others need TRL's own order.
+    """
+
     def columns(number):
         return {"prompt": text_of(number), "completion": " w0", "label": bool(number % 2)}
 
@@ -582,8 +620,10 @@ def kto_takes_scores_from_a_column_only():
     mixed_into("KTO", columns, options, curriculum_scores=BY_NUMBER).get_train_dataloader()
 
 
-@row("the same, with a column and short steps", ranks=BOTH)
+@row("the mixin on `KTOTrainer`, with a column and short steps", ranks=BOTH)
 def kto_gets_the_gradient_of_one_batch():
+    """Each row has the same weight in its step."""
+
     def kto(curriculum, **options):
         def columns(number):
             return {"prompt": text_of(number), "completion": " w0", "label": bool(number % 2)}
@@ -638,6 +678,7 @@ def distillation(curriculum=RAMP, stock=False, keywords=None, **options):
 
 @row("`DistillationTrainer`", ranks=BOTH, since="1.20")
 def distillation_trains_on_every_prompt_of_a_step():
+    """A curriculum step is an optimizer step. Batches have one size."""
     check_trains_on_whole_steps(distillation)
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 1}
     plain = distillation(None, **options)
@@ -648,8 +689,9 @@ def distillation_trains_on_every_prompt_of_a_step():
     assert course(plain) == course(stock)
 
 
-@row("the same, with an `adaptive` metric")
+@row("`DistillationTrainer`, with an `adaptive` metric")
 def a_signal_moves_the_level_of_a_trainer_without_rewards():
+    """It has no reward, so give `curriculum_signal`."""
     trainer = distillation(PACED, keywords={"curriculum_signal": reward_at}, max_steps=6)
     assert trained_on(trainer) == [sorted(batch) for batch in paced(SIZE, 6, 4, 1)]
     with pytest.raises(ConfigError, match="no reward function"):
@@ -667,6 +709,7 @@ def the_wrong_mixin_is_refused():
 
 @row("a trainer that needs a later TRL", refused=r"trl is at 1\.\d+.*needs 1\.20\.0 or later", before="1.10")
 def a_trainer_that_is_too_old_is_refused_with_both_versions():
+    """`DistillationTrainer` and `SDFTTrainer` need 1.20.0."""
     from curriculum_sampler.integrations.trl import CurriculumDistillationTrainer
 
     CurriculumDistillationTrainer("model")
@@ -676,8 +719,10 @@ def conversation_of(number):
     return {"messages": [{"role": "user", "content": text_of(number)}, {"role": "assistant", "content": "w0 w1"}]}
 
 
-@row("experimental, in groups: `GMPOTrainer`, `SDFTTrainer`, `SDPOTrainer`", since="1.20")
+@row("experimental, with `CurriculumGroupsMixin`: `GMPOTrainer`, `SDFTTrainer`, `SDPOTrainer`", since="1.20")
 def experimental_trainers_on_generations_get_every_group():
+    """Each cycle of generating and training is one curriculum step."""
+
     def reward(number, **_):
         return [0.0] * len(number)
 
@@ -695,8 +740,10 @@ def experimental_trainers_on_generations_get_every_group():
         check_trains_on_whole_steps(new, generations=2)
 
 
-@row("the same, with an `adaptive` metric under `SDPOTrainer`")
+@row("an `adaptive` metric under `SDPOTrainer`")
 def sdpos_rewards_move_the_level():
+    """Each generation's mean reward is reported."""
+
     def reward(number, **_):
         return [reward_at(sum(number) // 2)] * len(number)
 
@@ -707,8 +754,11 @@ def sdpos_rewards_move_the_level():
     assert right != in_groups(8, 2, 1, PACED)
 
 
-@row("experimental, in groups: `GOLDTrainer`, `IWOPDTrainer`, `ServerDistillationTrainer`")
+@row("experimental, with `CurriculumGroupsMixin`: `GOLDTrainer`, `IWOPDTrainer`, `ServerDistillationTrainer`")
 def experimental_trainers_on_steps_get_every_prompt():
+    """A curriculum step is an optimizer step. The last needs a vLLM server and has not been run; it inherits all
+    that handles batches.
+    """
     for kind in ("GOLD", "IWOPD"):
 
         def new(kind=kind, **options):
@@ -731,6 +781,7 @@ def pairs_with_token_term(kind, curriculum=RAMP, keywords=None, **options):
 
 @row("experimental: `CPOTrainer`, `ORPOTrainer`, also under a budget or with short steps", ranks=BOTH)
 def a_mean_over_pairs_plus_one_over_tokens_gets_the_gradient_of_one_batch():
+    """In a step, each pair counts alike in the preference term, and each token in the likelihood term."""
     for kind in ("CPO", "ORPO"):
         new = partial(pairs_with_token_term, kind)
         assert train(new(max_steps=3)) == stream(RAMP, SIZE, 3, 4, 1)
@@ -739,11 +790,12 @@ def a_mean_over_pairs_plus_one_over_tokens_gets_the_gradient_of_one_batch():
 
 
 @row(
-    "the same, with rows that `max_length` drops and scores by row number",
+    "`CPOTrainer` or `ORPOTrainer`, with rows that `max_length` drops and scores by row number",
     refused="filtered 24 rows.*COLUMN",
     since="1.20",
 )
 def rows_that_a_constructor_drops_are_noticed():
+    """Name a column."""
     pairs_with_token_term("CPO", keywords={"curriculum_scores": BY_NUMBER}, max_length=4).train()
 
 
@@ -799,6 +851,7 @@ def gkd_gets_the_stream():
 
 @row("`GKDTrainer` under a budget, if it generates", refused="GKDTrainer generates the rows")
 def a_budget_is_refused_for_rows_that_are_yet_to_be_generated():
+    """The lengths are not known. It is exact with `lmbda=0`."""
     settings = with_budget(None, 42)
     with accepted():
         assert 20 < max(cells(gkd(settings, GUESSED_LENGTHS, lmbda=0, num_train_epochs=1))) <= 42
@@ -807,6 +860,9 @@ def a_budget_is_refused_for_rows_that_are_yet_to_be_generated():
 
 @row("experimental: `OnlineDPOTrainer`, also with short steps", ranks=BOTH, before="1.21")
 def online_dpo_gets_the_stream():
+    """TRL 1.21 has removed it. With short steps, its gradient is the mean over the step. With full ones, TRL sums
+    over the accumulation. A budget is refused.
+    """
     assert_gets_the_stream(online_dpo(max_steps=3))
     assert_one_whole_batch(with_fixed_completions)
     with pytest.raises(ConfigError, match="OnlineDPOTrainer generates the rows"):
@@ -819,7 +875,8 @@ def online_dpo_gets_the_stream():
     since="1.20",
 )
 def asynchronous_trainers_are_refused_when_they_are_made():
-    """The harness cannot be imported without OpenEnv. It is in the same list, and made from the first."""
+    """They train on rollouts as a worker ends them, and drop stale ones."""
+    # The harness cannot be imported without OpenEnv. It is in the same list, and made from the first.
     with pytest.raises(ConfigError, match="AsyncGRPOTrainer trains on rollouts in the order"):
         mixed_class("AsyncGRPOTrainer")()
     mixed_class("AsyncDistillationTrainer")()
@@ -841,6 +898,8 @@ def test_every_trainer_that_trl_ships_is_classed_and_in_the_docs():
 
 @row("`curriculum_record` and `exclude`, where TRL drops or shuffles rows", ranks=BOTH)
 def ids_are_the_row_numbers_of_the_given_dataset():
+    """Ids are the row numbers of the dataset that you gave."""
+
     def columns(number):  # the longest prompts leave no room for their completions
         return {"prompt": text_of(number), "completion": " w0"}
 
@@ -860,6 +919,8 @@ def ids_are_the_row_numbers_of_the_given_dataset():
 
 @row("`curriculum_sample_weights`, where TRL shuffles rows")
 def a_column_of_weights_follows_its_rows():
+    """Name a column."""
+
     def columns(number):
         return {"prompt": text_of(number), "completion": " w0", "weight": number % 3}
 
@@ -876,4 +937,4 @@ def packed_rows_have_no_row_numbers():
     ).train()
 
 
-test_row, test_the_docs_list_every_row = MATRIX.tests(__file__)
+test_row = MATRIX.test(__file__)
