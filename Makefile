@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: api demo test test-unit lint format stress bench evidence test-axolotl test-pretrainers test-oldest test-oldest-trl test-deepspeed-0.19.6 test-numpy-1.26
+.PHONY: api demo test test-quick lint format stress bench evidence test-axolotl test-pretrainers test-oldest test-oldest-trl test-deepspeed-0.19.6 test-numpy-1.26
 
 # torch goes first, so that no other package picks another build of it.
 $(READY): pyproject.toml constraints.txt
@@ -19,8 +19,8 @@ test: lint
 	$(BIN)/python -m compileall -q curriculum_sampler tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-unit: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 tests/unit
+test-quick: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 -m "not slow" tests/unit
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -90,7 +90,7 @@ $(PRETRAINERS)/.ready: tests/with_pretrainers/requirements.txt
 test-pretrainers: $(PRETRAINERS)/.ready
 	$(PRETRAINERS)/bin/python -m pytest --confcutdir tests/with_pretrainers tests/with_pretrainers
 
-# These put older releases in front of the installed ones. The floors are also in integrations/floors.py.
+# These put older releases in front of the installed ones. The floors are also in integrations/common/floors.py.
 OLDEST := accelerate==1.9.0 deepspeed==0.16.9 lightning==2.4.0 transformers==4.57.6
 OLDEST += datasets==4.0.0 huggingface_hub==0.36.2 tokenizers==0.22.2  # what that Transformers needs
 test-oldest: $(READY)

@@ -1,4 +1,4 @@
-"""Does `sample_results` save rollouts? The table of docs/results.md.
+"""Does `sample_results` save rollouts? The table of docs/evidence.md.
 
 Every arm gets as many rollouts as the shuffle, and every rollout counts, also those that an arm throws away.
 Finished runs are kept in the given folder, so a run that was killed goes on.

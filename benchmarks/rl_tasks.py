@@ -1,4 +1,4 @@
-"""The learners of docs/results.md. Each takes groups of rollouts on prompts, and learns from their advantages."""
+"""The learners for `sample_results`. Each takes groups of rollouts on prompts, and learns from their advantages."""
 
 import copy
 import re

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from curriculum_sampler.windows.dataset import TokenWindows
     from curriculum_sampler.windows.documents import TokenDocuments
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AnalysisError",

@@ -73,7 +73,7 @@ class CurriculumLoader:
             value = options.pop(key, None)
             if value not in (None, harmless):
                 raise ConfigError(f"{key} is {show(value)}, but the sampler decides the batches.", "Leave it out here.")
-        sampler.follow_dataset(dataset)
+        sampler.following.follow_dataset(dataset)
         sampling = sampler.cursor.curriculum.settings.sampling
         self.dataset = dataset
         self.sampler = sampler
@@ -108,14 +108,14 @@ class CurriculumLoader:
             return
         if truncation is not None and truncation.is_reshaped and not (lengths and lengths.are_all_equal):
             truncation = None
-        self.sampler.follow_truncation(truncation)
+        self.sampler.following.follow_truncation(truncation)
 
     def __len__(self) -> int:
         self.was_measured = True
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        self.sampler.follow_dataset(self.dataset)  # a copy has lost it
+        self.sampler.following.follow_dataset(self.dataset)  # a copy has lost it
         self._tell_sampler_of_cuts()  # a checkpoint may have come with others
         return _LoaderIterator(self)
 

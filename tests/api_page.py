@@ -28,18 +28,7 @@ SECTIONS = {
     "Errors": ["CurriculumError", "ConfigError", "CheckpointError", "IndexFileError", "AnalysisError"],
 }
 WITH_MEMBERS = ("CurriculumSampler", "CurriculumLoader", "TokenWindows", "TokenDocuments")
-FOR_ADAPTERS = (
-    "bind",
-    "spans_of",
-    "document_of",
-    "follow",
-    "follow_run",
-    "follow_truncation",
-    "follow_dataset",
-    "iteration",
-    "across_epochs",
-    "whole_run",
-)
+FOR_ADAPTERS = ("bind", "spans_of", "document_of", "following", "iteration", "across_epochs", "whole_run")
 TABLE_HEADS = {"Args": "argument", "Returns": "key of the result"}
 
 

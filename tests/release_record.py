@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import pickle
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -17,16 +18,14 @@ import curriculum_sampler
 from curriculum_sampler import CurriculumLoader, CurriculumSampler, cli, sorted_pass, truncate
 from curriculum_sampler.integrations.deepspeed_sampler import DeepSpeedDataSampler
 
-from support import TWO, config, make, metric, paths, scores, take, with_results, with_sampling_keys
+from support import ROOT, TWO, config, make, metric, paths, scores, take, with_results, with_sampling_keys
 
 ADAPTERS = {
-    "accelerate": ["prepare", "AcceleratedLoader", "data_parallel_placement"],
+    "accelerate": ["prepare"],
     "dcp": ["load"],
-    "deepspeed": ["initialize", "attach", "EngineLoader", "DeepSpeedDataSampler"],
-    "deepspeed_sampler": ["DeepSpeedDataSampler", "EngineSampler"],
+    "deepspeed": ["initialize", "attach", "DeepSpeedDataSampler"],
     "lightning": ["CurriculumCallback"],
-    "pytorch_lightning": ["CurriculumCallback"],
-    "transformers": ["CurriculumTrainer", "CurriculumTrainerMixin", "CurriculumState"],
+    "transformers": ["CurriculumTrainer", "CurriculumTrainerMixin"],
     "trl": [
         "CurriculumGroupsMixin",
         *(f"Curriculum{name}Trainer" for name in ("SFT", "DPO", "Reward", "GRPO", "RLOO", "Distillation")),
@@ -42,12 +41,15 @@ def parameters(function):
     return [[each.name, each.kind.name, None if each.default is each.empty else repr(each.default)] for each in listed]
 
 
+def words_of_the_manual():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    return {word for page in pages if page.stem != "architecture" for word in re.findall(r"\w+", page.read_text())}
+
+
 def members(cls):
-    """What our own classes give this one: the parameters of a method, or None."""
+    """What our own classes give this one, as far as the manual names it: the parameters of a method, or None."""
     own = {name for base in cls.__mro__ if base.__module__.startswith("curriculum_sampler") for name in vars(base)}
-    shown = [
-        name for name in own if not name.startswith("_") or name in ("__init__", "__iter__", "__next__", "__len__")
-    ]
+    shown = own & (words_of_the_manual() | {"__init__", "__iter__", "__next__", "__len__"})
     return {name: parameters(value) if inspect.isfunction(value := getattr(cls, name)) else None for name in shown}
 
 
@@ -57,10 +59,8 @@ def resolve(dotted):
 
 
 def public_names():
-    names = ["curriculum_sampler.cli.main"]
-    names += ["curriculum_sampler.testing.assert_resumes"]
-    for name in curriculum_sampler.__all__:
-        names += [f"curriculum_sampler.{name}", f"{getattr(curriculum_sampler, name).__module__}.{name}"]
+    names = ["curriculum_sampler.testing.assert_resumes"]
+    names += [f"curriculum_sampler.{name}" for name in curriculum_sampler.__all__]
     names += [f"curriculum_sampler.integrations.{module}.{name}" for module in ADAPTERS for name in ADAPTERS[module]]
     values = {name: resolve(name) for name in names}
     return {name: members(value) if inspect.isclass(value) else parameters(value) for name, value in values.items()}

@@ -1,1 +1,1 @@
-"""One module per training framework. Each imports its framework, so none is imported here."""
+"""One package per training framework. Each imports its framework, so none is imported here."""

@@ -1,4 +1,7 @@
-"""Our sampler with DeepSpeed's habits and, in `DeepSpeedDataSampler`, its constructor."""
+"""Our sampler with DeepSpeed's habits and, in `DeepSpeedDataSampler`, its constructor.
+
+Stored pickles name this module, and it needs no DeepSpeed. So it stands outside that package.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.config.settings import ConfigLike
-from curriculum_sampler.integrations.binding import Progress, SamplerView, ScheduleFunctions
+from curriculum_sampler.integrations.common import Progress, SamplerView, ScheduleFunctions
 from curriculum_sampler.sampler import CurriculumSampler
 
 
@@ -84,13 +87,14 @@ class DeepSpeedDataSampler(EngineSampler):
     def get_next_global_batch(self) -> None:
         """Put the next global batch in `self.batch`. Iteration goes on with it; calling again passes over it."""
         progress = Progress(self)
-        accumulation = progress.shape.accumulation
-        if progress.is_inside_step:
-            progress.skip_batches(progress.batches_left_in_step)
+        view = SamplerView(self)
+        accumulation = view.shape.accumulation
+        if view.is_inside_step:
+            progress.skip_batches(view.batches_left_in_step)
         elif self.consumed_samples == self._previewed_after:
             progress.skip_batches(accumulation)
         self._previewed_after = self.consumed_samples
-        self.batch = progress.next_global_batch()
+        self.batch = view.next_global_batch()
 
     def load_state_dict(
         self,

@@ -6,7 +6,7 @@ with needing("lightning"):
     from pytorch_lightning import Callback
     from pytorch_lightning.utilities.combined_loader import CombinedLoader
 
-from curriculum_sampler.integrations.lightning_callback import FollowTrainer
+from curriculum_sampler.integrations.lightning.hooks import FollowTrainer
 
 
 class CurriculumCallback(FollowTrainer, Callback):

@@ -1,9 +1,10 @@
 """A cache, such as that under `data_cluster_path`: lists of arrays, named by content and never rewritten.
 
-A file is a 32-character digest of the rest, an 8-byte header length, a JSON header, and the arrays, 8-byte aligned.
+A file holds each array as NumPy's `.npy` format would, at an aligned place. A digest of all that ends it.
 """
 
-import json
+import io
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,15 +14,15 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from curriculum_sampler.support.files import Array, atomic_file
+from curriculum_sampler.support.files import Array, atomic_file, map_bytes
 from curriculum_sampler.support.locks import locked_if_possible
 from curriculum_sampler.support.messages import Messenger
 from curriculum_sampler.support.numbers import divided_up
 from curriculum_sampler.support.watched import WatchedFile
 
-_DIGEST_END = 32
-_HEADER_START = 40
-_ALIGNMENT = 8
+_DIGEST_BYTES = 16
+_ALIGNMENT = 64
+_MOST_HEADER_BYTES = 1024
 
 
 def default_folder() -> Path:
@@ -89,18 +90,12 @@ def _aligned(size: int) -> int:
 
 
 def _write(path: Path, arrays: list[Array]) -> None:
-    header = json.dumps([[array.dtype.str, array.nbytes] for array in arrays]).encode()
-    header = header.ljust(_aligned(len(header)))
-    parts: list[bytes | memoryview] = [len(header).to_bytes(8, "little"), header]
-    for array in arrays:
-        padding = bytes(_aligned(array.nbytes) - array.nbytes)
-        parts += [np.ascontiguousarray(array).data, padding]
-    hasher = xxhash.xxh3_128()
-    for part in parts:
-        hasher.update(part)
     with atomic_file(path) as file:
-        file.write(hasher.hexdigest().encode())
-        file.writelines(parts)
+        for array in arrays:
+            np.save(file, array, allow_pickle=False)
+            file.write(bytes(_aligned(file.tell()) - file.tell()))
+        file.flush()
+        file.write(xxhash.xxh3_128_digest(map_bytes(Path(file.name)).data))
 
 
 def _open(path: Path) -> WatchedFile | None:
@@ -108,18 +103,18 @@ def _open(path: Path) -> WatchedFile | None:
         file = WatchedFile(path)
     except OSError:
         return None
-    saved_digest = file.data[:_DIGEST_END].tobytes()
-    actual_digest = xxhash.xxh3_128_hexdigest(file.data[_DIGEST_END:].data).encode()
-    return file if saved_digest == actual_digest else None
+    is_whole = xxhash.xxh3_128_digest(file.data[:-_DIGEST_BYTES].data) == file.data[-_DIGEST_BYTES:].tobytes()
+    return file if is_whole else None
 
 
 def _arrays(file: WatchedFile) -> list[Array]:
-    data = file.data
-    header_size = int.from_bytes(data[_DIGEST_END:_HEADER_START].tobytes(), "little")
-    offset = _HEADER_START + header_size
-    header = json.loads(data[_HEADER_START:offset].tobytes())
+    """`np.load` could map only the first."""
     arrays = []
-    for dtype, size in header:
-        arrays.append(data[offset : offset + size].view(dtype))
-        offset += _aligned(size)
+    start = 0
+    while start < len(file.data) - _DIGEST_BYTES:
+        header = io.BytesIO(file.data[start : start + _MOST_HEADER_BYTES].tobytes())
+        np.lib.format.read_magic(header)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+        arrays.append(np.frombuffer(file.data, dtype, math.prod(shape), start + header.tell()).reshape(shape))
+        start = _aligned(start + header.tell() + arrays[-1].nbytes)
     return arrays

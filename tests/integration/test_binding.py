@@ -10,7 +10,7 @@ from importlib import import_module
 import pytest
 
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumLoader, CurriculumSampler
-from curriculum_sampler.integrations.binding import FLOORS, Binding, require_floor
+from curriculum_sampler.integrations.common import FLOORS, Binding, require_floor
 
 from support import ROOT, adaptive, make, metric, take
 
@@ -42,7 +42,7 @@ def reaches_inside(code):
     [
         "loader.sampler.cursor",
         "sampler.bind().shape",
-        "binding.position.batcher",
+        "binding.progress.position.batcher",
         "getattr(position, 'order')",
         "from curriculum_sampler.stream.position import Position",
         "from curriculum_sampler import pool",
@@ -104,17 +104,17 @@ def test_a_sampler_inside_a_dataset_is_not_taken_for_its_loaders():
 def test_a_state_is_that_of_the_last_batch_trained_on():
     sampler, behind, trained = make({"a": metric()}), make(), []
     binding, batches = Binding(sampler, "a loop", trained=trained.__len__), iter(sampler)
-    fetched = [binding.fetch(batches) for _ in range(5)]
+    fetched = [binding.progress.fetch(batches) for _ in range(5)]
     sampler.set_custom_curriculum_learning_schedule({})
     for batch in fetched[:3]:
         trained.append(batch)
         assert take(behind, 1) == [batch]
-        assert binding.state_dict() == behind.state_dict() != sampler.state_dict()
+        assert binding.progress.state_dict() == behind.state_dict() != sampler.state_dict()
     assert pickle.loads(pickle.dumps(binding)).state_dict() == sampler.state_dict()
-    binding.rewind()
-    assert [binding.fetch(batches) for _ in range(2)] == fetched[3:]
+    binding.progress.rewind()
+    assert [binding.progress.fetch(batches) for _ in range(2)] == fetched[3:]
     sampler.skip(1)
-    assert binding.state_dict() == sampler.state_dict()
+    assert binding.progress.state_dict() == sampler.state_dict()
 
 
 def test_a_change_inside_a_step_waits_for_its_end(warned):

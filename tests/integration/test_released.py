@@ -9,7 +9,7 @@ import pytest
 from release_record import FOLDER_MARK, flags, parameters, resolve, summary
 from support import TESTS
 
-RELEASES = ("5077cd1", "d915025", "0.2.0")
+RELEASES = ("5077cd1", "d915025", "0.2.0", "0.3.0")
 
 
 def record_of(release):
@@ -46,11 +46,7 @@ def check_accepts_the_same_calls(released, function):
     assert all(default is not None for name, kind, default in today if [name, kind, default] not in released)
 
 
-# Paths that no page of the manual has shown.
-UNDOCUMENTED = ("report.planning.plan", "report.comparison.compare", "sampler.SamplerIterator")
-
-
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith(UNDOCUMENTED)])
+@pytest.mark.parametrize("name", NAMES)
 def test_names_and_signatures(name):
     value = resolve(name.partition(" ")[2])
     if not inspect.isclass(value):
@@ -88,5 +84,9 @@ def test_pickles_go_on_with_the_same_batches(name):
     assert summary(loaded) == summary(again) == BATCHES[name]
 
 
-def test_the_record_is_whole():
-    assert (len(NAMES), len(FLAGS), len(BATCHES)) == (51 + 60 + 67, 7 + 7 + 7, 12 + 12 + 15)
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_record_is_whole(release):
+    assert f"{release} curriculum_sampler.CurriculumSampler" in NAMES
+    assert f"{release} plan" in FLAGS
+    pickles = {f"{release} {path.stem}" for path in record_of(release).glob("*.pickle")}
+    assert pickles == {name for name in BATCHES if name.startswith(release)} != set()

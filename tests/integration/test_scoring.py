@@ -195,9 +195,22 @@ def test_tokenizer_and_model_loss(command):
     assert expected[1] < expected[2]
 
 
-def test_ranks_and_workers_write_the_same_bytes(command):
+def text_file():
     Path("d.txt").write_text("".join(f"w{n % 97} " * (n % 13) + f"{n}\n" for n in range(14_000)))
-    job = ["analyze", "d.txt", "--metric", "seqlen", "voc", "compression", "--output"]
+    return ["d.txt"]
+
+
+def file_of_documents():
+    """Each of its 7,000 documents is two pieces."""
+    tokens = np.random.default_rng(0).integers(1, 300, (7_000, 12), np.uint16)
+    tokens[:, -1] = 0
+    tokens.tofile("d.bin")
+    return ["d.bin", "--documents", 8, "--eos", 0, "--dtype", "uint16"]
+
+
+@pytest.mark.parametrize("data", [text_file, file_of_documents])
+def test_ranks_and_workers_write_the_same_bytes(data, command):
+    job = ["analyze", *data(), "--metric", "seqlen", "voc", "compression", "--output"]
     command(*job, "alone")
     command(*job, "workers", "--num-workers", 2)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port"]

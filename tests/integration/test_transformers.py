@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from curriculum_sampler import CheckpointError, CurriculumSampler
+from curriculum_sampler import CheckpointError, CurriculumSampler, sorted_pass
 
 import ranks
 from ranks import new_warnings
@@ -107,3 +107,23 @@ def test_a_restart_gives_identical_weights(tmp_path, world):
         for step, result in zip(resumes, resumed[rank], strict=True):
             assert result == [seen[2 * step :], weights, logged]
             assert result[0][:4] != seen[:4]
+
+
+def test_a_column_of_tokens_scores_a_row_by_their_number(tmp_path):
+    import datasets
+    from transformers import TrainingArguments
+
+    from curriculum_sampler.integrations.transformers import CurriculumTrainer
+
+    arguments = TrainingArguments(tmp_path, per_device_train_batch_size=4, num_train_epochs=1, use_cpu=True)
+    trainer = CurriculumTrainer(
+        Model(),
+        arguments,
+        train_dataset=datasets.Dataset.from_list(ROWS),
+        data_collator=pad_and_mask,
+        curriculum_config=sorted_pass("length"),
+        curriculum_scores={"length": "input_ids"},
+    )
+    trainer.train()
+    lengths = [len(ROWS[sample]["input_ids"]) for sample in flat(trainer.model.seen[True])]
+    assert lengths == sorted(len(row["input_ids"]) for row in ROWS)

@@ -71,7 +71,7 @@ def test_an_adapter_without_its_framework_names_the_extra(tmp_path):
     script = f"""
 for name in {list(extras)}:
     try:
-        __import__("curriculum_sampler.integrations." + name)
+        __import__("curriculum_sampler.integrations." + name, fromlist=["*"])
     except ModuleNotFoundError as error:
         print(error.remedy.split("'")[1])
 """

@@ -20,7 +20,9 @@ with importing_loudly():
     from axolotl.utils.dict import DictDefault
 
     from curriculum_sampler.integrations.axolotl.trainer import mix_into
-    from curriculum_sampler.integrations.trainer_sampler import SamplerRecipe, with_renumbered_exclusions
+    from curriculum_sampler.integrations.transformers.sampler import SamplerRecipe, with_renumbered_exclusions
+
+from unittest.mock import patch
 
 from curriculum_sampler.integrations.axolotl.block import AXOLOTL_WORDING, CurriculumArgs, read_block
 from curriculum_sampler.integrations.axolotl.options import Packing, check_attention_keeps_samples_apart, check_options
@@ -33,9 +35,8 @@ from curriculum_sampler.integrations.axolotl.tags import (
     tagged,
     without_tags,
 )
-from curriculum_sampler.integrations.binding import Binding
-from curriculum_sampler.integrations.floors import require_floor
-from curriculum_sampler.integrations.overriding import overriding
+from curriculum_sampler.integrations.common import Binding
+from curriculum_sampler.integrations.common.floors import require_floor
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.files import digest
 
@@ -114,14 +115,18 @@ def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None, numbe
         )
     binding = Binding(sampler, "Axolotl", AXOLOTL_WORDING)
     binding.follow_seed(cfg.seed or 0)
-    if binding.total_tokens is not None:
+    if binding.view.total_tokens is not None:
         binding.check_agrees_with_total_tokens(cfg.max_steps, "max_steps is", "Leave max_steps out.")
         return binding.steps_for_total_tokens()
-    given = cfg.max_steps or binding.own_total_steps
+    given = cfg.max_steps or binding.view.own_total_steps
     if given:
         return int(given)
     epochs = Fraction(str(cfg.num_epochs))
-    return binding.follow_epochs(epochs) if binding.has_uneven_epochs else math.ceil(epochs * binding.steps_per_epoch)
+    return (
+        binding.follow_epochs(epochs)
+        if binding.view.has_uneven_epochs
+        else math.ceil(epochs * binding.view.steps_per_epoch)
+    )
 
 
 @contextmanager
@@ -165,14 +170,14 @@ def _tagging_rows(cfg: Any, tags: Tags) -> Iterator[None]:
     def deduplication(dataset: Any, *options: Any) -> Any:
         return own_deduplication(BlindToTags(dataset), *options)
 
-    stand_ins = {
+    stand_ins: dict[str, Any] = {
         "datasets_with_name_generator": numbered_configs,
         "get_dataset_wrapper": wrapper,
         "generate_dataset_hash_from_config": cache_name,
     }
     with (
-        overriding(sft, **stand_ins),
-        overriding(wrappers, wrap_dataset_for_tokenized_prompt=tokenizing),
-        overriding(utils, _deduplicate_dataset=deduplication),
+        patch.multiple(sft, **stand_ins),
+        patch.multiple(wrappers, wrap_dataset_for_tokenized_prompt=tokenizing),
+        patch.multiple(utils, _deduplicate_dataset=deduplication),
     ):
         yield

@@ -13,7 +13,7 @@ from curriculum_sampler.data.weights import open_weights
 from curriculum_sampler.errors import ConfigError, IndexFileError, show, suggest
 from curriculum_sampler.index.scores import checked_scores
 from curriculum_sampler.integrations.axolotl.block import BY_DATASET, BY_LENGTH, ORIGIN
-from curriculum_sampler.integrations.columns import lengths_in, weights_in, with_columns_read
+from curriculum_sampler.integrations.common.columns import lengths_in, weights_in, with_columns_read
 from curriculum_sampler.support.files import Array
 
 PREFIX = "curriculum_sampler/"

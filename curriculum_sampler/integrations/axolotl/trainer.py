@@ -6,9 +6,9 @@ from typing import Any
 
 from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.integrations.axolotl.options import Packing
-from curriculum_sampler.integrations.binding import Position
-from curriculum_sampler.integrations.trainer_loader import TrainerLoader
-from curriculum_sampler.integrations.transformers import CurriculumTrainerMixin
+from curriculum_sampler.integrations.common import Position
+from curriculum_sampler.integrations.transformers.loader import TrainerLoader
+from curriculum_sampler.integrations.transformers.trainer import CurriculumTrainerMixin
 from curriculum_sampler.sampler import CurriculumSampler
 from curriculum_sampler.support.dataset import fetch_samples
 from curriculum_sampler.support.numbers import divided_up
@@ -45,7 +45,7 @@ class PackedLoader(TrainerLoader):
         return rows, position
 
     def next_batch(self, batches: Iterator[Any]) -> Any:
-        batch = self.binding.fetch(batches)
+        batch = self.binding.progress.fetch(batches)
         self.binding.check_collated(batch, _UNKNOWN_COLLATOR, self._most_tokens)
         return batch
 

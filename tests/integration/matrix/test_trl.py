@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from curriculum_sampler import CheckpointError, ConfigError, batches
-from curriculum_sampler.integrations.trl_trainers import ASYNCHRONOUS, KINDS
+from curriculum_sampler.integrations.transformers.trl_trainers import ASYNCHRONOUS, KINDS
 
 from matrix import (
     ONE_PASS,

@@ -70,7 +70,7 @@ def test_inspect_and_batches_take_a_changed_schedule(command):
 
 def test_a_checkpoint_supplies_its_frameworks_count(command):
     sampler = CurriculumSampler(ROOT / "configs" / "one_pass.json", 1000)
-    sampler.follow_run(50)
+    sampler.following.follow_run(50)
     sampler.skip(3)
     Path("state.json").write_text(json.dumps(sampler.state_dict()))
     assert json.loads(command("inspect", "state.json", "--config", ROOT / "configs" / "one_pass.json", "--json"))[

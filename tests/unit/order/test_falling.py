@@ -66,7 +66,7 @@ def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, s
     for step in range(1, 30):
         (ids,) = take(sampler, 1)
         assert sampler.current_difficulties == scheduled_at(sampler, step)
-        model.follow(ids, admitted(metrics, size, sampler.current_difficulties))
+        model.following.follow_sizes(ids, admitted(metrics, size, sampler.current_difficulties))
 
 
 @settings(max_examples=25)
@@ -106,7 +106,7 @@ def test_the_rules_hold_across_changed_schedules(begins_rising, changes, first_c
             begins_step = sampler.batches_done_in_epoch % 2 == 0
             (ids,) = take(sampler, 1)
             pool = admitted(metrics, size, sampler.current_difficulties) if begins_step else pool
-            model.follow(ids, pool)
+            model.following.follow_sizes(ids, pool)
 
 
 def anneal(order):

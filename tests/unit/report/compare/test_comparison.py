@@ -216,3 +216,15 @@ def test_a_folder_notices_a_changed_custom_schedule(tmp_path):
     assert (hardest_seen(lambda step: 20 if step < 10 else 1 / 0), trained) == (20, [])
     assert hardest_seen(lambda step: 20 if step < 5 else 150) > 100
     assert set(trained) == {"curriculum", "random scores", "reversed"}
+
+
+def test_weights_are_compared_with_a_shuffle_that_has_none():
+    seen = {}
+
+    def train(sampler, seed):
+        seen[sampler.arm] = np.bincount(flat(sampler), minlength=SIZE).tolist()
+        return zip(STEPS, 1 / STEPS, strict=True)
+
+    weights = [2, 0] * (SIZE // 2)
+    compare(train, None, SIZE, micro_batch_size=4, sample_weights=weights, num_epochs=1)
+    assert seen == {"curriculum": weights, "shuffle": [1] * SIZE}

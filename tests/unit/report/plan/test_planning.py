@@ -149,3 +149,11 @@ def test_a_control_character_in_a_name_leaves_the_svg_whole(tmp_path):
     name = "a\x01\x1b<b>"
     plan(config({name: metric()}), 9, global_batch_size=4, scores={name: range(50)}, plot=tmp_path / "plan.svg")
     assert "svg" in ElementTree.parse(tmp_path / "plan.svg").getroot().tag
+
+
+def test_the_picture_has_an_axis_of_tokens_where_they_are_the_clock(tmp_path):
+    data = {"num_samples": 500, "global_batch_size": 10, "lengths": [1000] * 500}
+    plan({"data_sampling": {"total_tokens": "2M"}}, plot=tmp_path / "tokens.svg", **data)
+    plan({"data_sampling": {"total_steps": 200}}, plot=tmp_path / "steps.svg", **data)
+    assert "1.5M" in (tmp_path / "tokens.svg").read_text()
+    assert "1.5M" not in (tmp_path / "steps.svg").read_text()
