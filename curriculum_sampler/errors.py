@@ -47,7 +47,7 @@ class MissingExtraError(CurriculumError, ModuleNotFoundError):
 
 @dataclass(frozen=True)
 class Wording:
-    """How a remedy names what the user can do. An adapter or a command has its own keywords for some of these."""
+    """Says how a remedy names what the user can do. An adapter or a command has its own keywords for some of these."""
 
     scores_keyword: str = "scores"
     lengths_keyword: str = "lengths"
@@ -86,7 +86,7 @@ def wording_in_force() -> Wording:
 
 
 def override_remedy() -> str:
-    """For a state that is refused."""
+    """Word the remedy for a state that is refused."""
     wording = wording_in_force()
     go_on = f"To go on regardless, {wording.load_not_strictly}, which keeps the step and the generator"
     return f"{wording.start_from_weights} {go_on} and starts new passes, so samples may be repeated or lost.".lstrip()
@@ -102,7 +102,7 @@ def damaged(fault: str) -> CheckpointError:
 
 
 def stop_iteration_error(culprit: str) -> CurriculumError:
-    """For a StopIteration from users' code, which the loop around it would take for the end of the data."""
+    """Make the error for a StopIteration from users' code, which a loop would take for the end of the data."""
     return CurriculumError(
         f"{culprit} raised StopIteration, which would end the epoch early and in silence.",
         "Look there for next() on an iterator that has run out, and raise another error.",
@@ -152,7 +152,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
 
 @contextmanager
 def needing(extra: str, purpose: str = "This adapter") -> Iterator[None]:
-    """Around the import of an optional dependency, to say how to get it."""
+    """Wrap the import of an optional dependency, to say how to get it."""
     try:
         yield
     except ImportError as error:

@@ -22,7 +22,7 @@ _LONGEST = ("max_length_", "max_seqlen")
 
 
 class Cutting(NamedTuple):
-    """What a loader and the hooks in its `post_process` tell each other."""
+    """Holds what a loader and the hooks in its `post_process` tell each other."""
 
     made: set[Truncation]
     windows: WindowsIdentity | None = None  # that the rows are
@@ -49,7 +49,7 @@ def reshape(metric: str, keys: Collection[Any] | None = None) -> Callable[[Any, 
 
 
 def truncation_of(hook: object) -> Truncation | None:
-    """What a `post_process` is known to do to lengths."""
+    """Give what a `post_process` is known to do to lengths."""
     return Truncation(hook.metric, hook.keep_all_tokens) if isinstance(hook, _Shorten) else None
 
 
@@ -65,7 +65,7 @@ def noting_cuts(windows: WindowsIdentity | None) -> Iterator[set[Truncation]]:
 
 
 class _RowCut(NamedTuple):
-    """Each of a batch's `rows`, of `width` tokens, becomes `parts` rows of `length` and their `overlap`."""
+    """Says how each of a batch's `rows`, of `width` tokens, becomes `parts` rows of `length` and their `overlap`."""
 
     rows: int
     width: int
@@ -152,7 +152,7 @@ class _Shorten:  # pickled loaders name this class and its fields
         return _cut_sequences(leaf, axes, cut) if axes else _repeated_for_parts(leaf.value, cut)
 
     def _cut_samples(self, edges: Array, length: int, leaf: Leaf) -> Any:
-        """For one row that holds whole samples end to end, between `edges`."""
+        """Cut each sample of a row that holds them end to end, between `edges`."""
         value = leaf.value
         sizes = np.diff(edges)
         kept = np.minimum(sizes, length)
@@ -183,7 +183,7 @@ def _cut_sequences(leaf: Leaf, axes: list[int], cut: _RowCut) -> Any:
 
 
 def _repeated_for_parts(value: Any, cut: _RowCut) -> Any:
-    """Only an entry that has one value per row."""
+    """Repeat an entry for each part, if it has one value per row."""
     if cut.parts == 1:
         return value
     has_rows = is_values(value) or getattr(value, "ndim", 0) > 0
@@ -194,7 +194,7 @@ def _repeated_for_parts(value: Any, cut: _RowCut) -> Any:
 
 
 def _sample_edges(model: Leaf, bounds: Leaf | None) -> Array | None:
-    """Where the samples of a padding-free row begin and end, or None if the row is one sample."""
+    """Give where the samples of a padding-free row begin and end, or None if the row is one sample."""
     if bounds is not None:
         return np.array(bounds.value if is_values(bounds.value) else bounds.value.tolist())
     if getattr(model.siblings.get(_MASK), "ndim", 0) == 2:

@@ -101,7 +101,10 @@ class CurriculumLoader:
             self._tell_sampler_of_cuts()
 
     def _tell_sampler_of_cuts(self) -> None:
-        """Of a function of the user's nothing is known, so the sampler keeps what its config or checkpoint says."""
+        """Tell the sampler what `post_process` cuts.
+
+        Under a user's own function, it keeps what its config or state says.
+        """
         truncation = truncation_of(self.post_process)
         lengths = self.sampler.cursor.curriculum.data.lengths
         if truncation is None and self.post_process is not None:
@@ -164,12 +167,12 @@ class CurriculumLoader:
         self.sampler.load_state_dict(state_dict, strict, recover=recover, allow_changes=allow_changes)
 
     def next_request(self, position: Position) -> tuple[list[Any], Position]:
-        """For adapters: give what one batch asks of `readable`, and the position after it."""
+        """Give adapters what one batch asks of `readable`, and the position after it."""
         return position.advanced()
 
     @property
     def readable(self) -> Any:
-        """For adapters: the dataset as the workers read it."""
+        """Give adapters the dataset as the workers read it."""
         return self.dataset
 
     def __getstate__(self) -> dict[str, Any]:
@@ -177,7 +180,7 @@ class CurriculumLoader:
 
 
 def _joined(datasets: Any, sampler: CurriculumSampler) -> Any:
-    """Unless it is no dict of datasets. One with a key per sample is a dataset itself."""
+    """Join a dict of datasets. A dict with a key per sample is a dataset itself, and stays as it is."""
     layout = sampler.cursor.curriculum.data.layout
     if not isinstance(datasets, Mapping) or (len(datasets) == sampler.num_samples and 0 in datasets):
         return datasets
@@ -411,5 +414,5 @@ def _edits(position: Position) -> int:
 
 
 def _batch_seed(after: Position) -> int:
-    """From the batch's place in the stream, so it is the same on any number of ranks."""
+    """Derive a seed from the batch's place in the stream, so it is the same on any number of ranks."""
     return seed_for(after.curriculum.settings.seed, after.seed_place)

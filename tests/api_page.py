@@ -28,7 +28,16 @@ SECTIONS = {
     "Errors": ["CurriculumError", "ConfigError", "CheckpointError", "IndexFileError", "AnalysisError"],
 }
 WITH_MEMBERS = ("CurriculumSampler", "CurriculumLoader", "TokenWindows", "TokenDocuments")
-FOR_ADAPTERS = ("bind", "spans_of", "document_of", "following", "iteration", "across_epochs", "whole_run")
+FOR_ADAPTERS = (
+    "bind",
+    "spans_of",
+    "document_of",
+    "following",
+    "note_delivery",
+    "iteration",
+    "across_epochs",
+    "whole_run",
+)
 TABLE_HEADS = {"Args": "argument", "Returns": "key of the result"}
 
 

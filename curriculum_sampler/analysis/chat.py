@@ -23,7 +23,7 @@ _MEDIA = ("image", "audio", "video", "file")
 
 
 def as_messages(raw: Any) -> list[dict[str, Any]]:
-    """From an item of a chat: a message, or a turn."""
+    """Give the messages in one item of a chat, which is a message or a turn."""
     keys = raw.keys() if isinstance(raw, dict) else set()
     if keys and "role" not in keys and raw.get("type") in _RESPONSES_ITEMS:
         return [_from_responses_item(raw)]
@@ -63,7 +63,7 @@ def _with_usual_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _usual_part(part: Any) -> Any:
-    """One of the form {type, value} becomes text, as templates know it, unless its value names a file."""
+    """Turn a part of the form {type, value} into text, as templates know it, unless its value names a file."""
     if not isinstance(part, dict) or part.get("value") is None or part.get("text") is not None:
         return part
     is_media = str(part.get("type")).startswith(_MEDIA)
@@ -88,7 +88,7 @@ def _said(node: Any) -> Iterator[str]:
 
 
 def texts_in(value: Any) -> list[str]:
-    """Of a text, a list of texts, or a chat."""
+    """Give the texts in a text, a list of texts or a chat."""
     if isinstance(value, str):
         return [value]
     if isinstance(value, list):

@@ -87,7 +87,7 @@ def _are_names(metrics: object) -> TypeGuard[Sequence[str]]:
 
 
 def _chunks(size: int, batch_size: int) -> Iterator[Chunk]:
-    """Each but the last holds whole batches."""
+    """Cut the dataset into chunks. Each but the last holds whole batches."""
     wanted_length = min(size // _WANTED_CHUNKS, _LARGEST_CHUNK)
     length = batch_size * max(wanted_length // batch_size, _FEWEST_BATCHES_PER_CHUNK)
     for start in range(0, size, length):
@@ -109,7 +109,7 @@ def _compare_index_field(files: list[Path], array_number: int) -> None:
 
 @dataclass(frozen=True)
 class _NotingIndexField(Scorer):
-    """After the scores, a chunk gets each sample's `index` field. Workers and ranks hand it on that way."""
+    """Adds each sample's `index` field to a chunk's scores, so that workers and ranks hand it on."""
 
     def score(self, chunk: Chunk, ids: range, batch: Any) -> list[Array]:
         stated: Array = np.full(len(ids), _NO_INDEX, np.int8)
@@ -122,7 +122,7 @@ class _NotingIndexField(Scorer):
 
 
 def _index_field(batch: Any) -> Any:
-    """Of a collated batch or a list of rows."""
+    """Give the `index` field of a collated batch or a list of rows."""
     if isinstance(batch, Mapping):
         return batch.get("index")
     if isinstance(batch, list) and "index" in batch[0].keys():  # noqa: SIM118 (`in` would search a tensor)

@@ -114,7 +114,7 @@ def analyze_files(
 
 
 def _counting_words(names: Sequence[str], tokens: Tokenizer) -> list[str]:
-    """Those of the metrics that split text into words themselves."""
+    """Give the metrics that split text into words themselves."""
     counting = ["mtld", "flesch"]
     if tokens.identity is None:
         counting += ["seqlen", "voc"]

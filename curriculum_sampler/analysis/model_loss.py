@@ -46,7 +46,7 @@ class ModelLoss:
         return losses
 
     def _check_known(self, rows: list[list[int]]) -> None:
-        """On a GPU, an unknown id would stop the device with no word of the cause."""
+        """Refuse an id that the model does not know. On a GPU it would stop the device with no word of the cause."""
         vocabulary = self._model.get_input_embeddings().num_embeddings
         for row in rows:
             for token in (min(row, default=0), max(row, default=0)):
@@ -54,7 +54,7 @@ class ModelLoss:
                     raise ValueError(f"it has the token id {token}, and the model knows {vocabulary:,} tokens")
 
     def _with_start(self, tokens: list[int]) -> list[int]:
-        """So that the first token is predicted too."""
+        """Put a start token first, so that the first token is predicted too."""
         start = getattr(self._model.config, "bos_token_id", None)
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 

@@ -82,7 +82,7 @@ def _is_blank(record: Any) -> bool:
 
 
 class UnspacedText:
-    """Where words are not set apart by spaces, a whole sentence counts as one."""
+    """Watches for text with no spaces between its words, where a whole sentence would count as one word."""
 
     def __init__(self, word_metrics: Sequence[str]) -> None:
         self._word_metrics = word_metrics
@@ -173,7 +173,7 @@ def _is_prose(value: Any) -> bool:
 
 
 def _text_or_none(record: Any) -> str | None:
-    """None for token ids, and for a null."""
+    """Give a record's text, or None for token ids and for a null."""
     if isinstance(record, Chat):
         return record.text
     return record if isinstance(record, str) else None

@@ -1,4 +1,4 @@
-"""One analysis: chunks dealt to workers and ranks, kept on disk, and at last joined into indexes."""
+"""Runs one analysis: deals chunks to workers and ranks, keeps them on disk, and joins them into indexes."""
 
 import shutil
 import zipfile
@@ -127,7 +127,7 @@ def read_chunk(file: Path) -> list[Array]:
 
 
 def read_array(file: Path, number: int) -> Array:
-    """One of a chunk's arrays."""
+    """Read one of a chunk's arrays."""
     with _opened_chunk(file) as content:
         array: Array = content[f"arr_{number}"]
         return array

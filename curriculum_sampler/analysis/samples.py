@@ -1,4 +1,4 @@
-"""From a row's columns to the sample that is scored: a text, token ids or a chat."""
+"""Turns a row's columns into the sample that is scored: a text, token ids or a chat."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -24,7 +24,7 @@ _KEEPS_LISTS = "Save the data as JSON Lines or Parquet, which keep lists whole."
 
 
 def sample_chunks(corpus: Corpus, word_metrics: Sequence[str], **limits: int) -> Iterator[Chunk]:
-    """All samples, and after the last one the warnings about them. `word_metrics` are those that count words."""
+    """Yield all samples, and then log the warnings about them. `word_metrics` are those that count words."""
     blank = BlankSamples()
     unspaced = UnspacedText(word_metrics)
     uncounted = UncountedText()
@@ -75,7 +75,7 @@ class SampleReader:
 
 
 class _Column(NamedTuple):
-    """In one row."""
+    """Holds one column of one row."""
 
     name: str
     value: Any
@@ -86,7 +86,7 @@ def _is_filled_text(value: Any) -> bool:
 
 
 def _first_texts(file: DataFile) -> list[list[str]]:
-    """For each column, the texts in the file's first rows that are not empty."""
+    """Give each column's texts in the file's first rows, but for the empty ones."""
     texts: list[list[str]] = [[] for _ in file.columns]
     if file.columns in ((), ("text",)):
         return texts
@@ -100,7 +100,7 @@ def _first_texts(file: DataFile) -> list[list[str]]:
 
 
 def _parser_for(name: str, cells: list[str]) -> Callable[[str], Any] | None:
-    """For a column of lists that were saved as text. One text that looks like a list does not make it one."""
+    """Give the parser for a column of lists that were saved as text. One text that looks like a list is not enough."""
     if "input_ids" in name.casefold():
         return _parse_ids
     if name.casefold() == "text" or not cells:
@@ -155,7 +155,7 @@ def _is_ids(value: Any) -> bool:
 
 
 def _unpadded(ids: Any, name: str, row: Mapping[str, Any]) -> Any:
-    """By the mask beside them, such as `chosen_attention_mask` for `chosen_input_ids`."""
+    """Drop the padding by the mask beside the ids, such as `chosen_attention_mask` for `chosen_input_ids`."""
     parent, dot, own = name.casefold().rpartition(".")
     is_paired = "input_ids" in own
     own_mask = own.replace("input_ids", "attention_mask") if is_paired else "attention_mask"
@@ -221,7 +221,7 @@ def _chat(given: list[_Column], row: Mapping[str, Any], is_usual_form: bool) -> 
 
 
 def _role_of(name: str, earlier: list[dict[str, Any]]) -> str:
-    """For a column of plain text among those of a chat."""
+    """Choose the role of a column of plain text among those of a chat."""
     if name == "system":
         return "system"
     follows_the_user = earlier and earlier[-1].get("role") == "user"

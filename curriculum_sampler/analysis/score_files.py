@@ -94,7 +94,7 @@ class ScoreColumn:
         return self._parse(cell, has_decimal_commas(row))
 
     def _check_writes_decimal_points(self, file: DataFile, cell: str) -> None:
-        """Where a spreadsheet writes semicolons, "1.250" is as a rule 1250. Only the file's other numbers can tell."""
+        """Refuse "1.250" beside semicolons, where it is as a rule 1250, unless other numbers show otherwise."""
         if file.path in self._with_decimal_points:
             return
         cells = [cell for _, row in islice(file.rows(), _ROWS_FOR_ADVICE) for cell in row.cells]
@@ -162,7 +162,7 @@ def _id_cell(file: DataFile, row: Any) -> Any:
 
 
 def joined_scores(column: ScoreColumn, data: Corpus | None, num_samples: int | None) -> Array:
-    """One for each of the dataset's samples, by the last wanted column: a row number, or a key that `data` has too."""
+    """Give a score for each sample, joined by the last wanted column: a row number, or a key that `data` has too."""
     by_key = _scores_by_key(column, data is None, num_samples)
     keys = _row_numbers(by_key, num_samples) if data is None else _keys_of(data, by_key)
     scores = []

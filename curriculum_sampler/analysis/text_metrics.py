@@ -29,7 +29,7 @@ def compression_ratio(text: str) -> float:
 
 
 def compression_ratio_of_ids(ids: Array) -> float:
-    """Each id is four bytes, so that the score does not depend on how a file stores it."""
+    # Each id is four bytes, so that the score does not depend on how a file stores it.
     return _compression_ratio(ids.astype("<u4").tobytes())
 
 

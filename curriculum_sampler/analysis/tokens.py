@@ -24,7 +24,7 @@ _MAYBE_MARKS = re.compile(r"[^\w\x00-\x7f]{32,}")
 
 
 def load_tokenizer(name: str) -> Any:
-    """From a folder with a tokenizer.json, that file, or a name on the Hugging Face hub."""
+    """Load a tokenizer from a folder with a tokenizer.json, that file, or a name on the Hugging Face hub."""
     tokenizer_class = require("tokenizers", "tokenizers", "--tokenizer").Tokenizer
     path = Path(name)
     try:
@@ -53,7 +53,7 @@ def text_of(record: Any) -> str:
 
 
 def composed(text: str) -> str:
-    """One spelling for an accented letter, however the file stores it. A tokenizer gets the text as it is."""
+    """Give one spelling for an accented letter, however the file stores it. A tokenizer gets the text as it is."""
     if text.isascii():
         return text
     return unicodedata.normalize("NFC", _MAYBE_MARKS.sub(_with_marks_sorted, text))

@@ -84,7 +84,7 @@ def _kept_scores(run: Run, name: str, data: TokenSamples, scorer: str) -> dict[i
 
 @dataclass(frozen=True)
 class _Rescorer(Scorer):
-    """It scores a chunk only for the metrics that have not kept its scores."""
+    """Scores a chunk only for the metrics that have not kept its scores."""
 
     kept: Mapping[str, Mapping[int, Array]]
 

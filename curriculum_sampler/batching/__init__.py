@@ -1,1 +1,1 @@
-"""From an order of ids to the micro-batches of each step."""
+"""Turns an order of ids into the micro-batches of each step."""

@@ -1,4 +1,4 @@
-"""What every batcher offers. A batcher has no state: it follows from a curriculum and a shape."""
+"""Defines what every batcher offers. A batcher has no state: it follows from a curriculum and a shape."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from curriculum_sampler.support.messages import Messenger
 
 
 class Place(Protocol):
-    """What a batcher sees of a position."""
+    """Holds what a batcher sees of a position."""
 
     @property
     def progress(self) -> Progress: ...
@@ -56,15 +56,15 @@ class Loaded(NamedTuple):
 class Batcher(Protocol):
     @property
     def shape(self) -> BatchShape:
-        """That of a full step."""
+        """Give the shape of a full step."""
 
     @property
     def steps_per_epoch(self) -> int:
-        """If all are full."""
+        """Count an epoch's steps, if all are full."""
 
     @property
     def samples_per_step(self) -> int | Fraction:
-        """On average, in a full step."""
+        """Give the average number of samples in a full step."""
 
     def shape_at(self, size: int | None) -> BatchShape:
         """Give the shape of a step at a size of the batch schedule."""
@@ -79,7 +79,7 @@ class Batcher(Protocol):
         """Make the next step. `order` is the place's, with the results that count by now."""
 
     def is_epoch_over(self, place: Place) -> bool:
-        """From between two steps."""
+        """Tell whether the epoch is over. Ask it between two steps."""
 
     def steps_left_in_epoch(self, place: Place) -> int:
         """Count those that have not begun, as if all were full."""

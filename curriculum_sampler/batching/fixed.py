@@ -74,7 +74,7 @@ class FixedBatcher:
         return Drawn(step, order, place.waiting)
 
     def _in_groups(self, prompts: Array, repeats: int, samples: int, tokens: int) -> Batches:
-        """These samples and tokens count with the first batch."""
+        """Make the batches of a group of prompts. `samples` and `tokens` count with the first batch."""
         rows = np.tile(prompts.repeat(self._generations or 1), repeats)
         count = repeats * self.shape.world_size
         return Batches(rows, even_starts(len(rows), count), [0] + [samples] * count, [0] + [tokens] * count)
@@ -211,7 +211,7 @@ def _rule_of(curriculum: Curriculum, shape: BatchShape) -> SizeRule:
 
 
 def _shape_of_groups(curriculum: Curriculum, full: BatchShape, prompts: int, generations: int) -> BatchShape:
-    """Under `num_generations`, a size of `batch_schedule` counts prompts."""
+    """Give the shape for a size of `batch_schedule`, which counts prompts under `num_generations`."""
     micro, rest = divmod(prompts * generations, full.world_size)
     if rest or micro > full.micro:
         raise ConfigError(

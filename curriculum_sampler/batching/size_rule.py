@@ -1,4 +1,4 @@
-"""How many samples a step takes, where no budget decides that."""
+"""Decides how many samples a step takes, where no budget decides that."""
 
 from typing import NamedTuple
 

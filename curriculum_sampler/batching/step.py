@@ -14,7 +14,7 @@ NO_IDS = np.zeros(0, np.int64)
 
 
 class Thrown(NamedTuple):
-    """What the config's `skip` has thrown away. It uses up an epoch, and counts nowhere else."""
+    """Holds what the config's `skip` has thrown away. It uses up an epoch, and counts nowhere else."""
 
     skips: Sequence[Sequence[int]] = ()  # each is [at_step, steps]
     steps: int = 0
@@ -72,7 +72,7 @@ def even_starts(samples: int, batches: int) -> Sequence[int]:
 
 
 class Step(NamedTuple):
-    """Its figures are those of all ranks."""
+    """Holds one step, with the figures of all ranks."""
 
     difficulties: Difficulties
     size: int | None = None  # that `batch_schedule` gave it

@@ -51,7 +51,7 @@ def allowed_changes(words: object, curriculum: Curriculum) -> frozenset[str]:
 def changes_from(
     saved: Mapping[str, Any], curriculum: Curriculum, allowed: frozenset[str], growth: list[str]
 ) -> dict[str, list[str]]:
-    """From a decoded state, by the word that allows them. Any other difference is an error, as is one not allowed.
+    """List the changes from a decoded state, by the word that allows them. Any that is not allowed is an error.
 
     Where the data has grown, `growth` says so, and the curriculum is without the new samples.
     """
@@ -72,7 +72,7 @@ def changes_from(
 
 
 class _Refused(Exception):
-    """Its arguments are differences beside which no other is worth naming."""
+    """Carries differences beside which no other is worth naming."""
 
 
 def _refusal(differences: list[str], growth: list[str]) -> CheckpointError:
@@ -104,7 +104,7 @@ def _not_allowed(changes: Mapping[str, list[str]]) -> CheckpointError:
 
 
 def check_same_data(contents: Contents, saved: Contents, allows_edits: bool) -> None:
-    """For data that comes after the load."""
+    """Compare data that comes after the load with what the state kept of it."""
     differences = contents.differences_from(saved)
     words = [difference.words for difference in differences]
     if not all(difference.is_an_edit for difference in differences):
@@ -272,7 +272,7 @@ class _Differences:
 
 
 def outdates_set_weights(saved: Mapping[str, Any], curriculum: Curriculum) -> bool:
-    """Whether the config has other sources or weights than the run that set its own."""
+    """Tell whether the config has other sources or weights than the run that set its own."""
     if not has_set_weights(saved["cursor"]) or "mixture" not in curriculum.fingerprint:
         return False
     old = json.loads(saved["fingerprint"]["mixture"])

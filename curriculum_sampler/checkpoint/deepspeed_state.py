@@ -96,7 +96,7 @@ def _file_names(state: Mapping[str, Any]) -> list[str]:
 
 
 def _generator_and_writer(state: Mapping[str, Any]) -> tuple[dict[str, Any] | None, str]:
-    """Where the sampler's generator is saved, if at all, tells which DeepSpeed wrote the state."""
+    """Find the sampler's generator. Where it is saved, if at all, tells which DeepSpeed wrote the state."""
     if state.get("sampler_rng_state") is not None:
         return check_rng_state(state["sampler_rng_state"], "sampler_rng_state"), "DeepSpeed 0.20.2 or later"
     if is_global_rng_state(state["np_rng_state"]):

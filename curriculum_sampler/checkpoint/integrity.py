@@ -1,4 +1,4 @@
-"""What all formats share in refusing a damaged state."""
+"""Holds what all formats share in refusing a damaged state."""
 
 from collections.abc import Mapping
 from typing import Any

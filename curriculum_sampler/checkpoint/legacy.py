@@ -11,7 +11,7 @@ OUR_LEGACY_WARNING = (
 
 
 def is_global_rng_state(value: object) -> bool:
-    """Whether this is what `np.random.get_state` returns, in either of its forms."""
+    """Tell whether this is what `np.random.get_state` returns, in either of its forms."""
     if isinstance(value, Mapping):
         return str(value.get("bit_generator")) == "MT19937"
     return isinstance(value, list | tuple) and len(value) == 5 and str(value[0]) == "MT19937"

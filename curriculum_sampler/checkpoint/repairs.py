@@ -64,7 +64,7 @@ def check_skips_lie_ahead(saved: Mapping[str, Any], curriculum: Curriculum) -> N
 
 
 def check_exclusions_follow(saved: Mapping[str, Any], position: Position) -> None:
-    """When a source grows, the ids of those after it move. The config's must then not be the old numbers."""
+    """Refuse a config that excludes by the old ids, after a source has grown and moved the ids behind it."""
     curriculum = position.curriculum
     layout = curriculum.data.layout
     listed_then = saved_layout(saved)

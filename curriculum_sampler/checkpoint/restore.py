@@ -1,4 +1,4 @@
-"""From a saved state to a position: decode, check, build. No cursor moves here, so a refused load changes nothing."""
+"""Turns a saved state into a position: decode, check, build. No cursor moves, so a refused load changes nothing."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -69,7 +69,7 @@ def restore(
 
 
 def _with_exclusions_of(before: Position, loaded: Position) -> Position:
-    """What was excluded before the first batch is meant for the loaded run too. Later calls are undone with the run."""
+    """Keep what was excluded before the first batch, which is meant for the loaded run too. Later calls are undone."""
     excluded = np.concatenate([excluded_ids(before.order), before.pending_exclusions])
     if len(excluded) == len(before.curriculum.excluded):
         return loaded
@@ -154,7 +154,7 @@ def _on_saved_clock(
 
 
 def _with_seed_of(saved: Mapping[str, Any], curriculum: Curriculum) -> Curriculum:
-    """Where a framework chose the seed, then or now, the checkpoint's wins over any that the user did not name."""
+    """Take the checkpoint's seed over any that the user did not name, where a framework chose one, then or now."""
     settings = curriculum.settings
     is_frameworks = settings.is_frameworks_seed or saved["cursor"]["is_frameworks_seed"]
     return (
@@ -205,7 +205,7 @@ def _restart(
 def _from_stateful_dataloader(
     run: Run, state: Mapping[str, Any], strict: bool, recover: bool | None, allowed: frozenset[str]
 ) -> Position:
-    """With workers, torchdata saves its last snapshot of the sampler, and the batches that were delivered since."""
+    """Restore from torchdata with workers, which saves its last snapshot of the sampler and the batches since."""
     messenger = run.curriculum.messenger
     inner = find_state(state)
     if inner is None:

@@ -42,7 +42,10 @@ _TOO_LONG = "The run is too long to replay while loading (`curriculum-sampler re
 
 
 def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> Position:
-    """With `recover`, a replay must succeed. With False, none is tried for a legacy state."""
+    """Make a position of DeepSpeed's state.
+
+    With `recover`, a replay must succeed. With False, a legacy state gets none.
+    """
     curriculum = cursor.curriculum
     counts = batcher_state(cursor, theirs)
     batcher = FixedBatcher(curriculum, cursor.shape)
@@ -74,7 +77,7 @@ def take_over(cursor: Cursor, theirs: DeepSpeedState, recover: bool | None) -> P
 
 
 def batcher_state(cursor: Cursor, theirs: DeepSpeedState) -> dict[str, Any]:
-    """What our batcher would have saved. DeepSpeed saves neither the global batch nor the epoch.
+    """Give what our batcher would have saved. DeepSpeed saves neither the global batch nor the epoch.
 
     Its count of samples lags by a micro-batch, and loses what short batches lacked. So we take the global batch to be
     ours if the count is within the last step or a tenth below that, and then work the true count out from the step.
@@ -246,7 +249,7 @@ class _Grown(NamedTuple):
 
 
 def _grown_as_in_files(curriculum: Curriculum, theirs: DeepSpeedState) -> _Grown:
-    """Each file's name gives the thresholds that made it, so our clusters are grown alike and checked against it."""
+    """Grow our clusters by the thresholds in each file's name, and check them against that file."""
     pool = curriculum.pool
     clusters = NO_CLUSTERS
     files = []

@@ -100,7 +100,7 @@ def indexing_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def check_config_flags(arguments: argparse.Namespace) -> None:
-    """Before the work, so that no analysis ends in such an error."""
+    """Check the flags before the work, so that no analysis ends in such an error."""
     if arguments.num_epochs is not None:
         whole_number("--num-epochs", arguments.num_epochs, 1, MAX_MAGNITUDE)
     if arguments.write_config is not None:
@@ -124,7 +124,7 @@ def _check_config_path(path: Path, overwrite: bool) -> None:
 
 
 def print_indexes(folders: Mapping[str, Path], arguments: argparse.Namespace, columns: Sequence[str] = ()) -> None:
-    """Each metric's quantiles, and a config that uses the new files."""
+    """Print each metric's quantiles, and a config that uses the new files."""
     if global_rank(0) != 0:
         return
     indexes = {name: open_with_siblings(folder / f"{name}_index_to_sample") for name, folder in folders.items()}

@@ -60,7 +60,7 @@ def token_samples(arguments: argparse.Namespace) -> TokenSamples | None:
 
 
 def opened_as_tokens(paths: Any, arguments: argparse.Namespace) -> TokenSamples | None:
-    """It is None where no flag says that they hold tokens."""
+    """Open the paths as token files, or give None where no flag says that they hold tokens."""
     data: TokenSamples
     if arguments.window is not None:
         _refuse_flags(arguments, ["documents", "eos"], "does not go with --window", "Leave one of the two out.")

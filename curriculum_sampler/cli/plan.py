@@ -175,7 +175,7 @@ def _source_rows(steps: str, sources: dict[str, Any], unit: str) -> list[dict[st
 
 
 def _print_rows(rows: list[dict[str, str]]) -> None:
-    """Their keys are the header."""
+    """Print a table, with the rows' keys as its header."""
     header = list(rows[0])
     print_table([header, *(list(row.values()) for row in rows)])
 

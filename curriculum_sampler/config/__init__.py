@@ -1,1 +1,1 @@
-"""From a DeepSpeed config to validated settings."""
+"""Turns a DeepSpeed config into validated settings."""

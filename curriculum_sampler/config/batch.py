@@ -57,7 +57,7 @@ def resolve_batch(
 
 
 def _batch_keys(settings: Settings, micro: int | None, accumulation: int | None) -> dict[str, Any]:
-    """Each of the three keys as a number, "auto" or None."""
+    """Give each of the three keys as a number, "auto" or None."""
     keys = {key: getattr(settings.whole, key) for key in (_TOTAL, _MICRO, _ACCUMULATION)}
     if micro is not None:
         keys[_MICRO] = whole_number("micro_batch_size", micro, 1, MAX_GLOBAL_BATCH)
@@ -99,7 +99,7 @@ def _derived_shape(origin: str, known: dict[str, int], rank: int, world_size: in
 
 
 def _budget_shape(settings: Settings, keys: dict[str, Any], rank: int, world_size: int) -> BatchShape:
-    """Under a budget only the accumulation counts. The sizes, if any, are what a learning rate is scaled against."""
+    """Give the shape under a budget, where only the accumulation counts. Any sizes are the base for a learning rate."""
     if keys[_ACCUMULATION] == "auto":
         raise ConfigError(
             f'{settings.origin}: "auto" stands for {_ACCUMULATION}.', f"Write a number there, or pass {_ACCUMULATION}."

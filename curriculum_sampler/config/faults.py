@@ -1,4 +1,4 @@
-"""From what pydantic found wrong with a config to an error that names each key, its value and a remedy."""
+"""Turns what pydantic found wrong with a config into an error that names each key, its value and a remedy."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -51,7 +51,7 @@ class _Fault(NamedTuple):
 
 
 def explain(failure: ValidationError, origin: str, further_sections: Sections | None = None) -> ConfigError:
-    """One error for all faults. Misspelt keys come first, since they cause others."""
+    """Make one error for all faults. Misspelt keys come first, since they cause others."""
     errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
     first, *further = (_fault(error, {**_SECTION_UNDER, **(further_sections or {})}) for error in errors)
     sentences = [first.remedy]

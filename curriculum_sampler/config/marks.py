@@ -24,7 +24,7 @@ _FACTORS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 def short_number(text: str) -> Fraction | None:
-    """Of a text such as "1.5B". None if it is no such number."""
+    """Read a text such as "1.5B", or give None if it is no such number."""
     found = _SHORT_NUMBER.fullmatch(text.replace("_", ""))
     if found is None:
         return None
@@ -55,7 +55,7 @@ def is_at_start(mark: Mark) -> bool:
 
 
 def are_rising(marks: Sequence[Mark], strictly: bool) -> bool:
-    """Each kind is compared with its own. The kinds meet only in a run."""
+    """Tell whether the marks of each kind rise among themselves. The kinds meet only in a run."""
     steps = [mark for mark in marks if isinstance(mark, int)]
     fractions = [fraction_of_run(mark) for mark in marks if is_relative(mark)]
     tokens = [tokens_of(mark) for mark in marks if is_in_tokens(mark)]

@@ -58,12 +58,12 @@ class MetricConfig(Section):
 
     @property
     def filters(self) -> bool:
-        """Whether its thresholds decide which samples are admitted."""
+        """Tell whether its thresholds decide which samples are admitted."""
         return self.clustering_type == "schedule_based"
 
     @property
     def is_foreseeable(self) -> bool:
-        """Whether the config alone gives its thresholds."""
+        """Tell whether the config alone gives its thresholds."""
         return self.schedule_type not in ("adaptive", "custom")
 
     @property
@@ -102,22 +102,22 @@ class MetricConfig(Section):
 
     @property
     def falls(self) -> bool:
-        """Whether a listed difficulty is easier than the one before it."""
+        """Tell whether a listed difficulty is easier than the one before it."""
         return any(move < 0 for move in self._moves())
 
     def _moves(self) -> list[Number]:
-        """How much harder each listed difficulty is than the one before it."""
+        """Give how much harder each listed difficulty is than the one before it."""
         difficulties = self.schedule_values.get("difficulty", ())
         return [self.sign * (late - early) for early, late in pairwise(difficulties)]
 
     @property
     def can_exclude(self) -> bool:
-        """Whether a sample that it has admitted may be shut out again."""
+        """Tell whether a sample that it has admitted may be shut out again."""
         return self.filters and (self.window is not None or self.falls or not self.is_foreseeable)
 
     @property
     def can_admit_more(self) -> bool:
-        """Whether it may admit a sample that it did not admit the step before."""
+        """Tell whether it may admit a sample that it did not admit the step before."""
         if not self.filters:
             return False
         if self.schedule_type == "custom":

@@ -49,7 +49,7 @@ class MixtureConfig(Section):
     stages: list[StageConfig] = Field(default_factory=list)
 
     def all_weights(self) -> Iterator[tuple[str, dict[str, Number]]]:
-        """Each set of weights, after the key that holds it."""
+        """Yield each set of weights, after the key that holds it."""
         if self.weights is not None:
             yield "weights", self.weights
         for number, stage in enumerate(self.stages):
@@ -62,7 +62,7 @@ class MixtureConfig(Section):
         return list(dict.fromkeys([*self.sources, *weighted]))
 
     def marks(self) -> Iterator[tuple[str, Mark]]:
-        """Each after the key that holds it."""
+        """Yield each mark, after the key that holds it."""
         for number, stage in enumerate(self.stages):
             yield f"stages.{number}.from_step", stage.from_step
             yield f"stages.{number}.ramp_steps", stage.ramp_steps

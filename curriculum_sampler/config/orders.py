@@ -13,11 +13,11 @@ class OrderKind(NamedTuple):
 
     @property
     def may_run_ahead(self) -> bool:
-        """Whether its thresholds may be those of a later step, when too few unseen samples are admitted."""
+        """Tell whether its thresholds may be those of a later step, when too few unseen samples are admitted."""
         return self.gives_unseen_first or self.learns_from_results
 
     def stands_in_for(self, other: "OrderKind") -> bool:
-        """Whether a checkpoint in this order may go on in it under a config that names the other."""
+        """Tell whether a checkpoint in this order may go on in it under a config that names the other."""
         return self == other or (self.is_in_deepspeed_configs and other.is_in_deepspeed_configs)
 
 

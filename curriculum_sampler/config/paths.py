@@ -26,7 +26,7 @@ def made_portable(config: Mapping[str, Any], file: PathLike) -> dict[str, Any]:
 
 
 def anchored(config: dict[str, Any], file: PathLike) -> dict[str, Any]:
-    """With absolute paths, if the config that was read from `file` asks for that. It is not validated yet."""
+    """Make the paths absolute, if the config that was read from `file` asks for that. It is not validated yet."""
     section = config.get("data_efficiency", config)
     sampling = section.get("data_sampling") if isinstance(section, dict) else None
     if not isinstance(sampling, dict) or sampling.get("paths_from") != FROM_CONFIG_FILE:

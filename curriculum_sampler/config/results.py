@@ -22,7 +22,7 @@ class SampleResults(Section):
 
     @property
     def described(self) -> dict[str, Any]:
-        """For a state, so that a load can tell whether they have changed."""
+        """Describe the keys for a state, so that a load can tell whether they have changed."""
         return self.model_dump(exclude={"enabled"}) | {"has_given_bounds": self.has_given_bounds}
 
     @property

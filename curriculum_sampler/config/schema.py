@@ -80,7 +80,7 @@ class DataSampling(Section):
     sample_results: SampleResults = SampleResults()
 
     def own_metrics(self) -> list[dict[str, MetricConfig]]:
-        """Each source's own metrics, which may be none."""
+        """Give each source's own metrics, which may be none."""
         if self.mixture is None or not self.mixture.enabled:
             return []
         return [self.mixture.own_metrics(source) or {} for source in self.mixture.sources]
@@ -106,11 +106,11 @@ class DataSampling(Section):
 
     @property
     def order_of_first_visits(self) -> OrderKind:
-        """Under `sample_results`."""
+        """Give the order in which unseen samples come under `sample_results`."""
         return self._named_order if self._named_order.is_sorted else ONCE
 
     def marks(self) -> Iterator[tuple[str, Mark]]:
-        """Each after words that name its key."""
+        """Yield each mark, after words that name its key."""
         for name, metric in self.all_metrics().items():
             for mark in metric.marks:
                 yield f"{metric.mark_key} of metric {name!r}", mark
@@ -130,28 +130,28 @@ class DataSampling(Section):
 
     @property
     def has_tight_epochs(self) -> bool:
-        """Whether an epoch under a budget takes just the steps that its samples need, and no number fixed ahead."""
+        """Tell whether an epoch under a budget takes just the steps that its samples need, and no fixed number."""
         budget = self.dynamic_batching
         return budget.enabled and (self.order_kind.is_sorted if budget.tight_epochs is None else budget.tight_epochs)
 
     @property
     def has_uneven_epochs(self) -> bool:
-        """Whether epochs may differ in their number of steps."""
+        """Tell whether epochs may differ in their number of steps."""
         return self.batch_schedule is not None or self.has_tight_epochs
 
     @property
     def varies_accumulation(self) -> bool:
-        """Whether steps may differ in their number of micro-batches."""
+        """Tell whether steps may differ in their number of micro-batches."""
         return self.batch_schedule is not None and self.batch_schedule_grows == "accumulation"
 
     @property
     def sets_every_accumulation(self) -> bool:
-        """Whether `batch_schedule` gives each step its accumulation, from the first on."""
+        """Tell whether `batch_schedule` gives each step its accumulation, from the first on."""
         return self.varies_accumulation and any(is_at_start(stage.from_step) for stage in self.batch_schedule or ())
 
     @property
     def has_clock(self) -> bool:
-        """Whether anything goes by the tokens or samples consumed, and not by the step alone."""
+        """Tell whether anything goes by the tokens or samples consumed, and not by the step alone."""
         has_token_marks = any(is_in_tokens(mark) for _, mark in self.marks())
         return has_token_marks or self.total_tokens is not None or self.has_uneven_epochs
 

@@ -47,7 +47,7 @@ def refuse_top_level_sections(config: Mapping[str, Any], origin: str) -> None:
 
 
 def refuse_unmeant_shuffle(config: Mapping[str, Any], origin: str) -> None:
-    """For a config that gives a plain shuffle, in case it seems to mean more."""
+    """Refuse a config that gives a plain shuffle, if it seems to mean more."""
     stray = next(_stray_sections(config, (), set()), None)
     if stray:
         raise ConfigError(

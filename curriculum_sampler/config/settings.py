@@ -35,7 +35,7 @@ class Settings:
 
     @property
     def has_own_seed(self) -> bool:
-        """Whether the user has named one, in the config or as an argument."""
+        """Tell whether the user has named a seed, in the config or as an argument."""
         return "seed" in self.whole.data_efficiency.model_fields_set and not self.is_frameworks_seed
 
     def with_frameworks_seed(self, seed: int) -> "Settings":
@@ -82,7 +82,7 @@ class Settings:
 
     @property
     def has_uneven_batches(self) -> bool:
-        """Whether micro-batches may differ in their number of samples."""
+        """Tell whether micro-batches may differ in their number of samples."""
         return self.budget is not None or self.sampling.last_step == "short"
 
     @property
@@ -93,12 +93,12 @@ class Settings:
 
     @cached_property
     def batch_sizes(self) -> list[int]:
-        """Those that `batch_schedule` names."""
+        """Give the sizes that `batch_schedule` names."""
         return [stage.batch_size for stage in self.sampling.batch_schedule or ()]
 
     @property
     def lr_scaling_method(self) -> str | None:
-        """None where the learning rate is left alone."""
+        """Give the method, or None where the learning rate is left alone."""
         method = self.sampling.lr_scaling_method or self.sampling.dynamic_batching.lr_scaling_method
         return None if method == "none" else method
 
@@ -154,11 +154,17 @@ class Settings:
         return replace(self, whole=whole)
 
     def for_one_shape(self) -> "Settings":
-        """For a consumer whose batches must all have one shape. There `last_step` is "fill" by default."""
+        """Adapt the settings to a consumer whose batches must all have one shape.
+
+        There `last_step` is "fill" by default.
+        """
         return self._with_sampling({"last_step": self.sampling.last_step or "fill"})
 
     def for_a_copy(self, part: float) -> "Settings":
-        """For a scaled-down copy of the run, with this part of its samples. It may be too small for short steps."""
+        """Adapt the settings to a scaled-down copy with this part of the samples.
+
+        It may be too small for short steps.
+        """
         draws = self.sampling.samples_per_epoch
         keys: dict[str, Any] = {
             "last_step": "fill" if self.last_step == "fill" else "even",
@@ -202,7 +208,7 @@ class Settings:
         return self.whole.data_efficiency.model_copy(update={"data_sampling": sampling})
 
     def warnings(self) -> list[str]:
-        """What is valid in the config, but unlikely to do what was meant."""
+        """List what is valid in the config, but unlikely to do what was meant."""
         found = list(self._flag_warnings())
         found += self._budget_warnings()
         for name, metric in self.metrics.items():

@@ -1,1 +1,1 @@
-"""What a run knows of its samples: their scores, lengths, sources and contents."""
+"""Holds what a run knows of its samples: their scores, lengths, sources and contents."""

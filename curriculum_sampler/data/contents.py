@@ -1,4 +1,4 @@
-"""What a state keeps of its data's content, so that a load can tell that data from other or reordered data."""
+"""Defines what a state keeps of its data's content, so that a load can tell that data from other or reordered data."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What a run knows of its samples: their number, scores, lengths and sources. It knows no steps."""
+"""Holds what a run knows of its samples: their number, scores, lengths and sources. It knows no steps."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from curriculum_sampler.support.watched import WatchedFile
 
 
 class EachLength(NamedTuple):
-    """In place of `lengths`, for a command that knows of the data only its windows' length."""
+    """Stands in for `lengths`, for a command that knows of the data only its windows' length."""
 
     tokens: int
 
@@ -43,7 +43,7 @@ class GivenData(NamedTuple):
 
     @property
     def additions(self) -> list[str]:
-        """What of it DeepSpeed does not have."""
+        """List what this data has that DeepSpeed does not."""
         return [name for name in ("lengths", "sample_weights") if getattr(self, name) is not None]
 
 
@@ -65,12 +65,12 @@ class Data:
 
     @property
     def given_indexes(self) -> Mapping[str, Index]:
-        """Those whose scores the user gave."""
+        """Give the indexes whose scores the user gave."""
         return self.indexes
 
     @cached_property
     def whole_digest(self) -> str:
-        """Of every id in the indexes, where the fingerprint covers spots."""
+        """Digest every id in the indexes, where the fingerprint covers only spots."""
         return digest(self.num_samples, *(index.ids for index in self.indexes.values()))
 
     def to_portable(self, ids: list[int]) -> list[int]:
@@ -153,7 +153,7 @@ def _open_lengths(settings: Settings, given: Any) -> TokenCounts | None:
 
 
 def _open_filters(settings: Settings, scores: Mapping[str, Any]) -> list[Filter]:
-    """By name, so that the order of the config's entries does not matter."""
+    """Open the filters by name, so that the order of the config's entries does not matter."""
     settings.check_metric_names("scores", scores)
     metrics = sorted(settings.learning.curriculum_metrics.items())
     return [open_filter(name, metric, scores.get(name), settings.origin) for name, metric in metrics if metric.filters]

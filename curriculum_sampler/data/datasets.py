@@ -1,4 +1,4 @@
-"""What a dataset itself tells of its content and its sources. Token files and a `datasets.Dataset` tell something."""
+"""Asks a dataset for its content and its sources. Token files and a `datasets.Dataset` can answer."""
 
 import json
 import sys

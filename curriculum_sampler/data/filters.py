@@ -51,7 +51,7 @@ class Filter:
 
     @cached_property
     def _places(self) -> Array:
-        """Each sample's place in `easy_first`."""
+        """Give each sample's place in `easy_first`."""
         self.index.check_all_ids()
         places = np.empty(len(self.index), smallest_dtype(0, len(self.index)))
         for start, piece in pieces(places):
@@ -73,7 +73,7 @@ class Filter:
         return np.asarray((retired <= places) & (places < cut))
 
     def cut(self, threshold: Number | Fraction) -> int:
-        """How many samples are no harder than the threshold."""
+        """Count the samples that are no harder than the threshold."""
         if self.by_value:
             return self._value_cut(threshold if isinstance(threshold, int) else float(threshold))
         level = threshold if isinstance(threshold, Fraction) else exact(threshold)
@@ -95,7 +95,7 @@ class Filter:
         return end_of_ties
 
     def _percentile_cut(self, percentile: int | Fraction) -> int:
-        """As in DeepSpeed, `max_difficulty` stands for all samples, and each point below it for a whole number."""
+        """Count as DeepSpeed does: `max_difficulty` stands for all samples, and each point for a whole number."""
         size = len(self.index)
         top = exact(self.config.max_difficulty)
         if percentile >= top:
@@ -105,7 +105,7 @@ class Filter:
         return max(0, int(cut))
 
     def retired(self, threshold: Number) -> int:
-        """How many of the easiest the window has passed. The hardest admitted score always stays."""
+        """Count the easiest samples that the window has passed. The hardest admitted score always stays."""
         if self.config.window is None:
             return 0
         cut = self.cut(threshold)
@@ -128,7 +128,10 @@ class Filter:
         return index.score_at(len(index) - 1 - place if self.is_high_first else place)
 
     def index_with_scores(self) -> Index:
-        """For reports. A percentile metric samples without its scores, so they are opened here, if they exist."""
+        """Give the index with its scores, for reports.
+
+        A percentile metric samples without them, so they are opened here.
+        """
         if self.index.values is not None:
             return self.index
         try:

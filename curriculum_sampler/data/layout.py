@@ -1,4 +1,4 @@
-"""Where each source's samples lie in the dataset.
+"""Says where each source's samples lie in the dataset.
 
 Sources are numbered by name, and a sample's portable id is its place with the sources joined in that order. So nothing
 that is drawn or saved depends on the order in which they lie in the dataset.
@@ -63,7 +63,7 @@ class Layout:
         return self.listed if self._labels is None else np.array(self.names, object)[self._labels]
 
     def by_name(self, values: Array) -> dict[str, Any]:
-        """From a value per source's number, in the dataset's order."""
+        """Turn a value per source's number into a dict by name, in the dataset's order."""
         return dict(zip(self.listed, values[self._in_turn].tolist(), strict=True))
 
     def number_of(self, name: object, where: str) -> int:
@@ -112,7 +112,7 @@ class Layout:
         return list((self._bases.take(sources) + local_ids).tolist())
 
     def from_portable(self, ids: list[int], names: list[str], sizes: list[int]) -> list[int]:
-        """From those of a layout with these sources. A sample whose source is gone gets -1."""
+        """Translate the ids of a layout with these sources. A sample whose source is gone gets -1."""
         portable_ids = np.array(ids, np.int64)
         ends_there = np.cumsum(sizes)
         bases_there = ends_there - sizes
@@ -189,7 +189,7 @@ def _is_a_dataset(value: object) -> bool:
 
 
 class _PlaceOfLabel(dict[object, int]):
-    """It lists each name when it is first asked for. The labels 1 and "1" have one name."""
+    """Lists each name when it is first asked for. The labels 1 and "1" have one name."""
 
     def __init__(self) -> None:
         self.names: dict[str, int] = {}
@@ -216,7 +216,10 @@ def _from_labels(labels: Any) -> Layout:
 
 
 def _lists_of(labels: Any) -> Iterator[tuple[int, list[Any]]]:
-    """Each after its first sample's id. An array's names are never all Python objects at once."""
+    """Yield lists of labels, each after its first sample's id.
+
+    An array's names are never all Python objects at once.
+    """
     starts = range(0, len(labels), _LABELS_AT_ONCE)
     if isinstance(labels, np.ndarray):
         return ((start, labels[start : start + _LABELS_AT_ONCE].tolist()) for start in starts)

@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MixedData(Data):
-    """Its arrays and lists have an entry per source, by number."""
+    """Holds a mixture's data. Its arrays and lists have an entry per source, by number."""
 
     layout: Layout
     parts: Mapping[int, Part]

@@ -11,7 +11,7 @@ from curriculum_sampler.support.files import Array, digest, pieces
 
 
 def by_source(index: Index, layout: Layout, cache: Cache) -> list[Index]:
-    """Each is over its source's local ids. Those of a large index are kept in the cache, so that ranks share them."""
+    """Give each source an index over its local ids. Those of a large index are cached, so that ranks share them."""
     if len(index) <= SMALL or (cache.folder is None and index.paths is None):
         arrays = _split(index, layout)
     else:

@@ -82,7 +82,7 @@ class Rows:
         return self.data[start : start + int(self.sizes[number])]
 
     def check_table(self, whole: bool) -> None:
-        """Each row must start where the one before it ends."""
+        """Check that each row starts where the one before it ends."""
 
         def to_check(column: Array) -> list[Array]:
             return [piece for _, piece in pieces(column)] if whole else [spot_check(column)]
@@ -102,7 +102,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class _Table:
-    """What an `.idx` holds."""
+    """Describes an `.idx` file."""
 
     dtype_code: int
     sizes: Array
@@ -119,7 +119,7 @@ class _Table:
         return self.data_bytes(dtype) == data_bytes and data_bytes % np.dtype(dtype).itemsize == 0
 
     def begins_as(self, dtype: str) -> bool:
-        """Whether the first rows follow one another, if they hold this type."""
+        """Tell whether the first rows follow one another, if they hold this type."""
         starts = self.byte_offsets[:_SPOT_LENGTH]
         widths = self.sizes[: len(starts)][:-1].astype(np.int64) * np.dtype(dtype).itemsize
         return bool((starts[:-1] + widths == starts[1:]).all())
@@ -178,7 +178,7 @@ def open_rows(path: PathLike, may_hold_floats: bool = False) -> Rows:
 
 
 def dtype_of_rows(prefix: str, data_file: BinaryIO, data_bytes: int) -> np.dtype[Any]:
-    """Of a `.bin` of this size. It reads only the ends of the table, and keeps nothing open."""
+    """Find the dtype of a `.bin` of this size. It reads only the ends of the table, and keeps nothing open."""
     table = _read_table(map_bytes(Path(f"{prefix}.idx")), prefix)
     meanings = [dtype for dtype in _DTYPES[table.dtype_code] if table.begins_as(dtype)]
     if not meanings:
@@ -222,7 +222,7 @@ def _are_floats(data: Array, prefix: str) -> bool:
 
 
 def _is_in_an_analyzers_index(prefix: str) -> bool:
-    """Both analyzers store ids as the narrowest unsigned integers. Megatron stores them signed."""
+    """Tell by the ids: both analyzers store the narrowest unsigned integers, and Megatron signed ones."""
     for suffix in ("_index_to_metric", "_sample_to_metric"):
         ids_table = Path(f"{prefix.removesuffix(suffix)}_index_to_sample.idx")
         if prefix.endswith(suffix) and ids_table.exists():

@@ -44,12 +44,12 @@ def equal_lengths(length: int, count: int, windows: WindowsIdentity | None = Non
 
 
 def is_one_number(values: Array) -> bool:
-    """Whether all entries lie at one place in memory, as those of `np.broadcast_to` do."""
+    """Tell whether all entries lie at one place in memory, as those of `np.broadcast_to` do."""
     return values.strides == (0,) and len(values) > 0
 
 
 class _PieceLengths(np.ndarray[Any, Any]):
-    """It names the pieces that it is the lengths of. A copy or a part of it does not."""
+    """Names the pieces that these are the lengths of. A copy or a part of the array does not."""
 
     windows: WindowsIdentity | None = None
 

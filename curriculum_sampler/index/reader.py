@@ -50,11 +50,11 @@ class Index:
 
     @property
     def knows_ties(self) -> bool:
-        """Whether each row is one score's samples."""
+        """Tell whether each row is one score's samples."""
         return not self.origin.endswith("_percentile_merged")
 
     def count_up_to(self, threshold: Number) -> int:
-        """How many samples score `threshold` or less."""
+        """Count the samples that score `threshold` or less."""
         values = self._known_values()
         # Python compares ints and floats exactly; NumPy would cast, differently in 1.x and 2.x.
         return self._row_start(bisect.bisect_right(range(len(values)), threshold, key=values.item))
@@ -78,7 +78,9 @@ class Index:
         return self._row_start(row), self._row_start(row + 1)
 
     def edges_of_ties(self, first: int, last: int) -> Array:
-        """Where each stretch of equal scores begins, from that of one place to that of another, and where they end."""
+        """Give where each stretch of equal scores begins, from that of one place to that of another, and where they
+        end.
+        """
         end_row = self._row_at(last) + 1
         starts = self.offsets[self._row_at(first) : end_row].astype(np.int64) // self.offset_scale
         edges = np.append(starts, self._row_start(end_row))
@@ -92,7 +94,7 @@ class Index:
         return score
 
     def scores(self) -> Array:
-        """Each sample's score."""
+        """Give each sample's score."""
         counts = np.diff(self.offsets // self.offset_scale, append=len(self))
         scores = np.empty(len(self), self._known_values().dtype)
         scores[self.ids] = np.repeat(self._known_values(), counts)

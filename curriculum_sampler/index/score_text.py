@@ -26,7 +26,7 @@ _LONGEST_INTEGER = 20
 
 
 def whole_number_in(value: Any) -> int | None:
-    """Of an id, which may be written as 3, 3.0, "3" or [3]."""
+    """Read an id, which may be written as 3, 3.0, "3" or [3]."""
     if isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, str) and len(value) < 2 * _LONGEST_INTEGER and _PLAIN.fullmatch(value.strip()):
@@ -38,14 +38,14 @@ def whole_number_in(value: Any) -> int | None:
 
 
 class ScoreParser:
-    """For one column. It remembers how the column writes its numbers, and refuses a second way that could mislead."""
+    """Parses one column. It remembers how that writes its numbers, and refuses a second way that could mislead."""
 
     def __init__(self, labels: Sequence[str] | None = None) -> None:
         self._labels = None if labels is None else _ranks_of(labels)
         self._examples: dict[str, tuple[str, str]] = {}  # by aspect: the first spelling, and the text that had it
 
     def __call__(self, value: Any, has_decimal_commas: bool = False) -> int | float | None:
-        """None for a gap, which is whatever has no digit."""
+        """Give a cell's number, or None for a gap, which is whatever has no digit."""
         if isinstance(value, list | np.ndarray) and len(value) == 1:
             value = value[0].item() if isinstance(value, np.ndarray) else value[0]
         if value is None or (isinstance(value, float) and math.isnan(value)):

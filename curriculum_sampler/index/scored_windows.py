@@ -1,4 +1,4 @@
-"""Which windows of which token files an index has scored, so that it is never used for others.
+"""Records which windows of which token files an index has scored, so that it is never used for others.
 
 The record holds no folders and no dates, since data gets copied to other machines.
 """
@@ -19,7 +19,7 @@ _PART = ", part "
 
 
 class TokenContent(NamedTuple):
-    """What a file holds, whatever its name."""
+    """Describes what a file holds, whatever its name."""
 
     dtype: str
     tokens: int

@@ -16,7 +16,7 @@ def _whole_column(scores: Any) -> Any:
 
 
 def to_numbers(scores: Any) -> Array:
-    """One number per sample. Raises ValueError with a description of what is there instead."""
+    """Give one number per sample. Raises ValueError with a description of what is there instead."""
     scores = _whole_column(scores)
     if hasattr(scores, "full_tensor"):  # a DTensor
         scores = scores.full_tensor()
@@ -53,7 +53,7 @@ def first_nan(scores: Array) -> int | None:
 
 
 def _is_written(scores: Any) -> bool:
-    """Whether there are texts, decimals or nulls among them."""
+    """Tell whether there are texts, decimals or nulls among them."""
     if isinstance(scores, list | tuple):
         return not {str, np.str_, Decimal, type(None)}.isdisjoint(map(type, scores))
     dtype = getattr(scores, "dtype", None)
@@ -96,5 +96,5 @@ def checked_scores(scores: Any, metric: str) -> Array:
 
 
 def run_starts(ascending: Array) -> Array:
-    """Where each distinct value of a sorted array begins."""
+    """Give where each distinct value of a sorted array begins."""
     return np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))

@@ -22,7 +22,7 @@ _FILE = "seqlen/seqlen_sample_to_metric"
 
 
 class StoredRows(NamedTuple):
-    """In place of `lengths`, where a sample's tokens do not tell the room that it takes in a batch."""
+    """Stands in for `lengths`, where a sample's tokens do not tell the room that it takes in a batch."""
 
     tokens: Any  # without padding
     widths: tuple[Any, ...]  # as stored, of each side that is padded by itself: the inputs, and a decoder's labels
@@ -70,7 +70,7 @@ class TokenCounts:
 
 
 def counts_from_array(lengths: Any) -> TokenCounts:
-    """From a number for each sample, a pair of them for an encoder and a decoder, or `StoredRows`."""
+    """Take a number for each sample, a pair of them for an encoder and a decoder, or `StoredRows`."""
     if _are_pairs(lengths):
         sides = [_plain_counts(side).values for side in np.asarray(lengths).T]
         lengths = StoredRows(np.add(*sides, dtype=np.int64), tuple(sides))
@@ -139,7 +139,7 @@ def total_of_counts(values: Array) -> int:
 
 
 def digest_of_counts(values: Array) -> str:
-    """It depends neither on the dtype, nor on whether equal counts are written out."""
+    """Give a digest that depends neither on the dtype, nor on whether equal counts are written out."""
     if is_one_number(values):
         return digest(*(_digest_of_equal(int(values[0]), len(piece)) for _, piece in pieces(values)))
     return digest(*(_digest_of_piece(piece) for _, piece in pieces(values)))

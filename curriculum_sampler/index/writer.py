@@ -43,7 +43,7 @@ def write_index(scores: Any, output_dir: PathLike, name: str, *, overwrite: bool
 
 
 def write_scored(scores: Any, output_dir: PathLike, name: str, overwrite: bool, window_record: bytes | None) -> Path:
-    """As `write_index`, with a record of the windows that the scores are of."""
+    """Do as `write_index`, and keep a record of the windows that the scores are of."""
     folder = index_folder(output_dir, name)
     array = checked_scores(scores, name)
     try:
@@ -169,7 +169,7 @@ def _write_id_table(ids_path: Path, dtype: np.dtype[Any], edges: Array) -> None:
 
 
 def _write_scores(prefix: Path, scores: Array, dtype: np.dtype[Any]) -> None:
-    """One score per row. Floats go in an `.npy` alone, so DeepSpeed fails to find them rather than misreads them."""
+    """Write one score per row. Floats go in an `.npy` alone, so that DeepSpeed misses them and cannot misread them."""
 
     def ones() -> Iterable[Array]:
         return (np.ones(len(piece), np.int32) for _, piece in pieces(scores))

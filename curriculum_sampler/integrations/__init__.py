@@ -1,1 +1,1 @@
-"""One package per training framework. Each imports its framework, so none is imported here."""
+"""Holds one package per training framework. Each imports its framework, so none is imported here."""

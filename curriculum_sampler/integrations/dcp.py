@@ -60,7 +60,7 @@ def _template(paths: Collection[tuple[Any, ...]], key: str) -> dict[str, Any]:
 
 
 def _dict_at(path: Sequence[Any], root: dict[str, Any]) -> dict[str, Any]:
-    """It is made if need be."""
+    """Give the dict at this path, and make it if need be."""
     node = root
     for name in path:
         node = node.setdefault(name, {})

@@ -36,7 +36,7 @@ class EngineSampler(CurriculumSampler):
         return np.random.Generator(bits)
 
     def set_custom_curriculum_learning_schedule(self, schedule_func_dict: ScheduleFunctions) -> None:
-        """As in DeepSpeed, a function for a metric that is not `custom` is ignored."""
+        """Set the functions. As in DeepSpeed, one for a metric that is not `custom` is ignored."""
         view = SamplerView(self)
         custom = view.custom_metrics
         ignored = [name for name in schedule_func_dict if name not in custom]
@@ -47,7 +47,7 @@ class EngineSampler(CurriculumSampler):
 
 
 class DeepSpeedDataSampler(EngineSampler):
-    """For code that builds DeepSpeed's sampler itself. One iteration is the whole run; the group is not needed."""
+    """Serves code that builds DeepSpeed's sampler itself. One iteration is the whole run; the group is not needed."""
 
     _previewed_after: int | None = None  # the samples consumed when `batch` was filled
 
@@ -80,7 +80,7 @@ class DeepSpeedDataSampler(EngineSampler):
         self.whole_run = True
 
     def get_start_end_idx(self, batch_len: int | None = None) -> tuple[int, int]:
-        """This rank's slice of what all ranks take per micro-batch."""
+        """Give this rank's slice of what all ranks take per micro-batch."""
         slice_size = (batch_len or self.micro_batch_size * self.world_size) / self.world_size
         return round(self.rank * slice_size), round((self.rank + 1) * slice_size)
 

@@ -128,7 +128,7 @@ class DeepSpeedOrder(NamedTuple):
         return self.clusters.pool_size
 
     def at(self, targets: Targets) -> "DeepSpeedOrder":
-        """Each of DeepSpeed's steps is a take, and nothing moves between them."""
+        # Each of DeepSpeed's steps is a take, and nothing moves between them.
         return self
 
     def rebound(self, curriculum: Curriculum) -> "DeepSpeedOrder":
@@ -163,7 +163,7 @@ class DeepSpeedOrder(NamedTuple):
         return self.batch.take(np.arange(count) - handed_out, mode="clip")
 
     def under_both_roundings(self) -> tuple["DeepSpeedOrder", "DeepSpeedOrder"]:
-        """With today's rounding and with the old one. DeepSpeed's states do not say which ran."""
+        """Give this order with today's rounding and with the old one. DeepSpeed's states do not say which ran."""
         return self._replace(undershoot=False), self._replace(undershoot=True)
 
     def rounded(self, step: int, difficulties: Difficulties) -> Difficulties:
@@ -176,7 +176,7 @@ class DeepSpeedOrder(NamedTuple):
         return {**difficulties, **rounded_down}
 
     def stepped(self, step: int, difficulties: Difficulties, count: int, read: bool) -> "DeepSpeedOrder":
-        """Without `read`, the generator and the clusters move just the same, but `batch` holds no real ids."""
+        """Make a step. Without `read`, the generator and the clusters move the same, but `batch` holds no real ids."""
         clusters = self.clusters
         if difficulties != self.difficulties or not clusters.pool_size:
             clusters = self.curriculum.pool.admit(clusters, step, difficulties)
@@ -223,7 +223,7 @@ class DeepSpeedOrder(NamedTuple):
         return after
 
     def _counts_by_cluster(self, clusters: Clusters, count: int) -> Array:
-        """Each slot picks an admitted cluster, by its size."""
+        """Count each cluster's slots. A slot picks an admitted cluster, by its size."""
         admitted = np.flatnonzero(clusters.admitted)
         chances = clusters.sizes.take(admitted) / clusters.pool_size
         picks = self.generator.choice(len(admitted), count, p=chances)
@@ -279,7 +279,7 @@ class DeepSpeedOrder(NamedTuple):
         return digest("milestone", np.__version__, self.curriculum.data.whole_digest, journal.text, step)
 
     def _replayed(self, journal: Journal, last_step: int) -> "DeepSpeedOrder":
-        """From the journal's origin to `last_step`, with that step's batch."""
+        """Replay from the journal's origin to `last_step`, with that step's batch."""
         order, done = self._last_milestone(journal, last_step)
         for step in replay_bar(range(done + 1, last_step + 1), self.curriculum.messenger.speaks):
             entry = journal.entry_at(step)
@@ -304,7 +304,7 @@ class DeepSpeedOrder(NamedTuple):
         self.curriculum.pool.cache.publish(self._milestone_name(self.journal, step), lambda: arrays)
 
     def _at_milestone(self, journal: Journal, step: int) -> "DeepSpeedOrder | None":
-        """None if the cache has none of this step."""
+        """Read the order at this step from the cache, or give None if that has none."""
         if not journal.entries:
             return None
         arrays = self.curriculum.pool.cache.read(self._milestone_name(journal, step))

@@ -1,4 +1,4 @@
-"""What an order had seen when another took its place, because the data grew or the schedules gained a fall.
+"""Holds what an order had seen when another took its place, because the data grew or the schedules gained a fall.
 
 A state holds that order as it stood. So the state stays small, and a load works out again what it had seen.
 """

@@ -49,7 +49,7 @@ class _Segment(NamedTuple):
 
     @classmethod
     def new(cls, curriculum: Curriculum, key: int, sequence: list[Cuts], standings: Array | None) -> "_Segment":
-        """Without `standings`, no sample was seen."""
+        """Begin a segment. Without `standings`, no sample was seen."""
         clusters = curriculum.pool.grouping.rebuild(sequence)
         if standings is None:
             ordering = clusters.ordering
@@ -139,7 +139,7 @@ def _sorted_by_standing(clusters: Clusters, standings: Array) -> tuple[Array, Ar
 
 
 class _Past(NamedTuple):
-    """What came before the current segment."""
+    """Holds what came before the current segment."""
 
     earlier: Earlier | None = None
     segments: tuple[_Segment, ...] = ()
@@ -247,7 +247,7 @@ class FallingOrder(NamedTuple):
 
     @property
     def ever_admitted(self) -> int:
-        """At most."""
+        """Give an upper bound of the samples that were ever admitted."""
         return self.segment.parts.pool_size
 
     def left_in_run(self, targets: Targets) -> int:
@@ -307,7 +307,7 @@ class FallingOrder(NamedTuple):
         return order
 
     def _tickets(self) -> Array:
-        """Per part, the samples that the next slot may get, unless another pass must start."""
+        """Count, for each part, the samples that the next slot may get, unless another pass must start."""
         due = np.where(self.admitted, self.segment.due, 0)
         unseen = np.where(self.segment.is_unseen, due, 0)
         return unseen if unseen.any() else due

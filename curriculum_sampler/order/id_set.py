@@ -14,7 +14,7 @@ _BYTES_PER_ID = 8
 
 
 class IdSet:
-    """It is immutable. `ids` are distinct, ascending and int64."""
+    """Holds an immutable set. `ids` are distinct, ascending and int64."""
 
     def __init__(self, ids: Array) -> None:
         self.ids = ids

@@ -1,4 +1,4 @@
-"""What the "deepspeed" order records so that a load can replay it.
+"""Holds what the "deepspeed" order records so that a load can replay it.
 
 Each shuffle starts from the one before, so a cluster's order cannot be worked out from a few numbers. A state
 therefore says where the run began, and at which steps the cuts or the global batch changed.
@@ -23,7 +23,7 @@ from curriculum_sampler.support.files import Array, digest
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a replay begins: the seed, a restart, or DeepSpeed's cluster files."""
+    """Says where a replay begins: the seed, a restart, or DeepSpeed's cluster files."""
 
     rng_state: RngState
     step: int = 0
@@ -37,7 +37,7 @@ class Origin:
 
 
 class Entry(NamedTuple):
-    """What holds from a step on. The journal's text has it as a list."""
+    """Says what holds from a step on. The journal's text has it as a list."""
 
     first_step: int
     global_batch: int
@@ -60,7 +60,7 @@ class Journal:
         return cls(origin, tuple(Entry(*fields) for fields in _as_tuples(content["entries"])))
 
     def noting(self, step: int, global_batch: int, cuts: Cuts) -> "Journal":
-        """With an entry for this step, unless the last one still holds."""
+        """Add an entry for this step, unless the last one still holds."""
         if self.entries:
             last = self.entries[-1]
             if last.global_batch == global_batch and last.cuts == cuts:
@@ -79,7 +79,7 @@ class Journal:
 
 
 def _as_tuples(value: Any) -> Any:
-    """With tuples in place of JSON's lists, at any depth."""
+    """Put tuples in place of JSON's lists, at any depth."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 

@@ -34,7 +34,10 @@ _NO_KEYS = np.zeros(0, np.uint64)
 
 
 class _Tally:
-    """Each cluster's draws after some of a block's picks. States are often saved at every step, so it counts on."""
+    """Counts each cluster's draws after some of a block's picks.
+
+    It counts on, since states are often saved each step.
+    """
 
     def __init__(self, draws: Array, picks: Array) -> None:
         self._picks = picks
@@ -177,7 +180,7 @@ class KeyedOrder(NamedTuple):
         return block.ids[used : used + count], after
 
     def given_back(self, count: int) -> "KeyedOrder":
-        """As if the last take had ended this many ids sooner."""
+        """Give the order as if the last take had ended this many ids sooner."""
         return self._replace(used=self.used - count)
 
     def skip(self, targets: Targets, count: int, steps: int) -> "KeyedOrder":

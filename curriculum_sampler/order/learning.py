@@ -1,4 +1,4 @@
-"""What an order offers besides, where it learns from each sample's results."""
+"""Defines what an order offers besides, where it learns from each sample's results."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, cast
@@ -11,7 +11,7 @@ CLASS_NAMES = ("unseen", "failed", "mixed", "solved", "excluded")
 
 
 class Outcomes(NamedTuple):
-    """What was reported on one step."""
+    """Holds what was reported on one step."""
 
     step: int
     ids: Array  # ascending
@@ -21,18 +21,18 @@ class Outcomes(NamedTuple):
 
 class Learning(Order, Protocol):
     def hearing(self, outcomes: Sequence[Outcomes], last_step: int) -> Order:
-        """With the samples of the steps up to `last_step` back in their classes. The outcomes are on those steps."""
+        """Put the samples of the steps up to `last_step` back in their classes. The outcomes are on those steps."""
 
     def delivered_in(self, step: int) -> Array:
-        """For a step whose results have yet to count."""
+        """Give the ids of a step whose results have yet to count."""
 
     @property
     def class_sizes(self) -> Array:
-        """By `CLASS_NAMES`. A sample whose result is still to count is in the class that it would go back to."""
+        """Count by `CLASS_NAMES`. A sample whose result is still to count is in the class that it would go back to."""
 
     @property
     def has_drawn_without_weight(self) -> bool:
-        """In its last take."""
+        """Tell whether the last take drew from a class with no weight."""
 
 
 def as_learning(order: Order) -> Learning | None:
@@ -40,6 +40,6 @@ def as_learning(order: Order) -> Learning | None:
 
 
 def sizes_by_class(order: Order) -> dict[str, int]:
-    """It is empty for an order that does not learn."""
+    """Count the samples in each class. The dict is empty for an order that does not learn."""
     learning = as_learning(order)
     return {} if learning is None else dict(zip(CLASS_NAMES, learning.class_sizes.tolist(), strict=True))

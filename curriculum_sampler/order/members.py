@@ -36,7 +36,7 @@ _MOST_TAKES = 15
 
 
 class _Row(NamedTuple):
-    """What a state holds of one source."""
+    """Holds what a state holds of one source."""
 
     name: str
     size: int
@@ -79,7 +79,7 @@ class Members(NamedTuple):
 
     @classmethod
     def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, _Row]) -> "Members":
-        """Those that are `known` go on from their saved place."""
+        """Begin each source's order. Those that are `known` go on from their saved place."""
         names = curriculum.layout.names
         hashes = [xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in names]
         keys = derive(np.array([key], np.uint64), np.array(hashes, np.uint64))
@@ -238,7 +238,7 @@ class Members(NamedTuple):
         return self._replace(given=self.given + counts, filtering=filtering)
 
     def _filling(self, local_ids: Array, targets: Targets, counts: Array, ran_ahead: list[Difficulties]) -> "Members":
-        """Each source that filters writes its own part of `local_ids`."""
+        """Let each source that filters write its own part of `local_ids`."""
         filtering = dict(self.filtering)
         count_of = counts.tolist()
         end_of = counts.cumsum().tolist()
@@ -249,7 +249,7 @@ class Members(NamedTuple):
         return self._replace(filtering=filtering)
 
     def _filling_ahead(self, local_ids: Array, targets: Targets, counts: Array) -> "Members":
-        """As `_filling`, for keyed sources."""
+        """Do as `_filling`, for keyed sources."""
         filters = self.curriculum.source_filters
         own_counts = np.where(filters, counts, 0)
         latest = Streak(targets.difficulties, own_counts)
@@ -265,7 +265,7 @@ class Members(NamedTuple):
         return self._replace(filtering=ahead, streak=streak)
 
     def _work_out(self, counts: Array) -> _Block:
-        """For some takes like this one."""
+        """Work out the ids for some takes like this one."""
         sizes = self.curriculum.layout.sizes
         takes = min(_MOST_TAKES, _BLOCK_IDS // (int(counts.sum()) + len(counts)))
         wanted = takes * (counts + (sizes > 0)) if takes > 1 else counts
@@ -277,7 +277,7 @@ class Members(NamedTuple):
 
 
 def _saved_rows(saved: Mapping[str, Any]) -> dict[str, _Row]:
-    """Of each source that a state knows, by its name."""
+    """Give the row of each source that a state knows, by its name."""
     present = zip(*(saved[key] for key in _COLUMNS), strict=True)
     rows = map(_Row._make, (*present, *saved["absent"]))
     return {row.name: row for row in rows}
@@ -288,7 +288,7 @@ def saved_sizes(saved: Mapping[str, Any]) -> dict[str, int]:
 
 
 def changed_sources(curriculum: MixedCurriculum, saved: Mapping[str, Any]) -> list[str]:
-    """What differs in the data of the first few sources that cannot go on from a state."""
+    """List what differs in the data of the first few sources that cannot go on from a state."""
     data = curriculum.pool.data
     rows = _saved_rows(saved)
     faults = []
@@ -325,7 +325,7 @@ def _decoded(member: Curriculum, step: int, place: list[Any]) -> Order:
 
 
 def _fill(ids: Array, source: Order, targets: Targets, ahead: list[Difficulties]) -> Order:
-    """Where an epoch is a pass, the source begins its next as soon as it needs to."""
+    """Fill `ids` from one source. Where an epoch is a pass, the source begins its next as soon as it needs to."""
     targets = own_targets(targets, source)
     if not source.epoch_is_a_pass:
         ids[:], source = source.take(targets, len(ids))

@@ -36,7 +36,7 @@ _MOST_OFF_ITS_SHARE = 4  # samples, or steps where each is of one source
 
 
 class _Quota(NamedTuple):
-    """What a take asks of the sources."""
+    """Holds what a take asks of the sources."""
 
     total: int
     shares: Array
@@ -168,7 +168,7 @@ class MixtureOrder(NamedTuple):
         return self._replace(difficulties=self._hardest(targets, self.members, shares, ()), shares=shares)
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "MixtureOrder"]:
-        """It gives fewer if the sources run out."""
+        """Take `count` ids, or fewer if the sources run out."""
         in_turn, counts, order = self._moved(targets, count)
         # Sorting the draws shuffles the sources' numbers in their low bits. A source's ids keep their order.
         self.generator.bit_generator.state = self.rng_state
@@ -329,7 +329,7 @@ class MixtureOrder(NamedTuple):
         return np.asarray(np.maximum(limited(lengths, limit).astype(np.int64), 1))
 
     def _counts_by_cost(self, targets: Targets, quota: _Quota, limit: LengthLimit | None) -> Array:
-        """It looks at each source's next samples, and at more of them wherever all were chosen."""
+        """Count each source's part by looking at its next samples, and at more of them wherever all were chosen."""
         count, shares, most, _ = quota
         left = self.members.room(targets)
         offered = np.minimum(most, (2 * count * shares).astype(np.int64) + 2)
@@ -364,7 +364,7 @@ def as_mixture(order: Order) -> MixtureOrder | None:
 
 
 def _goes_by_cost(curriculum: MixedCurriculum) -> bool:
-    """Where all samples have one length, shares of tokens are shares of samples."""
+    """Tell whether samples must be weighed. Where all have one length, shares of tokens are shares of samples."""
     can_differ = not curriculum.has_one_length or curriculum.rules.truncation is not None
     return curriculum.blend.by_tokens and (can_differ or curriculum.settings.budget is not None)
 

@@ -81,7 +81,7 @@ class _Segment(NamedTuple):
         return self._replace(draws=draws, slots=self.slots + slots)
 
     def first_ids(self, count: int, tables: Tables) -> Array:
-        """Those of its first phase, over and over if that was shorter."""
+        """Give the ids of the first phase, over and over if that was shorter than `count`."""
         edges = self.clusters.edges[: self.opening + 1]
         opening = Clusters((), None, edges, self.clusters.admitted[: self.opening], self.clusters.ordering)
         no_draws = np.zeros(self.opening, np.int64)
@@ -131,7 +131,7 @@ class _SavedSegment(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """What holds for a whole segment."""
+    """Holds what stays the same for a whole segment."""
 
     curriculum: Curriculum
     tables: Tables
@@ -345,7 +345,7 @@ def _new_pass(curriculum: Curriculum, tables: Tables, rng_state: RngState, visit
 
 
 def _without(whole: _Pass, excluded: Array | None) -> _Pass:
-    """Over all that its curriculum ever admits, but for the excluded samples."""
+    """Make a pass over all that its curriculum ever admits, but for the excluded samples."""
     curriculum = whole.curriculum
     if excluded is None:
         return whole._replace(grouping=curriculum.pool.grouping, size=curriculum.pool.epoch_size, excluded=None)

@@ -85,7 +85,7 @@ def _has_weighted_passes(curriculum: Curriculum) -> bool:
 
 
 def _weighted_class(curriculum: Curriculum) -> Any:
-    """Where nothing filters, "once" is a plain shuffle."""
+    """Choose the order's class under weights. Where nothing filters, "once" is a plain shuffle."""
     return SortedOrder if curriculum.order_kind.is_sorted and curriculum.pool.filters else OnceOrder
 
 
@@ -132,7 +132,7 @@ def _as_earlier(order: Order, curriculum: Curriculum) -> Earlier:
 
 
 def rescheduled(order: Order, curriculum: Curriculum, step: int) -> Order:
-    """As `Order.rescheduled`, also where the new schedules need another class."""
+    """Do as `Order.rescheduled`, also where the new schedules need another class."""
     visits = visits_of(unsieved(order))
     if visits is not None:
         return _with_visits_left(order, visits, curriculum, step) if visits.pool.filters else order.rebound(curriculum)

@@ -17,7 +17,7 @@ _BLOCK_SLOTS = 2**12
 
 
 class PlainOrder(NamedTuple):
-    """It gives what `Members` gives for such a source with this key."""
+    """Gives what `Members` gives for such a source with this key."""
 
     curriculum: Curriculum
     key: int

@@ -1,4 +1,4 @@
-"""What every order offers."""
+"""Defines what every order offers."""
 
 from typing import Any, Protocol
 
@@ -32,11 +32,14 @@ class Order(Protocol):
 
     @property
     def epoch_is_a_pass(self) -> bool:
-        """Whether each epoch visits the samples anew. If not, an epoch is only a window on the stream."""
+        """Tell whether each epoch visits the samples anew. If not, an epoch is only a stretch of the stream."""
 
     @property
     def left_in_pass(self) -> int:
-        """Where an epoch is a pass, the ids that it has still to give. Further ones are repeats from its start."""
+        """Count the ids that a pass has still to give, where an epoch is one.
+
+        Further ids are repeats from its start.
+        """
 
     @property
     def left_before_repeats(self) -> int | None:
@@ -59,7 +62,7 @@ class Order(Protocol):
     def begin_epoch(self) -> "Order": ...
 
     def at(self, targets: Targets) -> "Order":
-        """Under these thresholds, for a step that takes no ids."""
+        """Give the order under these thresholds, for a step that takes no ids."""
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "Order"]:
         """Move on by `count` ids, and give them."""

@@ -1,4 +1,4 @@
-"""How many of a take's samples each source gives.
+"""Decides how many of a take's samples each source gives.
 
 A take adds `share x amount` to what each source owes, and what it gives is taken off. The rest is carried on as its
 credit, so errors never add up, and the smallest share is paid in the end. Samples go one by one to whoever owes most,
@@ -18,7 +18,7 @@ _HEADROOM = 4  # a source never owes this much more than its share of a step
 
 
 def debts(credit: Array, shares: Array, amount: float, room: Array | None) -> Array:
-    """What each source owes in a take of `amount`. `room` is the most that each can give, if any is limited."""
+    """Give what each source owes in a take of `amount`. `room` is the most that each can give, if any is limited."""
     owed: Array = credit + amount * shares
     if room is None:
         return owed
@@ -73,7 +73,7 @@ def whole_samples_over(steps: int, credit: Array, shares: Array, count: int) -> 
 
 
 def _lowest(values: Array, count: int, among: Array) -> Array:
-    """Up to `count` of the flagged sources, those with the lowest values. A tie goes to the earlier source."""
+    """Choose up to `count` of the flagged sources, those with the lowest values. A tie goes to the earlier source."""
     (sources,) = among.nonzero()
     lowest_first = values.take(sources).argsort(kind="stable")
     return sources.take(lowest_first[:count])

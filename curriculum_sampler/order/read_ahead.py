@@ -24,7 +24,7 @@ _SPARE_IDS = 4  # for each source, since its count is a little uneven
 
 
 def own_targets(targets: Targets, order: Order) -> Targets:
-    """Without the metrics of other sources."""
+    """Give the targets without the metrics of other sources."""
     if len(targets.difficulties) == len(order.difficulties):
         return targets
     return targets._replace(difficulties=order.curriculum.plan.as_listed(targets.difficulties))
@@ -77,7 +77,7 @@ class ReadAhead(Mapping[int, Order]):
         return targets.difficulties == self.difficulties and bool((self.taken + counts <= self.read).all())
 
     def take(self, counts: Array) -> tuple[Array, "ReadAhead"]:
-        """Each source's ids in turn."""
+        """Give each source's ids in turn."""
         next_places = self.read.cumsum() - self.read + self.taken
         first_slots = counts.cumsum() - counts
         places = np.arange(counts.sum()) + (next_places - first_slots).repeat(counts)

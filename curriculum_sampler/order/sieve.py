@@ -243,7 +243,7 @@ class Sieve(NamedTuple):
         return ids, sieve
 
     def skip(self, targets: Targets, count: int, steps: int) -> "Sieve":
-        """Only the ids themselves tell how many are dropped."""
+        # Only the ids themselves tell how many are dropped.
         sieve = self
         for done in range(steps):
             _, sieve = sieve.take(targets.later(done), count)
@@ -277,7 +277,7 @@ class Sieve(NamedTuple):
         return min(span, int((~is_dropped).cumsum().searchsorted(missing)) + 1)
 
     def _has_any_to_draw(self, draws_so_far: int) -> bool:
-        """It reads all weights, so it waits until many draws have fallen short."""
+        """Tell whether any sample is left. That reads all weights, so it waits until many draws have fallen short."""
         weights = self.curriculum.data.weights
         if weights is None or draws_so_far < _DRAWS_BEFORE_A_SCAN:
             return self.pool_size > 0
@@ -326,5 +326,5 @@ def has_usual_passes(order: Order) -> bool:
 
 
 def has_passes_of_unknown_size(order: Order) -> bool:
-    """How many draws an excluded sample takes from a weighted pass depends on that pass."""
+    # How many draws an excluded sample takes from a weighted pass depends on that pass.
     return isinstance(order, Sieve) and visits_of(order.order) is not None

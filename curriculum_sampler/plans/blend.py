@@ -25,7 +25,7 @@ def normalised(weights: Array) -> Array:
 
 
 def shares_of(weights: Mapping[str, Number], layout: Layout, where: str) -> Array:
-    """By the sources' numbers. One that is left out has none."""
+    """Give the shares by the sources' numbers. A source that is left out has none."""
     values = np.zeros(len(layout.names))
     for name, weight in weights.items():
         number = layout.number_of(name, where)
@@ -126,7 +126,7 @@ class Blend:
         return shares
 
     def described(self) -> dict[str, Any]:
-        """For a fingerprint."""
+        """Describe the blend for a fingerprint."""
         layout = self._layout
         return {
             "sources": layout.names,

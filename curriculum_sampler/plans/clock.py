@@ -28,12 +28,12 @@ class Point(NamedTuple):
 
     @property
     def described(self) -> Mark:
-        """As a state holds it."""
+        """Describe the point as a state holds it."""
         return self.number if self.is_a_step else f"{self.number} {self.unit}"
 
     @property
     def in_whole_steps(self) -> int:
-        """Its number, rounded up to what its counter will really show."""
+        """Give its number, rounded up to what its counter will really show."""
         return divided_up(self.number, self.per_step) * self.per_step if self.per_step else self.number
 
     @property
@@ -126,7 +126,7 @@ UNKNOWN_LENGTH = Point(MAX_STEPS)
 
 
 class Clock(NamedTuple):
-    """What turns a config's marks into the points of one run."""
+    """Turns a config's marks into the points of one run."""
 
     length: Point = UNKNOWN_LENGTH  # what a mark such as "40%" is a share of
     tokens_per_step: int = 0  # 0 where they vary

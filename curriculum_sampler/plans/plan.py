@@ -30,7 +30,7 @@ ScheduleFunctions: TypeAlias = Mapping[str, Callable[[int], Any]]
 
 
 class Targets(NamedTuple):
-    """What the plan and the feedback ask of one step."""
+    """Holds what the plan and the feedback ask of one step."""
 
     reading: Reading
     difficulties: Difficulties
@@ -65,7 +65,7 @@ class Plan:
 
     @classmethod
     def of(cls, settings: Settings, blend: Blend | None = None) -> "Plan":
-        """For a run whose length is not known yet."""
+        """Make the plan for a run whose length is not known yet."""
         return cls(settings, settings.metrics, blend=blend)
 
     def on(self, clock: Clock) -> "Plan":
@@ -77,7 +77,7 @@ class Plan:
         return replace(self, clock=clock, blend=None if self.blend is None else self.blend.on(clock), listed=listed)
 
     def only(self, names: Iterable[str]) -> "Plan":
-        """For one source of a mixture, which has these of the metrics."""
+        """Give the plan for one source of a mixture, which has these of the metrics."""
         return replace(self, metrics={name: self.metrics[name] for name in names}, blend=None)
 
     def with_functions(self, functions: ScheduleFunctions) -> "Plan":
@@ -94,7 +94,7 @@ class Plan:
         return replace(self, functions={**self.functions, **functions})
 
     def as_saved(self, schedules: str) -> "Plan":
-        """Under the schedules in a state's fingerprint."""
+        """Give the plan under the schedules in a state's fingerprint."""
         saved = json.loads(schedules)
         metrics = {name: saved_metric(saved[name]) if name in saved else own for name, own in self.metrics.items()}
         return replace(self, metrics=metrics)
@@ -103,7 +103,7 @@ class Plan:
 
     @cached_property
     def relative_marks(self) -> list[str]:
-        """Those that need the run's length, in words. Under `total_tokens` they are marks in tokens."""
+        """List the marks that need the run's length, in words. Under `total_tokens` they are marks in tokens."""
         sampling = self.settings.sampling
         if sampling.total_tokens is not None:
             return []
@@ -111,22 +111,22 @@ class Plan:
 
     @cached_property
     def can_exclude(self) -> bool:
-        """Whether a sample that was admitted may be shut out again."""
+        """Tell whether a sample that was admitted may be shut out again."""
         return any(metric.can_exclude for metric in self.metrics.values())
 
     @cached_property
     def may_run_dry(self) -> bool:
-        """Whether the samples can run out before the run's end."""
+        """Tell whether the samples can run out before the run's end."""
         return self.settings.results is not None or (self.blend is not None and self.blend.has_caps)
 
     @cached_property
     def skips(self) -> dict[int, int]:
-        """How many steps' worth of samples are thrown away before a step, by that step."""
+        """Give how many steps' worth of samples are thrown away before a step, by that step."""
         return {skip.at_step: skip.steps for skip in self.settings.sampling.skip}
 
     @cached_property
     def points(self) -> Mapping[str, list[Point]]:
-        """Of each metric's marks."""
+        """Give the points of each metric's marks."""
         return {name: list(map(self.clock.point, metric.marks)) for name, metric in self.metrics.items()}
 
     @property
@@ -139,13 +139,13 @@ class Plan:
 
     @property
     def listed_size_changes(self) -> list[list[Mark]]:
-        """As a state holds them."""
+        """List the changes of size as a state holds them."""
         sizes = self.settings.batch_sizes
         return [[point.described, size] for point, size in zip(self.size_points, sizes, strict=True)]
 
     @cached_property
     def points_to_note(self) -> list[Point]:
-        """Those from which a line may set out toward a point of another unit."""
+        """Give the points from which a line may set out toward a point of another unit."""
         points = [] if self.blend is None else list(self.blend.starts)
         for name, metric in self.metrics.items():
             if metric.schedule_type == "piecewise_linear":
@@ -174,7 +174,7 @@ class Plan:
         return {name: schedule for name, schedule in self.schedules.items() if isinstance(schedule, Adaptive)}
 
     def bounds(self, name: str) -> Bounds | None:
-        """Of the thresholds that a schedule may give. None for a custom one."""
+        """Give the bounds of a schedule's thresholds, or None for a custom one."""
         metric = self.metrics[name]
         if metric.schedule_type == "custom":
             return None
@@ -195,7 +195,7 @@ class Plan:
         return {name: schedule(reading) for name, schedule in self.schedules.items()}
 
     def fixed_difficulties(self, reading: Reading) -> Difficulties:
-        """As `difficulties`, but it calls no function of the user's: a custom schedule reports its easy end."""
+        """Do as `difficulties`, but call no function of the user's: a custom schedule reports its easy end."""
         return {
             name: metric.easiest if self._calls_a_function(name) else self.schedules[name](reading)
             for name, metric in self.metrics.items()
@@ -205,7 +205,7 @@ class Plan:
         return self.metrics[name].schedule_type == "custom" and name not in self.held
 
     def size_at(self, reading: Reading) -> int | None:
-        """None where the batch is the full one."""
+        """Give the step's size, or None where the batch is the full one."""
         if not self.size_points:
             return None
         changes = count_reached(self.size_points, reading.has_reached)
@@ -215,7 +215,7 @@ class Plan:
         return {name: difficulties[name] for name in self.metrics}
 
     def hardest(self, first: Difficulties, *others: Difficulties) -> Difficulties:
-        """For each metric, its hardest threshold among these. One that may fall keeps its first."""
+        """Give each metric's hardest threshold among these. One that may fall keeps its first."""
         hardest = dict(first)
         for difficulties in others:
             for name, value in difficulties.items():

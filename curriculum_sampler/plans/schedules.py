@@ -57,7 +57,7 @@ class Grid:
         self.lowest = self.multiple(math.ceil(exact(self.low) / self.unit))
 
     def multiple(self, units: int) -> Number:
-        """That many times `difficulty_step`, but no more than `high`."""
+        """Give that many times `difficulty_step`, but no more than `high`."""
         if self.is_whole:
             return min(units * self._numerator, self.high)
         return plain_number(min(units * self._numerator / self._denominator, self.high))
@@ -174,7 +174,7 @@ class Adaptive:
         return self.bounded(level + self._grid.sign * self._gain * (mean - self._target))
 
     def threshold(self, level: Number) -> Number:
-        """With slack, since ten moves of 0.1 add up to less than 1."""
+        """Give a level's threshold, with slack, since ten moves of 0.1 add up to less than 1."""
         slack = self._grid.sign * self._grid.unit * _EXACT_SLACK
         return self._grid.rounded(Fraction(level) + slack)
 

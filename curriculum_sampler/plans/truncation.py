@@ -1,4 +1,4 @@
-"""What `truncate` or `reshape` leaves of a sample, for whoever counts its tokens."""
+"""Says what `truncate` or `reshape` leaves of a sample, for whoever counts its tokens."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,10 @@ class LengthLimit(NamedTuple):
 
     @classmethod
     def at(cls, threshold: float, is_reshaped: bool = False) -> "LengthLimit":
-        """Before its first step, a custom schedule stands at its `min_difficulty`, which may be 0."""
+        """Give the limit at a threshold.
+
+        Before step 1, a custom schedule stands at its `min_difficulty`, which may be 0.
+        """
         return cls(max(1, int(min(threshold, _LONGEST))), is_reshaped)
 
 

@@ -1,4 +1,4 @@
-"""What a pickled sampler keeps of its curriculum: the arguments that make it again, from any working directory."""
+"""Holds what a pickled sampler keeps of its curriculum: the arguments that make it again, in any directory."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -42,7 +42,7 @@ class Clusters:
 
     @cached_property
     def pool_sizes(self) -> Array:
-        """What each cluster adds to the pool."""
+        """Give what each cluster adds to the pool."""
         return self.sizes if self.admitted.all() else self.sizes * self.admitted
 
     @cached_property
@@ -70,7 +70,7 @@ class Clusters:
         return np.concatenate([self.members(cluster) for cluster in admitted])
 
     def inherit(self, earlier: Array, fill: float = 0) -> Array:
-        """From a value per cluster before `refine` to one per cluster now. A cluster with no parent gets `fill`."""
+        """Carry a value per cluster from before `refine` to the clusters now. A cluster with no parent gets `fill`."""
         new_count = len(self) - len(earlier) - len(self.split)
         return np.concatenate([*doubled(earlier, self.split), np.full(new_count, fill, earlier.dtype)])
 
@@ -84,7 +84,10 @@ class Clusters:
         return np.concatenate([halves, new])
 
     def padded(self, width: int, size: int) -> "Clusters":
-        """With cuts of `width` numbers, for a run that gains a window. So far none of its `size` samples is retired."""
+        """Widen the cuts to `width` numbers, for a run that gains a window.
+
+        None of its `size` samples is retired yet.
+        """
         if self.cuts is None or len(self.cuts) >= width:
             return self
         padding = tuple(repeat(size, width - len(self.cuts)))
@@ -110,10 +113,10 @@ class Grouping(Protocol):
         """The clusters once `cuts` are in force."""
 
     def rebuild(self, history: Sequence[Cuts]) -> Clusters:
-        """What refining by each of `history` in turn gives."""
+        """Refine by each of `history` in turn."""
 
     def widen(self, clusters: Clusters, cuts: Cuts) -> Clusters:
-        """As `refine`, for a run that jumps ahead to `cuts`. What it has jumped over may become several clusters."""
+        """Do as `refine`, for a run that jumps ahead to `cuts`. What it has jumped over may become several clusters."""
 
     def count(self, cuts: Cuts) -> int:
         """The size of the pool."""
@@ -130,7 +133,7 @@ class Grouping(Protocol):
 
 @dataclass(frozen=True)
 class OneMetric:
-    """With one filtering metric or none, the index is the ordering, and a cut is an edge."""
+    """Serves one filtering metric or none, where the index is the ordering, and a cut is an edge."""
 
     metric: Filter | None
 

@@ -89,7 +89,7 @@ class Curriculum:
 
     @cached_property
     def additions(self) -> list[str]:
-        """What this run has that DeepSpeed does not."""
+        """List what this run has that DeepSpeed does not."""
         found = [*self.settings.additions, *self.data.additions]
         if self.rules.generations is not None:
             found.append("groups of generations")
@@ -103,12 +103,12 @@ class Curriculum:
 
     @cached_property
     def has_uneven_steps(self) -> bool:
-        """Whether steps may differ in their number of samples."""
+        """Tell whether steps may differ in their number of samples."""
         return self.settings.budget is not None or self.last_step != "fill" or bool(self.settings.batch_sizes)
 
     @cached_property
     def has_one_length(self) -> bool:
-        """Whether a step's tokens follow from its number of samples and its thresholds."""
+        """Tell whether a step's tokens follow from its number of samples and its thresholds."""
         return self.data.lengths is None or self.data.lengths.are_all_equal
 
     def under(self, rules: Rules) -> "Curriculum":
@@ -129,12 +129,12 @@ class Curriculum:
         return replace(self, pool=replace(self.pool, data=data))
 
     def as_saved(self, schedules: str) -> "Curriculum":
-        """Under the schedules in a state's fingerprint."""
+        """Give the curriculum under the schedules in a state's fingerprint."""
         return replace(self, pool=self.pool.as_saved(schedules))
 
     @cached_property
     def of_first_visits(self) -> "Curriculum":
-        """Under `sample_results`: the same, in the order that unseen samples come in."""
+        """Give the same curriculum in the order that unseen samples come in under `sample_results`."""
         return replace(self, pool=replace(self.pool, order_kind=self.settings.sampling.order_of_first_visits))
 
     def check_files(self) -> None:
@@ -155,7 +155,7 @@ class Curriculum:
         return limited(self.data.lengths.values[ids], self.length_limit(difficulties))
 
     def longest_limit(self) -> LengthLimit | None:
-        """What a budget can count on at every step."""
+        """Give what a budget can count on at every step."""
         truncation = self.rules.truncation
         if truncation is None or truncation.is_reshaped:
             return None
@@ -163,7 +163,7 @@ class Curriculum:
         return None if bounds is None else LengthLimit.at(bounds.highest)
 
     def if_it_cuts(self, truncation: Truncation | None) -> Truncation | None:
-        """None for a truncation that can change no count of tokens."""
+        """Give the truncation, or None if it can change no count of tokens."""
         lengths = self.data.lengths
         if truncation is None or lengths is None or truncation.metric not in self.plan.metrics:
             return None

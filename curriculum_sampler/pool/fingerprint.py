@@ -1,4 +1,4 @@
-"""What a state keeps of its run's seed, data and plan, so that a load can tell whether they are still the same."""
+"""Defines what a state keeps of its run's seed, data and plan, so that a load can tell whether they have changed."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ _METRIC_KEYS_AFTER_FORMAT_1 = {"easy", "window"}
 
 
 def fingerprint_of(seed: int, data: Data, plan: Plan) -> dict[str, Any]:
-    """Its keys are fixed, so whatever goes by the user's names is JSON text."""
+    """Make the fingerprint. Its keys are fixed, so whatever goes by the user's names is JSON text."""
     fingerprint = {
         "seed": seed,
         "num_samples": data.num_samples,

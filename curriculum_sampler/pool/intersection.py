@@ -30,7 +30,7 @@ _DECISIONS_PER_SORT = 16  # NumPy sorts integers of this many bits by radix
 
 
 def is_rising(sequence: Sequence[Cuts]) -> bool:
-    """Whether no cut ever falls from one entry to the next."""
+    """Tell whether no cut ever falls from one entry to the next."""
     return all(all(map(operator.le, early, late)) for early, late in pairwise(sequence))
 
 
@@ -221,7 +221,7 @@ class Intersection:
         return within if self.excluded is None else within & ~self.excluded
 
     def _label(self, sequence: Sequence[Cuts], label: Callable[..., int], combine: np.ufunc, highest: int) -> Array:
-        """Per sample, `label(a ranking's cuts, the sample's place in it)`, combined over the rankings."""
+        """Give each sample `label(a ranking's cuts, the sample's place in it)`, combined over the rankings."""
         labels = np.zeros(self._size, np.min_scalar_type(highest))
         ranking_labels = np.empty_like(labels)
         cuts_by_ranking = zip(*sequence, strict=True)
@@ -234,7 +234,7 @@ class Intersection:
         return labels
 
     def _stages(self, sequence: Sequence[Cuts]) -> Array:
-        """Under rising cuts, the first stage that admits each sample, or `len(sequence)` for none."""
+        """Give the first stage of rising cuts that admits each sample, or `len(sequence)` for none."""
         stages = self._label(sequence, bisect.bisect_right, np.maximum, len(sequence))
         if self.excluded is not None:
             stages[self.excluded] = len(sequence)
@@ -274,7 +274,7 @@ class Intersection:
         return Clusters(tuple(history), history[-1], edges, admitted, ordering)
 
     def _ordering_to_split(self, clusters: Clusters) -> Array:
-        """With ascending ids in the rest, which is what was never admitted."""
+        """Give the ordering with ascending ids in the rest, which is what was never admitted."""
         if clusters.ordering is None:
             return _all_ids(self._size)
         ordering = clusters.ordering[:]

@@ -31,14 +31,14 @@ class MixedPool(Pool):
 
     @cached_property
     def members(self) -> Mapping[int, Pool]:
-        """Of the sources that filter, by number."""
+        """Give the pools of the sources that filter, by number."""
         return {
             number: Pool(part.data, self.plan.only(part.settings.metrics), self.order_kind, self.cache)
             for number, part in self.data.parts.items()
         }
 
     def as_saved(self, schedules: str) -> Pool:
-        """Each source's state has its own schedules."""
+        # Each source's state has its own schedules.
         return self
 
     def check_first(self, difficulties: Difficulties) -> None:
@@ -94,7 +94,7 @@ class MixedCurriculum(Curriculum):
 
     @cached_property
     def members(self) -> Mapping[int, Curriculum]:
-        """Of the sources that filter, by number."""
+        """Give the curricula of the sources that filter, by number."""
         parts = self.pool.data.parts
         return {
             number: Curriculum(parts[number].settings, pool, self.messenger)

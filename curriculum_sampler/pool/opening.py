@@ -1,4 +1,4 @@
-"""From a config and what a caller gives of the data to a curriculum, with the plan of an endless run."""
+"""Makes a curriculum of a config and what a caller gives of the data, with the plan of an endless run."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -39,7 +39,7 @@ class Pool:
         return replace(self, plan=plan)
 
     def as_saved(self, schedules: str) -> "Pool":
-        """Under the schedules in a state's fingerprint."""
+        """Give the pool under the schedules in a state's fingerprint."""
         return self.under(self.plan.as_saved(schedules))
 
     @cached_property
@@ -48,7 +48,7 @@ class Pool:
 
     @property
     def members(self) -> Mapping[int, "Pool"]:
-        """Of the sources that may filter, by number. Without a mixture, this is the only one."""
+        """Give the pools of the sources that may filter, by number. Without a mixture, this is the only one."""
         return {0: self}
 
     @cached_property
@@ -57,7 +57,7 @@ class Pool:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether the run is a plain shuffle."""
+        """Tell whether the run is a plain shuffle."""
         return not self.plan.metrics and self.data.layout is None and not self.order_kind.learns_from_results
 
     @property
@@ -66,7 +66,7 @@ class Pool:
 
     @cached_property
     def runs_ahead(self) -> bool:
-        """Whether an epoch visits each sample that is ever admitted, and hurries the schedules if it has to."""
+        """Tell whether an epoch visits each sample that is ever admitted, and hurries the schedules if it has to."""
         return self.order_kind.gives_unseen_first and not self.plan.can_exclude and self.data.layout is None
 
     @cached_property
@@ -86,7 +86,7 @@ class Pool:
 
     @cached_property
     def weights_in_a_pass(self) -> Weights:
-        """Those of the samples that are never admitted are 0."""
+        """Give the weights, with 0 for each sample that is never admitted."""
         weights = cast(Weights, self.data.weights)
         final = self.plan.fixed_difficulties(END)
         if not self.runs_ahead or min(self.cuts(final)) == self.data.num_samples:
@@ -164,7 +164,7 @@ class Pool:
         return OneMetric(self.filters[0] if self.filters else None)
 
     def grouping_without(self, excluded: Array) -> Grouping:
-        """For a pass that has seen these samples already."""
+        """Give the grouping for a pass that has seen these samples already."""
         return Intersection(self.filters, self._rising_sequence(), self.cache, excluded)
 
     def _rising_sequence(self) -> list[Cuts]:
@@ -204,7 +204,7 @@ class Pool:
         return clusters
 
     def check_first(self, difficulties: Difficulties) -> None:
-        """So that an empty pool fails before the first batch."""
+        """Check the first step's pool, so that an empty one fails before the first batch."""
         if self.runs_ahead:
             self.epoch_size  # noqa: B018
         elif all(each.config.schedule_type != "custom" for each in self.filters):

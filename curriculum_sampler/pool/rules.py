@@ -1,4 +1,4 @@
-"""What decides a run's batches besides its config and its data."""
+"""Holds what decides a run's batches besides its config and its data."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ from curriculum_sampler.plans.truncation import Truncation
 
 
 class Scale(NamedTuple):
-    """How much of a run each part of its scaled-down copy stands for."""
+    """Says how much of a run each part of its scaled-down copy stands for."""
 
     steps: int = 1
     batch: int = 1
 
     @property
     def amounts(self) -> int:
-        """Of samples and tokens."""
+        """Give the scale of samples and tokens."""
         return self.steps * self.batch
 
 

@@ -1,4 +1,4 @@
-"""Which batches a report can know of a run that takes feedback."""
+"""Decides which batches a report can know of a run that takes feedback."""
 
 from curriculum_sampler.data.layout import listing
 from curriculum_sampler.errors import ConfigError
@@ -8,7 +8,7 @@ from curriculum_sampler.stream.position import Position
 
 
 def steered_by_reports(curriculum: Curriculum) -> str | None:
-    """What makes its batches depend on reports, in words."""
+    """Say what makes the run's batches depend on reports."""
     if curriculum.plan.adaptive:
         return f"The level of {listing(curriculum.plan.adaptive)} is adaptive"
     return "sample_results is enabled" if curriculum.order_kind.learns_from_results else None

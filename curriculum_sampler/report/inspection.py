@@ -117,7 +117,7 @@ def describe_index(index: Index) -> dict[str, Any]:
 
 
 def _index_prefix(path: PathLike) -> str | None:
-    """None if the path is no index."""
+    """Give the prefix of an index's files, or None if the path is no index."""
     if Path(path).is_dir():
         return _index_in_folder(path)
     prefix = prefix_of(path)
@@ -131,7 +131,7 @@ def _index_prefix(path: PathLike) -> str | None:
 
 
 def _index_in_folder(path: PathLike) -> str | None:
-    """It may lie one folder further down, unless that is hidden."""
+    """Find an index in the folder, or one folder further down unless that is hidden."""
     pattern = f"*{_ORDERING_SUFFIX}.idx"
     found = sorted(Path(path).glob(pattern))
     found += sorted(file for file in Path(path).glob(f"*/{pattern}") if not file.parent.name.startswith("."))

@@ -205,7 +205,7 @@ def _mixture_details(drawn: _Drawn) -> dict[str, Any]:
 
 
 def _own_shape(cursor: Cursor, micro: int | None, rank: int, world_size: int | None) -> BatchShape:
-    """How ranks split a step's samples, or its micro-batches where those differ in size."""
+    """Work out how ranks split a step's samples, or its micro-batches where those differ in size."""
     settings = cursor.curriculum.settings
     shape = cursor.shape
     if settings.has_uneven_batches:

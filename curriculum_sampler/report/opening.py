@@ -22,7 +22,7 @@ FLAG_WORDING = Wording(load_allowing="pass --allow-changes WORD here, and in Pyt
 
 
 class Sizes(NamedTuple):
-    """Those that a command was given."""
+    """Holds the sizes that a command was given."""
 
     global_batch_size: int | None = None
     world_size: int | None = None
@@ -98,7 +98,7 @@ def _saved_layout(settings: Settings, saved: Mapping[str, Any]) -> dict[str, int
 
 
 def _shape(settings: Settings, sizes: Sizes, saved: Mapping[str, Any] | None) -> tuple[BatchShape, int | None]:
-    """Also the generations per prompt, if the run has groups."""
+    """Give the run's shape, and the generations per prompt if it has groups."""
     if saved and "repeats" in saved and sizes.num_generations is None:  # then each prompt is shown once
         prompts = sizes.global_batch_size or saved["global_batch_size"]
         return BatchShape(whole_number("The global batch size", prompts, 1, MAX_GLOBAL_BATCH), saved["repeats"]), 1

@@ -47,7 +47,7 @@ def is_record(path: object) -> bool:
 
 
 class RecordFile:
-    """It notes where each line lies, and reads a step when that is asked for."""
+    """Notes where each line lies, and reads a step when that is asked for."""
 
     def __init__(self, path: Any) -> None:
         self.path = Path(path)
@@ -74,7 +74,7 @@ class RecordFile:
             offset += len(text)
 
     def _parsed(self, text: bytes) -> Line | None:
-        """It is None for a line that a kill has cut."""
+        """Parse a line, or give None if a kill has cut it."""
         try:
             return Line.model_validate_json(text)
         except ValidationError as failure:

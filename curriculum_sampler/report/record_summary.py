@@ -1,4 +1,4 @@
-"""What a record says of its run: how much of the data was seen, how often, and from which sources."""
+"""Sums up a record: how much of the data was seen, how often, and from which sources."""
 
 import heapq
 import math

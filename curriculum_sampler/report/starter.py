@@ -43,7 +43,7 @@ def starter_config(
 
 
 def _percentiles(indexes: Mapping[str, Index], easy: str) -> dict[str, Any]:
-    """They start where the metrics together admit a fair pool."""
+    """Make metrics that start where they admit a fair pool together."""
     size = len(next(iter(indexes.values())))
     for start in _STARTS:
         metric = _ramp(start, size, easy)
@@ -65,7 +65,7 @@ def _ramp(start: int, size: int, easy: str) -> dict[str, Any]:
 
 
 def _first_pool(indexes: Mapping[str, Index], metric: dict[str, Any]) -> int:
-    """Its size, if every index gets this metric's settings."""
+    """Count the first pool's samples, if every index gets this metric's settings."""
     filters = [Filter(name, MetricConfig.model_validate(metric), index) for name, index in indexes.items()]
     cuts = [each.cut(metric["min_difficulty"]) for each in filters]
     if len(cuts) == 1:

@@ -125,7 +125,7 @@ class CurriculumSampler:
 
     @property
     def whole_run(self) -> bool:
-        """For adapters: whether one iteration goes on through all epochs, as in DeepSpeed."""
+        """Tell adapters whether one iteration goes on through all epochs, as in DeepSpeed."""
         return bool(vars(self).get("whole_run"))  # the name under which pickles hold it
 
     @whole_run.setter
@@ -152,7 +152,10 @@ class CurriculumSampler:
             )
 
     def _warn_if_short(self) -> None:
-        """Before the first batch, when an adapter has supplied the run's length. A resumed run is past the advice."""
+        """Warn before the first batch, once an adapter has supplied the run's length.
+
+        A resumed run is past the advice.
+        """
         if self.cursor.position.step or self._has_begun:
             return
         warning = short_run_warning(self.run)
@@ -168,7 +171,7 @@ class CurriculumSampler:
         return self.following.resized(self.cursor.position)
 
     def bind(self) -> Cursor:
-        """For adapters: give the cursor, on the rank and world that the job has by now."""
+        """Give adapters the cursor, on the rank and world that the job has by now."""
         return self.following.bind()
 
     def _placed(self) -> Cursor:
@@ -241,13 +244,13 @@ class CurriculumSampler:
 
     @property
     def _in_training(self) -> Position:
-        """As `_delivered`, but it is an error if the loader does not show that."""
+        """Do as `_delivered`, but it is an error if the loader does not show that."""
         cursor = self.cursor
         return cursor.position if cursor.reader is None else cursor.reader.delivered(cursor)
 
     @property
     def ends_step(self) -> bool:
-        """Whether the last batch was its step's last on this rank."""
+        """True if the last batch was its step's last on this rank."""
         position = self._in_training
         return position.step > 0 and not position.batches_left
 
@@ -278,7 +281,7 @@ class CurriculumSampler:
 
     @property
     def lr_scale(self) -> float:
-        """What `lr_scaling_method` multiplies the learning rate by, in the last batch's step; 1 without that key."""
+        """The factor of the learning rate under `lr_scaling_method`, in the last batch's step; 1 without that key."""
         settings = self.cursor.curriculum.settings
         method = settings.lr_scaling_method
         if method is None or not self.samples_in_step:
@@ -290,7 +293,7 @@ class CurriculumSampler:
 
     @property
     def batches_done_in_epoch(self) -> int:
-        """This rank's micro-batches that are done in the current epoch."""
+        """The number of this rank's micro-batches that are done in the current epoch."""
         return 0 if self._is_cut_short else self.following.resized(self._delivered).own_batches_done_in_epoch
 
     @property
@@ -300,7 +303,7 @@ class CurriculumSampler:
 
     @property
     def current_weights(self) -> dict[str, float]:
-        """Each source's share in the last batch's step, or else in step 1. Empty without a mixture."""
+        """The share of each source in the last batch's step, or else in step 1. Empty without a mixture."""
         return self._delivered.shares_by_source
 
     @property
@@ -315,7 +318,10 @@ class CurriculumSampler:
 
     @property
     def gradient_accumulation_steps(self) -> int:
-        """This rank's micro-batches in one step. Where `batch_schedule` varies them, in the last batch's step."""
+        """The number of this rank's micro-batches in one step.
+
+        Where `batch_schedule` varies them, in the last batch's step.
+        """
         if not self.cursor.curriculum.settings.sampling.varies_accumulation:
             return self.following.shape.accumulation
         self.bind()
@@ -329,7 +335,7 @@ class CurriculumSampler:
 
     @property
     def rank(self) -> int:
-        """This process's data-parallel rank."""
+        """The data-parallel rank of this process."""
         return self.following.shape.rank
 
     @property
@@ -338,7 +344,7 @@ class CurriculumSampler:
         return self.following.shape.world_size
 
     def __len__(self) -> int:
-        """This rank's micro-batches in one epoch. Where epochs differ in length, it is the current one."""
+        """Count this rank's micro-batches in one epoch. Where epochs differ in length, it is the current one."""
         if self.cursor.curriculum.settings.sampling.has_uneven_epochs:
             self._placed()
         if self.whole_run:
@@ -353,12 +359,12 @@ class CurriculumSampler:
         return self.iteration(self._foreign_reader())
 
     def iteration(self, reader: ForeignReader | None = None) -> SamplerIterator:
-        """For loaders: begin an iteration, after the last batch that training got."""
+        """Begin an iteration for a loader, after the last batch that training got."""
         self._take_back_unread()
         return SamplerIterator(self.cursor, self._prepare_iteration, self.note_delivery, self.whole_run, reader)
 
     def note_delivery(self, position: Position) -> None:
-        """For loaders: training has got the batch that ends at this position."""
+        """Note that a loader has given training the batch that ends at this position."""
         if self.record is not None and not self.record.is_deferred:
             self.record.write(position, self.numbering)
 
@@ -375,7 +381,7 @@ class CurriculumSampler:
         self._placed()
 
     def _foreign_reader(self) -> ForeignReader | None:
-        """For a caller that reads ahead of training."""
+        """Describe the caller, if it reads ahead of training."""
         curriculum = self.cursor.curriculum
         make_caller_copy_its_states()
         lookahead = lookahead_of_caller()
@@ -391,7 +397,7 @@ class CurriculumSampler:
         return self.across_epochs(self)
 
     def across_epochs(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """For loaders: iterate over this sampler's `batches` again and again, until the run is done."""
+        """Iterate over a loader's `batches` again and again, until the run is done."""
         self._take_back_unread()
         while not self.cursor.ending.is_over(self._placed().position):
             yield from batches
@@ -413,7 +419,7 @@ class CurriculumSampler:
         reporting.set_weights(self.bind(), weights, step, group)
 
     def report_samples(self, ids: Any, values: Any, step: int | None = None, group: Any = None) -> None:
-        """Under `sample_results`: give a result for each row of a batch. A sample's mean in a step decides its class.
+        """Give `sample_results` a result for each row of a batch. A sample's mean in a step decides its class.
 
         Args:
             ids: The rows' samples, repeated as they are in the batch.
@@ -433,7 +439,7 @@ class CurriculumSampler:
 
     @property
     def samples_by_result(self) -> dict[str, int]:
-        """How many samples are unseen, failed, mixed, solved and excluded. Empty without `sample_results`."""
+        """The numbers of unseen, failed, mixed, solved and excluded samples. Empty without `sample_results`."""
         return sizes_by_class(self._delivered.order)
 
     def set_epoch(self, epoch: int) -> None:

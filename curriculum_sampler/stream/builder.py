@@ -33,7 +33,7 @@ from curriculum_sampler.support.messages import SILENT, Messenger
 
 
 class RunLength(NamedTuple):
-    """In steps or in epochs, or neither if nobody has given it. A framework's ends nothing."""
+    """Holds a length in steps, in epochs, or in neither if nobody has given it. A framework's length ends nothing."""
 
     steps: int | None = None
     epochs: int | Fraction | None = None  # they count in place of the steps
@@ -104,7 +104,7 @@ def _length_of_run(curriculum: Curriculum, length: RunLength, steps_per_epoch: i
 
 
 def first_position(curriculum: Curriculum, batcher: Batcher, like: Position | None = None) -> Position:
-    """It keeps the feedback and the exclusions of `like`."""
+    """Make a run's first position, with the feedback and the exclusions of `like`."""
     order = _new_order(curriculum, batcher, 0, seed_state(curriculum.settings.seed))
     feedback = Feedback.decode(curriculum, 0, no_feedback(), {}) if like is None else like.feedback
     start = Position(batcher, Progress(), order, Waiting(), feedback, Step(curriculum.plan.fixed_difficulties(START)))
@@ -146,12 +146,12 @@ def moved(position: Position, curriculum: Curriculum, batcher: Batcher, messenge
 
 
 def replanned(position: Position) -> Position:
-    """Its waiting samples were drawn under another plan."""
+    """Adapt a position whose waiting samples were drawn under another plan."""
     return position._replace(waiting=position.waiting._replace(are_admitted=not len(position.waiting.ids)))
 
 
 def _rescheduled(order: Order, curriculum: Curriculum, step: int, counts: Mapping[str, Any]) -> Order:
-    """Between two epochs of a fixed size, what is left of the last pass is given up."""
+    """Reschedule the order. Between two epochs of a fixed size, what is left of the last pass is given up."""
     is_between_epochs = counts["kind"] == "fixed" and not counts["epoch_steps"]
     return rescheduled(order.begin_epoch() if is_between_epochs else order, curriculum, step)
 
@@ -176,7 +176,7 @@ def saved_steps_per_epoch(counts: Mapping[str, Any], curriculum: Curriculum) -> 
 def decoded(
     saved: Mapping[str, Any], curriculum: Curriculum, batcher: Batcher, strict: bool, before_growth: Curriculum | None
 ) -> Position:
-    """From what a position's `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
+    """Make a position of what `encode` gave, maybe under other schedules. It keeps the order of its checkpoint."""
     step = saved["cursor"]["curriculum_step"]
     schedules = saved["fingerprint"]["schedules"]
     is_unchanged = schedules == curriculum.fingerprint["schedules"]
@@ -262,7 +262,7 @@ def _at(
 def restarted(
     like: Position, step: int, counts: Mapping[str, Any], rng_state: RngState, saved_feedback: Any
 ) -> Position:
-    """After `step`, with every pass still to begin, in the config's order and at its weights."""
+    """Make a position after `step`, with every pass still to begin, in the config's order and at its weights."""
     curriculum = like.curriculum
     order = _new_order(curriculum, like.batcher, step, rng_state)
     without_samples = with_pending_ids(saved_feedback, lambda ids: [-1] * len(ids))

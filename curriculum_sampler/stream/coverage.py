@@ -1,4 +1,4 @@
-"""What to say of a run that spends its steps on repeats, and never sees some of its data."""
+"""Warns of a run that spends its steps on repeats, and never sees some of its data."""
 
 from collections import deque
 
@@ -50,7 +50,7 @@ def _remedy_for_repeats(curriculum: Curriculum) -> str:
 
 
 def short_run_warning(run: Run) -> str | None:
-    """For a keyed run that has not begun."""
+    """Word the warning for a keyed run that has not begun."""
     position = run.cursor.position
     curriculum = run.curriculum
     pool = curriculum.pool
@@ -85,7 +85,7 @@ def _ending_of(run: Run) -> Ending:
 
 
 def _ends_with_a_whole_pass(run: Run, steps: int) -> bool:
-    """Under thresholds that only rise, a pool that stays for a whole pass is seen whole."""
+    """Tell whether the last pool stays for a whole pass. Under thresholds that only rise, it is then seen whole."""
     curriculum = run.curriculum
     steps_per_pass = run.cursor.position.batcher.steps_per_epoch
     if steps > _MOST_PASSES * steps_per_pass:

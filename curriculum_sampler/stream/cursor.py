@@ -24,10 +24,10 @@ class Reader(Protocol):
     """Whoever takes batches from the cursor before training gets them."""
 
     def delivered(self, cursor: "Cursor") -> Position:
-        """After the last batch that training got."""
+        """Give the position after the last batch that training got."""
 
     def delivered_step(self, cursor: "Cursor") -> int:
-        """Its step, for feedback."""
+        """Give the step of that batch, for feedback."""
 
     def check(self, cursor: "Cursor") -> None:
         """Refuse feedback if it is too far ahead for that."""

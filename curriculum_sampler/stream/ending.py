@@ -1,4 +1,4 @@
-"""Where a run ends: after its epochs, at `total_steps` or `total_tokens`, or where its samples run out."""
+"""Says where a run ends: after its epochs, at `total_steps` or `total_tokens`, or where its samples run out."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Ending(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Of the config, which sets this ending."""
+        """Name the key of the config that sets this ending."""
         if self.total_tokens is not None:
             return "total_tokens"
         return "num_epochs" if self.total_steps is None else "total_steps"
@@ -39,7 +39,7 @@ class Ending(NamedTuple):
         return self.is_cut_short(position)
 
     def is_cut_short(self, position: Position) -> bool:
-        """Whether the run ends here, wherever that is in its epoch."""
+        """Tell whether the run ends here, wherever that is in its epoch."""
         if self.total_steps is not None and position.step >= self.total_steps:
             return not position.batches_left
         if self.total_tokens is not None and position.progress.tokens >= self.total_tokens:
@@ -49,11 +49,11 @@ class Ending(NamedTuple):
         return self.may_run_dry and self.is_dry(position)
 
     def is_dry(self, position: Position) -> bool:
-        """Whether too few samples are left for the next step."""
+        """Tell whether too few samples are left for the next step."""
         return self.may_run_dry and position.settled().is_dry
 
     def steps_left(self, position: Position) -> int:
-        """Those that have not begun, unless the samples run out sooner. Steps and epochs must be regular."""
+        """Count the steps that have not begun, unless the samples run out sooner. Steps and epochs must be regular."""
         if self.total_steps is not None:
             return max(0, self.total_steps - position.step)
         later_epochs = self.num_epochs - position.progress.epoch - 1
@@ -62,7 +62,7 @@ class Ending(NamedTuple):
         return position.batcher.steps_left_in_epoch(position) + later_epochs * position.batcher.steps_per_epoch
 
     def epochs_in_run(self, position: Position) -> int:
-        """Under `total_steps`, those that it begins."""
+        """Count the run's epochs. Under `total_steps`, those that it begins count."""
         if self.total_steps is None:
             return self.num_epochs
         steps_left = self.steps_left(position)
@@ -87,7 +87,7 @@ def epochs_begun(position: Position) -> int:
 
 
 class DryWords(NamedTuple):
-    """On a run whose samples have run out."""
+    """Holds the words for a run whose samples have run out."""
 
     cause: str
     remedy: str

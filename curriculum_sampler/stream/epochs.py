@@ -1,4 +1,4 @@
-"""What `set_epoch` means to a sampler that counts its own epochs."""
+"""Decides what `set_epoch` means to a sampler that counts its own epochs."""
 
 from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.stream.cursor import Cursor

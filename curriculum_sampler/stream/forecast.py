@@ -1,4 +1,4 @@
-"""Where a run will end, if tokens end it or its steps differ. It is counted, drawn, or tried on a scaled-down copy."""
+"""Works out where a run ends if tokens end it or its steps differ: by counting, drawing, or a scaled-down copy."""
 
 import math
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def is_countable(position: Position, needs_tokens: bool) -> bool:
 
 
 class Forecaster:
-    """It keeps the last copy's tally, since an estimate is brought up to date many times."""
+    """Makes forecasts. It keeps the last copy's tally, since an estimate is brought up to date many times."""
 
     def __init__(self) -> None:
         self._question: object = None

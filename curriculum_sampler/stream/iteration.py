@@ -1,4 +1,4 @@
-"""One iteration over a sampler."""
+"""Makes one iteration over a sampler."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -103,7 +103,7 @@ class SamplerIterator:
         self._loads = cursor.loads
 
     def reaches(self, position: Position) -> bool:
-        """Whether the batch that follows `position` belongs to this iteration."""
+        """Tell whether the batch that follows `position` belongs to this iteration."""
         is_in_span = self._spans_epochs or position.settled().progress.epoch == self._epoch
         return is_in_span and not self._cursor.ending.is_over(position)
 

@@ -56,11 +56,11 @@ class Position(NamedTuple):
 
     @property
     def batches_left(self) -> int:
-        """In this step, for all ranks. It is 0 between steps."""
+        """Count the batches left in this step, for all ranks. It is 0 between steps."""
         return len(self.current.batches.starts) - 1 - self.done
 
     def rebound(self, curriculum: Curriculum) -> "Position":
-        """In a curriculum under which the run has come the same way."""
+        """Give this position in a curriculum under which the run has come the same way."""
         return self if curriculum is self.curriculum else self._replace(order=self.order.rebound(curriculum))
 
     # The next step, from between two steps.
@@ -106,7 +106,7 @@ class Position(NamedTuple):
 
     @property
     def informed_order(self) -> Order:
-        """With the samples' results that count by then."""
+        """Give the order with the samples' results that count by then."""
         feedback = self.feedback
         return (
             self.order
@@ -231,7 +231,7 @@ class Position(NamedTuple):
         return ids, position._handed_out(position.done + shape.world_size)
 
     def after_step(self) -> "Position":
-        """At the end of the step that is under way, or else of the next."""
+        """Give the position at the end of the step that is under way, or else of the next."""
         position = self if self.batches_left else self.settled()._with_next_step()
         return position._handed_out(position.done + position.batches_left)
 
@@ -268,7 +268,7 @@ class Position(NamedTuple):
 
     @property
     def accumulation(self) -> int:
-        """Of the step that is under way, or else of the next."""
+        """Give the accumulation of the step that is under way, or else of the next."""
         return self.batcher.shape_at(self.current.size if self.batches_left else self.next_size).accumulation
 
     @property
@@ -287,7 +287,7 @@ class Position(NamedTuple):
 
     @property
     def own_last_batch(self) -> int | None:
-        """Its number among the current step's batches. None after a load or a jump."""
+        """Give the number of this rank's last batch among its step's, or None after a load or a jump."""
         return self.done - self.shape.world_size + self.shape.rank if self.done >= self.shape.world_size else None
 
     @property

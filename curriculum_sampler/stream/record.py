@@ -22,7 +22,7 @@ def ids_of_step(position: Position, numbering: Numbering | None) -> list[int]:
 
 
 class Record:
-    """One process of a job writes it."""
+    """Appends the steps to a file. One process of a job writes it."""
 
     def __init__(self, path: object) -> None:
         if not isinstance(path, str | os.PathLike) or "\0" in str(path) or not str(path):

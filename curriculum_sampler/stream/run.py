@@ -73,7 +73,7 @@ class Run:
 
     @property
     def awaits_length(self) -> bool:
-        """Whether the config has shares of a run whose length nobody has given."""
+        """Tell whether the config has shares of a run whose length nobody has given."""
         return bool(self.curriculum.plan.relative_marks) and self.length == RunLength()
 
     def check_has_length(self) -> None:
@@ -86,7 +86,7 @@ class Run:
             )
 
     def check_start(self) -> None:
-        """So that a run with no first step fails when it is made."""
+        """Make the first step, so that a run with none fails when it is made."""
         position = self.cursor.position
         curriculum = position.curriculum
         curriculum.pool.check_first(position.difficulties)
@@ -108,16 +108,16 @@ class Run:
 
     @property
     def has_even_epochs(self) -> bool:
-        """Whether every epoch from this one on has the batcher's number of steps."""
+        """Tell whether every epoch from this one on has the batcher's number of steps."""
         return self.cursor.position.has_usual_epochs and not self.curriculum.settings.sampling.has_uneven_epochs
 
     @property
     def has_regular_steps(self) -> bool:
-        """Whether the steps of an epoch and of the run are known without looking ahead."""
+        """Tell whether the steps of an epoch and of the run are known without looking ahead."""
         return self.has_even_epochs and self.curriculum.settings.sampling.total_tokens is None
 
     def forecast(self, ending: Ending | None = None) -> Forecast:
-        """From the cursor's position, to the run's own ending or to another."""
+        """Look ahead from the cursor's position, to the run's own ending or to another."""
         ending = ending or self.cursor.ending
         return self._kept(ending, key=ending).forecast
 
@@ -151,13 +151,13 @@ class Run:
         return min(position.step + steps_to_come, MAX_STEPS)
 
     def ending_after(self, epochs: int | Fraction) -> Ending:
-        """Where the last epoch is only begun, the run ends by its samples."""
+        """Give the ending after these epochs. Where the last is only begun, the run ends by its samples."""
         whole_epochs = math.ceil(epochs)
         samples = None if epochs == whole_epochs else math.ceil(epochs * self.curriculum.epoch_size)
         return Ending(whole_epochs, may_run_dry=self.cursor.ending.may_run_dry, total_samples=samples)
 
     def steps_in_epochs(self, epochs: int | Fraction) -> int:
-        """From the run's start."""
+        """Count the steps from the run's start."""
         return self.forecast(self.ending_after(epochs)).last_step
 
     def batches_in_this_epoch(self, position: Position) -> int:
@@ -180,7 +180,7 @@ class Run:
         return kept.made_at.step * accumulation - kept.made_at.own_batches_left + kept.forecast.batches
 
     def steps_left(self) -> int:
-        """Those that have not begun, unless the samples run out sooner."""
+        """Count the steps that have not begun, unless the samples run out sooner."""
         position = self.cursor.position
         ending = self.cursor.ending
         if self.has_regular_steps or ending.total_steps is not None:
@@ -189,7 +189,7 @@ class Run:
         return max(fewest, self.forecast().last_step - position.step)
 
     def epochs(self, position: Position) -> int:
-        """Those that the run begins."""
+        """Count the epochs that the run begins."""
         ending = self.cursor.ending
         if self.has_regular_steps or ending.is_in_epochs:
             return ending.epochs_in_run(position)
@@ -200,11 +200,11 @@ class Run:
     # Changes.
 
     def reseed(self, seed: int) -> None:
-        """Before the first batch, take a framework's seed."""
+        """Take a framework's seed, before the first batch."""
         self.cursor.position = self.start(self.curriculum.with_seed(seed), self.cursor.shape, self.cursor.position)
 
     def reopen(self, curriculum: Curriculum) -> None:
-        """Before the first batch, take the same config on data that lies in another way."""
+        """Take the same config on data that lies in another way, before the first batch."""
         curriculum = curriculum.with_plan(curriculum.plan.with_functions(self.curriculum.plan.functions))
         self.cursor.seek(self.start(curriculum.under(self.curriculum.rules), self.cursor.shape))
 
@@ -236,11 +236,11 @@ class Run:
             self.cursor.seek(moved(position, on_clock(curriculum, self.length, batcher), batcher))
 
     def set_functions(self, functions: ScheduleFunctions) -> None:
-        """Of the custom schedules."""
+        """Set the functions of the custom schedules."""
         self.cursor.seek(_with_functions(self.cursor.position, functions))
 
     def go_back_to(self, position: Position) -> None:
-        """To one that the cursor has had. Custom schedules that were set since stay."""
+        """Go back to a position that the cursor has had. Custom schedules that were set since stay."""
         self.cursor.seek(_with_functions(position, self.curriculum.plan.functions))
 
     def reshaped(self, position: Position, shape: BatchShape, is_asked_for: bool = False) -> Position:

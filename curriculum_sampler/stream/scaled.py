@@ -151,7 +151,7 @@ def _chosen(pool: Pool | None, size: int, count: int) -> tuple[Array, dict[str, 
 
 
 def _scores_at(metric: Filter, places: Array) -> Array:
-    """Without scores, the ranking alone counts."""
+    """Give the scores at these places. Without scores, the ranking alone counts."""
     index = metric.index
     places = len(index) - 1 - places.astype(np.int64) if metric.is_high_first else places.astype(np.int64)
     if index.values is None and not index.knows_ties:

@@ -1,4 +1,4 @@
-"""What a run draws from its start: counted on the run itself, or on a scaled-down copy of it."""
+"""Counts what a run draws from its start, on the run itself or on a scaled-down copy of it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -33,7 +33,7 @@ class Tally(NamedTuple):
 
 
 class BySource(NamedTuple):
-    """Each has an entry per source. A run without a mixture has one."""
+    """Holds arrays with an entry per source. A run without a mixture has one."""
 
     samples: Array
     tokens: Array

@@ -139,7 +139,7 @@ def unforeseeable_thresholds(position: Position) -> Difficulties:
 
 
 class _BlankOrder(NamedTuple):
-    """It has what a batcher of a fixed size asks of an order."""
+    """Offers what a batcher of a fixed size asks of an order."""
 
     curriculum: Curriculum
     difficulties: Difficulties

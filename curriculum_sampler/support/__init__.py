@@ -1,1 +1,1 @@
-"""What every layer may use: ranks, logging, progress bars, files and the cache."""
+"""Holds what every layer may use: ranks, logging, progress bars, files and the cache."""

@@ -41,7 +41,7 @@ class _Call(NamedTuple):
 
 
 def _outer_calls() -> Iterator[_Call]:
-    """From the call that asks this module, outward."""
+    """Yield the calls outward, from the one that asks this module."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         call = _Call(frame)
@@ -57,7 +57,7 @@ def _calls_in(modules: str | tuple[str, ...]) -> list[_Call]:
 
 
 def _is_called_directly_from(modules: str | tuple[str, ...]) -> bool:
-    """For a method. Other methods of its object, as of a subclass, may lie between."""
+    """Tell whether these modules call the method. Other methods of its object, as of a subclass, may lie between."""
     asking, *outer = _outer_calls()
     for call in outer:
         if call.owner is not asking.owner:
@@ -66,7 +66,7 @@ def _is_called_directly_from(modules: str | tuple[str, ...]) -> bool:
 
 
 def is_called_from(module: str, function: str | None = None) -> bool:
-    """Whether code of this module, or this one function of it, is among the calls that led here."""
+    """Tell whether code of this module, or this one function of it, is among the calls that led here."""
     return any(function in (None, call.frame.f_code.co_name) for call in _calls_in(module))
 
 
@@ -101,7 +101,7 @@ def _options_of_calling_loader() -> _LoaderOptions:
 
 
 def lookahead_of_caller() -> Lookahead | None:
-    """For a sampler's `__iter__`: how far the loader that calls it reads ahead of training, if at all."""
+    """Find how far the loader that calls a sampler's `__iter__` reads ahead of training, if at all."""
     workers, prefetch_factor, interval = _options_of_calling_loader()
     batches = workers * (prefetch_factor or 0)
     kind = "StatefulDataLoader" if is_called_from(_TORCHDATA) else "DataLoader"
@@ -130,7 +130,7 @@ def _calling_iterator() -> Any:
 
 
 def dataset_of_caller() -> Any:
-    """For a sampler's `__iter__`: the dataset of the loader that calls it, or None."""
+    """Find the dataset of the loader that calls a sampler's `__iter__`, or None."""
     return getattr(_calling_iterator(), "_dataset", None)
 
 
@@ -144,7 +144,7 @@ def _holds_batches(reference: "weakref.ref[Any]") -> bool:
 
 
 def make_caller_copy_its_states() -> None:
-    """For a sampler's `__iter__`: a StatefulDataLoader that calls it will hand out copies of its snapshot.
+    """Make a StatefulDataLoader that calls a sampler's `__iter__` hand out copies of its snapshot.
 
     That snapshot goes on filling with reports, and torchdata has no hook for the moment at which it is saved.
     """
@@ -161,7 +161,7 @@ def _copied_state(reference: "weakref.ref[Any]") -> Any:
 
 
 def refuse_second_split(world_size: int) -> None:
-    """For a sampler's `__iter__`: its batches are whole, and are this rank's already."""
+    """Refuse a caller of `__iter__` that would split the batches, which are this rank's already."""
     if _is_called_directly_from(_BATCH_SAMPLERS):
         raise ConfigError(
             "This sampler gives whole batches, and a DataLoader or BatchSampler is batching them again.",
@@ -187,7 +187,7 @@ def refuse_second_split(world_size: int) -> None:
 
 
 def refuse_accelerators_prepare() -> None:
-    """For a loader's `__class__`."""
+    """Refuse Accelerate's own `prepare`, when it asks for a loader's `__class__`."""
     if "accelerate" in sys.modules and is_called_from("accelerate.accelerator", "prepare"):
         raise ConfigError(
             "accelerator.prepare does not know a CurriculumLoader. It would leave it out of save_state, so that a "
@@ -198,7 +198,7 @@ def refuse_accelerators_prepare() -> None:
 
 
 def _decides_ranks(wrapper: Any) -> bool:
-    """Whether one of Accelerate's wrappers deals batches out. One that only skips or moves them does no harm."""
+    """Tell whether one of Accelerate's wrappers deals batches out. One that only skips or moves them does no harm."""
     kind = type(wrapper).__name__
     if kind == "DataLoaderDispatcher":
         return bool(wrapper.state.num_processes > 1)
@@ -209,5 +209,5 @@ def _decides_ranks(wrapper: Any) -> bool:
 
 
 def is_called_by_torchdata() -> bool:
-    """For a sampler's `state_dict` and `load_state_dict`."""
+    """Tell whether torchdata calls a sampler's `state_dict` or `load_state_dict`."""
     return is_called_from(_TORCHDATA)

@@ -1,4 +1,4 @@
-"""What the loader and the analyzer ask of a map-style dataset."""
+"""Defines what the loader and the analyzer ask of a map-style dataset."""
 
 import sys
 from collections.abc import Callable

@@ -27,7 +27,7 @@ def pieces(array: Array) -> Iterator[tuple[int, Array]]:
 
 
 def spots(array: Array, whole_up_to: int, run: int) -> Array:
-    """All of a short array, else evenly spread stretches of `run` elements, with one at each of its ends."""
+    """Give all of a short array, else evenly spread stretches of `run` elements, with one at each of its ends."""
     if len(array) <= whole_up_to:
         return array
     starts = np.arange(_SPOTS) * (len(array) - run) // (_SPOTS - 1)

@@ -80,7 +80,7 @@ class _CodePickler(_DataPickler):
 
 
 def _stand_in(*parts: Any) -> Any:
-    """What a reducer returns to have these parts pickled in place of a value."""
+    """Give what a reducer returns to have these parts pickled in place of a value."""
     return tuple, (parts,)
 
 

@@ -55,14 +55,14 @@ class Messenger:
             self._expects_changes = False
 
     def warn_once(self, message: str, subject: str | None = None) -> None:
-        """Once per process, or once for all messages on a subject. A rank that stays silent has not used it up."""
+        """Warn once per process, or once for all messages on a subject. A rank that stays silent has not used it up."""
         subject = subject or message
         if self.speaks and subject not in _already_said:
             _already_said.add(subject)
             logger.warning(printable(message))
 
     def warn_once_in_run(self, message: str) -> None:
-        """For what a loader that reads ahead may come upon twice."""
+        """Warn once of what a loader that reads ahead may come upon twice."""
         if message not in self._said_in_run:
             self._said_in_run.add(message)
             self.warn(message)
@@ -74,7 +74,7 @@ class Messenger:
 
     @contextmanager
     def looking_ahead(self) -> Iterator[None]:
-        """Around a walk over steps that are yet to come. What it meets is said when the run gets there."""
+        """Wrap a walk over steps that are yet to come. What it meets is said when the run gets there."""
         was_silent = self.is_silent
         said = set(self._said_in_run)
         self.is_silent = True

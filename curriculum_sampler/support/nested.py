@@ -12,7 +12,7 @@ class Leaf(NamedTuple):
 
 
 def is_values(node: Any) -> bool:
-    """Whether this is a list of plain values, as a collated column of strings is."""
+    """Tell whether this is a list of plain values, as a collated column of strings is."""
     return type(node) in (list, tuple) and all(isinstance(item, str | bytes | int | float) for item in node)
 
 

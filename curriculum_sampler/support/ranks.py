@@ -1,4 +1,4 @@
-"""This process's rank among others."""
+"""Finds this process's rank among others."""
 
 import os
 import sys
@@ -33,7 +33,7 @@ def _variable(name: str) -> int | None:
 
 
 def launched_job() -> Job | None:
-    """From torch.distributed, else from the launcher's variables."""
+    """Find the job in torch.distributed, or else in the launcher's variables."""
     group = process_group()
     if group is not None:
         return group

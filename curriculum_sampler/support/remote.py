@@ -25,7 +25,7 @@ def is_url(path: object) -> bool:
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Each storage library has exceptions of its own."""
+    """Turn the exceptions of each storage library into an OSError."""
     try:
         yield
     except CurriculumError:
@@ -42,7 +42,7 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True)
 class RemotePath:
-    """It has what the readers of headers ask of a `Path`. Its methods fail with an OSError."""
+    """Offers what the readers of headers ask of a `Path`. Its methods fail with an OSError."""
 
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # which may hold keys
@@ -106,12 +106,12 @@ class RemotePath:
 
     @contextmanager
     def reader(self) -> Iterator[BinaryIO]:
-        """Each read fetches just its own bytes."""
+        """Open the file so that each read fetches just its own bytes."""
         with as_os_errors(), self.system.open(self.url, "rb", cache_type="none") as file:
             yield file
 
     def fetch_to(self, copy: Path) -> None:
-        """Unless that is there. One process fetches it, while the others wait."""
+        """Fetch a copy, unless it is there. One process fetches it, while the others wait."""
         if copy.exists():
             return
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ class WatchedFile:
         self._content = self._read_content()
 
     def check(self) -> None:
-        """One system call, unless the file was touched. A backup or `touch` may do that, so the content decides."""
+        """Check the file with one system call. If it was touched, as a backup may do, its content decides."""
         stamp = self._read_stamp()
         if stamp == self._stamp:
             return

@@ -1,4 +1,4 @@
-"""Where the documents of token files end: by an index beside a file, or else after each `eos`."""
+"""Finds where the documents of token files end: by an index beside a file, or else after each `eos`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class Boundaries:
         return {file: number for number, file in enumerate(self.files)}
 
     def documents_of(self, file: TokenFile) -> range | None:
-        """It is None for a file that is not among these."""
+        """Give a file's documents, or None if it is not among these."""
         number = self._numbers.get(file)
         return None if number is None else range(*self.table.firsts[number : number + 2].tolist())
 

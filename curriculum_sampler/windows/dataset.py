@@ -118,7 +118,10 @@ class TokenWindows(TokenSamples):
 
     @property
     def lengths(self) -> Array:
-        """For the sampler: `length` for each window, in no memory. With it, an index of other windows is refused."""
+        """The sampler's `lengths`: `length` for each window, in no memory.
+
+        With it, an index of other windows is refused.
+        """
         return equal_lengths(self.length, len(self), self.identity)
 
     def rows(self, windows: range) -> Array:

@@ -20,7 +20,7 @@ from curriculum_sampler.windows.token_file import Span
 
 
 class _Pieces(NamedTuple):
-    """Those of all documents of all files, numbered in turn."""
+    """Holds the pieces of all documents of all files, numbered in turn."""
 
     starts: Array  # in tokens from the start of the file
     lengths: Array
@@ -120,7 +120,7 @@ class TokenDocuments(TokenSamples):
 
     @property
     def lengths(self) -> Array:
-        """For the sampler: the tokens of each piece. With them, an index of other pieces is refused."""
+        """The sampler's `lengths`: the tokens of each piece. With them, an index of other pieces is refused."""
         lengths = self._pieces.lengths
         if len(self) < len(lengths):
             own = [self._pieces_of(part.units) for part in self._parts]
@@ -155,7 +155,7 @@ class TokenDocuments(TokenSamples):
         return values.repeat(counts[own])
 
     def document_of(self, piece: int) -> Span:
-        """For scoring: give the whole document that a piece is of."""
+        """Give the whole document that a piece is of, for scoring."""
         part, place = self._locate(piece)
         starts, _, firsts = self._pieces
         document = int(firsts.searchsorted(firsts.item(part.units.start) + place, "right")) - 1

@@ -1,4 +1,4 @@
-"""Where a file's tokens begin and what type they have, by its header. docs/pretraining.md lists the formats."""
+"""Reads from a file's header where its tokens begin and what type they have. docs/pretraining.md lists the formats."""
 
 import math
 import struct

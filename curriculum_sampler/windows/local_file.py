@@ -33,7 +33,7 @@ class LocalFile(TokenFile):
 
     @classmethod
     def open(cls, path: Path, dtype: np.dtype[Any] | None, cache: Path) -> "LocalFile":
-        """It leaves no handle open."""
+        """Read the file's header, and leave no handle open."""
         try:
             with path.open("rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
@@ -95,7 +95,7 @@ class LocalFile(TokenFile):
 
 
 class _Handle:
-    """It closes when its last user lets go, so no thread reads from a descriptor that another has closed."""
+    """Closes a file when its last user lets go, so that no thread reads from a descriptor that another has closed."""
 
     descriptor = -1
 
@@ -116,11 +116,11 @@ class _Handle:
 
 @cache
 def _kept_handles() -> Callable[[LocalFile], _Handle]:
-    """They are those of all datasets in the process."""
+    """Give the handles that all datasets in the process share."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else _USUAL_LIMIT_OF_HANDLES
     return lru_cache(max(limit // 2, limit - _HANDLES_LEFT_TO_OTHERS))(_Handle)
 
 
 def close_files() -> None:
-    """Those that are still in use open again at their next read."""
+    """Close all files. Those that are still in use open again at their next read."""
     _kept_handles.cache_clear()

@@ -88,7 +88,7 @@ def _litdata_chunks(listing: AnyPath, version: object) -> frozenset[str]:
 
 
 def check_look_like_tokens(path: AnyPath, file: BinaryIO, file_size: int, dtype: np.dtype[Any]) -> None:
-    """It judges by different ids, so runs of padding do not count."""
+    """Refuse a file that seems to hold no tokens. It judges by different ids, so runs of padding do not count."""
     sampled = _sampled_bytes(file, file_size)
     if max(sampled, default=0) == 1 and b"\1" * 4 in sampled:
         raise AnalysisError(f"{path} holds a boolean mask, and no token ids.", "Leave it out.")

@@ -1,4 +1,4 @@
-"""From paths, URLs and globs to token files."""
+"""Finds token files from paths, URLs and globs."""
 
 import glob
 import os
@@ -15,7 +15,7 @@ _FORMS = 'Give a path, a glob, a list of those, or a dict such as {"web": "web/*
 
 
 def paths_by_source(paths: Any, storage_options: Mapping[str, Any]) -> dict[str | None, list[AnyPath]]:
-    """Without named sources, the one key is None."""
+    """Give each source's paths. Without named sources, the one key is None."""
     if not isinstance(paths, Mapping):
         return {None: _find(paths, "paths", storage_options)}
     if not paths or not all(isinstance(name, str) and name for name in paths):

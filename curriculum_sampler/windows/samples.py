@@ -1,4 +1,4 @@
-"""What the datasets over token files share: their files and sources, reading a batch, and splitting."""
+"""Holds what the datasets over token files share: their files and sources, reading a batch, and splitting."""
 
 import copy
 import operator
@@ -37,7 +37,7 @@ class Location(NamedTuple):
 
 
 class Part(NamedTuple):
-    """What a dataset has of one file."""
+    """Holds what a dataset has of one file."""
 
     file: TokenFile
     source: str | None
@@ -109,7 +109,7 @@ class TokenSamples(ABC):
 
     @property
     def sources(self) -> dict[str, int] | None:
-        """For the sampler: each source's number of samples. None where the paths have no names."""
+        """The sampler's `sources`: each source's number of samples. None where the paths have no names."""
         sizes = Counter[str | None]()
         for part in self._parts:
             sizes[part.source] += self._samples_in(part)
@@ -134,7 +134,7 @@ class TokenSamples(ABC):
         return self._parts[number], place - self._starts[number]
 
     def spans_of(self, samples: Iterable[int]) -> list[Span]:
-        """For scoring: give where the samples' tokens lie."""
+        """Give where the samples' tokens lie, for scoring."""
         return [self._span(*self._locate(sample)) for sample in samples]
 
     def __getitem__(self, sample: int) -> Any:

@@ -1,4 +1,4 @@
-"""One file of tokens, wherever it lies."""
+"""Describes one file of tokens, wherever it lies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

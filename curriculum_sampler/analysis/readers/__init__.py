@@ -1,1 +1,1 @@
-"""From paths to files, and from files of any format to rows and their columns."""
+"""Finds files from paths, and reads rows and their columns from files of any format."""

@@ -37,7 +37,7 @@ TEXT_NAMES = frozenset(
 
 
 def key_of(keys: Collection[str], name: str) -> str | None:
-    """Whatever its case and the spaces around it."""
+    """Find the key of this name, whatever its case and the spaces around it."""
     matches = [key for key in keys if key == name]
     if not matches:
         folded = name.strip().casefold()
@@ -111,7 +111,7 @@ class Wanted:
 
     @property
     def is_open(self) -> bool:
-        """Whether the user has named no column."""
+        """Tell whether the user has named no column."""
         return len(self.forms) > 1
 
     def first(self, has: Callable[[str], bool]) -> tuple[str, ...] | None:
@@ -122,7 +122,7 @@ class Wanted:
         return None
 
     def keys_among(self, header: Collection[str], text_columns: Collection[str] = ()) -> list[str] | None:
-        """Those of a table's columns that must be read, or None if it has no form."""
+        """Give the columns of a table that must be read, or None if it has no form."""
 
         def root(name: str) -> str | None:
             return key_of(header, name) or key_of(header, name.partition(".")[0])

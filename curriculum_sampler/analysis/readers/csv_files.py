@@ -33,14 +33,14 @@ def has_decimal_commas(row: Any) -> bool:
 
 
 class TableOptions(NamedTuple):
-    """What the user has said of the files."""
+    """Holds what the user has said of the files."""
 
     quoting: bool | None = None  # None reads quotes, unless a tab-separated file may well have none
     header: bool = True  # without one, the columns go by their numbers from 0
 
 
 class _Start(NamedTuple):
-    """Where a table begins, and how it is written."""
+    """Says where a table begins, and how it is written."""
 
     line: int
     delimiter: str
@@ -166,7 +166,7 @@ def _rows(
 
 
 def _are_whole_rows(taken: list[str], fields: int) -> bool:
-    """Whether each of the lines that quotes have joined has as many fields as the others, and no fewer than all."""
+    """Tell whether each line that quotes have joined has as many fields as the others, and no fewer than all."""
     counts = {line.count("\t") + 1 for line in taken}
     return len(counts) == 1 and counts.pop() >= max(2, fields)
 

@@ -22,7 +22,7 @@ _DECODER = json.JSONDecoder(parse_constant=_CONSTANTS.__getitem__)
 
 
 class _NotJsonError(Exception):
-    """Its text says what is wrong. The reader adds where."""
+    """Says what is wrong with a text. The reader adds where."""
 
 
 class _Scanner:

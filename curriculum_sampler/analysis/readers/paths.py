@@ -1,4 +1,4 @@
-"""From paths and globs to files and their formats, in the sequence in which `datasets.load_dataset` reads them."""
+"""Finds files and their formats from paths and globs, in the sequence in which `datasets.load_dataset` reads them."""
 
 import glob
 import json
@@ -42,7 +42,7 @@ def listed(data: Paths) -> list[str]:
 
 
 def find_files(data: Paths, file_format: str | None) -> list[tuple[Path, str]]:
-    """Each file and its format."""
+    """Give each file and its format."""
     if file_format is not None and file_format not in FORMATS:
         raise AnalysisError(f"The format is {show(file_format)}.", suggest(file_format, FORMATS))
     files: list[tuple[Path, str]] = []
@@ -72,7 +72,7 @@ def _note_special_folders(paths: list[Path]) -> None:
 
 
 def _special_folders(path: Path) -> int:
-    """How many of its folders are like `__MACOSX`."""
+    """Count the folders of a path that are like `__MACOSX`."""
     return sum(part.startswith("__") for part in path.parent.parts)
 
 

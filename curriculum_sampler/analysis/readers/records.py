@@ -1,4 +1,4 @@
-"""From files of any format to rows, and from rows to chunks of records."""
+"""Reads rows from files of any format, and groups them into chunks of records."""
 
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -42,12 +42,12 @@ class DataFile:
 
     @property
     def origin(self) -> str:
-        """What a message puts before a row's place."""
+        """Give what a message puts before a row's place."""
         has_no_lines = self._is_array or self.kind in ("parquet", "arrow", "megatron")
         return f"{self.path}, row" if has_no_lines else f"{self.path}, line"
 
     def rows(self) -> Iterator[tuple[int, Any]]:
-        """Each row's place, and a dict. In a format with no columns, the value itself."""
+        """Yield each row's place and its dict. In a format with no columns, the value itself stands for the dict."""
         if self.kind in ("parquet", "arrow"):
             return binary_files.read_arrow(self.path, self.wanted, self.kind == "parquet")
         if self.kind == "megatron":
@@ -95,7 +95,7 @@ class DataFile:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those to read. A row need not have them all."""
+        """Give the columns to read. A row need not have them all."""
         return self._search.form
 
     @property
@@ -130,7 +130,7 @@ class Corpus:
                 sample += 1
 
     def chunks(self, reading: Reading, most_records: int = _CHUNK_RECORDS) -> Iterator[Chunk]:
-        """Of bounded size. None spans two files."""
+        """Yield chunks of bounded size. None spans two files."""
         first = 0
         for file in self.files:
             placed = _placed_records(file, reading, first)

@@ -40,7 +40,7 @@ _OTHER_SETTINGS = "The settings of dynamic_batching have changed, or the samples
 
 
 class _Size(NamedTuple):
-    """What a size of the batch schedule makes of a step."""
+    """Holds what a size of the batch schedule makes of a step."""
 
     shape: BatchShape
     packer: Packer
@@ -292,7 +292,7 @@ def _resumes_an_outdated_list(place: Place, lists: Lists) -> bool:
 
 
 def _shuffled(batches: list[Array], key: int) -> list[Array]:
-    """So that no rank favours a source or a length."""
+    """Shuffle a step's batches, so that no rank favours a source or a length."""
     if len(batches) == 1:
         return batches
     lots = derive(np.array([key], np.uint64), np.arange(len(batches)))

@@ -61,7 +61,7 @@ class Budget:
         self.samples, self.cost, self.tokens = self._totals(has_long_samples)
 
     def packer_at(self, fraction: Fraction) -> Packer:
-        """Under a fraction of the budget, a sample that only fits the whole one goes alone."""
+        """Give the packer for a fraction of the budget. A sample that only fits the whole budget goes alone."""
         keys = self.keys.scaled(fraction)
         is_padded = keys.cost == "padded"
         return Packer(
@@ -73,7 +73,7 @@ class Budget:
         )
 
     def _without_excluded(self, flags: Array | None) -> Array | None:
-        """None flags all samples."""
+        """Clear the flags of the excluded samples. None flags all samples."""
         if len(self.curriculum.excluded):
             flags = np.ones(len(self.lengths), bool) if flags is None else flags
             flags[self.curriculum.excluded] = False
@@ -123,12 +123,12 @@ class Budget:
         return limited(self.lengths.take(ids), self.curriculum.length_limit(difficulties))
 
     def costs(self, ids: Array) -> Array:
-        """At the longest cut of the run."""
+        """Give the samples' costs at the longest cut of the run."""
         return self.packer.costs(self.lengths.take(ids))
 
     @property
     def signature(self) -> list[int | str]:
-        """All that the packing depends on."""
+        """Give all that the packing depends on."""
         packer = self.packer
         return [self.keys.cost, self.keys.too_long, self.lookahead, packer.fewest, packer.most, self.samples, self.cost]
 

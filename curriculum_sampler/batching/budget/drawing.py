@@ -21,7 +21,7 @@ _NO_LIMIT = NO_CAP
 
 
 class Drawing:
-    """It lasts for one step. Its arrays have an entry per source."""
+    """Draws the samples of one step. Its arrays have an entry per source."""
 
     def __init__(self, budget: Budget, order: Order, targets: Targets, waiting: Waiting, epoch: int) -> None:
         self._budget = budget
@@ -40,7 +40,7 @@ class Drawing:
 
     @property
     def debts(self) -> Array:
-        """What each source has fallen short of its share by, in the mixture's unit."""
+        """Give what each source has fallen short of its share by, in the mixture's unit."""
         return np.zeros(1) if self._mixture is None else self._mixture.credit
 
     def sources_of(self, ids: Array) -> Array:
@@ -54,7 +54,7 @@ class Drawing:
 
     @property
     def left(self) -> Array:
-        """What each may still give: in this pass, or within its cap."""
+        """Give what each source may still deliver: in this pass, or within its cap."""
         if self._mixture is not None:
             return np.asarray(np.maximum(self._mixture.members.room(self._targets) + self._shut_out, 0))
         return np.array([self.order.left_in_pass if self._budget.is_pass else _NO_LIMIT])
@@ -115,13 +115,13 @@ class Drawing:
 
     @property
     def is_repeating(self) -> bool:
-        """Whether the "once" order, under a fall or a window, has no admitted sample that is unseen."""
+        """Tell whether the "once" order, under a fall or a window, has no admitted sample that is unseen."""
         has_fallen = self.order.curriculum.order_kind.gives_unseen_first and not self._budget.is_pass
         return has_fallen and self._mixture is None and not cast(FallingOrder, unsieved(self.order)).has_unseen
 
     @property
     def is_late(self) -> bool:
-        """Whether the pass is that of an earlier epoch."""
+        """Tell whether the pass is that of an earlier epoch."""
         return self._budget.is_pass and self.waiting.pass_number < self._epoch
 
     def _catch_up(self) -> None:

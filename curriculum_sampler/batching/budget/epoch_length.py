@@ -1,4 +1,4 @@
-"""How many steps an epoch has under a budget.
+"""Works out how many steps an epoch has under a budget.
 
 `len` is fixed before any epoch is drawn, so it must do for every shuffle and schedule. A trial packs some samples, and
 a margin covers its scatter. Under "once" it also packs them from easy to hard, since like lengths pack worse than mixed
@@ -135,7 +135,7 @@ class _Trial:
         return fills
 
     def _scaled_up(self, fills: list[int]) -> int:
-        """From a trial's batches to those of an epoch."""
+        """Scale a trial's batches up to those of an epoch."""
         budget = self._budget
         if len(fills) > _PARTS and not budget.packer.is_padded:
             fills = fills[:-1]  # which nothing was left to fill

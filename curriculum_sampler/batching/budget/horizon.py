@@ -1,4 +1,7 @@
-"""How far ahead a budget draws, in steps. More samples pack better, and hold up what a rise admits for longer."""
+"""Decides how far ahead a budget draws, in steps.
+
+More samples pack better, and hold up what a rise admits for longer.
+"""
 
 from typing import NamedTuple
 
@@ -68,7 +71,7 @@ def steps_before_a_late_rise(plan: Plan, targets: Targets, step: int, moved_at: 
 
 
 def steps_until_a_move(plan: Plan, targets: Targets, steps_per_reading: int) -> int:
-    """Of a threshold that can admit more. The step at hand counts."""
+    """Count the steps until a threshold that can admit more moves. The step at hand counts."""
     rising = [name for name, metric in plan.metrics.items() if metric.can_admit_more]
     if plan.adaptive.keys() & rising:
         return 1

@@ -58,7 +58,7 @@ class Offered(NamedTuple):
 
     @property
     def lasting_amount(self) -> float:
-        """What the mixture can deliver until the first list runs out."""
+        """Give what the mixture can deliver until the first list runs out."""
         is_active = self.shares > 0
         with np.errstate(over="ignore"):
             return float(((self.totals + self.mean_amounts / 2 - self.debts)[is_active] / self.shares[is_active]).min())
@@ -257,7 +257,10 @@ class Lists:
             self._put_first(np.flatnonzero(~was_admitted))
 
     def _lead_with_the_extremes(self) -> None:
-        """Where scores go with length, the widest batch and the narrowest hold what a rise has admitted."""
+        """Put the widest batch and the narrowest first.
+
+        Where scores go with length, they hold what a rise has admitted.
+        """
         offered = self.offered
         batches = self._packer.tightest(offered.costs)
         if len(batches) < 2 or self._curriculum.order_kind.is_sorted:

@@ -9,7 +9,7 @@ from curriculum_sampler.support.files import Array
 
 
 def due_times(sources: Array, amounts: Array, shares: Array, debts: Array) -> Array:
-    """For each sample, give how much the whole mixture delivers until its source owes half of it."""
+    """Give, for each sample, give how much the whole mixture delivers until its source owes half of it."""
     by_source = sources.astype(np.min_scalar_type(len(shares))).argsort(kind="stable")
     totals = np.bincount(sources, amounts, len(shares))
     so_far = np.empty(len(sources))
@@ -26,7 +26,7 @@ def among(shares: Array, debts: Array) -> Array:
 
 
 class Account:
-    """It chooses a step's batches, and charges the sources for each.
+    """Chooses a step's batches, and charges the sources for each.
 
     No debt may grow past half a batch or a quarter of a step. So over any stretch a source is within one batch, or half
     a step, of its share. Where no batch on offer keeps to that, fill gives way.

@@ -1,4 +1,4 @@
-"""One step of a budget, from its waiting lists to its micro-batches."""
+"""Makes one step of a budget, from its waiting lists to its micro-batches."""
 
 import math
 from typing import NamedTuple, cast
@@ -115,7 +115,10 @@ class StepPacker:
             self._lists.take(left)
 
     def _with_enough_samples(self, packer: Packer, most_samples: int) -> Packed | None:
-        """None where the sources have run dry. A pass that has too few samples left is completed by the next."""
+        """Pack enough samples, or give None where the sources have run dry.
+
+        The next pass completes one that has too few.
+        """
         lists = self._lists
         drawing = self._drawing
         for tries in range(_MOST_TRIES):

@@ -185,7 +185,7 @@ def _first_copies(ids: Array) -> Array | slice:
 
 
 class _Filler:
-    """It fills packed batches. A rank is a sample's position among the sorted costs."""
+    """Fills packed batches. A rank is a sample's position among the sorted costs."""
 
     def __init__(self, packer: Packer, costs: Array) -> None:
         self._packer = packer

@@ -1,4 +1,4 @@
-"""What a token budget keeps from one step to the next."""
+"""Holds what a token budget keeps from one step to the next."""
 
 from typing import NamedTuple
 

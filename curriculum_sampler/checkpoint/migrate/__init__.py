@@ -1,4 +1,4 @@
-"""All that knows of the formats before today's. Their known faults end with the migration."""
+"""Holds all that knows of the older formats. Their known faults end with the migration."""
 
 from collections.abc import Mapping
 from typing import Any

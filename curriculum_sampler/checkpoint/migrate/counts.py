@@ -37,7 +37,10 @@ def _of_fixed_size(old: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_budget(old: Mapping[str, Any]) -> dict[str, Any]:
-    """Its samples were those of the last step, and then the others in the order in which they were to come."""
+    """Upgrade a budget's counts.
+
+    Its samples were the last step's, and then the others in the order that they were due.
+    """
     _, batches_in_step, batches_done, steps_done, _ = old["counts"]
     pass_number, drawn_samples, drawn_cost, _ = old["pass"]
     *_, steps_per_epoch = old["plan"]

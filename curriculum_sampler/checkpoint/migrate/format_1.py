@@ -47,7 +47,7 @@ def parts_of(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _drops_last(state: Mapping[str, Any]) -> bool | None:
-    """It is not saved, but it shows once the run is at an epoch's end."""
+    """Work out `drop_last`. It is not saved, but it shows once the run is at an epoch's end."""
     size = state["global_batch_size"]
     whole_steps = state["fingerprint"]["num_samples"] // size
     if state["epoch_samples"] - state["step_samples"] >= whole_steps * size:

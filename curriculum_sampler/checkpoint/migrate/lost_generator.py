@@ -10,7 +10,7 @@ from curriculum_sampler.order.shuffle.generator import RngState, advanced, seed_
 
 
 def is_plausible(state: Mapping[str, Any]) -> bool:
-    """Whether one of our states hangs together. Its checksum cannot tell, since that covers the generator."""
+    """Tell whether one of our states hangs together. Its checksum cannot tell, since that covers the generator."""
     schedules = json.loads(state["fingerprint"]["schedules"])
     indexes = json.loads(state["fingerprint"]["indexes"])
     return (
@@ -64,7 +64,7 @@ def _order_is_plausible(state: Mapping[str, Any]) -> bool:
 
 
 def keyed_generators(state: Mapping[str, Any]) -> Iterator[RngState]:
-    """Where the generator of a keyed run may stand, the likeliest first: it has drawn once per slot and per key.
+    """Yield where a keyed run's generator may stand, the likeliest first: it has drawn once per slot and per key.
 
     A plain shuffle draws a key per epoch. Otherwise a new cluster draws one, and a split, which adds one cluster,
     draws two. Each cut in the history brought at most one cluster that was no split.

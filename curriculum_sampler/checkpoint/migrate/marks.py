@@ -31,7 +31,7 @@ def upgraded_schedules(text: str) -> str:
 
 
 def _upgraded_mixture(mixture: dict[str, Any]) -> dict[str, Any]:
-    """Its points are each stage's start, and the end of each ramp that arrives before the next stage."""
+    """Upgrade a mixture, whose points are each stage's start, and the end of each ramp that arrives before the next."""
     points = iter(mixture.pop("points", ()))
     firsts = [first for first, _ in mixture["stages"]]
     stages = []
@@ -69,7 +69,7 @@ def listed_thresholds(fingerprint: Mapping[str, Any], cursor: Mapping[str, Any])
 
 
 def _mark_of(step: int, expected_steps: list[int], marks: list[Mark], spans: Sequence[Sequence[str]]) -> Mark:
-    """Between two marks, the schedule was read at the step that the amount consumed was expected at."""
+    """Turn a step into a mark. Between two marks, the schedule was read at the step where that amount was expected."""
     following = next((number for number, each in enumerate(expected_steps) if each >= step), None)
     if following is not None and expected_steps[following] == step:
         return marks[following]

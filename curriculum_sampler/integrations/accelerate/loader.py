@@ -26,7 +26,7 @@ from curriculum_sampler.support.callers import is_called_from
 
 @dataclass
 class _Prepared:
-    """What is ours of one accelerator."""
+    """Holds what we have prepared for one accelerator."""
 
     loaders: list["AcceleratedLoader"] = field(default_factory=list)
     scaler: LossScaler = field(default_factory=LossScaler)
@@ -115,7 +115,10 @@ class AcceleratedLoader(Skippable):
         accelerator.register_load_state_pre_hook(self._load)
 
     def _follow_accumulation(self) -> None:
-        """It can be set at any time, and DeepSpeed's config sets it when the model is prepared."""
+        """Follow the accumulation, which can be set at any time.
+
+        DeepSpeed's config sets it when the model is prepared.
+        """
         binding = self._binding
         accumulation = self._gradient_state.num_steps
         is_unused = accumulation == self._accumulation == self._gathering == 1
@@ -140,7 +143,7 @@ class AcceleratedLoader(Skippable):
 
     @property
     def remainder(self) -> int:
-        """How much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
+        """Give how much of an epoch's last batch `gather_for_metrics` keeps; 0 is all. A pass fills that batch."""
         return self._binding.view.new_rows_in_last_batch or 0
 
     def __len__(self) -> int:

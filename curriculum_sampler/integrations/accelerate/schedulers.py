@@ -39,7 +39,7 @@ class SchedulerWatch:
         return is_sized_by_len or planned == binding.sampler.total_steps
 
     def check_progress(self) -> None:
-        """Where the plan did not show it: stop a run that has trained a whole step past its schedule's end."""
+        """Stop a run that has trained a whole step past its schedule's end, where the plan did not show that."""
         if not self._was_measured:
             return
         for place, prepared in enumerate(self._prepared):

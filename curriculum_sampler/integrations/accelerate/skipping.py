@@ -30,7 +30,10 @@ class Skippable(Sized):
 
     @property
     def dataset(self) -> Any:
-        """That function reads it as a user would, and has no hook, so only the caller tells the two apart."""
+        """Give the dataset.
+
+        That function reads it as a user would, and has no hook, so only the caller tells them apart.
+        """
         if is_called_from("accelerate.data_loader", "skip_first_batches"):
             return _Identity(len(self._dataset))
         return self._dataset
@@ -45,7 +48,7 @@ class Skippable(Sized):
 
     @property
     def generator(self) -> torch.Generator:
-        """Without one, a DataLoader draws from torch's global generator, and changes dropout."""
+        """Give a generator. Without one, a DataLoader draws from torch's global generator, and changes dropout."""
         return torch.Generator(torch.get_default_device())
 
     def collate_fn(self, numbers: list[int]) -> Any:

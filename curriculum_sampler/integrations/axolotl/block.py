@@ -29,7 +29,7 @@ _OF_A_PRESET = ("sorted", "easy", "seed", "exclude", "skip", "samples_per_epoch"
 
 
 class CurriculumArgs(BaseModel):
-    """What Axolotl adds to its own keys. It would word our errors in its way, so `read_block` checks the block."""
+    """Adds our key to Axolotl's own. Axolotl would word our errors in its way, so `read_block` checks the block."""
 
     curriculum: Any = None
 

@@ -67,7 +67,7 @@ def _check_budget(yaml: Mapping[str, Any], settings: Settings) -> None:
 
 
 class Packing(NamedTuple):
-    """How `sample_packing` shapes a micro-batch. Each row is one of the sampler's micro-batches."""
+    """Says how `sample_packing` shapes a micro-batch. Each row is one of the sampler's micro-batches."""
 
     rows: int
     tokens_per_row: int
@@ -75,7 +75,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, yaml: Mapping[str, Any]) -> "Packing | None":
-        """From the config that Axolotl has completed."""
+        """Read the packing from the config that Axolotl has completed."""
         if not yaml.get("sample_packing"):
             return None
         has_real_batches = yaml.get("multipack_real_batches")

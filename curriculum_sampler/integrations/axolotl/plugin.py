@@ -103,7 +103,7 @@ class CurriculumPlugin(BasePlugin):  # type: ignore[misc]
 
 
 def _count_steps(cfg: Any, recipe: SamplerRecipe, packing: Packing | None, numbering: Numbering) -> int:
-    """For Axolotl's warm-up. This also finds what the sampler refuses, before the model is loaded."""
+    """Count the steps, for Axolotl's warm-up. This also finds what the sampler refuses, before the model is loaded."""
     accumulation = cfg.gradient_accumulation_steps * (1 if packing is None else packing.rows)
     ranks = cfg.batch_size // (cfg.micro_batch_size * cfg.gradient_accumulation_steps)
     options = {"scores": recipe.scores, "lengths": recipe.lengths, "sources": recipe.sources}

@@ -33,7 +33,7 @@ class _Score(NamedTuple):
 
 
 def source_names(listed: Sequence[Mapping[str, Any]], settings: Settings) -> list[str]:
-    """Each dataset goes by what the mixture calls it: its path, its file's name, its `name`, or its place from 0."""
+    """Name each dataset as the mixture does: by its path, its file's name, its `name`, or its place from 0."""
     mixture = settings.mixture
     mentioned = set() if mixture is None else {*mixture.sources}
     for _, weights in () if mixture is None else mixture.all_weights():
@@ -71,7 +71,7 @@ class Tags:
 
     @property
     def needed_columns(self) -> list[list[str]]:
-        """Of each dataset's raw rows."""
+        """Give the columns that are needed of each dataset's raw rows."""
         of_columns = [score for score in self._scores if score.column not in (BY_DATASET, BY_LENGTH)]
         return [sorted({each.column for each in of_columns if each.owner in (None, name)}) for name in self.sources]
 
@@ -167,7 +167,7 @@ def tagged(tokenized: Any, columns: Mapping[str, Array], what: str) -> Any:
 
 
 class KeepingRawRow:
-    """One of Axolotl's strategies of tokenizing, whose rows also say which raw row they came from."""
+    """Wraps one of Axolotl's strategies of tokenizing, whose rows also say which raw row they came from."""
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy

@@ -1,4 +1,4 @@
-"""What Axolotl's own trainer gets mixed in, so that its training batches are the curriculum's."""
+"""Mixes into Axolotl's own trainer, so that its training batches are the curriculum's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class _RowsOfSamples:
 
 
 class PackedLoader(TrainerLoader):
-    """Each of the sampler's micro-batches is one packed row. In a worker, Axolotl's collator joins several."""
+    """Gives each of the sampler's micro-batches as one packed row. In a worker, Axolotl's collator joins several."""
 
     def __init__(self, dataset: Any, sampler: CurriculumSampler, packing: Packing, **options: Any) -> None:
         super().__init__(dataset, sampler, **options)

@@ -1,4 +1,4 @@
-"""What all adapters share. Nothing in here imports a framework.
+"""Holds what all adapters share. Nothing in here imports a framework.
 
 An adapter reaches the sampler through a `Binding`, which makes it follow the framework. A binding's `view` answers
 questions about the run, and its `progress` knows how far training has come. To an adapter a `Position` is opaque: it

@@ -1,4 +1,4 @@
-"""What joins a sampler to a framework. An adapter finds the framework's facts, and this makes the sampler follow them.
+"""Joins a sampler to a framework. An adapter finds the framework's facts, and this makes the sampler follow them.
 
 The framework decides the rank, the accumulation and, where the config names none, the seed. Its count of steps is
 what the config's shares are shares of.
@@ -56,7 +56,7 @@ class Binding:
             sampler.following.follow_sizes(rank=rank, world_size=world_size)
 
     def follow_batch(self, micro: int, accumulation: int) -> None:
-        """It may be called before every batch. A change that comes inside a step waits for that step's end."""
+        """Take the framework's sizes, before any batch. A change that comes inside a step waits for that step's end."""
         shape = self.view.shape
         if self.view.varies_accumulation:  # then the framework follows the sampler
             accumulation = shape.accumulation
@@ -65,7 +65,7 @@ class Binding:
             self.sampler.following.follow_sizes(micro_batch_size=micro, gradient_accumulation_steps=accumulation)
 
     def follow_accumulation(self, accumulation: int) -> None:
-        """As `follow_batch`, at the start of a run, with a warning where the user had said otherwise."""
+        """Do as `follow_batch` at the start of a run, and warn where the user had said otherwise."""
         sampler = self.sampler
         own = self.view.shape.accumulation
         if self.view.varies_accumulation:
@@ -136,7 +136,10 @@ class Binding:
             raise error
 
     def follow_seed(self, seed: int) -> None:
-        """Unless the user named one, or the run has begun. A checkpoint's seed then wins over this one."""
+        """Take the framework's seed, unless the user named one or the run has begun.
+
+        A checkpoint's seed wins over it.
+        """
         if not self.view.settings.has_own_seed and self.view.fetched.step == 0:
             self.sampler.run.reseed(seed)
 
@@ -156,7 +159,7 @@ class Binding:
             )
 
     def follow_epochs(self, epochs: int | Fraction) -> int:
-        """As `follow_run`, where epochs differ in length, so that the framework cannot count. Returns the steps."""
+        """Do as `follow_run` where epochs differ in length, so that the framework cannot count. Give the steps."""
         with speaking(self.wording):
             self.sampler.following.follow_run(None, epochs=Fraction(epochs))
             steps = self.sampler.run.steps_in_epochs(epochs)
@@ -208,7 +211,7 @@ class Binding:
         cursor.ending = Ending.of(cursor.curriculum, has_default_cap=self.sampler.whole_run)
 
     def ignore_set_epoch(self, is_ignored: bool = True) -> None:
-        """For a framework that calls it with a count of its own, which need not be the sampler's."""
+        """Ignore `set_epoch`, for a framework that calls it with a count that need not be the sampler's."""
         self.sampler.epoch_requests.are_ignored = is_ignored
 
     def load(
@@ -223,7 +226,7 @@ class Binding:
             cursor.seek(without_state(self.sampler.run, checkpoint, self.sampler.arguments["strict"], batches_done))
 
     def make_room_for_saved_step(self, state: object) -> None:
-        """Before a load, let an unfinished step of another accumulation end at its own size.
+        """Let an unfinished step of another accumulation end at its own size. Call this before a load.
 
         It is for adapters that call `follow_batch` before each batch, which brings their own size back.
         """

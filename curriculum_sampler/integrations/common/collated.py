@@ -52,7 +52,7 @@ def _shape_of_decoders_labels(batch: Any, inputs_shape: tuple[int, ...], has_pai
 
 
 def _shape_of_tokens(batch: Any) -> tuple[int, ...] | None:
-    """Only the name `input_ids` says that a tensor holds tokens. Of `(inputs, labels)`, the inputs are looked at."""
+    """Give the shape of `input_ids`, the only name that says "tokens". Of `(inputs, labels)`, the inputs count."""
     if isinstance(batch, tuple | list) and batch and not hasattr(batch, "input_ids"):
         batch = batch[0]
     if isinstance(batch, Mapping) and all(hasattr(batch.get(key), "shape") for key in _SIDES_OF_A_PAIR):

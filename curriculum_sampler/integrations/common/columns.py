@@ -107,7 +107,7 @@ def lengths_in(dataset: Any, column: str) -> Any:
 
 
 class MovedRows(NamedTuple):
-    """What a trainer has done to the rows of the training set."""
+    """Describes what a trainer has done to the rows of the training set."""
 
     how: str
     is_packed: bool = False
@@ -124,7 +124,10 @@ class _PerRow(NamedTuple):
 def check_rows_follow(
     moved: MovedRows, settings: Settings, scores: Any, lengths: Any, sources: Any, weights: Any
 ) -> None:
-    """Once a trainer has moved rows, only a column still says what belongs to each. Packing keeps none of ours."""
+    """Refuse what is not a column once a trainer has moved rows, since nothing else follows them.
+
+    Packing keeps none.
+    """
     for what, given, as_column in _told_per_row(settings, scores, lengths, sources, weights):
         if moved.is_packed:
             raise ConfigError(

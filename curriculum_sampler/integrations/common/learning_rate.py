@@ -5,7 +5,7 @@ from typing import Any
 
 
 def scale_each_update(optimizer: Any, factor: Callable[[], float]) -> list[Any]:
-    """Only for the time of each update, so that schedulers and checkpoints have the rate that the user set.
+    """Scale the rate only during each update, so that schedulers and checkpoints have the rate that the user set.
 
     Returns the handles of the optimizer's hooks.
     """

@@ -7,7 +7,7 @@ from curriculum_sampler.integrations.common import SamplerView, unknown_batch_er
 
 
 class LossScaler:
-    """It takes each loss to be that of the batch that a loader gave last."""
+    """Scales each loss, taking it to be that of the batch that a loader gave last."""
 
     def __init__(self) -> None:
         self._view: SamplerView | None = None  # None while losses are left alone

@@ -1,5 +1,7 @@
-"""How far training has come. A framework may fetch more batches than it has trained on, and a checkpoint holds the
-position after those that it has trained on.
+"""Tracks how far training has come.
+
+A framework may fetch more batches than it has trained on, and a checkpoint holds the position after those that it has
+trained on.
 """
 
 from collections import deque
@@ -84,18 +86,18 @@ class Progress:
         self._counted = trained
 
     def recount(self) -> None:
-        """For when the framework's count has jumped, as at a resume, with nothing trained on."""
+        """Start counting anew after the framework's count has jumped with nothing trained on, as at a resume."""
         self._counted = self.trained() if self.trained else 0
 
     @property
     def position(self) -> Position:
-        """After the last batch that was trained on."""
+        """Give the position after the last batch that was trained on."""
         self._settle()
         return self._ahead[0] if self._ahead else self.sampler.bind().position
 
     @property
     def position_after_current_batch(self) -> Position:
-        """For while a batch is being trained on."""
+        """Give the position after the batch that is being trained on."""
         self._settle()
         return self._ahead[1] if len(self._ahead) > 1 else self._view.fetched
 
@@ -117,7 +119,7 @@ class Progress:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether `total_steps`, `total_tokens` or the sources' `max_epochs` end the run where training stands."""
+        """Tell whether `total_steps`, `total_tokens` or the sources' `max_epochs` end the run where training stands."""
         return self.sampler.cursor.ending.is_cut_short(self.position)
 
     def has_ended_epochs(self, epochs: float | None) -> bool:
@@ -137,7 +139,7 @@ class Progress:
         return encode(self.position) if self.is_ahead_of_training else self.sampler.state_dict()
 
     def answer_for(self, in_training: Callable[[], Position], feedback_warning: Callable[[], str | None]) -> None:
-        """Until the next fetch, feedback and the figures of a step are about the batch that ends at `in_training`."""
+        """Make feedback and a step's figures refer to the batch that ends at `in_training`, until the next fetch."""
         self.sampler.cursor.reader = _FrameworkReader(in_training, feedback_warning)
 
     def answer_for_last_fetch(self) -> None:
@@ -149,12 +151,12 @@ class Progress:
         self.sampler.run.go_back_to(position)
 
     def rewind(self) -> None:
-        """For when the framework drops what it has fetched ahead."""
+        """Go back to where training stands, when the framework drops what it has fetched ahead."""
         if self.is_ahead_of_training:
             self.return_to(self.position)
 
     def leave_out(self, samples: Array) -> None:
-        """Before the first batch, exclude these by the sampler's own ids. It is no collective."""
+        """Exclude these before the first batch, by the sampler's own ids. It is no collective."""
         cursor = self.sampler.bind()
         cursor.seek(cursor.position.excluding(samples))
 

@@ -8,7 +8,7 @@ _PHASES_OF_WSD = {"num_warmup_steps", "num_stable_steps", "num_decay_steps"}  # 
 
 
 def planned_steps(scheduler: Any) -> int | None:
-    """None for one that has no end, or whose length may be that of one cycle."""
+    """Give a scheduler's steps, or None if it has no end, or if its length may be that of one cycle."""
     settings = dict(getattr(scheduler, "__dict__", {}))
     for function in getattr(scheduler, "lr_lambdas", ())[:1]:
         settings |= getattr(function, "keywords", {})
@@ -22,7 +22,7 @@ def planned_steps(scheduler: Any) -> int | None:
 
 
 def decay_steps(scheduler: Any) -> int | None:
-    """As `planned_steps`, and also for torch's schedulers that decay over what may be one cycle of several."""
+    """Do as `planned_steps`, and also count torch's schedulers that decay over what may be one cycle of several."""
     settings = getattr(scheduler, "__dict__", {})
     is_a_warm_up = settings.get("start_factor", 1) < settings.get("end_factor", 0) or "factor" in settings
     steps = planned_steps(scheduler) or settings.get("T_max") or (None if is_a_warm_up else settings.get("total_iters"))

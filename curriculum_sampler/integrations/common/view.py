@@ -1,4 +1,4 @@
-"""What an adapter may ask of a sampler. No question moves it along the stream."""
+"""Answers an adapter's questions about a sampler. No question moves it along the stream."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -20,7 +20,7 @@ from curriculum_sampler.support.numbers import divided_up
 
 
 class PlaceInStep(NamedTuple):
-    """Both count this rank's micro-batches."""
+    """Counts this rank's micro-batches: all of a step, and those before the last one."""
 
     accumulation: int
     batches_before: int
@@ -38,12 +38,12 @@ class SamplerView:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is a shuffle with no curriculum."""
+        """Tell whether the run is a shuffle with no curriculum."""
         return self.sampler.cursor.curriculum.pool.is_plain
 
     @property
     def has_relative_marks(self) -> bool:
-        """Whether the config names a share of the run, such as "40%"."""
+        """Tell whether the config names a share of the run, such as "40%"."""
         return bool(self.sampler.cursor.curriculum.plan.relative_marks)
 
     @property
@@ -52,12 +52,12 @@ class SamplerView:
 
     @property
     def has_groups(self) -> bool:
-        """Whether it repeats prompts, for several generations each."""
+        """Tell whether the run repeats prompts, for several generations each."""
         return bool(self.sampler.cursor.curriculum.rules.generations)
 
     @property
     def has_uneven_batches(self) -> bool:
-        """Whether micro-batches may differ in their number of samples."""
+        """Tell whether micro-batches may differ in their number of samples."""
         return self.sampler.cursor.curriculum.settings.has_uneven_batches
 
     @property
@@ -66,33 +66,33 @@ class SamplerView:
 
     @property
     def has_uneven_epochs(self) -> bool:
-        """Whether epochs may differ in their number of steps."""
+        """Tell whether epochs may differ in their number of steps."""
         return self.settings.sampling.has_uneven_epochs
 
     @property
     def has_uneven_steps(self) -> bool:
-        """Whether steps may differ in their number of samples."""
+        """Tell whether steps may differ in their number of samples."""
         return self.sampler.cursor.curriculum.has_uneven_steps
 
     @property
     def has_uneven_micro_batches(self) -> bool:
-        """Whether the micro-batches of different steps may differ in their number of samples."""
+        """Tell whether the micro-batches of different steps may differ in their number of samples."""
         curriculum = self.sampler.cursor.curriculum
         grows = bool(self.settings.batch_sizes) and not self.varies_accumulation
         return grows or self.has_budget or curriculum.last_step != "fill"
 
     @property
     def is_repaired(self) -> bool:
-        """Whether a skip, an exclusion or a growth keeps the run's epochs from all having `steps_per_epoch` steps."""
+        """Tell whether a skip, an exclusion or a growth keeps some epoch from having `steps_per_epoch` steps."""
         return self.fetched.curriculum.is_resized or not self.fetched.has_usual_epochs
 
     @property
     def varies_accumulation(self) -> bool:
-        """Whether steps may differ in their number of micro-batches."""
+        """Tell whether steps may differ in their number of micro-batches."""
         return self.settings.sampling.varies_accumulation
 
     def fixed_accumulation_error(self, reason: str, remedy: str = "") -> ConfigError:
-        """For a framework that cannot follow an accumulation that varies."""
+        """Make the error for a framework that cannot follow an accumulation that varies."""
         return ConfigError(
             f'batch_schedule_grows is "accumulation", but {reason}, so the accumulation cannot be set for you.',
             f'{remedy} Or set it to "micro_batch".' if remedy else 'Set it to "micro_batch".',
@@ -103,7 +103,7 @@ class SamplerView:
         return self.settings.sampling.loss in ("rows", "tokens")
 
     def check_loss_is_named(self) -> None:
-        """For a framework that averages the losses of a step's micro-batches."""
+        """Refuse a budget that names no `loss`, for a framework that averages the losses of a step's micro-batches."""
         batches = self.sampler.cursor.shape.batches_per_step
         if self.has_budget and batches > 1 and self.settings.sampling.loss is None:
             raise unnamed_loss_error(self.settings.origin, batches)
@@ -114,7 +114,7 @@ class SamplerView:
 
     @property
     def has_given_placement(self) -> bool:
-        """Whether the user has passed both a rank and a world size."""
+        """Tell whether the user has passed both a rank and a world size."""
         arguments = self.sampler.arguments
         return arguments["rank"] is not None and arguments["world_size"] is not None
 
@@ -133,7 +133,7 @@ class SamplerView:
 
     @property
     def sources_of_adaptive_metrics(self) -> dict[str, str]:
-        """For those that belong to one source of a mixture."""
+        """Give the source of each adaptive metric that belongs to one."""
         mixture = self.settings.mixture
         if mixture is None:
             return {}
@@ -146,7 +146,7 @@ class SamplerView:
         return owners
 
     def are_from(self, source: str, ids: Sequence[int]) -> Array:
-        """For each sample, whether it is of this source. Without a mixture, all are."""
+        """Tell for each sample, whether it is of this source. Without a mixture, all are."""
         layout = self.sampler.cursor.curriculum.data.layout
         if layout is None:
             return np.ones(len(ids), dtype=bool)
@@ -161,7 +161,10 @@ class SamplerView:
 
     @property
     def most_tokens(self) -> int | None:
-        """In one collated micro-batch, padding included. It is above the budget only for a sample that goes alone."""
+        """Give the most in a collated micro-batch, padding included.
+
+        Only a sample that goes alone is over the budget.
+        """
         budget = self.sampler.run.budget
         if budget is None:
             return None
@@ -206,7 +209,7 @@ class SamplerView:
         return self.sampler.run.steps_left()
 
     def steps_in_epochs(self, epochs: Fraction) -> int:
-        """From the run's start, where epochs differ in length."""
+        """Count the steps from the run's start, where epochs differ in length."""
         return self.sampler.run.steps_in_epochs(epochs)
 
     def batches_left_in_epochs(self, epochs: int) -> int:
@@ -254,12 +257,12 @@ class SamplerView:
 
     @property
     def accumulation(self) -> int:
-        """This rank's micro-batches in the step that is under way, or else in the next."""
+        """Count this rank's micro-batches in the step that is under way, or else in the next."""
         return self.sampler.bind().position.accumulation
 
     @property
     def place_in_step(self) -> PlaceInStep:
-        """Where the last batch stands in its step."""
+        """Give where the last batch stands in its step."""
         position = self.fetched
         accumulation = position.current.batch_count // position.shape.world_size
         return PlaceInStep(accumulation, batches_before=accumulation - position.own_batches_left - 1)
@@ -269,7 +272,7 @@ class SamplerView:
         return self.sampler.cursor.ending.is_over(self.fetched)
 
     def ids_by_step(self, start: Position, batches: int) -> dict[int, list[int]]:
-        """Of this rank's micro-batches after `start`, the last of each step."""
+        """Give the ids of this rank's last micro-batch in each step after `start`."""
         by_step = {}
         position = start
         for _ in range(batches):
@@ -293,7 +296,7 @@ class SamplerView:
 
     @property
     def excluded_samples(self) -> Array:
-        """Those that are excluded, or soon will be."""
+        """Give the samples that are excluded, or soon will be."""
         return np.concatenate([excluded_ids(self.fetched.order), self.fetched.pending_exclusions])
 
     def next_global_batch(self) -> list[int]:
@@ -313,7 +316,7 @@ class SamplerView:
 
 
 def unknown_batch_error(view: SamplerView, reason: str) -> ConfigError:
-    """For a loss that an adapter should scale, and cannot match with its micro-batch."""
+    """Make the error for a loss that an adapter should scale, and cannot match with its micro-batch."""
     return ConfigError(
         f'loss is "{view.settings.sampling.loss}", but {reason}, so it cannot be weighted for you.',
         'Set loss to "weighted", and weight it yourself by the sampler\'s samples_in_step or tokens_in_step.',

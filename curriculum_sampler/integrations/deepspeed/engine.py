@@ -104,7 +104,7 @@ def _config_for_engine(config: Any) -> Any:
 
 
 def _follow_steps(engine: Any, group: Any) -> None:
-    """It goes by the config, since a rank may have no sampler. A `group` of None is all ranks."""
+    """Follow the engine's steps by the config, since a rank may have no sampler. A `group` of None is all ranks."""
     if hasattr(engine, "curriculum_steps"):
         return
     scales_rate = _scales_rate(engine)

@@ -100,7 +100,7 @@ class EngineHooks:
 
     @property
     def _batches_accumulated(self) -> int:
-        """Since the engine's last step, by its own count."""
+        """Count the batches since the engine's last step, as the engine does."""
         return int(self._engine.micro_steps % self._engine.gradient_accumulation_steps())
 
     def _engine_sees(self, loader: object) -> Any:

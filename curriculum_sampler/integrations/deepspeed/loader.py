@@ -191,7 +191,7 @@ def _placement(engine: Any) -> tuple[int, int]:
 
 
 def gathering_ranks(engine: Any) -> int:
-    """Under Ulysses' own `mpu`, each rank reads a batch, and its loader adapter gathers those of a group."""
+    """Count the ranks whose batches Ulysses' loader adapter gathers. Under its own `mpu`, each of them reads one."""
     is_ulysses = engine.mpu is not None and not hasattr(engine.mpu, "get_data_parallel_rank")
     return engine.mpu.get_sequence_parallel_world_size() if is_ulysses else 1
 

@@ -40,7 +40,10 @@ class EngineSteps:
         return result
 
     def _samples_in_uneven_step(self) -> int:
-        """It is 0 on a rank that has read nothing, and where the engine's steps are not the sampler's."""
+        """Count the step's samples.
+
+        It is 0 on a rank that has read nothing, and where the engine's steps are not ours.
+        """
         sampler = self.sampler
         if sampler is None or not SamplerView(sampler).has_uneven_steps or gathering_ranks(self._engine) > 1:
             return 0

@@ -18,7 +18,7 @@ class _Accumulation(int):
 
 
 class LedAccumulation:
-    """It changes a Trainer for the time of a fit, until `release`."""
+    """Changes a Trainer's accumulation for the time of a fit, until `release`."""
 
     def __init__(self, trainer: Any, view: SamplerView) -> None:
         if trainer.strategy.handles_gradient_accumulation:
@@ -41,7 +41,7 @@ class LedAccumulation:
             self._lengthen_epoch(past_epoch)
 
     def _lengthen_epoch(self, batches: int) -> None:
-        """At an epoch's end Lightning makes an optimizer step, which would cut one of the sampler's in two."""
+        """Keep Lightning from ending an epoch inside a step, since it would make an optimizer step there."""
         trainer = self._trainer
         loop = trainer.fit_loop
         if not batches:

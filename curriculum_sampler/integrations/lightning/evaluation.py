@@ -1,4 +1,4 @@
-"""What Lightning iterates in place of a validation, test or prediction loader that has our sampler."""
+"""Defines what Lightning iterates in place of a validation, test or prediction loader that has our sampler."""
 
 from collections.abc import Iterator
 from typing import Any

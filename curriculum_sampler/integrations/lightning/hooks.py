@@ -1,4 +1,4 @@
-"""What the callback does, for both of Lightning's packages. It does nothing in a Trainer that has no sampler of ours.
+"""Holds the callback's work, for both of Lightning's packages. It does nothing in a Trainer without our sampler.
 
 Lightning saves a loader's state, but loads it only inside an epoch, and makes loaders anew when it reloads or tunes.
 So the package registers this callback through Lightning's entry point. No hook of a callback sees the training
@@ -23,7 +23,7 @@ from curriculum_sampler.integrations.lightning.loader import FitLoader, sampler_
 
 
 class _Saved(NamedTuple):
-    """What a checkpoint has on its training loaders."""
+    """Holds what a checkpoint has on its training loaders."""
 
     states: list[Any]
     steps_done: int
@@ -99,7 +99,7 @@ class FollowTrainer:
         return combined if is_combined else combined.iterables
 
     def _stand_in(self, trainer: Any, request: Any) -> Any:
-        """What `request` gives, with a `FitLoader` in place of each loader that has our sampler."""
+        """Call `request`, and put a `FitLoader` in place of each loader that has our sampler."""
         given = request()
         is_combined = isinstance(given, self.combined_loader)
         combined = copy.copy(given) if is_combined else self.combined_loader(given)
@@ -235,7 +235,7 @@ def _replace_loaders(combined: Any, trainer: Any) -> list[FitLoader]:
 
 
 def _batches_per_epoch(loader: FitLoader, combined: Any) -> int | None:
-    """Beside a loader with no length, it is not known."""
+    """Count an epoch's batches. Beside a loader with no length, they are not known."""
     if combined._mode not in ("min_size", "max_size_cycle"):
         return len(loader)
     try:

@@ -1,4 +1,4 @@
-"""What Lightning iterates in place of a training loader that has our sampler."""
+"""Defines what Lightning iterates in place of a training loader that has our sampler."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -103,7 +103,7 @@ def withdraw_max_steps(trainer: Any) -> None:
 
 
 class FitLoader:
-    """Lightning's epochs are windows on the stream: each goes on where training stands, for as long as Lightning's.
+    """Lightning's epochs are stretches of the stream: each goes on where training stands, for as long as Lightning's.
 
     Anything else that is asked of it, as `trainer.train_dataloader`, goes to the loader that it stands for.
     """
@@ -140,7 +140,7 @@ class FitLoader:
             self.binding.follow_seed(int(seed))
 
     def follow_run_length(self) -> None:
-        """With no limit of Lightning's, the run ends when the sampler's does."""
+        """Take the run's length from Lightning. Where that has no limit, the run ends when the sampler's does."""
         trainer = self.trainer
         self.binding.ignore_set_epoch()
         self.binding.progress.defer_record()
@@ -182,7 +182,7 @@ class FitLoader:
         self._own_steps = steps
 
     def settle_steps(self) -> None:
-        """After any load. Where only the sampler can count the steps, Lightning gets them as its `max_steps`."""
+        """Give Lightning its `max_steps` after a load, where only the sampler can count the steps."""
         if self.binding.view.total_tokens is not None:
             remedy = "Leave max_steps and max_epochs out, and max_steps is set for you."
             self.binding.check_agrees_with_total_tokens(self._lightnings_steps, "Lightning counts on", remedy)
@@ -222,7 +222,7 @@ class FitLoader:
         return len(self) + (0 if self._led is None else self._led.further_batches)
 
     def go_back(self) -> None:
-        """To the last batch that was trained on."""
+        """Go back to the last batch that was trained on."""
         self.binding.progress.take_back()
         self.binding.progress.rewind()
 
@@ -266,7 +266,7 @@ class FitLoader:
 
     @property
     def _step_takes_iterator(self) -> bool:
-        """Whether it is `training_step(dataloader_iter)`, which trains on all that it has fetched."""
+        """Tell whether the step is `training_step(dataloader_iter)`, which trains on all that it has fetched."""
         return hasattr(self.trainer.fit_loop._data_fetcher, "iterator_wrapper")
 
     @property
@@ -284,7 +284,10 @@ class FitLoader:
         return self._batches
 
     def _position_in_training(self) -> Position:
-        """Beside a loader with no length, Lightning fetches a batch ahead of the one that a report is about."""
+        """Give the position that a report is about.
+
+        Beside a loader with no length, Lightning fetches a batch further.
+        """
         if self._step_takes_iterator:
             return self.binding.view.fetched
         return (
@@ -305,8 +308,8 @@ class FitLoader:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> "_Window":
-        return _Window(self)
+    def __iter__(self) -> "_FitEpoch":
+        return _FitEpoch(self)
 
     def state_dict(self) -> dict[str, Any]:
         self.binding.progress.take_back()
@@ -319,8 +322,8 @@ class FitLoader:
             self.binding.load(self.loader, state_dict, self.trainer.ckpt_path)
 
 
-class _Window:
-    """One iteration over a `FitLoader`."""
+class _FitEpoch:
+    """Makes one iteration over a `FitLoader`."""
 
     def __init__(self, owner: FitLoader) -> None:
         self._owner = owner
@@ -331,7 +334,7 @@ class _Window:
         while not self._owner.binding.view.has_run_out:
             yield from self._owner.loader
 
-    def __iter__(self) -> "_Window":
+    def __iter__(self) -> "_FitEpoch":
         return self
 
     def __next__(self) -> Any:
@@ -344,7 +347,7 @@ class _Window:
         return any(self is each for each in getattr(combined_iterator, "iterators", ()))
 
     def _next_for_another(self) -> Any:
-        """For whoever else iterates the training loader, such as a callback. Training still gets the batch."""
+        """Give a batch to whoever else iterates the training loader, such as a callback. Training still gets it."""
         self._delivered += 1
         if self._delivered > len(self._owner):
             raise StopIteration

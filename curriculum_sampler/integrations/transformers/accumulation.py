@@ -11,7 +11,7 @@ import torch
 
 
 class _EmptyBatch(dict[str, Any]):
-    """It has no rows, so the Trainer's counts of tokens and operations stay true."""
+    """Pads a step. It has no rows, so the Trainer's counts of tokens and operations stay true."""
 
 
 class PaddedSteps:

@@ -12,7 +12,7 @@ from curriculum_sampler.support.numbers import divided_up
 
 
 def batches_per_epoch(args: Any, view: SamplerView) -> int:
-    """This rank's micro-batches."""
+    """Count this rank's micro-batches."""
     is_like_trainers_own = view.is_plain and not view.has_uneven_steps and not view.has_groups
     if args.dataloader_drop_last and is_like_trainers_own:
         # The Trainer's own loader drops only a last micro-batch, and makes a short step of what is left.
@@ -23,7 +23,10 @@ def batches_per_epoch(args: Any, view: SamplerView) -> int:
 
 
 def curriculum_steps(args: Any, loader: TrainerLoader, batches_in_epoch: int) -> int:
-    """Under GRPO, a curriculum step need not be an optimizer step, and an epoch's last optimizer step may be short."""
+    """Count the curriculum's steps.
+
+    Under GRPO they are no optimizer steps, and an epoch's last of those may be short.
+    """
     accumulation = _batches_per_update(args, loader)
     steps_in_epoch = divided_up(batches_in_epoch, accumulation)
     optimizer_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_in_epoch)
@@ -66,7 +69,7 @@ def max_steps_by_sampler(
 
 
 def _steps_to_end_of_epochs(args: Any, loader: TrainerLoader, state: object, keeps_to_epochs: bool) -> int | None:
-    """None where the Trainer's own count holds."""
+    """Count the steps to the last epoch's end, or give None where the Trainer's own count holds."""
     binding = loader.binding
     if state is not None:
         _load_to_count(loader, state)
@@ -77,7 +80,7 @@ def _steps_to_end_of_epochs(args: Any, loader: TrainerLoader, state: object, kee
 
 
 def _steps_for_total_tokens(args: Any, loader: TrainerLoader, state_to_resume: object) -> int | None:
-    """None where the user has given them."""
+    """Count the steps that `total_tokens` takes, or give None where the user has given them."""
     binding = loader.binding
     _follow_first_ranks_seed(loader)
     if state_to_resume is not None:
@@ -90,7 +93,7 @@ def _steps_for_total_tokens(args: Any, loader: TrainerLoader, state_to_resume: o
 
 
 def _follow_first_ranks_seed(loader: TrainerLoader) -> None:
-    """It decides the lengths that each step draws."""
+    """Take the first rank's seed, since the seed decides the lengths that each step draws."""
     (seed,) = broadcast_object_list([loader.seed])
     loader.binding.follow_seed(seed)
 

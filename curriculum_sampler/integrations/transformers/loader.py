@@ -35,7 +35,10 @@ _MEASURE_OWN_ROWS = (
 
 @dataclass
 class Training:
-    """Each call of `get_train_dataloader` makes a loader. Feedback to any of them is for the one that is trained on."""
+    """Knows which loader is trained on.
+
+    Each call of `get_train_dataloader` makes one, and feedback to any goes there.
+    """
 
     in_training: CurriculumSampler | None = None
     first_weights: dict[Any, Any] | None = None  # set before `train`

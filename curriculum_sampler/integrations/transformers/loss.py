@@ -83,14 +83,14 @@ class UnevenStep:
 
     @property
     def _undivided_batches(self) -> float:
-        """How many times too large the step's gradient would be. DeepSpeed takes the average by itself."""
+        """Give how many times too large the step's gradient would be. DeepSpeed takes the average by itself."""
         accelerator = self._trainer.accelerator
         if not self._kind.sums_gradients or self._trainer.is_deepspeed_enabled:
             return 1
         return float(self._batches / accelerator.gradient_accumulation_steps)
 
     def _size(self, batch: Any) -> int:
-        """What its loss is a mean over."""
+        """Count what the batch's loss is a mean over."""
         is_counted_by_rows = self._goes_by_rows and self._kind.sample_key is None and isinstance(batch, Mapping)
         return _count_rows(batch) if is_counted_by_rows else self._items(batch)
 
@@ -131,7 +131,10 @@ class UnevenStep:
 
 
 def _is_causal(trainer: Any) -> bool:
-    """Such a model predicts no row's first label. An older Trainer does not know, and counts that label too."""
+    """Tell whether the model predicts no row's first label.
+
+    An older Trainer does not know, and counts that label too.
+    """
     return getattr(trainer, "_loss_shifts_labels", False)
 
 

@@ -20,7 +20,7 @@ def unnumbered(dataset: Any) -> Any:
 
 
 def numbering_of(prepared: Any, given_size: int, moved: MovedRows | None) -> Numbering | None:
-    """It is None where every row has kept its number."""
+    """Map the rows to their given numbers, or give None where every row has kept its number."""
     if _ROW not in prepared.column_names:
         return None if moved is None else Numbering(np.zeros(0, np.int64), given_size, lost_by=moved.how)
     rows = prepared.with_format("arrow")[_ROW].to_numpy()

@@ -18,14 +18,14 @@ _DIGITS = 6
 
 
 class _LabelLosses(NamedTuple):
-    """Both have a row for each of the batch's, and a column for each label."""
+    """Holds arrays with a row for each of the batch's, and a column for each label."""
 
     losses: torch.Tensor
     counts: torch.Tensor  # false for a label that is ignored
 
 
 class StepRecorder:
-    """It lasts for one `train`. It only reads the model's outputs, so the loss and its gradient stay as they are."""
+    """Records the steps of one `train`. It only reads the model's outputs, so loss and gradient stay as they are."""
 
     def __init__(self, trainer: Any, binding: Binding, joined_batches: int) -> None:
         self._trainer = trainer
@@ -72,7 +72,7 @@ class StepRecorder:
             hook.remove()
 
     def finish_step(self) -> None:
-        """It is a collective. Ranks that hold the same rows add the same to a loss and to its count."""
+        """End the step, as a collective. Ranks that hold the same rows add the same to a loss and to its count."""
         if self._totals is None:
             return
         totals = self._trainer.accelerator.reduce(self._totals, "sum").tolist()

@@ -13,7 +13,7 @@ Signal: TypeAlias = OneSignal | Mapping[str, OneSignal]
 
 
 class SignalReporter(TrainerCallback):
-    """It goes first among the callbacks, so that whichever of them saves, the step's report is in the state."""
+    """Reports each step's signal. It goes first among the callbacks, so that whichever saves has the report."""
 
     def __init__(self, signal: Signal) -> None:
         signals = signal.values() if isinstance(signal, Mapping) else [signal]

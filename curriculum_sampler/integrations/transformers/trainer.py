@@ -48,7 +48,7 @@ __all__ = ["CurriculumState", "CurriculumTrainer", "CurriculumTrainerMixin"]
 
 
 class CurriculumTrainerMixin:
-    """For subclasses of Trainer: `class Mine(CurriculumTrainerMixin, Seq2SeqTrainer)`.
+    """Gives a subclass of Trainer a curriculum: `class Mine(CurriculumTrainerMixin, Seq2SeqTrainer)`.
 
     Batch sizes, the length of the run and, unless the config names one, the seed come from the training arguments.
 
@@ -117,7 +117,7 @@ class CurriculumTrainerMixin:
     def take_curriculum(
         self: Any, recipe: SamplerRecipe, post_process: PostProcess | None = None, signal: Signal | None = None
     ) -> None:
-        """For adapters whose framework has called the trainer's own constructor."""
+        """Take a curriculum from an adapter whose framework has called the trainer's own constructor."""
         self._sampler_recipe = recipe
         self._curriculum_post_process = post_process
         self.curriculum_training = Training()
@@ -154,7 +154,7 @@ class CurriculumTrainerMixin:
         self.train_dataset = unnumbered(kept)
 
     def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """No public hook sees the checkpoint before the Trainer has counted its steps."""
+        # No public hook sees the checkpoint before the Trainer has counted its steps.
         self._state_to_resume = _sampler_state_in(kwargs.get("resume_from_checkpoint"))
         self._given_max_steps = self.args.max_steps
         training = self.curriculum_training
@@ -191,13 +191,16 @@ class CurriculumTrainerMixin:
         return sampler
 
     def set_weights(self: Any, weights: Mapping[Any, Any], step: int | None = None, group: Any = None) -> None:
-        """As the sampler's. Before `train`, it counts as given at the step from which that starts."""
+        """Call the sampler's `set_weights`. Before `train`, it counts as given at the step from which that starts."""
         in_training = self.curriculum_training.in_training
         receiver = self.get_train_dataloader() if in_training is None else in_training
         receiver.set_weights(weights, step, group)
 
     def exclude(self: Any, ids: Any, step: int | None = None, group: Any = None) -> None:
-        """As the sampler's, by the row numbers of the dataset that you gave. Before `train`, it counts at once."""
+        """Call the sampler's `exclude`, by the row numbers of the dataset that you gave.
+
+        Before `train`, it counts at once.
+        """
         in_training = self.curriculum_training.in_training
         receiver = self.get_train_dataloader() if in_training is None else in_training
         receiver.exclude(ids, step, group)
@@ -298,7 +301,7 @@ class CurriculumTrainerMixin:
             )
 
     def loader_around(self: Any, sampler: CurriculumSampler) -> TrainerLoader:
-        """For subclasses: how the sampler's ids become batches."""
+        """Make the loader that turns the sampler's ids into batches. Subclasses may replace it."""
         dataset = self.train_dataset
         collator = self.data_collator
         if not is_hugging_face_dataset(dataset):
@@ -319,7 +322,7 @@ class CurriculumTrainerMixin:
         }
 
     def sampler_keywords(self: Any, settings: Settings) -> dict[str, Any]:
-        """For subclasses: how the sampler's batches are shaped."""
+        """Give the keywords that shape the sampler's batches. Subclasses may replace it."""
         args = self.args
         micro = self._train_batch_size
         _, world_size = data_parallel_placement(self.accelerator)

@@ -13,7 +13,7 @@ ROWS_PER_PAIR = 2
 
 @dataclass(frozen=True)
 class TrainerKind:
-    """How one trainer differs from the Trainer.
+    """Says how one trainer differs from the Trainer.
 
     Args:
         takes: "micro-batches" as the Trainer does. Or one large batch several times over, which it generates for and
@@ -67,7 +67,7 @@ _LOSSES_OVER_A_BATCH = ("aot", "aot_unpaired", "sft")
 
 
 def trl_name(trainer: object) -> str | None:
-    """That of the nearest of TRL's trainers that this one is made from."""
+    """Name the nearest of TRL's trainers that this one is made from."""
     for base in type(trainer).__mro__:
         if base.__module__.startswith("trl.") and not base.__name__.endswith("BaseTrainer"):
             return base.__name__

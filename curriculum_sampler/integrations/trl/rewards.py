@@ -1,4 +1,4 @@
-"""What the sampler hears of a generation's rewards."""
+"""Works out what the sampler hears of a generation's rewards."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,13 @@ def check_reward_name(name: object, known: Sequence[str]) -> None:
 
 
 def combined_rewards(by_function: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """Per row. It is NaN where no function gave one."""
+    """Give each row's reward. It is NaN where no function gave one."""
     rewards = (by_function * factors.to(by_function.device)).nansum(dim=1)
     return rewards.masked_fill(by_function.isnan().all(dim=1), torch.nan)
 
 
 def mean_rewards(view: SamplerView, rewards: torch.Tensor, ids: Sequence[int] | None) -> dict[str, float]:
-    """By metric. Given the rows' ids, a source's own metric hears only its rows, and nothing if it has none."""
+    """Give the mean for each metric. Given the rows' ids, a source's own metric hears only its rows, if it has any."""
     means = dict.fromkeys(view.adaptive_metrics, rewards.nanmean().item())
     if ids is None:
         return means
@@ -36,7 +36,7 @@ def mean_rewards(view: SamplerView, rewards: torch.Tensor, ids: Sequence[int] | 
 
 
 def share_of_equal_groups(rewards: torch.Tensor, generations: int) -> float:
-    """Of the prompts, those whose completions all got one reward, and so give no gradient."""
+    """Give the share of prompts whose completions all got one reward, and so give no gradient."""
     by_prompt = rewards.view(-1, generations)
     lowest = by_prompt.nan_to_num(torch.inf).amin(dim=1)
     highest = by_prompt.nan_to_num(-torch.inf).amax(dim=1)

@@ -38,7 +38,7 @@ class _OnTRL(CurriculumTrainerMixin):
 
 
 class CurriculumGroupsMixin(_OnTRL):
-    """For TRL's trainers that generate for many prompts at once, such as GRPOTrainer and DistillationTrainer.
+    """Serves TRL's trainers that generate for many prompts at once, such as GRPOTrainer and DistillationTrainer.
 
     A curriculum step is one generation, however often it is used.
 
@@ -207,7 +207,7 @@ class CurriculumRLOOTrainer(CurriculumGroupsMixin, RLOOTrainer):
 
 
 class _ExperimentalDistillation:
-    """It stands in for the trainer in the releases of TRL that have it only among their experiments."""
+    """Stands in for the trainer in the releases of TRL that have it only among their experiments."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise release_error("DistillationTrainer")

@@ -32,7 +32,7 @@ class IdQueue(NamedTuple):
         return IdQueue((*self.chunks, ids), size)
 
     def split(self, count: int) -> tuple[Array, "IdQueue"]:
-        """Up to `count` from the front, and the rest."""
+        """Split into up to `count` ids from the front, and the rest."""
         count = min(count, self.size)
         front = [NO_IDS]
         missing = count
@@ -44,7 +44,7 @@ class IdQueue(NamedTuple):
         return np.concatenate(front), IdQueue()
 
     def without(self, unwanted: Array) -> tuple[Array, "IdQueue"]:
-        """Those of them that it held, and the queue of the others. This reads all of it."""
+        """Split into the unwanted ids that it held, and a queue of the others. This reads all of it."""
         ids = self.ids
         is_unwanted = np.isin(ids, unwanted)
         return ids[is_unwanted], IdQueue.of(ids[~is_unwanted])

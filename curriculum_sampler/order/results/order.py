@@ -1,4 +1,4 @@
-"""Each slot picks a class by its size times its weight, and gets the sample that has waited there longest.
+"""Draws by results. A slot picks a class by its size times its weight, and gets the sample that has waited longest.
 
 A drawn sample is out until its step's results count. It then goes to the end of the class that they gave it, or else of
 the class that it had. The generator moves on by a draw per slot. First visits use a stretch of the same stream that
@@ -93,7 +93,7 @@ class ResultsOrder(NamedTuple):
         return self._replace(unseen=self.unseen.at(targets))
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "ResultsOrder"]:
-        """It gives fewer if too few are not excluded."""
+        """Take `count` ids, or fewer if too few are not excluded."""
         unseen = self.unseen.at(targets)
         on_first_visit, *seen_sizes = self.seen.sizes()
         admitted = unseen.left_before_repeats or 0

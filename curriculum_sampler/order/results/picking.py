@@ -1,4 +1,4 @@
-"""Which class each slot of a step takes its sample from.
+"""Decides which class each slot of a step takes its sample from.
 
 Samples stand in lines. A slot picks a line by its length times its weight, among the first group of lines that has any.
 """
@@ -25,7 +25,7 @@ class Picks(NamedTuple):
 
 @lru_cache
 def _whole_weights(weights: ClassWeights) -> list[int]:
-    """By line, in the same ratios."""
+    """Give whole numbers by line, in the same ratios."""
     by_class = [weights.unseen, weights.failed, weights.mixed, weights.solved]
     fractions = [Fraction(exact(weight)) for weight in (*by_class, weights.unseen, weights.mixed)]
     denominator = math.lcm(*(fraction.denominator for fraction in fractions))
@@ -33,7 +33,7 @@ def _whole_weights(weights: ClassWeights) -> list[int]:
 
 
 def _groups(weights: list[int]) -> Iterator[dict[int, int]]:
-    """Each has a weight by line. Those without a weight come last, and count alike."""
+    """Yield groups, each with a weight by line. Lines without a weight come last, and count alike."""
     ranked = ([UNSEEN, FAILED, MIXED, SOLVED], [NOT_YET_ADMITTED], [ON_FIRST_VISIT])
     for lines in ranked:
         yield {line: weights[line] for line in lines if weights[line]}
@@ -42,7 +42,7 @@ def _groups(weights: list[int]) -> Iterator[dict[int, int]]:
 
 
 def pick(draws: list[int], lengths: list[int], class_weights: ClassWeights) -> Picks:
-    """From a raw draw per slot, and the lines' lengths, which add up to at least as many."""
+    """Pick from a raw draw per slot, and the lines' lengths, which add up to at least as many."""
     weights = _whole_weights(class_weights)
     picked: list[int] = []
     for group in _groups(weights):

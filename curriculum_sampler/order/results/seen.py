@@ -60,7 +60,10 @@ class Seen(NamedTuple):
         return {**queues, "outings": json.dumps(outings)}
 
     def sizes(self) -> list[int]:
-        """By class, those that wait and those that are out. UNSEEN counts the first visits that are out."""
+        """Count each class's samples, those that wait and those that are out.
+
+        UNSEEN counts the first visits that are out.
+        """
         sizes = np.zeros(_GONE + 1, np.int64)
         for outing in self.outings:
             sizes += np.bincount(outing.classes, minlength=len(sizes))
@@ -69,7 +72,7 @@ class Seen(NamedTuple):
         return list(sizes[:_GONE].tolist())
 
     def first_of(self, wanted_class: int, count: int) -> tuple[Array, "Seen"]:
-        """Those that have waited longest. The ones that are still out come last."""
+        """Take the samples that have waited longest. The ones that are still out come last."""
         ids = NO_IDS
         queues = self.queues
         if wanted_class in queues:
@@ -92,7 +95,7 @@ class Seen(NamedTuple):
         return self._replace(outings=tuple(outing.judged(outcomes) for outing in self.outings))
 
     def back_from(self, last_step: int) -> "Seen":
-        """With the samples of the steps up to this one at the end of their classes."""
+        """Put the samples of the steps up to this one at the end of their classes."""
         queues = dict(self.queues)
         for outing in self.outings:
             if outing.step > last_step:

@@ -1,4 +1,4 @@
-"""From raw draws to clusters, each with a chance in proportion to its size. Frozen as part of format 1.
+"""Turns raw draws into clusters, each with a chance in proportion to its size. Frozen as part of format 1.
 
 A draw's upper 63 bits are a ticket. Each admitted sample earns its cluster the same number of consecutive tickets, and
 the last admitted cluster also gets the few that are left over.
@@ -14,7 +14,7 @@ _TICKETS = 2**63 - 1
 
 
 class Holders:
-    """Who holds each ticket, where each holder has a run of them, up to its last."""
+    """Says who holds each ticket, where each holder has a run of them, up to its last."""
 
     def __init__(self, last_tickets: Array) -> None:
         self._last_tickets = last_tickets
@@ -36,7 +36,7 @@ class Holders:
 
 class Lottery:
     def __init__(self, chances: Array) -> None:
-        """Without weights, a cluster has a chance for each sample that it adds to the pool."""
+        """Take each cluster's chances. Without weights, it has one for each sample that it adds to the pool."""
         ends = np.cumsum(chances)
         last_tickets = ends * (_TICKETS // int(ends[-1])) - 1
         last_admitted = np.searchsorted(ends, ends[-1])

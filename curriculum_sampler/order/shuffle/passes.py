@@ -1,4 +1,4 @@
-"""From the cluster that each slot has picked to the slot's id. Frozen as part of format 1.
+"""Turns the cluster that each slot has picked into the slot's id. Frozen as part of format 1.
 
 A cluster's n-th sample stands at place `permute(n % size)` of its stretch, under the key `derive(its key, n // size)`.
 For a slot, n counts the cluster's earlier draws and its earlier slots among the picks. A stable sort by cluster lines

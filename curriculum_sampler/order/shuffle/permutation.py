@@ -35,7 +35,7 @@ def derive(keys: Array, counters: Array) -> Array:
 
 
 def _derive_upper_bits(keys: Array, counters: Array) -> Array:
-    """All but the last step of `derive`, which leaves the upper 31 bits alone."""
+    """Do all but the last step of `derive`, which leaves the upper 31 bits alone."""
     mixed: Array = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + keys
     spare = np.empty_like(mixed)
     for shift, multiplier in zip((30, 27), _MIX_64, strict=True):
@@ -45,7 +45,7 @@ def _derive_upper_bits(keys: Array, counters: Array) -> Array:
 
 
 def permute(places: Array, sizes: Array, keys: Array) -> Array:
-    """Where each place goes under the permutation of its size and key. Places and sizes are int64, keys uint64.
+    """Give where each place goes under the permutation of its size and key. Places and sizes are int64, keys uint64.
 
     One size and one key may stand for all places, which is about twice as quick.
     """
@@ -64,7 +64,7 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
 
 
 def permute_runs(places: Array, sizes: Array, keys: Array, runs: Array) -> Array:
-    """As `permute`, with a size and a key for each run of places. `runs` has their lengths."""
+    """Do as `permute`, with a size and a key for each run of places. `runs` has their lengths."""
     if sizes.min() <= SORTED_UP_TO:
         return permute(places, sizes.repeat(runs), keys.repeat(runs))
     return _by_feistel(places, _Network.of(sizes, keys).repeated(runs), _run_rounds)
@@ -122,7 +122,7 @@ def _fill_tables(tables: Array, sizes: Array, keys: Array) -> None:
 
 
 def _sorted(hashes: Array, sizes: Array) -> Array:
-    """Each row's hashes sorted, with the column in their low bits, which breaks ties and is what we read back."""
+    """Sort each row's hashes, with the column in their low bits, which breaks ties and is what we read back."""
     columns = np.arange(hashes.shape[1], dtype=hashes.dtype)
     hashes &= ~hashes.dtype.type(_COLUMN_MASK)
     hashes |= columns
@@ -133,7 +133,7 @@ def _sorted(hashes: Array, sizes: Array) -> Array:
 
 
 class _Network(NamedTuple):
-    """What the rounds need of sizes and keys. Each field has a value per place, or one for all."""
+    """Holds what the rounds need of sizes and keys. Each field has a value per place, or one for all."""
 
     low_bits: Array
     high_count: Array
@@ -176,7 +176,7 @@ def _by_feistel(places: Array, network: _Network, rounds: _Rounds) -> Array:
 
 
 def _scramble(high: Array, low: Array, network: _Network, rounds: _Rounds) -> None:
-    """In place, until each place is inside its size."""
+    """Scramble in place, until each place is inside its size."""
     rounds(high, low, network)
     is_last_high = high + np.uint32(1) == network.high_count
     outside = np.flatnonzero(is_last_high & (low > network.last_low))
@@ -189,7 +189,7 @@ def _scramble(high: Array, low: Array, network: _Network, rounds: _Rounds) -> No
 
 
 def _run_rounds(high: Array, low: Array, network: _Network) -> None:
-    """In place, with `spare` as scratch space, since a new array costs more than the arithmetic."""
+    """Run the rounds in place, with `spare` as scratch space, since a new array costs more than the arithmetic."""
     high_count = network.high_count
     first_count = high_count[:1]
     has_one_count = (high_count == first_count).all()

@@ -24,7 +24,7 @@ class Tables:
         )
 
     def permute(self, clusters: Array, places: Array, sizes: Array, keys: Array) -> Array:
-        """As `permute`, given the cluster of each place. Those ascend, and so do the passes within one."""
+        """Do as `permute`, given the cluster of each place. Those ascend, and so do the passes within one."""
         if clusters[-1] >= len(self._sizes):
             self._allocate(2 * int(clusters[-1]) + 1)
         is_kept = (self._keys.take(clusters) == keys) & (self._sizes.take(clusters) == sizes)

@@ -22,7 +22,7 @@ class _Ordering(NamedTuple):
 
 @dataclass(frozen=True)
 class CopyGrouping:
-    """It has what that order asks of a `Grouping`. A cluster may be empty."""
+    """Offers what that order asks of a `Grouping`. A cluster may be empty."""
 
     of_samples: Grouping
     visits: Visits

@@ -65,7 +65,7 @@ class WeighedClusters(NamedTuple):
 
 
 def _ruler_along(clusters: Clusters, pool: Pool) -> Ruler:
-    """Under several metrics the ordering may change. So only the last one's is kept, and none is cached."""
+    """Make the ruler. Under several metrics the ordering may change, so only the last is kept, and none is cached."""
     weights = cast(Weights, pool.data.weights)
     if clusters.ordering is None:
         return ruler_by_id(weights, pool)

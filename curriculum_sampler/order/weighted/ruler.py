@@ -70,7 +70,7 @@ class Stretches(NamedTuple):
 
 
 class _Blocks(NamedTuple):
-    """Each has a column for each block, and a row for each sample in it."""
+    """Holds arrays with a column for each block, and a row for each sample in it."""
 
     places: Array
     ends: Array  # the running sums of the units
@@ -88,7 +88,7 @@ def block_starts(values: Array, units_per_value: float) -> Array:
 
 
 class _Guide(NamedTuple):
-    """It narrows the search for a point's block, by the point's leading bits."""
+    """Narrows the search for a point's block, by the point's leading bits."""
 
     shift: int
     first_blocks: Array

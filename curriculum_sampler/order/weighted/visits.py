@@ -1,4 +1,7 @@
-"""How often one pass visits each sample. Each visit is a copy, and an order deals the copies as it would samples."""
+"""Decides how often one pass visits each sample.
+
+Each visit is a copy, and an order deals the copies as it would samples.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -66,7 +69,7 @@ class Visits:
 
     @classmethod
     def of_a_pass(cls, pool: Pool, rng_state: RngState, draws: int | None = None) -> "Visits | None":
-        """It is None in a run without weights."""
+        """Count a pass's visits, or give None in a run without weights."""
         if pool.data.weights is None:
             return None
         key = derive(np.array([first_draw(rng_state)], np.uint64), _OF_THE_PASS).item()

@@ -75,7 +75,7 @@ def _without_metrics(settings: Settings) -> Settings:
 
 
 def _dealt_anew(curriculum: Curriculum, seed: int, is_reversed: bool) -> dict[str, Array]:
-    """Each source keeps its own set of scores, so every threshold admits as many samples as before."""
+    """Shuffle or reverse the scores. Each source keeps its own set, so every threshold admits as many as before."""
     dealt = {}
     for name, index in curriculum.data.given_indexes.items():
         scores = _scores(index)
@@ -93,7 +93,7 @@ def _scores(index: Index) -> Array:
 
 
 def _rows_by_source(curriculum: Curriculum, metric: str) -> list[Any]:
-    """Where each source lies among a metric's scores. A source's own metric covers that source alone."""
+    """Give where each source lies among a metric's scores. A source's own metric covers that source alone."""
     layout = curriculum.data.layout
     if layout is None or metric not in curriculum.settings.learning.curriculum_metrics:
         return [slice(None)]

@@ -78,7 +78,7 @@ def compare(
 
 
 def _train_all(arms: Arms, runs: Runs, seeds: list[int], shows_progress: bool) -> dict[str, list[Points]]:
-    """Each arm's curves, one per seed. After a failure, the finished ones are saved."""
+    """Train each arm on each seed, and give the curves. After a failure, the finished ones are saved."""
     for arm in arms.names:  # so that none fails after hours of training
         arms.sampler(arm, seeds[0])
     curves: dict[str, list[Points]] = {arm: [] for arm in arms.names}
@@ -144,7 +144,7 @@ def _result(curves: dict[str, list[Points]], seeds: list[int], higher_is_better:
 
 
 def _lower_is_better(curves: list[Points], higher_is_better: bool) -> list[Curve]:
-    """As `judge` takes them."""
+    """Give the curves as `judge` takes them."""
     value_sign = -1 if higher_is_better else 1
     return [np.array(points) * (1, value_sign) for points in curves]
 

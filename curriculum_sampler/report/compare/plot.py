@@ -19,7 +19,7 @@ def draw_comparison(result: Mapping[str, Any], path: PathLike) -> None:
 
 
 def draw_curves(axes: Any, result: Mapping[str, Any]) -> None:
-    """Each seed faintly, and their mean. A run that has ended stays at its last value."""
+    """Draw each seed faintly, and their mean. A run that has ended stays at its last value."""
     for (name, arm), colour in zip(result["arms"].items(), _ARM_COLOURS, strict=False):
         curves = [np.array(each).T for each in arm["curves"]]
         for costs, values in curves:

@@ -93,7 +93,7 @@ class Runs:
             self._write(self._folder, name)
 
     def rescue(self) -> str:
-        """After a failure: saves the finished runs if no folder has them yet, and says where they are."""
+        """Save the finished runs after a failure, if no folder has them yet, and say where they are."""
         if not self._finished or not Messenger().speaks:
             return ""
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="curriculum-compare-"))

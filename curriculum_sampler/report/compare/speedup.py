@@ -1,4 +1,4 @@
-"""How much sooner an arm reaches what the shuffle ends on, and whether chance explains that.
+"""Works out how much sooner an arm reaches what the shuffle ends on, and whether chance explains that.
 
 A seed's speedup is the shuffle's cost to first reach its own last value, over the arm's cost to reach it. An arm that
 never does is measured the other way round, by the shuffle's cost to reach what the arm ends on, and gets at most 1.
@@ -85,7 +85,7 @@ def _speedup(own: Curve, shuffled: Curve) -> float:
 
 
 def _mean_lead(own: Curve, shuffled: Curve) -> float:
-    """How much lower the arm's value is than the shuffle's, on average over the run."""
+    """Give how much lower the arm's value is than the shuffle's, on average over the run."""
     first_cost = max(own[0, _COST], shuffled[0, _COST])
     last_cost = max(own[-1, _COST], shuffled[-1, _COST])
     costs = np.linspace(first_cost, last_cost, _POINTS)

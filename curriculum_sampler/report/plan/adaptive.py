@@ -1,4 +1,4 @@
-"""What a plan can and cannot know of a run with an adaptive level."""
+"""Says what a plan can and cannot know of a run with an adaptive level."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ def known_steps(curriculum: Curriculum, steps: int) -> int:
 
 
 def beyond_known_steps(curriculum: Curriculum, plan: dict[str, Any], steps: int) -> dict[str, Any]:
-    """From the plan of the steps that are known, the keys that differ for the whole run."""
+    """Give the keys that differ between the plan of the known steps and that of the whole run."""
     note = (
         f"{steered_by_reports(curriculum)}, so only the steps up to {plan['steps']:,} are known. The later thresholds, "
         "pools and visits depend on the run's reports."
@@ -39,7 +39,7 @@ def beyond_known_steps(curriculum: Curriculum, plan: dict[str, Any], steps: int)
 
 
 def _pools_by_level(curriculum: Curriculum, name: str) -> list[dict[str, Any]]:
-    """What this metric alone admits, from its easy end to its hard one."""
+    """Give what this metric alone admits, from its easy end to its hard one."""
     metric = curriculum.plan.metrics[name]
     schedule = curriculum.plan.adaptive[name]
     pools = curriculum.pool.members.values()

@@ -14,7 +14,7 @@ _HEAVY_VISITS = 10
 
 
 def unit_of(metric: MetricConfig) -> str:
-    """What a metric's thresholds count."""
+    """Give what a metric's thresholds count."""
     if metric.difficulty_type == "percentile" and metric.max_difficulty != 100:
         return f"percentile of {metric.max_difficulty}"
     return metric.difficulty_type
@@ -67,7 +67,7 @@ def _draws(stage: Mapping[str, Any], plan: Mapping[str, Any]) -> float:
 
 
 def _pool_under_a_batch(plan: Mapping[str, Any], start_wider: str) -> Iterator[str]:
-    """Only the first such stage is named."""
+    """Warn of the first stage whose pool is smaller than a batch."""
     for stage in plan["stages"]:
         batch = _samples_per_step(stage, plan)
         if stage["pool_size"] < batch:
@@ -108,7 +108,7 @@ def _misfit_range(metric: Filter, plan: Mapping[str, Any], final: Number, size: 
 
 
 def _heavy_repetition(plan: Mapping[str, Any], size: int, start_wider: str) -> Iterator[str]:
-    """Before the pool is at its widest, or in the whole run if it begins so."""
+    """Warn of many repeats before the pool is at its widest, or in the whole run if it begins so."""
     stages = plan["stages"]
     pool_sizes = [stage["pool_size"] for stage in stages]
     first_widest = pool_sizes.index(max(pool_sizes))

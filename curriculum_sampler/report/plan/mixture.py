@@ -16,7 +16,7 @@ _HEAVY_VISITS = 10
 
 
 class _Given(NamedTuple):
-    """By source."""
+    """Holds what each source has given."""
 
     samples: Array
     tokens: Array

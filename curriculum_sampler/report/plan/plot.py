@@ -75,7 +75,7 @@ def _draw_batch_sizes(figure: Any, plan: Mapping[str, Any]) -> None:
 
 
 def _add_token_axis(axes: Any, plan: Mapping[str, Any]) -> None:
-    """Along the top, where tokens are the clock."""
+    """Add an axis along the top, where tokens are the clock."""
     points = plan.get("tokens_by_step")
     if not points or not points[-1]["tokens"]:
         return

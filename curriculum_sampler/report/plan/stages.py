@@ -82,7 +82,7 @@ def use_of_budget(curriculum: Curriculum, before: Tally, end: Tally) -> dict[str
 
 
 def _starts(survey: Survey) -> list[_Start]:
-    """All at once, so that too many are refused before any is worked out."""
+    """List all starts at once, so that too many are refused before any is worked out."""
     curriculum = survey.curriculum
     starts: list[_Start] = []
     cuts = set()

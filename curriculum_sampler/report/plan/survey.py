@@ -27,7 +27,7 @@ _FIGURES = ("samples", "tokens", "padded_tokens", "batches", "seen", "easiest_vi
 
 
 class Consumed(NamedTuple):
-    """By the end of a step. From one of these to the next, all steps are taken to be alike."""
+    """Holds the counts at the end of a step. From one of these to the next, all steps are taken to be alike."""
 
     step: int
     samples: int

@@ -1,4 +1,4 @@
-"""From the results of a step's rows to each sample's class."""
+"""Turns the results of a step's rows into each sample's class."""
 
 from typing import NamedTuple
 

@@ -15,7 +15,7 @@ from curriculum_sampler.support.files import Array
 
 
 def exclude(cursor: Cursor, ids: object, step: object, group: Any, numbering: Numbering | None) -> None:
-    """It is feedback, since a loader may have read ahead. Where none can have, it counts at once."""
+    """Exclude as feedback does, since a loader may have read ahead. Where none can have, it counts at once."""
     position = cursor.position
     if isinstance(position.order, DeepSpeedOrder) or position.feedback is None:
         raise ConfigError(
@@ -44,7 +44,7 @@ def exclude(cursor: Cursor, ids: object, step: object, group: Any, numbering: Nu
 
 
 def _check_leaves_samples(position: Position, ids: Array) -> None:
-    """Under `sample_results`, the run ends by itself once too few are left."""
+    """Refuse to exclude too many. Under `sample_results`, the run ends by itself once too few are left."""
     curriculum = position.curriculum
     if curriculum.settings.results is not None:
         return

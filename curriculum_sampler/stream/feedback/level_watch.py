@@ -16,14 +16,14 @@ _ENOUGH_DATA = 0.9
 
 @dataclass
 class _Stay:
-    """At the easy end."""
+    """Describes a level's stay at the easy end."""
 
     steps: int = 0
     samples: int = 0
 
 
 class LevelWatch:
-    """It decides no batch, so a state does not hold it."""
+    """Watches the adaptive levels. It decides no batch, so a state does not hold it."""
 
     def __init__(self, delay: int) -> None:
         self.heard = set[str]()

@@ -12,7 +12,7 @@ from curriculum_sampler.support.numbers import divided_up
 
 
 class ForeignReader:
-    """Such a loader asks for its look-ahead at the start, and then once per batch that it delivers, even at the end."""
+    """Tracks a loader that asks for its look-ahead at the start, and then once per delivered batch, even at the end."""
 
     def __init__(self, lookahead: Lookahead) -> None:
         self._lookahead = lookahead
@@ -54,7 +54,7 @@ class ForeignReader:
         return self.latest_in_training(cursor)
 
     def latest_in_training(self, cursor: Cursor) -> Position:
-        """Where the loader hides which batch training has got, this is the last that it has asked for."""
+        """Give the position in training. Where the loader hides that, give the last batch that it has asked for."""
         return self._positions[0] if self._positions and self._lookahead.is_countable else cursor.position
 
     def take_back(self, cursor: Cursor) -> None:

@@ -151,7 +151,7 @@ def _source_weights(cursor: Cursor, weights: object) -> Values:
 
 
 def _number(value: Any, what: str) -> float:
-    """Also from a tensor or an array of one element."""
+    """Read a number, also from a tensor or an array of one element."""
     number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
     if not isinstance(number, numbers.Real):
         raise ConfigError(f"{what} is {show(value)}.", "Give one number, such as the batch's mean.")

@@ -18,7 +18,7 @@ _ENOUGH_SAMPLES = 500
 
 
 class ResultWatch:
-    """It decides no batch, so a state does not hold it."""
+    """Watches the samples' results. It decides no batch, so a state does not hold it."""
 
     def __init__(self, delay: int) -> None:
         self.has_heard = False

@@ -1,4 +1,4 @@
-"""What feedback has made of a run: the adaptive metrics' levels, the weights that were set, and samples' results.
+"""Holds what feedback has made of a run: the adaptive metrics' levels, the weights that were set, and samples' results.
 
 Feedback on step s counts from step s + delay, so the stream is a pure function of the feedback, whenever that came in.
 A position holds what has counted. What is yet to count is in a log that all positions of a run share, since a report
@@ -127,7 +127,7 @@ class FeedbackLog:
         self._note_feedback()
 
     def add_results(self, step: int, ids: Array, results: Array) -> None:
-        """They are kept sorted, so that a state is the same however ranks and calls have split the rows."""
+        """Add results and keep them sorted, so that a state is the same however ranks and calls have split the rows."""
         self._kept_steps = _KEPT_STEPS_OF_RESULTS + self.delay
         entry = self.entry(step)
         ids = np.concatenate([np.array(entry.ids, np.int64), ids])
@@ -172,7 +172,7 @@ class FeedbackLog:
         self.edits += 1
 
     def between(self, after: int, last: int) -> list[Entry]:
-        """Those that hold any feedback."""
+        """Give the entries that hold any feedback."""
         steps: Iterable[int] = range(after + 1, last + 1)
         if last - after > len(self.entries):
             steps = sorted(step for step in self.entries if after < step <= last)
@@ -211,7 +211,7 @@ class Feedback(NamedTuple):
         }
 
     def at(self, curriculum: Curriculum, step: int) -> "Feedback":
-        """With all that counts by `step`."""
+        """Give the feedback with all that counts by `step`."""
         log, counted, levels, difficulties, shares = self
         if not log.entries:
             return self
