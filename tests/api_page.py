@@ -3,7 +3,7 @@
 import inspect
 import re
 
-from release_record import resolve
+from release_record import FOR_ADAPTERS, resolve
 from support import ROOT
 
 PAGE = ROOT / "docs" / "api.md"
@@ -28,16 +28,6 @@ SECTIONS = {
     "Errors": ["CurriculumError", "ConfigError", "CheckpointError", "IndexFileError", "AnalysisError"],
 }
 WITH_MEMBERS = ("CurriculumSampler", "CurriculumLoader", "TokenWindows", "TokenDocuments")
-FOR_ADAPTERS = (
-    "bind",
-    "spans_of",
-    "document_of",
-    "following",
-    "note_delivery",
-    "iteration",
-    "across_epochs",
-    "whole_run",
-)
 TABLE_HEADS = {"Args": "argument", "Returns": "key of the result"}
 
 

@@ -31,6 +31,17 @@ ADAPTERS = {
         *(f"Curriculum{name}Trainer" for name in ("SFT", "DPO", "Reward", "GRPO", "RLOO", "Distillation")),
     ],
 }
+# Members that serve the adapters, and may change.
+FOR_ADAPTERS = (
+    "bind",
+    "spans_of",
+    "document_of",
+    "following",
+    "note_delivery",
+    "iteration",
+    "across_epochs",
+    "whole_run",
+)
 # Pickles open their index by its whole path. This stands for the folder of the format-1 fixtures.
 FOLDER_MARK = b"FORMAT-1"
 TOKENS = torch.arange(60)[:, None].repeat(1, 120)
@@ -49,7 +60,8 @@ def words_of_the_manual():
 def members(cls):
     """What our own classes give this one, as far as the manual names it: the parameters of a method, or None."""
     own = {name for base in cls.__mro__ if base.__module__.startswith("curriculum_sampler") for name in vars(base)}
-    shown = own & (words_of_the_manual() | {"__init__", "__iter__", "__next__", "__len__"})
+    named = words_of_the_manual() - set(FOR_ADAPTERS)
+    shown = own & (named | {"__init__", "__iter__", "__next__", "__len__"})
     return {name: parameters(value) if inspect.isfunction(value := getattr(cls, name)) else None for name in shown}
 
 

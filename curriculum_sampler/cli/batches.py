@@ -11,6 +11,7 @@ from curriculum_sampler.cli.common import (
     add_generations_flag,
     add_reading_flags,
     add_run_flags,
+    add_sample_flags,
     add_size_flags,
     run_options,
     sizes,
@@ -46,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_reading_flags(parser)
     parser.add_argument("--tokenizer", help="a hub name or a folder, to print tokens as text")
     add_size_flags(parser)
+    add_sample_flags(parser)
     add_generations_flag(parser)
     add_run_flags(parser)
 

@@ -25,6 +25,9 @@ def add_size_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-samples", type=int, metavar="N", help="the dataset's size (default: the index's)")
     parser.add_argument("--global-batch-size", type=int, metavar="N", help="samples per step (default: the config's)")
     parser.add_argument("--world-size", type=int, metavar="N", help="the run's data-parallel ranks")
+
+
+def add_sample_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--window", type=int, metavar="N", help="the tokens of every sample, as of token windows")
     parser.add_argument("--sample-weights", metavar="FILE", help="an .npy file with a weight for each sample")
 
@@ -38,7 +41,7 @@ def add_generations_flag(parser: argparse.ArgumentParser) -> None:
 def sizes(arguments: argparse.Namespace) -> dict[str, Any]:
     keys = ("num_samples", "global_batch_size", "world_size", "num_generations", "sample_weights")
     given = {key: getattr(arguments, key) for key in keys if key in arguments}
-    if arguments.window is not None:
+    if "window" in arguments and arguments.window is not None:
         given["lengths"] = EachLength(whole_number("--window", arguments.window, 1, MAX_LENGTH))
     return given
 

@@ -4,7 +4,14 @@ import argparse
 import json
 from typing import Any
 
-from curriculum_sampler.cli.common import add_generations_flag, add_run_flags, add_size_flags, run_options, sizes
+from curriculum_sampler.cli.common import (
+    add_generations_flag,
+    add_run_flags,
+    add_sample_flags,
+    add_size_flags,
+    run_options,
+    sizes,
+)
 from curriculum_sampler.report.inspection import inspect
 from curriculum_sampler.report.table import cell, print_table
 
@@ -16,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", metavar="FILE", help="draw a record to a .png or .svg")
     parser.add_argument("--config", help="also say whether this config can load the checkpoint, and what differs")
     add_size_flags(parser)
+    add_sample_flags(parser)
     add_generations_flag(parser)
     add_run_flags(parser)
 

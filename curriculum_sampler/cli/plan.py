@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any, NamedTuple
 
-from curriculum_sampler.cli.common import add_generations_flag, add_size_flags, sizes
+from curriculum_sampler.cli.common import add_generations_flag, add_sample_flags, add_size_flags, sizes
 from curriculum_sampler.cli.data import add_data_flags, sizes_of, token_samples
 from curriculum_sampler.errors import ConfigError, printable
 from curriculum_sampler.report.plan.mistakes import with_unit
@@ -42,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fail-on-warning", action="store_true", help="exit with 1 if there is a warning")
     add_data_flags(parser, "with --window: the token files, in place of their sizes")
     add_size_flags(parser)
+    add_sample_flags(parser)
     add_generations_flag(parser)
 
 

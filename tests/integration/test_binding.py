@@ -54,14 +54,14 @@ def test_a_way_past_the_binding_is_noticed(code):
 
 
 def test_the_binding_is_the_adapters_only_door():
-    files = [path for path in ADAPTERS.rglob("*.py") if path.parent != ADAPTERS / "binding"]
-    assert ADAPTERS / "transformers.py" in files
+    files = [path for path in ADAPTERS.rglob("*.py") if path.parent != ADAPTERS / "common"]
+    assert ADAPTERS / "transformers" / "trainer.py" in files
     found = {path.name: reaches_inside(path.read_text()) for path in files}
     assert {name: ways for name, ways in found.items() if ways} == {}
 
 
 def test_the_binding_knows_no_framework():
-    code = "import sys, curriculum_sampler.integrations.binding; print(*sys.modules)"
+    code = "import sys, curriculum_sampler.integrations.common; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "curriculum_sampler.sampler" in modules
     assert set(modules).isdisjoint({"torch", *FLOORS})
@@ -110,7 +110,7 @@ def test_a_state_is_that_of_the_last_batch_trained_on():
         trained.append(batch)
         assert take(behind, 1) == [batch]
         assert binding.progress.state_dict() == behind.state_dict() != sampler.state_dict()
-    assert pickle.loads(pickle.dumps(binding)).state_dict() == sampler.state_dict()
+    assert pickle.loads(pickle.dumps(binding)).progress.state_dict() == sampler.state_dict()
     binding.progress.rewind()
     assert [binding.progress.fetch(batches) for _ in range(2)] == fetched[3:]
     sampler.skip(1)
@@ -149,13 +149,14 @@ def use_lightning(package):
     [
         ("accelerate", "1.8.1", lambda adapter, _: adapter.prepare(None, None)),
         ("deepspeed", "0.16.8+abc", lambda adapter, _: adapter.initialize()),
-        ("transformers", "4.57.5", lambda adapter, _: adapter.CurriculumTrainer()),
+        ("transformers.trainer", "4.57.5", lambda adapter, _: adapter.CurriculumTrainer()),
         ("lightning", "2.3.3", lambda _, package: use_lightning(package)),
         ("pytorch_lightning", "2.3.3", lambda _, package: use_lightning(package)),
     ],
 )
 def test_a_release_below_the_floor_is_refused_with_both_versions(name, older, use, monkeypatch):
     adapter = import_module(f"curriculum_sampler.integrations.{name}")
+    name = name.partition(".")[0]
     package, floor = getattr(adapter, name, None) or import_module(name), FLOORS[name.removeprefix("pytorch_")]
     monkeypatch.setattr(package, "__version__", f"{floor}.dev0")
     require_floor(package)

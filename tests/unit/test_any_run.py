@@ -4,6 +4,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
@@ -171,6 +172,7 @@ def rest_of(sampler, case=None):
     return rest
 
 
+@pytest.mark.slow
 @EXAMPLES
 @given(cases(takes_feedback=True), st.floats(0, 1))
 def test_a_load_at_any_micro_batch_changes_nothing(case, place):
@@ -184,6 +186,7 @@ def test_a_load_at_any_micro_batch_changes_nothing(case, place):
     assert rest_of(resumed, case) == run[done:] != run
 
 
+@pytest.mark.slow
 @EXAMPLES
 @given(cases())
 def test_counts_are_those_of_the_run(case):
@@ -200,6 +203,7 @@ def test_counts_are_those_of_the_run(case):
     assert lengths[-1] >= delivered[-1]  # it is that of a whole epoch, even if the run ends inside it
 
 
+@pytest.mark.slow
 @EXAMPLES
 @given(cases())
 def test_plan_and_batches_know_the_run(case):

@@ -224,6 +224,7 @@ def check_sizes(case, steps):
             assert len(step.ids) == size or (case.cost == "short" and len(step.ids) < size)
 
 
+@pytest.mark.slow
 @settings(max_examples=500 if STRESS else 30)
 @example(Case("keyed", "ramp", "packed", False, False, "0:16 7K:8", "uneven"), {})  # its first samples are short
 @example(Case("keyed", "rise", "padded", False, False, None, "uneven"), {})  # its rises show late
@@ -259,6 +260,7 @@ def test_marks_hold_in_any_combination_and_reports_foresee_them(case, restarts):
         assert estimated["never_seen_share"] > plan["never_seen_share"] - 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mixed", [False, True])
 @pytest.mark.parametrize("schedule", ["rise", "ramp", "fall"])
 def test_an_estimate_under_a_budget_is_close_in_a_longer_run(schedule, is_mixed):
@@ -277,6 +279,7 @@ def test_an_estimate_under_a_budget_is_close_in_a_longer_run(schedule, is_mixed)
     assert estimated["repeats"] == pytest.approx(counted["repeats"], rel=0.05)
 
 
+@pytest.mark.slow
 @settings(max_examples=500 if STRESS else 60)
 @example(Case("once", "rise", "padded", True, False, "0:4 3K:8 10K:16", "uneven"), {1: (1, 4)})  # a pass ends there
 @given(CASES, st.dictionaries(st.integers(1, 50), st.sampled_from([(1, 4), (2, 4), (1, 2)]), min_size=1, max_size=3))
@@ -345,12 +348,14 @@ def test_an_estimate_follows_a_moving_truncation():
     assert sampler.total_steps == pytest.approx(at_each_length + 100e6 / (8 * 64), rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_estimate_follows_the_lengths_that_the_thresholds_admit():
     sampler = sampler_of(ending_at("10B", config({"a": stages([20, 100], ["60%"])})), lengths=SCORES)
     easy_steps = 6e9 / (8 * SCORES[SCORES <= 20].mean())
     assert sampler.total_steps == pytest.approx(easy_steps + 4e9 / (8 * SCORES.mean()), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share_of_data", [0.05, 1])
 def test_an_estimate_of_one_pass_is_close_whether_the_run_is_short_or_whole(share_of_data):
     lengths = np.tile(SCORES, 4000)
@@ -363,6 +368,7 @@ def test_an_estimate_of_one_pass_is_close_whether_the_run_is_short_or_whole(shar
     assert sampler.total_steps == pytest.approx(steps, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "mean_length"), [("samples", (10 + 90) / 2), ("tokens", 2 / (1 / 10 + 1 / 90))])
 def test_an_estimate_follows_the_lengths_of_the_sources_in_the_mix(unit, mean_length):
     only_y = {"from_step": "50%", "weights": {"y": 1}}

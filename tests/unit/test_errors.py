@@ -11,6 +11,7 @@ from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
 from support import ROOT, config, make, metric, python
 
 
+@pytest.mark.slow
 def test_every_error_is_raised_with_a_remedy():
     kinds = {name for name in curriculum_sampler.__all__ if name.endswith("Error")}
     calls = [

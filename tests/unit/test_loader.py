@@ -18,6 +18,7 @@ WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True
 SPAWN = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [*WORKERS, SPAWN], ids=str)
 def test_state_is_that_of_the_delivered_batch(options):
     run, before = take(make()), global_generators()
@@ -36,12 +37,14 @@ def test_state_is_that_of_the_delivered_batch(options):
     assert global_generators() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["keyed", "deepspeed"])
 def test_it_resumes_at_every_batch_under_workers(order):
     run = assert_resumes(lambda: CurriculumLoader(DATA, make("two falling", order=order), num_workers=2), 18)
     assert [batch.tolist() for batch in run] == take(make("two falling", order=order), 18)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WORKERS, ids=str)
 def test_prefetched_batches_are_dropped_when_the_sampler_moves(options):
     run, loader = take(make()), CurriculumLoader(DATA, make(), **options)
@@ -62,6 +65,7 @@ def test_a_schedule_set_later_reaches_prefetched_steps():
         assert loader.sampler.current_difficulties == {"a": threshold}
 
 
+@pytest.mark.slow
 def test_post_process_gets_the_state_of_its_own_batch():
     alone = make()
     loader = CurriculumLoader(DATA, make(), num_workers=2, post_process=lambda b, s: (b.tolist(), s, os.getpid()))
@@ -80,6 +84,7 @@ def noisy_collate(samples):
     return torch.stack(samples) + torch.rand(())
 
 
+@pytest.mark.slow
 def test_seeded_batches_resume_with_their_augmentations():
     def loader(**options):
         return CurriculumLoader(Augmented(), make(), seed_batches=True, collate_fn=noisy_collate, **options)
@@ -116,6 +121,7 @@ class Fragile:
         return ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "die"), [(each, False) for each in WORKERS] + [(WORKERS[1], True), (WORKERS[2], True)]
 )
@@ -217,6 +223,7 @@ def shift_dataset(_):
     torch.utils.data.get_worker_info().dataset.shift = 100
 
 
+@pytest.mark.slow
 def test_augmentations_resume_by_default_and_a_worker_sees_its_own_dataset():
     def loader(workers):
         return CurriculumLoader(Jittered(), make(), num_workers=workers, worker_init_fn=shift_dataset)

@@ -153,6 +153,7 @@ def check_predictions(run, steps):
 CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 
 
+@pytest.mark.slow
 @settings(max_examples=3000 if STRESS else 120)
 # Repeats wait at the last rise.
 @example(Run("once", "down and up", "padded", "none", lengths_go_by="source", per_step=1, size=400), set())

@@ -91,6 +91,7 @@ REPAIRS = st.lists(
 )
 
 
+@pytest.mark.slow
 @EXAMPLES
 @given(cases(PASSES), REPAIRS, st.integers(0, 99))
 def test_a_pass_loses_and_repeats_nothing_under_any_repairs(case, repairs, seed):
@@ -133,6 +134,7 @@ def test_a_pass_loses_and_repeats_nothing_under_any_repairs(case, repairs, seed)
     assert sorted(flat(second)) == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["keyed", "falling", "results"])
 @pytest.mark.parametrize("cost", [None, "packed"])
 def test_new_samples_come_before_any_repeat(order, cost):
@@ -196,6 +198,7 @@ def test_an_exclusion_before_a_load_holds_for_the_loaded_run(warned):
     assert "Call exclude after the load" in warned()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [None, one_pass("a", ramp=9), sorted_pass("a")], ids=["plain", "once", "sorted"])
 @pytest.mark.parametrize("cost", [None, "packed"])
 def test_each_source_makes_its_passes_when_one_grows_and_samples_are_excluded(own, cost):
@@ -277,6 +280,7 @@ def test_growth_needs_its_word_and_an_index_that_was_rebuilt_serves(tmp_path):
     assert sorted(seen + flat(second)) == list(range(100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader_comes_first", [True, False])
 def test_rows_must_have_been_added_at_the_end(loader_comes_first):
     from datasets import Dataset

@@ -30,6 +30,7 @@ def test_it_returns_the_run_of_a_sampler():
     assert assert_resumes(make, 20) == take(make(), 20)
 
 
+@pytest.mark.slow
 def test_a_random_collator_passes_only_with_seeded_batches():
     assert len(assert_resumes(lambda: CurriculumLoader(DATA, make(), collate_fn=collate), 18)) == 18
     with pytest.raises(AssertionError, match=r"after 0 batches, batch 1.*\['extras'\]\['noise'\].*global generators"):
@@ -53,6 +54,7 @@ class Prefetching(DataLoader):
         self.batch_sampler.load_state_dict(state)
 
 
+@pytest.mark.slow
 def test_a_loader_that_saves_what_its_workers_read_is_caught():
     with pytest.raises(AssertionError, match="after 1 batches, batch 2 differs"):
         assert_resumes(lambda: Prefetching(DATA, batch_sampler=make(), num_workers=1), 4)
@@ -71,6 +73,7 @@ def test_a_check_that_would_show_nothing_fails():
         assert_resumes(make, 1)
 
 
+@pytest.mark.slow
 def test_it_needs_no_torch_and_survives_optimisation():
     code = """import sys, support, curriculum_sampler.testing as t
 try:

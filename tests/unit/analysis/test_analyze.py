@@ -86,6 +86,7 @@ def test_chunks_of_other_data_or_settings_are_not_reused(tmp_path, change):
     assert index_bytes(tmp_path / "out") == index_bytes(tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_a_functions_digest_follows_its_weights_and_not_its_process():
     code = """
 import re, threading, torch

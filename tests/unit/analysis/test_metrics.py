@@ -73,6 +73,7 @@ def test_mtld_against_lexicalrichness():
         assert mtld(text) == pytest.approx(theirs)
 
 
+@pytest.mark.slow
 def test_flesch_against_textstat():
     """Syllables and sentences are estimates in both, so only simple text agrees exactly."""
     import textstat

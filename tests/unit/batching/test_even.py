@@ -27,6 +27,7 @@ def steps_of(whole, last_step, size, micro, accumulation, world_size):
     return [in_turn[first : first + per_step] for first in range(0, len(in_turn), per_step)]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(PASSES)), st.integers(2, 70), st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
 def test_it_is_the_full_run_without_the_repeats_that_no_micro_batch_needs(order, size, micro, accumulation, world_size):
     batches = accumulation * world_size

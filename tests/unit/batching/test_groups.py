@@ -27,6 +27,7 @@ def test_a_cycle_is_one_step():
     assert (sampler.curriculum_step, sampler.consumed_samples, len(sampler)) == (2, 4, 24)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(KINDS)), st.integers(1, 3), st.booleans(), st.data())
 def test_any_batch_resumes_on_other_ranks(kind, repeats, drop_last, data):
     options = {"num_generations": 2, "drop_last": drop_last}

@@ -84,6 +84,7 @@ def test_a_share_of_epochs_is_a_share_of_the_data():
     assert consumed[-2:] == [200, 216]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     size=st.integers(5, 90),
@@ -113,6 +114,7 @@ def test_lengths_are_foreseen_at_every_step(size, sizes, gap, ending, drop_last,
     assert foreseen == {(sampler.curriculum_step, epochs)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [None, config(order="once"), with_budget(config(), 80, cost="packed")])
 def test_it_resumes_at_every_micro_batch_across_a_boundary(whole):
     right = take(sampler_of(WARM_UP, 4, 4, whole=whole), 120)

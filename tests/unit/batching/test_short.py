@@ -55,6 +55,7 @@ def test_the_last_step_is_dealt_evenly_and_shared_if_too_few_are_left(kind):
 shapes = st.tuples(st.integers(2, 4), st.integers(1, 2), st.integers(1, 3))
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(KINDS)), st.integers(6, 60), shapes)
 def test_an_epoch_holds_the_size_of_the_data_in_as_many_steps_as_before(kind, size, shape):
     micro, accumulation, world_size = shape
@@ -78,6 +79,7 @@ def test_an_epoch_holds_the_size_of_the_data_in_as_many_steps_as_before(kind, si
         assert kind not in ("plain", "once") or sorted(ids) == list(range(size))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(list(KINDS)), st.integers(4, 40), st.booleans())
 def test_a_resume_at_every_batch_on_other_ranks_and_a_skip(kind, size, has_lengths):

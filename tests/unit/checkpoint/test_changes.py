@@ -67,6 +67,7 @@ SHARES = [
 ]
 
 
+@pytest.mark.slow
 @given(st.data(), st.sampled_from([{"a": VALUES}, {"a": SHARES}, {"a": VALUES, "b": SHARES}]))
 def test_a_run_that_changes_often_resumes_at_every_batch(data, choices):
     state, rest_of_step = None, []

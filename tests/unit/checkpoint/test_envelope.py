@@ -21,6 +21,7 @@ def key_paths(node):
     )
 
 
+@pytest.mark.slow
 @each_kind
 def test_it_resumes_at_every_batch(kind):
     assert_resumes(lambda: CurriculumLoader(range(60), make(kind)), 20)
@@ -43,6 +44,7 @@ def test_a_state_is_plain_with_fixed_keys_and_the_same_on_every_rank(kind):
     assert take(pickle.loads(pickle.dumps(whole))) == take(whole)
 
 
+@pytest.mark.slow
 @each_kind
 def test_a_state_does_not_grow_with_the_step(kind):
     sampler = make(kind, total_steps=4000)
@@ -85,6 +87,7 @@ def test_inspect_finds_it_in_a_larger_checkpoint(kind, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FEATURES)
 def test_every_feature_has_fixed_keys_and_loads_on_other_ranks(name):
     whole, ranks = build(*FEATURES[name]), [build(*FEATURES[name], rank, 2) for rank in range(2)]

@@ -14,6 +14,7 @@ def as_legacy(sampler, **form):
     return sampler.state_dict() | {"np_rng_state": np.random.get_state(**form)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_goes_on_exactly_with_one_warning(kind, order, warned):

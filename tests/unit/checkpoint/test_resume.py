@@ -35,6 +35,7 @@ def state_after(count, *arguments, **keywords):
     return sampler.state_dict()
 
 
+@pytest.mark.slow
 @every_kind
 @both_orders
 def test_at_every_micro_batch(kind, order, warned):
@@ -55,6 +56,7 @@ def test_at_every_micro_batch(kind, order, warned):
     assert warned() == []
 
 
+@pytest.mark.slow
 @both_orders
 def test_three_chained_resumes_in_new_processes(order, tmp_path):
     code = f"""
@@ -98,6 +100,7 @@ def test_with_the_cache_deleted_and_the_index_moved(order, tmp_path):
     assert take(second) == rest != take(sampler("new"), len(rest))
 
 
+@pytest.mark.slow
 @every_kind
 @both_orders
 @pytest.mark.parametrize(("micro", "accumulation", "world"), [(1, 2, 4), (2, 4, 1), (2, 2, 2)])
@@ -139,6 +142,7 @@ def test_another_global_batch_goes_on_in_the_same_pass(kind, order, warned):
     assert take(third, 9) == take(second, 9)
 
 
+@pytest.mark.slow
 @every_kind
 @both_orders
 def test_only_the_private_generator_moves(kind, order):

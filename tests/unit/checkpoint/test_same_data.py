@@ -194,6 +194,7 @@ def test_edited_samples_may_have_other_lengths_under_a_budget(sources, warned):
     assert warned() == []
 
 
+@pytest.mark.slow
 def test_two_swapped_scores_in_a_large_index_are_refused():
     size = 3_000_000
     scores = np.arange(size) // 3

@@ -13,6 +13,7 @@ LEGACY = "0.19.6-seqlen"
 CONFIG = f"{LEGACY}/ds_config.json"
 
 
+@pytest.mark.slow
 def test_commands_import_torch_only_when_they_need_it():
     imported = python("-X", "importtime", "-m", "curriculum_sampler", "plan", CONFIG).stderr.split()
     assert "numpy" in imported

@@ -31,6 +31,7 @@ def up_to_quantile(given, share):
     return set(np.flatnonzero(given <= np.sort(given)[rank - 1]).tolist()) if rank > 0 else set()
 
 
+@pytest.mark.slow
 @given(tied_scores, st.integers(1, 100), st.none() | st.integers(1, 100), st.sampled_from([1, -1]))
 def test_a_quantile_keeps_ties_together(given, percent, window, sign):
     keys = {"easy": "low" if sign > 0 else "high", "window": window and window / 100}
@@ -49,6 +50,7 @@ def test_a_window_is_exact_in_decimals():
     assert pool(held_at(50, np.array([1, 2, 2, 99]), "value", window=3)) == {1, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["keyed", "once"])
 @pytest.mark.parametrize("others", [{}, {"b": metric(low=70)}])
 @pytest.mark.parametrize(
@@ -82,6 +84,7 @@ def test_easy_high_is_the_run_of_the_negated_scores(high, negated, others, order
     assert runs[0].state_dict() == runs[1].state_dict()
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(10, 100), min_size=1, max_size=12), st.integers(1, 60), st.booleans())
 def test_a_window_that_wanders_gives_its_pool_and_resumes(levels, window, has_second):
     metrics = {"a": stages(levels, list(range(1, len(levels))), window=window)}

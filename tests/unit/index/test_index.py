@@ -83,6 +83,7 @@ def test_bad_scores(given_scores, message):
         CurriculumSampler(config(), 3, 1, scores={"a": given_scores})
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(allow_nan=False), min_size=1) | st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1))
 def test_written_scores_come_back_exactly(tmp_path_factory, values):
     index = open_with_siblings(write_index(values, tmp_path_factory.mktemp("i"), "m") / "m_index_to_sample", whole=True)

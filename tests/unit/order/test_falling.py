@@ -57,6 +57,7 @@ class Model:
             self.done.add(sample)
 
 
+@pytest.mark.slow
 @given(schedules(), st.booleans(), st.integers(12, 90), st.integers(1, 9))
 def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, size, micro):
     metrics = {"a": schedule} | ({"b": stages([12, 4, 9], [3, 7])} if has_second else {})
@@ -66,9 +67,10 @@ def test_unseen_samples_come_first_and_then_whole_passes(schedule, has_second, s
     for step in range(1, 30):
         (ids,) = take(sampler, 1)
         assert sampler.current_difficulties == scheduled_at(sampler, step)
-        model.following.follow_sizes(ids, admitted(metrics, size, sampler.current_difficulties))
+        model.follow(ids, admitted(metrics, size, sampler.current_difficulties))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(schedules(), st.integers(12, 60))
 def test_a_resume_at_every_batch_on_other_ranks_and_a_skip(schedule, size):
@@ -89,6 +91,7 @@ def test_a_resume_at_every_batch_on_other_ranks_and_a_skip(schedule, size):
     assert skipping.state_dict() == states[28]
 
 
+@pytest.mark.slow
 @given(st.booleans(), st.lists(st.tuples(schedules(may_only_rise=True), st.integers(1, 9)), max_size=3), schedules())
 def test_the_rules_hold_across_changed_schedules(begins_rising, changes, first_change):
     size = 120
@@ -106,7 +109,7 @@ def test_the_rules_hold_across_changed_schedules(begins_rising, changes, first_c
             begins_step = sampler.batches_done_in_epoch % 2 == 0
             (ids,) = take(sampler, 1)
             pool = admitted(metrics, size, sampler.current_difficulties) if begins_step else pool
-            model.following.follow_sizes(ids, pool)
+            model.follow(ids, pool)
 
 
 def anneal(order):
@@ -144,6 +147,7 @@ def test_another_pass_gets_one_note_and_the_state_does_not_grow(noted, warned):
     assert warned() == []
 
 
+@pytest.mark.slow
 def test_each_slot_is_uniform_among_the_unseen():
     firsts = Counter()
     for seed in range(600):

@@ -65,6 +65,7 @@ def are_whole_passes(ids, size):
 weight_lists = st.lists(st.sampled_from([0, 1, 1, 2, 7, 100, 333, 2000]), min_size=12, max_size=12)
 
 
+@pytest.mark.slow
 @given(weight_lists, weight_lists, st.integers(1, 12), st.sampled_from([1, 2, 7, 64]), st.integers(0, 40))
 def test_every_source_is_within_two_samples_of_its_exact_total(first, second, count, batch, ramp):
     sizes = {f"s{number}": 5 + number for number in range(count)}
@@ -198,6 +199,7 @@ def test_under_a_budget_a_capped_run_delivers_all_that_it_may(cost, unit, lookah
     assert sampler.consumed_by_source == {name: len(ids) for name, ids in by_source(run).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["plain", "keyed"])
 @pytest.mark.parametrize("batch", [1, 8, 100])
 def test_shares_of_tokens_hold_under_a_length_curriculum(order, batch):
@@ -218,6 +220,7 @@ def test_samples_that_are_skipped_do_not_count():
     assert counts == pytest.approx({name: sum(counts.values()) * WEIGHTS[name] / 10 for name in SIZES}, abs=10)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.sampled_from(list(ORDERS)), st.booleans(), st.sampled_from(["samples", "tokens"]))
 def test_a_resume_at_every_batch_and_on_other_ranks_across_a_stage_and_a_cap(order, has_budget, unit):

@@ -63,6 +63,7 @@ def follow_epoch(sampler, given, seen):
     return ids, ever
 
 
+@pytest.mark.slow
 @given(runs())
 def test_an_epoch_visits_what_is_ever_admitted_once(run):
     given, _, micro, drop_last = run
@@ -76,6 +77,7 @@ def test_an_epoch_visits_what_is_ever_admitted_once(run):
     assert list(sampler.until_done()) == []
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(runs())
 def test_a_resume_at_every_batch_and_on_other_ranks(run):
@@ -98,6 +100,7 @@ def test_a_resume_at_every_batch_and_on_other_ranks(run):
             assert skipping.state_dict() == state
 
 
+@pytest.mark.slow
 @given(runs(), st.data())
 def test_nothing_repeats_across_changed_schedules(run, data):
     given, metrics, micro, _ = run
@@ -135,6 +138,7 @@ def test_a_longer_ramp_repeats_nothing_and_holds_at_once():
     assert sorted(before + after + flat(second)) == list(range(4000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [12, 400])
 def test_each_slot_is_uniform_among_the_unseen(size):
     """Half are admitted and a third is drawn; then comes a slot among the rest of them and the other half."""
@@ -178,6 +182,7 @@ def test_a_pool_that_stays_empty_is_refused():
         make({"a": metric(low=0, high=0)}, order="once")
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(30, 100), min_size=1, max_size=30), st.sampled_from(["a", "ab"]))
 def test_under_a_function_no_sample_repeats_while_an_admitted_one_is_unseen(levels, names):
     def new():

@@ -43,6 +43,7 @@ def two_mixes(draw):
     return draw(weights), draw(weights)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     two_mixes(), st.integers(2, 30), st.sampled_from(["samples", "tokens"]), st.sampled_from([None, "packed", "padded"])

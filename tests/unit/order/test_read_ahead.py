@@ -1,5 +1,6 @@
 from itertools import islice
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ def sampler_of(weights, has_budget=False):
     return CurriculumSampler(with_budget(whole, 2000, cost="packed") if has_budget else whole, SIZE, 32, **data)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.lists(st.sampled_from([0, 0.01, 1, 5]), min_size=19, max_size=19), st.booleans())
 def test_the_batches_and_states_are_those_of_a_sampler_that_never_reads_ahead(weights, has_budget):

@@ -79,6 +79,7 @@ def assert_rounded(counts, weights, draws):
     assert (np.abs(counts - expected(weights, draws)) < 1 - ROUNDING).all()
 
 
+@pytest.mark.slow
 @each_pass
 @pytest.mark.parametrize("draws", [None, 37, 301])
 def test_each_epoch_gives_each_sample_its_count_rounded(kind, draws):
@@ -109,6 +110,7 @@ def test_any_weights_at_any_scale(weights, scale, draws):
     assert (np.abs(counts - expected(weights, draws)) < 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "once", "sorted"])
 def test_the_rounding_has_no_bias(kind):
     sampler = build(PASSES[kind](), micro=50, num_epochs=600, samples_per_epoch=50)
@@ -180,6 +182,7 @@ def test_a_padded_batch_holds_no_sample_twice(accumulation):
     assert counts_in(run)[0] == pytest.approx(expected(weights, 4 * SIZE)[0], abs=5)
 
 
+@pytest.mark.slow
 @each_pass
 def test_it_resumes_at_any_batch(kind):
     run = list(build(PASSES[kind](), num_epochs=2).until_done())

@@ -122,6 +122,7 @@ def test_a_bad_argument_fails_at_once():
         sorted_pass("level", easy="short")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("easy", ["low", "high"])
 def test_under_a_budget_large_ties_are_packed_tightly_and_stay_apart(easy):
     lengths = np.random.default_rng(1).lognormal(4.7, 0.7, 3000).astype(int).clip(2, 512)
@@ -134,6 +135,7 @@ def test_under_a_budget_large_ties_are_packed_tightly_and_stay_apart(easy):
     assert np.abs(np.flatnonzero(in_turn != levels)[:, None] - [1000, 2000]).min(axis=1).max(initial=0) < 30
 
 
+@pytest.mark.slow
 def test_under_a_budget_no_sample_is_left_for_the_next_epoch():
     """Rows of one length pack worse than the mixed ones by which an epoch's steps were once planned."""
     lengths = np.random.default_rng(1).lognormal(5.8, 0.7, 20_000).astype(int).clip(2, 2048)

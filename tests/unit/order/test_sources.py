@@ -83,6 +83,7 @@ def test_a_skip_ends_where_the_takes_do(source):
     assert source.skip(thresholds, 8, 3).encode() == taken.encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [0, 1, 9])
 def test_a_decoded_source_goes_on_with_the_same_ids(source, cut):
     _, saved = walk(source, 1, cut)

@@ -58,6 +58,7 @@ def test_a_function_that_would_be_ignored_is_refused(functions, message):
         make().set_custom_curriculum_learning_schedule(functions)
 
 
+@pytest.mark.slow
 def test_a_stop_iteration_in_a_schedule_is_an_error_wherever_it_is_called():
     metrics, functions = {"a": metric(schedule="custom")}, {"a": lambda step: next(iter([50][: step < 3]))}
     reports = {"global_batch_size": 8, "scores": {"a": scores("a")}, "schedules": functions}

@@ -12,6 +12,7 @@ DATA = {"scores": {"a": range(1, 101)}}
 PACED = config({"a": adaptive(window=30)}, train_batch_size=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("whole", "data"),
     [

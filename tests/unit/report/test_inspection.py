@@ -62,6 +62,7 @@ def test_no_code_runs_from_a_checkpoint(command, zipped):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [0, 0.5], ids=["whole", "fractional"])
 def test_no_flipped_bit_in_ids_or_scores_passes(offset):
     folder = write_index(scores("a", 12) * 3 + offset, "small", "a")

@@ -172,6 +172,7 @@ def test_a_stage_stays_at_its_share_of_the_data_when_the_batch_changes(before, a
     assert ((ids < 400).sum(), len(ids), third.curriculum_step) == (640 - after, 800, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["keyed", "once"])
 @pytest.mark.parametrize("after", [2, 32])
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def pool_of(metrics, difficulties, size):
     return pool
 
 
+@pytest.mark.slow
 @given(curricula, sizes, st.integers(1, 90))
 def test_no_sample_is_too_hard_and_each_pass_is_a_permutation(metrics, size, batch_size):
     sampler = make(metrics, size, batch_size, 1, epochs=99)
@@ -73,6 +74,7 @@ def test_no_sample_is_too_hard_and_each_pass_is_a_permutation(metrics, size, bat
                 passes[cluster].clear()
 
 
+@pytest.mark.slow
 @given(curricula, sizes, st.sampled_from(ORDERS), st.integers(0, 50))
 def test_any_cut_resumes(metrics, size, order, cut):
     first, second = (make(metrics, size, 7, 3, order=order, epochs=99) for _ in range(2))
@@ -82,12 +84,14 @@ def test_any_cut_resumes(metrics, size, order, cut):
     assert second.state_dict() == first.state_dict()
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(curricula | st.none(), st.sampled_from(ORDERS), st.integers(0, 2))
 def test_any_rank_resumes_at_every_batch(metrics, order, rank):
     assert_resumes(lambda: make(metrics, 100, 3, 2, rank, 3, order=order), 16)
 
 
+@pytest.mark.slow
 @given(curricula | st.none(), st.sampled_from(ORDERS), st.integers(1, 5), st.integers(1, 3), st.integers(1, 4))
 def test_any_split_gives_the_same_global_batches(metrics, order, micro, accumulation, world):
     ranks = [
@@ -162,6 +166,7 @@ def test_epochs_are_windows_on_one_stream(warned):
     assert list(sampler.until_done()) == warned() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("before", "steps"), [(0, 0), (0, 9), (3, 1), (3, 12), (4, 99)])
@@ -210,6 +215,7 @@ def test_float_scores_and_thresholds():
     assert set(flat(sampler)) == {1, 2}
 
 
+@pytest.mark.slow
 def test_import_brings_no_framework():
     code = "import sys, curriculum_sampler as c; list(c.CurriculumSampler(None, 9, 3)); print(*sys.modules)"
     assert not {"torch", "deepspeed", "accelerate", "lightning"} & set(python("-c", code).stdout.split())

@@ -48,6 +48,7 @@ def test_past_a_total_an_iteration_is_empty(length, warned):
     assert warned() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [None, {"data_sampling": {"batch_schedule": [{"from_step": 1, "batch_size": 4}]}}])
 def test_no_cap_applies_unless_one_is_given(settings):
     sampler = CurriculumSampler(settings, 4, 4)
@@ -56,6 +57,7 @@ def test_no_cap_applies_unless_one_is_given(settings):
     assert len(list(islice(sampler.until_done(), 50))) == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORESEEABLE)
 def test_until_done_gives_the_rest_of_the_run(name):
     sampler = build(*FEATURES[name])
@@ -76,6 +78,7 @@ def test_ends_step_marks_each_steps_last_batch():
     assert [sampler.ends_step for _ in islice(sampler, 7)] == [False, False, True, False, False, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORESEEABLE)
 def test_set_epoch_on_a_fresh_sampler_gives_that_epoch(name):
     whole, late = build(*FEATURES[name]), build(*FEATURES[name])

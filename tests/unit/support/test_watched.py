@@ -56,6 +56,7 @@ def test_a_pickle_is_plain_values_and_needs_no_working_directory(monkeypatch):
     assert not Path("cache").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize(
@@ -98,6 +99,7 @@ def test_touching_recopying_and_deleting_do_no_harm(tmp_path):
     assert run + take(sampler) == right
 
 
+@pytest.mark.slow
 def test_a_large_file_is_compared_in_spots():
     values = np.arange(SMALL + 9999) % 100
     write_index(values, "index", "a", overwrite=True)

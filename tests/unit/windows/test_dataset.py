@@ -72,6 +72,7 @@ def test_each_format_gives_plain_slices(name, overlap):
     assert listed(TokenWindows(write(), 8, dtype, overlap)) == plain_windows(np.arange(first, first + 50), 8, overlap)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.integers(1, 9), st.integers(0, 4))
 def test_no_window_spans_two_files(sizes, length, overlap):
     files = [np.arange(size) + 100 * number for number, size in enumerate([*sizes, 13])]
@@ -82,6 +83,7 @@ def test_no_window_spans_two_files(sizes, length, overlap):
     assert data[-1].tolist() == right[-1]
 
 
+@pytest.mark.slow
 def test_named_sources_reach_the_model_in_their_shares():
     for name, first in (("web/b.bin", 200), ("web/a.bin", 100), ("code/a.bin", 900)):
         write_flat(name, np.arange(first, first + 40))

@@ -76,6 +76,7 @@ def listed(data):
     return [each.tolist() for each in data]
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(1, 12), max_size=6), min_size=1, max_size=3).filter(any), st.integers(1, 7))
 def test_pieces_lose_no_token(lengths_by_file, most):
     by_file = [documents_of(lengths) for lengths in lengths_by_file]
@@ -149,6 +150,7 @@ def test_a_row_is_that_of_transformers(flash_attention, key):
         data.collator(12)(list(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_short_first", [False, True])
 def test_a_budget_fills_rows_of_one_shape_with_every_token(is_short_first):
     lengths = np.random.default_rng(0).lognormal(5, 1.2, 4000).astype(int) + 1
@@ -219,6 +221,7 @@ def test_analyze_makes_the_same_split_and_its_index_serves_no_other(kind, comman
     assert "a.bin, token" in command("batches", "config.json", "--steps", 1, *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_a_piece_gets_the_score_of_its_document(num_workers):
     documents = documents_of(np.resize([9, 3, 20, 1], 200))
@@ -269,6 +272,7 @@ def counted_reads(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_boundaries_are_found_once_and_again_when_a_file_changes(monkeypatch):
     write("a.bin", documents_of([4] * 100_000))
     first = TokenDocuments("a.bin", 8, "uint16", EOS, cache="cache")

@@ -144,6 +144,7 @@ def test_a_bad_score_is_named_with_its_line(command, bad):
     assert "sample 1 (s.csv, line 3)" in command("index", "s.csv", "--output", "out", code=1)
 
 
+@pytest.mark.slow
 def test_the_limit_is_on_the_record_and_not_on_its_line(command):
     Path("d.jsonl").write_text(json.dumps({"input_ids": [50000] * 3_000_000}))
     command("analyze", "d.jsonl", "--metric", "seqlen", "--output", "out")

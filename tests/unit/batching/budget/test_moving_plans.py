@@ -45,6 +45,7 @@ def test_a_stage_counts_from_its_step(cost):
     assert sampler.consumed_by_source == {"a": 490, "b": 510}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["keyed", "once"])
 def test_an_anneal_ends_on_the_best_alone(cost, order):
     quality = np.random.default_rng(0).permutation(100_000)
@@ -56,6 +57,7 @@ def test_an_anneal_ends_on_the_best_alone(cost, order):
     assert order == "keyed" or len(set(ids)) == 8000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["keyed", "once"])
 @pytest.mark.parametrize("ramp", [300, "75%"])
 def test_the_longest_sample_keeps_up_with_a_length_ramp(cost, order, ramp):
@@ -120,6 +122,7 @@ def test_sources_of_other_lengths_take_turns_and_no_rank_keeps_one(cost):
         assert np.mean(np.array(flat(batches)) < 5000) == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [None, "keyed", "once", "mixture"])
 @pytest.mark.parametrize(("size", "budget"), [(12, 40), (2000, 20_000)])
 def test_small_epochs_are_grouped_anew(cost, order, size, budget):
@@ -140,6 +143,7 @@ def test_a_minimum_size_that_only_copies_could_reach(cost):
         take(sampler, 1)
 
 
+@pytest.mark.slow
 def test_a_resume_under_a_slower_ramp_holds_back_what_waits(cost):
     levels = scores("a", 3000)
     data = {"lengths": scores("lengths", 3000), "num_epochs": 1}
@@ -173,6 +177,7 @@ def test_once_does_not_run_ahead_while_the_schedule_has_unseen_samples(cost):
     assert sorted(flat(run)) == list(range(1000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["still", "ramp", "window", "anneal", "adaptive"])
 def test_batches_stay_full(cost, plan):
     lengths = log_normal(100_000)
@@ -197,6 +202,7 @@ def test_batches_stay_full(cost, plan):
     assert lengths[flat(run)].sum() / room > least
 
 
+@pytest.mark.slow
 def test_the_reserve_does_not_grow_while_feedback_swings(cost):
     settings = with_budget(with_mixture(config({"a": adaptive(window=30)})), 200, cost=cost, lookahead=64)
     data = {"scores": {"a": scores("a", 2000)}, "lengths": scores("lengths", 2000), "sources": {"a": 1000, "b": 1000}}
@@ -213,6 +219,7 @@ def test_the_reserve_does_not_grow_while_feedback_swings(cost):
     assert Counter(sampler.consumed_by_source) == Counter("ab"[sample // 1000] for sample in flat(seen))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [metric(low=100), stages([100, 50], [10_000])])
 def test_under_once_a_source_ends_its_pass_before_it_repeats(cost, schedule, warned):
     settings = with_budget(

@@ -1,6 +1,7 @@
 """The packer, against what a batch may hold."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ def cost_of(batch, costs, is_padded):
     return len(batch) * costs[batch].max() if is_padded else costs[batch].sum()
 
 
+@pytest.mark.slow
 @given(COSTS, st.booleans(), st.integers(1, 20))
 def test_the_tightest_batches_hold_each_sample_once(costs, is_padded, most):
     batches = Packer(BUDGET, is_padded, 1, most, 1).tightest(costs)
@@ -23,6 +25,7 @@ def test_the_tightest_batches_hold_each_sample_once(costs, is_padded, most):
     assert all(len(batch) <= most and cost_of(batch, costs, is_padded) <= BUDGET for batch in batches)
 
 
+@pytest.mark.slow
 @given(COSTS, st.booleans(), st.integers(1, 6), st.sampled_from([None, 7]))
 def test_a_step_has_its_batches_wherever_there_are_enough_samples(costs, is_padded, count, key):
     candidates = Candidates(np.arange(len(costs)), costs, np.zeros(len(costs), bool), key)

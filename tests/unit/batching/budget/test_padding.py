@@ -26,6 +26,7 @@ def cells(batch, cost, multiple):
     return rows * len(range(0, width, multiple)) * multiple
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     plan=st.sampled_from(list(PLANS)),

@@ -14,6 +14,7 @@ from support import flat, take, with_budget, with_sampling_keys
 PAIRS = st.lists(st.tuples(st.integers(0, 56), st.integers(0, 200)), min_size=4, max_size=80).map(np.array)
 
 
+@pytest.mark.slow
 @given(PAIRS, st.sampled_from([1, 8]), st.integers(1, 2))
 def test_both_padded_sides_fit(pairs, multiple, accumulation):
     whole = with_sampling_keys(with_budget(None, 256, pad_to_multiple_of=multiple), num_epochs=1)

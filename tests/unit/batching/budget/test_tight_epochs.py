@@ -1,6 +1,7 @@
 """`tight_epochs`: an epoch has just the steps that its samples need, and the sampler still knows how many."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,6 +31,7 @@ def check_visits(batches, size, epochs, kind, accumulation=2):
     assert np.bincount(flat(whole), minlength=size).max() == epochs
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(list(CONFIGS)), st.integers(30, 600), st.sampled_from(["packed", "padded"]), st.integers(1, 200))
 def test_each_epoch_is_one_pass_of_the_promised_length(kind, size, cost, cut):

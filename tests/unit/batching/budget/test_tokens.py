@@ -54,6 +54,7 @@ def runs(draw):
     return lengths, draw(st.fixed_dictionaries({"max_tokens": st.just(60), **keys}))
 
 
+@pytest.mark.slow
 @given(runs(), st.sampled_from([(1, 1), (2, 1), (1, 3), (2, 2)]))
 def test_every_epoch_has_len_batches_within_the_budget_and_each_sample_once(run, shape):
     lengths, keys = run
@@ -80,6 +81,7 @@ def test_every_epoch_has_len_batches_within_the_budget_and_each_sample_once(run,
     assert len({json.dumps(rank.state_dict()) for rank in ranks}) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(runs())
 def test_a_resume_at_every_batch_and_on_other_ranks(run):
@@ -106,6 +108,7 @@ def test_a_resume_at_every_batch_and_on_other_ranks(run):
     assert skipping.state_dict() == states[(len(states) - 1) // 2 * 2]
 
 
+@pytest.mark.slow
 @given(runs(), st.integers(0, 30), st.sampled_from([60, 90, 400]), st.sampled_from([1, 2, 3]))
 def test_another_budget_or_step_loses_and_repeats_nothing(run, done, max_tokens, accumulation):
     lengths, keys = run
@@ -272,6 +275,7 @@ def test_lengths_from_files_and_of_any_dtype_are_the_same_run(tmp_path, monkeypa
         assert take(copy.deepcopy(sampler)) == take(sampler) == right
 
 
+@pytest.mark.slow
 def test_a_loader_with_workers_and_seeded_batches():
     import torch
 
@@ -367,6 +371,7 @@ def test_other_lengths_or_a_fixed_size_are_another_run():
         assert (sampler.curriculum_step, sorted(flat(sampler))) == (state["curriculum_step"], list(range(300)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_the_counts_are_those_of_the_step_that_a_loader_with_workers_has_delivered(kind, accumulation):

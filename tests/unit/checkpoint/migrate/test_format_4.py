@@ -9,6 +9,7 @@ from format_4 import FOLDER, NAMES, build
 from support import counters_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_goes_on_with_the_same_batches(name, warned):
     stored = json.loads((FOLDER / f"{name}.json").read_text())

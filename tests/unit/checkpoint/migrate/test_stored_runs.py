@@ -13,6 +13,7 @@ from support import flat, with_sampling_keys
 DEALT_ANEW = ("budget-packed", "budget-once")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("done", SAVED_AFTER)
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in DEALT_ANEW and "budget" not in name])
 def test_a_stored_state_goes_on_with_the_same_batches(name, done, warned):

@@ -201,6 +201,7 @@ def run_of(case, restarts=()):
     return steps
 
 
+@pytest.mark.slow
 @settings(max_examples=1000 if STRESS else 40)
 @given(CASES, st.sets(st.integers(1, 39), min_size=1, max_size=3))
 def test_any_combination_follows_its_reports_and_resumes(case, restarts):
@@ -314,6 +315,7 @@ def test_results_that_reach_no_bound_get_a_warning(warned, result, is_warned):
     assert ["seldom reach either bound" in each for each in warned()] == [True] * is_warned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [1, 3])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_loader_gives_the_same_batches(workers, delay):

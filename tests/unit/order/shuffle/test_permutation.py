@@ -61,6 +61,7 @@ def test_runs_of_places_go_where_plain_integers_take_them(sizes):
     assert permute_runs(np.ravel(places), np.array(sizes), run_keys, np.full(len(sizes), 40)).tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
 def test_all_orders_of_a_tiny_cluster_are_equally_likely(size):
     count = 30_000
@@ -79,6 +80,7 @@ def test_pairs_are_independent_in_the_smallest_feistel_domains(size, apart):
     assert chisquare(np.bincount((first - second) % size)[1:]).pvalue > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2**22, 10**8, 2**33 + 1, 2**48])
 @pytest.mark.parametrize("stride", [1, 2, 1024, 2**14])
 def test_neither_low_nor_high_bits_correlate(size, stride):

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ from curriculum_sampler.order.shuffle.tables import Tables
 slots = st.tuples(st.integers(0, 5), st.integers(0, 2), st.sampled_from([1, 7, 128, 129]), st.integers(0, 128))
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(slots, min_size=1, max_size=12), min_size=1, max_size=12))
 def test_what_is_kept_changes_no_result(blocks):
     tables = Tables()

@@ -28,6 +28,7 @@ def at_speeds(speeds, sign=1):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 def test_it_finds_a_gain_and_a_loss(sign, capsys, tmp_path):
     result = run(
@@ -68,6 +69,7 @@ NOISES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [3, 5, 12])
 @pytest.mark.parametrize("noise", NOISES)
 def test_pure_noise_is_no_clear_difference(noise, seeds):

@@ -15,6 +15,7 @@ KEYS["stages"] = [{"from_step": "80%", "ramp_steps": 10, "weights": {"web": 2, "
 DATA = {"sources": SIZES, "scores": {"a": scores("a", 1000)}, "lengths": scores("lengths", 1000)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["samples", "tokens"])
 @pytest.mark.parametrize("whole", [None, config(), config(order="once"), with_budget(None, 900, lookahead=32)])
 def test_a_plan_counts_the_run_and_its_estimate_is_close(whole, unit):
@@ -75,6 +76,7 @@ def test_names_are_text(tmp_path, command):
     assert ElementTree.parse(tmp_path / "p.svg") and "_hidden" in (tmp_path / "p.svg").read_text()
 
 
+@pytest.mark.slow
 def test_two_trillion_tokens_are_planned_and_looked_up():
     sizes = {"web": 400_000_000, "math": 20_000_000}
     anneal = {"from_step": "90%", "weights": {"web": 1, "math": 1}}

@@ -79,6 +79,7 @@ def test_each_mistake_gets_its_warning_alone(settings, options, expected):
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
 
 
+@pytest.mark.slow
 def test_plan_on_the_command_line(command):
     files = snapshot(".")
     result = json.loads(command("plan", "0.19.6-two-metrics/ds_config.json", "--json"))
@@ -98,12 +99,14 @@ def test_a_metrics_name_is_text_in_a_plot():
     assert "<b>" not in Path("p.svg").read_text()
 
 
+@pytest.mark.slow
 def test_too_many_stages_are_refused_before_any_is_worked_out():
     fine = config({"a": metric(low=1, high=10**5, difficulty_step=1, total_curriculum_step=10**5)})
     with pytest.raises(ConfigError, match="20,001 stages .different pools: 20,001.*difficulty_step"):
         plan(fine, global_batch_size=8, scores={"a": np.arange(10**5)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("kind", [*(kind for kind in NEW_KINDS if "mixture" not in kind), "slow"])
 def test_a_plan_knows_the_newer_kinds_of_run(kind, drop_last):

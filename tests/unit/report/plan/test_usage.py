@@ -14,6 +14,7 @@ LENGTHS = np.clip(np.random.default_rng(0).lognormal(4, 0.8, 6000), 1, 500).asty
 RAMP = {"a": metric(low=30, high=500, total_curriculum_step=120, difficulty_step=50)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["padded", "packed"])
 @pytest.mark.parametrize("order", [None, "keyed", "once"])
 def test_a_plan_has_the_figures_of_a_real_run(order, cost):

@@ -18,6 +18,7 @@ def figures(sampler):
     return sampler.curriculum_step, sampler.epoch, sampler.consumed_samples, sampler.current_difficulties
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_persistent", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "value", "mixture, once"])
 def test_the_state_is_that_of_the_batch_in_training(kind, is_persistent):

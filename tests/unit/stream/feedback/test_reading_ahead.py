@@ -2,6 +2,7 @@
 
 import multiprocessing
 
+import pytest
 import torch
 
 from curriculum_sampler import CurriculumLoader, CurriculumSampler
@@ -17,6 +18,7 @@ def run(source):
     return batches
 
 
+@pytest.mark.slow
 def test_a_large_prefetch_factor_is_capped():
     def sampler():
         return CurriculumSampler(config({"a": adaptive()}), 4000, 2, scores={"a": scores("a", 4000)}, total_steps=300)

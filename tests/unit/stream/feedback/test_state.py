@@ -111,6 +111,7 @@ def test_weights_may_be_set_before_the_first_batch():
     assert min(flat(take(resumed, 4))) >= 80
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(KINDS), st.integers(1, 5), st.integers(1, 30))
 def test_a_resume_is_exact_with_feedback_pending(kind, delay, cut):
@@ -134,6 +135,7 @@ def test_a_skip_counts_what_is_pending(kind):
     assert skipping.state_dict() == walking.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "delay"), [("window", 1), ("mixture", 2), ("mixture, budget", 2), ("alone", 6)])
 def test_workers_change_nothing(kind, delay):
     alone, loader = make(kind, delay), CurriculumLoader(range(SIZE), make(kind, delay), num_workers=4)
@@ -161,6 +163,7 @@ def test_a_delay_that_covers_the_workers_reads_nothing_twice():
     assert reads[0] == SIZE < reads[1]
 
 
+@pytest.mark.slow
 def test_a_fault_in_an_outdated_batch_does_no_harm():
     sampler = make("mixture", 1, weights={"x": 0, "y": 1})
     first = flat(take(make("mixture", 1, weights={"x": 0, "y": 1}), 2))
@@ -171,6 +174,7 @@ def test_a_fault_in_an_outdated_batch_does_no_harm():
     assert max(max(batch) for batch in epoch) < 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_dataloader_whose_look_ahead_the_delay_covers(persistent):
     sampler, alone, seen = make(delay=3), make(delay=3), []
@@ -221,6 +225,7 @@ def test_a_wrapped_sampler_must_name_the_step():
         sampler.report({"a": 1})
 
 
+@pytest.mark.slow
 def test_the_state_stays_small_while_the_level_wanders():
     wandering = {"a": adaptive("quantile", 0.05, 1, gain=0.3, difficulty_step=0.05, window=0.3)}
     sampler, noise = make(shape=(4, 1), metrics=wandering), np.random.default_rng(0)
