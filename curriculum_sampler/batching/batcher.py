@@ -31,13 +31,15 @@ class Place(Protocol):
     def current(self) -> Step: ...
 
     @property
-    def done(self) -> int: ...
+    def done(self) -> int:
+        """Count the current step's micro-batches that are handed out, on all ranks."""
 
     @property
     def batches_left(self) -> int: ...
 
     @property
-    def next_size(self) -> int | None: ...
+    def next_size(self) -> int | None:
+        """Give the size that `batch_schedule` has for the next step, or None for a full one."""
 
 
 class Drawn(NamedTuple):
@@ -70,7 +72,7 @@ class Batcher(Protocol):
         """Give the shape of a step at a size of the batch schedule."""
 
     def room_at(self, size: int | None) -> int:
-        """Give what such a step has room for."""
+        """Give the room in a step of that size: samples, or tokens under a budget."""
 
     def can_draw(self, place: Place, order: Order, targets: Targets) -> bool:
         """Tell whether an order that may run dry has enough for a step."""
@@ -82,16 +84,16 @@ class Batcher(Protocol):
         """Tell whether the epoch is over. Ask it between two steps."""
 
     def steps_left_in_epoch(self, place: Place) -> int:
-        """Count those that have not begun, as if all were full."""
+        """Count the epoch's steps that have not begun, as if all were full."""
 
     def steps_begun_in_epoch(self, place: Place) -> int:
-        """Count them as if all had been of today's size."""
+        """Count the epoch's steps that have begun, as if all had been of today's size."""
 
     def encode(self, place: Place) -> dict[str, Any]:
         """Give its `kind`, the ids that are drawn and not handed out as `samples`, and its own keys."""
 
     def decode(self, saved: Mapping[str, Any], at: Loaded, order: Order, messenger: Messenger, strict: bool) -> Loaded:
-        """Complete what all states hold, for this shape. An id of -1 is gone."""
+        """Add this batcher's part of a state to `at`. A saved id of -1 stands for a sample whose source is gone."""
 
 
 def shape_of_size(settings: Settings, shape: BatchShape, size: int) -> BatchShape:

@@ -94,7 +94,7 @@ class SizeRule(NamedTuple):
         return size if left_in_run >= size + self.fewest else self._short_size(left_in_run)
 
     def _short_size(self, left: int) -> int:
-        """The last two steps share their samples if the last would have too few."""
+        """Give the next step's size. The last two share their samples if the last would have too few."""
         total = self.shape.total
         must_share = total < left < total + self.fewest and left >= 2 * self.fewest
         return divided_up(left, 2) if must_share else min(left, total)

@@ -166,7 +166,7 @@ def _rows(
 
 
 def _are_whole_rows(taken: list[str], fields: int) -> bool:
-    """Tell whether each line that quotes have joined has as many fields as the others, and no fewer than all."""
+    """Tell whether the lines that quotes have joined would each be a row of the table, if read without quotes."""
     counts = {line.count("\t") + 1 for line in taken}
     return len(counts) == 1 and counts.pop() >= max(2, fields)
 

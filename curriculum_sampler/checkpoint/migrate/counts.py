@@ -1,4 +1,4 @@
-"""The batchers of formats 1 to 3. Each kind had its own counters, and a budget queued whole batches."""
+"""Upgrades the batchers of formats 1 to 3. Each kind had its own counters, and a budget queued whole batches."""
 
 from collections.abc import Mapping
 from typing import Any

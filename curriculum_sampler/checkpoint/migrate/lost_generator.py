@@ -1,4 +1,4 @@
-"""A state of format 1 whose generator was replaced by NumPy's global one. That format has no second copy."""
+"""Mends a state of format 1 whose generator was replaced by NumPy's global one. That format has no second copy."""
 
 import json
 from collections.abc import Iterator, Mapping

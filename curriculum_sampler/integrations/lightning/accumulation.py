@@ -1,4 +1,4 @@
-"""Making Lightning's optimizer steps follow an accumulation that `batch_schedule` varies."""
+"""Makes Lightning's optimizer steps follow an accumulation that `batch_schedule` varies."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from curriculum_sampler.integrations.common import SamplerView
 
 
 class _Accumulation(int):
-    """Lightning ends a step where its count of the epoch's batches is a multiple of `accumulate_grad_batches`.
+    """Stands in for `accumulate_grad_batches`, and counts from its own step's first batch.
 
-    It has no hook for that. Earlier steps had other sizes, so this number counts from its own step's first batch.
+    Lightning ends a step where its count of the epoch's batches is a multiple of that number, and has no hook for it.
+    Earlier steps had other sizes, so a plain number would end this one at the wrong batch.
     """
 
     first_batch = 0
@@ -26,11 +27,11 @@ class LedAccumulation:
         self._trainer = trainer
         self._view = view
         self._given = trainer.accumulate_grad_batches
-        self.further_batches = 0  # that this epoch has, so that it ends with a step
+        self.further_batches = 0  # added to this epoch, so that it ends with a step
         trainer.accumulate_grad_batches = 1  # so that `estimated_stepping_batches` is never too small
 
     def lead(self, steps_in_run: int | None) -> None:
-        """Call it after each fetch. The run's last step also ends its epoch, so that it is validated."""
+        """Set the accumulation, after each fetch. The run's last step also ends its epoch, so that it is validated."""
         loop = self._trainer.fit_loop
         place = self._view.place_in_step
         accumulation = _Accumulation(place.accumulation)
