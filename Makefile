@@ -36,7 +36,7 @@ api: $(READY)
 	$(BIN)/python tests/compatibility_page.py
 
 stress: $(READY)
-	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py) tests/unit/test_any_run.py tests/unit/test_plan_is_delivered.py tests/unit/test_clock.py tests/unit/order/results
+	STRESS=1 $(BIN)/python -m pytest --numprocesses 2 $(addprefix tests/integration/test_,crashes.py mutations.py sequences.py) tests/unit/test_any_run.py tests/unit/test_plan_is_delivered.py tests/unit/test_clock.py tests/unit/test_repairs.py tests/unit/order/results
 
 # For 10^8 and 10^9 samples: make bench ARGS=--large
 bench: $(READY)
