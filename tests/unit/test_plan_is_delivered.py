@@ -163,6 +163,8 @@ CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 # A source that runs ahead moves the cut.
 @example(Run("once", "ramp", "packed", "pause", unit="tokens", size=400, seed=33, **CUT_BY_SOURCE), set())
 @example(Run("once", "rise", "packed", "still", unit="tokens", seed=3, **CUT_BY_SOURCE), {12})
+# Each rise admits a few more of the last samples of a source's pass.
+@example(Run("once", "adaptive", "padded", "pause", "tokens", True, True, "source", 4, size=400, seed=30), set())
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

@@ -204,6 +204,11 @@ class Lists:
         return has_gaps and bool(self._lacking(horizon, _LOW).any())
 
     @property
+    def leeway(self) -> float:
+        """Give the debt that a source may run up: half a batch, or a quarter of a step."""
+        return self.offered.step_amount * max(1 / 2 / self._per_step, 1 / 4)
+
+    @property
     def _useful_steps(self) -> float:
         offered = self.offered
         samples_per_step = offered.step_amount * math.fsum((offered.shares / offered.mean_amounts).tolist())
@@ -226,9 +231,12 @@ class Lists:
             ahead = offered.missing(min(steps, horizon.least) * part)
             counts = np.minimum(counts, np.where(before_harder > 0, before_harder, ahead))
             # The next pass begins once the last is delivered. A source whose passes are over at once cannot wait.
+            # Nor can one that has fallen behind its share, as when each rise lets in a few more of its last samples.
             soon_needed = offered.shares * offered.step_amount * FEWEST_STEPS / offered.mean_amounts
             is_small = (self.drawing.pool_sizes < soon_needed) & (len(counts) > 1)
             may_repeat = np.where(offered.counts == 0, np.maximum(before_repeats, 1), before_repeats)
+            is_behind = offered.debts > self.leeway
+            may_repeat = np.where(is_behind, np.maximum(may_repeat, offered.missing(1)), may_repeat)
             counts = np.where(is_small, counts, np.minimum(counts, may_repeat))
         return np.asarray(np.minimum(counts, self.drawing.left))
 

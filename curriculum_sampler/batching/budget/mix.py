@@ -9,7 +9,7 @@ from curriculum_sampler.support.files import Array
 
 
 def due_times(sources: Array, amounts: Array, shares: Array, debts: Array) -> Array:
-    """Give, for each sample, give how much the whole mixture delivers until its source owes half of it."""
+    """Give, for each sample, how much the whole mixture delivers until its source owes half of it."""
     by_source = sources.astype(np.min_scalar_type(len(shares))).argsort(kind="stable")
     totals = np.bincount(sources, amounts, len(shares))
     so_far = np.empty(len(sources))

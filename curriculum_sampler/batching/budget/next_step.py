@@ -152,9 +152,13 @@ class StepPacker:
         is_urgent = (places < lists.urgent) | self._budget.curriculum.order_kind.is_sorted
         candidates = Candidates(self._drawing.waiting.ids[places], costs, is_urgent, key)
 
-        leeway = offered.step_amount * max(1 / 2 / self._per_step, 1 / 4)
         account = Account(
-            offered.sources[numbers], offered.amounts[numbers], offered.shares, offered.debts, leeway, packer.fewest
+            offered.sources[numbers],
+            offered.amounts[numbers],
+            offered.shares,
+            offered.debts,
+            lists.leeway,
+            packer.fewest,
         )
         choose = first_offered if len(offered.shares) == 1 or is_tight else account.choose
         batches = packer.step(candidates, self._per_step, most_samples, choose, is_tight)
