@@ -165,6 +165,9 @@ CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 @example(Run("once", "rise", "packed", "still", unit="tokens", seed=3, **CUT_BY_SOURCE), {12})
 # Each rise admits a few more of the last samples of a source's pass.
 @example(Run("once", "adaptive", "padded", "pause", "tokens", True, True, "source", 4, size=400, seed=30), set())
+# Repeats are left over at a rise that feedback brings.
+@example(Run("once", "adaptive", "padded", "none", lengths_go_by="score", per_step=1, size=400), set())
+@example(Run("once", "adaptive", "padded", "none", lengths_go_by="score", per_step=1, size=400, seed=3), {46})
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

@@ -152,7 +152,9 @@ class TokenBatcher:
 
         waiting = drawing.waiting
         batches = [waiting.ids[places] for places in packed.places]
-        waiting = waiting._replace(ids=np.delete(waiting.ids, np.concatenate(packed.places)))
+        delivered = np.concatenate(packed.places)
+        repeats_left = waiting.leading_repeats - int((delivered < waiting.leading_repeats).sum())
+        waiting = waiting._replace(ids=np.delete(waiting.ids, delivered), leading_repeats=repeats_left)
         order = drawing.order
         mixture = as_mixture(order)
         if mixture is not None:

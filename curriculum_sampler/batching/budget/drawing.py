@@ -106,7 +106,8 @@ class Drawing:
         if len(ids) < len(drawn):
             self.order = not_counting(self.order, drawn[~np.isin(drawn, ids)])
         waiting = self.waiting
-        in_line = [ids, waiting.ids] if is_first_in_line else [waiting.ids, ids]
+        place = waiting.leading_repeats if is_first_in_line else len(waiting.ids)
+        in_line = [waiting.ids[:place], ids, waiting.ids[place:]]
         self.waiting = waiting._replace(ids=np.concatenate(in_line, dtype=np.int64), were_unseen=were_unseen)
         if budget.is_pass:
             cost = waiting.drawn_cost + int(budget.costs(ids).sum())

@@ -259,7 +259,7 @@ class Lists:
             counts = np.maximum(counts, _SEARCHED_FOR_A_RISE * is_too_long)
         counts = np.minimum.reduce([counts, self.drawing.left, *self.drawing.left_before(offered.counts)])
         if counts.any():
-            self.urgent = self.take(counts, is_first_in_line=True)
+            self.urgent = self.take(counts, is_first_in_line=True) + self.drawing.waiting.leading_repeats
         if before is not None:
             was_admitted = self._curriculum.pool.admits(self.drawing.waiting.ids[: self.urgent], before)
             self._put_first(np.flatnonzero(~was_admitted))
@@ -275,17 +275,30 @@ class Lists:
             return
         self._put_first(offered.places[[batches[0][0], batches[-1][0]]])
 
+    def _lead_with_repeats(self) -> None:
+        """Mark all offered samples as repeats. Else those that are left at a rise could come long after it."""
+        drawing = self.drawing
+        repeats = self.offered.places
+        drawing.waiting = drawing.waiting._replace(leading_repeats=0)
+        self._put_first(repeats)
+        drawing.waiting = drawing.waiting._replace(leading_repeats=len(repeats))
+
     def _put_first(self, leaders: Array) -> None:
+        """Move these places to the front of the line, but behind any leading repeats."""
         ids = self.drawing.waiting.ids
-        self.drawing.waiting = self.drawing.waiting._replace(
-            ids=np.concatenate([ids[leaders], np.delete(ids, leaders)])
-        )
+        repeats = self.drawing.waiting.leading_repeats
+        in_line = np.concatenate([leaders, np.delete(np.arange(len(ids)), leaders)])
+        repeats_first = in_line[np.argsort(in_line >= repeats, kind="stable")]
+        self.drawing.waiting = self.drawing.waiting._replace(ids=ids[repeats_first])
         self._look()
 
     def take(self, counts: Array, is_first_in_line: bool = False) -> int:
+        are_repeats = self.drawing.is_repeating
         added = self.drawing.take(counts, is_first_in_line)
         self._follow_the_order()
         self._look()
+        if are_repeats:
+            self._lead_with_repeats()
         return added
 
     def due(self) -> Array:

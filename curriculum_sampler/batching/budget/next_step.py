@@ -149,7 +149,10 @@ class StepPacker:
         holds_most_of_pool = 3 * len(places) > 2 * self._drawing.pool_sizes[offered.shares > 0].sum()
         key = self.key() if packer.is_padded and holds_most_of_pool else None
         costs = np.minimum(offered.costs[numbers], packer.budget)
+        is_repeat = places < self._drawing.waiting.leading_repeats
         is_urgent = (places < lists.urgent) | self._budget.curriculum.order_kind.is_sorted
+        if not is_repeat.all():
+            is_urgent |= is_repeat
         candidates = Candidates(self._drawing.waiting.ids[places], costs, is_urgent, key)
 
         account = Account(

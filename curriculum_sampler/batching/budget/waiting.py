@@ -11,6 +11,7 @@ class Waiting(NamedTuple):
     are_admitted: bool = True  # false while some may have been drawn under another config
     thresholds_moved_at: int = 0  # a step
     were_unseen: bool = True  # false where the last that were drawn are known to be repeats
+    leading_repeats: int = 0  # so many of the first ids are repeats, which hurry once a rise admits others
 
     # Where an epoch is a pass.
     pass_number: int = 0  # it is that of the epoch, unless a pass has not fitted into one
