@@ -564,7 +564,7 @@ def a_wrapper_that_shards_nothing_is_accepted():
         assert rows(wrap(DataLoader(DATA, batch_sampler=sampler(RAMP, 2, 1, 2)))) == run
 
 
-def with_deepspeed(**options):
+def with_deepspeed(zero_stage=1, **options):
     from accelerate import DeepSpeedPlugin, PartialState
     from accelerate.state import AcceleratorState
     from deepspeed import init_distributed
@@ -573,7 +573,7 @@ def with_deepspeed(**options):
     AcceleratorState._reset_state(reset_partial_state=True)
     PartialState(cpu=True)  # else, with no GPU, Accelerate counts one process
     init_distributed("gloo")
-    plugin = DeepSpeedPlugin(zero_stage=1, gradient_accumulation_steps=2)
+    plugin = DeepSpeedPlugin(zero_stage=zero_stage, gradient_accumulation_steps=2)
     return start(cpu=False, deepspeed_plugin=plugin, **options)
 
 
@@ -604,7 +604,8 @@ def the_plugins_accumulation_and_checkpoint_count():
 
 @row('`deepspeed_plugin`, with `batch_schedule_grows: "accumulation"`', ranks=(2,), apart="parallel")
 def the_plugins_engine_follows_the_warm_up():
-    accelerator, loader = with_deepspeed(loader=growing())
+    """Below ZeRO stage 2, DeepSpeed 0.16.9 does not divide a loss inside `accelerator.accumulate`, with any sampler."""
+    accelerator, loader = with_deepspeed(zero_stage=2, loader=growing())
     accelerator.state.deepspeed_plugin.deepspeed_config |= {
         "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,

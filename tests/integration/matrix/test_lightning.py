@@ -818,7 +818,7 @@ def the_ranks_of_a_replica_get_the_same_batches():
         assert seen == right(12 * tensor, 1, 4, RAMP, *placement)
 
 
-@row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH)
+@row('`record`, `skip`, `exclude` and `"grow"`', ranks=BOTH, since="2.5")
 def a_repaired_run_ends_with_its_pass():
     """[Repair a run](repair.md). A run in epochs ends with the sampler's."""
 
