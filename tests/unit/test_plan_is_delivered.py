@@ -170,6 +170,7 @@ CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 @example(Run("once", "adaptive", "padded", "none", lengths_go_by="score", per_step=1, size=400, seed=3), {46})
 # The last samples of a source's pass are its shortest.
 @example(Run("once", "slope", "padded", "still", truncates=True, per_step=1, size=400, seed=31), set())
+@example(Run("once", "slope", "padded", "ramp", "samples", False, True, "score", 4, size=400, seed=91), set())
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

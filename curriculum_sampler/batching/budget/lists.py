@@ -206,14 +206,11 @@ class Lists:
     @property
     def leeway(self) -> float:
         """Give the debt that a source may run up: half a batch, or a quarter of a step."""
-        return self.offered.step_amount * max(1 / 2 / self._per_step, 1 / 4)
-
-    @property
-    def _is_behind(self) -> Array:
-        """Flag the sources that owe too much. A pass's last samples may be so short that they inflate `leeway`."""
         offered = self.offered
-        amount_per_batch = offered.totals.sum() / offered.batches if offered.batches else math.inf
-        return np.asarray(offered.debts > min(self.leeway, amount_per_batch * self._per_step / 2))
+        batch_amount = offered.step_amount / self._per_step
+        if offered.batches:  # a pass's last samples may be so short that they make a step look far larger than it is
+            batch_amount = min(batch_amount, float(offered.totals.sum()) / offered.batches)
+        return batch_amount * max(1 / 2, self._per_step / 4)
 
     @property
     def _useful_steps(self) -> float:
@@ -242,7 +239,8 @@ class Lists:
             soon_needed = offered.shares * offered.step_amount * FEWEST_STEPS / offered.mean_amounts
             is_small = (self.drawing.pool_sizes < soon_needed) & (len(counts) > 1)
             may_repeat = np.where(offered.counts == 0, np.maximum(before_repeats, 1), before_repeats)
-            may_repeat = np.where(self._is_behind, np.maximum(may_repeat, offered.missing(1)), may_repeat)
+            is_behind = offered.debts > self.leeway
+            may_repeat = np.where(is_behind, np.maximum(may_repeat, offered.missing(1)), may_repeat)
             counts = np.where(is_small, counts, np.minimum(counts, may_repeat))
         return np.asarray(np.minimum(counts, self.drawing.left))
 
