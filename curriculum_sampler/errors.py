@@ -3,9 +3,8 @@
 import difflib
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -14,11 +13,19 @@ from typing import Any
 class CurriculumError(Exception):
     """Base of every error that bad input can cause. Its message is its `cause` and then its `remedy`."""
 
-    def __init__(self, cause: object = "", remedy: str = "") -> None:
+    def __init__(self, cause: object = "", remedy: "str | Callable[[Wording], str]" = "") -> None:
+        super().__init__()
         self.cause = str(cause)
-        self.remedy = remedy
-        lines = (f"{cause} {remedy}" if remedy else self.cause).split("\n")
-        super().__init__("\n".join(map(printable, lines)))
+        self._given_remedy = remedy  # a function, where it names keywords that an adapter may have its own for
+        self._write_message(OWN_WORDING)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.remedy)
+
+    def _write_message(self, wording: "Wording") -> None:
+        self.remedy = self._given_remedy(wording) if callable(self._given_remedy) else self._given_remedy
+        message = f"{self.cause} {self.remedy}" if self.remedy else self.cause
+        self.args = ("\n".join(map(printable, message.split("\n"))),)
 
 
 class ConfigError(CurriculumError):
@@ -68,33 +75,32 @@ OWN_WORDING = Wording()
 LOADED_FOR_YOU = Wording(
     load_not_strictly="make the sampler with strict=False", load_allowing="make the sampler with allow_changes="
 )
-_spoken = ContextVar("wording", default=OWN_WORDING)
 
 
 @contextmanager
 def speaking(wording: Wording) -> Iterator[None]:
-    """Errors that are raised in here name their remedy in this wording."""
-    token = _spoken.set(wording)
+    """Word the remedy of an error that comes out of here. The innermost wording stays."""
     try:
         yield
-    finally:
-        _spoken.reset(token)
+    except CurriculumError as error:
+        error._write_message(wording)
+        error._given_remedy = error.remedy
+        raise
 
 
-def wording_in_force() -> Wording:
-    return _spoken.get()
+def about_file(name: object, error: CheckpointError) -> CheckpointError:
+    return CheckpointError(f"{name}: {error.cause}", error._given_remedy)
 
 
-def override_remedy() -> str:
+def override_remedy(wording: Wording) -> str:
     """Word the remedy for a state that is refused."""
-    wording = wording_in_force()
     go_on = f"To go on regardless, {wording.load_not_strictly}, which keeps the step and the generator"
     return f"{wording.start_from_weights} {go_on} and starts new passes, so samples may be repeated or lost.".lstrip()
 
 
 def mismatch_error(differences: list[str]) -> CheckpointError:
     cause = f"The sampler state is from another run, so the batches would differ: {'; '.join(differences)}."
-    return CheckpointError(cause, override_remedy())
+    return CheckpointError(cause, override_remedy)
 
 
 def damaged(fault: str) -> CheckpointError:

@@ -4,7 +4,7 @@ With `num_generations`, the rule counts prompts. A batch has each of them that m
 that batch, and it is handed out `accumulation` times.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from curriculum_sampler.batching.batcher import Drawn, Loaded, Place, shape_of_s
 from curriculum_sampler.batching.size_rule import SizeRule
 from curriculum_sampler.batching.step import NO_IDS, Batches, Step, even_starts
 from curriculum_sampler.config.batch import BatchShape
-from curriculum_sampler.errors import CheckpointError, ConfigError, mismatch_error, wording_in_force
+from curriculum_sampler.errors import CheckpointError, ConfigError, Wording, mismatch_error
 from curriculum_sampler.order.protocol import Order
 from curriculum_sampler.plans.plan import Targets
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -164,8 +164,7 @@ class FixedBatcher:
                 f"The sampler state was saved inside a step of {saved['global_batch_size']} prompts, given "
                 f"{saved['repeats']} times. Here a step has {prompts}, given "
                 f"{self.shape.accumulation} times.",
-                "Use the earlier sizes or a checkpoint from the end of a step, or "
-                f"{wording_in_force().load_not_strictly}.",
+                _going_on_inside_a_step("sizes"),
             )
 
 
@@ -174,11 +173,10 @@ def batches_left_in(saved: Mapping[str, Any], rule: SizeRule) -> int:
     shape = rule.shape
     full_size = saved["global_batch_size"]
     left = saved["step_size"] - saved["step_samples"]
-    remedy = f"a checkpoint from the end of a step, or {wording_in_force().load_not_strictly} to skip those samples."
     if saved["step_size"] != full_size and rule.last_step == "fill":
         raise CheckpointError(
             'The sampler state was saved in the middle of a short step, and last_step is "fill" here.',
-            f"Use the earlier last_step or {remedy}",
+            _going_on_inside_a_step("last_step"),
         )
     count: int = (shape.total - saved["step_slots"]) // shape.micro
     if full_size != shape.total or saved["step_slots"] % shape.stride or not rule.can_deal(left, count):
@@ -186,9 +184,14 @@ def batches_left_in(saved: Mapping[str, Any], rule: SizeRule) -> int:
             f"The sampler state was saved in the middle of a step, with {left} samples left of a global batch of "
             f"{full_size}. This run has a global batch of {shape.total} and takes {shape.stride} at a time "
             f"(micro-batch {shape.micro} x {shape.world_size} ranks), so it cannot share those.",
-            f"Use the earlier sizes or {remedy}",
+            _going_on_inside_a_step("sizes"),
         )
     return count
+
+
+def _going_on_inside_a_step(setting: str) -> Callable[[Wording], str]:
+    exact_ways = f"Use the earlier {setting} or a checkpoint from the end of a step"
+    return lambda wording: f"{exact_ways}, or {wording.load_not_strictly} to skip those samples."
 
 
 def _warn_of_another_rule(saved: Mapping[str, Any], rule: SizeRule, messenger: Messenger) -> None:

@@ -14,7 +14,6 @@ from curriculum_sampler.errors import (
     override_remedy,
     show,
     suggest,
-    wording_in_force,
 )
 from curriculum_sampler.order.members import changed_sources, sources_with_other_lengths
 from curriculum_sampler.plans.clock import Reading
@@ -93,14 +92,17 @@ def _not_allowed(changes: Mapping[str, list[str]]) -> CheckpointError:
     listed = [change for found in changes.values() for change in found]
     words = ", ".join(f'"{word}"' for word in changes)
     go_on = f"To go on {under_changes(changes)}, each cluster from its place"
-    remedy = f"{go_on}, {wording_in_force().load_allowing}{{{words}}}."
+    caution = ""
     if "content" in changes:
-        remedy += (
+        caution = (
             " Do so only if samples were edited in place: of other or reordered data, some would be lost or repeated."
         )
     elif "grow" in changes:
-        remedy += " Do so only if they were added at the end: if others have moved, some would be lost or repeated."
-    return CheckpointError(mismatch_error(listed).cause, f"{remedy} {override_remedy()}")
+        caution = " Do so only if they were added at the end: if others have moved, some would be lost or repeated."
+    return CheckpointError(
+        mismatch_error(listed).cause,
+        lambda wording: f"{go_on}, {wording.load_allowing}{{{words}}}.{caution} {override_remedy(wording)}",
+    )
 
 
 def check_same_data(contents: Contents, saved: Contents, allows_edits: bool) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from curriculum_sampler.checkpoint.deepspeed_state import parse_deepspeed_state
 from curriculum_sampler.checkpoint.envelope import check_intact, is_ours
 from curriculum_sampler.checkpoint.search import find_state
-from curriculum_sampler.errors import CheckpointError, require, show
+from curriculum_sampler.errors import CheckpointError, about_file, require, show
 from curriculum_sampler.support.files import PathLike, atomic_file
 
 CheckpointLike: TypeAlias = PathLike | Mapping[str, Any]
@@ -85,7 +85,7 @@ def _state_in(content: object, name: str) -> Mapping[str, Any]:
         else:
             parse_deepspeed_state(state)
     except CheckpointError as error:
-        raise CheckpointError(f"{name}: {error.cause}", error.remedy) from None
+        raise about_file(name, error) from None
     return state
 
 

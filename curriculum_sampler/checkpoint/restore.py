@@ -20,7 +20,7 @@ from curriculum_sampler.checkpoint.repairs import check_exclusions_follow, check
 from curriculum_sampler.checkpoint.search import find_late_feedback, find_state, is_stateful_dataloaders
 from curriculum_sampler.checkpoint.takeover import batcher_state, take_over
 from curriculum_sampler.data.contents import Contents
-from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number, wording_in_force
+from curriculum_sampler.errors import CheckpointError, mismatch_error, show, whole_number
 from curriculum_sampler.order.deepspeed import DeepSpeedOrder
 from curriculum_sampler.order.kinds import excluded_ids
 from curriculum_sampler.order.shuffle.generator import RngState, seed_state
@@ -240,11 +240,12 @@ def without_state(run: Run, checkpoint: object, strict: bool, batches_done: int 
     cursor = run.cursor
     if strict:
         where = "where the sampler stands" if batches_done is None else "the checkpoint's step"
-        wording = wording_in_force()
         raise CheckpointError(
             f"The checkpoint {checkpoint} has no sampler state, so it does not say which samples were trained on.",
-            f"{wording.start_from_weights} To go on from {where} all the same, {wording.load_not_strictly}. Some "
-            "samples may then come twice, and others never.".lstrip(),
+            lambda wording: (
+                f"{wording.start_from_weights} To go on from {where} all the same, {wording.load_not_strictly}. Some "
+                "samples may then come twice, and others never.".lstrip()
+            ),
         )
     position = cursor.position
     if batches_done is not None:

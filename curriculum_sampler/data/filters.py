@@ -10,7 +10,7 @@ import numpy as np
 
 from curriculum_sampler.config.metric import MetricConfig
 from curriculum_sampler.config.values import Number, exact
-from curriculum_sampler.errors import ConfigError, IndexFileError, wording_in_force
+from curriculum_sampler.errors import ConfigError, IndexFileError
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.index.high_first import HighFirst
 from curriculum_sampler.index.reader import Index, index_from_scores, open_index, open_with_siblings
@@ -156,8 +156,10 @@ def open_filter(name: str, config: MetricConfig, scores: Any, origin: str) -> Fi
     def path_under(key: str) -> str:
         path: str | None = getattr(config, key)
         if path is None:
-            remedy = f"Add it, or pass {wording_in_force().scores_keyword}={{{name!r}: ...}}."
-            raise ConfigError(f"{origin}: metric {name!r} has no {key}.", remedy)
+            raise ConfigError(
+                f"{origin}: metric {name!r} has no {key}.",
+                lambda wording: f"Add it, or pass {wording.scores_keyword}={{{name!r}: ...}}.",
+            )
         return path
 
     sample_path = path_under("index_to_sample_path")

@@ -13,7 +13,7 @@ import numpy as np
 
 from curriculum_sampler.config.mixture import MAX_SOURCES, source_name
 from curriculum_sampler.config.settings import Settings
-from curriculum_sampler.errors import ConfigError, show, suggest, whole_number, wording_in_force
+from curriculum_sampler.errors import ConfigError, show, suggest, whole_number
 from curriculum_sampler.support.files import Array, digest
 from curriculum_sampler.support.limits import MAX_SAMPLES
 
@@ -166,7 +166,9 @@ def _check_sizes_are_configured(settings: Settings, sizes: Mapping[str, int], la
     unplaced = f"source {listing(sorted(lacking))} lies" if sizes else "its sources lie"
     raise ConfigError(
         f"{settings.origin}: the mixture does not say where {unplaced} in the dataset.",
-        f"Give each source its num_samples, in the dataset's order, or pass {wording_in_force().sources_keyword}=.",
+        lambda wording: (
+            f"Give each source its num_samples, in the dataset's order, or pass {wording.sources_keyword}=."
+        ),
     )
 
 

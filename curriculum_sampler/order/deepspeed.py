@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curriculum_sampler.errors import CheckpointError, ConfigError, override_remedy, wording_in_force
+from curriculum_sampler.errors import CheckpointError, ConfigError, override_remedy
 from curriculum_sampler.index.binidx import smallest_dtype
 from curriculum_sampler.order.journal import Journal, Origin, read_cluster_file
 from curriculum_sampler.order.protocol import ENDLESS
@@ -42,7 +42,7 @@ def _unchanged_cluster_files(folder: Path | None, origin: Origin) -> tuple[Array
         if found != expected:
             raise CheckpointError(
                 f"DeepSpeed's cluster file {name} in {folder} was changed after this run was taken over from it.",
-                f"Put it back as it was, or {wording_in_force().load_not_strictly} to start new passes.",
+                lambda wording: f"Put it back as it was, or {wording.load_not_strictly} to start new passes.",
             )
         orders.append(ids)
     return tuple(orders)
@@ -90,7 +90,7 @@ class DeepSpeedOrder(NamedTuple):
             raise CheckpointError(
                 'Replaying the "deepspeed" order does not reach the saved state: the index differs, or NumPy '
                 f"{np.__version__} shuffles differently from the release that ran it.",
-                f"Install that release. {override_remedy()}",
+                lambda wording: f"Install that release. {override_remedy(wording)}",
             )
         cuts = curriculum.pool.cuts(difficulties)
         clusters = curriculum.pool.check_clusters(order.clusters, cuts, saved["cluster_sizes"])
@@ -138,7 +138,7 @@ class DeepSpeedOrder(NamedTuple):
         raise CheckpointError(
             'The checkpoint is in the "deepspeed" order, which gives DeepSpeed\'s own batches and so takes no change '
             "of schedule.",
-            override_remedy(),
+            override_remedy,
         )
 
     def left_in_run(self, targets: Targets) -> int:

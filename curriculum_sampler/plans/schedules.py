@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from curriculum_sampler.config.metric import MetricConfig, quantile_remedy
 from curriculum_sampler.config.values import Number, exact, plain_number
-from curriculum_sampler.errors import ConfigError, show, stop_iteration_error, wording_in_force
+from curriculum_sampler.errors import ConfigError, show, stop_iteration_error
 from curriculum_sampler.plans.clock import Point, Reading
 
 # Lets a ramp that lands on a fractional multiple, such as 3 x 0.1, count as having reached it.
@@ -189,8 +189,10 @@ class Custom:
         step = reading.step
         if self.function is None:
             example = "{" + f"{self.metric!r}: function" + "}"
-            remedy = wording_in_force().give_schedules.format(schedules=example)
-            raise ConfigError(f"Metric {self.metric!r} has a custom schedule that was never set.", f"{remedy}.")
+            raise ConfigError(
+                f"Metric {self.metric!r} has a custom schedule that was never set.",
+                lambda wording: f"{wording.give_schedules.format(schedules=example)}.",
+            )
         try:
             value = self.function(step)
         except StopIteration as error:

@@ -12,7 +12,7 @@ from curriculum_sampler.config.settings import Settings
 from curriculum_sampler.data.data import GivenData, open_data
 from curriculum_sampler.data.layout import Layout
 from curriculum_sampler.data.mixture import MixedData, open_mixed_data
-from curriculum_sampler.errors import ConfigError, show, wording_in_force
+from curriculum_sampler.errors import ConfigError, show
 from curriculum_sampler.plans.blend import Blend
 from curriculum_sampler.plans.clock import START, Clock
 from curriculum_sampler.plans.plan import Difficulties, Plan
@@ -118,7 +118,7 @@ def open_mixed_curriculum(settings: Settings, given: GivenData, cache: Cache, me
         raise ConfigError(
             f'{settings.origin}: the mixture\'s unit is "tokens", but the samples of {show(list(data.layout.listed))} '
             "have no lengths.",
-            f'Set the unit to "samples", or pass {wording_in_force().lengths_keyword}=.',
+            lambda wording: f'Set the unit to "samples", or pass {wording.lengths_keyword}=.',
         )
     blend = Blend(settings.origin, config, data.layout, amounts, Clock())
     pool = MixedPool(data, Plan.of(settings, blend), settings.order_kind, cache)

@@ -10,7 +10,7 @@ from curriculum_sampler.data.contents import Contents
 from curriculum_sampler.data.data import Data, GivenData, open_data
 from curriculum_sampler.data.datasets import contents_of
 from curriculum_sampler.data.ids import configured_ids
-from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.index.scored_windows import WindowsIdentity
 from curriculum_sampler.plans.plan import Plan
 from curriculum_sampler.pool.curriculum import Curriculum
@@ -105,5 +105,5 @@ def _check_tokens_can_be_counted(curriculum: Curriculum) -> None:
         return
     raise ConfigError(
         f"{curriculum.settings.origin}: {use}, but the samples have no lengths to count tokens by.",
-        f"Pass {wording_in_force().lengths_keyword}=, with each sample's number of tokens.",
+        lambda wording: f"Pass {wording.lengths_keyword}=, with each sample's number of tokens.",
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.config.batch import BatchShape
 from curriculum_sampler.data.contents import Contents
-from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.plans.clock import UNKNOWN_LENGTH
 from curriculum_sampler.plans.plan import ScheduleFunctions
 from curriculum_sampler.plans.truncation import Truncation
@@ -82,7 +82,7 @@ class Run:
             raise ConfigError(
                 f"{curriculum.settings.origin}: {curriculum.plan.relative_marks[0]}, a share of the run, but the run "
                 "has no length.",
-                f"{wording_in_force().give_run_length}, or give steps in place of shares.",
+                lambda wording: f"{wording.give_run_length}, or give steps in place of shares.",
             )
 
     def check_start(self) -> None:

@@ -9,7 +9,7 @@ from curriculum_sampler.batching.budget.long_samples import LongSamples, roomy_l
 from curriculum_sampler.batching.budget.packing import Packer
 from curriculum_sampler.batching.budget.widths import widths_of
 from curriculum_sampler.config.budget import DynamicBatching
-from curriculum_sampler.errors import ConfigError, wording_in_force
+from curriculum_sampler.errors import ConfigError
 from curriculum_sampler.order.weighted.visits import typical_visits
 from curriculum_sampler.plans.plan import Difficulties
 from curriculum_sampler.plans.truncation import limited
@@ -31,7 +31,7 @@ class Budget:
         if whole is None:
             raise ConfigError(
                 f"{curriculum.settings.origin}: dynamic_batching needs each sample's length, and has no metrics_path.",
-                f"Add it, or pass {wording_in_force().lengths_keyword}=.",
+                lambda wording: f"Add it, or pass {wording.lengths_keyword}=.",
             )
         self.curriculum = curriculum
         self.keys = keys
