@@ -60,6 +60,9 @@ GROWING = with_sampling_keys(RAMP, batch_schedule="0:4 500:12 2K:16", batch_sche
 GROWING_IN_TOKENS = with_sampling_keys(GROWING, total_tokens="6K")
 WRONG_LENGTH = r"total_tokens is 6,000, which takes \d+ steps, but .* 99"
 PACED = config({"a": adaptive()}, epochs=99)
+# Where the scores are the lengths, good rewards make each step several times as large as at first.
+PACED_IN_TOKENS = with_sampling_keys(PACED, total_tokens="3K")
+ENDS_APART = "because feedback chose samples of other lengths"
 OVER_BUDGET = r"input_ids of \d+ x \d+, which is \d+ tokens, and max_tokens is 200.*count them in lengths"
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))  # read once, since Lightning unsets it after a fit
 

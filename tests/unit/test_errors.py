@@ -7,6 +7,7 @@ import pytest
 
 import curriculum_sampler
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
+from curriculum_sampler.errors import Wording, speaking
 
 from support import ROOT, config, make, metric, python
 
@@ -31,6 +32,17 @@ def test_cause_and_remedy_survive_a_trip_between_processes():
     assert error.cause.endswith("5 here.")
     assert error.remedy.startswith("To go on regardless")
     assert str(error) == f"{error.cause} {error.remedy}" == str(caught.value)
+
+
+def test_a_remedy_has_the_innermost_wording():
+    with (
+        pytest.raises(CheckpointError) as caught,
+        speaking(Wording(load_not_strictly="outer")),
+        speaking(Wording(load_not_strictly="inner")),
+    ):
+        make(seed=5).load_state_dict(make().state_dict())
+    assert "To go on regardless, inner," in str(caught.value)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_a_config_fault_has_both():

@@ -189,6 +189,21 @@ class Binding:
                 remedy.format(steps=needed),
             )
 
+    def warn_if_ends_differ(self, steps_done: int, max_steps: int) -> None:
+        """Call it after each of the framework's steps. Under feedback, its `max_steps` was only an estimate."""
+        total_tokens = self.view.total_tokens
+        position = self.progress.position
+        if total_tokens is None or max_steps <= 0 or position.batches_left:
+            return
+        tokens = position.progress.tokens
+        parts_done = (steps_done / max_steps, tokens / total_tokens)
+        if max(parts_done) >= 1 and min(parts_done) < 1 - _TOLERANCE_OF_AN_ESTIMATE:
+            self.sampler.messenger.warn_once(
+                f"The run ends after {steps_done:,} of its estimated {max_steps:,} steps, with {tokens:,} of its "
+                f"{total_tokens:,} total_tokens, because feedback chose samples of other lengths. For steps that hold "
+                "the same tokens whatever is chosen, use dynamic_batching."
+            )
+
     def check_scheduler(self, scheduler: Any, calls_per_step: int = 1) -> None:
         """A learning rate must not decay toward another end than `total_tokens`."""
         calls = planned_steps(scheduler)

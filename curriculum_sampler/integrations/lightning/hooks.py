@@ -194,9 +194,10 @@ class FollowTrainer:
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         for loader in self._loaders:
-            trainer.should_stop |= loader.binding.progress.is_cut_short or loader.binding.progress.has_ended_epochs(
-                loader.epochs
-            )
+            progress = loader.binding.progress
+            trainer.should_stop |= progress.is_cut_short or progress.has_ended_epochs(loader.epochs)
+            if pl_module.automatic_optimization:
+                loader.binding.warn_if_ends_differ(trainer.global_step, trainer.max_steps)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in self._loaders:

@@ -56,6 +56,7 @@ class CurriculumState(TrainerCallback, ExportableState):
         training = self.loader.training
         if training.recorder is not None:
             training.recorder.finish_step()
+        binding.warn_if_ends_differ(state.global_step, state.max_steps)
         if binding.progress.has_trained_all or binding.progress.has_ended_epochs(training.epochs):
             control.should_training_stop = True
             control.should_save |= args.save_strategy == "steps"  # as at the Trainer's own last step

@@ -16,6 +16,7 @@ import faulty_runs
 import stored_runs
 from matrix import (
     BUDGET,
+    ENDS_APART,
     GROWING,
     GROWING_IN_TOKENS,
     IN_TOKENS,
@@ -23,6 +24,7 @@ from matrix import (
     ONE_PASS,
     OVER_BUDGET,
     PACED,
+    PACED_IN_TOKENS,
     RAMP,
     SHORT,
     SLOWER,
@@ -314,6 +316,19 @@ def tokens_set_lightnings_length_and_rate():
     done = len(first.seen) - len(again.seen)
     assert done == SIZE // 4 // WORLD
     assert again.seen == first.seen[done:]
+
+
+@row("`total_tokens`, with feedback that changes the size of a step", is_listed=False)
+def a_run_that_misses_its_estimate_says_so():
+    def training_step(self, batch):
+        self.trainer.train_dataloader.report({"a": 1})
+        return self.learn(batch)
+
+    lengths = scores("a", SIZE)
+    hooks = {"training_step": training_step}
+    run = fit(lambda: ours(PACED_IN_TOKENS, lengths=lengths), hooks, max_epochs=None, save=False)
+    assert lengths[flat(run.seen[:-1])].sum() < 3000 <= lengths[flat(run.seen)].sum()
+    expect_warnings(ENDS_APART)
 
 
 @row("`total_tokens`, with a limit or a scheduler that disagrees", refused=WRONG_LENGTH)

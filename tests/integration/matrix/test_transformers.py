@@ -15,12 +15,14 @@ import faulty_runs
 from faulty_runs import stored
 from matrix import (
     BUDGET,
+    ENDS_APART,
     GROWING,
     GROWING_IN_TOKENS,
     IN_TOKENS,
     MIXED,
     ONE_PASS,
     PACED,
+    PACED_IN_TOKENS,
     RAMP,
     SHORT,
     SLOWER,
@@ -248,6 +250,17 @@ def the_steps_that_are_left_are_counted_anew():
     lengths = scores("lengths", SIZE)
     assert lengths[flat(before + rest[:-2])].sum() < 6000 <= lengths[flat(before + rest)].sum()
     assert second.state.global_step == second.state.max_steps
+
+
+@row("`total_tokens`, with feedback that changes the size of a step", is_listed=False)
+def a_run_that_misses_its_estimate_says_so():
+    lengths = scores("a", SIZE)
+    for reward, warnings in ((1, [ENDS_APART]), (0, [])):
+        keywords = {"curriculum_lengths": lengths, "curriculum_signal": lambda _, reward=reward: reward}
+        seen = train(trainer := build(PACED_IN_TOKENS, keywords=keywords, eval_strategy="no", save_strategy="no"))
+        assert lengths[flat(seen[:-2])].sum() < 3000
+        assert (trainer.state.global_step < 0.9 * trainer.state.max_steps) == bool(warnings)
+        expect_warnings(*warnings)
 
 
 @row("`total_tokens`, with a `max_steps` that disagrees", refused=WRONG_LENGTH)
