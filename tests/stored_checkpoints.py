@@ -1,6 +1,6 @@
-"""A checkpoint of each framework, as release f543ad9 wrote it.
+"""A checkpoint of each framework, as each release wrote it.
 
-To record them, run this file with that release first on the path.
+To record them, run this file with that release first on the path, and with its key in `FOLDERS` as the argument.
 
 Each function trains for two epochs and gives the ids that reached the model. It either saves into `folder` after step
 `SAVED_STEP`, or resumes from there.
@@ -9,6 +9,7 @@ Each function trains for two epochs and gives the ids that reached the model. It
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,7 +20,10 @@ from curriculum_sampler import CurriculumLoader, CurriculumSampler, one_pass
 from ranks import launch, skip_compiling_deepspeed
 from support import TESTS, batches, config, metric, scores
 
-FOLDER = TESTS / "fixtures" / "f543ad9" / "frameworks"
+FOLDERS = {
+    "0.2.0": TESTS / "fixtures" / "f543ad9" / "frameworks",
+    "0.3.0": TESTS / "fixtures" / "released-0.3.0" / "frameworks",
+}
 SIZE = 48
 MICRO_BATCH = 4
 ACCUMULATION = 2
@@ -187,9 +191,10 @@ def run_in(work, framework, resumes):
 
 
 if __name__ == "__main__":
+    folder = FOLDERS[sys.argv[1]]
     runs = {}
     for framework in FRAMEWORKS:
         with tempfile.TemporaryDirectory() as work:
             runs[framework.__name__] = run_in(work, framework, resumes=False)
-            shutil.copytree(Path(work, "saved"), FOLDER / framework.__name__)
-    (FOLDER / "batches.json").write_text(json.dumps(runs, separators=(",", ":")) + os.linesep)
+            shutil.copytree(Path(work, "saved"), folder / framework.__name__)
+    (folder / "batches.json").write_text(json.dumps(runs, separators=(",", ":")) + os.linesep)
