@@ -21,7 +21,6 @@ from curriculum_sampler.order.protocol import ENDLESS, Order
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, first_draw
 from curriculum_sampler.order.shuffle.passes import read_picks
 from curriculum_sampler.order.shuffle.permutation import derive, permute
-from curriculum_sampler.order.shuffle.tables import Tables
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
 from curriculum_sampler.pool.clusters import Clusters, Cuts
@@ -96,15 +95,15 @@ class _Segment(NamedTuple):
         """A flag per part: whether the samples that are due in it were never seen."""
         return np.asarray(self.began_unseen & (self.draws < self.parts.sizes))
 
-    def read(self, draws: Array, picks: Array, tables: Tables) -> Array:
+    def read(self, draws: Array, picks: Array) -> Array:
         keys = derive(np.array([self.key], np.uint64), np.arange(len(self.parts)))
-        return read_picks(self.parts, keys, draws, picks, tables)
+        return read_picks(self.parts, keys, draws, picks)
 
     def admitted(self, curriculum: Curriculum, difficulties: Difficulties) -> Array:
         by_cluster = curriculum.pool.grouping.admitted(self.clusters, curriculum.pool.cuts(difficulties))
         return np.asarray(by_cluster[self.cluster_of_part])
 
-    def mark(self, standings: Array, tables: Tables) -> None:
+    def mark(self, standings: Array) -> None:
         """Write what this segment has made of each of its samples."""
         given_in_pass = self.parts.sizes - self.due
         for part, is_unseen in enumerate(self.is_unseen.tolist()):
@@ -114,7 +113,7 @@ class _Segment(NamedTuple):
             standings[self.parts.members(part)] = UNSEEN if is_unseen else DUE
             for first in range(0, given_in_pass[part], PIECE):
                 picks = np.full(min(PIECE, given_in_pass[part] - first), part)
-                standings[self.read(self.draws - given_in_pass + first, picks, tables)] = DONE
+                standings[self.read(self.draws - given_in_pass + first, picks)] = DONE
 
     def encode(self) -> dict[str, Any]:
         return {
@@ -152,13 +151,12 @@ class _Past(NamedTuple):
             return None
         standings = np.full(size, UNSEEN, np.uint8) if self.earlier is None else self.earlier.standings.copy()
         for segment in self.segments:
-            segment.mark(standings, Tables())
+            segment.mark(standings)
         return standings
 
 
 class FallingOrder(NamedTuple):
     curriculum: Curriculum
-    tables: Tables
     rng_state: RngState
     difficulties: Difficulties
     past: _Past
@@ -187,7 +185,7 @@ class FallingOrder(NamedTuple):
         standings = past.standings(curriculum.data.num_samples)
         segment = _Segment.new(curriculum, first_draw(rng_state), sequence, standings)
         admitted = segment.admitted(curriculum, difficulties)
-        return cls(curriculum, Tables(), advanced(rng_state, 1), difficulties, past, segment, admitted)
+        return cls(curriculum, advanced(rng_state, 1), difficulties, past, segment, admitted)
 
     @classmethod
     def decode(cls, curriculum: Curriculum, saved: Mapping[str, Any], earlier: Earlier | None) -> "FallingOrder":
@@ -199,7 +197,7 @@ class FallingOrder(NamedTuple):
         segment = _Segment.decode(curriculum, current_segment, past.standings(size))
         difficulties = curriculum.plan.as_listed(saved["current_difficulties"])
         admitted = segment.admitted(curriculum, difficulties)
-        return cls(curriculum, Tables(), saved["np_rng_state"], difficulties, past, segment, admitted)
+        return cls(curriculum, saved["np_rng_state"], difficulties, past, segment, admitted)
 
     def encode(self) -> dict[str, Any]:
         earlier = self.past.earlier
@@ -291,7 +289,7 @@ class FallingOrder(NamedTuple):
         filled = 0
         while filled < count:
             picks, after = order._picked(count - filled, targets.is_trial)
-            ids[filled : filled + len(picks)] = order.segment.read(order.segment.draws, picks, order.tables)
+            ids[filled : filled + len(picks)] = order.segment.read(order.segment.draws, picks)
             filled += len(picks)
             order = after
         order.curriculum.pool.grouping.check(ids)

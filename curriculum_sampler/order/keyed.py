@@ -17,7 +17,6 @@ from curriculum_sampler.order.protocol import ENDLESS
 from curriculum_sampler.order.shuffle.generator import RngState, advanced, new_generator
 from curriculum_sampler.order.shuffle.lottery import Lottery
 from curriculum_sampler.order.shuffle.passes import are_given, read_picks
-from curriculum_sampler.order.shuffle.tables import Tables
 from curriculum_sampler.order.weighted.keyed import WeighedClusters
 from curriculum_sampler.plans.clock import Reading
 from curriculum_sampler.plans.plan import Difficulties, Targets
@@ -33,27 +32,6 @@ _NOTHING = np.zeros(0, np.int64)
 _NO_KEYS = np.zeros(0, np.uint64)
 
 
-class _Tally:
-    """Counts each cluster's draws after some of a block's picks.
-
-    It counts on, since states are often saved each step.
-    """
-
-    def __init__(self, draws: Array, picks: Array) -> None:
-        self._picks = picks
-        self._at_start = (0, draws)
-        self._last = self._at_start  # one value, since a save from a signal handler may come at any time
-
-    def after(self, used: int) -> Array:
-        counted, draws = self._last
-        if counted > used:
-            counted, draws = self._at_start
-        if counted < used:
-            draws = draws + np.bincount(self._picks[counted:used], minlength=len(draws))
-            self._last = (used, draws)
-        return draws
-
-
 class _Block(NamedTuple):
     """A place in the order, and the slots after it that are worked out."""
 
@@ -66,15 +44,14 @@ class _Block(NamedTuple):
     lottery: Lottery | None = None
     picks: Array = _NOTHING  # a cluster per slot
     ids: Array = _NOTHING
-    tally: _Tally | None = None
 
     def after(self, used: int) -> "_Block":
         """The place that `used` slots lead to."""
         draws = self.draws
         if len(draws) == 1:
             draws = draws + used
-        elif used and self.tally is not None:
-            draws = self.tally.after(used)
+        elif used:
+            draws = draws + np.bincount(self.picks[:used], minlength=len(draws))
         rng_state = advanced(self.rng_state, used)
         return _Block(self.clusters, self.keys, draws, rng_state, self.lifespan, self.age + used, self.lottery)
 
@@ -82,7 +59,6 @@ class _Block(NamedTuple):
 class KeyedOrder(NamedTuple):
     curriculum: Curriculum
     generator: np.random.Generator
-    tables: Tables
     difficulties: Difficulties
     block: _Block
     used: int = 0  # slots of the block
@@ -93,7 +69,7 @@ class KeyedOrder(NamedTuple):
         pool = curriculum.pool
         difficulties = curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step)))
         block = _Block(NO_CLUSTERS, _NO_KEYS, _NOTHING, rng_state)
-        order = cls(curriculum, new_generator(), Tables(), difficulties, block)
+        order = cls(curriculum, new_generator(), difficulties, block)
         if step == 0 or pool.is_plain or not pool.is_foreseeable:
             return order
         return order._regrouped(difficulties, pool.grouping.widen(NO_CLUSTERS, pool.cuts(difficulties)))
@@ -111,7 +87,7 @@ class KeyedOrder(NamedTuple):
             draws=np.array(saved["cluster_draws"], np.int64),
             rng_state=saved["np_rng_state"],
         )
-        return cls(curriculum, new_generator(), Tables(), difficulties, block, has_own_cuts=bool(own_cuts))
+        return cls(curriculum, new_generator(), difficulties, block, has_own_cuts=bool(own_cuts))
 
     def rebound(self, curriculum: Curriculum) -> "KeyedOrder":
         return self._replace(curriculum=curriculum)
@@ -171,17 +147,13 @@ class KeyedOrder(NamedTuple):
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "KeyedOrder"]:
         order = self.at(targets)
-        curriculum, generator, tables, difficulties, block, used, has_own_cuts = order
+        curriculum, generator, difficulties, block, used, has_own_cuts = order
         if used + count > len(block.picks) or not len(block.ids):
             block = order._work_out(count)
             block = block._replace(ids=order._read(block))
             used = 0
-        after = KeyedOrder(curriculum, generator, tables, difficulties, block, used + count, has_own_cuts)
+        after = KeyedOrder(curriculum, generator, difficulties, block, used + count, has_own_cuts)
         return block.ids[used : used + count], after
-
-    def given_back(self, count: int) -> "KeyedOrder":
-        """Give the order as if the last take had ended this many ids sooner."""
-        return self._replace(used=self.used - count)
 
     def skip(self, targets: Targets, count: int, steps: int) -> "KeyedOrder":
         order = self.at(targets)
@@ -246,7 +218,7 @@ class KeyedOrder(NamedTuple):
             return place._replace(picks=np.zeros(takes * count, np.uint8))
         lottery = place.lottery or self._lottery(place.clusters)
         picks = lottery.pick(self._raw(place.rng_state, takes * count))
-        return place._replace(lottery=lottery, picks=picks, tally=_Tally(place.draws, picks))
+        return place._replace(lottery=lottery, picks=picks)
 
     def _lottery(self, clusters: Clusters) -> Lottery:
         pool = self.curriculum.pool
@@ -257,6 +229,6 @@ class KeyedOrder(NamedTuple):
         if pool.data.weights is not None:
             return WeighedClusters.of(block.clusters, pool).read(block.keys, block.draws, block.picks)
         counts_passes = not self.epoch_is_a_pass  # a plain shuffle fills its last batch from the start of the same pass
-        ids = read_picks(block.clusters, block.keys, block.draws, block.picks, self.tables, counts_passes)
+        ids = read_picks(block.clusters, block.keys, block.draws, block.picks, counts_passes)
         self.curriculum.pool.grouping.check(ids)
         return ids

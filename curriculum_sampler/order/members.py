@@ -20,7 +20,6 @@ from curriculum_sampler.errors import mismatch_error
 from curriculum_sampler.order import orders
 from curriculum_sampler.order.plain import PlainOrder
 from curriculum_sampler.order.protocol import Order
-from curriculum_sampler.order.read_ahead import FEWEST_SOURCES, ReadAhead, Streak, own_targets
 from curriculum_sampler.order.shuffle.generator import seed_state
 from curriculum_sampler.order.shuffle.permutation import derive, permute
 from curriculum_sampler.order.sieve import Sieve
@@ -75,7 +74,6 @@ class Members(NamedTuple):
     absent: list[_Row]  # the sources that have left the mixture, for when they come back
     sieved: frozenset[int] = frozenset()  # the sources that leave samples out
     block: _Block | None = None
-    streak: Streak | None = None  # only where the sources that filter can be read ahead
 
     @classmethod
     def start(cls, curriculum: MixedCurriculum, step: int, key: int, known: Mapping[str, _Row]) -> "Members":
@@ -97,7 +95,7 @@ class Members(NamedTuple):
 
     def _with_orders(self, filtering: Mapping[int, Order]) -> "Members":
         sieved = frozenset(number for number, source in filtering.items() if isinstance(source, Sieve))
-        return self._replace(filtering=dict(sorted(filtering.items())), sieved=sieved, block=None, streak=None)
+        return self._replace(filtering=dict(sorted(filtering.items())), sieved=sieved, block=None)
 
     @classmethod
     def decode(cls, curriculum: MixedCurriculum, step: int, saved: Mapping[str, Any]) -> "Members":
@@ -221,9 +219,7 @@ class Members(NamedTuple):
 
         moved = self._replace(given=given, block=block)
         ran_ahead: list[Difficulties] = []
-        if len(self.filtering) >= FEWEST_SOURCES and not self.needs_reading:
-            moved = moved._filling_ahead(local_ids, targets, counts)
-        elif self.filtering:
+        if self.filtering:
             moved = moved._filling(local_ids, targets, counts, ran_ahead)
         return Taken(self.curriculum.layout.ids(sources, local_ids), ran_ahead, moved)
 
@@ -248,22 +244,6 @@ class Members(NamedTuple):
                 filtering[number] = _fill(own_ids, source, targets, ran_ahead)
         return self._replace(filtering=filtering)
 
-    def _filling_ahead(self, local_ids: Array, targets: Targets, counts: Array) -> "Members":
-        """Do as `_filling`, for keyed sources."""
-        filters = self.curriculum.source_filters
-        own_counts = np.where(filters, counts, 0)
-        latest = Streak(targets.difficulties, own_counts)
-        streak = latest if self.streak is None else self.streak.after(targets.difficulties, own_counts)
-        ahead = self.filtering
-        if not isinstance(ahead, ReadAhead) or not ahead.covers(targets, own_counts):
-            if not streak.is_long:
-                return self._replace(streak=streak)._filling(local_ids, targets, counts, [])
-            ahead = ReadAhead.of(ahead, targets, np.maximum(streak.forecast(), own_counts))
-            streak = latest
-        own_ids, ahead = ahead.take(own_counts)
-        local_ids[filters.repeat(counts)] = own_ids
-        return self._replace(filtering=ahead, streak=streak)
-
     def _work_out(self, counts: Array) -> _Block:
         """Work out the ids for some takes like this one."""
         sizes = self.curriculum.layout.sizes
@@ -274,6 +254,13 @@ class Members(NamedTuple):
         passes, places = np.divmod(np.arange(wanted.sum()) - shifts.repeat(wanted), size_by_slot)
         local_ids = permute(places, size_by_slot, derive(self.keys.repeat(wanted), passes))
         return _Block(self.given + wanted, shifts, local_ids)
+
+
+def own_targets(targets: Targets, order: Order) -> Targets:
+    """Give the targets without the metrics of other sources."""
+    if len(targets.difficulties) == len(order.difficulties):
+        return targets
+    return targets._replace(difficulties=order.curriculum.plan.as_listed(targets.difficulties))
 
 
 def _saved_rows(saved: Mapping[str, Any]) -> dict[str, _Row]:

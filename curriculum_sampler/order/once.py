@@ -26,7 +26,6 @@ from curriculum_sampler.order.shuffle.generator import RngState, advanced, first
 from curriculum_sampler.order.shuffle.lottery import Holders
 from curriculum_sampler.order.shuffle.passes import are_given, read_picks
 from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute
-from curriculum_sampler.order.shuffle.tables import Tables
 from curriculum_sampler.order.weighted.grouping import CopyGrouping
 from curriculum_sampler.order.weighted.visits import Visits, flagged_per_sample
 from curriculum_sampler.plans.clock import END, Reading
@@ -72,22 +71,22 @@ class _Segment(NamedTuple):
     def cluster_keys(self) -> Array:
         return derive(np.array([self.key], np.uint64), 2 * np.arange(len(self.clusters)))
 
-    def read(self, picks: Array, tables: Tables) -> Array:
-        return read_picks(self.clusters, self.cluster_keys, self.draws, picks, tables) if len(picks) else _NOTHING
+    def read(self, picks: Array) -> Array:
+        return read_picks(self.clusters, self.cluster_keys, self.draws, picks) if len(picks) else _NOTHING
 
     def after(self, picks: Array, slots: int) -> "_Segment":
         """`slots` on, or back if that is negative. Those that were no repeats made `picks`."""
         draws = self.draws + np.sign(slots) * np.bincount(picks, minlength=len(self.draws))
         return self._replace(draws=draws, slots=self.slots + slots)
 
-    def first_ids(self, count: int, tables: Tables) -> Array:
+    def first_ids(self, count: int) -> Array:
         """Give the ids of the first phase, over and over if that was shorter than `count`."""
         edges = self.clusters.edges[: self.opening + 1]
         opening = Clusters((), None, edges, self.clusters.admitted[: self.opening], self.clusters.ordering)
         no_draws = np.zeros(self.opening, np.int64)
         start = _Segment(self.key, opening, self.opening, no_draws, no_draws)
         length = min(count, opening.pool_size)
-        return np.resize(start.read(start.picks(0, length), tables), count)
+        return np.resize(start.read(start.picks(0, length)), count)
 
 
 class _SavedSegment(NamedTuple):
@@ -134,7 +133,6 @@ class _Pass(NamedTuple):
     """Holds what stays the same for a whole segment."""
 
     curriculum: Curriculum
-    tables: Tables
     grouping: Grouping
     size: int  # the samples that this segment will give
     rng_state: RngState  # at its start
@@ -156,7 +154,7 @@ class OnceOrder(NamedTuple):
     @classmethod
     def start(cls, curriculum: Curriculum, step: int, rng_state: RngState, visits: Visits | None = None) -> "OnceOrder":
         difficulties = curriculum.plan.fixed_difficulties(Reading.of_step(max(1, step)))
-        whole = _new_pass(curriculum, Tables(), rng_state, visits)
+        whole = _new_pass(curriculum, rng_state, visits)
         return cls(whole, difficulties, False, _Segment(first_draw(rng_state)))
 
     @classmethod
@@ -255,7 +253,7 @@ class OnceOrder(NamedTuple):
 
     def begin_epoch(self) -> "OnceOrder":
         rng_state = self.rng_state
-        whole = _new_pass(self.curriculum, self.whole.tables, rng_state, None)
+        whole = _new_pass(self.curriculum, rng_state, None)
         return OnceOrder(whole, self.difficulties, False, _Segment(first_draw(rng_state)))
 
     def take(self, targets: Targets, count: int) -> tuple[Array, "OnceOrder"]:
@@ -272,7 +270,7 @@ class OnceOrder(NamedTuple):
             age = segment.slots - int(segment.earlier_draws.sum())
             length = max(count, min(max(3 * (age + count), SORTED_UP_TO), unseen, _BLOCK_SLOTS))
             picks = segment.picks(segment.slots, length)
-            ids = segment.read(picks, whole.tables)
+            ids = segment.read(picks)
             whole.grouping.check(ids)
         return ids[used : used + count], OnceOrder(whole, difficulties, is_ahead, segment, picks, ids, used + count)
 
@@ -288,14 +286,13 @@ class OnceOrder(NamedTuple):
         return order
 
     def last_taken(self, count: int) -> Array:
-        tables = self.whole.tables
         segments = [*self.whole.earlier_segments, self._here()]
         segment = segments[-1] if segments[-1].slots else segments[-2]
         repeats = segment.slots - segment.seen
         picks = segment.picks(segment.slots - count, max(0, count - repeats))
-        ids = segment.after(picks, -count).read(picks, tables)
+        ids = segment.after(picks, -count).read(picks)
         if len(ids) < count:
-            ids = np.concatenate([ids, segments[0].first_ids(count - len(ids), tables)])
+            ids = np.concatenate([ids, segments[0].first_ids(count - len(ids))])
         self.curriculum.pool.grouping.check(ids)
         return ids
 
@@ -335,13 +332,13 @@ class OnceOrder(NamedTuple):
         return {name: difficulties[name] for name in self.curriculum.data.indexes}
 
 
-def _new_pass(curriculum: Curriculum, tables: Tables, rng_state: RngState, visits: Visits | None) -> _Pass:
+def _new_pass(curriculum: Curriculum, rng_state: RngState, visits: Visits | None) -> _Pass:
     pool = curriculum.pool
     visits = visits or Visits.of_a_pass(pool, rng_state)
     if visits is None:
-        return _Pass(curriculum, tables, pool.grouping, pool.epoch_size, rng_state)
+        return _Pass(curriculum, pool.grouping, pool.epoch_size, rng_state)
     grouping = cast(Grouping, CopyGrouping(pool.grouping, visits))
-    return _Pass(curriculum, tables, grouping, visits.size, rng_state, visits=visits)
+    return _Pass(curriculum, grouping, visits.size, rng_state, visits=visits)
 
 
 def _without(whole: _Pass, excluded: Array | None) -> _Pass:

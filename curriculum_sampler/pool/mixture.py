@@ -75,11 +75,6 @@ class MixedCurriculum(Curriculum):
         return MIXTURE
 
     @cached_property
-    def source_filters(self) -> Array:
-        """A flag for each source: whether it has a curriculum of its own."""
-        return np.isin(np.arange(len(self.layout.names)), list(self.pool.members))
-
-    @cached_property
     def mean_lengths(self) -> Array:
         """Give that of each source's samples, at least 1."""
         return np.asarray(np.maximum(cast(Array, self.pool.data.tokens) / np.maximum(self.layout.sizes, 1), 1))

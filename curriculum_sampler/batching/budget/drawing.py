@@ -8,9 +8,9 @@ from curriculum_sampler.batching.budget.budget import Budget
 from curriculum_sampler.batching.budget.waiting import Waiting
 from curriculum_sampler.order.falling import FallingOrder
 from curriculum_sampler.order.kinds import not_counting
+from curriculum_sampler.order.members import own_targets
 from curriculum_sampler.order.mixture import MixtureOrder, as_mixture
 from curriculum_sampler.order.protocol import Order
-from curriculum_sampler.order.read_ahead import own_targets
 from curriculum_sampler.order.sieve import unsieved
 from curriculum_sampler.order.sorted import SortedOrder
 from curriculum_sampler.plans.blend import NO_CAP

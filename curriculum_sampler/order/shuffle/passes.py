@@ -5,24 +5,14 @@ For a slot, n counts the cluster's earlier draws and its earlier slots among the
 those slots up, so that the second count is a distance in the queue.
 """
 
-from functools import partial
-
 import numpy as np
 
-from curriculum_sampler.order.shuffle.permutation import SORTED_UP_TO, derive, permute, permute_runs, unpermute
-from curriculum_sampler.order.shuffle.tables import Tables
+from curriculum_sampler.order.shuffle.permutation import derive, permute, permute_runs, unpermute
 from curriculum_sampler.pool.clusters import Clusters
 from curriculum_sampler.support.files import Array
 
 
-def read_picks(
-    clusters: Clusters,
-    keys: Array,
-    draws: Array,
-    picks: Array,
-    tables: Tables,
-    counts_passes: bool = True,
-) -> Array:
+def read_picks(clusters: Clusters, keys: Array, draws: Array, picks: Array, counts_passes: bool = True) -> Array:
     """Give the id of each pick. Without `counts_passes`, every pass is like the first."""
     if len(clusters) == 1:
         drawn = int(draws[0])
@@ -33,7 +23,7 @@ def read_picks(
     queue = np.argsort(picks.astype(np.min_scalar_type(len(clusters))), kind="stable")
     taken = np.bincount(picks, minlength=len(clusters))
     first_turns = np.cumsum(taken) - taken
-    ids = _read_turns(clusters, keys, draws, first_turns, taken, tables, counts_passes)
+    ids = _read_turns(clusters, keys, draws, first_turns, taken, counts_passes)
     by_slot = np.empty_like(ids)
     by_slot[queue] = ids
     return by_slot
@@ -51,13 +41,7 @@ def are_given(clusters: Clusters, keys: Array, passes: Array | int, given: Array
 
 
 def _read_turns(
-    clusters: Clusters,
-    keys: Array,
-    draws: Array,
-    first_turns: Array,
-    taken: Array,
-    tables: Tables,
-    counts_passes: bool,
+    clusters: Clusters, keys: Array, draws: Array, first_turns: Array, taken: Array, counts_passes: bool
 ) -> Array:
     """Give the id at each turn of the queue. Each cluster's run begins at `first_turns`, and has `taken` of them."""
     # A value per picked cluster becomes one per turn by `repeat(runs)`.
@@ -68,18 +52,15 @@ def _read_turns(
     passes, first_places = np.divmod(draws.take(picked), cluster_sizes)
 
     places = np.arange(runs.sum()) + (first_places - first_turns.take(picked)).repeat(runs)
-    # Kept tables pay where tiny clusters outnumber the slots, and no split has just renumbered them.
-    uses_tables = len(places) < len(clusters) and not len(clusters.split) and cluster_sizes.min() <= SORTED_UP_TO
     last_places = places.take(runs.cumsum() - 1)
     enters_next_pass = (last_places >= cluster_sizes).any()
-    if not uses_tables and not enters_next_pass:  # as nearly always
+    if not enters_next_pass:  # as nearly always
         ordering_places = permute_runs(places, cluster_sizes, _pass_keys(cluster_keys, passes, counts_passes), runs)
     else:
         sizes = cluster_sizes.repeat(runs)
         further_passes, places = np.divmod(places, sizes)
         pass_keys = _pass_keys(cluster_keys.repeat(runs), passes.repeat(runs) + further_passes, counts_passes)
-        permuted = partial(tables.permute, picked.repeat(runs)) if uses_tables else permute
-        ordering_places = permuted(places, sizes, pass_keys)
+        ordering_places = permute(places, sizes, pass_keys)
     ordering_places += clusters.edges.take(picked).repeat(runs)
     return _ids_at(clusters, ordering_places)
 
