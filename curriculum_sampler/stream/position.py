@@ -151,10 +151,9 @@ class Position(NamedTuple):
         """Keep these samples out of every step that has not begun."""
         if not len(ids):
             return self
-        waiting = self.waiting
-        is_excluded = np.isin(waiting.ids, ids)
-        order = kinds.not_counting(kinds.excluding(self.order, ids), waiting.ids[is_excluded])
-        return self._replace(order=order, waiting=waiting._replace(ids=waiting.ids[~is_excluded])).in_its_epoch()
+        places = np.flatnonzero(np.isin(self.waiting.ids, ids))
+        order = kinds.not_counting(kinds.excluding(self.order, ids), self.waiting.ids[places])
+        return self._replace(order=order, waiting=self.waiting.without(places)).in_its_epoch()
 
     def _after_skip(self) -> "Position":
         progress = self.progress

@@ -150,11 +150,8 @@ class TokenBatcher:
         if packed is None:
             return None
 
-        waiting = drawing.waiting
-        batches = [waiting.ids[places] for places in packed.places]
-        delivered = np.concatenate(packed.places)
-        repeats_left = waiting.leading_repeats - int((delivered < waiting.leading_repeats).sum())
-        waiting = waiting._replace(ids=np.delete(waiting.ids, delivered), leading_repeats=repeats_left)
+        batches = [drawing.waiting.ids[places] for places in packed.places]
+        waiting = drawing.waiting.without(np.concatenate(packed.places))
         order = drawing.order
         mixture = as_mixture(order)
         if mixture is not None:
@@ -221,9 +218,8 @@ class TokenBatcher:
             "pad_to_multiple_of": self.budget.keys.pad_to_multiple_of,
             "steps_per_epoch": self.steps_per_epoch,
             "room_per_epoch": self._epoch_room,
-            "batch_sizes": np.diff(
-                step.batches.starts
-            ).tolist(),  # of the last step, whose ids come before the waiting ones
+            # They are those of the last step, whose ids come before the waiting ones.
+            "batch_sizes": np.diff(step.batches.starts).tolist(),
             "batches_done": place.done,
             "handed_out": [],
             "samples": [*step.batches.ids.tolist(), *figures.pop("ids").tolist()],

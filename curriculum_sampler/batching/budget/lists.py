@@ -99,8 +99,8 @@ class Lists:
             # After a load, a slower schedule may hold back the last samples of a pass. So it runs ahead to its end.
             final = curriculum.plan.fixed_difficulties(END)
             self.difficulties = {**self.difficulties, **{name: final[name] for name in curriculum.data.indexes}}
-            ids = drawing.waiting.ids
-            drawing.waiting = drawing.waiting._replace(ids=ids[curriculum.pool.admits(ids, self.difficulties)])
+            is_admitted = curriculum.pool.admits(drawing.waiting.ids, self.difficulties)
+            drawing.waiting = drawing.waiting.without(np.flatnonzero(~is_admitted))
 
     def _look(self) -> None:
         curriculum = self._curriculum

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from curriculum_sampler.batching.step import NO_IDS
 from curriculum_sampler.support.files import Array
 
@@ -18,3 +20,8 @@ class Waiting(NamedTuple):
     drawn_samples: int = 0
     drawn_cost: int = 0
     open_epoch: int = -1  # one that ends with its pass, since the size of a step has changed in it
+
+    def without(self, places: Array) -> "Waiting":
+        """Take the ids at these places out of the line."""
+        repeats_taken = int(np.count_nonzero(places < self.leading_repeats))
+        return self._replace(ids=np.delete(self.ids, places), leading_repeats=self.leading_repeats - repeats_taken)
