@@ -76,11 +76,15 @@ class RecordFile:
     def _parsed(self, text: bytes) -> Line | None:
         """Parse a line, or give None if a kill has cut it."""
         try:
-            return Line.model_validate_json(text)
+            return Line.model_validate_json(text.rstrip())
         except ValidationError as failure:
             fault = failure.errors()[0]
             if fault["type"] == "json_invalid":
-                return None
+                if "EOF" in fault["msg"] or b"\0" in text:
+                    return None
+                raise ConfigError(
+                    f"{self.path} has a line that is no JSON: {show(text)}. {fault['msg']}.", _USE_THE_ORIGINAL
+                ) from None
             key = ".".join(map(str, fault["loc"]))
             raise ConfigError(
                 f"{self.path} has a line whose {key} is {show(fault['input'])}.", _USE_THE_ORIGINAL

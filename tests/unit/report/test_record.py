@@ -106,6 +106,16 @@ def test_no_other_file_is_written_to(tmp_path):
         sampler_of(config(order="deepspeed"), lengths=None)
 
 
+def test_a_line_may_be_cut_at_any_byte(tmp_path):
+    whole = with_mixture(one_pass("a"), weights={"x": 3, "y": 1})
+    first = next(iter(sampler_of(whole, sources=SOURCES)))
+    line = (tmp_path / "runs/steps.jsonl").read_bytes()
+    for length in range(len(line) - 1):
+        for ending in (b"", b"\n", b"\0\0"):
+            (tmp_path / "cut.jsonl").write_bytes(line + line[:length] + ending)
+            assert [step["indices"] for step in batches("cut.jsonl")] == [first]
+
+
 def test_a_step_that_cannot_be_written_is_not_lost(tmp_path):
     sampler = sampler_of()
     (tmp_path / "runs").touch()
@@ -142,7 +152,13 @@ def test_ids_from_before_a_source_grew_are_given_as_they_are_now():
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("hello", "line 3, is no step"), ('{"step":3,"ids":"x"}', "ids is 'x'"), ('{"step":3,"ids":[60]}', "do not fit")],
+    [
+        ("hello", "line 3, is no step"),
+        ('{"step":3,"ids":"x"}', "ids is 'x'"),
+        ('{"step":3,"ids":[60]}', "do not fit"),
+        ('{"step":3,"ids":[1]},', "is no JSON"),
+        ('{"step":2,"ids":[1,]}', "is no JSON"),
+    ],
 )
 def test_a_damaged_record_is_named(command, tmp_path, line, message):
     list(islice(sampler_of(record="steps.jsonl"), 2))
