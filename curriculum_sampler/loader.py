@@ -378,9 +378,9 @@ class _Walk:
     def _is_far_enough_ahead(self, position: Position) -> bool:
         """Feedback outdates what is read beyond its delay, so reading much further would only waste the workers."""
         curriculum = position.curriculum
-        is_steered = curriculum.plan.adaptive or curriculum.order_kind.learns_from_results or _has_heard(position)
+        takes_feedback = curriculum.plan.adaptive or curriculum.order_kind.learns_from_results or _has_heard(position)
         within_delay = curriculum.settings.sampling.feedback_delay * position.shape.accumulation
-        return bool(is_steered) and len(self.ahead) > max(within_delay, _BATCHES_PER_WORKER * self._workers, 2)
+        return bool(takes_feedback) and len(self.ahead) > max(within_delay, _BATCHES_PER_WORKER * self._workers, 2)
 
     def catch_up(self, position: Position, batches: Iterator[Any]) -> bool:
         """Make the next of `batches` the one at `position`, under all feedback so far. False if it must restart."""

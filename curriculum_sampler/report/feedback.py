@@ -7,7 +7,7 @@ from curriculum_sampler.stream.feedback.state import has_set_weights
 from curriculum_sampler.stream.position import Position
 
 
-def steered_by_reports(curriculum: Curriculum) -> str | None:
+def use_of_feedback(curriculum: Curriculum) -> str | None:
     """Say what makes the run's batches depend on reports."""
     if curriculum.plan.adaptive:
         return f"The level of {listing(curriculum.plan.adaptive)} is adaptive"
@@ -27,7 +27,7 @@ def check_batches_are_known(position: Position, last: int) -> None:
     if feedback is None:
         return
     curriculum = position.curriculum
-    reported = steered_by_reports(curriculum)
+    reported = use_of_feedback(curriculum)
     takes_feedback = bool(reported) or has_set_weights(feedback.encode(curriculum, position.step))
     last_known = position.step + feedback.log.delay
     if takes_feedback and last > last_known:

@@ -14,7 +14,7 @@ from curriculum_sampler.config.settings import ConfigLike, Settings, load_settin
 from curriculum_sampler.data.data import GivenData
 from curriculum_sampler.errors import ConfigError, speaking, whole_number
 from curriculum_sampler.plans.plan import ScheduleFunctions
-from curriculum_sampler.report.feedback import check_batches_are_known, steered_by_reports
+from curriculum_sampler.report.feedback import check_batches_are_known, use_of_feedback
 from curriculum_sampler.report.opening import FLAG_WORDING, Sizes, open_run, with_accumulation
 from curriculum_sampler.report.record import is_record, recorded_batches
 from curriculum_sampler.stream.cursor import Cursor
@@ -131,7 +131,7 @@ def _go_back_to_start(run: Run) -> None:
     cursor = run.cursor
     saved = cursor.position
     start = run.start(saved.curriculum, saved.shape)
-    if steered_by_reports(saved.curriculum):
+    if use_of_feedback(saved.curriculum):
         return
     with saved.curriculum.messenger.looking_ahead():
         reached = cursor.after_step(start, saved.step)
@@ -149,7 +149,7 @@ def _check_steps_are_ahead(run: Run, first: int, last: int) -> None:
     position = run.cursor.position
     if first <= position.step:
         raise ConfigError(
-            f"The checkpoint has begun step {position.step}, and its run was changed or steered on the way. So it "
+            f"The checkpoint has begun step {position.step}, and its run was changed or had feedback on the way. So it "
             f"cannot show step {first}.",
             "Ask for later steps, or use an earlier checkpoint or the run's record.",
         )

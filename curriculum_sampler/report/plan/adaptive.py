@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from curriculum_sampler.pool.curriculum import Curriculum
-from curriculum_sampler.report.feedback import steered_by_reports
+from curriculum_sampler.report.feedback import use_of_feedback
 
 _LEVELS_SHOWN = 11
 _OF_THE_WHOLE_RUN = ("easiest_visits", "never_seen_share", "repeats")
@@ -15,13 +15,13 @@ _OF_A_BUDGET = ("samples_per_step", "tokens_per_step", "fill", "real_share")
 
 def known_steps(curriculum: Curriculum, steps: int) -> int:
     """The first report is on step 1."""
-    return min(steps, curriculum.settings.sampling.feedback_delay) if steered_by_reports(curriculum) else steps
+    return min(steps, curriculum.settings.sampling.feedback_delay) if use_of_feedback(curriculum) else steps
 
 
 def beyond_known_steps(curriculum: Curriculum, plan: dict[str, Any], steps: int) -> dict[str, Any]:
     """Give the keys that differ between the plan of the known steps and that of the whole run."""
     note = (
-        f"{steered_by_reports(curriculum)}, so only the steps up to {plan['steps']:,} are known. The later thresholds, "
+        f"{use_of_feedback(curriculum)}, so only the steps up to {plan['steps']:,} are known. The later thresholds, "
         "pools and visits depend on the run's reports."
     )
     unknown = dict.fromkeys(_OF_THE_WHOLE_RUN)

@@ -82,7 +82,7 @@ def plan(
             `tokens`, and whether those were counted.
         tokens_by_step: In such a run: the `tokens` that are consumed after each of some `step`s.
         batch_sizes: Under a `batch_schedule`: each `size` with its `first_step`.
-        known_steps: Where reports steer the run: the last step that none can change. The stages end there, and the
+        known_steps: Where the run takes feedback: the last step that it cannot change. The stages end there, and the
             figures that depend on reports are None.
         levels: In such a run: how many samples each threshold of an adaptive metric would admit.
     """
