@@ -689,7 +689,7 @@ def distillation_trains_on_every_prompt_of_a_step():
     assert course(plain) == course(stock)
 
 
-@row("`DistillationTrainer`, with an `adaptive` metric")
+@row("`DistillationTrainer`, with an `adaptive` metric", since="1.20")
 def a_signal_moves_the_level_of_a_trainer_without_rewards():
     """It has no reward, so give `curriculum_signal`."""
     trainer = distillation(PACED, keywords={"curriculum_signal": reward_at}, max_steps=6)
@@ -905,6 +905,7 @@ def ids_are_the_row_numbers_of_the_given_dataset():
 
     keywords = {"curriculum_record": "steps.jsonl"}
     options = {"shuffle_dataset": True, "max_length": 5, "num_train_epochs": 1, "per_device_train_batch_size": 2}
+    options["loss_type"] = "nll"  # the default of TRL 1.9 gives no logits
     trainer = build("SFT", columns, with_sampling_keys(ONE_PASS, exclude=[1, 2, 4]), keywords=keywords, **options)
     trainer.exclude([3, 5])
     seen = train(trainer)
