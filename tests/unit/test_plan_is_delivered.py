@@ -171,6 +171,9 @@ CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 # The last samples of a source's pass are its shortest.
 @example(Run("once", "slope", "padded", "still", truncates=True, per_step=1, size=400, seed=31), set())
 @example(Run("once", "slope", "padded", "ramp", "samples", False, True, "score", 4, size=400, seed=91), set())
+# A longer cut and another mix stretch a list that was drawn before a rise.
+@example(Run("keyed", "ramp", "padded", "pause", "tokens", truncates=True, per_step=4, size=20_000, seed=23), set())
+@example(Run("once", "ramp", "padded", "pause", truncates=True, size=20_000, seed=39), {50})
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

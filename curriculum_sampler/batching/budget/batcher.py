@@ -137,7 +137,7 @@ class TokenBatcher:
         lists.open(place.current.difficulties)
         has_moved = _of_filters(order, lists.difficulties) != _of_filters(order, place.current.difficulties)
         if progress.step and (has_moved or _resumes_an_outdated_list(place, lists)):
-            drawing.waiting = drawing.waiting._replace(thresholds_moved_at=number)
+            drawing.waiting = drawing.waiting.after_a_move(number)
         lists.top_up(lists.horizon(number, self.steps_per_epoch).for_a_part(part_of_steps))
 
         step_packer = StepPacker(budget, packer, per_step, lists, number)
@@ -207,7 +207,6 @@ class TokenBatcher:
     def encode(self, place: Place) -> dict[str, Any]:
         step = place.current
         shape, packer = self._sizes.get(step.size, self._sizes[None])
-        figures = place.waiting._asdict()
         return {
             "kind": "tokens",
             "global_batch_size": max(1, step.samples),
@@ -222,8 +221,8 @@ class TokenBatcher:
             "batch_sizes": np.diff(step.batches.starts).tolist(),
             "batches_done": place.done,
             "handed_out": [],
-            "samples": [*step.batches.ids.tolist(), *figures.pop("ids").tolist()],
-            "waiting": figures,
+            "samples": [*step.batches.ids.tolist(), *place.waiting.ids.tolist()],
+            "waiting": place.waiting.encode_figures(),
         }
 
     def decode(self, saved: Mapping[str, Any], at: Loaded, order: Order, messenger: Messenger, strict: bool) -> Loaded:

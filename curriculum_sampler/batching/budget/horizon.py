@@ -13,6 +13,8 @@ from curriculum_sampler.support.limits import MAX_STEPS
 LEAST_LAG = 20
 RUN_OVER_LAG = 20
 _USABLE_PART_OF_A_LAG = 0.8  # the rest is for the padding, and for the new samples to come up
+_LATE_PART_OF_A_LAG = 0.7  # from which new samples pass a list that would last too long
+_LAST_PART_OF_A_LAG = 0.9  # by which a list must end
 
 FEWEST_STEPS = 2
 # Packed batches gain nothing from more than the larger of these.
@@ -36,8 +38,23 @@ class Horizon(NamedTuple):
         return self._replace(wanted=wanted, least=min(least, self.least), most=most)
 
 
+def lag_at(step: int) -> float:
+    return max(LEAST_LAG, step / RUN_OVER_LAG)
+
+
 def steps_within_lag(step: int) -> float:
-    return max(LEAST_LAG, step / RUN_OVER_LAG) * _USABLE_PART_OF_A_LAG
+    return lag_at(step) * _USABLE_PART_OF_A_LAG
+
+
+def steps_left_for_a_move(step: int, moved_at: int) -> float:
+    """Give how long a list from before that move may still last. A longer cut or a smaller share may have stretched it.
+
+    New samples that pass a list cost padding, so this sets a limit only near the end of the lag.
+    """
+    lag = lag_at(step)
+    waited = step - moved_at
+    is_near_the_end = moved_at and _LATE_PART_OF_A_LAG * lag <= waited <= lag
+    return _LAST_PART_OF_A_LAG * lag - waited if is_near_the_end else MAX_STEPS
 
 
 def useful_steps(budget: Budget, samples_per_step: float, pool_size: int) -> float:

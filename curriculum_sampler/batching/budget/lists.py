@@ -13,6 +13,7 @@ from curriculum_sampler.batching.budget.horizon import (
     Horizon,
     least_steps,
     steps_before_a_late_rise,
+    steps_left_for_a_move,
     steps_until_a_move,
     steps_within_lag,
     useful_steps,
@@ -171,9 +172,10 @@ class Lists:
         wanted = most
         if self.drawing.is_repeating:  # repeats must not hold up the unseen samples that a move admits
             wanted = min(most, steps_until_a_move(curriculum.plan, self._targets, curriculum.rules.scale.steps))
-        return Horizon(
-            wanted, least_steps(self._budget, step, steps_per_epoch), most / _NEARLY_FULL, follows_a_move, step
-        )
+        longest = most / _NEARLY_FULL
+        if self._packer.is_padded:  # packed lists are topped up as they go
+            longest = min(longest, steps_left_for_a_move(step, self.drawing.waiting.outdated_since))
+        return Horizon(wanted, least_steps(self._budget, step, steps_per_epoch), longest, follows_a_move, step)
 
     def top_up(self, horizon: Horizon) -> None:
         """Padded batches need many samples to sort, so their list is used up before it is renewed."""
@@ -182,6 +184,7 @@ class Lists:
         self._let_new_samples_pass(horizon)
         if not self._is_low(horizon):
             return
+        self.drawing.waiting = self.drawing.waiting._replace(outdated_since=0)
         left_over = len(self.offered.places)
         fruitless = 0
         while fruitless < _MOST_FRUITLESS_DRAWS and self._lacking(horizon, _NEARLY_FULL).any():
