@@ -174,6 +174,10 @@ CUT_BY_SOURCE = {"truncates": True, "lengths_go_by": "source", "per_step": 1}
 # A longer cut and another mix stretch a list that was drawn before a rise.
 @example(Run("keyed", "ramp", "padded", "pause", "tokens", truncates=True, per_step=4, size=20_000, seed=23), set())
 @example(Run("once", "ramp", "padded", "pause", truncates=True, size=20_000, seed=39), {50})
+# A source comes back from a pause with a list from several rises ago.
+@example(Run("keyed", "ramp", "padded", "switch", "samples", True, False, "source", size=20_000, seed=32), {47})
+@example(Run("keyed", "ramp", "packed", "ramp", "samples", True, False, "source", seed=85), set())
+@example(Run("keyed", "ramp", "packed", "switch", "tokens", True, False, "source", per_step=1, seed=68), set())
 @given(runs(), st.sets(st.integers(1, STEPS - 1), max_size=3))
 def test_any_combination_delivers_what_its_config_says(run, restarts):
     steps, sampler = delivered(run, restarts)

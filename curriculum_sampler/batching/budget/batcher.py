@@ -136,9 +136,12 @@ class TokenBatcher:
         lists = Lists(budget, packer, per_step, drawing, targets)
         lists.open(place.current.difficulties)
         has_moved = _of_filters(order, lists.difficulties) != _of_filters(order, place.current.difficulties)
-        if progress.step and (has_moved or _resumes_an_outdated_list(place, lists)):
+        is_outdated = _resumed_with_outdated_lists(place, lists)
+        if progress.step and (has_moved or is_outdated.any()):
             drawing.waiting = drawing.waiting.after_a_move(number)
-        lists.top_up(lists.horizon(number, self.steps_per_epoch).for_a_part(part_of_steps))
+        horizon = lists.horizon(number, self.steps_per_epoch).for_a_part(part_of_steps)
+        lists.dilute(is_outdated, horizon)
+        lists.top_up(horizon)
 
         step_packer = StepPacker(budget, packer, per_step, lists, number)
         if budget.is_pass and not self.has_open_epoch(place) and not drawing.is_late:
@@ -280,12 +283,12 @@ def _of_filters(order: Order, difficulties: Difficulties) -> list[object]:
     return [difficulties[name] for name, metric in order.curriculum.plan.metrics.items() if metric.filters]
 
 
-def _resumes_an_outdated_list(place: Place, lists: Lists) -> bool:
-    """The thresholds may have moved while a source was paused."""
+def _resumed_with_outdated_lists(place: Place, lists: Lists) -> Array:
+    """Flag the sources whose pause ends with this step. The thresholds may have moved in the meantime."""
     mixture = as_mixture(place.order)
     if mixture is None or not place.waiting.thresholds_moved_at:
-        return False
-    return bool(((mixture.shares == 0) & (lists.offered.counts > 0)).any())
+        return np.zeros(len(lists.offered.counts), bool)
+    return np.asarray((mixture.shares == 0) & (lists.offered.counts > 0))
 
 
 def _shuffled(batches: list[Array], key: int) -> list[Array]:

@@ -18,7 +18,7 @@ from curriculum_sampler.batching.budget.horizon import (
     steps_within_lag,
     useful_steps,
 )
-from curriculum_sampler.batching.budget.mix import among, due_times
+from curriculum_sampler.batching.budget.mix import among, due_times, parts_of_lists
 from curriculum_sampler.batching.budget.packing import Packer
 from curriculum_sampler.plans.blend import normalised
 from curriculum_sampler.plans.clock import END
@@ -176,6 +176,22 @@ class Lists:
         if self._packer.is_padded:  # packed lists are topped up as they go
             longest = min(longest, steps_left_for_a_move(step, self.drawing.waiting.outdated_since))
         return Horizon(wanted, least_steps(self._budget, step, steps_per_epoch), longest, follows_a_move, step)
+
+    def dilute(self, is_outdated: Array, horizon: Horizon) -> None:
+        """Spread as many new samples through these sources' lists, so that no stretch has only the old ones.
+
+        An order that gives unseen samples first wants the old ones first anyway.
+        """
+        if self._curriculum.order_kind.gives_unseen_first or not is_outdated.any():
+            return
+        drawing = self.drawing
+        room = self.offered.missing(2 * min(horizon.wanted, self._useful_steps))
+        old = len(drawing.waiting.ids)
+        drawing.take(np.minimum.reduce([self.offered.counts * is_outdated, room, drawing.left]))
+        ids = drawing.waiting.ids
+        turns = [parts_of_lists(drawing.sources_of(each), len(is_outdated)) for each in (ids[:old], ids[old:])]
+        drawing.waiting = drawing.waiting._replace(ids=ids[np.concatenate(turns).argsort(kind="stable")])
+        self._look()
 
     def top_up(self, horizon: Horizon) -> None:
         """Padded batches need many samples to sort, so their list is used up before it is renewed."""

@@ -19,6 +19,12 @@ def due_times(sources: Array, amounts: Array, shares: Array, debts: Array) -> Ar
         return np.asarray(owed_by_then / shares[sources])
 
 
+def parts_of_lists(sources: Array, source_count: int) -> Array:
+    """Give how far along its source's list each sample stands, from 0 to 1."""
+    counts = np.bincount(sources, minlength=source_count)
+    return due_times(sources, np.ones(len(sources)), counts, np.zeros(source_count))
+
+
 def among(shares: Array, debts: Array) -> Array:
     """Cancel the debts of the sources that have no share, so that those of the others add up to 0."""
     kept = np.where(shares > 0, debts, 0)
