@@ -8,6 +8,7 @@ from common import cpu_seconds, duration, print_versions, row
 from sampler import BATCH, endless, per_step, run
 
 from curriculum_sampler import CurriculumSampler
+from curriculum_sampler.checkpoint.envelope import decode
 
 LEVELS = 10_000
 
@@ -29,7 +30,8 @@ def two_swinging_metrics(steps: int, size: int = 10**5) -> None:
     first.set_custom_curriculum_learning_schedule({"a": swinging(7), "b": swinging(11)})
     running, state = run(endless(first), steps), first.state_dict()
     loading = cpu_seconds(lambda: second.load_state_dict(state))
-    title = f"two swinging metrics, 10^5 samples, {len(state['cluster_sizes']):,} clusters"
+    clusters = len(decode(state)["source"]["cluster_sizes"])
+    title = f"two swinging metrics, 10^5 samples, {clusters:,} clusters"
     row(f"{title}: {steps:,} steps of 64; a load", f"{duration(running)}; {duration(loading)}")
 
 
