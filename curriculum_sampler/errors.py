@@ -7,25 +7,26 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 
 class CurriculumError(Exception):
     """Base of every error that bad input can cause. Its message is its `cause` and then its `remedy`."""
 
     def __init__(self, cause: object = "", remedy: "str | Callable[[Wording], str]" = "") -> None:
-        super().__init__()
         self.cause = str(cause)
+        self.remedy = remedy(OWN_WORDING) if callable(remedy) else remedy
         self._given_remedy = remedy  # a function, where it names keywords that an adapter may have its own for
-        self._write_message(OWN_WORDING)
+        super().__init__(self._message())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cause, self.remedy)
+        """Pickle it as any exception, but with text in place of a remedy's function."""
+        kind, arguments, attributes = cast(tuple[Any, ...], super().__reduce__())
+        return kind, arguments, {**attributes, "_given_remedy": self.remedy}
 
-    def _write_message(self, wording: "Wording") -> None:
-        self.remedy = self._given_remedy(wording) if callable(self._given_remedy) else self._given_remedy
+    def _message(self) -> str:
         message = f"{self.cause} {self.remedy}" if self.remedy else self.cause
-        self.args = ("\n".join(map(printable, message.split("\n"))),)
+        return "\n".join(map(printable, message.split("\n")))
 
 
 class ConfigError(CurriculumError):
@@ -83,8 +84,10 @@ def speaking(wording: Wording) -> Iterator[None]:
     try:
         yield
     except CurriculumError as error:
-        error._write_message(wording)
-        error._given_remedy = error.remedy
+        if callable(error._given_remedy):
+            error.remedy = error._given_remedy(wording)
+            error._given_remedy = error.remedy
+            error.args = (error._message(),)
         raise
 
 

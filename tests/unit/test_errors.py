@@ -7,7 +7,7 @@ import pytest
 
 import curriculum_sampler
 from curriculum_sampler import CheckpointError, ConfigError, CurriculumSampler
-from curriculum_sampler.errors import Wording, speaking
+from curriculum_sampler.errors import Wording, require, speaking
 
 from support import ROOT, config, make, metric, python
 
@@ -43,6 +43,14 @@ def test_a_remedy_has_the_innermost_wording():
         make(seed=5).load_state_dict(make().state_dict())
     assert "To go on regardless, inner," in str(caught.value)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_missing_extra_keeps_what_an_import_error_has():
+    with pytest.raises(ImportError) as caught, speaking(Wording()):
+        require("no_such_package", "plot", "A picture")
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.name == "no_such_package"
+    assert error.msg == caught.value.msg == str(caught.value)
 
 
 def test_a_config_fault_has_both():
