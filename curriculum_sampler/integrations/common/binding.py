@@ -192,8 +192,10 @@ class Binding:
     def warn_if_ends_differ(self, steps_done: int, max_steps: int) -> None:
         """Call it after each of the framework's steps. Under feedback, its `max_steps` was only an estimate."""
         total_tokens = self.view.total_tokens
+        if total_tokens is None or max_steps <= 0:
+            return
         position = self.progress.position
-        if total_tokens is None or max_steps <= 0 or position.batches_left:
+        if position.batches_left:
             return
         tokens = position.progress.tokens
         parts_done = (steps_done / max_steps, tokens / total_tokens)

@@ -53,7 +53,7 @@ def permute(places: Array, sizes: Array, keys: Array) -> Array:
     if not tiny.any():
         return _by_feistel(places, _Network.of(sizes, keys), _run_rounds)
     if len(sizes) < len(places):
-        tables, _ = tiny_tables(sizes, keys)
+        tables, _ = _tiny_tables(sizes, keys)
         return np.asarray(tables[0].take(places), np.int64)
     result = np.empty_like(places)
     result[tiny] = _by_sorting(places[tiny], sizes[tiny], keys[tiny])
@@ -76,7 +76,7 @@ def unpermute(results: Array, sizes: Array, keys: Array) -> Array:
     tiny = np.flatnonzero(sizes <= SORTED_UP_TO)
     if len(tiny):
         tiny = tiny[keys[tiny].argsort()]  # neighbours share their table
-        tables, rows = tiny_tables(sizes[tiny], keys[tiny])
+        tables, rows = _tiny_tables(sizes[tiny], keys[tiny])
         places[tiny] = tables.argsort(axis=1, kind="stable")[rows, results[tiny]]
     large = np.flatnonzero(sizes > SORTED_UP_TO)
     if len(large):
@@ -85,12 +85,12 @@ def unpermute(results: Array, sizes: Array, keys: Array) -> Array:
 
 
 def _by_sorting(places: Array, sizes: Array, keys: Array) -> Array:
-    tables, rows = tiny_tables(sizes, keys)
+    tables, rows = _tiny_tables(sizes, keys)
     result: Array = tables[rows, places].astype(np.int64)
     return result
 
 
-def tiny_tables(sizes: Array, keys: Array) -> tuple[Array, Array]:
+def _tiny_tables(sizes: Array, keys: Array) -> tuple[Array, Array]:
     """Whole tiny permutations, and the row of each size and key. Neighbours that are alike share one."""
     begins_row = np.append(True, (keys[1:] != keys[:-1]) | (sizes[1:] != sizes[:-1]))
     row_keys = keys[begins_row, None]
